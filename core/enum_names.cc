@@ -1,0 +1,44 @@
+#include <algorithm>
+#include <array>
+
+#include "steptape/dtype.h"
+#include "steptape/kinds.h"
+
+namespace steptape {
+namespace {
+
+template <auto kLast>
+using Names = std::array<std::string_view, static_cast<size_t>(kLast) + 1>;
+
+constexpr Names<kLastDType> kDTypeNames = {
+    "unknown", "bool",    "int8",    "int16",   "int32",    "int64",         "uint8",       "uint16",    "uint32",
+    "uint64",  "float16", "float32", "float64", "bfloat16", "float8_e4m3fn", "float8_e5m2", "complex64", "complex128"};
+constexpr std::array<uint8_t, kDTypeNames.size()> kElementSizes = {0, 1, 1, 2, 4, 8, 1, 2, 4,
+                                                                   8, 2, 4, 8, 2, 1, 1, 8, 16};
+constexpr Names<kLastKind> kKindNames = {"output", "parameter", "gradient", "input", "state", "logged"};
+constexpr Names<kLastPhase> kPhaseNames = {"forward", "backward", "recompute", "optimizer"};
+
+template <typename Enum, size_t N>
+std::string_view NameIn(const std::array<std::string_view, N>& names, Enum value) {
+  return static_cast<size_t>(value) < N ? names[static_cast<size_t>(value)] : "unknown";
+}
+
+template <typename Enum, size_t N>
+std::optional<Enum> FindIn(const std::array<std::string_view, N>& names, std::string_view name) {
+  const auto found = std::ranges::find(names, name);
+  if (found == names.end()) return std::nullopt;
+  return static_cast<Enum>(found - names.begin());
+}
+
+}  // namespace
+
+size_t ElementSize(DType dtype) { return dtype <= kLastDType ? kElementSizes[static_cast<size_t>(dtype)] : 0; }
+
+std::string_view Name(DType dtype) { return NameIn(kDTypeNames, dtype); }
+std::string_view Name(Kind kind) { return NameIn(kKindNames, kind); }
+std::string_view Name(Phase phase) { return NameIn(kPhaseNames, phase); }
+
+std::optional<DType> DTypeNamed(std::string_view name) { return FindIn<DType>(kDTypeNames, name); }
+std::optional<Phase> PhaseNamed(std::string_view name) { return FindIn<Phase>(kPhaseNames, name); }
+
+}  // namespace steptape

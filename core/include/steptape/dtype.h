@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string_view>
+#include <type_traits>
+
+namespace steptape {
+
+// The numbers are stored in traces and used by the C API.
+enum class DType : uint8_t {
+  kUnknown = 0,
+  kBool = 1,
+  kInt8 = 2,
+  kInt16 = 3,
+  kInt32 = 4,
+  kInt64 = 5,
+  kUInt8 = 6,
+  kUInt16 = 7,
+  kUInt32 = 8,
+  kUInt64 = 9,
+  kFloat16 = 10,
+  kFloat32 = 11,
+  kFloat64 = 12,
+  kBFloat16 = 13,
+  kFloat8E4M3 = 14,  // The finite variant: no infinities, one NaN of each sign.
+  kFloat8E5M2 = 15,
+  kComplex64 = 16,
+  kComplex128 = 17,
+};
+inline constexpr DType kLastDType = DType::kComplex128;
+
+// Bytes per element; 0 for kUnknown and for numbers outside the enum.
+size_t ElementSize(DType dtype);
+
+// The name that NumPy and PyTorch use, such as "bfloat16".
+std::string_view Name(DType dtype);
+std::optional<DType> DTypeNamed(std::string_view name);
+
+// A complex element counts as two numbers of its component type. Any other element is one number.
+constexpr bool IsComplex(DType dtype) { return dtype == DType::kComplex64 || dtype == DType::kComplex128; }
+constexpr uint64_t NumbersPerElement(DType dtype) { return IsComplex(dtype) ? 2 : 1; }
+constexpr DType NumberType(DType dtype) {
+  if (!IsComplex(dtype)) return dtype;
+  return dtype == DType::kComplex64 ? DType::kFloat32 : DType::kFloat64;
+}
+
+// The dtype of a C++ arithmetic type.
+template <typename T>
+constexpr DType DTypeOf() {
+  static_assert(std::is_arithmetic_v<T> && sizeof(T) <= 8, "name the dtype yourself");
+  if (std::is_same_v<T, bool>) return DType::kBool;
+  if (std::is_floating_point_v<T>) return sizeof(T) == 4 ? DType::kFloat32 : DType::kFloat64;
+  const int doublings = (sizeof(T) > 1) + (sizeof(T) > 2) + (sizeof(T) > 4);
+  return static_cast<DType>(static_cast<int>(std::is_signed_v<T> ? DType::kInt8 : DType::kUInt8) + doublings);
+}
+
+}  // namespace steptape

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+namespace steptape {
+
+// What a tensor is to the run. The numbers are stored in traces and used by the C API.
+enum class Kind : uint8_t {
+  kOutput = 0,     // An op's result.
+  kParameter = 1,  // A trained weight.
+  kGradient = 2,   // A parameter's gradient.
+  kInput = 3,      // Enters the step from outside, as the batch does.
+  kState = 4,      // Lives across steps and is not trained: buffers, optimizer state.
+  kLogged = 5,
+};
+inline constexpr Kind kLastKind = Kind::kLogged;
+
+// Held tensors outlive a step. They have no place in its execution order, and one value: the one it ends with.
+constexpr bool IsHeld(Kind kind) { return kind == Kind::kParameter || kind == Kind::kState; }
+
+enum class Phase : uint8_t { kForward = 0, kBackward = 1, kRecompute = 2, kOptimizer = 3 };
+inline constexpr Phase kLastPhase = Phase::kOptimizer;
+
+std::string_view Name(Kind kind);
+std::string_view Name(Phase phase);
+std::optional<Phase> PhaseNamed(std::string_view name);
+
+// The state before an attempt's first step, wherever a step number is expected.
+inline constexpr int64_t kInitialStep = -1;
+// In place of a stream or task id.
+inline constexpr int32_t kNoId = -1;
+// In place of a call number: the last call before this point.
+inline constexpr int32_t kLatestCall = -1;
+
+}  // namespace steptape

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "steptape/result.h"
+
+namespace steptape {
+
+// A choice of steps. Terms are joined by `|` or `,`: `all`, `7`, `5-8`, `100-` (from 100 on), `every 50` (the
+// multiples of 50) and `initial`.
+class StepSet {
+ public:
+  static Result<StepSet> Parse(std::string_view text);
+  static StepSet All();
+
+  bool Contains(int64_t step) const;
+
+  // Lists the steps that are named here but absent from `present`, which is sorted, or gives "". Open-ended terms name
+  // no step after the last one present, and `all` names none at all.
+  std::string MissingFrom(std::span<const int64_t> present) const;
+
+ private:
+  static constexpr int64_t kOpenEnd = std::numeric_limits<int64_t>::max();
+  struct Term {
+    int64_t first = 0;
+    int64_t last = kOpenEnd;
+    int64_t every = 1;
+  };
+  static Result<Term> ParseTerm(std::string_view text);
+
+  bool all_ = false;
+  std::vector<Term> terms_;
+};
+
+// "7", or "initial".
+std::string FormatStep(int64_t step);
+Result<int64_t> ParseStep(std::string_view text);
+// Sorted steps as "0-9, 12, 20-29", abridged in the middle when that gets long.
+std::string FormatSteps(std::span<const int64_t> steps);
+
+}  // namespace steptape

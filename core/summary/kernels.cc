@@ -1,0 +1,396 @@
+// Numbers are tallied in blocks that fit the first-level cache. A block of a narrow dtype first tries the fast path:
+// one fused loop in float lanes. That loop knows when float was not enough (NaN, Inf, extreme magnitudes,
+// cancellation), and the block is then done again from the cache, with a better shift or on the careful path in double.
+#include "core/summary/kernels.h"
+
+#include <cmath>
+#include <limits>
+#include <optional>
+
+#include "core/summary/fingerprint.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "core/summary/kernels.cc"
+#include <hwy/cache_control.h>
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+#include "core/summary/decode-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace steptape::kernels::HWY_NAMESPACE {
+namespace {
+
+using fingerprint::GroupKey;
+using fingerprint::kGroupWords;
+using fingerprint::kWordKeys;
+
+constexpr size_t kFastBlock = 4 * kGroupWords;
+constexpr size_t kCarefulBlock = 1024;
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+template <typename D>
+HWY_INLINE auto Total(D d, hn::Vec<D> lanes) {
+  return hn::GetLane(hn::SumOfLanes(d, lanes));
+}
+
+// Adds 1 to each lane of `counts` where `mask` is set.
+template <typename D, typename V>
+HWY_INLINE V CountWhere(D d, hn::Mask<D> mask, V counts) {
+  return hn::Sub(counts, hn::BitCast(hn::RebindToUnsigned<D>(), hn::VecFromMask(d, mask)));
+}
+
+#if HWY_TARGET != HWY_SCALAR
+using Products = hn::Repartition<uint64_t, Words>;
+
+HWY_INLINE hn::Vec<Products> KeyedWords(hn::Vec<Words> words, const uint32_t* keys) {
+  const Words w;
+  const auto odd_words = hn::BitCast(w, hn::ShiftRight<32>(hn::BitCast(Products(), words)));
+  return hn::Add(hn::MulEven(words, hn::LoadU(w, keys)), hn::MulEven(odd_words, hn::LoadU(w, keys + 1)));
+}
+#endif
+
+template <typename Word>
+uint64_t FingerprintWords(const uint8_t* bytes, size_t count, uint64_t first) {
+  uint64_t result = 0;
+  while (count > 0) {
+    const uint32_t* keys = kWordKeys.data() + first % kGroupWords;
+    const size_t run = std::min<size_t>(count, kGroupWords - first % kGroupWords);
+    uint64_t sum = 0;
+    size_t i = 0;
+#if HWY_TARGET != HWY_SCALAR
+    auto sums = hn::Zero(Products());
+    for (; i + hn::Lanes(Words()) <= run; i += hn::Lanes(Words())) {
+      sums = hn::Add(sums, KeyedWords(LoadWords<Word>(bytes + i * sizeof(Word)), keys + i));
+    }
+    sum = Total(Products(), sums);
+#endif
+    for (; i < run; ++i) {
+      Word word;
+      std::memcpy(&word, bytes + i * sizeof(Word), sizeof(Word));
+      sum += uint64_t{word} * keys[i];
+    }
+    result += sum * GroupKey(first / kGroupWords);
+    bytes += run * sizeof(Word);
+    first += run;
+    count -= run;
+  }
+  return result;
+}
+
+template <typename Format>
+uint64_t FingerprintNumbers(const uint8_t* bytes, size_t count, uint64_t first) {
+  if constexpr (Format::kNarrow) {
+    return FingerprintWords<typename Format::Stored>(bytes, count, first);
+  } else {
+    constexpr size_t kWordsEach = sizeof(typename Format::Stored) / 4;
+    return FingerprintWords<uint32_t>(bytes, count * kWordsEach, first * kWordsEach);
+  }
+}
+
+// Two passes in double, with every lane masked. `values` has room to be padded to a whole vector.
+Tally TallyDoubles(double* values, size_t count) {
+  const Doubles d;
+  const hn::RebindToUnsigned<Doubles> u;
+  const size_t lanes = hn::Lanes(d);
+  size_t padded = count;
+  while (padded % lanes != 0) values[padded++] = std::numeric_limits<double>::quiet_NaN();
+
+  const auto zero = hn::Zero(d);
+  const auto inf = hn::Set(d, kInfinity);
+  auto low = inf, high = hn::Neg(inf), sum = zero, abs_sum = zero;
+  auto finites = hn::Zero(u), zeros = finites, negatives = finites;
+  for (size_t i = 0; i < padded; i += lanes) {
+    const auto x = hn::Load(d, values + i);
+    const auto is_finite = hn::Lt(hn::Abs(x), inf);
+    const auto kept = hn::IfThenElseZero(is_finite, x);
+    low = hn::Min(low, hn::IfThenElse(is_finite, x, inf));
+    high = hn::Max(high, hn::IfThenElse(is_finite, x, hn::Neg(inf)));
+    sum = hn::Add(sum, kept);
+    abs_sum = hn::Add(abs_sum, hn::Abs(kept));
+    finites = CountWhere(d, is_finite, finites);
+    zeros = CountWhere(d, hn::Eq(x, zero), zeros);
+    negatives = CountWhere(d, hn::Lt(kept, zero), negatives);
+  }
+  Tally tally;
+  tally.finite = Total(u, finites);
+  tally.zero = Total(u, zeros);
+  tally.negative = Total(u, negatives);
+  tally.min = hn::GetLane(hn::MinOfLanes(d, low));
+  tally.max = hn::GetLane(hn::MaxOfLanes(d, high));
+  if (tally.finite < count) {
+    for (size_t i = 0; i < padded; i += lanes) {
+      tally.positive_inf += hn::CountTrue(d, hn::Eq(hn::Load(d, values + i), inf));
+      tally.negative_inf += hn::CountTrue(d, hn::Eq(hn::Load(d, values + i), hn::Neg(inf)));
+    }
+    tally.nan = count - tally.finite - tally.positive_inf - tally.negative_inf;
+    if (tally.finite == 0) return tally;
+  }
+
+  // Squares of float64 values this far from 1 leave the range of double, so take the moments of a scaled copy.
+  const double magnitude = std::max(-tally.min, tally.max);
+  if (magnitude > 0x1p400 || (magnitude < 0x1p-400 && magnitude > 0)) {
+    const double scale = magnitude > 1 ? 0x1p-700 : 0x1p700;
+    for (size_t i = 0; i < count; ++i) values[i] *= scale;
+    const Tally scaled = TallyDoubles(values, count);
+    tally.mean = scaled.mean / scale;
+    tally.abs_sum = scaled.abs_sum / scale;
+    tally.squared_deviations = scaled.squared_deviations / scale / scale;
+    return tally;
+  }
+
+  const auto n = static_cast<double>(tally.finite);
+  const double rough_mean = std::clamp(Total(d, sum) / n, tally.min, tally.max);
+  auto residue = zero, squares = zero;
+  for (size_t i = 0; i < padded; i += lanes) {
+    const auto x = hn::Load(d, values + i);
+    const auto deviation = hn::IfThenElseZero(hn::Lt(hn::Abs(x), inf), hn::Sub(x, hn::Set(d, rough_mean)));
+    residue = hn::Add(residue, deviation);
+    squares = hn::MulAdd(deviation, deviation, squares);
+  }
+  const double correction = Total(d, residue) / n;
+  tally.mean = static_cast<long double>(rough_mean) + correction;
+  tally.abs_sum = Total(d, abs_sum);
+  tally.squared_deviations = std::max(0.0, Total(d, squares) - correction * correction * n);
+  return tally;
+}
+
+template <typename Format>
+void TallyCarefully(const uint8_t* bytes, size_t count, uint64_t first, Tally& total) {
+  HWY_ALIGN double values[kCarefulBlock];
+  for (size_t done = 0; done < count; done += kCarefulBlock) {
+    const size_t size = std::min(kCarefulBlock, count - done);
+    const uint8_t* block = bytes + done * sizeof(typename Format::Stored);
+    WidenNumbers<Format>(block, size, values);
+    total.Merge(TallyDoubles(values, size));
+    total.fingerprint += FingerprintNumbers<Format>(block, size, first + done);
+  }
+}
+
+#if HWY_TARGET != HWY_SCALAR
+constexpr size_t kVectorsPerRound = 4;
+// A float lane sums this many rounds before it is added to a double. With the tree inside a round, a number passes
+// through at most 10 float additions, which keeps the worst error of a mean under 7e-7.
+constexpr size_t kRoundsPerFlush = 8;
+constexpr size_t kPrefetchBytes = 2048;
+
+// The fast loop's results. `sum` and `squares` are of the numbers less the shift.
+struct FloatSums {
+  double min, max, sum, abs_sum, squares;
+  uint64_t zero, negative, fingerprint;
+};
+
+HWY_INLINE hn::Vec<Doubles> AddFloats(hn::Vec<Doubles> total, hn::Vec<Floats> floats) {
+  const hn::Half<Floats> half;
+  return hn::Add(total, hn::Add(hn::PromoteTo(Doubles(), hn::LowerHalf(half, floats)),
+                                hn::PromoteTo(Doubles(), hn::UpperHalf(half, floats))));
+}
+
+// `count` is a whole number of rounds.
+template <typename Format, bool kShifted>
+FloatSums SumFloats(const uint8_t* bytes, size_t count, uint64_t first, float shift) {
+  using Stored = typename Format::Stored;
+  const Floats f;
+  const Doubles d;
+  const size_t lanes = hn::Lanes(f);
+  const size_t round = kVectorsPerRound * lanes;
+  const auto zero = hn::Zero(f);
+  const auto shifts = hn::Set(f, shift);
+  auto low = hn::Set(f, std::numeric_limits<float>::infinity()), high = hn::Neg(low);
+  auto zeros = hn::Zero(Words()), negatives = zeros;
+  auto total = hn::Zero(d), abs_total = total, squares_total = total;
+  uint64_t fingerprint = 0;
+
+  for (size_t group = 0; group < count; group += kGroupWords) {
+    const size_t group_size = std::min(kGroupWords, count - group);
+    auto keyed = hn::Zero(Products());
+    for (size_t i = 0; i < group_size;) {
+      auto sum = zero, abs_sum = zero, squares = zero;
+      for (const size_t flush_at = std::min(group_size, i + kRoundsPerFlush * round); i < flush_at; i += round) {
+        const uint8_t* at = bytes + (group + i) * sizeof(Stored);
+        for (size_t line = 0; line < round * sizeof(Stored); line += 64) hwy::Prefetch(at + kPrefetchBytes + line);
+        // Takes in two vectors, and gives their part of each sum.
+        const auto pair = [&](size_t index, auto& pair_sum, auto& pair_abs) HWY_ATTR {
+          const uint8_t* first_at = at + index * lanes * sizeof(Stored);
+          const uint8_t* second_at = first_at + lanes * sizeof(Stored);
+          const uint32_t* keys = kWordKeys.data() + i + index * lanes;
+          keyed = hn::Add(keyed, hn::Add(KeyedWords(LoadWords<Stored>(first_at), keys),
+                                         KeyedWords(LoadWords<Stored>(second_at), keys + lanes)));
+          auto a = LoadFloats<Format>(first_at), b = LoadFloats<Format>(second_at);
+          low = hn::Min(low, hn::Min(a, b));
+          high = hn::Max(high, hn::Max(a, b));
+          zeros = CountWhere(f, hn::Eq(a, zero), CountWhere(f, hn::Eq(b, zero), zeros));
+          negatives = CountWhere(f, hn::Lt(a, zero), CountWhere(f, hn::Lt(b, zero), negatives));
+          pair_abs = hn::Add(hn::Abs(a), hn::Abs(b));
+          if constexpr (kShifted) {
+            a = hn::Sub(a, shifts);
+            b = hn::Sub(b, shifts);
+          }
+          pair_sum = hn::Add(a, b);
+          squares = hn::Add(squares, hn::MulAdd(a, a, hn::Mul(b, b)));
+        };
+        auto sum0 = zero, abs0 = zero, sum1 = zero, abs1 = zero;
+        pair(0, sum0, abs0);
+        pair(2, sum1, abs1);
+        sum = hn::Add(sum, hn::Add(sum0, sum1));
+        abs_sum = hn::Add(abs_sum, hn::Add(abs0, abs1));
+      }
+      total = AddFloats(total, sum);
+      abs_total = AddFloats(abs_total, abs_sum);
+      squares_total = AddFloats(squares_total, squares);
+    }
+    fingerprint += Total(Products(), keyed) * GroupKey((first + group) / kGroupWords);
+  }
+  return {.min = hn::GetLane(hn::MinOfLanes(f, low)),
+          .max = hn::GetLane(hn::MaxOfLanes(f, high)),
+          .sum = Total(d, total),
+          .abs_sum = Total(d, abs_total),
+          .squares = Total(d, squares_total),
+          .zero = Total(Words(), zeros),
+          .negative = Total(Words(), negatives),
+          .fingerprint = fingerprint};
+}
+
+// Nothing if float lanes cannot meet the error bounds on this block. `shift` carries over between blocks: it is 0 for
+// numbers spread around zero, and their mean where they cluster away from it.
+template <typename Format>
+std::optional<Tally> TallyQuickly(const uint8_t* bytes, size_t count, uint64_t first, float& shift) {
+  constexpr double kMostCancellation = 7;  // Squares over squared deviations; bounds the deviation's error by 9e-6.
+  constexpr double kSmallestVariance = 0x1p-110;  // Below it, float squares underflow.
+  const auto n = static_cast<double>(count);
+  for (int attempt = 0; attempt < 2; ++attempt) {
+    const double used = shift;
+    const FloatSums sums = shift == 0 ? SumFloats<Format, false>(bytes, count, first, 0)
+                                      : SumFloats<Format, true>(bytes, count, first, shift);
+    if (!std::isfinite(sums.abs_sum + sums.squares)) break;
+    const bool constant = sums.min == sums.max;
+    const double mean = constant ? sums.min : used + sums.sum / n;
+    const double squared_deviations = constant ? 0 : sums.squares - sums.sum * sums.sum / n;
+    shift = mean * mean * n > 4 * squared_deviations ? static_cast<float>(mean) : 0;
+    if (!constant) {
+      if (sums.squares < kSmallestVariance * n) break;
+      const bool shift_outweighs_numbers = used != 0 && sums.squares * n > sums.abs_sum * sums.abs_sum;
+      if (sums.squares > kMostCancellation * squared_deviations || shift_outweighs_numbers) continue;
+    }
+    return Tally{.finite = count,
+                 .zero = sums.zero,
+                 .negative = sums.negative,
+                 .fingerprint = sums.fingerprint,
+                 .min = sums.min,
+                 .max = sums.max,
+                 .mean = mean,
+                 .abs_sum = constant ? std::abs(mean) * n : sums.abs_sum,
+                 .squared_deviations = squared_deviations};
+  }
+  return std::nullopt;
+}
+#endif
+
+template <typename Format>
+Tally TallyAs(const uint8_t* bytes, size_t count, uint64_t first) {
+  constexpr size_t kWidth = sizeof(typename Format::Stored);
+  Tally total;
+  size_t done = 0;
+#if HWY_TARGET != HWY_SCALAR
+  if constexpr (Format::kNarrow) {
+    const size_t whole_rounds = count - count % (kVectorsPerRound * hn::Lanes(Floats()));
+    float shift = 0;
+    while (done < whole_rounds) {
+      const size_t size = std::min(kFastBlock, whole_rounds - done);
+      if (const std::optional<Tally> block = TallyQuickly<Format>(bytes + done * kWidth, size, first + done, shift)) {
+        total.Merge(*block);
+      } else {
+        TallyCarefully<Format>(bytes + done * kWidth, size, first + done, total);
+      }
+      done += size;
+    }
+  }
+#endif
+  TallyCarefully<Format>(bytes + done * kWidth, count - done, first + done, total);
+  return total;
+}
+
+template <typename Format>
+Distance MeasureAs(const uint8_t* bytes, const uint8_t* previous, size_t count) {
+  constexpr size_t kWidth = sizeof(typename Format::Stored);
+  constexpr size_t kBlock = 256;
+  const Doubles d;
+  const size_t lanes = hn::Lanes(d);
+  HWY_ALIGN double now[kBlock], before[kBlock];
+  Distance distance;
+  auto largest0 = hn::Zero(d), largest1 = largest0;
+  for (size_t done = 0; done < count; done += kBlock) {
+    size_t size = std::min(kBlock, count - done);
+    for (size_t line = 0; line < kBlock * kWidth; line += 64)
+      hwy::Prefetch(previous + (done + 2 * kBlock) * kWidth + line);
+    WidenNumbers<Format>(bytes + done * kWidth, size, now);
+    WidenNumbers<Format>(previous + done * kWidth, size, before);
+    for (; size % (2 * lanes) != 0; ++size) now[size] = before[size] = 0;
+    auto sum0 = hn::Zero(d), sum1 = sum0;
+    for (size_t i = 0; i < size; i += 2 * lanes) {
+      const auto moved0 = hn::Abs(hn::Sub(hn::Load(d, now + i), hn::Load(d, before + i)));
+      const auto moved1 = hn::Abs(hn::Sub(hn::Load(d, now + i + lanes), hn::Load(d, before + i + lanes)));
+      sum0 = hn::Add(sum0, moved0);
+      sum1 = hn::Add(sum1, moved1);
+      largest0 = hn::Max(largest0, moved0);
+      largest1 = hn::Max(largest1, moved1);
+    }
+    long double sum = Total(d, hn::Add(sum0, sum1));
+    if (std::is_same_v<typename Format::Stored, double> && std::isinf(sum)) {  // Only the sum may have overflowed.
+      sum = 0;
+      for (size_t i = 0; i < size; ++i) sum += std::abs(static_cast<long double>(now[i]) - before[i]);
+    }
+    distance.sum += sum;
+  }
+  distance.max = hn::GetLane(hn::MaxOfLanes(d, hn::Max(largest0, largest1)));
+  return distance;
+}
+
+}  // namespace
+
+Tally TallyNumbers(DType dtype, const uint8_t* numbers, size_t count, uint64_t first) {
+  return WithFormat(dtype, [&](auto format) HWY_ATTR { return TallyAs<decltype(format)>(numbers, count, first); });
+}
+
+uint64_t Fingerprint(DType dtype, const uint8_t* numbers, size_t count, uint64_t first) {
+  return WithFormat(dtype,
+                    [&](auto format) HWY_ATTR { return FingerprintNumbers<decltype(format)>(numbers, count, first); });
+}
+
+Distance Measure(DType dtype, const uint8_t* numbers, const uint8_t* previous, size_t count) {
+  return WithFormat(dtype, [&](auto format) HWY_ATTR { return MeasureAs<decltype(format)>(numbers, previous, count); });
+}
+
+void Widen(DType dtype, const uint8_t* numbers, size_t count, double* out) {
+  WithFormat(dtype, [&](auto format) HWY_ATTR { WidenNumbers<decltype(format)>(numbers, count, out); });
+}
+
+}  // namespace steptape::kernels::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace steptape::kernels {
+
+HWY_EXPORT(TallyNumbers);
+HWY_EXPORT(Fingerprint);
+HWY_EXPORT(Measure);
+HWY_EXPORT(Widen);
+
+Tally TallyNumbers(DType dtype, const uint8_t* numbers, size_t count, uint64_t first) {
+  return HWY_DYNAMIC_DISPATCH(TallyNumbers)(dtype, numbers, count, first);
+}
+
+uint64_t Fingerprint(DType dtype, const uint8_t* numbers, size_t count, uint64_t first) {
+  return HWY_DYNAMIC_DISPATCH(Fingerprint)(dtype, numbers, count, first);
+}
+
+Distance Measure(DType dtype, const uint8_t* numbers, const uint8_t* previous, size_t count) {
+  return HWY_DYNAMIC_DISPATCH(Measure)(dtype, numbers, previous, count);
+}
+
+void Widen(DType dtype, const uint8_t* numbers, size_t count, double* out) {
+  HWY_DYNAMIC_DISPATCH(Widen)(dtype, numbers, count, out);
+}
+
+}  // namespace steptape::kernels
+#endif

@@ -1,0 +1,294 @@
+#include <algorithm>
+#include <cstring>
+
+#include "core/errors.h"
+#include "core/strided.h"
+#include "core/text.h"
+#include "schema/limits.h"
+#include "schema/payloads.h"
+#include "trace_generated.h"
+
+namespace steptape {
+namespace {
+
+Error Malformed(std::string_view what) { return MakeError(ErrorCode::kDamaged, "its {} is malformed", what); }
+
+template <typename Table>
+const Table* VerifiedRoot(ByteSpan bytes) {
+  constexpr flatbuffers::uoffset_t kMaxDepth = 8;
+  if (bytes.size() < sizeof(flatbuffers::uoffset_t) || bytes.size() > kMaxFrameBytes) return nullptr;
+  flatbuffers::Verifier verifier(bytes.data(), bytes.size(), kMaxDepth, /*_max_tables=*/bytes.size() / 4);
+  return verifier.VerifyBuffer<Table>(nullptr) ? flatbuffers::GetRoot<Table>(bytes.data()) : nullptr;
+}
+
+template <typename T>
+uint32_t SizeOf(const flatbuffers::Vector<T>* vector) {
+  return vector == nullptr ? 0 : vector->size();
+}
+
+template <typename... Vectors>
+bool AllHaveSize(uint32_t size, const Vectors*... vectors) {
+  return ((SizeOf(vectors) == size) && ...);
+}
+
+// An element of a vector of scalars or structs. The verifier does not check that these are aligned.
+template <typename T>
+auto At(const flatbuffers::Vector<T>* vector, size_t index) {
+  std::remove_const_t<std::remove_pointer_t<T>> element;
+  std::memcpy(&element, vector->Data() + index * sizeof(element), sizeof(element));
+  return element;
+}
+
+template <typename T>
+std::vector<T> Copy(const flatbuffers::Vector<T>* vector) {
+  std::vector<T> copy(SizeOf(vector));
+  if (!copy.empty()) std::memcpy(copy.data(), vector->Data(), copy.size() * sizeof(T));
+  return copy;
+}
+
+// Copies text out of a payload. Many fields may share one string, so a small payload could otherwise ask for any amount
+// of memory.
+class TextReader {
+ public:
+  std::string operator()(const flatbuffers::String* text) {
+    return text != nullptr && Charge(text->size()) ? ValidUtf8({text->c_str(), text->size()}) : "";
+  }
+  KeyValues operator()(const flatbuffers::Vector<flatbuffers::Offset<fb::KeyValue>>* pairs) {
+    KeyValues out;
+    for (uint32_t i = 0; i < SizeOf(pairs); ++i)
+      out.emplace_back((*this)(pairs->Get(i)->key()), (*this)(pairs->Get(i)->value()));
+    return out;
+  }
+  bool ok() const { return used_ <= 4 * uint64_t{kMaxFrameBytes}; }
+
+ private:
+  bool Charge(uint64_t bytes) {
+    used_ += bytes;
+    return ok();
+  }
+  uint64_t used_ = 0;
+};
+
+bool IsStep(int64_t step) { return step >= kInitialStep && step <= kMaxStep; }
+
+// Fills in dtypes, shapes and counts of numbers.
+bool DecodeLayouts(const fb::Summaries& stored, TensorTable& table) {
+  table.dimensions = Copy(stored.dimensions());
+  uint32_t next_dimension = 0;
+  for (uint32_t i = 0; i < table.rows.size(); ++i) {
+    TensorRow& row = table.rows[i];
+    row.dtype = static_cast<DType>(At(stored.dtypes(), i));
+    row.rank = At(stored.ranks(), i);
+    row.first_dimension = next_dimension;
+    next_dimension += row.rank;
+    if (row.dtype > kLastDType || row.rank > kMaxDimensions || next_dimension > table.dimensions.size()) return false;
+    const std::optional<uint64_t> elements = ElementCount(table.shape(row));
+    if (!elements) return false;
+    row.summary.count = row.skipped() ? 0 : *elements * NumbersPerElement(row.dtype);
+  }
+  return next_dimension == table.dimensions.size();
+}
+
+bool DecodeStatistics(const fb::Summaries& stored, std::vector<TensorRow>& rows) {
+  const auto fill = [&]<typename T>(const flatbuffers::Vector<T>* column, T Summary::*field) {
+    if (SizeOf(column) != rows.size()) return false;
+    for (size_t i = 0; i < rows.size(); ++i) rows[i].summary.*field = At(column, i);
+    return true;
+  };
+  const auto count = [&](const flatbuffers::Vector<uint64_t>* column, uint64_t Summary::*field) {
+    return column == nullptr || fill(column, field);
+  };
+  const auto counts_fit = [](const TensorRow& row) {
+    const Summary& s = row.summary;
+    return std::max({s.nan, s.positive_inf, s.negative_inf, s.zero, s.negative}) <= s.count &&
+           s.nan + s.inf() + s.zero + s.negative <= s.count;
+  };
+  return count(stored.nan(), &Summary::nan) && count(stored.positive_inf(), &Summary::positive_inf) &&
+         count(stored.negative_inf(), &Summary::negative_inf) && count(stored.zero(), &Summary::zero) &&
+         count(stored.negative(), &Summary::negative) && fill(stored.min(), &Summary::min) &&
+         fill(stored.max(), &Summary::max) && fill(stored.mean(), &Summary::mean) &&
+         fill(stored.abs_mean(), &Summary::abs_mean) && fill(stored.deviation(), &Summary::deviation) &&
+         fill(stored.fingerprint(), &Summary::fingerprint) && std::ranges::all_of(rows, counts_fit);
+}
+
+bool DecodeChanges(const fb::Summaries& stored, std::vector<TensorRow>& rows) {
+  const uint32_t count = SizeOf(stored.change_rows());
+  if (!AllHaveSize(count, stored.change_abs_mean(), stored.change_abs_max())) return false;
+  for (uint32_t i = 0; i < count; ++i) {
+    const uint32_t row = At(stored.change_rows(), i);
+    if (row >= rows.size()) return false;
+    rows[row].change = Change{At(stored.change_abs_mean(), i), At(stored.change_abs_max(), i)};
+  }
+  return true;
+}
+
+}  // namespace
+
+Result<SegmentInfo> DecodeSegmentInfo(ByteSpan bytes) {
+  const auto* stored = VerifiedRoot<fb::SegmentInfo>(bytes);
+  if (stored == nullptr) return Malformed("description");
+  TextReader text;
+  SegmentInfo info = {.id = {stored->rank(), stored->attempt(), stored->segment()},
+                      .run_id = text(stored->run_id()),
+                      .world_size = stored->world_size(),
+                      .started_ns = stored->started_ns(),
+                      .writer = text(stored->writer()),
+                      .environment = text(stored->environment()),
+                      .options = text(stored->options())};
+  if (!text.ok()) return Malformed("description");
+  return info;
+}
+
+Result<Program> DecodeProgram(ByteSpan bytes) {
+  const auto* stored = VerifiedRoot<fb::Program>(bytes);
+  if (stored == nullptr) return Malformed("program");
+  const uint32_t count = SizeOf(stored->names());
+  bool ok = count <= kMaxTensorsPerStep &&
+            AllHaveSize(count, stored->types(), stored->scopes(), stored->sources(), stored->devices(), stored->kinds(),
+                        stored->phases(), stored->streams(), stored->tasks(), stored->output_counts(),
+                        stored->input_counts(), stored->forwards());
+  TextReader reader;
+  const auto text = [&](uint32_t index) {
+    ok = ok && index < SizeOf(stored->strings());
+    return ok ? reader(stored->strings()->Get(index)) : "";
+  };
+  const auto edge = [&](const fb::Edge& from) { return Edge{text(from.tensor()), from.call()}; };
+
+  Program program = {.graph = text(stored->graph()), .nodes = {}};
+  uint64_t next_input = 0, outputs = 0;
+  for (uint32_t i = 0; ok && i < count; ++i) {
+    Node node = {.name = text(At(stored->names(), i)),
+                 .type = text(At(stored->types(), i)),
+                 .scope = text(At(stored->scopes(), i)),
+                 .source = text(At(stored->sources(), i)),
+                 .device = text(At(stored->devices(), i)),
+                 .kind = static_cast<Kind>(At(stored->kinds(), i)),
+                 .phase = static_cast<Phase>(At(stored->phases(), i)),
+                 .stream = At(stored->streams(), i),
+                 .task = At(stored->tasks(), i),
+                 .outputs = At(stored->output_counts(), i),
+                 .inputs = {},
+                 .forward = edge(At(stored->forwards(), i))};
+    const uint64_t inputs_end = next_input + At(stored->input_counts(), i);
+    outputs += node.outputs;
+    ok = ok && node.kind <= kLastKind && node.phase <= kLastPhase && inputs_end <= SizeOf(stored->inputs()) &&
+         outputs <= kMaxTensorsPerStep && (!IsHeld(node.kind) || node.outputs == 1);
+    while (ok && next_input < inputs_end) node.inputs.push_back(edge(At(stored->inputs(), next_input++)));
+    program.nodes.push_back(std::move(node));
+  }
+  if (!ok || !reader.ok()) return Malformed("program");
+  return program;
+}
+
+Result<TensorTable> DecodeTensorTable(ByteSpan bytes) {
+  const auto* stored = VerifiedRoot<fb::Summaries>(bytes);
+  if (stored == nullptr || SizeOf(stored->dtypes()) > kMaxTensorsPerStep) return Malformed("table of summaries");
+  TensorTable table;
+  table.rows.resize(SizeOf(stored->dtypes()));
+  TextReader text;
+  for (uint32_t i = 0; i < SizeOf(stored->skips()); ++i) {
+    table.skip_reasons.emplace_back(stored->skips()->Get(i)->row(), text(stored->skips()->Get(i)->reason()));
+  }
+  std::ranges::sort(table.skip_reasons);
+  if (!text.ok() || SizeOf(stored->ranks()) != table.rows.size() || !DecodeLayouts(*stored, table) ||
+      !DecodeStatistics(*stored, table.rows) || !DecodeChanges(*stored, table.rows)) {
+    return Malformed("table of summaries");
+  }
+  return table;
+}
+
+Result<Commit> DecodeCommit(ByteSpan bytes) {
+  const auto* stored = VerifiedRoot<fb::Commit>(bytes);
+  if (stored == nullptr || SizeOf(stored->value_rows()) != SizeOf(stored->block_counts())) return Malformed("commit");
+  TextReader text;
+  Commit commit = {
+      .facts = {stored->previous(), stored->begin_ns(), stored->end_ns(), stored->interrupted(), text(stored->tags())},
+      .programs = Copy(stored->programs()),
+      .order = Copy(stored->order()),
+      .summaries = stored->summaries(),
+      .events = stored->events(),
+      .values = {}};
+  uint64_t next_block = 0;
+  for (uint32_t i = 0; i < SizeOf(stored->value_rows()); ++i) {
+    StoredValue value = {.row = At(stored->value_rows(), i), .blocks = {}};
+    const uint64_t blocks_end = next_block + At(stored->block_counts(), i);
+    if (blocks_end > SizeOf(stored->blocks()) || (i > 0 && value.row <= commit.values.back().row))
+      return Malformed("commit");
+    while (next_block < blocks_end) {
+      const fb::Block block = At(stored->blocks(), next_block++);
+      value.blocks.push_back({block.offset(), {block.id_low(), block.id_high()}});
+    }
+    commit.values.push_back(std::move(value));
+  }
+  if (!text.ok() || commit.programs.size() > kMaxTensorsPerStep) return Malformed("commit");
+  return commit;
+}
+
+Result<std::vector<Event>> DecodeEvents(ByteSpan bytes) {
+  const auto* stored = VerifiedRoot<fb::Events>(bytes);
+  if (stored == nullptr || SizeOf(stored->events()) > 2 * kMaxEventsPerStep) return Malformed("list of events");
+  TextReader text;
+  std::vector<Event> events;
+  for (uint32_t i = 0; i < SizeOf(stored->events()); ++i) {
+    const fb::Event& event = *stored->events()->Get(i);
+    if (event.kind() > fb::EventKind_MAX) continue;
+    events.push_back({static_cast<EventKind>(event.kind()), text(event.name()), event.value(), event.stream(),
+                      event.task(), event.count(), text(event.detail())});
+  }
+  if (!text.ok()) return Malformed("list of events");
+  return events;
+}
+
+Result<RollUp> DecodeRollUp(ByteSpan bytes) {
+  const auto* stored = VerifiedRoot<fb::RollUp>(bytes);
+  if (stored == nullptr) return Malformed("roll-up");
+  const uint32_t count = SizeOf(stored->names());
+  if (!AllHaveSize(count, stored->slots(), stored->kinds(), stored->samples(), stored->skipped(), stored->nan(),
+                   stored->inf(), stored->first_non_finite_step(), stored->min(), stored->min_step(), stored->max(),
+                   stored->max_step(), stored->lowest_abs_mean(), stored->lowest_abs_mean_step(),
+                   stored->highest_abs_mean(), stored->highest_abs_mean_step())) {
+    return Malformed("roll-up");
+  }
+  TextReader text;
+  RollUp rollup = {Copy(stored->steps()), stored->event_frames(), stored->overflows(), stored->losses(), {}};
+  for (uint32_t i = 0; i < count; ++i) {
+    rollup.rows.push_back(
+        {.name = text(stored->names()->Get(i)),
+         .slot = At(stored->slots(), i),
+         .kind = static_cast<Kind>(At(stored->kinds(), i)),
+         .samples = At(stored->samples(), i),
+         .skipped = At(stored->skipped(), i),
+         .nan = At(stored->nan(), i),
+         .inf = At(stored->inf(), i),
+         .first_non_finite_step = At(stored->first_non_finite_step(), i),
+         .min = {At(stored->min(), i), At(stored->min_step(), i)},
+         .max = {At(stored->max(), i), At(stored->max_step(), i)},
+         .lowest_abs_mean = {At(stored->lowest_abs_mean(), i), At(stored->lowest_abs_mean_step(), i)},
+         .highest_abs_mean = {At(stored->highest_abs_mean(), i), At(stored->highest_abs_mean_step(), i)}});
+    if (rollup.rows.back().kind > kLastKind) return Malformed("roll-up");
+  }
+  if (!text.ok() || !std::ranges::all_of(rollup.steps, IsStep)) return Malformed("roll-up");
+  return rollup;
+}
+
+Result<SegmentIndex> DecodeIndex(ByteSpan bytes) {
+  const auto* stored = VerifiedRoot<fb::Index>(bytes);
+  if (stored == nullptr) return Malformed("index");
+  bool ok = true;
+  const auto frames = [&](const flatbuffers::Vector<const fb::FrameRef*>* refs) {
+    std::vector<FrameRef> out(SizeOf(refs));
+    for (size_t i = 0; i < out.size(); ++i) {
+      out[i] = {At(refs, i).step(), At(refs, i).offset()};
+      ok = ok && IsStep(out[i].step);
+    }
+    return out;
+  };
+  TextReader text;
+  SegmentIndex index = {frames(stored->commits()), frames(stored->programs()), frames(stored->events()), {}};
+  for (uint32_t i = 0; i < SizeOf(stored->scalar_names()); ++i)
+    index.scalar_names.push_back(text(stored->scalar_names()->Get(i)));
+  if (!ok || !text.ok()) return Malformed("index");
+  return index;
+}
+
+}  // namespace steptape

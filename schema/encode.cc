@@ -1,0 +1,208 @@
+#include <algorithm>
+#include <functional>
+#include <unordered_map>
+
+#include "schema/payloads.h"
+#include "trace_generated.h"
+
+namespace steptape {
+namespace {
+
+using Builder = flatbuffers::FlatBufferBuilder;
+template <typename T>
+using VectorOffset = flatbuffers::Offset<flatbuffers::Vector<T>>;
+
+// One field of every item, as a vector of T.
+template <typename T, typename Item, typename Field>
+VectorOffset<T> Column(Builder& builder, const std::vector<Item>& items, const Field& field) {
+  T* column = nullptr;
+  const auto offset = builder.CreateUninitializedVector(items.size(), &column);
+  for (const Item& item : items) *column++ = static_cast<T>(std::invoke(field, item));
+  return offset;
+}
+
+template <typename Item, typename Make>
+auto Tables(Builder& builder, const std::vector<Item>& items, const Make& make) {
+  std::vector<decltype(make(items[0]))> offsets;
+  offsets.reserve(items.size());
+  for (const Item& item : items) offsets.push_back(make(item));
+  return builder.CreateVector(offsets);
+}
+
+auto EncodeKeyValues(Builder& builder, const KeyValues& pairs) {
+  return Tables(builder, pairs, [&](const auto& pair) {
+    const auto key = builder.CreateString(pair.first);
+    return fb::CreateKeyValue(builder, key, builder.CreateString(pair.second));
+  });
+}
+
+template <typename T>
+Bytes Finish(Builder& builder, flatbuffers::Offset<T> root) {
+  builder.Finish(root);
+  return {builder.GetBufferPointer(), builder.GetBufferPointer() + builder.GetSize()};
+}
+
+class StringPool {
+ public:
+  uint32_t Add(std::string_view text) {
+    const auto [entry, added] = ids_.try_emplace(text, strings_.size());
+    if (added) strings_.push_back(text);
+    return entry->second;
+  }
+  auto Encode(Builder& builder) const {
+    return Tables(builder, strings_,
+                  [&](std::string_view text) { return builder.CreateString(text.data(), text.size()); });
+  }
+
+ private:
+  std::unordered_map<std::string_view, uint32_t, Hasher> ids_;
+  std::vector<std::string_view> strings_;
+};
+
+}  // namespace
+
+Bytes Encode(const SegmentInfo& info) {
+  Builder builder;
+  const auto run_id = builder.CreateString(info.run_id);
+  const auto writer = builder.CreateString(info.writer);
+  const auto environment = EncodeKeyValues(builder, info.environment);
+  const auto options = EncodeKeyValues(builder, info.options);
+  return Finish(builder, fb::CreateSegmentInfo(builder, run_id, info.id.rank, info.world_size, info.id.attempt,
+                                               info.id.segment, info.started_ns, writer, environment, options));
+}
+
+Bytes Encode(const Program& program) {
+  Builder builder;
+  StringPool pool;
+  const std::vector<Node>& nodes = program.nodes;
+  const auto text = [&](std::string Node::*field) {
+    return Column<uint32_t>(builder, nodes, [&](const Node& node) { return pool.Add(node.*field); });
+  };
+  const uint32_t graph = pool.Add(program.graph);
+  const auto names = text(&Node::name), types = text(&Node::type), scopes = text(&Node::scope);
+  const auto sources = text(&Node::source), devices = text(&Node::device);
+  const auto kinds = Column<uint8_t>(builder, nodes, &Node::kind);
+  const auto phases = Column<uint8_t>(builder, nodes, &Node::phase);
+  const auto streams = Column<int32_t>(builder, nodes, &Node::stream);
+  const auto tasks = Column<int64_t>(builder, nodes, &Node::task);
+  const auto output_counts = Column<uint32_t>(builder, nodes, &Node::outputs);
+  const auto input_counts = Column<uint32_t>(builder, nodes, [](const Node& node) { return node.inputs.size(); });
+  std::vector<fb::Edge> input_edges, forward_edges;
+  for (const Node& node : nodes) {
+    for (const Edge& edge : node.inputs) input_edges.emplace_back(pool.Add(edge.tensor), edge.call);
+    forward_edges.emplace_back(pool.Add(node.forward.tensor), node.forward.call);
+  }
+  const auto inputs = builder.CreateVectorOfStructs(input_edges);
+  const auto forwards = builder.CreateVectorOfStructs(forward_edges);
+  return Finish(builder,
+                fb::CreateProgram(builder, pool.Encode(builder), graph, names, types, scopes, sources, devices, kinds,
+                                  phases, streams, tasks, output_counts, input_counts, inputs, forwards));
+}
+
+Bytes Encode(const TensorTable& table) {
+  const std::vector<TensorRow>& rows = table.rows;
+  Builder builder(1024 + 96 * rows.size() + 8 * table.dimensions.size());
+  const auto column = [&]<typename T>(T Summary::*field) {
+    return Column<T>(builder, rows, [field](const TensorRow& row) { return row.summary.*field; });
+  };
+  const auto counts = [&](uint64_t Summary::*field) {
+    const bool any = std::ranges::any_of(rows, [field](const TensorRow& row) { return row.summary.*field != 0; });
+    return any ? column(field) : VectorOffset<uint64_t>();
+  };
+  std::vector<int64_t> shapes;
+  shapes.reserve(table.dimensions.size());
+  std::vector<uint32_t> changed;
+  for (uint32_t i = 0; i < rows.size(); ++i) {
+    for (const int64_t size : table.shape(rows[i])) shapes.push_back(size);
+    if (rows[i].change) changed.push_back(i);
+  }
+  const auto dtypes = Column<uint8_t>(builder, rows, &TensorRow::dtype);
+  const auto ranks = Column<uint8_t>(builder, rows, &TensorRow::rank);
+  const auto dimensions = builder.CreateVector(shapes);
+  const auto nan = counts(&Summary::nan), positive_inf = counts(&Summary::positive_inf);
+  const auto negative_inf = counts(&Summary::negative_inf), zero = counts(&Summary::zero);
+  const auto negative = counts(&Summary::negative);
+  const auto min = column(&Summary::min), max = column(&Summary::max), mean = column(&Summary::mean);
+  const auto abs_mean = column(&Summary::abs_mean), deviation = column(&Summary::deviation);
+  const auto fingerprint = column(&Summary::fingerprint);
+  const auto change_rows = builder.CreateVector(changed);
+  const auto change_mean = Column<double>(builder, changed, [&](uint32_t row) { return rows[row].change->abs_mean; });
+  const auto change_max = Column<double>(builder, changed, [&](uint32_t row) { return rows[row].change->abs_max; });
+  const auto skips = Tables(builder, table.skip_reasons, [&](const auto& skip) {
+    return fb::CreateSkip(builder, skip.first, builder.CreateSharedString(skip.second));
+  });
+  return Finish(builder, fb::CreateSummaries(builder, dtypes, ranks, dimensions, nan, positive_inf, negative_inf, zero,
+                                             negative, min, max, mean, abs_mean, deviation, fingerprint, change_rows,
+                                             change_mean, change_max, skips));
+}
+
+Bytes Encode(const Commit& commit) {
+  Builder builder;
+  std::vector<fb::Block> all_blocks;
+  for (const StoredValue& value : commit.values) {
+    for (const BlockRef& block : value.blocks) all_blocks.emplace_back(block.offset, block.id.low, block.id.high);
+  }
+  const auto programs = builder.CreateVector(commit.programs);
+  const auto order = commit.order.empty() ? VectorOffset<uint32_t>() : builder.CreateVector(commit.order);
+  const auto rows = Column<uint32_t>(builder, commit.values, &StoredValue::row);
+  const auto counts =
+      Column<uint32_t>(builder, commit.values, [](const StoredValue& value) { return value.blocks.size(); });
+  const auto blocks = builder.CreateVectorOfStructs(all_blocks);
+  const StepFacts& facts = commit.facts;
+  const auto tags = EncodeKeyValues(builder, facts.tags);
+  return Finish(builder, fb::CreateCommit(builder, facts.previous, programs, order, commit.summaries, commit.events,
+                                          rows, counts, blocks, facts.begin_ns, facts.end_ns, facts.interrupted, tags));
+}
+
+Bytes Encode(const std::vector<Event>& events) {
+  static_assert(static_cast<int>(EventKind::kLoss) == fb::EventKind_Loss);
+  Builder builder;
+  builder.ForceDefaults(true);  // Or a logged -0.0, which equals the default, would read back as 0.0.
+  const auto tables = Tables(builder, events, [&](const Event& event) {
+    const auto name = builder.CreateString(event.name);
+    const auto detail = builder.CreateSharedString(event.detail);
+    return fb::CreateEvent(builder, static_cast<fb::EventKind>(event.kind), name, event.value, event.stream, event.task,
+                           event.count, detail);
+  });
+  return Finish(builder, fb::CreateEvents(builder, tables));
+}
+
+Bytes Encode(const RollUp& rollup) {
+  Builder builder;
+  const std::vector<RollUpRow>& rows = rollup.rows;
+  const auto extreme = [&](Extreme RollUpRow::*field) {
+    const auto values = Column<double>(builder, rows, [field](const RollUpRow& row) { return (row.*field).value; });
+    return std::pair(values,
+                     Column<int64_t>(builder, rows, [field](const RollUpRow& row) { return (row.*field).step; }));
+  };
+  const auto steps = builder.CreateVector(rollup.steps);
+  const auto names = Tables(builder, rows, [&](const RollUpRow& row) { return builder.CreateString(row.name); });
+  const auto slots = Column<uint32_t>(builder, rows, &RollUpRow::slot);
+  const auto kinds = Column<uint8_t>(builder, rows, &RollUpRow::kind);
+  const auto samples = Column<uint64_t>(builder, rows, &RollUpRow::samples);
+  const auto skipped = Column<uint64_t>(builder, rows, &RollUpRow::skipped);
+  const auto nan = Column<uint64_t>(builder, rows, &RollUpRow::nan);
+  const auto inf = Column<uint64_t>(builder, rows, &RollUpRow::inf);
+  const auto first_non_finite = Column<int64_t>(builder, rows, &RollUpRow::first_non_finite_step);
+  const auto min = extreme(&RollUpRow::min), max = extreme(&RollUpRow::max);
+  const auto lowest = extreme(&RollUpRow::lowest_abs_mean), highest = extreme(&RollUpRow::highest_abs_mean);
+  return Finish(builder,
+                fb::CreateRollUp(builder, steps, rollup.event_frames, rollup.overflows, rollup.losses, names, slots,
+                                 kinds, samples, skipped, nan, inf, first_non_finite, min.first, min.second, max.first,
+                                 max.second, lowest.first, lowest.second, highest.first, highest.second));
+}
+
+Bytes Encode(const SegmentIndex& index) {
+  Builder builder;
+  const auto frames = [&](const std::vector<FrameRef>& refs) {
+    std::vector<fb::FrameRef> structs;
+    structs.reserve(refs.size());
+    for (const FrameRef& ref : refs) structs.emplace_back(ref.step, ref.offset);
+    return builder.CreateVectorOfStructs(structs);
+  };
+  const auto commits = frames(index.commits), programs = frames(index.programs), events = frames(index.events);
+  const auto scalar_names = builder.CreateVectorOfStrings(index.scalar_names);
+  return Finish(builder, fb::CreateIndex(builder, commits, programs, events, scalar_names));
+}
+
+}  // namespace steptape

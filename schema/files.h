@@ -1,0 +1,47 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "core/bytes.h"
+#include "schema/model.h"
+#include "steptape/result.h"
+
+// The files of a segment: their names, and the header that each starts with.
+namespace steptape {
+
+inline constexpr uint16_t kFormatMajor = 1;  // A reader refuses a higher one.
+inline constexpr uint16_t kFormatMinor = 0;  // A higher one only adds what a reader may skip.
+
+enum class FileKind : uint32_t { kSteps = 1, kValues = 2, kFineRollUps = 3, kCoarseRollUps = 4 };
+
+// How many step numbers one roll-up spans.
+inline constexpr int64_t kFineRollUpSpan = 64;
+inline constexpr int64_t kCoarseRollUpSpan = 4096;
+
+struct FileName {
+  SegmentId id;
+  FileKind kind = FileKind::kSteps;
+  auto operator<=>(const FileName&) const = default;
+};
+// Like "rank0-attempt0-000000.steps".
+std::string Format(const FileName& name);
+std::optional<FileName> ParseFileName(std::string_view name);
+
+struct FileHeader {
+  std::array<uint8_t, 8> magic;
+  uint16_t major;
+  uint16_t minor;
+  FileKind kind;
+  uint64_t required_features;  // A reader refuses a file with a bit that it does not know. None is defined.
+  uint64_t checksum;           // Of the bytes before it.
+};
+static_assert(sizeof(FileHeader) == 32);
+
+FileHeader MakeFileHeader(FileKind kind);
+// kDamaged if it is not a header of this kind, and kUnsupported if it is one from a newer version.
+Status CheckFileHeader(const FileHeader& header, FileKind kind);
+
+}  // namespace steptape

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <cstdint>
+
+// Writers stay within these, and readers refuse what goes beyond. docs/format.md lists them.
+namespace steptape {
+
+inline constexpr uint32_t kMaxFrameBytes = 256 << 20;
+inline constexpr uint32_t kMaxTensorsPerStep = 1 << 20;
+inline constexpr uint32_t kMaxEventsPerStep = 1 << 16;
+inline constexpr uint32_t kMaxNameBytes = 4096;
+inline constexpr int64_t kMaxStep = int64_t{1} << 62;
+// Kept values are cut into blocks of this size; only a tensor's last block is shorter.
+inline constexpr uint32_t kValueBlockBytes = 1 << 20;
+
+}  // namespace steptape

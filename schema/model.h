@@ -1,0 +1,176 @@
+#pragma once
+
+#include <limits>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "core/hash.h"
+#include "core/summary/summary.h"
+#include "steptape/kinds.h"
+
+// The contents of frames, as plain values. trace.fbs says what each field means.
+namespace steptape {
+
+using KeyValues = std::vector<std::pair<std::string, std::string>>;
+
+struct SegmentId {
+  uint32_t rank = 0;
+  uint32_t attempt = 0;
+  uint32_t segment = 0;
+  auto operator<=>(const SegmentId&) const = default;
+};
+
+struct SegmentInfo {
+  SegmentId id;
+  std::string run_id;
+  uint32_t world_size = 1;
+  int64_t started_ns = 0;
+  std::string writer;
+  KeyValues environment;
+  KeyValues options;
+};
+
+struct Edge {
+  std::string tensor;
+  int32_t call = kLatestCall;
+};
+
+// An op, or a tensor that no op made: a parameter, a gradient, an input.
+struct Node {
+  std::string name;
+  std::string type;
+  std::string scope;
+  std::string source;
+  std::string device;
+  Kind kind = Kind::kOutput;
+  Phase phase = Phase::kForward;
+  int32_t stream = kNoId;
+  int64_t task = kNoId;
+  uint32_t outputs = 0;
+  std::vector<Edge> inputs;
+  Edge forward;
+};
+
+struct Program {
+  std::string graph;
+  std::vector<Node> nodes;
+};
+
+struct TensorRow {
+  Summary summary;
+  uint32_t first_dimension = 0;  // In TensorTable::dimensions.
+  uint8_t rank = 0;
+  DType dtype = DType::kUnknown;  // Unknown exactly if the tensor was skipped.
+  std::optional<Change> change;
+
+  bool skipped() const { return dtype == DType::kUnknown; }
+};
+
+struct TensorTable {
+  std::vector<TensorRow> rows;
+  std::vector<int64_t> dimensions;
+  std::vector<std::pair<uint32_t, std::string>> skip_reasons;  // By row, ascending.
+
+  Span<int64_t> shape(const TensorRow& row) const { return {dimensions.data() + row.first_dimension, row.rank}; }
+};
+
+struct BlockRef {
+  uint64_t offset = 0;
+  ContentId id;
+};
+
+struct StoredValue {
+  uint32_t row = 0;
+  std::vector<BlockRef> blocks;
+};
+
+// In place of Commit::previous, for the initial state.
+inline constexpr int64_t kNoStep = -2;
+
+// What the recorder knows about a step as a whole.
+struct StepFacts {
+  int64_t previous = kNoStep;
+  int64_t begin_ns = 0;
+  int64_t end_ns = 0;
+  bool interrupted = false;
+  KeyValues tags;
+};
+
+struct Commit {
+  StepFacts facts;
+  std::vector<uint64_t> programs;
+  std::vector<uint32_t> order;
+  uint64_t summaries = 0;
+  uint64_t events = 0;
+  std::vector<StoredValue> values;  // By row, ascending.
+};
+
+enum class EventKind : uint8_t { kScalar, kTensor, kHistogram, kImage, kCheckpoint, kOverflow, kTrigger, kLoss };
+std::string_view Name(EventKind kind);
+
+struct Event {
+  EventKind kind = EventKind::kScalar;
+  std::string name = {};
+  double value = 0;
+  int32_t stream = kNoId;
+  int64_t task = kNoId;
+  uint64_t count = 0;
+  std::string detail = {};
+};
+
+// The names of loss events.
+inline constexpr std::string_view kLostValues = "values";    // Their summaries are there.
+inline constexpr std::string_view kLostRecords = "records";  // Ops, tensors or events that left no other mark.
+inline constexpr std::string_view kLostSteps = "steps";      // Whole steps next to the one that has the event.
+
+struct Extreme {
+  double value;
+  int64_t step = kNoStep;
+};
+
+struct RollUpRow {
+  static constexpr double kInfinity = std::numeric_limits<double>::infinity();
+  std::string name;
+  uint32_t slot = 0;
+  Kind kind = Kind::kOutput;
+  uint64_t samples = 0;
+  uint64_t skipped = 0;
+  uint64_t nan = 0;
+  uint64_t inf = 0;
+  int64_t first_non_finite_step = kNoStep;
+  Extreme min = {kInfinity};
+  Extreme max = {-kInfinity};
+  Extreme lowest_abs_mean = {kInfinity};
+  Extreme highest_abs_mean = {-kInfinity};
+};
+
+struct RollUp {
+  std::vector<int64_t> steps;
+  uint64_t event_frames = 0;
+  uint64_t overflows = 0;
+  uint64_t losses = 0;
+  std::vector<RollUpRow> rows;
+};
+
+struct FrameRef {
+  int64_t step = 0;
+  uint64_t offset = 0;
+  auto operator<=>(const FrameRef&) const = default;
+};
+
+struct SegmentIndex {
+  std::vector<FrameRef> commits;
+  std::vector<FrameRef> programs;
+  std::vector<FrameRef> events;
+  std::vector<std::string> scalar_names;  // Sorted.
+
+  void NoteScalars(const std::vector<Event>& logged);
+  bool operator==(const SegmentIndex&) const = default;
+};
+
+// A logged scalar reads as a float64 tensor with this summary.
+Summary SummarizeScalar(double value);
+
+}  // namespace steptape
