@@ -12,3 +12,6 @@ target_include_directories(steptape_core PUBLIC include)
 target_compile_features(steptape_core PUBLIC cxx_std_20)
 target_compile_definitions(steptape_core PRIVATE $<$<BOOL:${STEPTAPE_XXH_DISPATCH}>:STEPTAPE_XXH_DISPATCH>)
 target_link_libraries(steptape_core PUBLIC fmt::fmt PRIVATE PkgConfig::HWY PkgConfig::XXHASH)
+
+# GCC otherwise regroups the kernel's integer sums until they no longer fit the registers.
+set_source_files_properties(summary/kernels.cc PROPERTIES COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU>:-fno-tree-reassoc>)

@@ -121,6 +121,23 @@ HWY_INLINE hn::Vec<Floats> LoadFloats(const uint8_t* bytes) {
   }
 }
 
+struct Pair {
+  hn::Vec<Floats> a, b;
+};
+
+// Two vectors' worth of numbers, in no particular order.
+template <typename Format>
+HWY_INLINE Pair LoadPair(const uint8_t* bytes) {
+  if constexpr (Format::kType == DType::kBFloat16) {
+    const auto both = LoadWords<uint32_t>(bytes);
+    return {hn::BitCast(Floats(), hn::ShiftLeft<16>(both)),
+            hn::BitCast(Floats(), hn::And(both, hn::Set(Words(), 0xFFFF0000)))};
+  } else {
+    return {LoadFloats<Format>(bytes),
+            LoadFloats<Format>(bytes + hn::Lanes(Floats()) * sizeof(typename Format::Stored))};
+  }
+}
+
 HWY_INLINE void StoreAsDoubles(hn::Vec<Floats> floats, double* out) {
   const Doubles d;
 #if HWY_TARGET == HWY_SCALAR

@@ -16,59 +16,35 @@
 #include <hwy/highway.h>
 
 #include "core/summary/decode-inl.h"
+#include "core/summary/fast_path-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace steptape::kernels::HWY_NAMESPACE {
 namespace {
 
-using fingerprint::GroupKey;
-using fingerprint::kGroupWords;
-using fingerprint::kWordKeys;
-
 constexpr size_t kFastBlock = 4 * kGroupWords;
 constexpr size_t kCarefulBlock = 1024;
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
-
-template <typename D>
-HWY_INLINE auto Total(D d, hn::Vec<D> lanes) {
-  return hn::GetLane(hn::SumOfLanes(d, lanes));
-}
-
-// Adds 1 to each lane of `counts` where `mask` is set.
-template <typename D, typename V>
-HWY_INLINE V CountWhere(D d, hn::Mask<D> mask, V counts) {
-  return hn::Sub(counts, hn::BitCast(hn::RebindToUnsigned<D>(), hn::VecFromMask(d, mask)));
-}
-
-#if HWY_TARGET != HWY_SCALAR
-using Products = hn::Repartition<uint64_t, Words>;
-
-HWY_INLINE hn::Vec<Products> KeyedWords(hn::Vec<Words> words, const uint32_t* keys) {
-  const Words w;
-  const auto odd_words = hn::BitCast(w, hn::ShiftRight<32>(hn::BitCast(Products(), words)));
-  return hn::Add(hn::MulEven(words, hn::LoadU(w, keys)), hn::MulEven(odd_words, hn::LoadU(w, keys + 1)));
-}
-#endif
 
 template <typename Word>
 uint64_t FingerprintWords(const uint8_t* bytes, size_t count, uint64_t first) {
   uint64_t result = 0;
   while (count > 0) {
-    const uint32_t* keys = kWordKeys.data() + first % kGroupWords;
-    const size_t run = std::min<size_t>(count, kGroupWords - first % kGroupWords);
+    const size_t index = first % kGroupWords;
+    const size_t run = std::min<size_t>(count, kGroupWords - index);
     uint64_t sum = 0;
     size_t i = 0;
 #if HWY_TARGET != HWY_SCALAR
     auto sums = hn::Zero(Products());
     for (; i + hn::Lanes(Words()) <= run; i += hn::Lanes(Words())) {
-      sums = hn::Add(sums, KeyedWords(LoadWords<Word>(bytes + i * sizeof(Word)), keys + i));
+      sums = hn::Add(sums, KeyedWords(LoadWords<Word>(bytes + i * sizeof(Word)), index + i));
     }
     sum = Total(Products(), sums);
 #endif
     for (; i < run; ++i) {
       Word word;
       std::memcpy(&word, bytes + i * sizeof(Word), sizeof(Word));
-      sum += uint64_t{word} * keys[i];
+      sum += uint64_t{word} * kWordKeys[index + i];
     }
     result += sum * GroupKey(first / kGroupWords);
     bytes += run * sizeof(Word);
@@ -168,89 +144,6 @@ void TallyCarefully(const uint8_t* bytes, size_t count, uint64_t first, Tally& t
 }
 
 #if HWY_TARGET != HWY_SCALAR
-constexpr size_t kVectorsPerRound = 4;
-// A float lane sums this many rounds before it is added to a double. With the tree inside a round, a number passes
-// through at most 10 float additions, which keeps the worst error of a mean under 7e-7.
-constexpr size_t kRoundsPerFlush = 8;
-constexpr size_t kPrefetchBytes = 2048;
-
-// The fast loop's results. `sum` and `squares` are of the numbers less the shift.
-struct FloatSums {
-  double min, max, sum, abs_sum, squares;
-  uint64_t zero, negative, fingerprint;
-};
-
-HWY_INLINE hn::Vec<Doubles> AddFloats(hn::Vec<Doubles> total, hn::Vec<Floats> floats) {
-  const hn::Half<Floats> half;
-  return hn::Add(total, hn::Add(hn::PromoteTo(Doubles(), hn::LowerHalf(half, floats)),
-                                hn::PromoteTo(Doubles(), hn::UpperHalf(half, floats))));
-}
-
-// `count` is a whole number of rounds.
-template <typename Format, bool kShifted>
-FloatSums SumFloats(const uint8_t* bytes, size_t count, uint64_t first, float shift) {
-  using Stored = typename Format::Stored;
-  const Floats f;
-  const Doubles d;
-  const size_t lanes = hn::Lanes(f);
-  const size_t round = kVectorsPerRound * lanes;
-  const auto zero = hn::Zero(f);
-  const auto shifts = hn::Set(f, shift);
-  auto low = hn::Set(f, std::numeric_limits<float>::infinity()), high = hn::Neg(low);
-  auto zeros = hn::Zero(Words()), negatives = zeros;
-  auto total = hn::Zero(d), abs_total = total, squares_total = total;
-  uint64_t fingerprint = 0;
-
-  for (size_t group = 0; group < count; group += kGroupWords) {
-    const size_t group_size = std::min(kGroupWords, count - group);
-    auto keyed = hn::Zero(Products());
-    for (size_t i = 0; i < group_size;) {
-      auto sum = zero, abs_sum = zero, squares = zero;
-      for (const size_t flush_at = std::min(group_size, i + kRoundsPerFlush * round); i < flush_at; i += round) {
-        const uint8_t* at = bytes + (group + i) * sizeof(Stored);
-        for (size_t line = 0; line < round * sizeof(Stored); line += 64) hwy::Prefetch(at + kPrefetchBytes + line);
-        // Takes in two vectors, and gives their part of each sum.
-        const auto pair = [&](size_t index, auto& pair_sum, auto& pair_abs) HWY_ATTR {
-          const uint8_t* first_at = at + index * lanes * sizeof(Stored);
-          const uint8_t* second_at = first_at + lanes * sizeof(Stored);
-          const uint32_t* keys = kWordKeys.data() + i + index * lanes;
-          keyed = hn::Add(keyed, hn::Add(KeyedWords(LoadWords<Stored>(first_at), keys),
-                                         KeyedWords(LoadWords<Stored>(second_at), keys + lanes)));
-          auto a = LoadFloats<Format>(first_at), b = LoadFloats<Format>(second_at);
-          low = hn::Min(low, hn::Min(a, b));
-          high = hn::Max(high, hn::Max(a, b));
-          zeros = CountWhere(f, hn::Eq(a, zero), CountWhere(f, hn::Eq(b, zero), zeros));
-          negatives = CountWhere(f, hn::Lt(a, zero), CountWhere(f, hn::Lt(b, zero), negatives));
-          pair_abs = hn::Add(hn::Abs(a), hn::Abs(b));
-          if constexpr (kShifted) {
-            a = hn::Sub(a, shifts);
-            b = hn::Sub(b, shifts);
-          }
-          pair_sum = hn::Add(a, b);
-          squares = hn::Add(squares, hn::MulAdd(a, a, hn::Mul(b, b)));
-        };
-        auto sum0 = zero, abs0 = zero, sum1 = zero, abs1 = zero;
-        pair(0, sum0, abs0);
-        pair(2, sum1, abs1);
-        sum = hn::Add(sum, hn::Add(sum0, sum1));
-        abs_sum = hn::Add(abs_sum, hn::Add(abs0, abs1));
-      }
-      total = AddFloats(total, sum);
-      abs_total = AddFloats(abs_total, abs_sum);
-      squares_total = AddFloats(squares_total, squares);
-    }
-    fingerprint += Total(Products(), keyed) * GroupKey((first + group) / kGroupWords);
-  }
-  return {.min = hn::GetLane(hn::MinOfLanes(f, low)),
-          .max = hn::GetLane(hn::MaxOfLanes(f, high)),
-          .sum = Total(d, total),
-          .abs_sum = Total(d, abs_total),
-          .squares = Total(d, squares_total),
-          .zero = Total(Words(), zeros),
-          .negative = Total(Words(), negatives),
-          .fingerprint = fingerprint};
-}
-
 // Nothing if float lanes cannot meet the error bounds on this block. `shift` carries over between blocks: it is 0 for
 // numbers spread around zero, and their mean where they cluster away from it.
 template <typename Format>
@@ -269,7 +162,7 @@ std::optional<Tally> TallyQuickly(const uint8_t* bytes, size_t count, uint64_t f
     shift = mean * mean * n > 4 * squared_deviations ? static_cast<float>(mean) : 0;
     if (!constant) {
       if (sums.squares < kSmallestVariance * n) break;
-      const bool shift_outweighs_numbers = used != 0 && sums.squares * n > sums.abs_sum * sums.abs_sum;
+      const bool shift_outweighs_numbers = used != 0 && sums.squares * n > 0.8 * sums.abs_sum * sums.abs_sum;
       if (sums.squares > kMostCancellation * squared_deviations || shift_outweighs_numbers) continue;
     }
     return Tally{.finite = count,
@@ -293,10 +186,10 @@ Tally TallyAs(const uint8_t* bytes, size_t count, uint64_t first) {
   size_t done = 0;
 #if HWY_TARGET != HWY_SCALAR
   if constexpr (Format::kNarrow) {
-    const size_t whole_rounds = count - count % (kVectorsPerRound * hn::Lanes(Floats()));
+    const size_t whole_pairs = count - count % (2 * hn::Lanes(Floats()));
     float shift = 0;
-    while (done < whole_rounds) {
-      const size_t size = std::min(kFastBlock, whole_rounds - done);
+    while (done < whole_pairs) {
+      const size_t size = std::min(kFastBlock, whole_pairs - done);
       if (const std::optional<Tally> block = TallyQuickly<Format>(bytes + done * kWidth, size, first + done, shift)) {
         total.Merge(*block);
       } else {
@@ -306,12 +199,12 @@ Tally TallyAs(const uint8_t* bytes, size_t count, uint64_t first) {
     }
   }
 #endif
-  TallyCarefully<Format>(bytes + done * kWidth, count - done, first + done, total);
+  if (done < count) TallyCarefully<Format>(bytes + done * kWidth, count - done, first + done, total);
   return total;
 }
 
 template <typename Format>
-Distance MeasureAs(const uint8_t* bytes, const uint8_t* previous, size_t count) {
+Distance MeasureCarefully(const uint8_t* bytes, const uint8_t* previous, size_t count) {
   constexpr size_t kWidth = sizeof(typename Format::Stored);
   constexpr size_t kBlock = 256;
   const Doubles d;
@@ -321,8 +214,6 @@ Distance MeasureAs(const uint8_t* bytes, const uint8_t* previous, size_t count) 
   auto largest0 = hn::Zero(d), largest1 = largest0;
   for (size_t done = 0; done < count; done += kBlock) {
     size_t size = std::min(kBlock, count - done);
-    for (size_t line = 0; line < kBlock * kWidth; line += 64)
-      hwy::Prefetch(previous + (done + 2 * kBlock) * kWidth + line);
     WidenNumbers<Format>(bytes + done * kWidth, size, now);
     WidenNumbers<Format>(previous + done * kWidth, size, before);
     for (; size % (2 * lanes) != 0; ++size) now[size] = before[size] = 0;
@@ -344,6 +235,21 @@ Distance MeasureAs(const uint8_t* bytes, const uint8_t* previous, size_t count) 
   }
   distance.max = hn::GetLane(hn::MaxOfLanes(d, hn::Max(largest0, largest1)));
   return distance;
+}
+
+template <typename Format>
+Distance MeasureAs(const uint8_t* bytes, const uint8_t* previous, size_t count) {
+#if HWY_TARGET != HWY_SCALAR
+  if constexpr (Format::kNarrow) {
+    const size_t whole_pairs = count - count % (2 * hn::Lanes(Floats()));
+    const size_t offset = whole_pairs * sizeof(typename Format::Stored);
+    if (Distance distance = MeasureFloats<Format>(bytes, previous, whole_pairs); std::isfinite(distance.sum)) {
+      distance.Merge(MeasureCarefully<Format>(bytes + offset, previous + offset, count - whole_pairs));
+      return distance;
+    }
+  }
+#endif
+  return MeasureCarefully<Format>(bytes, previous, count);
 }
 
 }  // namespace

@@ -35,7 +35,10 @@ struct Summary {
   static constexpr double kNothing = std::numeric_limits<double>::quiet_NaN();
 };
 
-// How far a tensor's numbers moved from their previous values. It has meaning only if both are wholly finite.
+inline constexpr double kChangeError = 1e-6;
+
+// How far a tensor's numbers moved from their previous values. It has meaning only if both are wholly finite, and is
+// then within a relative kChangeError.
 struct Change {
   double abs_mean = 0;
   double abs_max = 0;

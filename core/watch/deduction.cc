@@ -40,10 +40,10 @@ std::optional<bool> DeduceAllClose(const Summary& now, const Evidence::Previous&
 
   const double loosest = tolerance.absolute + tolerance.relative * std::max(-before.min, before.max);
   const double tightest = tolerance.absolute + tolerance.relative * std::max({0.0, before.min, -before.max});
-  if (previous.change != nullptr && previous.change->abs_max <= tightest) return true;
+  if (previous.change != nullptr && previous.change->abs_max * (1 + kChangeError) <= tightest) return true;
   // Some number moved at least as far as an extreme did.
   const double moved = previous.change != nullptr
-                           ? previous.change->abs_max
+                           ? previous.change->abs_max * (1 - kChangeError)
                            : std::max(std::abs(now.min - before.min), std::abs(now.max - before.max));
   if (moved > loosest) return false;
   return std::nullopt;

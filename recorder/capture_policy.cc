@@ -1,0 +1,47 @@
+#include "recorder/capture_policy.h"
+
+#include <algorithm>
+
+#include "core/errors.h"
+#include "core/text.h"
+#include "schema/limits.h"
+
+namespace steptape {
+
+Result<CapturePolicy> CapturePolicy::Make(const RecorderOptions& options) {
+  if (options.every < 1) return Invalid("every is {}, and must be at least 1", options.every);
+  if (options.start_step < 0 || options.start_step > kMaxStep) {
+    return Invalid("start_step is {}, and must be from 0 to 2^62", options.start_step);
+  }
+  if (options.queue_bytes < kValueBlockBytes) {
+    return Invalid("the queue is {}, and must be at least {}", FormatByteSize(options.queue_bytes),
+                   FormatByteSize(kValueBlockBytes));
+  }
+  if (options.segment_bytes == 0) return Invalid("the segment size is 0");
+  if (options.max_stall.count() < 0 || options.max_stall > std::chrono::hours(24)) {
+    return Invalid("max_stall must be from 0 to a day");
+  }
+
+  CapturePolicy policy;
+  policy.every_ = options.every;
+  policy.start_step_ = options.start_step;
+  for (const std::string& pattern : options.keep) {
+    Result<Selector> selector = Selector::Parse(pattern);
+    if (!selector.ok()) return Within("keep", selector.error());
+    policy.keep_.push_back(*std::move(selector));
+  }
+  Result<StepSet> steps = StepSet::Parse(options.keep_steps);
+  if (!steps.ok()) return Within("keep_steps", steps.error());
+  policy.keep_steps_ = *std::move(steps);
+  return policy;
+}
+
+bool CapturePolicy::KeepsValuesIn(int64_t step) const {
+  return keep_steps_.Contains(step) || (step == kInitialStep && keep_steps_.Contains(start_step_));
+}
+
+bool CapturePolicy::Keeps(const std::string& name, uint32_t slot, Kind kind) const {
+  return std::ranges::any_of(keep_, [&](const Selector& selector) { return selector.Matches(name, slot, kind); });
+}
+
+}  // namespace steptape

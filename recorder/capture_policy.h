@@ -1,0 +1,29 @@
+#pragma once
+
+#include <vector>
+
+#include "core/selector.h"
+#include "core/step_set.h"
+#include "steptape/recorder.h"
+
+namespace steptape {
+
+// Which steps are recorded, and which values are kept.
+class CapturePolicy {
+ public:
+  // Checks every option, not only those that it uses.
+  static Result<CapturePolicy> Make(const RecorderOptions& options);
+
+  bool Records(int64_t step) const { return step % every_ == 0; }
+  // The initial state's values are kept with those of `start_step`, whose previous values they are.
+  bool KeepsValuesIn(int64_t step) const;
+  bool Keeps(const std::string& name, uint32_t slot, Kind kind) const;
+
+ private:
+  std::vector<Selector> keep_;
+  StepSet keep_steps_;
+  int64_t every_ = 1;
+  int64_t start_step_ = 0;
+};
+
+}  // namespace steptape

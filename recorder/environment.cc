@@ -1,0 +1,98 @@
+#include "recorder/environment.h"
+
+#include <hwy/targets.h>
+#include <sys/utsname.h>
+
+#include <array>
+#include <cstdlib>
+#include <limits>
+#include <thread>
+
+#include "core/errors.h"
+#include "core/text.h"
+
+namespace steptape {
+namespace {
+
+// The only variables that are stored. They affect results, and hold no secrets.
+constexpr std::array kAllowedVariables = {"ATEN_CPU_CAPABILITY",  "CUBLAS_WORKSPACE_CONFIG",
+                                          "CUDA_LAUNCH_BLOCKING", "CUDA_VISIBLE_DEVICES",
+                                          "LOCAL_RANK",           "MKL_CBWR",
+                                          "MKL_NUM_THREADS",      "NCCL_ALGO",
+                                          "NVIDIA_TF32_OVERRIDE", "OMP_NUM_THREADS",
+                                          "ONEDNN_MAX_CPU_ISA",   "OPENBLAS_NUM_THREADS",
+                                          "PYTHONHASHSEED"};
+
+std::string_view Variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
+
+struct Launcher {
+  const char* rank;
+  const char* world_size;
+};
+// torchrun, Open MPI, MindSpore, srun.
+constexpr std::array<Launcher, 4> kLaunchers = {{{"RANK", "WORLD_SIZE"},
+                                                 {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
+                                                 {"RANK_ID", "RANK_SIZE"},
+                                                 {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"}}};
+
+std::pair<uint32_t, uint32_t> LauncherRankAndWorldSize() {
+  for (const Launcher& launcher : kLaunchers) {
+    const int64_t rank = ParseInteger(Variable(launcher.rank)).value_or(-1);
+    const int64_t world_size = ParseInteger(Variable(launcher.world_size)).value_or(0);
+    if (rank >= 0 && rank < world_size && world_size <= std::numeric_limits<int32_t>::max()) return {rank, world_size};
+  }
+  return {0, 1};
+}
+
+std::string LauncherRunId() {
+  for (const char* name : {"TORCHELASTIC_RUN_ID", "SLURM_JOB_ID"}) {
+    if (const std::string_view id = Variable(name); !id.empty() && id != "none") return std::string(id);
+  }
+  return "";
+}
+
+KeyValues DescribeMachine() {
+  KeyValues facts;
+  if (utsname system{}; uname(&system) == 0) {
+    facts.emplace_back("host", system.nodename);
+    facts.emplace_back("system", fmt::format("{} {} {}", system.sysname, system.release, system.machine));
+  }
+  const int64_t targets = hwy::SupportedTargets();
+  facts.emplace_back("cpu.vectors", hwy::TargetName(targets & -targets));
+  facts.emplace_back("cpu.count", std::to_string(std::thread::hardware_concurrency()));
+  for (const char* name : kAllowedVariables) {
+    if (!Variable(name).empty()) facts.emplace_back(fmt::format("env.{}", name), Variable(name));
+  }
+  return facts;
+}
+
+}  // namespace
+
+int64_t NowNs() { return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count(); }
+
+Result<SegmentInfo> DescribeRun(const RecorderOptions& options) {
+  const auto [launcher_rank, launcher_world_size] = LauncherRankAndWorldSize();
+  const uint32_t rank = options.rank.value_or(launcher_rank);
+  if (rank >= std::numeric_limits<int32_t>::max()) return Invalid("rank {} is too large", rank);
+  const uint32_t world_size = options.world_size.value_or(std::max(launcher_world_size, rank + 1));
+  if (rank >= world_size) return Invalid("rank {} does not fit a world_size of {}", rank, world_size);
+
+  SegmentInfo info = {.id = {.rank = rank},
+                      .run_id = options.run_id.value_or(LauncherRunId()),
+                      .world_size = world_size,
+                      .started_ns = NowNs(),
+                      .writer = "steptape " STEPTAPE_VERSION,
+                      .environment = DescribeMachine(),
+                      .options = {{"keep", Join(options.keep, " ")},
+                                  {"keep_steps", options.keep_steps},
+                                  {"every", std::to_string(options.every)},
+                                  {"start_step", std::to_string(options.start_step)},
+                                  {"shadow", FormatByteSize(options.shadow_bytes)}}};
+  info.environment.insert(info.environment.end(), options.environment.begin(), options.environment.end());
+  return info;
+}
+
+}  // namespace steptape

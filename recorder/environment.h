@@ -1,0 +1,14 @@
+#pragma once
+
+#include "schema/model.h"
+#include "steptape/recorder.h"
+
+namespace steptape {
+
+// Describes this process and its options, for the first segment of attempt 0.
+Result<SegmentInfo> DescribeRun(const RecorderOptions& options);
+
+// Since the Unix epoch.
+int64_t NowNs();
+
+}  // namespace steptape

@@ -1,0 +1,228 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "steptape/kinds.h"
+#include "steptape/parallel_for.h"
+#include "steptape/result.h"
+#include "steptape/tensor_view.h"
+
+namespace steptape {
+
+class FileSystem;
+class Recording;
+
+using Tags = std::vector<std::pair<std::string, std::string>>;
+
+// What to do when the trace already holds this rank. Neither choice overwrites anything.
+enum class IfExists { kAppend, kError };
+
+struct RecorderOptions {
+  // Every tensor gets a summary. These patterns pick those whose values are kept too: globs such as "*.weight", kinds
+  // such as "gradients", or both, as in "gradients:fc*".
+  std::vector<std::string> keep = {};
+  // The steps in which they are kept: "all", "0|5-8", "100-", "every 50".
+  std::string keep_steps = "all";
+  // Only steps whose number is a multiple of this are recorded at all.
+  int64_t every = 1;
+  int64_t start_step = 0;
+  IfExists if_exists = IfExists::kAppend;
+
+  // By default these come from the launcher's environment variables.
+  std::optional<uint32_t> rank = {};
+  std::optional<uint32_t> world_size = {};
+  std::optional<std::string> run_id = {};
+  // Stored with the trace: the framework's version, flags that affect results.
+  Tags environment = {};
+
+  // What may wait in memory for the writer thread.
+  uint64_t queue_bytes = uint64_t{256} << 20;
+  // How long a call waits for a full queue to move. After that it drops its data, and the trace says so.
+  std::chrono::milliseconds max_stall{2000};
+  // Memory for copies of the parameters, from which each step's change is measured.
+  uint64_t shadow_bytes = uint64_t{256} << 20;
+  // A new segment starts when the files of the current one reach this size.
+  uint64_t segment_bytes = uint64_t{256} << 20;
+
+  // Throw RecordingError on a fault, instead of logging it and going on.
+  bool strict = false;
+  // Gets each kind of fault once, on any thread. By default they go to standard error.
+  std::function<void(std::string_view message)> log = {};
+  // Large tensors are summarised on the calling thread alone unless this is set.
+  ParallelFor parallel_for = {};
+  // For Steptape's own tests.
+  FileSystem* file_system = nullptr;
+};
+
+// A tensor recorded earlier, as NAME or NAME:SLOT. `call` picks among repeats of NAME within the step.
+struct TensorRef {
+  constexpr TensorRef() = default;
+  constexpr TensorRef(std::string_view name, int32_t repeat = kLatestCall) : tensor(name), call(repeat) {}
+  constexpr TensorRef(const char* name) : tensor(name) {}
+  TensorRef(const std::string& name) : tensor(name) {}
+
+  std::string_view tensor = {};
+  int32_t call = kLatestCall;
+};
+
+// Where and when something ran. All of it is optional.
+struct Origin {
+  std::string_view scope = {};   // The path of the module that it belongs to.
+  std::string_view source = {};  // "file:line".
+  std::string_view graph = {};   // For steps that run several graphs.
+  std::string_view device = {};
+};
+
+// An op that has just finished.
+struct OpRecord {
+  std::string_view name;
+  std::string_view type = {};
+  Span<TensorRef> inputs = {};
+  Span<TensorView> outputs = {};
+  // What an overflow report names this op by. Ops of one stream keep their order; streams may interleave.
+  int32_t stream = kNoId;
+  int64_t task = kNoId;
+  Phase phase = Phase::kForward;
+  TensorRef forward = {};  // For a backward op, the op that it differentiates.
+  Origin origin = {};
+};
+
+struct StepOptions {
+  // By default one more than the last. Numbers must rise.
+  std::optional<int64_t> number = {};
+  Tags tags = {};
+};
+
+struct RecorderStats {
+  uint64_t steps_written = 0;
+  uint64_t bytes_written = 0;
+  uint64_t faults = 0;
+  uint64_t steps_dropped = 0;
+  uint64_t values_dropped = 0;
+};
+
+// Thrown by a strict recorder, and by no other.
+class RecordingError : public std::runtime_error {
+ public:
+  explicit RecordingError(const Error& error) : std::runtime_error(error.message), code_(error.code) {}
+  ErrorCode code() const { return code_; }
+
+ private:
+  ErrorCode code_;
+};
+
+// Writes one rank's attempt at a run into a trace.
+//
+// Every method but the move operations is thread-safe. Recording calls read their arguments before they return, and
+// leave compression and I/O to a background thread. They belong to the newest open step that the calling thread began,
+// or else to the newest open step. Calls before the first step make up the initial state. In a forked child the
+// recorder does nothing.
+class Recorder {
+ public:
+  // Ends its step when it goes out of scope. It may outlive the recorder.
+  class Step {
+   public:
+    Step() = default;
+    Step(Step&&) noexcept = default;
+    Step& operator=(Step&& other) noexcept;
+    ~Step();
+
+    int64_t number() const { return number_; }
+    void End();
+    // Ends a step that an error cut short, as leaving its scope by an exception does. What it holds is kept.
+    void Interrupt() noexcept;
+
+   private:
+    friend class Recorder;
+    Step(std::shared_ptr<Recording> recording, int64_t number);
+    void Finish(bool interrupted) noexcept;
+
+    std::shared_ptr<Recording> recording_;
+    int64_t number_ = kInitialStep;
+    int exceptions_at_start_ = 0;
+  };
+
+  // A recorder that records nothing, at the cost of one load and branch a call.
+  Recorder() = default;
+  // Creates the directory if need be. Fails on a wrong option, or if the first file cannot be written.
+  static Result<Recorder> Open(const std::string& path, const RecorderOptions& options = {});
+
+  Recorder(Recorder&& other) noexcept;
+  Recorder& operator=(Recorder&& other) noexcept;
+  ~Recorder();
+
+  // False while calls would be ignored: disabled, paused, closed, or in a step that `every` leaves out.
+  bool active() const { return active_ != nullptr && active_->load(std::memory_order_relaxed); }
+
+  [[nodiscard]] Step BeginStep(StepOptions options = {});
+
+  void Op(const OpRecord& op) {
+    // Passing a copy lets the compiler build the record inside the branch.
+    if (active()) Record(Kind::kOutput, OpRecord(op));
+  }
+  // A parameter's value at the end of the step. A later call in the same step replaces an earlier one.
+  void Parameter(std::string_view name, const TensorView& value, const Origin& origin = {}) {
+    if (active()) RecordTensor(Kind::kParameter, name, value, origin);
+  }
+  // Likewise, for what lives across steps untrained: buffers, optimizer state.
+  void State(std::string_view name, const TensorView& value, const Origin& origin = {}) {
+    if (active()) RecordTensor(Kind::kState, name, value, origin);
+  }
+  // Recorded as "<parameter>.grad".
+  void Gradient(std::string_view parameter, const TensorView& value, const Origin& origin = {}) {
+    if (active()) RecordTensor(Kind::kGradient, parameter, value, origin);
+  }
+  // Something that enters the step from outside, such as the batch.
+  void Input(std::string_view name, const TensorView& value, const Origin& origin = {}) {
+    if (active()) RecordTensor(Kind::kInput, name, value, origin);
+  }
+  // A logged tensor's values are always kept.
+  void Log(std::string_view name, const TensorView& value) {
+    if (active()) RecordTensor(Kind::kLogged, name, value, {});
+  }
+  // This and Overflow may also come between steps, and then belong to the step that ended last.
+  void Log(std::string_view name, double value) {
+    if (active()) RecordScalar(name, value);
+  }
+  // The device's report that the op with these ids overflowed. It may arrive before that op is recorded.
+  void Overflow(int32_t stream, int64_t task) {
+    if (active()) RecordOverflow(stream, task);
+  }
+
+  // While paused, calls are ignored. Steps that begin are counted, but not recorded.
+  void Pause();
+  void Resume();
+
+  // Waits until all ended steps are written, after which they survive the death of the process.
+  void Flush();
+  // Ends open steps, writes everything and stops the writer. Returns the first fault there was, strict or not.
+  Status Close();
+
+  // For adapters: treats a failure of their own as a fault that cost the current step a record.
+  void ReportFault(std::string_view message);
+
+  uint32_t attempt() const;
+  RecorderStats stats() const;
+
+ private:
+  explicit Recorder(std::shared_ptr<Recording> recording);
+  void Record(Kind kind, const OpRecord& op);
+  void RecordTensor(Kind kind, std::string_view name, const TensorView& value, const Origin& origin);
+  void RecordScalar(std::string_view name, double value);
+  void RecordOverflow(int32_t stream, int64_t task);
+
+  std::shared_ptr<Recording> recording_;
+  const std::atomic<bool>* active_ = nullptr;
+};
+
+}  // namespace steptape

@@ -1,0 +1,72 @@
+#include "recorder/node_table.h"
+
+#include <algorithm>
+
+namespace steptape {
+namespace {
+
+bool SameEdge(const Edge& edge, const TensorRef& ref) { return edge.call == ref.call && edge.tensor == ref.tensor; }
+
+bool Describes(const KnownNode& known, Kind kind, const OpRecord& op) {
+  const Node& node = known.node;
+  return node.name == op.name && node.kind == kind && node.phase == op.phase && node.outputs == op.outputs.size() &&
+         node.type == op.type && node.scope == op.origin.scope && node.source == op.origin.source &&
+         node.device == op.origin.device && known.graph == op.origin.graph && SameEdge(node.forward, op.forward) &&
+         std::ranges::equal(node.inputs, op.inputs, SameEdge);
+}
+
+ContentId Identify(Kind kind, const OpRecord& op, Bytes& key) {
+  key.clear();
+  const auto add = [&key](std::string_view text, int64_t number) {
+    const int64_t prefix[] = {static_cast<int64_t>(text.size()), number};
+    key.insert(key.end(), BytesOf(prefix).begin(), BytesOf(prefix).end());
+    key.insert(key.end(), text.begin(), text.end());
+  };
+  add(op.name, static_cast<int64_t>(kind));
+  add(op.type, static_cast<int64_t>(op.phase));
+  add(op.origin.scope, static_cast<int64_t>(op.outputs.size()));
+  for (const std::string_view text : {op.origin.source, op.origin.device, op.origin.graph}) add(text, 0);
+  add(op.forward.tensor, op.forward.call);
+  for (const TensorRef& input : op.inputs) add(input.tensor, input.call);
+  return ContentIdOf(key);
+}
+
+}  // namespace
+
+const KnownNode& NodeTable::Intern(Kind kind, const OpRecord& op) {
+  Entry* entry = last_ == nullptr ? nullptr : last_->successor;
+  if (entry == nullptr || !Describes(entry->known, kind, op)) {
+    entry = &Find(kind, op);
+    if (last_ != nullptr) last_->successor = entry;
+  }
+  last_ = entry;
+  return entry->known;
+}
+
+NodeTable::Entry& NodeTable::Find(Kind kind, const OpRecord& op) {
+  const ContentId id = Identify(kind, op, key_);
+  if (const auto found = by_id_.find(id); found != by_id_.end()) return *found->second;
+
+  KnownNode known = {.node = {.name = std::string(op.name),
+                              .type = std::string(op.type),
+                              .scope = std::string(op.origin.scope),
+                              .source = std::string(op.origin.source),
+                              .device = std::string(op.origin.device),
+                              .kind = kind,
+                              .phase = op.phase,
+                              .outputs = static_cast<uint32_t>(op.outputs.size()),
+                              .inputs = {},
+                              .forward = {std::string(op.forward.tensor), op.forward.call}},
+                     .graph = std::string(op.origin.graph),
+                     .id = id,
+                     .kept_slots = {}};
+  for (const TensorRef& input : op.inputs) known.node.inputs.push_back({std::string(input.tensor), input.call});
+  for (uint32_t slot = 0; slot < known.node.outputs; ++slot) {
+    if (kind == Kind::kLogged || policy_.Keeps(known.node.name, slot, kind)) known.kept_slots.push_back(slot);
+  }
+  Entry& entry = entries_.emplace_back(Entry{std::move(known)});
+  by_id_.emplace(id, &entry);
+  return entry;
+}
+
+}  // namespace steptape

@@ -1,0 +1,74 @@
+#include "recorder/open_step.h"
+
+#include <algorithm>
+
+#include "core/strided.h"
+#include "recorder/environment.h"
+#include "schema/limits.h"
+
+namespace steptape {
+namespace {
+
+std::string SkipReason(const TensorView& view) {
+  return view.skipped.empty() ? Validate(view).error().message : std::string(view.skipped.substr(0, kMaxNameBytes));
+}
+
+}  // namespace
+
+OpenStep::OpenStep(int64_t number, StepFacts facts, std::shared_ptr<NodeTable> table, const StepSize& expected)
+    : captured_(std::make_unique<CapturedStep>()) {
+  captured_->number = number;
+  captured_->facts = std::move(facts);
+  captured_->table = std::move(table);
+  captured_->nodes.reserve(expected.nodes);
+  captured_->tensors.rows.reserve(expected.rows);
+  captured_->tensors.dimensions.reserve(expected.dimensions);
+}
+
+OpenStep::Added OpenStep::Add(Kind kind, const OpRecord& op, std::span<const TensorRow> rows) {
+  TensorTable& table = captured_->tensors;
+  if (std::max(table.rows.size() + rows.size(), captured_->nodes.size() + 1) > kMaxTensorsPerStep) return {};
+  const Added added = {&captured_->table->Intern(kind, op), static_cast<uint32_t>(table.rows.size())};
+  try {
+    for (uint32_t slot = 0; slot < rows.size(); ++slot) {
+      TensorRow& row = table.rows.emplace_back(rows[slot]);
+      row.first_dimension = table.dimensions.size();
+      if (row.skipped()) table.skip_reasons.emplace_back(added.first_row + slot, SkipReason(op.outputs[slot]));
+      for (const int64_t size : op.outputs[slot].shape.first(row.rank)) table.dimensions.push_back(size);
+    }
+    captured_->nodes.push_back({added.known, op.task, op.stream, added.first_row});
+  } catch (const std::bad_alloc&) {  // Rows without their node would shift all later ones.
+    table.rows.resize(added.first_row);
+    std::erase_if(table.skip_reasons, [&](const auto& reason) { return reason.first >= added.first_row; });
+    throw;
+  }
+  return added;
+}
+
+bool OpenStep::Add(Event event) {
+  if (captured_->events.size() >= kMaxEventsPerStep) return false;
+  captured_->events.push_back(std::move(event));
+  return true;
+}
+
+void OpenStep::NoteLostRecord(std::string_view cause) {
+  if (lost_records_++ == 0) first_cause_ = cause.substr(0, kMaxNameBytes);
+}
+
+StepSize OpenStep::size() const {
+  return {captured_->nodes.size(), captured_->tensors.rows.size(), captured_->tensors.dimensions.size()};
+}
+
+std::unique_ptr<CapturedStep> OpenStep::Finish(bool interrupted) {
+  if (lost_values_ > 0) captured_->events.push_back(LossEvent(kLostValues, lost_values_));
+  if (lost_records_ > 0) captured_->events.push_back(LossEvent(kLostRecords, lost_records_, first_cause_));
+  captured_->facts.interrupted = interrupted;
+  captured_->facts.end_ns = NowNs();
+  return std::move(captured_);
+}
+
+Event LossEvent(std::string_view what, uint64_t count, std::string_view cause) {
+  return {.kind = EventKind::kLoss, .name = std::string(what), .count = count, .detail = std::string(cause)};
+}
+
+}  // namespace steptape

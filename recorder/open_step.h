@@ -1,0 +1,50 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+
+#include "recorder/jobs.h"
+
+namespace steptape {
+
+// The room that the last step needed, so that the next allocates once.
+struct StepSize {
+  size_t nodes = 0;
+  size_t rows = 0;
+  size_t dimensions = 0;
+};
+
+// Collects one step until it ends. Not thread-safe.
+class OpenStep {
+ public:
+  OpenStep(int64_t number, StepFacts facts, std::shared_ptr<NodeTable> table, const StepSize& expected);
+
+  struct Added {
+    const KnownNode* known = nullptr;  // Null if the step is full.
+    uint32_t first_row = 0;
+  };
+  // `rows` has an entry for each of the op's outputs, complete but for its shape.
+  Added Add(Kind kind, const OpRecord& op, std::span<const TensorRow> rows);
+  // False if the step is full.
+  [[nodiscard]] bool Add(Event event);
+
+  void NoteKept(uint32_t row) { captured_->kept_rows.push_back(row); }
+  void NoteLostValue() { ++lost_values_; }
+  void NoteLostRecord(std::string_view cause);
+
+  int64_t previous() const { return captured_->facts.previous; }
+  StepSize size() const;
+  // Adds an event for each kind of loss. Call nothing afterwards.
+  std::unique_ptr<CapturedStep> Finish(bool interrupted);
+
+ private:
+  std::unique_ptr<CapturedStep> captured_;
+  uint64_t lost_values_ = 0;
+  uint64_t lost_records_ = 0;
+  std::string first_cause_;
+};
+
+Event LossEvent(std::string_view what, uint64_t count, std::string_view cause = "the disk stalled");
+
+}  // namespace steptape

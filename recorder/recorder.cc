@@ -1,0 +1,146 @@
+// The public face of Recording. It keeps exceptions from the run, and stays away from the state in a forked child.
+#include "steptape/recorder.h"
+
+#include "core/errors.h"
+#include "recorder/recording.h"
+
+namespace steptape {
+namespace {
+
+bool IsUsable(const std::shared_ptr<Recording>& recording) {
+  return recording != nullptr && !recording->in_forked_child();
+}
+
+template <typename Call>
+void Contain(Recording& recording, const Call& call) noexcept {
+  try {
+    call();
+  } catch (const std::exception& exception) {
+    try {
+      recording.Lose("exception", MakeError(ErrorCode::kIo, "a record was lost: {}", exception.what()));
+    } catch (const std::bad_alloc&) {
+      // No memory even to say so.
+    }
+  }
+}
+
+template <typename Call>
+void Guarded(const std::shared_ptr<Recording>& recording, const Call& call) {
+  if (!IsUsable(recording)) return;
+  Contain(*recording, call);
+  recording->faults().ThrowIfStrict();
+}
+
+}  // namespace
+
+Recorder::Step::Step(std::shared_ptr<Recording> recording, int64_t number)
+    : recording_(std::move(recording)), number_(number), exceptions_at_start_(std::uncaught_exceptions()) {}
+
+Recorder::Step& Recorder::Step::operator=(Step&& other) noexcept {
+  if (this == &other) return *this;
+  Finish(/*interrupted=*/false);
+  recording_ = std::move(other.recording_);
+  number_ = other.number_;
+  exceptions_at_start_ = other.exceptions_at_start_;
+  return *this;
+}
+
+Recorder::Step::~Step() { Finish(std::uncaught_exceptions() > exceptions_at_start_); }
+
+void Recorder::Step::End() {
+  const std::shared_ptr<Recording> recording = std::move(recording_);
+  Guarded(recording, [&] { recording->EndStep(number_, /*interrupted=*/false); });
+}
+
+void Recorder::Step::Interrupt() noexcept { Finish(/*interrupted=*/true); }
+
+void Recorder::Step::Finish(bool interrupted) noexcept {
+  const std::shared_ptr<Recording> recording = std::move(recording_);
+  if (IsUsable(recording)) Contain(*recording, [&] { recording->EndStep(number_, interrupted); });
+}
+
+Result<Recorder> Recorder::Open(const std::string& path, const RecorderOptions& options) try {
+  STEPTAPE_ASSIGN(CapturePolicy policy, CapturePolicy::Make(options));
+  STEPTAPE_ASSIGN(std::unique_ptr<TraceWriter> writer, TraceWriter::Create(path, options));
+  const auto destroy_in_parent_only = [](Recording* recording) {
+    if (!recording->in_forked_child()) delete recording;
+  };
+  return Recorder({new Recording(options, std::move(policy), std::move(writer)), destroy_in_parent_only});
+} catch (const std::exception& exception) {
+  return MakeError(ErrorCode::kIo, "cannot start recording to '{}': {}", path, exception.what());
+}
+
+Recorder::Recorder(std::shared_ptr<Recording> recording)
+    : recording_(std::move(recording)), active_(&recording_->active()) {}
+
+Recorder::Recorder(Recorder&& other) noexcept
+    : recording_(std::move(other.recording_)), active_(std::exchange(other.active_, nullptr)) {}
+
+Recorder& Recorder::operator=(Recorder&& other) noexcept {
+  Recorder taken(std::move(other));
+  std::swap(recording_, taken.recording_);
+  std::swap(active_, taken.active_);
+  return *this;
+}
+
+Recorder::~Recorder() { std::ignore = Close(); }
+
+Recorder::Step Recorder::BeginStep(StepOptions options) {
+  Step step;
+  Guarded(recording_, [&] { step = Step(recording_, recording_->BeginStep(std::move(options))); });
+  return step;
+}
+
+void Recorder::Record(Kind kind, const OpRecord& op) {
+  Guarded(recording_, [&] { recording_->Record(kind, op); });
+}
+
+void Recorder::RecordTensor(Kind kind, std::string_view name, const TensorView& value, const Origin& origin) {
+  OpRecord op = {.name = name, .outputs = {&value, 1}, .origin = origin};
+  if (kind != Kind::kGradient || name.empty()) return Record(kind, op);
+  Guarded(recording_, [&] {
+    const std::string gradient = std::string(name) + ".grad";
+    const TensorRef parameter(name);
+    op.name = gradient;
+    op.inputs = {&parameter, 1};
+    op.phase = Phase::kBackward;
+    recording_->Record(kind, op);
+  });
+}
+
+void Recorder::RecordScalar(std::string_view name, double value) {
+  Guarded(recording_,
+          [&] { recording_->RecordEvent({.kind = EventKind::kScalar, .name = std::string(name), .value = value}); });
+}
+
+void Recorder::RecordOverflow(int32_t stream, int64_t task) {
+  Guarded(recording_, [&] { recording_->RecordEvent({.kind = EventKind::kOverflow, .stream = stream, .task = task}); });
+}
+
+void Recorder::Pause() {
+  Guarded(recording_, [&] { recording_->SetPaused(true); });
+}
+
+void Recorder::Resume() {
+  Guarded(recording_, [&] { recording_->SetPaused(false); });
+}
+
+void Recorder::Flush() {
+  Guarded(recording_, [&] { recording_->Flush(); });
+}
+
+void Recorder::ReportFault(std::string_view message) {
+  Guarded(recording_, [&] { recording_->Lose(message, Invalid("{}", message)); });
+}
+
+Status Recorder::Close() {
+  if (!IsUsable(recording_)) return {};
+  Contain(*recording_, [&] { recording_->Close(); });
+  return recording_->faults().first();
+}
+
+uint32_t Recorder::attempt() const { return recording_ == nullptr ? 0 : recording_->attempt(); }
+
+RecorderStats Recorder::stats() const { return IsUsable(recording_) ? recording_->stats() : RecorderStats(); }
+
+}  // namespace steptape

@@ -1,0 +1,257 @@
+#include "steptape/recorder_c.h"
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+#include <mutex>
+
+#include "steptape/recorder.h"
+
+struct steptape_recorder {
+  steptape::Recorder recorder;
+  std::mutex mutex;
+  std::map<int64_t, steptape::Recorder::Step> open_steps;
+};
+
+namespace steptape {
+namespace {
+
+static_assert(STEPTAPE_COMPLEX128 == static_cast<int>(kLastDType) &&
+              STEPTAPE_OPTIMIZER == static_cast<int>(kLastPhase));
+
+std::string& LastError() {
+  thread_local std::string message;
+  return message;
+}
+
+steptape_status Fail(ErrorCode code, std::string_view message) noexcept {
+  try {
+    LastError() = message;
+  } catch (const std::bad_alloc&) {
+    LastError().clear();
+  }
+  if (code == ErrorCode::kInvalidArgument) return STEPTAPE_INVALID_ARGUMENT;
+  return code == ErrorCode::kAlreadyExists ? STEPTAPE_ALREADY_EXISTS : STEPTAPE_IO_ERROR;
+}
+
+template <typename Call>
+steptape_status Catching(const Call& call) noexcept {
+  try {
+    call();
+    return STEPTAPE_OK;
+  } catch (const RecordingError& error) {
+    return Fail(error.code(), error.what());
+  } catch (const std::exception& error) {
+    return Fail(ErrorCode::kIo, error.what());
+  }
+}
+
+template <typename Call>
+steptape_status IfOpen(steptape_recorder* handle, const Call& call) noexcept {
+  return handle == nullptr ? STEPTAPE_OK : Catching([&] { call(handle->recorder); });
+}
+
+template <typename Call>
+steptape_status IfActive(steptape_recorder* handle, const Call& call) noexcept {
+  return steptape_active(handle) != 0 ? IfOpen(handle, call) : STEPTAPE_OK;
+}
+
+std::string_view Text(const char* text) { return text == nullptr ? "" : text; }
+
+Tags ToTags(const steptape_tag* tags, size_t count) {
+  Tags out;
+  for (size_t i = 0; tags != nullptr && i < count; ++i) out.emplace_back(Text(tags[i].key), Text(tags[i].value));
+  return out;
+}
+
+Origin ToOrigin(const steptape_origin* origin) {
+  if (origin == nullptr) return {};
+  return {Text(origin->scope), Text(origin->source), Text(origin->graph), Text(origin->device)};
+}
+
+// What is malformed gets no dtype, which the recorder reports as a fault.
+TensorView ToView(const steptape_tensor* tensor) {
+  if (tensor == nullptr || tensor->rank < 0 || (tensor->rank > 0 && tensor->shape == nullptr)) return {};
+  const auto rank = static_cast<size_t>(tensor->rank);
+  const bool known = tensor->dtype > 0 && tensor->dtype <= static_cast<int>(kLastDType);
+  return {tensor->data,
+          known ? static_cast<DType>(tensor->dtype) : DType::kUnknown,
+          {tensor->shape, rank},
+          {tensor->strides, tensor->strides == nullptr ? 0 : rank},
+          Text(tensor->skipped)};
+}
+
+// `defaults`, overlaid with as much of `given` as its caller knew about.
+template <typename Struct>
+Struct Completed(const Struct* given, Struct defaults) {
+  if (given != nullptr) std::memcpy(&defaults, given, std::min(given->size, sizeof(Struct)));
+  return defaults;
+}
+
+RecorderOptions ToOptions(const steptape_options& from) {
+  RecorderOptions options = {.keep_steps = from.keep_steps == nullptr ? "all" : from.keep_steps,
+                             .every = from.every,
+                             .start_step = from.start_step,
+                             .if_exists = from.error_if_exists != 0 ? IfExists::kError : IfExists::kAppend,
+                             .environment = ToTags(from.environment, from.environment_count),
+                             .queue_bytes = from.queue_bytes,
+                             .max_stall = std::chrono::milliseconds(from.max_stall_ms),
+                             .shadow_bytes = from.shadow_bytes,
+                             .segment_bytes = from.segment_bytes,
+                             .strict = from.strict != 0};
+  for (size_t i = 0; from.keep != nullptr && i < from.keep_count; ++i) options.keep.emplace_back(Text(from.keep[i]));
+  if (from.rank != STEPTAPE_NONE) options.rank = from.rank;
+  if (from.world_size != STEPTAPE_NONE) options.world_size = from.world_size;
+  if (from.run_id != nullptr) options.run_id = from.run_id;
+  if (from.log != nullptr) {
+    options.log = [from](std::string_view message) { from.log(from.context, std::string(message).c_str()); };
+  }
+  if (from.parallel_for != nullptr) {
+    using Task = std::function<void(size_t)>;
+    options.parallel_for = [from](size_t count, const Task& task) {
+      const auto run = [](void* context, size_t i) { (*static_cast<const Task*>(context))(i); };
+      from.parallel_for(from.context, count, run, const_cast<Task*>(&task));
+    };
+  }
+  return options;
+}
+
+void RecordOp(Recorder& recorder, const steptape_op_record& op) {
+  thread_local std::vector<TensorRef> inputs;
+  thread_local std::vector<TensorView> outputs;
+  inputs.clear();
+  outputs.clear();
+  for (size_t i = 0; op.inputs != nullptr && i < op.input_count; ++i) {
+    inputs.emplace_back(Text(op.inputs[i]), op.input_calls == nullptr ? kLatestCall : op.input_calls[i]);
+  }
+  for (size_t i = 0; op.outputs != nullptr && i < op.output_count; ++i) outputs.push_back(ToView(&op.outputs[i]));
+  recorder.Op({.name = Text(op.name),
+               .type = Text(op.type),
+               .inputs = inputs,
+               .outputs = outputs,
+               .stream = op.stream,
+               .task = op.task,
+               .phase = static_cast<Phase>(std::min<uint32_t>(op.phase, 255)),
+               .forward = {Text(op.forward), op.forward_call},
+               .origin = ToOrigin(op.origin)});
+}
+
+Recorder::Step TakeStep(steptape_recorder& handle, int64_t number) {
+  const std::lock_guard lock(handle.mutex);
+  auto entry = handle.open_steps.extract(number);
+  return entry.empty() ? Recorder::Step() : std::move(entry.mapped());
+}
+
+}  // namespace
+}  // namespace steptape
+
+using namespace steptape;
+
+const char* steptape_last_error() { return LastError().c_str(); }
+
+steptape_status steptape_open(const char* path, const steptape_options* options, steptape_recorder** recorder) {
+  if (recorder == nullptr) return Fail(ErrorCode::kInvalidArgument, "steptape_open has nowhere to put the recorder");
+  *recorder = nullptr;
+  if (options != nullptr && options->size == 0) {
+    return Fail(ErrorCode::kInvalidArgument, "the options were not initialised with STEPTAPE_OPTIONS_INIT");
+  }
+  return Catching([&] {
+    Result<Recorder> opened =
+        Recorder::Open(std::string(Text(path)), ToOptions(Completed(options, STEPTAPE_OPTIONS_INIT)));
+    if (!opened.ok()) throw RecordingError(opened.error());
+    *recorder = new steptape_recorder{*std::move(opened), {}, {}};
+  });
+}
+
+steptape_status steptape_close(steptape_recorder* recorder) {
+  const std::unique_ptr<steptape_recorder> owned(recorder);
+  const Status status = owned == nullptr ? Status() : owned->recorder.Close();
+  return status.ok() ? STEPTAPE_OK : Fail(status.error().code, status.error().message);
+}
+
+steptape_status steptape_begin_step(steptape_recorder* recorder, int64_t number, const steptape_tag* tags,
+                                    size_t tag_count, int64_t* step) {
+  if (step != nullptr) *step = STEPTAPE_NONE;
+  return IfOpen(recorder, [&](Recorder& to) {
+    Recorder::Step begun =
+        to.BeginStep({number == STEPTAPE_NONE ? std::nullopt : std::optional(number), ToTags(tags, tag_count)});
+    if (begun.number() == kInitialStep) return;  // In a forked child, where the lock may be held for good.
+    if (step != nullptr) *step = begun.number();
+    const std::lock_guard lock(recorder->mutex);
+    recorder->open_steps.emplace(begun.number(), std::move(begun));
+  });
+}
+
+steptape_status steptape_end_step(steptape_recorder* recorder, int64_t step) {
+  return step == STEPTAPE_NONE ? STEPTAPE_OK : IfOpen(recorder, [&](Recorder&) { TakeStep(*recorder, step).End(); });
+}
+
+void steptape_interrupt_step(steptape_recorder* recorder, int64_t step) {
+  if (step != STEPTAPE_NONE) IfOpen(recorder, [&](Recorder&) { TakeStep(*recorder, step).Interrupt(); });
+}
+
+steptape_status steptape_op(steptape_recorder* recorder, const steptape_op_record* op) {
+  return IfActive(recorder, [&](Recorder& to) { RecordOp(to, Completed(op, STEPTAPE_OP_INIT)); });
+}
+
+steptape_status steptape_parameter(steptape_recorder* recorder, const char* name, const steptape_tensor* value,
+                                   const steptape_origin* origin) {
+  return IfActive(recorder, [&](Recorder& to) { to.Parameter(Text(name), ToView(value), ToOrigin(origin)); });
+}
+
+steptape_status steptape_state(steptape_recorder* recorder, const char* name, const steptape_tensor* value,
+                               const steptape_origin* origin) {
+  return IfActive(recorder, [&](Recorder& to) { to.State(Text(name), ToView(value), ToOrigin(origin)); });
+}
+
+steptape_status steptape_gradient(steptape_recorder* recorder, const char* parameter, const steptape_tensor* value,
+                                  const steptape_origin* origin) {
+  return IfActive(recorder, [&](Recorder& to) { to.Gradient(Text(parameter), ToView(value), ToOrigin(origin)); });
+}
+
+steptape_status steptape_input(steptape_recorder* recorder, const char* name, const steptape_tensor* value,
+                               const steptape_origin* origin) {
+  return IfActive(recorder, [&](Recorder& to) { to.Input(Text(name), ToView(value), ToOrigin(origin)); });
+}
+
+steptape_status steptape_log(steptape_recorder* recorder, const char* name, double value) {
+  return IfActive(recorder, [&](Recorder& to) { to.Log(Text(name), value); });
+}
+
+steptape_status steptape_log_tensor(steptape_recorder* recorder, const char* name, const steptape_tensor* value) {
+  return IfActive(recorder, [&](Recorder& to) { to.Log(Text(name), ToView(value)); });
+}
+
+steptape_status steptape_overflow(steptape_recorder* recorder, int32_t stream, int64_t task) {
+  return IfActive(recorder, [&](Recorder& to) { to.Overflow(stream, task); });
+}
+
+steptape_status steptape_report_fault(steptape_recorder* recorder, const char* message) {
+  return IfOpen(recorder, [&](Recorder& to) { to.ReportFault(Text(message)); });
+}
+
+int steptape_active(const steptape_recorder* recorder) {
+  return recorder != nullptr && recorder->recorder.active() ? 1 : 0;
+}
+
+steptape_status steptape_pause(steptape_recorder* recorder) {
+  return IfOpen(recorder, [](Recorder& to) { to.Pause(); });
+}
+
+steptape_status steptape_resume(steptape_recorder* recorder) {
+  return IfOpen(recorder, [](Recorder& to) { to.Resume(); });
+}
+
+steptape_status steptape_flush(steptape_recorder* recorder) {
+  return IfOpen(recorder, [](Recorder& to) { to.Flush(); });
+}
+
+void steptape_get_stats(const steptape_recorder* recorder, steptape_stats* stats, size_t size) {
+  steptape_stats all = {};
+  if (recorder != nullptr) {
+    const RecorderStats from = recorder->recorder.stats();
+    all = {recorder->recorder.attempt(), from.steps_written, from.bytes_written, from.faults,
+           from.steps_dropped,           from.values_dropped};
+  }
+  if (stats != nullptr) std::memcpy(stats, &all, std::min(size, sizeof(all)));
+}

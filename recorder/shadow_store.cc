@@ -1,0 +1,45 @@
+#include "recorder/shadow_store.h"
+
+#include <algorithm>
+
+#include "core/strided.h"
+
+namespace steptape {
+
+std::shared_ptr<ShadowStore::Shadow> ShadowStore::ShadowFor(std::string_view name, const TensorView& value) {
+  const std::lock_guard lock(mutex_);
+  if (const auto found = shadows_.find(name); found != shadows_.end()) {
+    const Shadow& old = *found->second;
+    if (old.dtype == value.dtype && std::ranges::equal(old.shape, value.shape)) return found->second;
+    free_bytes_ += old.bytes.size();
+    shadows_.erase(found);
+  }
+  const uint64_t size = ElementCount(value.shape).value_or(0) * ElementSize(value.dtype);
+  if (size == 0 || size > free_bytes_) return nullptr;
+  auto shadow = std::make_shared<Shadow>();
+  shadow->dtype = value.dtype;
+  shadow->shape.assign(value.shape.begin(), value.shape.end());
+  shadow->bytes.resize(size);
+  shadows_.emplace(name, shadow);
+  free_bytes_ -= size;
+  return shadow;
+}
+
+void ShadowStore::Summarize(std::string_view name, const TensorView& value, int64_t step, int64_t previous_step,
+                            const ParallelFor* parallel_for, TensorRow& row) {
+  const std::shared_ptr<Shadow> shadow = ShadowFor(name, value);
+  if (shadow == nullptr) {
+    row.summary = steptape::Summarize(value, {.parallel_for = parallel_for});
+    return;
+  }
+  const std::lock_guard lock(shadow->mutex);
+  const bool comparable = shadow->step == previous_step && previous_step != kNoStep;
+  Change change;
+  row.summary = steptape::Summarize(
+      value, {.parallel_for = parallel_for, .copy = shadow->bytes.data(), .change = comparable ? &change : nullptr});
+  // A change from or to NaN or Inf means nothing.
+  if (comparable && row.summary.all_finite()) row.change = change;
+  shadow->step = row.summary.all_finite() ? step : kNoStep;
+}
+
+}  // namespace steptape
