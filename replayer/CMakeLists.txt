@@ -1,0 +1,16 @@
+add_library(steptape_replayer STATIC
+  trace/frame_reader.cc trace/layout.cc trace/segment.cc trace/step.cc trace/step_loader.cc trace/trace.cc
+  trace/trace_files.cc
+  watch/engine.cc watch/recorded_evidence.cc
+  timeline/timeline.cc
+  analysis/check.cc)
+steptape_layer(steptape_replayer PUBLIC)
+target_link_libraries(steptape_replayer PUBLIC steptape_schema)
+
+# A target of its own, so that whatever only reads traces links neither gRPC nor protobuf.
+if(STEPTAPE_TOOLS)
+  add_library(steptape_debugger STATIC
+    debugger/connection.cc debugger/debuggee.cc debugger/graph_messages.cc debugger/replay.cc
+    debugger/tensor_messages.cc debugger/wire_graph.cc debugger/wire_names.cc)
+  target_link_libraries(steptape_debugger PUBLIC steptape_replayer PRIVATE steptape_protocol Threads::Threads)
+endif()

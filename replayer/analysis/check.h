@@ -1,0 +1,61 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/step_set.h"
+#include "core/watch/rule.h"
+#include "replayer/trace/trace.h"
+
+namespace steptape {
+
+struct CheckOptions {
+  // Without rules it looks for NaN, Inf and the device's overflow reports.
+  std::vector<Rule> rules = {};
+  StepSet steps = StepSet::All();
+  // Without a rank it checks them all.
+  TraceOptions trace = {};
+  // Hits beyond this many are counted but not listed.
+  uint64_t max_hits = 100'000;
+  bool use_rollups = true;
+  std::function<void(uint64_t steps_done, uint64_t steps)> progress = {};
+};
+
+struct Finding {
+  size_t rule;  // In CheckReport::rules.
+  Place place;
+  Summary summary;
+  Verdict verdict;
+};
+
+// Something that the check could not look at, gathered over steps.
+struct NotRecorded {
+  std::optional<size_t> rule;  // Empty if it concerns every rule.
+  std::string tensor;          // Empty if it concerns whole steps or files.
+  uint32_t rank = 0;
+  std::optional<int64_t> first_step;
+  uint64_t steps = 0;
+  std::string reason;
+};
+
+struct CheckReport {
+  std::vector<Rule> rules;
+  std::vector<uint64_t> hit_counts;  // For each rule.
+  std::vector<Finding> hits;         // By step, then rank, then as a timeline orders them.
+  std::vector<NotRecorded> not_recorded;
+  // Whether any of that is damage, or something that the user's own rules or steps name.
+  bool incomplete = false;
+  std::vector<uint32_t> ranks;
+  uint64_t steps_checked = 0;    // Over all ranks.
+  uint64_t steps_rolled_up = 0;  // Of those, the ones that roll-ups cleared without reading them.
+  bool unfinished = false;       // The run is still going, or died.
+
+  uint64_t hit_count() const;
+};
+
+// Evaluates rules over a recorded run. A pattern that matches no tensor is an error.
+Result<CheckReport> Check(const std::string& path, CheckOptions options);
+
+}  // namespace steptape

@@ -1,0 +1,133 @@
+#include "replayer/debugger/debuggee.h"
+
+#include "core/errors.h"
+#include "core/step_set.h"
+#include "core/text.h"
+
+namespace steptape {
+namespace {
+
+Result<Evaluator> ToEvaluator(const debugger::WatchCondition& condition) {
+  if (condition.condition() < 0 || condition.condition() >= kConditionCount) {
+    return Invalid("there is no condition {}", static_cast<int>(condition.condition()));
+  }
+  std::vector<Parameter> parameters;
+  for (const auto& parameter : condition.params())
+    parameters.push_back({parameter.name(), parameter.value(), parameter.disabled()});
+  return Evaluator::Make(static_cast<Condition>(condition.condition()), std::move(parameters));
+}
+
+// The wire nodes that a command watches, each with the name to report it by.
+std::unordered_map<uint32_t, std::string> WatchedNodes(const debugger::SetCMD& command, const WireGraph& graph) {
+  std::unordered_map<uint32_t, std::string> names;
+  for (const debugger::WatchNode& node : command.watch_nodes()) {
+    const std::string& name = node.node_name();
+    if (node.node_type() == "scope") {  // MindInsight lists leaves, but the protocol allows this.
+      for (uint32_t i = 0; i < graph.nodes().size(); ++i) {
+        if (name == "*" || graph.nodes()[i].name.starts_with(name + "/")) names.try_emplace(i, graph.nodes()[i].name);
+      }
+    } else if (const std::optional<uint32_t> index = graph.IndexOf(name, node.node_type() == "Parameter")) {
+      names.try_emplace(*index, name);  // A parameter has a name in each scope that uses it, and is reported once.
+    }
+  }
+  return names;
+}
+
+}  // namespace
+
+Debuggee::Debuggee(Trace& trace, const WireGraph& graph, bool stops_inside_steps, Notify notify)
+    : trace_(trace),
+      graph_(graph),
+      stops_inside_steps_(stops_inside_steps),
+      notify_(std::move(notify)),
+      timeline_(trace, PreviousValues::kHeldTensors) {}
+
+int32_t Debuggee::wire_step() const {
+  return static_cast<int32_t>(timeline_.at_start() ? trace_.steps().front() : timeline_.step()->number + 1);
+}
+
+std::string Debuggee::wire_node() const {
+  const Entry* op = timeline_.current_op();
+  const std::optional<uint32_t> index = op != nullptr ? graph_.IndexOf(*op) : std::nullopt;
+  return index ? graph_.nodes()[*index].name : "";
+}
+
+void Debuggee::Apply(const debugger::SetCMD& command) {
+  timeline_.watchpoints().Remove(command.id());
+  watches_.erase(command.id());
+  if (command.delete_()) return;
+  Result<Evaluator> evaluator = ToEvaluator(command.watch_condition());
+  if (!evaluator.ok())
+    return notify_(fmt::format("watchpoint {} is ignored: {}", command.id(), evaluator.error().message));
+  const Watch& watch = watches_[command.id()] = {command.watch_condition(), WatchedNodes(command, graph_), {}};
+  timeline_.watchpoints().Set(command.id(), {*std::move(evaluator), [this, &watch](const Entry& entry, uint32_t) {
+                                               const std::optional<uint32_t> index = graph_.IndexOf(entry);
+                                               return index && watch.names.contains(*index);
+                                             }});
+}
+
+Debuggee::Hits Debuggee::ToWire(const std::vector<Hit>& hits) {
+  Hits messages;
+  size_t not_recorded = 0;
+  for (const Hit& hit : hits) {
+    Watch& watch = watches_.at(hit.watchpoint);
+    const uint32_t index = graph_.IndexOf(hit.tensor.entry()).value();
+    if (hit.verdict.error_code == kErrorNotRecorded) {
+      if (!watch.told_not_recorded.emplace(index, hit.tensor.slot()).second) continue;
+      if (not_recorded++ == 0) {
+        notify_(fmt::format("watchpoint {} cannot be decided on {} in step {}: {}", hit.watchpoint, hit.tensor.name(),
+                            FormatStep(hit.step->number), hit.why_not_recorded));
+      }
+    }
+    debugger::WatchpointHit& message = messages.emplace_back();
+    message.set_id(hit.watchpoint);
+    message.set_error_code(static_cast<int32_t>(hit.verdict.error_code));
+    message.mutable_tensor()->set_node_name(watch.names.at(index));
+    message.mutable_tensor()->set_slot(std::to_string(hit.tensor.slot()));
+    message.mutable_tensor()->set_finished(true);
+    *message.mutable_watch_condition() = watch.condition;
+    for (int i = 0; i < watch.condition.params_size(); ++i) {
+      auto& parameter = *message.mutable_watch_condition()->mutable_params(i);
+      parameter.set_hit(hit.verdict.parameters.at(i).hit);
+      parameter.set_actual_value(hit.verdict.parameters.at(i).actual_value);
+    }
+  }
+  return messages;
+}
+
+Debuggee::Hits Debuggee::Advance(bool one_op) {
+  while (!timeline_.at_end()) {
+    const Result<std::vector<Hit>> hits = one_op ? timeline_.RunOp() : timeline_.RunStep();
+    if (hits.ok()) return ToWire(*hits);
+    ++steps_skipped_;
+    notify_(hits.error().message);
+  }
+  return {};
+}
+
+Debuggee::Hits Debuggee::Run(const debugger::RunCMD& command) {
+  if (command.run_level() == "recheck") return ToWire(timeline_.Recheck());
+  const bool by_node = command.run_level() == "node";
+  // MindInsight counts for itself, and asks for one step or one node at a time. The protocol allows more.
+  for (int32_t steps_left = std::max(command.run_steps(), 1);;) {
+    Hits hits = Advance(/*one_op=*/by_node || stops_inside_steps_);
+    const bool arrived = by_node ? command.node_name().empty() || command.node_name() == wire_node()
+                                 : timeline_.current_op() == nullptr && --steps_left == 0;
+    if (arrived || !hits.empty() || timeline_.at_end()) return hits;
+  }
+}
+
+std::optional<Tensor> Debuggee::Find(const debugger::TensorProto& request) {
+  const std::optional<uint32_t> index = graph_.IndexOf(request.node_name(), /*is_parameter=*/request.truncate());
+  const std::optional<int64_t> slot = request.slot().empty() ? 0 : ParseInteger(request.slot());
+  if (!index || !slot) return std::nullopt;
+  const bool held = graph_.nodes()[*index].is_parameter(), previous = request.iter() == "prev";
+  viewed_ = held ? timeline_.held_state() : timeline_.step();
+  if (viewed_ != nullptr && previous) viewed_ = trace_.LoadPrevious(*viewed_);
+  const Entry* entry = viewed_ != nullptr ? graph_.EntryOf(*index, *viewed_) : nullptr;
+  if (entry == nullptr || *slot < 0 || *slot >= entry->node->outputs) return std::nullopt;
+  if (!held && !previous && entry->position >= timeline_.ops_done().size()) return std::nullopt;
+  return Tensor(*viewed_, *entry, *slot);
+}
+
+}  // namespace steptape

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "replayer/debugger/wire_graph.h"
+
+// MindInsight reads structure and categories out of names: scopes from slashes, weights from a suffix, gradients from a
+// top-level scope, activations from an operator's type. docs/debugger.md has the mapping.
+namespace steptape {
+
+// Gives each node a unique name that the server accepts, and removes the edges that would mislead it.
+void NameForServer(std::vector<WireNode>& nodes);
+
+// The text before the last slash.
+std::string ScopeOf(std::string_view full_name);
+
+// The operator that stands in as the user of parameters that nothing else uses. The server drops those.
+std::string HolderName(size_t graph_number);
+
+std::string WireOpType(const Node& node);
+
+}  // namespace steptape

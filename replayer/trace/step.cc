@@ -1,0 +1,126 @@
+#include "replayer/trace/step.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "core/errors.h"
+#include "core/selector.h"
+#include "core/step_set.h"
+#include "core/text.h"
+#include "schema/limits.h"
+
+namespace steptape {
+namespace {
+
+double LoggedScalar(const Step& step, size_t index) {
+  for (const Event& event : step.events) {
+    if (event.kind == EventKind::kScalar && index-- == 0) return event.value;
+  }
+  return Summary::kNothing;
+}
+
+}  // namespace
+
+std::string Tensor::name() const { return TensorName(node().name, slot_, node().outputs); }
+
+Place Tensor::place() const {
+  return {step_->number, step_->segment.attempt, step_->segment.rank,
+          name(),        entry_->call,           node().type,
+          node().scope,  node().phase,           step_->layout->SourceOf(*entry_)};
+}
+
+const StoredValue* Tensor::stored_value() const {
+  const auto found = std::ranges::lower_bound(step_->values, row_index(), {}, &StoredValue::row);
+  return found != step_->values.end() && found->row == row_index() ? &*found : nullptr;
+}
+
+bool Tensor::has_values() const {
+  return !row().skipped() && (is_logged_scalar() || byte_size() == 0 || stored_value() != nullptr);
+}
+
+std::string Tensor::WhyNotRecorded() const {
+  if (row().skipped()) {
+    const auto& reasons = step_->tensors.skip_reasons;
+    const auto found =
+        std::ranges::lower_bound(reasons, row_index(), {}, [](const auto& reason) { return reason.first; });
+    return found != reasons.end() && found->first == row_index() ? "it was skipped: " + found->second
+                                                                 : step_->incomplete;
+  }
+  const bool dropped = std::ranges::any_of(
+      step_->events, [](const Event& event) { return event.kind == EventKind::kLoss && event.name == kLostValues; });
+  if (dropped) return "its values were not kept, or were dropped when the disk stalled";
+  return "its values were not kept. Select it with keep, and the step with keep_steps";
+}
+
+Error Tensor::NotRecorded() const {
+  return MakeError(ErrorCode::kNotRecorded, "{} in step {} is not recorded: {}", name(), FormatStep(step_->number),
+                   WhyNotRecorded());
+}
+
+uint64_t Tensor::block_count() const { return DivideRoundingUp(byte_size(), kValueBlockBytes); }
+
+Result<Bytes> Tensor::ReadBlock(uint64_t index) const {
+  if (!has_values()) return NotRecorded();
+  if (is_logged_scalar()) {
+    const double value = LoggedScalar(*step_, row_index() - step_->layout->stored_rows());
+    return Bytes(BytesOf(value).begin(), BytesOf(value).end());
+  }
+  const std::string context = fmt::format("the values of {} in step {} are lost", name(), FormatStep(step_->number));
+  const auto file = step_->files->Open({step_->segment, FileKind::kValues});
+  if (!file.ok()) {
+    const bool removed = file.error().code == ErrorCode::kNotFound;
+    return Within(context, {removed ? ErrorCode::kNotRecorded : file.error().code, file.error().message});
+  }
+  const BlockRef& ref = stored_value()->blocks.at(index);
+  Result<Bytes> block = (*file)->Read(ref.offset, FrameKind::kValueBlock);
+  if (!block.ok()) return Within(context, block.error());
+  if (block->size() != std::min<uint64_t>(kValueBlockBytes, byte_size() - index * kValueBlockBytes) ||
+      ContentIdOf(*block) != ref.id) {
+    return Within(context, (*file)->At(ref.offset, {ErrorCode::kDamaged, "it holds other data than was recorded"}));
+  }
+  return block;
+}
+
+Result<Bytes> Tensor::ReadValues() const {
+  if (!has_values()) return NotRecorded();
+  Bytes values;
+  values.reserve(byte_size());
+  for (uint64_t i = 0; i < block_count(); ++i) {
+    STEPTAPE_ASSIGN(const Bytes block, ReadBlock(i));
+    values.insert(values.end(), block.begin(), block.end());
+  }
+  return values;
+}
+
+Result<Tensor> FindTensor(const Step& step, std::string_view name, std::optional<uint32_t> call) {
+  const auto [calls, slot] = step.layout->CallsAndSlot(name);
+  const auto missing = [&](std::string_view why) {
+    return MakeError(ErrorCode::kNotFound, "step {} has no tensor '{}'{}", FormatStep(step.number), name, why);
+  };
+  if (calls.empty()) return missing("");
+  const size_t index = call.value_or(calls.back()->node->kind == Kind::kGradient ? calls.size() - 1 : 0);
+  if (index >= calls.size())
+    return missing(fmt::format(" in call {}: it has {}, counted from 0", index, Counted(calls.size(), "call")));
+  if (slot >= calls[index]->node->outputs)
+    return missing(": the op has " + Counted(calls[index]->node->outputs, "output"));
+  return Tensor(step, *calls[index], slot);
+}
+
+std::optional<Tensor> SameTensorIn(const Step& step, const Tensor& tensor) {
+  if (step.layout == tensor.step().layout) return Tensor(step, tensor.entry(), tensor.slot());
+  const std::span<const Entry* const> calls = step.layout->Calls(tensor.node().name);
+  if (calls.empty()) return std::nullopt;
+  const size_t call = IsHeld(tensor.node().kind) ? calls.size() - 1 : tensor.entry().call;
+  if (call >= calls.size() || calls[call]->node->kind != tensor.node().kind ||
+      tensor.slot() >= calls[call]->node->outputs) {
+    return std::nullopt;
+  }
+  return Tensor(step, *calls[call], tensor.slot());
+}
+
+std::string FormatShape(Span<int64_t> shape) {
+  return fmt::format("[{}]", fmt::join(shape.begin(), shape.end(), ", "));
+}
+
+}  // namespace steptape

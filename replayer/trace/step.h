@@ -1,0 +1,90 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "replayer/trace/layout.h"
+#include "replayer/trace/trace_files.h"
+
+namespace steptape {
+
+// One step of one rank, as it was recorded.
+struct Step {
+  int64_t number = kInitialStep;
+  SegmentId segment;
+  StepFacts facts;
+  std::shared_ptr<const Layout> layout;
+  TensorTable tensors;
+  std::vector<StoredValue> values;  // By row, ascending.
+  std::vector<Event> events;
+  // Why the step may lack ops or events that the run had, or empty if it is whole.
+  std::string incomplete;
+  std::vector<uint32_t> overflowed;  // The positions of the ops that the device flagged, ascending.
+  std::vector<Event> unmatched_overflows;
+  std::shared_ptr<TraceFiles> files;
+};
+
+// Where in a run something is.
+struct Place {
+  int64_t step = kInitialStep;
+  uint32_t attempt = 0;
+  uint32_t rank = 0;
+  std::string tensor;
+  uint32_t call = 0;
+  std::string op_type;
+  std::string scope;
+  Phase phase = Phase::kForward;
+  std::string source;
+};
+
+// One output of one entry. The step must outlive it.
+class Tensor {
+ public:
+  Tensor(const Step& step, const Entry& entry, uint32_t slot) : step_(&step), entry_(&entry), slot_(slot) {}
+
+  const Step& step() const { return *step_; }
+  const Entry& entry() const { return *entry_; }
+  const Node& node() const { return *entry_->node; }
+  uint32_t slot() const { return slot_; }
+  std::string name() const;
+  Place place() const;
+
+  const TensorRow& row() const { return step_->tensors.rows[row_index()]; }
+  Span<int64_t> shape() const { return step_->tensors.shape(row()); }
+  uint64_t byte_size() const { return row().summary.count * ElementSize(NumberType(row().dtype)); }
+  // Null if the tensor was skipped or its summary is lost.
+  const Summary* summary() const { return row().skipped() ? nullptr : &row().summary; }
+
+  bool has_values() const;
+  // Why there is no summary, or else why there are no values and how to get them.
+  std::string WhyNotRecorded() const;
+
+  // Values come in blocks of kValueBlockBytes, in row-major order. Reading fails with kNotRecorded or kDamaged.
+  uint64_t block_count() const;
+  Result<Bytes> ReadBlock(uint64_t index) const;
+  Result<Bytes> ReadValues() const;
+
+ private:
+  uint32_t row_index() const { return entry_->first_row + slot_; }
+  bool is_logged_scalar() const { return row_index() >= step_->layout->stored_rows(); }
+  const StoredValue* stored_value() const;
+  Error NotRecorded() const;
+
+  const Step* step_;
+  const Entry* entry_;
+  uint32_t slot_;
+};
+
+// Looks up NAME or NAME:SLOT. Without `call` it takes the first, or for a gradient the last, which has accumulated the
+// others. Fails with kNotFound.
+Result<Tensor> FindTensor(const Step& step, std::string_view name, std::optional<uint32_t> call = {});
+
+// The counterpart of `tensor` in another step.
+std::optional<Tensor> SameTensorIn(const Step& step, const Tensor& tensor);
+
+// "[4, 128]".
+std::string FormatShape(Span<int64_t> shape);
+
+}  // namespace steptape

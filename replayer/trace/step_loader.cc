@@ -1,0 +1,140 @@
+#include "replayer/trace/step_loader.h"
+
+#include <algorithm>
+
+#include "core/errors.h"
+#include "schema/limits.h"
+#include "schema/payloads.h"
+
+namespace steptape {
+namespace {
+
+constexpr size_t kMostPrograms = 64;
+constexpr size_t kMostLayouts = 8;
+constexpr size_t kMostRecentSteps = 4;
+
+void NoteIncomplete(Step& step, const std::string& why) {
+  if (step.incomplete.empty()) step.incomplete = why;
+}
+
+Status ReadTensors(const FrameReader& file, const Commit& commit, Step& step) {
+  const uint32_t rows = step.layout->stored_rows();
+  Result<TensorTable> table = file.Read(commit.summaries, FrameKind::kSummaries, DecodeTensorTable);
+  if (table.ok() && table->rows.size() != rows) {
+    table = file.At(commit.summaries, {ErrorCode::kDamaged, "its summaries do not fit its programs"});
+  }
+  if (table.ok()) {
+    step.tensors = *std::move(table);
+  } else if (table.error().code == ErrorCode::kDamaged) {
+    step.tensors.rows.resize(rows);
+    step.values.clear();
+    step.incomplete = commit.summaries == 0 ? "the step's summaries were dropped" : table.error().message;
+  } else {
+    return table.error();
+  }
+  for (const Event& event : step.events) {
+    if (event.kind != EventKind::kScalar) continue;
+    step.tensors.rows.push_back({.summary = SummarizeScalar(event.value), .dtype = DType::kFloat64, .change = {}});
+  }
+  return {};
+}
+
+bool ValuesFit(const Step& step) {
+  return std::ranges::all_of(step.values, [&](const StoredValue& value) {
+    if (value.row >= step.layout->stored_rows()) return false;
+    const TensorRow& row = step.tensors.rows[value.row];
+    return value.blocks.size() ==
+           DivideRoundingUp(row.summary.count * ElementSize(NumberType(row.dtype)), kValueBlockBytes);
+  });
+}
+
+// Resolves the device's reports through the stream and task ids of the ops.
+void ResolveOverflows(Step& step) {
+  std::map<std::pair<int32_t, int64_t>, bool> matched;
+  for (const Event& event : step.events) {
+    if (event.kind == EventKind::kOverflow) matched[{event.stream, event.task}] = false;
+  }
+  if (matched.empty()) return;
+  for (const Entry& op : step.layout->ops()) {
+    const auto report = op.node->task == kNoId ? matched.end() : matched.find({op.node->stream, op.node->task});
+    if (report == matched.end()) continue;
+    report->second = true;
+    step.overflowed.push_back(op.position);
+  }
+  for (const auto& [ids, found] : matched) {
+    if (!found)
+      step.unmatched_overflows.push_back({.kind = EventKind::kOverflow, .stream = ids.first, .task = ids.second});
+  }
+}
+
+}  // namespace
+
+Result<std::vector<Event>> StepLoader::ReadEvents(const FrameLocation& frame) {
+  STEPTAPE_ASSIGN(const auto file, files_->Open({frame.segment, FileKind::kSteps}));
+  return file->Read(frame.offset, FrameKind::kEvents, DecodeEvents);
+}
+
+Result<std::shared_ptr<const Program>> StepLoader::ProgramAt(const FrameReader& file, const SegmentId& segment,
+                                                             uint64_t offset) {
+  if (const auto found = programs_.find({segment, offset}); found != programs_.end()) return found->second;
+  STEPTAPE_ASSIGN(Program program, file.Read(offset, FrameKind::kProgram, DecodeProgram));
+  if (programs_.size() >= kMostPrograms)
+    std::erase_if(programs_, [](const auto& entry) { return entry.second.use_count() == 1; });
+  return programs_[{segment, offset}] = std::make_shared<const Program>(std::move(program));
+}
+
+Result<std::shared_ptr<const Layout>> StepLoader::LayoutOf(const FrameReader& file, const Step& step, Commit& commit) {
+  std::vector<std::shared_ptr<const Program>> programs;
+  for (const uint64_t offset : commit.programs) {
+    STEPTAPE_ASSIGN(programs.emplace_back(), ProgramAt(file, step.segment, offset));
+  }
+  std::vector<std::string> scalars;
+  for (const Event& event : step.events) {
+    if (event.kind == EventKind::kScalar) scalars.push_back(event.name);
+  }
+  for (const std::shared_ptr<const Layout>& layout : layouts_) {
+    if (layout->IsMadeOf(programs, commit.order, scalars)) return layout;
+  }
+  STEPTAPE_ASSIGN(auto layout, Layout::Make(std::move(programs), std::move(commit.order), std::move(scalars)));
+  if (layouts_.size() >= kMostLayouts) layouts_.pop_back();
+  return layouts_.emplace_front(std::move(layout));
+}
+
+Result<std::shared_ptr<const Step>> StepLoader::Load(const FrameLocation& at,
+                                                     std::span<const FrameLocation> event_frames) {
+  for (const auto& [location, step] : recent_) {
+    if (location == at) return step;
+  }
+  STEPTAPE_ASSIGN(const auto file, files_->Open({at.segment, FileKind::kSteps}));
+  STEPTAPE_ASSIGN(Commit commit, file->Read(at.offset, FrameKind::kCommit, DecodeCommit));
+  auto step = std::make_shared<Step>();
+  step->number = at.step;
+  step->segment = at.segment;
+  step->facts = std::move(commit.facts);
+  step->values = std::move(commit.values);
+  step->files = files_;
+
+  if (commit.events != 0 && std::ranges::count(event_frames, FrameLocation{at.step, at.segment, commit.events}) == 0) {
+    NoteIncomplete(*step, file->At(commit.events, {ErrorCode::kDamaged, "it is damaged"}).message);
+  }
+  for (const FrameLocation& frame : event_frames) {
+    const Result<std::vector<Event>> events = ReadEvents(frame);
+    if (events.ok()) {
+      step->events.insert(step->events.end(), events->begin(), events->end());
+    } else {
+      NoteIncomplete(*step, events.error().message);
+    }
+  }
+  for (const Event& event : step->events) {
+    if (event.kind == EventKind::kLoss && event.name == kLostRecords) NoteIncomplete(*step, event.detail);
+  }
+  STEPTAPE_ASSIGN(step->layout, LayoutOf(*file, *step, commit));
+  STEPTAPE_TRY(ReadTensors(*file, commit, *step));
+  if (!ValuesFit(*step)) return file->At(at.offset, {ErrorCode::kDamaged, "its values do not fit its summaries"});
+  ResolveOverflows(*step);
+
+  if (recent_.size() >= kMostRecentSteps) recent_.pop_back();
+  return recent_.emplace_front(at, std::move(step)).second;
+}
+
+}  // namespace steptape

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <memory>
+#include <span>
+
+#include "replayer/trace/step.h"
+
+namespace steptape {
+
+struct FrameLocation {
+  int64_t step = 0;
+  SegmentId segment;
+  uint64_t offset = 0;
+  auto operator<=>(const FrameLocation&) const = default;
+};
+
+// Builds steps from their frames, and caches what consecutive steps share. Not thread-safe.
+class StepLoader {
+ public:
+  explicit StepLoader(std::shared_ptr<TraceFiles> files) : files_(std::move(files)) {}
+
+  // Fails if the commit or a program is lost. Lost summaries or events only make the step incomplete.
+  Result<std::shared_ptr<const Step>> Load(const FrameLocation& commit, std::span<const FrameLocation> event_frames);
+  Result<std::vector<Event>> ReadEvents(const FrameLocation& frame);
+
+ private:
+  Result<std::shared_ptr<const Program>> ProgramAt(const FrameReader& file, const SegmentId& segment, uint64_t offset);
+  Result<std::shared_ptr<const Layout>> LayoutOf(const FrameReader& file, const Step& step, Commit& commit);
+
+  std::shared_ptr<TraceFiles> files_;
+  std::map<std::pair<SegmentId, uint64_t>, std::shared_ptr<const Program>> programs_;
+  std::deque<std::shared_ptr<const Layout>> layouts_;
+  std::deque<std::pair<FrameLocation, std::shared_ptr<const Step>>> recent_;
+};
+
+}  // namespace steptape

@@ -1,0 +1,82 @@
+#include "replayer/watch/engine.h"
+
+#include "core/float_mode.h"
+#include "replayer/watch/recorded_evidence.h"
+
+namespace steptape {
+namespace {
+
+using Occasion = WatchEngine::Occasion;
+
+bool RunsOn(Occasion occasion, Condition condition) {
+  if ((occasion == Occasion::kInitial) != (condition == Condition::kInitialization)) return false;
+  return occasion != Occasion::kAfterOp || !NeedsPreviousValue(condition);
+}
+
+}  // namespace
+
+void WatchEngine::Set(int id, Watchpoint watchpoint) {
+  watchpoints_.insert_or_assign(id, Armed{std::move(watchpoint), nullptr, {}});
+}
+
+void WatchEngine::SelectRows(Armed& armed, const std::shared_ptr<const Layout>& layout) {
+  armed.layout = layout;
+  armed.watched_rows.assign(layout->rows(), false);
+  for (const Entry& entry : layout->entries()) {
+    for (uint32_t slot = 0; slot < entry.node->outputs; ++slot) {
+      armed.watched_rows[entry.first_row + slot] = armed.watchpoint.watches(entry, slot);
+    }
+  }
+}
+
+void WatchEngine::Evaluate(const std::shared_ptr<const Step>& step, std::span<const Entry> entries, Occasion occasion,
+                           std::vector<Hit>& hits) {
+  struct Due {
+    int id;
+    const Armed* armed;
+    std::vector<bool>* evaluated;  // Null on the occasions that evaluate again.
+  };
+  std::vector<Due> due;
+  for (auto& [id, armed] : watchpoints_) {
+    if (!RunsOn(occasion, armed.watchpoint.evaluator.condition())) continue;
+    if (armed.layout != step->layout) SelectRows(armed, step->layout);
+    const bool once = occasion == Occasion::kAfterOp || occasion == Occasion::kEndOfStep;
+    if (once) evaluated_[id].resize(step->layout->rows());
+    due.push_back({id, &armed, once ? &evaluated_[id] : nullptr});
+  }
+  if (due.empty()) return;
+
+  const DefaultFloatMode float_mode;
+  for (const Entry& entry : entries) {
+    const bool has_previous = previous_values_ == PreviousValues::kAllTensors || IsHeld(entry.node->kind);
+    for (uint32_t slot = 0; slot < entry.node->outputs; ++slot) {
+      const uint32_t row = entry.first_row + slot;
+      const Tensor tensor(*step, entry, slot);
+      for (const auto& [id, armed, evaluated] : due) {
+        if (!armed->watched_rows[row] || (evaluated != nullptr && (*evaluated)[row])) continue;
+        if (evaluated != nullptr) (*evaluated)[row] = true;
+        const RecordedEvidence evidence(trace_, tensor, has_previous);
+        const Verdict verdict = armed->watchpoint.evaluator.Evaluate(evidence);
+        if (!verdict.reported()) continue;
+        hits.push_back(
+            {id, step, tensor, verdict, verdict.error_code == kErrorNotRecorded ? evidence.WhatIsMissing() : ""});
+      }
+    }
+  }
+}
+
+void WatchEngine::ReportNotRecorded(const std::shared_ptr<const Step>& step, std::span<const Entry> entries,
+                                    std::string_view why, std::vector<Hit>& hits) {
+  for (const Entry& entry : entries) {
+    for (uint32_t slot = 0; slot < entry.node->outputs; ++slot) {
+      for (const auto& [id, armed] : watchpoints_) {
+        if (!RunsOn(Occasion::kRecheck, armed.watchpoint.evaluator.condition()) ||
+            !armed.watchpoint.watches(entry, slot))
+          continue;
+        hits.push_back({id, step, Tensor(*step, entry, slot), {.error_code = kErrorNotRecorded}, std::string(why)});
+      }
+    }
+  }
+}
+
+}  // namespace steptape

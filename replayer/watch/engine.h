@@ -1,0 +1,73 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "core/watch/evaluator.h"
+#include "replayer/trace/trace.h"
+
+namespace steptape {
+
+struct Watchpoint {
+  Evaluator evaluator;
+  // It must depend on the entry's node, graph and call alone: answers are cached for each layout.
+  std::function<bool(const Entry& entry, uint32_t slot)> watches;
+};
+
+// A watchpoint that was met on a tensor, or that could not be evaluated on it.
+struct Hit {
+  int watchpoint;
+  std::shared_ptr<const Step> step;  // Keeps `tensor` valid.
+  Tensor tensor;
+  Verdict verdict;
+  std::string why_not_recorded;  // With kErrorNotRecorded.
+};
+
+// Which tensors have a previous value. A live debugger keeps only those of held tensors.
+enum class PreviousValues { kHeldTensors, kAllTensors };
+
+// Evaluates watchpoints on recorded tensors. When to do so is the timeline's business.
+class WatchEngine {
+ public:
+  enum class Occasion {
+    kInitial,    // Only tensor_initialization, which runs on no other occasion.
+    kAfterOp,    // All but the conditions on change. Each pair of tensor and watchpoint once a step.
+    kEndOfStep,  // All pairs not yet evaluated in this step.
+    kRecheck,    // All pairs.
+  };
+
+  WatchEngine(Trace& trace, PreviousValues previous_values) : trace_(trace), previous_values_(previous_values) {}
+
+  // Replaces any watchpoint with this id. What that one has evaluated in the current step stays evaluated.
+  void Set(int id, Watchpoint watchpoint);
+  void Remove(int id) { watchpoints_.erase(id); }
+  const Evaluator& evaluator(int id) const { return watchpoints_.at(id).watchpoint.evaluator; }
+
+  // Forgets which pairs have been evaluated.
+  void BeginStep() { evaluated_.clear(); }
+
+  // Appends hits in the order of `entries`, then by slot, then by watchpoint id.
+  void Evaluate(const std::shared_ptr<const Step>& step, std::span<const Entry> entries, Occasion occasion,
+                std::vector<Hit>& hits);
+  // Appends a "not recorded" hit for each pair that a recheck would evaluate.
+  void ReportNotRecorded(const std::shared_ptr<const Step>& step, std::span<const Entry> entries, std::string_view why,
+                         std::vector<Hit>& hits);
+
+ private:
+  struct Armed {
+    Watchpoint watchpoint;
+    std::shared_ptr<const Layout> layout;
+    std::vector<bool> watched_rows;  // Of `layout`.
+  };
+  static void SelectRows(Armed& armed, const std::shared_ptr<const Layout>& layout);
+
+  Trace& trace_;
+  PreviousValues previous_values_;
+  std::map<int, Armed> watchpoints_;
+  std::map<int, std::vector<bool>> evaluated_;
+};
+
+}  // namespace steptape

@@ -1,0 +1,183 @@
+#include "replayer/analysis/check.h"
+
+#include <algorithm>
+
+#include "core/errors.h"
+#include "core/text.h"
+#include "tools/cli/arguments.h"
+#include "tools/cli/json.h"
+#include "tools/cli/terminal.h"
+
+namespace steptape::cli {
+namespace {
+
+constexpr uint64_t kLinesForPeople = 10;
+
+Result<std::vector<Rule>> GatherRules(const CheckArguments& arguments) {
+  std::vector<Rule> rules;
+  for (const std::string& text : arguments.rules) {
+    STEPTAPE_ASSIGN(Rule rule, ParseRule(text));
+    rules.push_back(std::move(rule));
+  }
+  for (const std::string& path : arguments.rules_files) {
+    STEPTAPE_ASSIGN(const std::vector<Rule> from_file, ReadRulesFile(path));
+    rules.insert(rules.end(), from_file.begin(), from_file.end());
+  }
+  return rules;
+}
+
+Json HitJson(const Finding& hit, const Rule& rule) {
+  Json json = PlaceJson(hit.place), params = Json::array();
+  const std::vector<Parameter>& parameters = rule.evaluator.parameters();
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    params.push_back({{"name", parameters[i].name},
+                      {"value", NumberJson(parameters[i].value)},
+                      {"hit", hit.verdict.parameters.at(i).hit},
+                      {"actual_value", NumberJson(hit.verdict.parameters.at(i).actual_value)}});
+  }
+  json["rule"] = rule.text;
+  json["condition"] = Name(rule.evaluator.condition());
+  json["error_code"] = hit.verdict.error_code;
+  json["params"] = std::move(params);
+  return json;
+}
+
+void PrintAsJson(const CheckReport& report) {
+  Json rules = Json::array(), hits = Json::array(), not_recorded = Json::array();
+  for (size_t i = 0; i < report.rules.size(); ++i)
+    rules.push_back({{"rule", report.rules[i].text}, {"hits", report.hit_counts[i]}});
+  for (const Finding& hit : report.hits) hits.push_back(HitJson(hit, report.rules[hit.rule]));
+  for (const NotRecorded& missing : report.not_recorded) {
+    not_recorded.push_back({{"rule", missing.rule ? Json(report.rules[*missing.rule].text) : Json()},
+                            {"tensor", missing.tensor.empty() ? Json() : Json(missing.tensor)},
+                            {"rank", missing.rank},
+                            {"step", missing.first_step ? StepJson(*missing.first_step) : Json()},
+                            {"steps", missing.steps},
+                            {"reason", missing.reason}});
+  }
+  PrintJson({{"hit_count", report.hit_count()},
+             {"steps", report.steps_checked},
+             {"finished", !report.unfinished},
+             {"rules", rules},
+             {"hits", hits},
+             {"not_recorded", not_recorded}});
+}
+
+// What the tensor showed, in a few words.
+std::string Evidence(const Finding& hit, const Rule& rule) {
+  const Condition condition = rule.evaluator.condition();
+  const std::string non_finite = DescribeNonFinite(hit.summary);
+  if (condition == Condition::kOverflow) return "the device reported an overflow";
+  if (hit.verdict.error_code == kErrorNoPrevious) return "no previous value to compare with";
+  if (!non_finite.empty() && !(condition == Condition::kNotChanged && hit.verdict.hit)) {
+    return fmt::format("{} of {}", non_finite, Counted(hit.summary.count, "number"));
+  }
+  std::vector<std::string> parts;
+  const std::vector<Parameter>& parameters = rule.evaluator.parameters();
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    if (!hit.verdict.parameters.at(i).hit) continue;
+    const std::string_view name = IsSingleComparison(condition) ? Name(condition) : parameters[i].name;
+    parts.push_back(fmt::format("{} {} {} {}", name.substr(0, name.rfind('_')),
+                                FormatNumber(hit.verdict.parameters.at(i).actual_value),
+                                name.ends_with("gt")   ? ">"
+                                : name.ends_with("lt") ? "<"
+                                                       : ">=",
+                                FormatNumber(parameters[i].value)));
+  }
+  return parts.empty() ? "unchanged" : Join(parts, ", ");
+}
+
+void PrintHits(const CheckReport& report, const CheckArguments& arguments, uint64_t listed) {
+  const Finding& first = report.hits.front();
+  const Place& place = first.place;
+  const bool several_ranks = report.ranks.size() > 1;
+  PrintLine(fmt::format("Found {}. The first is in step {}{}, in {}: {}.", Counted(report.hit_count(), "hit"),
+                        FormatStep(place.step), several_ranks ? fmt::format(" on rank {}", place.rank) : "",
+                        place.tensor, Evidence(first, report.rules[first.rule])));
+  if (!place.op_type.empty() || !place.source.empty()) {
+    PrintLine(fmt::format("It comes from {}{}, in the {} phase.", place.op_type.empty() ? "an op" : place.op_type,
+                          place.source.empty() ? "" : " at " + place.source, Name(place.phase)));
+  }
+  PrintLine();
+  Table table({">STEP", ">RANK", "TENSOR", ">CALL", "CONDITION", "EVIDENCE"});
+  for (const Finding& hit : std::span(report.hits).first(std::min<size_t>(listed, report.hits.size()))) {
+    const Rule& rule = report.rules[hit.rule];
+    table.Add({FormatStep(hit.place.step), several_ranks ? std::to_string(hit.place.rank) : "", hit.place.tensor,
+               hit.place.call > 0 ? std::to_string(hit.place.call) : "", std::string(Name(rule.evaluator.condition())),
+               Evidence(hit, rule)});
+  }
+  table.Print("  ");
+  if (report.hit_count() > listed)
+    PrintLine(fmt::format("  and {} more (see --max-hits)", report.hit_count() - listed));
+  if (report.rules.size() > 1) {
+    PrintLine();
+    Table counts({">HITS", "RULE"});
+    for (size_t i = 0; i < report.rules.size(); ++i)
+      counts.Add({std::to_string(report.hit_counts[i]), report.rules[i].text});
+    counts.Print("  ");
+  }
+  if (first.summary.count == 0 || place.step == kInitialStep) return;
+  PrintLine();
+  PrintLine(fmt::format("To see it build up: steptape show {} {}{}{}{}", ShellQuoted(arguments.path),
+                        ShellQuoted(place.tensor), place.call > 0 ? fmt::format(" --call {}", place.call) : "",
+                        several_ranks || arguments.rank ? fmt::format(" --rank {}", place.rank) : "",
+                        arguments.attempt ? fmt::format(" --attempt {}", place.attempt) : ""));
+}
+
+void PrintNotRecorded(const CheckReport& report) {
+  PrintLine();
+  PrintLine("Not recorded, so not checked:");
+  for (const NotRecorded& missing :
+       std::span(report.not_recorded).first(std::min<size_t>(kLinesForPeople, report.not_recorded.size()))) {
+    std::vector<std::string> where;
+    if (report.ranks.size() > 1) where.push_back(fmt::format("rank {}", missing.rank));
+    if (missing.rule)
+      where.push_back(fmt::format("{}{}{}", Name(report.rules[*missing.rule].evaluator.condition()),
+                                  missing.tensor.empty() ? "" : " on ", missing.tensor));
+    if (missing.first_step)
+      where.push_back(fmt::format("step {}{}", FormatStep(*missing.first_step),
+                                  missing.steps > 1 ? fmt::format(" and {} more", missing.steps - 1) : ""));
+    PrintLine(fmt::format("  {}{}{}", Join(where, ", "), where.empty() ? "" : ": ", missing.reason));
+  }
+  if (report.not_recorded.size() > kLinesForPeople)
+    PrintLine(fmt::format("  and {} more (see --json)", report.not_recorded.size() - kLinesForPeople));
+}
+
+void PrintForPeople(const CheckReport& report, const CheckArguments& arguments, uint64_t listed) {
+  if (report.hits.empty()) {
+    std::vector<std::string> rules;
+    for (const Rule& rule : report.rules) rules.push_back(rule.text);
+    PrintLine(fmt::format("No hits in {}{}{}.", Counted(report.steps_checked, "step"),
+                          report.ranks.size() > 1 ? " over " + Counted(report.ranks.size(), "rank") : "",
+                          report.not_recorded.empty() ? "" : ", but not everything was recorded"));
+    PrintLine("Checked: " + Join(rules, "; "));
+  } else {
+    PrintHits(report, arguments, listed);
+  }
+  if (!report.not_recorded.empty()) PrintNotRecorded(report);
+  if (report.unfinished)
+    PrintLine("The trace is unfinished: the run is still going, or it died, or the trace was cut.");
+}
+
+}  // namespace
+
+Result<Exit> Check(const CheckArguments& arguments) {
+  CheckOptions options = {.trace = OptionsOf(arguments)};
+  STEPTAPE_ASSIGN(options.rules, GatherRules(arguments));
+  STEPTAPE_ASSIGN(options.steps, StepSet::Parse(arguments.steps));
+  const uint64_t listed = arguments.max_hits.value_or(arguments.json ? options.max_hits : kLinesForPeople);
+  options.max_hits = arguments.json ? listed : std::max<uint64_t>(listed, 1);  // The verdict needs the first.
+  auto progress = std::make_optional<Progress>("steps");
+  options.progress = [&](uint64_t done, uint64_t total) { progress->Update(done, total); };
+  STEPTAPE_ASSIGN(const CheckReport report, steptape::Check(arguments.path, std::move(options)));
+  progress.reset();
+  if (arguments.json) {
+    PrintAsJson(report);
+  } else {
+    PrintForPeople(report, arguments, listed);
+  }
+  if (report.hit_count() > 0) return Exit::kFindings;
+  return report.incomplete ? Exit::kNotRecorded : Exit::kClean;
+}
+
+}  // namespace steptape::cli

@@ -1,0 +1,154 @@
+#include <fmt/chrono.h>
+
+#include <map>
+
+#include "core/errors.h"
+#include "core/step_set.h"
+#include "core/text.h"
+#include "tools/cli/arguments.h"
+#include "tools/cli/json.h"
+#include "tools/cli/terminal.h"
+
+namespace steptape::cli {
+namespace {
+
+struct Overview {
+  std::map<FileKind, uint64_t> bytes;
+  uint64_t total_bytes = 0;
+  size_t ops = 0;  // In the last step, like the next two.
+  size_t tensors = 0;
+  size_t tensors_kept = 0;
+  std::map<std::string, double> last_logged;
+  uint64_t overflows = 0;
+  std::map<std::string, uint64_t> dropped;
+};
+
+Overview Survey(Trace& trace) {
+  Overview overview;
+  for (const TraceFiles::File& file : trace.files()) {
+    overview.bytes[file.name.kind] += file.size;
+    overview.total_bytes += file.size;
+  }
+  if (const auto last = trace.Load(trace.steps().empty() ? kInitialStep : trace.steps().back()); last.ok()) {
+    overview.ops = (*last)->layout->ops().size();
+    overview.tensors = (*last)->layout->rows();
+    overview.tensors_kept = (*last)->values.size();
+  }
+  Progress progress("steps");
+  trace.ForEachEvent([&](int64_t step, const Event& event) {
+    progress.Update(std::max<int64_t>(step, 0), trace.steps().empty() ? 0 : trace.steps().back());
+    if (event.kind == EventKind::kScalar) overview.last_logged[event.name] = event.value;
+    if (event.kind == EventKind::kOverflow) ++overview.overflows;
+    if (event.kind == EventKind::kLoss) overview.dropped[event.name] += event.count;
+  });
+  return overview;
+}
+
+std::string StartTime(const SegmentInfo& info) {
+  return fmt::format("{:%Y-%m-%dT%H:%M:%SZ}", fmt::gmtime(static_cast<std::time_t>(info.started_ns / 1'000'000'000)));
+}
+
+Json AttemptJson(const Attempt& attempt) {
+  Json json = {{"attempt", attempt.number},
+               {"finished", attempt.finished},
+               {"steps", attempt.steps.size()},
+               {"first_step", attempt.steps.empty() ? Json() : Json(attempt.steps.front())},
+               {"last_step", attempt.steps.empty() ? Json() : Json(attempt.steps.back())}};
+  if (!attempt.info) return json;
+  json["started"] = StartTime(*attempt.info);
+  json["run_id"] = attempt.info->run_id;
+  json["world_size"] = attempt.info->world_size;
+  json["writer"] = attempt.info->writer;
+  json["options"] = KeyValuesJson(attempt.info->options);
+  json["environment"] = KeyValuesJson(attempt.info->environment);
+  return json;
+}
+
+void PrintAsJson(const Trace& trace, const Overview& overview) {
+  Json attempts = Json::array(), gaps = Json::array(), logged = Json::object();
+  for (const Attempt& attempt : trace.attempts()) attempts.push_back(AttemptJson(attempt));
+  for (const Gap& gap : trace.gaps()) {
+    gaps.push_back({{"file", gap.file},
+                    {"offset", gap.offset},
+                    {"bytes", gap.size},
+                    {"step", gap.step ? StepJson(*gap.step) : Json()},
+                    {"cause", gap.cause}});
+  }
+  for (const auto& [name, value] : overview.last_logged) logged[name] = NumberJson(value);
+  PrintJson({{"path", trace.path()},
+             {"steps", trace.steps().size()},
+             {"first_step", trace.steps().empty() ? Json() : Json(trace.steps().front())},
+             {"last_step", trace.steps().empty() ? Json() : Json(trace.steps().back())},
+             {"has_initial", trace.has_initial()},
+             {"finished", trace.attempts().back().finished},
+             {"rank", trace.rank()},
+             {"ranks", trace.ranks()},
+             {"ops", overview.ops},
+             {"tensors", overview.tensors},
+             {"bytes", overview.total_bytes},
+             {"logged", logged},
+             {"overflows", overview.overflows},
+             {"dropped", overview.dropped},
+             {"gaps", gaps},
+             {"attempts", attempts}});
+}
+
+void PrintKeyValues(std::string_view title, const KeyValues& pairs) {
+  if (pairs.empty()) return;
+  PrintLine();
+  PrintLine(title);
+  Table table({"", ""});
+  for (const auto& [key, value] : pairs) table.Add({key, value.empty() ? "(none)" : value});
+  table.Print("  ");
+}
+
+void PrintForPeople(const Trace& trace, Overview& overview) {
+  const Attempt& latest = trace.attempts().back();
+  PrintLine(fmt::format("{}: {} ({}), {}{}", trace.path(), Counted(trace.steps().size(), "step"),
+                        FormatSteps(trace.steps()),
+                        latest.finished ? "finished" : "unfinished (still running, or it died, or the trace was cut)",
+                        trace.gaps().empty() ? "" : ", DAMAGED"));
+  KeyValues facts;
+  for (const Gap& gap : trace.gaps()) facts.emplace_back("damage", gap.Describe());
+  for (const auto& [what, count] : overview.dropped) facts.emplace_back("dropped", fmt::format("{} {}", count, what));
+  if (overview.overflows > 0)
+    facts.emplace_back("overflows", Counted(overview.overflows, "report") + " from the device");
+  if (const std::vector<uint32_t> ranks = trace.ranks(); ranks.size() > 1) {
+    facts.emplace_back(
+        "ranks", fmt::format("{} (this is rank {})", FormatSteps(std::vector<int64_t>(ranks.begin(), ranks.end())),
+                             trace.rank()));
+  }
+  facts.emplace_back("last step", fmt::format("{}, {}, {} with values kept", Counted(overview.ops, "op"),
+                                              Counted(overview.tensors, "tensor"), overview.tensors_kept));
+  facts.emplace_back("size", fmt::format("{}, of which values {}", FormatByteSize(overview.total_bytes),
+                                         FormatByteSize(overview.bytes[FileKind::kValues])));
+  for (const Attempt& attempt : trace.attempts()) {
+    facts.emplace_back(
+        fmt::format("attempt {}", attempt.number),
+        fmt::format(
+            "steps {}, {}{}", FormatSteps(attempt.steps), attempt.finished ? "finished" : "unfinished",
+            attempt.info ? fmt::format(", started {} by {}", StartTime(*attempt.info), attempt.info->writer) : ""));
+  }
+  PrintKeyValues("Run", facts);
+  KeyValues logged;
+  for (const auto& [name, value] : overview.last_logged) logged.emplace_back(name, FormatNumber(value));
+  PrintKeyValues("Last logged", logged);
+  if (!latest.info) return;
+  PrintKeyValues("Options", latest.info->options);
+  PrintKeyValues("Environment", latest.info->environment);
+}
+
+}  // namespace
+
+Result<Exit> Info(const TraceArguments& arguments) {
+  STEPTAPE_ASSIGN(Trace trace, Trace::Open(arguments.path, OptionsOf(arguments)));
+  Overview overview = Survey(trace);
+  if (arguments.json) {
+    PrintAsJson(trace, overview);
+  } else {
+    PrintForPeople(trace, overview);
+  }
+  return trace.gaps().empty() ? Exit::kClean : Exit::kFindings;
+}
+
+}  // namespace steptape::cli

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <nlohmann/json.hpp>
+
+#include "replayer/trace/step.h"
+
+// The JSON objects that several verbs share.
+namespace steptape::cli {
+
+using Json = nlohmann::ordered_json;
+
+// Non-finite numbers become "nan", "inf" and "-inf".
+Json NumberJson(double value);
+// A number, or "initial".
+Json StepJson(int64_t step);
+Json PlaceJson(const Place& place);
+// Its place, kind, dtype, shape, summary and change, and whether its values are kept.
+Json TensorJson(const Tensor& tensor);
+Json KeyValuesJson(const KeyValues& pairs);
+
+void PrintJson(const Json& json);
+
+}  // namespace steptape::cli

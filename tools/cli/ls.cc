@@ -1,0 +1,132 @@
+#include <algorithm>
+
+#include "core/errors.h"
+#include "core/selector.h"
+#include "core/step_set.h"
+#include "tools/cli/arguments.h"
+#include "tools/cli/json.h"
+#include "tools/cli/terminal.h"
+
+namespace steptape::cli {
+namespace {
+
+// An op and those of its outputs that match.
+struct Match {
+  const Entry* entry;
+  std::vector<Tensor> tensors;
+};
+
+std::vector<Match> Select(const Step& step, const Selector& selector) {
+  std::vector<Match> matches;
+  for (const Entry& entry : step.layout->entries()) {
+    const Node& node = *entry.node;
+    Match match = {&entry, {}};
+    for (uint32_t slot = 0; slot < node.outputs; ++slot) {
+      if (selector.Matches(node.name, slot, node.kind)) match.tensors.emplace_back(step, entry, slot);
+    }
+    if (!match.tensors.empty() || (node.outputs == 0 && selector.Matches(node.name, 0, node.kind)))
+      matches.push_back(std::move(match));
+  }
+  return matches;
+}
+
+bool Overflowed(const Step& step, const Entry& entry) {
+  return std::ranges::binary_search(step.overflowed, entry.position);
+}
+
+void PrintAsJson(const Step& step, const std::vector<Match>& matches) {
+  Json ops = Json::array(), tensors = Json::array();
+  for (const auto& [entry, outputs] : matches) {
+    for (const Tensor& tensor : outputs) tensors.push_back(TensorJson(tensor));
+    const Node& node = *entry->node;
+    if (IsHeld(node.kind)) continue;
+    Json inputs = Json::array();
+    for (const Edge& edge : node.inputs) inputs.push_back(edge.tensor);
+    ops.push_back({{"name", node.name},
+                   {"call", entry->call},
+                   {"op_type", node.type},
+                   {"kind", Name(node.kind)},
+                   {"scope", node.scope},
+                   {"phase", Name(node.phase)},
+                   {"source", step.layout->SourceOf(*entry)},
+                   {"graph", *entry->graph},
+                   {"device", node.device},
+                   {"stream", node.stream == kNoId ? Json() : Json(node.stream)},
+                   {"task", node.task == kNoId ? Json() : Json(node.task)},
+                   {"inputs", inputs},
+                   {"outputs", node.outputs},
+                   {"overflowed", Overflowed(step, *entry)}});
+  }
+  PrintJson({{"step", StepJson(step.number)},
+             {"attempt", step.segment.attempt},
+             {"rank", step.segment.rank},
+             {"interrupted", step.facts.interrupted},
+             {"tags", KeyValuesJson(step.facts.tags)},
+             {"ops", ops},
+             {"tensors", tensors}});
+}
+
+void PrintForPeople(const Step& step, const std::vector<Match>& matches) {
+  std::string title = fmt::format("Step {}{}", FormatStep(step.number), step.facts.interrupted ? ", interrupted" : "");
+  for (const auto& [key, value] : step.facts.tags) title += fmt::format(", {}={}", key, value);
+  PrintLine(title);
+  Table table(
+      {"TENSOR", ">CALL", "TYPE", "GRAPH", "STREAM/TASK", "DTYPE", "SHAPE", ">MIN", ">MAX", ">MEAN", "VALUES", "NOTE"});
+  for (const auto& [entry, tensors] : matches) {
+    const Node& node = *entry->node;
+    const std::vector<std::string> start = {node.name,
+                                            step.layout->Calls(node.name).size() > 1 ? std::to_string(entry->call) : "",
+                                            node.type.empty() ? std::string(Name(node.kind)) : node.type, *entry->graph,
+                                            node.stream == kNoId ? ""
+                                            : node.task == kNoId ? std::to_string(node.stream)
+                                                                 : fmt::format("{}/{}", node.stream, node.task)};
+    if (tensors.empty()) table.Add(start);
+    for (const Tensor& tensor : tensors) {
+      std::vector<std::string> row = start;
+      row[0] = tensor.name();
+      if (const Summary* summary = tensor.summary()) {
+        std::string note = DescribeNonFinite(*summary);
+        if (Overflowed(step, *entry)) note += note.empty() ? "overflow" : ", overflow";
+        row.insert(row.end(),
+                   {std::string(Name(tensor.row().dtype)), FormatShape(tensor.shape()), FormatNumber(summary->min),
+                    FormatNumber(summary->max), FormatNumber(summary->mean), tensor.has_values() ? "kept" : "", note});
+      } else {
+        row.insert(row.end(), {"", "", "", "", "", "", "not recorded: " + tensor.WhyNotRecorded()});
+      }
+      table.Add(std::move(row));
+    }
+  }
+  table.Print();
+}
+
+Error NothingMatches(Trace& trace, int64_t number, const Selector& selector) {
+  std::optional<int64_t> elsewhere;
+  trace.ForEachDistinctStep([&](const Step& step) {
+    if (!elsewhere && !Select(step, selector).empty()) elsewhere = step.number;
+  });
+  if (!elsewhere) return trace.UnknownName(selector.text());
+  return MakeError(ErrorCode::kNotRecorded, "nothing in step {} matches '{}'. Try --step {}", FormatStep(number),
+                   selector.text(), FormatStep(*elsewhere));
+}
+
+}  // namespace
+
+Result<Exit> Ls(const LsArguments& arguments) {
+  STEPTAPE_ASSIGN(const Selector selector, Selector::Parse(arguments.pattern));
+  STEPTAPE_ASSIGN(Trace trace, OpenTrace(arguments));
+  const int64_t last = trace.steps().empty() ? kInitialStep : trace.steps().back();
+  STEPTAPE_ASSIGN(const int64_t number, arguments.step ? ParseStep(*arguments.step) : last);
+  STEPTAPE_ASSIGN(const std::shared_ptr<const Step> step, trace.Load(number));
+  const std::vector<Match> matches = Select(*step, selector);
+  if (matches.empty() && selector.text() != "*") return NothingMatches(trace, number, selector);
+  if (arguments.json) {
+    PrintAsJson(*step, matches);
+  } else {
+    PrintForPeople(*step, matches);
+  }
+  if (step->incomplete.empty()) return Exit::kClean;
+  Warn("part of this step is lost: " + step->incomplete);
+  return Exit::kNotRecorded;
+}
+
+}  // namespace steptape::cli

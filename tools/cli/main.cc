@@ -1,0 +1,159 @@
+#include <CLI/CLI.hpp>
+#include <cstdio>
+#include <functional>
+
+#include "core/text.h"
+#include "tools/cli/terminal.h"
+#include "tools/cli/verbs.h"
+
+namespace steptape::cli {
+namespace {
+
+using Action = std::function<Result<Exit>()>;
+
+// Declares a verb with the arguments that all share. Parsing it sets `action`.
+template <typename Arguments>
+std::pair<CLI::App*, Arguments*> AddVerb(CLI::App& app, Action& action, Result<Exit> (*run)(const Arguments&),
+                                         const char* name, const char* description, const std::string& examples) {
+  auto arguments = std::make_shared<Arguments>();
+  CLI::App* verb = app.add_subcommand(name, description)->footer("Examples:\n" + examples);
+  verb->add_option("TRACE", arguments->path, "The trace's directory")->required()->type_name("");
+  verb->add_option("--rank", arguments->rank, "The rank to read")->type_name("N");
+  verb->add_option("--attempt", arguments->attempt, "Read this attempt alone")->type_name("N");
+  verb->add_flag("--json", arguments->json, "Print JSON");
+  verb->callback([&action, run, arguments] { action = [run, arguments] { return run(*arguments); }; });
+  return {verb, arguments.get()};
+}
+
+void AddInfo(CLI::App& app, Action& action) {
+  AddVerb(app, action, Info, "info", "Describe a run: steps, attempts, damage, environment",
+          "  steptape info run\n"
+          "  steptape info run --json");
+}
+
+void AddLs(CLI::App& app, Action& action) {
+  const auto [verb, to] = AddVerb(app, action, Ls, "ls", "List a step's ops and tensors, in execution order",
+                                  "  steptape ls run\n"
+                                  "  steptape ls run 'blocks.0.*' --step 120\n"
+                                  "  steptape ls run gradients");
+  verb->add_option("PATTERN", to->pattern, "A glob or a kind: parameters, gradients, inputs, outputs, state, logged")
+      ->type_name("");
+  verb->add_option("--step", to->step, "A step number, or initial (default: the last step)")->type_name("N");
+}
+
+void AddShow(CLI::App& app, Action& action) {
+  const auto [verb, to] = AddVerb(app, action, Show, "show", "Show one tensor over time, or its values in one step",
+                                  "  steptape show run loss\n"
+                                  "  steptape show run fc.weight --steps 100-120\n"
+                                  "  steptape show run fc.weight --step 3 --slice '0:2, -4:'");
+  verb->add_option("TENSOR", to->tensor, "NAME, or NAME:SLOT for another output than the first")
+      ->required()
+      ->type_name("");
+  CLI::Option* step =
+      verb->add_option("--step", to->step, "Show this step in full: a number, or initial")->type_name("N");
+  verb->add_option("--steps", to->steps, "The steps to list, like 0|5-8, 100- or 'every 50'")
+      ->type_name("STEPS")
+      ->excludes(step);
+  verb->add_option("--call", to->call, "Which repeat within a step, from 0")->type_name("N");
+  verb->add_flag("--values", to->values, "Print every value")->needs(step);
+  verb->add_option("--slice", to->slice, "Print these values, written as for NumPy")->type_name("SLICE")->needs(step);
+}
+
+void AddCheck(CLI::App& app, Action& action) {
+  const auto [verb, to] = AddVerb(app, action, Check, "check", "Evaluate watchpoints over a recorded run",
+                                  "  steptape check run\n"
+                                  "  steptape check run --watch 'max_gt(param=1e4) on blocks.*'\n"
+                                  "  steptape check run --watch 'tensor_too_small(abs_mean_lt=1e-9) on gradients'\n"
+                                  "  steptape check run --rules rules.txt --steps 1000- --json\n\n"
+                                  "A rule is CONDITION[(parameter=number, ...)] [on PATTERN]. The conditions are:\n" +
+                                      DescribeConditions());
+  verb->add_option("--watch", to->rules, "A rule; may be repeated (default: overflow, inf and nan)")
+      ->type_name("RULE")
+      ->allow_extra_args(false);
+  verb->add_option("--rules", to->rules_files, "A file with one rule a line")
+      ->type_name("FILE")
+      ->allow_extra_args(false);
+  verb->add_option("--steps", to->steps, "The steps to check, like 0|5-8, 100- or 'every 50'")->type_name("STEPS");
+  verb->add_option("--max-hits", to->max_hits, "How many hits to list (default: 10, or 100000 with --json)")
+      ->type_name("N")
+      ->check(CLI::Range(0, 100'000'000).description(""));
+}
+
+void AddReplay(CLI::App& app, Action& action) {
+  const auto [verb, to] =
+      AddVerb(app, action, Replay, "replay", "Act as the training process towards a MindInsight debugger",
+              "  mindinsight start --enable-debugger true --debugger-port 50051\n"
+              "  steptape replay run --connect localhost:50051\n"
+              "  steptape replay run --start-step 41200");
+  verb->add_option("--connect", to->address,
+                   "The debugger (default: MS_DEBUGGER_HOST and MS_DEBUGGER_PORT, or localhost:50051)")
+      ->type_name("HOST:PORT");
+  verb->add_option("--start-step", to->start_step, "The first step to run")->type_name("N");
+  verb->add_option("--backend", to->backend, "GPU stops at the op that hits (default); Ascend offers operator overflow")
+      ->type_name("NAME");
+  verb->add_option("--ms-version", to->version, "The MindSpore version to claim (default: 2.3.0, then 1.3.0)")
+      ->type_name("X.Y.Z");
+  verb->add_option("--graph", to->graph_files, "Show this MindSpore graph file instead of the recorded graph")
+      ->type_name("[NAME=]FILE")
+      ->allow_extra_args(false);
+  verb->add_option("--timeout", to->timeout_seconds, "How long to wait for the debugger to appear (default: 5)")
+      ->type_name("SECONDS")
+      ->check(CLI::Range(0.0, 1e6).description(""));
+  verb->add_option("--heartbeat", to->heartbeat_seconds, "The heartbeat's period, or 0 for none (default: 5)")
+      ->type_name("SECONDS");
+}
+
+std::string UsageError(const CLI::App& app, const CLI::ParseError& error, std::string_view first_argument) {
+  if (!app.get_subcommands().empty()) {
+    return std::string(error.what()) + ". See steptape " + app.get_subcommands().front()->get_name() + " --help";
+  }
+  std::vector<std::string> verbs;
+  for (const CLI::App* verb : app.get_subcommands({})) verbs.push_back(verb->get_name());
+  return "'" + std::string(first_argument) + "' is not a command. The commands are " + Join(verbs, ", ");
+}
+
+Exit Main(int argc, char** argv) {
+  CLI::App app("Steptape reads the traces of recorded machine-learning runs.", "steptape");
+  app.set_version_flag("--version", "steptape " STEPTAPE_VERSION);
+  app.footer(
+      "Exit status: 0 clean, 1 findings, 2 error, 3 no findings but part of what you named was not recorded.\n"
+      "Each command's --help has examples. Start with: steptape check TRACE");
+  app.require_subcommand(1);
+  Action action;
+  for (const auto add : {AddInfo, AddLs, AddShow, AddCheck, AddReplay}) add(app, action);
+  if (argc < 2) {
+    std::fputs(app.help().c_str(), stderr);
+    return Exit::kError;
+  }
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& request) {
+    app.exit(request);
+    return Exit::kClean;
+  } catch (const CLI::ParseError& error) {
+    Warn(UsageError(app, error, argv[1]));
+    return Exit::kError;
+  }
+  const Result<Exit> exit = action();
+  if (!exit.ok()) {
+    Warn(exit.error().message);
+    return exit.error().code == ErrorCode::kNotRecorded ? Exit::kNotRecorded : Exit::kError;
+  }
+  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) {
+    Warn("cannot write to standard output");
+    return Exit::kError;
+  }
+  return *exit;
+}
+
+}  // namespace
+}  // namespace steptape::cli
+
+int main(int argc, char** argv) {
+  try {
+    return static_cast<int>(steptape::cli::Main(argc, argv));
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "steptape: %s\n", error.what());
+    return static_cast<int>(steptape::cli::Exit::kError);
+  }
+}

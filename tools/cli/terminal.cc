@@ -1,0 +1,103 @@
+#include "tools/cli/terminal.h"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+
+#include "core/text.h"
+#include "core/watch/condition.h"
+
+namespace steptape::cli {
+namespace {
+
+constexpr std::chrono::milliseconds kProgressInterval{250};
+
+size_t Width(std::string_view utf8) {
+  return std::ranges::count_if(utf8, [](char byte) { return (static_cast<uint8_t>(byte) & 0xC0) != 0x80; });
+}
+
+}  // namespace
+
+void PrintLine(std::string_view line) { std::puts(Printable(line).c_str()); }
+
+void Warn(std::string_view message) {
+  std::fflush(stdout);
+  std::fprintf(stderr, "steptape: %s\n", Printable(message).c_str());
+}
+
+std::string FormatNumber(double value) { return std::isnan(value) ? "nan" : fmt::format("{:.6g}", value); }
+
+std::string DescribeNonFinite(const Summary& summary) {
+  std::vector<std::string> parts;
+  if (summary.nan > 0) parts.push_back(fmt::format("{} NaN", summary.nan));
+  if (summary.positive_inf > 0) parts.push_back(fmt::format("{} +Inf", summary.positive_inf));
+  if (summary.negative_inf > 0) parts.push_back(fmt::format("{} -Inf", summary.negative_inf));
+  return Join(parts, ", ");
+}
+
+std::string ShellQuoted(std::string_view word) {
+  constexpr std::string_view kPlain = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_./:-";
+  if (!word.empty() && word.find_first_not_of(kPlain) == std::string_view::npos) return std::string(word);
+  std::string quoted = "'";
+  for (const char c : word) quoted += c == '\'' ? "'\\''" : std::string(1, c);
+  return quoted + "'";
+}
+
+std::string DescribeConditions() {
+  std::vector<std::string> lines;
+  for (int i = 0; i < kConditionCount; ++i) {
+    const auto condition = static_cast<Condition>(i);
+    const std::string parameters = Join(ParameterNames(condition), ", ");
+    lines.push_back(fmt::format("  {}{}", Name(condition), parameters.empty() ? "" : "(" + parameters + ")"));
+  }
+  return Join(lines, "\n");
+}
+
+void Table::Add(std::vector<std::string> row) {
+  row.resize(headings_.size());
+  for (std::string& cell : row) cell = Printable(cell);
+  rows_.push_back(std::move(row));
+}
+
+void Table::Print(std::string_view indent) const {
+  std::vector<size_t> widths(headings_.size());
+  std::vector<std::string> head;
+  for (size_t column = 0; column < headings_.size(); ++column) {
+    head.push_back(headings_[column].substr(headings_[column].starts_with('>') ? 1 : 0));
+    for (const auto& row : rows_) widths[column] = std::max(widths[column], Width(row[column]));
+    if (widths[column] > 0) widths[column] = std::max(widths[column], head.back().size());
+  }
+  const auto print = [&](const std::vector<std::string>& row) {
+    std::string line(indent);
+    for (size_t column = 0; column < row.size(); ++column) {
+      if (widths[column] == 0) continue;
+      const std::string padding(widths[column] - Width(row[column]), ' ');
+      line += (headings_[column].starts_with('>') ? padding + row[column] : row[column] + padding) + "  ";
+    }
+    line.erase(line.find_last_not_of(' ') + 1);
+    if (!line.empty()) PrintLine(line);
+  };
+  print(head);
+  std::ranges::for_each(rows_, print);
+}
+
+Progress::Progress(std::string unit)
+    : unit_(std::move(unit)),
+      on_terminal_(isatty(STDERR_FILENO) != 0),
+      next_(std::chrono::steady_clock::now() + 2 * kProgressInterval) {}
+
+Progress::~Progress() {
+  if (shown_) std::fputs("\r\033[K", stderr);
+}
+
+void Progress::Update(uint64_t done, uint64_t total) {
+  if (!on_terminal_ || std::chrono::steady_clock::now() < next_) return;
+  next_ = std::chrono::steady_clock::now() + kProgressInterval;
+  shown_ = true;
+  std::fputs(fmt::format("\r\033[K{} of {} {}", done, total, unit_).c_str(), stderr);
+}
+
+}  // namespace steptape::cli

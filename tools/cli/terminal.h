@@ -1,0 +1,53 @@
+#pragma once
+
+#include <chrono>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/summary/summary.h"
+
+// Output for people. Text from a trace passes through here, and comes out with its control characters escaped.
+namespace steptape::cli {
+
+void PrintLine(std::string_view line = "");
+// To standard error, after "steptape: ".
+void Warn(std::string_view message);
+
+// Six significant digits.
+std::string FormatNumber(double value);
+// "2 NaN, 1 +Inf", or "" if all are finite.
+std::string DescribeNonFinite(const Summary& summary);
+// `word` as a shell would need it.
+std::string ShellQuoted(std::string_view word);
+// A line for each condition, with its parameters.
+std::string DescribeConditions();
+
+// Aligned columns. Those that stay empty are left out.
+class Table {
+ public:
+  // A heading that starts with '>' is aligned right, like its column. With empty headings there is no head row.
+  explicit Table(std::vector<std::string> headings) : headings_(std::move(headings)) {}
+  void Add(std::vector<std::string> row);
+  void Print(std::string_view indent = "") const;
+
+ private:
+  std::vector<std::string> headings_;
+  std::vector<std::vector<std::string>> rows_;
+};
+
+// A counter on standard error, if that is a terminal and the work takes a while.
+class Progress {
+ public:
+  explicit Progress(std::string unit);
+  ~Progress();
+  void Update(uint64_t done, uint64_t total);
+
+ private:
+  std::string unit_;
+  bool on_terminal_;
+  bool shown_ = false;
+  std::chrono::steady_clock::time_point next_;
+};
+
+}  // namespace steptape::cli

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "tools/cli/json.h"
+#include "tools/cli/slice.h"
+
+namespace steptape::cli {
+
+// Nested arrays. A complex number is [real, imaginary].
+Result<Json> ValuesJson(const Tensor& tensor, const std::vector<Range>& ranges);
+
+// A line for each innermost run, led by its index. With `abridge`, long dimensions show only their two ends.
+Status PrintValues(const Tensor& tensor, const std::vector<Range>& ranges, bool abridge);
+
+}  // namespace steptape::cli

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "steptape/result.h"
+
+// Each verb's arguments, and the function that carries it out. main.cc alone knows how they are spelled.
+namespace steptape::cli {
+
+// As for diff and grep.
+enum class Exit { kClean = 0, kFindings = 1, kError = 2, kNotRecorded = 3 };
+
+struct TraceArguments {
+  std::string path;
+  std::optional<uint32_t> rank;
+  std::optional<uint32_t> attempt;
+  bool json = false;
+};
+
+Result<Exit> Info(const TraceArguments& arguments);
+
+struct LsArguments : TraceArguments {
+  std::string pattern = "*";
+  std::optional<std::string> step;
+};
+Result<Exit> Ls(const LsArguments& arguments);
+
+struct ShowArguments : TraceArguments {
+  std::string tensor;
+  std::optional<std::string> step;
+  std::string steps = "all";
+  std::optional<uint32_t> call;
+  bool values = false;
+  std::optional<std::string> slice;
+};
+Result<Exit> Show(const ShowArguments& arguments);
+
+struct CheckArguments : TraceArguments {
+  std::vector<std::string> rules;
+  std::vector<std::string> rules_files;
+  std::string steps = "all";
+  std::optional<uint64_t> max_hits;
+};
+Result<Exit> Check(const CheckArguments& arguments);
+
+struct ReplayArguments : TraceArguments {
+  std::string address;
+  std::optional<std::string> start_step;
+  std::string backend = "GPU";
+  std::optional<std::string> version;
+  std::vector<std::string> graph_files;
+  double timeout_seconds = 5;
+  int heartbeat_seconds = 5;
+};
+Result<Exit> Replay(const ReplayArguments& arguments);
+
+}  // namespace steptape::cli
