@@ -1,0 +1,18 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS
+  bindings/module.cc bindings/reader.cc bindings/recorder.cc bindings/torch_threads.cc)
+target_compile_options(nanobind-static PRIVATE -w)
+steptape_layer(_native PRIVATE)
+target_link_libraries(_native PRIVATE steptape_recorder steptape_replayer ${CMAKE_DL_LIBS})
+target_compile_definitions(_native PRIVATE STEPTAPE_VERSION="${PROJECT_VERSION}")
+
+if(SKBUILD)
+  install(TARGETS _native DESTINATION steptape)
+else()
+  # Beside the package's sources, so that a checkout runs in place.
+  set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/steptape)
+endif()

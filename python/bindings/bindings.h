@@ -1,0 +1,26 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include "steptape/result.h"
+
+// steptape._native: a thin, private layer under the Python package. _native.pyi declares it.
+namespace steptape::python {
+
+namespace nb = nanobind;
+
+void BindRecorder(nb::module_& module);
+void BindReader(nb::module_& module);
+
+// Thrown to raise the exception that steptape.errors has for the error's code.
+struct Failure {
+  Error error;
+};
+
+template <typename T>
+T ValueOf(Result<T> result) {
+  if (!result.ok()) throw Failure{result.error()};
+  return *std::move(result);
+}
+
+}  // namespace steptape::python

@@ -1,0 +1,180 @@
+// A Trace is not thread-safe, so its methods keep the GIL.
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+
+#include "core/selector.h"
+#include "core/text.h"
+#include "python/bindings/bindings.h"
+#include "replayer/analysis/check.h"
+
+namespace steptape::python {
+namespace {
+
+using namespace nb::literals;
+
+// A tensor with the step that it needs.
+struct OwnedTensor {
+  std::shared_ptr<const Step> step;
+  Tensor tensor;
+};
+
+nb::tuple Fields(const Place& place) {
+  return nb::make_tuple(place.step, place.attempt, place.rank, place.tensor, place.call, place.op_type, place.scope,
+                        Name(place.phase), place.source);
+}
+
+nb::tuple Fields(const Summary& s) {
+  return nb::make_tuple(s.count, s.nan, s.positive_inf, s.negative_inf, s.zero, s.negative, s.min, s.max, s.mean,
+                        s.abs_mean, s.deviation, s.l2(), s.fingerprint);
+}
+
+const Summary& SummaryOf(const Tensor& tensor) {
+  if (tensor.summary() == nullptr) throw Failure{tensor.ReadValues().error()};
+  return *tensor.summary();
+}
+
+nb::ndarray<nb::numpy, uint8_t> ReadBytes(const Tensor& tensor) {
+  auto bytes = std::make_unique<Bytes>(ValueOf(tensor.ReadValues()));
+  Bytes& held = *bytes;
+  const nb::capsule owner(bytes.release(), [](void* owned) noexcept { delete static_cast<Bytes*>(owned); });
+  return {held.data(), {held.size()}, owner};
+}
+
+void BindTensor(nb::module_& module) {
+  nb::class_<OwnedTensor>(module, "Tensor")
+      .def("place", [](const OwnedTensor& t) { return Fields(t.tensor.place()); })
+      .def("kind", [](const OwnedTensor& t) { return Name(t.tensor.node().kind); })
+      .def("summary", [](const OwnedTensor& t) { return Fields(SummaryOf(t.tensor)); })
+      .def("layout",
+           [](const OwnedTensor& t) {
+             SummaryOf(t.tensor);
+             return std::pair(Name(t.tensor.row().dtype),
+                              std::vector(t.tensor.shape().begin(), t.tensor.shape().end()));
+           })
+      .def("change",
+           [](const OwnedTensor& t) {
+             const std::optional<Change>& change = t.tensor.row().change;
+             return change ? std::optional(std::pair(change->abs_mean, change->abs_max)) : std::nullopt;
+           })
+      .def("has_summary", [](const OwnedTensor& t) { return t.tensor.summary() != nullptr; })
+      .def("has_values", [](const OwnedTensor& t) { return t.tensor.has_values(); })
+      .def("read_bytes", [](const OwnedTensor& t) { return ReadBytes(t.tensor); });
+}
+
+std::vector<OwnedTensor> SelectTensors(Trace& trace, int64_t number, std::string_view pattern) {
+  const Selector selector = ValueOf(Selector::Parse(pattern));
+  const std::shared_ptr<const Step> step = ValueOf(trace.Load(number));
+  std::vector<OwnedTensor> tensors;
+  for (const Entry& entry : step->layout->entries()) {
+    for (uint32_t slot = 0; slot < entry.node->outputs; ++slot) {
+      if (selector.Matches(entry.node->name, slot, entry.node->kind))
+        tensors.push_back({step, Tensor(*step, entry, slot)});
+    }
+  }
+  return tensors;
+}
+
+nb::tuple DescribeStep(Trace& trace, int64_t number) {
+  const std::shared_ptr<const Step> step = ValueOf(trace.Load(number));
+  const auto id = [](int64_t value) { return value == kNoId ? std::nullopt : std::optional(value); };
+  nb::list ops;
+  for (const Entry& entry : step->layout->ops()) {
+    const Node& node = *entry.node;
+    nb::list inputs;
+    for (const Edge& edge : node.inputs) inputs.append(edge.tensor);
+    ops.append(nb::make_tuple(node.name, entry.call, node.type, Name(node.kind), node.scope, Name(node.phase),
+                              step->layout->SourceOf(entry), *entry.graph, node.device, id(node.stream), id(node.task),
+                              nb::tuple(inputs), node.outputs,
+                              std::ranges::binary_search(step->overflowed, entry.position)));
+  }
+  return nb::make_tuple(step->segment.attempt, step->facts.begin_ns, step->facts.end_ns, step->facts.interrupted,
+                        step->facts.tags, ops);
+}
+
+nb::list ListAttempts(const Trace& trace) {
+  nb::list attempts;
+  for (const Attempt& attempt : trace.attempts()) {
+    const SegmentInfo info = attempt.info.value_or(SegmentInfo());
+    attempts.append(nb::make_tuple(attempt.number, attempt.finished, attempt.steps, info.run_id, info.world_size,
+                                   info.environment, info.options));
+  }
+  return attempts;
+}
+
+nb::list ListEvents(Trace& trace) {
+  nb::list events;
+  trace.ForEachEvent([&](int64_t step, const Event& e) {
+    events.append(nb::make_tuple(step, Name(e.kind), e.name, e.value, e.stream, e.task, e.count, e.detail));
+  });
+  return events;
+}
+
+nb::tuple RunCheck(const nb::bytes& path, const std::vector<std::string>& rules, std::string_view steps,
+                   std::optional<uint32_t> rank, std::optional<uint32_t> attempt, uint64_t max_hits) {
+  CheckOptions options = {
+      .steps = ValueOf(StepSet::Parse(steps)), .trace = {.rank = rank, .attempt = attempt}, .max_hits = max_hits};
+  for (const std::string& rule : rules) options.rules.push_back(ValueOf(ParseRule(rule)));
+  options.progress = [](uint64_t, uint64_t) {
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  };
+  const CheckReport report = ValueOf(Check({path.c_str(), path.size()}, std::move(options)));
+  nb::list hits, not_recorded;
+  for (const Finding& hit : report.hits) {
+    const Rule& rule = report.rules[hit.rule];
+    nb::list params;
+    for (size_t i = 0; const Parameter& parameter : rule.evaluator.parameters()) {
+      const Verdict::Outcome& outcome = hit.verdict.parameters.at(i++);
+      params.append(nb::make_tuple(parameter.name, parameter.value, outcome.hit, outcome.actual_value));
+    }
+    hits.append(
+        nb::make_tuple(Fields(hit.place), rule.text, Name(rule.evaluator.condition()), hit.verdict.error_code, params));
+  }
+  for (const NotRecorded& missing : report.not_recorded) {
+    not_recorded.append(nb::make_tuple(missing.rule ? report.rules[*missing.rule].text : "", missing.tensor,
+                                       missing.rank, missing.first_step, missing.steps, ValidUtf8(missing.reason)));
+  }
+  return nb::make_tuple(report.hit_count(), hits, not_recorded);
+}
+
+}  // namespace
+
+void BindReader(nb::module_& module) {
+  BindTensor(module);
+  nb::class_<Trace>(module, "Trace")
+      .def_static(
+          "open",
+          [](const nb::bytes& path, std::optional<uint32_t> rank, std::optional<uint32_t> attempt) {
+            return ValueOf(Trace::Open({path.c_str(), path.size()}, {.rank = rank, .attempt = attempt}));
+          },
+          "path"_a, "rank"_a.none(), "attempt"_a.none())
+      .def_prop_ro("rank", &Trace::rank)
+      .def("ranks", &Trace::ranks)
+      .def("steps", &Trace::steps)
+      .def("names", &Trace::Names)
+      .def("attempts", ListAttempts)
+      .def("events", ListEvents)
+      .def("step", DescribeStep)
+      .def("tensors", SelectTensors)
+      .def("gaps",
+           [](const Trace& trace) {
+             std::vector<std::string> gaps;
+             for (const Gap& gap : trace.gaps()) gaps.push_back(ValidUtf8(gap.Describe()));
+             return gaps;
+           })
+      .def(
+          "tensor",
+          [](Trace& trace, std::string_view name, int64_t number, std::optional<uint32_t> call) {
+            const std::shared_ptr<const Step> step = ValueOf(trace.Load(number));
+            return OwnedTensor{step, ValueOf(trace.Find(*step, name, call))};
+          },
+          "name"_a, "step"_a, "call"_a.none());
+  module.def("check", RunCheck, "path"_a, "rules"_a, "steps"_a, "rank"_a.none(), "attempt"_a.none(), "max_hits"_a);
+}
+
+}  // namespace steptape::python

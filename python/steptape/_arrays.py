@@ -1,0 +1,83 @@
+"""Finds the memory of a tensor from any framework, without copying it where that is possible."""
+
+import functools
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from . import _native
+
+# Address, dtype code, shape, strides in elements, why it is skipped, and the object that keeps the address valid.
+Memory = tuple[int, int, Sequence[int], Sequence[int], str, object]
+
+
+def skipped(reason: str) -> Memory:
+    return (0, 0, (), (), reason, None)
+
+
+def unreadable(error: Exception) -> Memory:
+    return skipped(f"reading it raised {type(error).__name__}: {error}".encode(errors="replace").decode())
+
+
+def memory_of(value: object) -> Memory:
+    """Takes PyTorch tensors, NumPy arrays, and whatever offers DLPack, the buffer protocol or `__array__`.
+
+    What cannot be read comes back as skipped, with the reason.
+    """
+    try:
+        return _find_memory(value)
+    except Exception as error:
+        return unreadable(error)
+
+
+def _find_memory(value: object) -> Memory:
+    if isinstance(value, np.ndarray):
+        return _numpy_memory(value)
+    if value is None:
+        return skipped("it is None")
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        from .torch._tensors import torch_memory
+
+        return torch_memory(value)
+    if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
+        return _numpy_memory(np.from_dlpack(value))
+    return _numpy_memory(np.asarray(value))
+
+
+def scalar_of(memory: Memory) -> float | None:
+    """The number in a real tensor that has exactly one, or None."""
+    _, code, shape, _, reason, owner = memory
+    if reason or code in _COMPLEX_CODES or any(size != 1 for size in shape):
+        return None
+    tensor: Any = owner
+    return float(tensor.item())
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name == "bfloat16" or name.startswith("float8"):
+        import ml_dtypes
+
+        return np.dtype(getattr(ml_dtypes, name))
+    return np.dtype(name)
+
+
+_COMPLEX_CODES = (_native.dtype_code("complex64"), _native.dtype_code("complex128"))
+
+
+@functools.cache
+def _dtype_code(dtype: np.dtype[Any]) -> int:
+    return _native.dtype_code(dtype.name)
+
+
+def _numpy_memory(array: npt.NDArray[Any]) -> Memory:
+    code = _dtype_code(array.dtype)
+    if not code:
+        return skipped(f"its dtype is {array.dtype}")
+    if not array.dtype.isnative or any(stride % array.itemsize for stride in array.strides):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    strides = [stride // array.itemsize for stride in array.strides]
+    return (array.__array_interface__["data"][0], code, array.shape, strides, "", array)

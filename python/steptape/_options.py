@@ -1,0 +1,110 @@
+"""Checks a recorder's options, and converts them for the native recorder."""
+
+import difflib
+import math
+import operator
+import platform
+from collections.abc import Iterable, Mapping
+from typing import Literal, SupportsIndex, TypedDict
+
+from . import _native
+from .errors import InvalidArgument
+
+Steps = str | int | Iterable[int]
+
+
+class RecorderOptions(TypedDict, total=False):
+    """The options of `Recorder` and `steptape.torch.record`. docs/recording.md has their defaults."""
+
+    keep: str | Iterable[str] | None
+    keep_steps: Steps
+    every: int
+    start_step: int
+    if_exists: Literal["append", "error"]
+    rank: int | None
+    world_size: int | None
+    run_id: str | None
+    environment: Mapping[str, object]
+    queue: int | str
+    max_stall: float
+    shadow: int | str
+    segment: int | str
+    strict: bool
+    enabled: bool
+
+
+def to_native(options: RecorderOptions) -> _native.RecorderOptions:
+    _refuse_unknown(options)
+    native = _native.RecorderOptions()
+    native.keep = texts("keep", options.get("keep") or ())
+    native.keep_steps = steps_text(options.get("keep_steps", native.keep_steps))
+    native.every = whole_number("every", options.get("every", native.every))
+    native.start_step = whole_number("start_step", options.get("start_step", native.start_step))
+    native.rank = optional_id("rank", options.get("rank"))
+    native.world_size = optional_id("world_size", options.get("world_size"))
+    native.run_id = None if options.get("run_id") is None else str(options["run_id"])
+    native.environment = text_pairs({"python": platform.python_version(), **options.get("environment", {})})
+    native.queue_bytes = _byte_size("queue", options.get("queue", native.queue_bytes))
+    native.shadow_bytes = _byte_size("shadow", options.get("shadow", native.shadow_bytes))
+    native.segment_bytes = _byte_size("segment", options.get("segment", native.segment_bytes))
+    native.strict = bool(options.get("strict", False))
+    if "max_stall" in options:
+        seconds = options["max_stall"]
+        if not isinstance(seconds, int | float) or not 0 <= seconds < 2**31:
+            raise InvalidArgument(f"max_stall is {seconds!r}, and must be a number of seconds")
+        native.set_max_stall_ms(math.ceil(seconds * 1000))
+    if_exists = options.get("if_exists", "append")
+    if if_exists not in ("append", "error"):
+        raise InvalidArgument(
+            f"if_exists is {if_exists!r}, and must be 'append' or 'error'. Nothing is ever overwritten"
+        )
+    if if_exists == "error":
+        native.refuse_existing()
+    return native
+
+
+def whole_number(name: str, value: object, limit: int = 2**62) -> int:
+    if isinstance(value, bool) or not isinstance(value, SupportsIndex) or not 0 <= operator.index(value) <= limit:
+        raise InvalidArgument(f"{name} is {value!r}, and must be a whole number from 0 up")
+    return operator.index(value)
+
+
+def optional_id(name: str, value: object) -> int | None:
+    return None if value is None else whole_number(name, value, limit=2**31 - 1)
+
+
+def texts(name: str, value: str | Iterable[str]) -> list[str]:
+    items = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if not all(isinstance(item, str) for item in items):
+        raise InvalidArgument(f"{name} is {value!r}, and must be a string or a list of strings")
+    return items
+
+
+def text_pairs(pairs: Mapping[str, object]) -> list[tuple[str, str]]:
+    return [(str(key), str(value)) for key, value in pairs.items()]
+
+
+def steps_text(steps: Steps) -> str:
+    if isinstance(steps, str):
+        return steps
+    if isinstance(steps, range) and steps.step == 1 and steps:
+        return f"{steps.start}-{steps.stop - 1}"
+    return "|".join(map(str, steps)) if isinstance(steps, Iterable) else str(steps)
+
+
+def _byte_size(name: str, value: int | str) -> int:
+    if not isinstance(value, str):
+        return whole_number(name, value)
+    try:
+        return _native.parse_byte_size(value)
+    except InvalidArgument as error:
+        raise InvalidArgument(f"{name}: {error}") from None
+
+
+def _refuse_unknown(options: RecorderOptions) -> None:
+    known = list(RecorderOptions.__annotations__)
+    for name in options:
+        if name not in known:
+            near = difflib.get_close_matches(name, known, n=1)
+            hint = f"Did you mean {near[0]}?" if near else f"The options are {', '.join(known)}"
+            raise TypeError(f"there is no option {name!r}. {hint}")

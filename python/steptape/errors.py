@@ -1,0 +1,54 @@
+"""The exceptions that Steptape raises. Each is an Error, and also the built-in exception that one would expect."""
+
+
+class Error(Exception):
+    """The base of all Steptape's exceptions."""
+
+
+class InvalidArgument(Error, ValueError):
+    """A malformed option, rule, pattern or step, or a path that holds no trace."""
+
+
+class NotFound(Error, LookupError):
+    """No such tensor, call, rank or attempt. For a name, the message has the nearest ones."""
+
+
+class TraceNotFound(NotFound, FileNotFoundError):
+    """The path does not exist."""
+
+
+class TraceExists(Error, FileExistsError):
+    """The trace already holds this rank, and `if_exists` is "error"."""
+
+
+class FileError(Error, OSError):
+    """A file could not be read or written."""
+
+
+class DamagedTrace(Error):
+    """The stored bytes fail their checksum, or are cut off."""
+
+
+class UnsupportedTrace(Error):
+    """The trace was written by a newer Steptape."""
+
+
+class NotRecorded(Error, LookupError):
+    """The run had it, but the trace does not. The message says why."""
+
+
+class RecordingError(Error, RuntimeError):
+    """A fault while recording. Only a recorder with `strict=True` raises it."""
+
+
+# In the order of steptape::ErrorCode.
+BY_CODE: tuple[type[Error], ...] = (
+    InvalidArgument,
+    NotFound,
+    TraceExists,
+    FileError,
+    DamagedTrace,
+    UnsupportedTrace,
+    NotRecorded,
+    Error,
+)

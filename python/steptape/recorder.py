@@ -1,0 +1,250 @@
+"""The recorder for any framework."""
+
+from __future__ import annotations
+
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from types import TracebackType
+from typing import TYPE_CHECKING
+
+from . import _arrays, _native, _options
+from ._options import RecorderOptions
+from .errors import RecordingError
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+__all__ = ["OpenStep", "Recorder", "RecorderOptions", "RecorderStats"]
+
+# NAME or NAME:SLOT, meaning its latest call, or that and the number of an earlier call.
+Reference = str | tuple[str, int]
+
+_NONE = -1
+
+
+@dataclass(frozen=True)
+class RecorderStats:
+    steps_written: int
+    bytes_written: int
+    faults: int
+    steps_dropped: int
+    values_dropped: int
+
+
+class OpenStep:
+    """A step that has begun. Use it in a `with` block, or call `end`."""
+
+    def __init__(self, native: _native.OpenStep, open_steps: set[OpenStep]) -> None:
+        self._native = native
+        self._open_steps = open_steps
+        open_steps.add(self)  # Or the step would end when its caller drops it.
+
+    @property
+    def number(self) -> int:
+        return self._native.number
+
+    def end(self, *, interrupted: bool = False) -> None:
+        """With `interrupted`, the step is marked as cut short. What it holds is kept either way."""
+        try:
+            self._open_steps.remove(self)
+        except KeyError:
+            return
+        if interrupted:
+            self._native.interrupt()
+        else:
+            self._native.end()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.end(interrupted=kind is not None)
+
+
+class BaseRecorder:
+    """What every recorder has, whoever decides where its steps begin and end."""
+
+    def __init__(self, path: str | os.PathLike[str], options: RecorderOptions, *, torch_threads: bool = False) -> None:
+        native_options = _options.to_native(options)
+        if torch_threads:
+            native_options.use_torch_threads()
+        self.path = os.fspath(path)
+        self._native = _native.Recorder()
+        if options.get("enabled", True):
+            self._native = _native.Recorder.open(os.fsencode(path), native_options)
+        self._open_steps: set[OpenStep] = set()
+        self._close_native = weakref.finalize(self, self._native.close)  # It also runs at exit.
+
+    @property
+    def active(self) -> bool:
+        """False while calls would be ignored. Use it to skip work that only serves the recorder."""
+        return self._native.active
+
+    @property
+    def attempt(self) -> int:
+        return self._native.attempt
+
+    @property
+    def stats(self) -> RecorderStats:
+        return RecorderStats(*self._native.stats())
+
+    def log(self, name: str, value: object) -> None:
+        """Logs a number, or a tensor, whose values are then kept. A number may come after its step has ended."""
+        if not self._native.active:
+            return
+        try:
+            memory = _arrays.memory_of(value)
+            scalar = _arrays.scalar_of(memory)
+            if scalar is None:
+                self._native.log(name, memory)
+            else:
+                self._native.log_scalar(name, scalar)
+        except Exception as error:
+            self._fault(f"{name!r} is not recorded", error)
+
+    def pause(self) -> None:
+        """Ignores calls until `resume`. Steps that begin meanwhile are counted, but not recorded."""
+        self._native.pause()
+
+    def resume(self) -> None:
+        self._native.resume()
+
+    def flush(self) -> None:
+        """Waits until every ended step is written, after which it survives the death of this process."""
+        self._native.flush()
+
+    def close(self) -> None:
+        """Ends any open step and finishes the trace. Later calls do nothing."""
+        self._close(interrupted=False)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._close(interrupted=kind is not None)
+
+    def _close(self, *, interrupted: bool) -> None:
+        try:
+            for step in sorted(self._open_steps, key=lambda step: step.number):
+                step.end(interrupted=interrupted)
+        finally:
+            self._close_native()
+        if not interrupted:
+            self._native.flush()  # In strict mode, this raises a fault that the last writes ran into.
+
+    def _begin_step(self, number: int | None = None, tags: Mapping[str, object] | None = None) -> OpenStep:
+        try:
+            native = self._native.begin_step(number, _options.text_pairs(tags or {}))
+        except Exception as error:
+            self._fault(f"a step's number {number!r} or its tags are not usable", error)
+            native = self._native.begin_step(None, [])
+        return OpenStep(native, self._open_steps)
+
+    def _fault(self, what: str, error: Exception) -> None:
+        if isinstance(error, RecordingError):
+            raise error
+        wrong_type = isinstance(error, TypeError) and "incompatible function arguments" in str(error)
+        cause = "an argument has the wrong type" if wrong_type else f"{type(error).__name__}: {error}"
+        self._native.report_fault(f"{what}: {cause}".encode(errors="replace").decode())
+
+
+class Recorder(BaseRecorder):
+    """Records one rank's attempt at a run into the trace at `path`.
+
+    A wrong option raises here. After that a fault is logged once and counted, and the run goes on, unless `strict`.
+    Every method is thread-safe, and has read its tensors when it returns. Calls before the first step make up the
+    initial state.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], **options: Unpack[RecorderOptions]) -> None:
+        super().__init__(path, options)
+
+    def step(self, number: int | None = None, *, tags: Mapping[str, object] | None = None) -> OpenStep:
+        """Begins a step. Calls belong to the newest open step that their thread began, or else to the newest one."""
+        return self._begin_step(number, tags)
+
+    def op(
+        self,
+        name: str,
+        *,
+        type: str = "",
+        inputs: Iterable[Reference] = (),
+        outputs: object = (),
+        stream: int | None = None,
+        task: int | None = None,
+        phase: str = "forward",
+        forward: Reference = "",
+        scope: str = "",
+        source: str | None = None,
+        graph: str = "",
+        device: str = "",
+    ) -> None:
+        """Records an op that has just run. `outputs` is a list of tensors, or one. `source` defaults to this call."""
+        if not self._native.active:
+            return
+        try:
+            if source is None:
+                caller = sys._getframe(1)
+                source = f"{caller.f_code.co_filename}:{caller.f_lineno}"
+            values = outputs if isinstance(outputs, list | tuple) else [outputs]
+            self._native.op(
+                name,
+                type,
+                [_with_call(reference) for reference in ([inputs] if isinstance(inputs, str) else inputs)],
+                [_arrays.memory_of(value) for value in values],
+                _NONE if stream is None else stream,
+                _NONE if task is None else task,
+                phase,
+                _with_call(forward),
+                (scope, source, graph, device),
+            )
+        except Exception as error:
+            self._fault(f"{name!r} is not recorded", error)
+
+    def parameter(self, name: str, value: object, *, scope: str = "", device: str = "") -> None:
+        """Records a parameter's value at the end of the step. A later call in the same step replaces it."""
+        self._tensor(self._native.parameter, name, value, (scope, "", "", device))
+
+    def state(self, name: str, value: object, *, scope: str = "", device: str = "") -> None:
+        """Like `parameter`, for what lives across steps untrained: buffers, optimizer state."""
+        self._tensor(self._native.state, name, value, (scope, "", "", device))
+
+    def gradient(self, parameter: str, value: object, *, scope: str = "", graph: str = "", device: str = "") -> None:
+        """Records a parameter's gradient, as `<parameter>.grad`."""
+        self._tensor(self._native.gradient, parameter, value, (scope, "", graph, device))
+
+    def input(self, name: str, value: object, *, scope: str = "", graph: str = "", device: str = "") -> None:
+        """Records something that enters the step from outside, such as the batch."""
+        self._tensor(self._native.input, name, value, (scope, "", graph, device))
+
+    def overflow(self, *, stream: int, task: int) -> None:
+        """Records the device's report that the op with these ids overflowed."""
+        try:
+            self._native.overflow(stream, task)
+        except Exception as error:
+            self._fault("an overflow report is not recorded", error)
+
+    def _tensor(
+        self,
+        record: Callable[[str, _arrays.Memory, tuple[str, str, str, str]], None],
+        name: str,
+        value: object,
+        where: tuple[str, str, str, str],
+    ) -> None:
+        if not self._native.active:
+            return
+        try:
+            record(name, _arrays.memory_of(value), where)
+        except Exception as error:
+            self._fault(f"{name!r} is not recorded", error)
+
+
+def _with_call(reference: Reference) -> tuple[str, int]:
+    return reference if isinstance(reference, tuple) else (reference, _NONE)

@@ -1,0 +1,84 @@
+"""Works out which recorded tensors a module's outputs were computed from."""
+
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+_LATEST_CALL = -1
+_MOST_NODES_VISITED = 256
+
+# A recorded tensor: its node, the call of that node, and NAME or NAME:SLOT.
+_Producer = tuple[str, int, str]
+
+
+class Dataflow:
+    """The producers of one step's tensors. It keeps no tensor and no autograd node alive.
+
+    Code between modules, such as a residual addition, is not recorded. So edges are found by walking the autograd graph
+    back to the nearest recorded outputs and parameters. Without autograd, only a module's direct arguments are seen.
+    """
+
+    def __init__(self, parameter_names: Mapping[int, str]) -> None:
+        self._parameter_names = parameter_names
+        self._calls: dict[str, int] = {}
+        self._by_sequence_number: dict[int, _Producer] = {}
+        self._by_identity: dict[int, tuple[weakref.ref[torch.Tensor], _Producer]] = {}
+
+    def add(self, name: str, outputs: Sequence[torch.Tensor]) -> None:
+        call = self._calls.get(name, 0)
+        self._calls[name] = call + 1
+        for slot, tensor in enumerate(outputs):
+            producer = (name, call, f"{name}:{slot}" if slot else name)
+            node: Any = tensor.grad_fn
+            if node is None:
+                self._by_identity[id(tensor)] = (weakref.ref(tensor), producer)
+            else:
+                self._by_sequence_number[node._sequence_nr()] = producer
+
+    def sources(
+        self,
+        outputs: Sequence[torch.Tensor],
+        arguments: Sequence[object],
+        parameters: Iterable[object],
+        is_plain_layer: bool,
+    ) -> list[tuple[str, int]]:
+        found: dict[tuple[str, int], None] = {}  # An ordered set, so that equal steps give equal programs.
+        if is_plain_layer and arguments and isinstance(arguments[0], torch.Tensor):
+            outputs = [arguments[0]]  # There is nothing to find inside it, so the walk starts before it.
+            self._note_parameter(arguments[0], found)
+        for tensor in (*arguments, *outputs):
+            self._note_plain(tensor, found)
+        self._walk([tensor.grad_fn for tensor in outputs], found)
+        for parameter in parameters:
+            self._note_parameter(parameter, found)
+        return list(found)
+
+    def _walk(self, nodes: list[Any], found: dict[tuple[str, int], None]) -> None:
+        visited: set[Any] = {None}
+        for node in nodes:  # The list grows as the walk goes on.
+            if node in visited or len(visited) > _MOST_NODES_VISITED:
+                continue
+            visited.add(node)
+            if producer := self._by_sequence_number.get(node._sequence_nr()):
+                self._note(producer, found)
+            elif parents := node.next_functions:
+                nodes.extend([parent for parent, _ in parents])
+            else:
+                leaf = getattr(node, "variable", None)
+                self._note_parameter(leaf, found)
+                self._note_plain(leaf, found)
+
+    def _note_plain(self, tensor: object, found: dict[tuple[str, int], None]) -> None:
+        known = self._by_identity.get(id(tensor))
+        if known is not None and known[0]() is tensor:
+            self._note(known[1], found)
+
+    def _note_parameter(self, tensor: object, found: dict[tuple[str, int], None]) -> None:
+        if name := self._parameter_names.get(id(tensor)):
+            found[name, _LATEST_CALL] = None
+
+    def _note(self, producer: _Producer, found: dict[tuple[str, int], None]) -> None:
+        name, call, tensor = producer
+        found[tensor, _LATEST_CALL if call + 1 == self._calls[name] else call] = None

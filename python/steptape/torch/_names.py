@@ -1,0 +1,84 @@
+"""Names a model's modules, parameters and buffers as its author does, whatever wraps them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from ..errors import InvalidArgument
+
+# The attributes under which torch.compile, FSDP and checkpoint wrappers keep the real module.
+_WRAPPED_ATTRIBUTES = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
+_WRAPPERS_OF_MODULE = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+_PLAIN_LAYERS = frozenset(
+    f"torch.nn.modules.{family}" for family in ("activation", "batchnorm", "conv", "dropout", "linear", "normalization")
+)
+
+Models = nn.Module | Mapping[str, nn.Module]
+
+
+@dataclass(frozen=True)
+class NamedModule:
+    module: nn.Module
+    name: str  # The path, or for a model without one its class.
+    path: str
+    type: str
+    is_plain_layer: bool  # One of torch's own, which uses nothing but its first argument and its parameters.
+
+
+class ModelNames:
+    """The modules as they were when recording began. Their parameters and buffers are looked up afresh each time."""
+
+    def __init__(self, models: Models) -> None:
+        roots = {"": models} if isinstance(models, nn.Module) else models
+        if not isinstance(roots, Mapping) or not roots or not all(isinstance(m, nn.Module) for m in roots.values()):
+            raise InvalidArgument(
+                f"the model is a {type(models).__name__}, and must be a torch.nn.Module or a dict of them"
+            )
+        self._modules: dict[int, NamedModule] = {}
+        for prefix, root in roots.items():
+            self._add(root, str(prefix))
+
+    def find(self, module: nn.Module) -> NamedModule | None:
+        """A module that was compiled after recording began is found through its wrapper."""
+        return self._modules.get(id(module)) or self._modules.get(id(module._modules.get("_orig_mod")))
+
+    def parameters(self) -> Iterator[tuple[str, str, torch.Tensor]]:
+        """Each one's name, scope and value. A tied parameter comes once, under its first name."""
+        return self._members("_parameters")
+
+    def buffers(self) -> Iterator[tuple[str, str, torch.Tensor]]:
+        return self._members("_buffers")
+
+    def _members(self, table: str) -> Iterator[tuple[str, str, torch.Tensor]]:
+        seen: set[int] = set()
+        for named in self._modules.values():
+            for key, tensor in vars(named.module)[table].items():
+                if tensor is not None and id(tensor) not in seen:
+                    seen.add(id(tensor))
+                    yield _joined(named.path, key), named.path, tensor
+
+    def _add(self, module: nn.Module, path: str) -> None:
+        if id(module) in self._modules:
+            return
+        kind = type(_unwrapped(module)).__name__
+        self._modules[id(module)] = NamedModule(module, path or kind, path, kind, _is_plain_layer(module))
+        for key, child in module.named_children():
+            self._add(child, path if _is_wrapped(module, key) else _joined(path, key))
+
+
+def _is_plain_layer(module: nn.Module) -> bool:
+    return type(module).__module__ in _PLAIN_LAYERS and not module._modules and not isinstance(module, nn.Bilinear)
+
+
+def _is_wrapped(parent: nn.Module, key: str) -> bool:
+    return key in _WRAPPED_ATTRIBUTES or (key == "module" and isinstance(parent, _WRAPPERS_OF_MODULE))
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    return next((_unwrapped(child) for key, child in module.named_children() if _is_wrapped(module, key)), module)
+
+
+def _joined(path: str, key: str) -> str:
+    return f"{path}.{key}" if path else key

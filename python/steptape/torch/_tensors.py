@@ -1,0 +1,93 @@
+"""Finds tensors in what modules take and return, and the memory behind them."""
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from .. import _native
+from .._arrays import Memory, skipped, unreadable
+
+_DEEPEST_NESTING = 8
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_COMMON_DTYPES = {
+    getattr(torch, name): (_native.dtype_code(name), getattr(torch, name).itemsize)
+    for name in ("float32", "bfloat16", "float16", "int64")
+}
+
+
+def torch_memory(tensor: torch.Tensor) -> Memory:
+    """Never raises: what cannot be read comes back as skipped."""
+    try:
+        # Every question to a tensor costs, and this runs for each one in each step. Odd layouts raise here.
+        if type(tensor) in _PLAIN_TYPES and tensor.is_cpu and not tensor.is_neg():
+            code, itemsize = _COMMON_DTYPES.get(tensor.dtype, (0, 0))
+            address = tensor.data_ptr()
+            if code and address > tensor.storage_offset() * itemsize:  # Otherwise its storage is null.
+                return (address, code, tensor.shape, tensor.stride(), "", tensor)
+    except RuntimeError:
+        pass
+    try:
+        return _any_memory(tensor)
+    except Exception as error:
+        return unreadable(error)
+
+
+def _any_memory(tensor: torch.Tensor) -> Memory:
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return skipped(f"it is a {type(tensor).__name__}, which has no memory of its own")
+    if torch.nn.parameter.is_lazy(tensor):
+        return skipped("it is not initialised yet")
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return skipped("it is nested" if tensor.is_nested else f"its layout is {tensor.layout}")
+    code = _dtype_code(tensor.dtype)
+    if not code:
+        return skipped(f"its dtype is {tensor.dtype}")
+    if not tensor.is_cpu:
+        if tensor.is_meta:
+            return skipped("it is a meta tensor")
+        if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+            return skipped("a CUDA graph was being captured")
+        _warn_of_copies(tensor.device.type)
+        tensor = tensor.detach().cpu()
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.detach().resolve_conj().resolve_neg()
+    address = tensor.data_ptr()
+    if (
+        tensor.numel() and address <= tensor.storage_offset() * tensor.itemsize
+    ):  # A zero tensor, or one that FSDP freed.
+        return skipped("it has no storage")
+    return (address, code, tensor.shape, tensor.stride(), "", tensor)
+
+
+def tensors_in(value: object, path: str = "", depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors in nested sequences, mappings and dataclasses, each with its path, such as ".logits" or ".0.1"."""
+    if isinstance(value, torch.Tensor):
+        yield path, value
+    elif depth < _DEEPEST_NESTING:
+        for key, item in _children(value):
+            yield from tensors_in(item, f"{path}.{key}", depth + 1)
+
+
+def _children(value: object) -> Iterator[tuple[object, object]]:
+    if isinstance(value, list | tuple):
+        yield from enumerate(value)
+    elif isinstance(value, Mapping):
+        yield from value.items()
+    elif dataclasses.is_dataclass(value):
+        yield from ((field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value))
+
+
+@functools.cache
+def _dtype_code(dtype: torch.dtype) -> int:
+    return _native.dtype_code(str(dtype).removeprefix("torch."))
+
+
+@functools.cache
+def _warn_of_copies(device_type: str) -> None:
+    print(
+        f"steptape: {device_type} tensors are copied to the host to be summarised, which waits for the device and is slow",
+        file=sys.stderr,
+    )
