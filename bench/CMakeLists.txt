@@ -1,0 +1,3 @@
+find_package(benchmark REQUIRED)
+add_executable(steptape_bench recorder_bench.cc summary_bench.cc)
+target_link_libraries(steptape_bench PRIVATE steptape_recorder steptape_core benchmark::benchmark_main)

@@ -1,0 +1,29 @@
+find_package(GTest REQUIRED)
+find_package(rapidcheck REQUIRED)
+find_package(nlohmann_json REQUIRED)
+include(GoogleTest)
+
+add_library(steptape_test_support STATIC support/scratch.cc)
+steptape_layer(steptape_test_support PUBLIC)
+target_link_libraries(steptape_test_support PUBLIC steptape_recorder steptape_replayer GTest::gmock_main)
+# Tests spend their time compiling, not running.
+target_compile_options(steptape_test_support PUBLIC -O1 -UNDEBUG)
+
+function(steptape_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 test "" "" "SOURCES;LIBRARIES")
+  add_executable(${name} ${test_SOURCES})
+  target_link_libraries(${name} PRIVATE steptape_test_support ${test_LIBRARIES})
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} PROPERTIES TIMEOUT 300)
+endfunction()
+
+steptape_test(core_test
+  SOURCES core/reference_summary.cc core/rule_test.cc core/summary_test.cc core/text_test.cc
+  LIBRARIES rapidcheck PkgConfig::HWY)
+steptape_test(schema_test SOURCES schema/schema_test.cc)
+steptape_test(recorder_test SOURCES recorder/c_client.c recorder/faults_test.cc recorder/recorder_test.cc)
+steptape_test(replayer_test SOURCES replayer/check_test.cc replayer/damage_test.cc replayer/timeline_test.cc)
+if(STEPTAPE_TOOLS)
+  steptape_test(debugger_test
+    SOURCES replayer/mindspore_cases_test.cc replayer/replay_test.cc
+    LIBRARIES steptape_debugger steptape_protocol nlohmann_json::nlohmann_json)
+endif()

@@ -1,0 +1,346 @@
+import copy
+import pickle
+import sys
+import threading
+import weakref
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import steptape
+import steptape.torch
+import workloads
+
+
+def record(*arguments, **options):
+    return steptape.torch.record(*arguments, **{"keep": "*", "strict": True, **options})
+
+
+def small_model():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(3, 4), nn.ReLU(inplace=True), nn.Linear(4, 1))
+    return model, torch.optim.SGD(model.parameters(), lr=0.1)
+
+
+def train_step(model, optimizer):
+    optimizer.zero_grad()
+    loss = model(torch.randn(5, 3)).square().mean()
+    loss.backward()
+    optimizer.step()
+    return loss
+
+
+def op_names(trace, step):
+    return [op.name for op in trace.step(step).ops if op.kind == "output"]
+
+
+class Calls(nn.Module):
+    def __init__(self, function, **children):
+        super().__init__()
+        self.function = function
+        for name, child in children.items():
+            self.add_module(name, child)
+
+    def forward(self, *args, **kwargs):
+        return self.function(self, *args, **kwargs)
+
+
+@pytest.mark.parametrize("make", [workloads.gpt, workloads.mlp])
+def test_recording_changes_no_bit(path, make):
+    def run(enabled):
+        workload = make()
+        with record(path, workload.model, workload.optimizer, keep_steps=1, enabled=enabled):
+            losses = [workload.step().detach() for _ in range(2)]
+        parameters = list(workload.model.parameters())
+        return [*losses, *parameters, *(p.grad for p in parameters), torch.get_rng_state()]
+
+    assert all(torch.equal(on, off) for on, off in zip(run(True), run(False), strict=True))
+    assert steptape.open(path).check().hit_count == 0
+
+
+def test_each_value_is_as_it_was_when_produced(path):
+    model, optimizer = small_model()
+    first, x = model[0], torch.randn(5, 3)
+    initial, before_relu = first.weight.detach().clone(), first(x).detach()
+    with record(path, model, optimizer) as rec:
+        loss = model(x).sum()
+        line = sys._getframe().f_lineno - 1
+        loss.backward()
+        gradient = first.weight.grad.clone()
+        nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+        optimizer.step()
+        rec.log("loss", loss)
+        rec.log("batch", x)
+        with torch.no_grad():
+            first.weight.clamp_(min=0)  # Before the next forward call, so still in this step.
+    trace = steptape.open(path)
+    expected = {
+        "input.0": x,
+        "0": before_relu,
+        "1": before_relu.relu(),
+        "0.weight.grad": gradient,
+        "0.weight": first.weight,
+        "loss": loss,
+        "batch": x,
+    }
+    for name, value in expected.items():
+        np.testing.assert_array_equal(trace.tensor(name, 0).values(), value.detach(), err_msg=name)
+    np.testing.assert_array_equal(trace.tensor("0.weight", "initial").values(), initial)
+    assert trace.tensor("0.weight", 0).change.abs_max == pytest.approx((first.weight - initial).abs().max().item())
+    assert trace.tensor("0", 0).place == steptape.Place(0, 0, 0, "0", 0, "Linear", "0", "forward", f"{__file__}:{line}")
+
+
+def test_summaries_do_not_depend_on_torchs_thread_count(tmp_path):
+    x, before, summaries = torch.randn(1_000_003), torch.get_num_threads(), []
+    for threads in (1, 3):
+        torch.set_num_threads(threads)
+        with record(tmp_path / str(threads), model := nn.Identity(), keep=None):
+            model(x)
+        summaries.append(steptape.open(tmp_path / str(threads)).tensor("Identity", 0).summary)
+    torch.set_num_threads(before)
+    assert summaries[0] == summaries[1]
+
+
+def test_edges_cross_the_code_between_modules(path):
+    model = Calls(
+        lambda m, *, x: m.out(m.a(x) * 2 + m.b(x).sin()) @ m.a.weight, a=nn.Linear(2, 2), b=nn.Tanh(), out=nn.GELU()
+    )
+    with record(path, model):
+        model(x=torch.ones(1, 2, requires_grad=True))
+    inputs = {op.name: set(op.inputs) for op in steptape.open(path).step(0).ops}
+    assert inputs == {
+        "input.x": set(),
+        "a": {"input.x", "a.weight", "a.bias"},
+        "b": {"input.x"},
+        "out": {"a", "b"},
+        "Calls": {"out", "a.weight"},
+    }
+
+
+def test_accumulation_evaluation_and_several_optimizers(path):
+    model, _ = small_model()
+    optimizers = [torch.optim.SGD(model[i].parameters(), lr=0.1) for i in (0, 2)]
+    with record(path, model, optimizers, start_step=10) as rec:
+        for step in range(2):
+            model.train().zero_grad()
+            for _ in range(3):
+                model(torch.randn(5, 3)).sum().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+            with torch.no_grad():
+                model.eval()(torch.randn(7, 3))
+            rec.log("validation", step)
+    trace = steptape.open(path)
+    assert trace.steps == [10, 11]
+    assert op_names(trace, 11) == ["0", "1", "2", "Sequential"] * 3
+    assert trace.tensor("validation", 11).values() == 1
+    assert trace.tensor("2.bias.grad", 11, call=0).values() == 5
+    np.testing.assert_array_equal(trace.tensor("0.weight.grad", 11).values(), model[0].weight.grad)
+
+
+def test_without_an_optimizer_each_call_is_a_step_on_any_thread(path):
+    together = threading.Barrier(2)
+    model = Calls(lambda m, x: (together.wait(), m.inner(x))[1], inner=nn.ReLU())
+
+    def serve(request):
+        for _ in range(3):
+            model(torch.full([2], request))
+            rec.log("request", request)
+
+    with record(path, model) as rec:
+        threads = [threading.Thread(target=serve, args=[request]) for request in (1.0, 2.0)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    trace = steptape.open(path)
+    assert len(trace.steps) == 6
+    assert all(
+        trace.tensor("inner", step).summary.max == trace.tensor("request", step).values() for step in trace.steps
+    )
+
+
+def test_sampling_pausing_and_next_step(path):
+    model, optimizer = small_model()
+    with record(path, model, optimizer, every=2) as rec:
+        for step in range(7):
+            rec.pause() if step == 4 else rec.resume()
+            train_step(model, optimizer)
+    trace = steptape.open(path)
+    assert trace.steps == [0, 2, 6]
+    assert all(trace.tensor("0.weight", step).has_values for step in trace.steps)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_checkpointing_is_a_phase_and_no_step(path, reentrant):
+    model = Calls(lambda m, x: checkpoint(m.body, x.requires_grad_(), use_reentrant=reentrant), body=small_model()[0])
+    optimizer = torch.optim.SGD(model.parameters())
+    with record(path, model, optimizer):
+        for _ in range(2):
+            train_step(model, optimizer)
+    trace = steptape.open(path)
+    assert trace.steps == [0, 1]
+    assert [trace.tensor("body.0", 1, call=call).place.phase for call in (0, 1)] == ["forward", "recompute"]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_odd_outputs_are_recorded_or_skipped(path):
+    @dataclass
+    class Box:
+        inside: object
+
+    x = torch.tensor([[1.0, -2.0]])
+    readable = [
+        x.bfloat16(),
+        x.to(torch.float8_e5m2),
+        x.expand(3, 2),
+        x.T,
+        (x * 1j).conj(),
+        (x * 1j).conj().imag,
+        x[:0],
+        x > 0,
+    ]
+    unreadable = [
+        x.to_sparse(),
+        x.to_sparse_csr(),
+        x.to("meta"),
+        torch.nested.nested_tensor([x, x]),
+        x.to(torch.complex32),
+        torch.nested.nested_tensor([x, x], layout=torch.jagged),
+        torch._efficientzerotensor(2),
+        x.to_mkldnn(),
+        x.clone()[0, 1:],
+    ]
+    unreadable[-1].untyped_storage().resize_(0)
+    model = Calls(
+        lambda m: (m.silent(), {"a": Box(readable), "b": [None, "text", unreadable]}), silent=Calls(lambda m: None)
+    )
+    with record(path, model):
+        model()
+    trace = steptape.open(path)
+    tensors = trace.tensors(0)
+    assert op_names(trace, 0) == ["silent", "Calls"]
+    assert [tensor.has_summary for tensor in tensors] == [True] * len(readable) + [False] * len(unreadable)
+    for tensor, value in zip(tensors, readable, strict=False):
+        assert tensor.values().astype(complex).tolist() == value.to(torch.complex128).tolist()
+
+
+def test_function_transforms_pass_through(path):
+    model, _ = small_model()
+    x = torch.randn(2, 3)
+    expected = torch.func.vmap(torch.func.jacrev(model))(x)
+    with record(path, model):
+        assert torch.equal(torch.func.vmap(torch.func.jacrev(model))(x), expected)
+    assert not steptape.open(path).tensor("0", 0).has_summary
+
+
+def test_tied_lazy_frozen_and_sparse_parameters_and_buffers(path):
+    model = nn.Sequential(
+        nn.Embedding(4, 4, sparse=True), nn.LazyLinear(4), nn.BatchNorm1d(4), nn.Linear(4, 4), nn.Linear(4, 4)
+    )
+    model[4].weight = model[3].weight
+    model[4].bias.requires_grad_(False)
+    optimizer = torch.optim.SGD(model.parameters())
+    with record(path, model, optimizer):
+        for _ in range(2):
+            model(torch.tensor([0, 1])).sum().backward()
+            optimizer.step()
+            model[4].bias.requires_grad_(True)
+    trace = steptape.open(path)
+    assert {tensor.name for tensor in trace.tensors(1, "parameters")} == dict(model.named_parameters()).keys()
+    assert [len(trace.tensors(step, "gradients")) for step in trace.steps] == [7, 8]
+    assert trace.tensor("2.num_batches_tracked", 1).values() == 2
+    assert not trace.tensor("1.weight", "initial").has_summary
+    with pytest.raises(steptape.NotRecorded, match="sparse"):
+        trace.tensor("0.weight.grad", 0).values()
+
+
+def test_the_model_is_left_as_it_was(path):
+    layer = nn.TransformerEncoderLayer(8, 2, batch_first=True).eval()
+    x, pickled = torch.randn(2, 3, 8), pickle.dumps(layer)
+    with record(path, layer), torch.no_grad():
+        output = weakref.ref(layer(x))
+        assert output() is None
+        assert len(pickle.dumps(layer)) == len(pickled)
+        copy.deepcopy(layer)(x)
+    layer(x).sum().backward()
+    trace = steptape.open(path)
+    assert (trace.steps, op_names(trace, 0)) == (
+        [0],
+        ["TransformerEncoderLayer"],
+    )  # On its fused path, it calls no child.
+    assert not nn.modules.module._global_forward_hooks
+
+
+@pytest.mark.parametrize("how", ["before", "after", "in place"])
+def test_a_compiled_model_stays_one_graph(path, how):
+    torch.compiler.reset()
+    model, optimizer = small_model()
+    model, graphs = Calls(lambda m, x: m.body(x), body=model), []
+    options = {"backend": lambda graph, _: graphs.append(graph) or graph, "fullgraph": True}
+    compiled = model if how == "in place" else torch.compile(model, **options)
+    if how == "in place":
+        model.compile(**options)
+    with record(path, compiled if how == "before" else model, optimizer):
+        for _ in range(3):
+            train_step(compiled, optimizer)
+    trace = steptape.open(path)
+    assert (len(graphs), trace.steps) == (1, [0, 1, 2])
+    assert op_names(trace, 2) == ([] if how == "in place" else ["Calls"])
+    np.testing.assert_array_equal(trace.tensor("body.0.weight.grad", 2).values(), model.body[0].weight.grad)
+
+
+def test_ddp_adds_nothing_to_names(path, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        model, optimizer = small_model()
+        wrapped = nn.parallel.DistributedDataParallel(model)
+        with record(path, {"student": wrapped}, optimizer):
+            train_step(wrapped, optimizer)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert op_names(steptape.open(path), 0) == ["student.0", "student.1", "student.2", "student"]
+
+
+def test_loader_workers_that_use_the_model_write_nothing(path):
+    model, optimizer = small_model()
+    loader = torch.utils.data.DataLoader(range(3), num_workers=1, collate_fn=lambda _: model(torch.ones(3)).item())
+    with record(path, model, optimizer):
+        train_step(model, optimizer)
+        for _ in loader:
+            train_step(model, optimizer)
+    trace = steptape.open(path)
+    assert (trace.steps, trace.gaps, len(op_names(trace, 1))) == ([0, 1, 2, 3], [], 4)
+
+
+def test_an_exception_leaves_the_step_that_it_hit(path):
+    model, optimizer = small_model()
+
+    def run():
+        with record(path, model, optimizer):
+            train_step(model, optimizer)
+            model[2] = nn.Linear(9, 1)
+            train_step(model, optimizer)
+
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        run()
+    trace = steptape.open(path)
+    assert [trace.step(step).interrupted for step in trace.steps] == [False, True]
+    assert op_names(trace, 1) == ["0", "1"]
+
+
+def test_wrong_arguments_raise_at_the_start(path):
+    model, optimizer = small_model()
+    for arguments, options, message in [
+        ([optimizer], {}, "must be a torch.nn.Module"),
+        ([model, model], {}, "must be a torch.optim.Optimizer"),
+        ([model], {"level": "everything"}, "level is 'everything'"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            record(path, *arguments, **options)
+    assert not path.exists()

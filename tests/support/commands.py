@@ -1,0 +1,22 @@
+import json
+import os
+import subprocess
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+BIN = Path(os.environ.get("STEPTAPE_BIN", ROOT / "build/bin"))
+
+
+def steptape_command(*arguments, status=0, **options):
+    done = subprocess.run(
+        [BIN / "steptape", *map(str, arguments)], capture_output=True, text=True, timeout=60, **options
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def steptape_json(*arguments, status=0):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    return json.loads(steptape_command(*arguments, "--json", status=status).stdout, parse_constant=refuse)

@@ -1,0 +1,191 @@
+import json
+import shlex
+import shutil
+
+import numpy as np
+import pytest
+
+import steptape
+from support.commands import steptape_command, steptape_json
+
+GRID = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
+READING_VERBS = [["info"], ["ls"], ["show", "fc"], ["check"], ["replay", "--connect", "127.0.0.1:1"]]
+
+
+@pytest.fixture
+def trace(path):
+    with steptape.Recorder(path, keep="*", keep_steps="0|2") as rec:
+        rec.parameter("fc.weight", GRID)
+        for step in range(4):
+            with rec.step():
+                rec.op(
+                    "fc",
+                    type="MatMul",
+                    scope="net",
+                    source="net.py:3",
+                    inputs=["fc.weight"],
+                    stream=0,
+                    task=3,
+                    outputs=[GRID * step, np.array([2**63 - 1]), np.array([1 - 2j])],
+                )
+                rec.op("norm", outputs=np.array([1, np.inf if step == 3 else 0]))
+                rec.parameter("fc.weight", GRID + step + 1)
+            rec.log("loss", 1 / (step + 1))
+    return path
+
+
+def test_info(trace):
+    info = steptape_json("info", trace)
+    assert (info["steps"], info["finished"], info["logged"], info["tensors"]) == (4, True, {"loss": 0.25}, 6)
+    assert info["bytes"] == sum(file.stat().st_size for file in trace.iterdir())
+    assert steptape_command("info", trace).stdout.startswith(f"{trace}: 4 steps (0-3), finished\n")
+
+
+def test_ls(trace):
+    listing = steptape_json("ls", trace)
+    assert [tensor["tensor"] for tensor in listing["tensors"]] == ["fc:0", "fc:1", "fc:2", "norm", "loss", "fc.weight"]
+    assert [listing["ops"][0][key] for key in ("stream", "task", "inputs")] == [0, 3, ["fc.weight"]]
+    assert "1 +Inf" in steptape_command("ls", trace, "n*").stdout
+    assert len(steptape_json("ls", trace, "parameters", "--step", "initial")["tensors"]) == 1
+    assert "Try --step 0" in steptape_command("ls", trace, "norm", "--step", "initial", status=3).stderr
+
+
+def test_show_over_time(trace):
+    history = steptape_json("show", trace, "fc.weight")["steps"]
+    assert [(row["step"], row["summary"]["min"]) for row in history] == [("initial", 0), (0, 1), (1, 2), (2, 3), (3, 4)]
+    assert history[2]["change"] == {"abs_mean": 1, "abs_max": 1}
+    assert steptape_command("show", trace, "loss", "--steps", "1|3").stdout.split()[-4:] == ["1", "0.5", "3", "0.25"]
+    assert "lacks steps 4-9" in steptape_command("show", trace, "loss", "--steps", "2-9", status=3).stderr
+
+
+@pytest.mark.parametrize("text", ["", "1", "-1, 1:", ":, ::2, -3:-1", "0, 2, 3", "[:, 5:9]"])
+def test_slices_are_numpys(trace, text):
+    expected = eval(f"grid[{text.strip('[]') or ':'}]", {"grid": GRID * 2})
+    assert steptape_json("show", trace, "fc", "--step", 2, "--slice", text)["values"] == expected.tolist()
+
+
+def test_show_values(trace):
+    assert steptape_json("show", trace, "fc:1", "--step", 0)["values"] == [2**63 - 1]
+    assert steptape_command("show", trace, "fc:2", "--step", 0).stdout.endswith("  1-2j\n")
+    assert "[1, 2]  40  42  44  46" in steptape_command("show", trace, "fc", "--step", 2).stdout
+    assert "Values are not recorded" in steptape_command("show", trace, "fc", "--step", 1).stdout
+    assert "keep_steps" in steptape_command("show", trace, "fc", "--step", 1, "--values", status=3).stderr
+
+
+def test_check_has_three_answers(trace):
+    report = steptape_json("check", trace, "--watch", "max_gt(param=50) on fc:0", status=1)
+    assert report["hits"] == [
+        {
+            "step": 3,
+            "attempt": 0,
+            "rank": 0,
+            "tensor": "fc:0",
+            "call": 0,
+            "op_type": "MatMul",
+            "scope": "net",
+            "phase": "forward",
+            "source": "net.py:3",
+            "rule": "max_gt(param=50) on fc:0",
+            "condition": "max_gt",
+            "error_code": 0,
+            "params": [{"name": "param", "value": 50, "hit": True, "actual_value": 69}],
+        }
+    ]
+    assert steptape_command("check", trace, "--steps", "0-2").stdout.startswith("No hits in 3 steps.")
+    assert steptape_command("check", trace, status=1).stdout.startswith(
+        "Found 1 hit. The first is in step 3, in norm: 1 +Inf"
+    )
+
+    undecided = "tensor_range(range_end_inclusive=5, range_percentage_lt=1) on fc:0"
+    (missing,) = steptape_json("check", trace, "--watch", undecided, status=3)["not_recorded"]
+    assert (missing["tensor"], missing["step"], missing["steps"]) == ("fc:0", 1, 2)
+    assert "lacks steps 4-5" in steptape_command("check", trace, "--watch", "nan", "--steps", "0-5", status=3).stdout
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_rules_file_reads_the_same_however_it_was_saved(trace, tmp_path, encoding):
+    (tmp_path / "rules").write_bytes("# Checks\r\ninf\r\n\r\nmin_gt(param=3) on *.weight \r\n".encode(encoding))
+    report = steptape_json("check", trace, "--rules", tmp_path / "rules", status=1)
+    assert report["rules"] == [{"rule": "inf", "hits": 1}, {"rule": "min_gt(param=3) on *.weight", "hits": 1}]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        ("show fc.wieght", 2, "Did you mean fc.weight"),
+        ("show fc:7 --step 0", 2, "the op has 3 outputs"),
+        ("show fc --call 1", 2, "it has 1 call"),
+        ("show fc --step 9", 3, "Its steps are: 0-3"),
+        ("show fc --step x", 2, "not a step number"),
+        ("show fc --step 0 --slice 2", 2, "outside a dimension of 2"),
+        ("show fc --step 0 --slice 1:2:3:4", 2, "bad slice"),
+        ("ls nrom", 2, "Did you mean norm"),
+        ("check --watch nna", 2, "Did you mean nan"),
+        ("check --watch 'nan on nrom'", 2, "Did you mean norm"),
+        ("check --steps 3-1", 2, "ends before it starts"),
+        ("check --rules missing.txt", 2, "missing.txt"),
+        ("check --frobnicate", 2, "steptape check --help"),
+        ("info --rank 1", 2, "has no rank 1"),
+        ("info --attempt 1", 2, "has no attempt 1"),
+        ("replay --connect 127.0.0.1:0", 2, "not a port"),
+        ("replay --connect 127.0.0.1:1 --start-step 9", 3, "Its steps are: 0-3"),
+        ("replay --connect 127.0.0.1:1 --backend CPU", 2, "GPU or Ascend"),
+    ],
+)
+def test_a_mistake_is_named(trace, arguments, status, message):
+    verb, *rest = shlex.split(arguments)
+    assert message in steptape_command(verb, trace, *rest, status=status).stderr
+
+
+@pytest.mark.parametrize("verb", READING_VERBS, ids=lambda verb: verb[0])
+def test_what_is_no_trace_is_named(verb, trace, tmp_path):
+    def message(path):
+        return steptape_command(verb[0], path, *verb[1:], status=2).stderr
+
+    steps_file = next(trace.glob("*.steps"))
+    assert "does not exist" in message(tmp_path / "missing")
+    assert "holds no file like" in message(tmp_path)
+    assert "Give the directory" in message(steps_file)
+    steps_file.write_bytes(b"")
+    assert "empty" in message(trace)
+    steps_file.write_bytes(b"Not a trace at all. " * 50)
+    assert "does not start as a Steptape file" in message(trace)
+
+
+def test_a_cut_trace_reads_and_a_damaged_one_is_never_clean(trace, tmp_path):
+    steps_file = next(trace.glob("*.steps"))
+    whole = steps_file.read_bytes()
+    steps_file.write_bytes(whole[: len(whole) * 6 // 10])
+    info = steptape_json("info", trace)
+    assert 0 < info["steps"] < 4
+    assert not info["finished"]
+    assert "unfinished" in steptape_command("check", trace, "--watch", "nan").stdout
+
+    steps_file.write_bytes(whole[: len(whole) // 2] + b"x" * 16 + whole[len(whole) // 2 + 16 :])
+    assert steptape_json("info", trace, status=1)["gaps"][0]["file"] == str(steps_file)
+    assert steps_file.name in steptape_command("check", trace, "--watch", "nan", status=3).stdout
+
+
+def test_names_stay_text(tmp_path):
+    name, path = "a'b $(x)\x1b[2J\n<i>", tmp_path / "my run"
+    with steptape.Recorder(path) as rec, rec.step():
+        rec.op(name, outputs=np.array([np.nan]))
+    assert steptape_json("check", path, status=1)["hits"][0]["tensor"] == name
+    for verb, status in (("ls", 0), ("check", 1)):
+        assert "\x1b" not in (output := steptape_command(verb, path, status=status).stdout)
+    assert shlex.split(output.splitlines()[-1].partition(": ")[2])[:3] == ["steptape", "show", str(path)]
+
+
+def test_output_is_the_same_wherever_the_trace_lies(demo_trace, tmp_path):
+    shutil.copytree(demo_trace, tmp_path / "copy")
+    reports = [json.dumps(steptape_json("check", path, status=1)) for path in (demo_trace, tmp_path / "copy")]
+    assert reports[0] == reports[1]
+
+
+@pytest.mark.parametrize("verb", [verb[0] for verb in READING_VERBS])
+def test_help_has_examples(verb):
+    assert f"\n  steptape {verb} run" in steptape_command(verb, "--help").stdout
+
+
+def test_version():
+    assert steptape_command("--version").stdout == f"steptape {steptape.__version__}\n"
