@@ -66,7 +66,8 @@ def pytorch() -> None:
     for name, make, threads, steps, target in cases:
         result = torch_overhead.measure(make, threads, rounds=40, steps=steps)
         low, high = result.quartiles
-        detail = f"quartiles {low:.3f}-{high:.3f}; plain step {result.plain_seconds * 1e3:.1f} ms; {result.bytes_per_step:.0f} bytes a step"
+        milliseconds, size = result.plain_seconds * 1e3, result.bytes_per_step
+        detail = f"quartiles {low:.3f}-{high:.3f}; plain step {milliseconds:.1f} ms; {size:.0f} bytes a step"
         row(
             f'{name} at level "modules" / plain, {threads} thread{"s" * (threads > 1)}',
             result.ratio,

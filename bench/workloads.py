@@ -21,8 +21,8 @@ class Block(nn.Module):
         q, k, v = self.qkv(self.ln1(x)).view(batch, length, 3, self.heads, -1).permute(2, 0, 3, 1, 4)
         attended = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, dropout_p=0.1 * self.training)
         x = x + self.drop(self.proj(attended.transpose(1, 2).reshape(batch, length, width)))
-        x = x + self.drop(self.out(self.act(self.fc(self.ln2(x)))))
-        return x
+        output: torch.Tensor = x + self.drop(self.out(self.act(self.fc(self.ln2(x)))))
+        return output
 
 
 class GPT(nn.Module):

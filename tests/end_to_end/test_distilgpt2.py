@@ -118,4 +118,6 @@ def test_values_equal_those_that_pytorch_held(server, run):
         embedding = run.parameters["transformer.wte.weight"].detach().double()  # Its 154 MB were not kept.
         statistics = session.statistics(session.find("transformer.wte.weight"))
         assert (statistics["overall_count"], statistics["overall_min"]) == (embedding.numel(), embedding.min())
-        assert statistics["overall_avg"] == pytest.approx(embedding.mean().item(), abs=1e-6 * embedding.abs().mean())
+        assert statistics["overall_avg"] == pytest.approx(
+            embedding.mean().item(), abs=1e-6 * embedding.abs().mean().item()
+        )

@@ -88,6 +88,6 @@ def _dtype_code(dtype: torch.dtype) -> int:
 @functools.cache
 def _warn_of_copies(device_type: str) -> None:
     print(
-        f"steptape: {device_type} tensors are copied to the host to be summarised, which waits for the device and is slow",
+        f"steptape: {device_type} tensors are copied to the host, which waits for the device and is slow",
         file=sys.stderr,
     )
