@@ -11,7 +11,6 @@ steptape_layer(steptape_core PUBLIC)
 target_include_directories(steptape_core PUBLIC include)
 target_compile_features(steptape_core PUBLIC cxx_std_20)
 target_compile_definitions(steptape_core PRIVATE $<$<BOOL:${STEPTAPE_XXH_DISPATCH}>:STEPTAPE_XXH_DISPATCH>)
+# The kernels keep vectors in structs, which SVE's sizeless ones cannot be. Arm uses NEON.
+target_compile_definitions(steptape_core PUBLIC "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")
 target_link_libraries(steptape_core PUBLIC fmt::fmt PRIVATE PkgConfig::HWY PkgConfig::XXHASH)
-
-# GCC otherwise regroups the kernel's integer sums until they no longer fit the registers.
-set_source_files_properties(summary/kernels.cc PROPERTIES COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU>:-fno-tree-reassoc>)

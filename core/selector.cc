@@ -2,6 +2,7 @@
 
 #include <fnmatch.h>
 
+#include <algorithm>
 #include <array>
 #include <limits>
 
@@ -40,6 +41,19 @@ bool Selector::Matches(const std::string& name, uint32_t slot, Kind kind) const 
   if (text_.find(':') == std::string::npos) return false;
   const std::string with_slot = fmt::format("{}:{}", name, slot);
   return with_slot == text_ || (right_kind && glob_.find(':') != std::string::npos && GlobMatches(glob_, with_slot));
+}
+
+bool Selector::MatchesAnySlot(const std::string& name, uint32_t outputs, Kind kind) const {
+  for (uint32_t slot = 0; slot < std::max(outputs, 1U); ++slot) {
+    if (Matches(name, slot, kind)) return true;
+  }
+  return false;
+}
+
+std::string SuggestPattern(std::string_view pattern, std::span<const std::string> names) {
+  const std::string plural = Lowercase(pattern) + "s";
+  return std::ranges::count(kKindWords, plural) > 0 ? fmt::format(" Did you mean {}?", plural)
+                                                    : Suggest(pattern, names);
 }
 
 std::string TensorName(std::string_view node, uint32_t slot, uint32_t outputs) {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -18,6 +19,8 @@ class Selector {
   static Result<Selector> Parse(std::string_view text);
 
   bool Matches(const std::string& name, uint32_t slot, Kind kind) const;
+  // A node without outputs counts as having slot 0.
+  bool MatchesAnySlot(const std::string& name, uint32_t outputs, Kind kind) const;
   const std::string& text() const { return text_; }
 
  private:
@@ -25,6 +28,9 @@ class Selector {
   std::optional<Kind> kind_;
   std::string glob_;
 };
+
+// Like Suggest, and it also knows the words for kinds.
+std::string SuggestPattern(std::string_view pattern, std::span<const std::string> names);
 
 // NAME for slot 0 of a node with one output, otherwise NAME:SLOT.
 std::string TensorName(std::string_view node, uint32_t slot, uint32_t outputs);

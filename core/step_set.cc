@@ -66,6 +66,12 @@ StepSet StepSet::All() {
   return set;
 }
 
+StepSet StepSet::Between(int64_t first, int64_t last) {
+  StepSet set;
+  set.terms_.push_back({.first = first, .last = last});
+  return set;
+}
+
 bool StepSet::Contains(int64_t step) const {
   return all_ || std::ranges::any_of(terms_, [step](const Term& term) {
            return step >= term.first && step <= term.last && step % term.every == 0;

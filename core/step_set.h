@@ -17,8 +17,10 @@ class StepSet {
  public:
   static Result<StepSet> Parse(std::string_view text);
   static StepSet All();
+  static StepSet Between(int64_t first, int64_t last);
 
   bool Contains(int64_t step) const;
+  bool is_all() const { return all_; }
 
   // Lists the steps that are named here but absent from `present`, which is sorted, or gives "". Open-ended terms name
   // no step after the last one present, and `all` names none at all.

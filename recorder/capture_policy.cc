@@ -4,6 +4,7 @@
 
 #include "core/errors.h"
 #include "core/text.h"
+#include "recorder/jobs.h"
 #include "schema/limits.h"
 
 namespace steptape {
@@ -42,6 +43,23 @@ bool CapturePolicy::KeepsValuesIn(int64_t step) const {
 
 bool CapturePolicy::Keeps(const std::string& name, uint32_t slot, Kind kind) const {
   return std::ranges::any_of(keep_, [&](const Selector& selector) { return selector.Matches(name, slot, kind); });
+}
+
+std::vector<std::string> CapturePolicy::WarnOfIdlePatterns(const CapturedStep& step) const {
+  std::vector<std::string> warnings;
+  for (const Selector& selector : keep_) {
+    const auto matches = [&](const CapturedNode& captured) {
+      const Node& node = captured.known->node;
+      return selector.MatchesAnySlot(node.name, node.outputs, node.kind);
+    };
+    if (step.nodes.empty() || std::ranges::any_of(step.nodes, matches)) continue;
+    std::vector<std::string> names;
+    names.reserve(step.nodes.size());
+    for (const CapturedNode& captured : step.nodes) names.push_back(captured.known->node.name);
+    warnings.push_back(fmt::format("keep pattern '{}' matches nothing in step {}.{}", selector.text(), step.number,
+                                   SuggestPattern(selector.text(), names)));
+  }
+  return warnings;
 }
 
 }  // namespace steptape

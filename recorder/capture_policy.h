@@ -8,6 +8,8 @@
 
 namespace steptape {
 
+struct CapturedStep;
+
 // Which steps are recorded, and which values are kept.
 class CapturePolicy {
  public:
@@ -18,6 +20,8 @@ class CapturePolicy {
   // The initial state's values are kept with those of `start_step`, whose previous values they are.
   bool KeepsValuesIn(int64_t step) const;
   bool Keeps(const std::string& name, uint32_t slot, Kind kind) const;
+  // A line for each `keep` pattern that matches nothing in `step`. A typing error should show now, not on the bad day.
+  std::vector<std::string> WarnOfIdlePatterns(const CapturedStep& step) const;
 
  private:
   std::vector<Selector> keep_;

@@ -90,7 +90,8 @@ Result<SegmentInfo> DescribeRun(const RecorderOptions& options) {
                                   {"keep_steps", options.keep_steps},
                                   {"every", std::to_string(options.every)},
                                   {"start_step", std::to_string(options.start_step)},
-                                  {"shadow", FormatByteSize(options.shadow_bytes)}}};
+                                  {"shadow", FormatByteSize(options.shadow_bytes)}},
+                      .every = options.every};
   info.environment.insert(info.environment.end(), options.environment.begin(), options.environment.end());
   return info;
 }

@@ -17,14 +17,19 @@ void FaultLog::Report(std::string_view kind, const Error& error) noexcept try {
     }
     if (logged_.size() >= kMostKindsLogged || !logged_.emplace(kind).second) return;
   }
-  const std::string message = Printable(error.message);
+  Warn(error.message);
+} catch (const std::bad_alloc&) {
+  // The fault is counted, and must not reach the run.
+}
+
+void FaultLog::Warn(std::string_view message) const noexcept try {
   if (log_) {
-    log_(message);
+    log_(Printable(message));
   } else {
-    std::fprintf(stderr, "steptape: %s\n", message.c_str());
+    std::fprintf(stderr, "steptape: %s\n", Printable(message).c_str());
   }
 } catch (...) {
-  // Out of memory, or a logger that throws. The fault is counted, and neither may reach the run.
+  // Out of memory, or a logger that throws. Neither may reach the run.
 }
 
 void FaultLog::Throw() {

@@ -18,6 +18,9 @@ class FaultLog {
   // Faults with the same `kind` are repeats. It calls the user's logger, so hold no lock.
   void Report(std::string_view kind, const Error& error) noexcept;
 
+  // Logs something that is no fault. Likewise, hold no lock.
+  void Warn(std::string_view message) const noexcept;
+
   // In strict mode, throws a fault that has not been thrown yet. That includes those of the writer thread.
   void ThrowIfStrict() {
     if (must_throw_.load(std::memory_order_relaxed)) Throw();

@@ -11,16 +11,20 @@ bool IsUsable(const std::shared_ptr<Recording>& recording) {
   return recording != nullptr && !recording->in_forked_child();
 }
 
+void LoseTo(Recording& recording, const char* cause) noexcept try {
+  recording.Lose("exception", MakeError(ErrorCode::kIo, "a record was lost: {}", cause));
+} catch (const std::bad_alloc&) {
+  // No memory even to say so.
+}
+
 template <typename Call>
 void Contain(Recording& recording, const Call& call) noexcept {
   try {
     call();
   } catch (const std::exception& exception) {
-    try {
-      recording.Lose("exception", MakeError(ErrorCode::kIo, "a record was lost: {}", exception.what()));
-    } catch (const std::bad_alloc&) {
-      // No memory even to say so.
-    }
+    LoseTo(recording, exception.what());
+  } catch (...) {
+    LoseTo(recording, "parallel_for threw an exception");
   }
 }
 
@@ -104,6 +108,7 @@ void Recorder::RecordTensor(Kind kind, std::string_view name, const TensorView& 
     op.name = gradient;
     op.inputs = {&parameter, 1};
     op.phase = Phase::kBackward;
+    op.forward = origin.scope;  // A module is recorded under its path, and lends its source line.
     recording_->Record(kind, op);
   });
 }
@@ -113,8 +118,9 @@ void Recorder::RecordScalar(std::string_view name, double value) {
           [&] { recording_->RecordEvent({.kind = EventKind::kScalar, .name = std::string(name), .value = value}); });
 }
 
-void Recorder::RecordOverflow(int32_t stream, int64_t task) {
-  Guarded(recording_, [&] { recording_->RecordEvent({.kind = EventKind::kOverflow, .stream = stream, .task = task}); });
+void Recorder::RecordOverflow(int32_t stream, int64_t task, std::optional<int64_t> step) {
+  Guarded(recording_,
+          [&] { recording_->RecordEvent({.kind = EventKind::kOverflow, .stream = stream, .task = task}, step); });
 }
 
 void Recorder::Pause() {

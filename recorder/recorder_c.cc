@@ -58,6 +58,10 @@ steptape_status IfActive(steptape_recorder* handle, const Call& call) noexcept {
 
 std::string_view Text(const char* text) { return text == nullptr ? "" : text; }
 
+std::optional<int64_t> UnlessNone(int64_t number) {
+  return number == STEPTAPE_NONE ? std::nullopt : std::optional(number);
+}
+
 Tags ToTags(const steptape_tag* tags, size_t count) {
   Tags out;
   for (size_t i = 0; tags != nullptr && i < count; ++i) out.emplace_back(Text(tags[i].key), Text(tags[i].value));
@@ -173,8 +177,7 @@ steptape_status steptape_begin_step(steptape_recorder* recorder, int64_t number,
                                     size_t tag_count, int64_t* step) {
   if (step != nullptr) *step = STEPTAPE_NONE;
   return IfOpen(recorder, [&](Recorder& to) {
-    Recorder::Step begun =
-        to.BeginStep({number == STEPTAPE_NONE ? std::nullopt : std::optional(number), ToTags(tags, tag_count)});
+    Recorder::Step begun = to.BeginStep({UnlessNone(number), ToTags(tags, tag_count)});
     if (begun.number() == kInitialStep) return;  // In a forked child, where the lock may be held for good.
     if (step != nullptr) *step = begun.number();
     const std::lock_guard lock(recorder->mutex);
@@ -222,8 +225,8 @@ steptape_status steptape_log_tensor(steptape_recorder* recorder, const char* nam
   return IfActive(recorder, [&](Recorder& to) { to.Log(Text(name), ToView(value)); });
 }
 
-steptape_status steptape_overflow(steptape_recorder* recorder, int32_t stream, int64_t task) {
-  return IfActive(recorder, [&](Recorder& to) { to.Overflow(stream, task); });
+steptape_status steptape_overflow(steptape_recorder* recorder, int32_t stream, int64_t task, int64_t step) {
+  return IfOpen(recorder, [&](Recorder& to) { to.Overflow(stream, task, UnlessNone(step)); });
 }
 
 steptape_status steptape_report_fault(steptape_recorder* recorder, const char* message) {

@@ -130,9 +130,9 @@ void Recording::EndStep(int64_t number, bool interrupted) {
 
 void Recording::End(std::list<Slot>::iterator slot, bool interrupted, Lock& lock) {
   slot->ending = true;
-  slot_changed_.wait(lock, [&] { return slot->users == 0; });
   last_ended_ = slot->step ? std::optional(slot->number) : std::nullopt;
   late_events_ = 0;
+  slot_changed_.wait(lock, [&] { return slot->users == 0; });
   std::exception_ptr failure;
   try {
     if (slot->step) Submit(*slot, interrupted, lock);
@@ -160,7 +160,11 @@ void Recording::Submit(Slot& slot, bool interrupted, Lock& lock) {
     last_queued_ = slot.number;
     return writer_.queue().PushAnyway(std::move(step));
   }
+  const bool first_step = slot.number != kInitialStep && !std::exchange(checked_patterns_, true);
   lock.unlock();
+  if (first_step) {
+    for (const std::string& warning : policy_.WarnOfIdlePatterns(*step)) faults_.Warn(warning);
+  }
   const bool queued = writer_.queue().Push(std::move(step));
   if (!queued) faults_.Report("stall.steps", Stalled("whole steps"));
   lock.lock();
@@ -239,22 +243,27 @@ void Recording::KeepValues(Slot& slot, const OpenStep::Added& added, Span<Tensor
   }
 }
 
-void Recording::RecordEvent(Event event) {
+void Recording::RecordEvent(Event event, std::optional<int64_t> step) {
   if (event.kind == EventKind::kScalar && (event.name.empty() || event.name.size() > kMaxNameBytes)) {
     return Lose("name", BadName(event.name));
   }
   Lock lock(mutex_);
-  Slot* slot = CurrentSlot();
-  if (slot == nullptr) return AddLateEvent(std::move(event), lock);
+  if (step && (*step < 0 || *step > last_begun_)) {
+    lock.unlock();
+    return Lose("future", Invalid("a report names step {}, which has not begun, and is not recorded", *step));
+  }
+  const auto named = step ? std::ranges::find(slots_, *step, &Slot::number) : slots_.end();
+  Slot* slot = !step ? CurrentSlot() : named != slots_.end() && !named->ending ? &*named : nullptr;
+  if (slot == nullptr) return AddLateEvent(std::move(event), step ? step : last_ended_, lock);
   if (!slot->step || slot->step->Add(std::move(event))) return;
   const int64_t number = slot->number;
   lock.unlock();
   Lose("limit", Full(number, kMaxEventsPerStep, "events"));
 }
 
-void Recording::AddLateEvent(Event event, Lock& lock) {
-  if (!last_ended_ || closed_) return;
-  const int64_t step = *last_ended_;
+void Recording::AddLateEvent(Event event, std::optional<int64_t> number, Lock& lock) {
+  if (!number || closed_) return;
+  const int64_t step = *number;
   const bool full = ++late_events_ > kMaxEventsPerStep;
   lock.unlock();
   if (full) return Lose("limit", Full(step, kMaxEventsPerStep, "events"));
@@ -274,6 +283,10 @@ void Recording::Lose(std::string_view fault_kind, const Error& error) {
 
 void Recording::SetPaused(bool paused) {
   const std::lock_guard lock(mutex_);
+  for (Slot& slot : slots_) {
+    const bool cut_into = paused && !paused_ && slot.step && !slot.ending && slot.number != kInitialStep;
+    if (cut_into) slot.step->NoteLostRecord("recording was paused during it");
+  }
   paused_ = paused;
   UpdateActive();
 }

@@ -26,7 +26,8 @@ class Recording {
   int64_t BeginStep(StepOptions options);
   void EndStep(int64_t number, bool interrupted);
   void Record(Kind kind, const OpRecord& op);
-  void RecordEvent(Event event);
+  // By default it belongs to the current step, or between steps to the last.
+  void RecordEvent(Event event, std::optional<int64_t> step = {});
   // Reports a fault, and marks the current step as having lost a record to it.
   void Lose(std::string_view fault_kind, const Error& error);
   void SetPaused(bool paused);
@@ -58,7 +59,7 @@ class Recording {
   void End(std::list<Slot>::iterator slot, bool interrupted, Lock& lock);
   void Submit(Slot& slot, bool interrupted, Lock& lock);
   void KeepValues(Slot& slot, const OpenStep::Added& added, Span<TensorView> values, Lock& lock);
-  void AddLateEvent(Event event, Lock& lock);
+  void AddLateEvent(Event event, std::optional<int64_t> number, Lock& lock);
   void UpdateActive();
 
   // Fills in dtype and rank. False if the tensor is skipped.
@@ -85,6 +86,7 @@ class Recording {
   uint64_t unreported_steps_dropped_ = 0;
   uint64_t steps_dropped_ = 0;
   uint64_t values_dropped_ = 0;
+  bool checked_patterns_ = false;
   bool paused_ = false;
   bool closed_ = false;
 

@@ -40,6 +40,7 @@ uint32_t RollUpBuilder::RowFor(const std::string& name, uint32_t slot, Kind kind
 }
 
 void RollUpBuilder::AddStep(const CapturedStep& step, const Arrangement& arrangement) {
+  if (empty()) first_rows_ = step.tensors.rows.size();
   rollup_.steps.push_back(step.number);
   auto tensor = step.tensors.rows.begin();
   for (const Arrangement::ProgramSlice& program : arrangement.programs()) {
@@ -72,6 +73,7 @@ void RollUpBuilder::AddEvents(int64_t step, const std::vector<Event>& events) {
 }
 
 void RollUpBuilder::AddRollUp(const RollUp& finer) {
+  if (empty()) first_rows_ = finer.rows.size();
   rollup_.steps.insert(rollup_.steps.end(), finer.steps.begin(), finer.steps.end());
   rollup_.event_frames += finer.event_frames;
   rollup_.overflows += finer.overflows;

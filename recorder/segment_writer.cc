@@ -46,7 +46,6 @@ Result<uint64_t> SegmentWriter::AddProgram(const Arrangement::ProgramSlice& prog
 Result<uint64_t> SegmentWriter::AddEvents(int64_t step, const std::vector<Event>& events) {
   STEPTAPE_ASSIGN(const uint64_t offset, steps_.Add({FrameKind::kEvents, step, Encode(events)}));
   index_.events.push_back({step, offset});
-  index_.NoteScalars(events);
   return offset;
 }
 
@@ -75,7 +74,9 @@ Status SegmentWriter::WriteLateEvents(int64_t step, const std::vector<Event>& ev
 
 Status SegmentWriter::WriteRollUp(FileKind level, const RollUp& rollup) {
   FrameFile& file = level == FileKind::kFineRollUps ? fine_rollups_ : coarse_rollups_;
-  STEPTAPE_TRY(file.Add({FrameKind::kRollUp, rollup.steps.front(), Encode(rollup), kColumnWidth}));
+  const Bytes payload = Encode(rollup);
+  if (payload.size() > kMaxFrameBytes) return {};  // Readers do without it.
+  STEPTAPE_TRY(file.Add({FrameKind::kRollUp, rollup.steps.front(), payload, kColumnWidth}));
   return file.Flush();
 }
 

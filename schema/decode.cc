@@ -69,6 +69,20 @@ class TextReader {
   uint64_t used_ = 0;
 };
 
+// A newer writer may know more kinds and phases. They read as the first.
+template <auto kLast>
+decltype(kLast) KnownOrFirst(uint8_t stored) {
+  return static_cast<decltype(kLast)>(stored <= static_cast<uint8_t>(kLast) ? stored : 0);
+}
+
+void SkipUnknownDTypes(TensorTable& table) {
+  for (uint32_t i = 0; i < table.rows.size(); ++i) {
+    if (table.rows[i].dtype <= kLastDType) continue;
+    table.rows[i] = {};
+    table.skip_reasons.emplace_back(i, "its dtype needs a newer Steptape");
+  }
+}
+
 bool IsStep(int64_t step) { return step >= kInitialStep && step <= kMaxStep; }
 
 // Fills in dtypes, shapes and counts of numbers.
@@ -81,10 +95,11 @@ bool DecodeLayouts(const fb::Summaries& stored, TensorTable& table) {
     row.rank = At(stored.ranks(), i);
     row.first_dimension = next_dimension;
     next_dimension += row.rank;
-    if (row.dtype > kLastDType || row.rank > kMaxDimensions || next_dimension > table.dimensions.size()) return false;
+    if (row.rank > kMaxDimensions || next_dimension > table.dimensions.size()) return false;
     const std::optional<uint64_t> elements = ElementCount(table.shape(row));
     if (!elements) return false;
-    row.summary.count = row.skipped() ? 0 : *elements * NumbersPerElement(row.dtype);
+    // Two numbers for each element of an unknown dtype, in case it is complex.
+    row.summary.count = row.skipped() ? 0 : *elements * (row.dtype > kLastDType ? 2 : NumbersPerElement(row.dtype));
   }
   return next_dimension == table.dimensions.size();
 }
@@ -134,7 +149,8 @@ Result<SegmentInfo> DecodeSegmentInfo(ByteSpan bytes) {
                       .started_ns = stored->started_ns(),
                       .writer = text(stored->writer()),
                       .environment = text(stored->environment()),
-                      .options = text(stored->options())};
+                      .options = text(stored->options()),
+                      .every = stored->every()};
   if (!text.ok()) return Malformed("description");
   return info;
 }
@@ -162,8 +178,8 @@ Result<Program> DecodeProgram(ByteSpan bytes) {
                  .scope = text(At(stored->scopes(), i)),
                  .source = text(At(stored->sources(), i)),
                  .device = text(At(stored->devices(), i)),
-                 .kind = static_cast<Kind>(At(stored->kinds(), i)),
-                 .phase = static_cast<Phase>(At(stored->phases(), i)),
+                 .kind = KnownOrFirst<kLastKind>(At(stored->kinds(), i)),
+                 .phase = KnownOrFirst<kLastPhase>(At(stored->phases(), i)),
                  .stream = At(stored->streams(), i),
                  .task = At(stored->tasks(), i),
                  .outputs = At(stored->output_counts(), i),
@@ -171,8 +187,8 @@ Result<Program> DecodeProgram(ByteSpan bytes) {
                  .forward = edge(At(stored->forwards(), i))};
     const uint64_t inputs_end = next_input + At(stored->input_counts(), i);
     outputs += node.outputs;
-    ok = ok && node.kind <= kLastKind && node.phase <= kLastPhase && inputs_end <= SizeOf(stored->inputs()) &&
-         outputs <= kMaxTensorsPerStep && (!IsHeld(node.kind) || node.outputs == 1);
+    ok = ok && inputs_end <= SizeOf(stored->inputs()) && outputs <= kMaxTensorsPerStep &&
+         (!IsHeld(node.kind) || node.outputs == 1);
     while (ok && next_input < inputs_end) node.inputs.push_back(edge(At(stored->inputs(), next_input++)));
     program.nodes.push_back(std::move(node));
   }
@@ -189,11 +205,12 @@ Result<TensorTable> DecodeTensorTable(ByteSpan bytes) {
   for (uint32_t i = 0; i < SizeOf(stored->skips()); ++i) {
     table.skip_reasons.emplace_back(stored->skips()->Get(i)->row(), text(stored->skips()->Get(i)->reason()));
   }
-  std::ranges::sort(table.skip_reasons);
   if (!text.ok() || SizeOf(stored->ranks()) != table.rows.size() || !DecodeLayouts(*stored, table) ||
       !DecodeStatistics(*stored, table.rows) || !DecodeChanges(*stored, table.rows)) {
     return Malformed("table of summaries");
   }
+  SkipUnknownDTypes(table);
+  std::ranges::sort(table.skip_reasons);
   return table;
 }
 
@@ -255,7 +272,7 @@ Result<RollUp> DecodeRollUp(ByteSpan bytes) {
     rollup.rows.push_back(
         {.name = text(stored->names()->Get(i)),
          .slot = At(stored->slots(), i),
-         .kind = static_cast<Kind>(At(stored->kinds(), i)),
+         .kind = KnownOrFirst<kLastKind>(At(stored->kinds(), i)),
          .samples = At(stored->samples(), i),
          .skipped = At(stored->skipped(), i),
          .nan = At(stored->nan(), i),
@@ -265,7 +282,6 @@ Result<RollUp> DecodeRollUp(ByteSpan bytes) {
          .max = {At(stored->max(), i), At(stored->max_step(), i)},
          .lowest_abs_mean = {At(stored->lowest_abs_mean(), i), At(stored->lowest_abs_mean_step(), i)},
          .highest_abs_mean = {At(stored->highest_abs_mean(), i), At(stored->highest_abs_mean_step(), i)}});
-    if (rollup.rows.back().kind > kLastKind) return Malformed("roll-up");
   }
   if (!text.ok() || !std::ranges::all_of(rollup.steps, IsStep)) return Malformed("roll-up");
   return rollup;
@@ -283,11 +299,8 @@ Result<SegmentIndex> DecodeIndex(ByteSpan bytes) {
     }
     return out;
   };
-  TextReader text;
-  SegmentIndex index = {frames(stored->commits()), frames(stored->programs()), frames(stored->events()), {}};
-  for (uint32_t i = 0; i < SizeOf(stored->scalar_names()); ++i)
-    index.scalar_names.push_back(text(stored->scalar_names()->Get(i)));
-  if (!ok || !text.ok()) return Malformed("index");
+  SegmentIndex index = {frames(stored->commits()), frames(stored->programs()), frames(stored->events())};
+  if (!ok) return Malformed("index");
   return index;
 }
 

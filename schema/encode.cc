@@ -67,8 +67,9 @@ Bytes Encode(const SegmentInfo& info) {
   const auto writer = builder.CreateString(info.writer);
   const auto environment = EncodeKeyValues(builder, info.environment);
   const auto options = EncodeKeyValues(builder, info.options);
-  return Finish(builder, fb::CreateSegmentInfo(builder, run_id, info.id.rank, info.world_size, info.id.attempt,
-                                               info.id.segment, info.started_ns, writer, environment, options));
+  return Finish(builder,
+                fb::CreateSegmentInfo(builder, run_id, info.id.rank, info.world_size, info.id.attempt, info.id.segment,
+                                      info.started_ns, writer, environment, options, info.every));
 }
 
 Bytes Encode(const Program& program) {
@@ -201,8 +202,7 @@ Bytes Encode(const SegmentIndex& index) {
     return builder.CreateVectorOfStructs(structs);
   };
   const auto commits = frames(index.commits), programs = frames(index.programs), events = frames(index.events);
-  const auto scalar_names = builder.CreateVectorOfStrings(index.scalar_names);
-  return Finish(builder, fb::CreateIndex(builder, commits, programs, events, scalar_names));
+  return Finish(builder, fb::CreateIndex(builder, commits, programs, events));
 }
 
 }  // namespace steptape

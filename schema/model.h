@@ -30,6 +30,7 @@ struct SegmentInfo {
   std::string writer;
   KeyValues environment;
   KeyValues options;
+  int64_t every = 1;
 };
 
 struct Edge {
@@ -164,9 +165,6 @@ struct SegmentIndex {
   std::vector<FrameRef> commits;
   std::vector<FrameRef> programs;
   std::vector<FrameRef> events;
-  std::vector<std::string> scalar_names;  // Sorted.
-
-  void NoteScalars(const std::vector<Event>& logged);
   bool operator==(const SegmentIndex&) const = default;
 };
 

@@ -98,7 +98,7 @@ class FloatScanner {
 template <typename Format>
 class HalfScanner {
  public:
-  HWY_INLINE HalfScanner() {}  // NOLINT(modernize-use-equals-default): it needs this target's instructions.
+  HWY_INLINE HalfScanner() {}  // An implicit one would lack this target's instructions.
 
   // Takes numbers `first` to `end` of a group, which are at most kPairsPerFlush pairs.
   HWY_INLINE void Scan(const uint8_t* group, size_t first, size_t end) {
@@ -145,7 +145,7 @@ class HalfScanner {
 
   // Sums of words times 11-bit pieces of keys. A lane takes at most 32 products, each under 2^26.
   struct Dot {
-    HWY_INLINE Dot() {}  // NOLINT(modernize-use-equals-default)
+    HWY_INLINE Dot() {}
     HWY_INLINE void Add(hn::Vec<Shorts> words, const int16_t* keys) {
       sum0 = hn::ReorderWidenMulAccumulate(Ints(), words, hn::LoadU(Shorts(), keys), sum0, sum1);
     }
@@ -183,7 +183,11 @@ HWY_INLINE hn::Vec<Doubles> AddFloats(hn::Vec<Doubles> total, hn::Vec<Floats> fl
 
 // `count` is a whole number of pairs of vectors, and under 65536. `first` is a multiple of 1024.
 template <typename Format, bool kShifted>
-HWY_NOINLINE FloatSums SumFloats(const uint8_t* bytes, size_t count, uint64_t first, float shift) {
+#if defined(__GNUC__) && !defined(__clang__)
+[[gnu::optimize("no-tree-reassoc")]]  // GCC would regroup the integer sums until they no longer fit the registers.
+#endif
+HWY_NOINLINE FloatSums
+SumFloats(const uint8_t* bytes, size_t count, uint64_t first, float shift) {
   constexpr bool kHalf = Format::kType == DType::kFloat16 || Format::kType == DType::kBFloat16;
   constexpr size_t kWidth = sizeof(typename Format::Stored);
   const Floats f;

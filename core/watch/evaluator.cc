@@ -151,13 +151,16 @@ std::optional<double> Evaluator::Measure(Statistic statistic, const Evidence& ev
 }
 
 // The mean change lies between the difference and the sum of the two abs means, give or take their error.
-bool Evaluator::RatioIsRuledOut(const Comparison& comparison, const Summary& now, const Summary& before) const {
+std::optional<double> Evaluator::DecisiveBound(const Comparison& comparison, const Summary& now,
+                                               const Summary& before) const {
   const double sum = now.abs_mean + before.abs_mean;
   const double slack = 4e-6 * sum;
   const double base = before.abs_mean + epsilon_;
-  if (epsilon_ < 0 || base == 0 || !std::isfinite(sum)) return false;
-  const double least = std::max(0.0, std::abs(now.abs_mean - before.abs_mean) - slack);
-  return !comparison.MayHoldWithin(least / base, (sum + slack) / base);
+  if (epsilon_ < 0 || base == 0 || !std::isfinite(sum)) return std::nullopt;
+  const double least = std::max(0.0, std::abs(now.abs_mean - before.abs_mean) - slack) / base;
+  const double most = (sum + slack) / base;
+  if (comparison.Holds(least) != comparison.Holds(most)) return std::nullopt;
+  return std::clamp(comparison.threshold, least, most);
 }
 
 Verdict Evaluator::Evaluate(const Evidence& evidence) const {
@@ -183,13 +186,13 @@ Verdict Evaluator::Evaluate(const Evidence& evidence) const {
     undecided = !close;
   }
   for (const Comparison& comparison : comparisons_) {
-    if (const std::optional<double> value = Measure(comparison.statistic, evidence, previous)) {
-      verdict.parameters[comparison.parameter] = {comparison.Holds(*value), *value};
-      verdict.hit |= comparison.Holds(*value);
-    } else {
-      undecided |=
-          comparison.statistic != Statistic::kUpdateRatio || !RatioIsRuledOut(comparison, *summary, *previous.summary);
-    }
+    std::optional<double> value = Measure(comparison.statistic, evidence, previous);
+    if (!value && comparison.statistic == Statistic::kUpdateRatio)
+      value = DecisiveBound(comparison, *summary, *previous.summary);
+    undecided |= !value;
+    if (!value) continue;
+    verdict.parameters[comparison.parameter] = {comparison.Holds(*value), *value};
+    verdict.hit |= comparison.Holds(*value);
   }
   return undecided && !verdict.hit ? kNotRecorded : verdict;
 }

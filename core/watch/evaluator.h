@@ -93,7 +93,8 @@ class Evaluator {
   // Nothing if the evidence does not decide it.
   std::optional<double> Measure(Statistic statistic, const Evidence& evidence,
                                 const Evidence::Previous& previous) const;
-  bool RatioIsRuledOut(const Comparison& comparison, const Summary& now, const Summary& before) const;
+  // A bound on the update ratio that decides the comparison as the ratio itself would, if there is one.
+  std::optional<double> DecisiveBound(const Comparison& comparison, const Summary& now, const Summary& before) const;
 
   Condition condition_;
   std::vector<Parameter> parameters_;

@@ -29,7 +29,10 @@ TensorView ToView(const Memory& memory) {
   return {reinterpret_cast<const void*>(address), static_cast<DType>(dtype), shape, strides, skipped};
 }
 
-Origin ToOrigin(const Where& where) { return std::make_from_tuple<Origin>(where); }
+Origin ToOrigin(const Where& where) {
+  const auto& [scope, source, graph, device] = where;
+  return {scope, source, graph, device};
+}
 
 void RecordOp(Recorder& recorder, std::string_view name, std::string_view type, const std::vector<Reference>& inputs,
               const std::vector<Memory>& outputs, int32_t stream, int64_t task, std::string_view phase_name,
@@ -106,7 +109,7 @@ void BindRecorder(nb::module_& module) {
       .def(
           "log_scalar", [](Recorder& recorder, std::string_view name, double value) { recorder.Log(name, value); },
           WithoutGil())
-      .def("overflow", &Recorder::Overflow, WithoutGil())
+      .def("overflow", &Recorder::Overflow, "stream"_a, "task"_a, "step"_a.none(), WithoutGil())
       .def("report_fault", &Recorder::ReportFault, WithoutGil())
       .def("pause", &Recorder::Pause)
       .def("resume", &Recorder::Resume)

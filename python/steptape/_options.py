@@ -65,7 +65,7 @@ def to_native(options: RecorderOptions) -> _native.RecorderOptions:
 
 def whole_number(name: str, value: object, limit: int = 2**62) -> int:
     if isinstance(value, bool) or not isinstance(value, SupportsIndex) or not 0 <= operator.index(value) <= limit:
-        raise InvalidArgument(f"{name} is {value!r}, and must be a whole number from 0 up")
+        raise InvalidArgument(f"{name} is {value!r}, and must be a whole number from 0 to {limit}")
     return operator.index(value)
 
 

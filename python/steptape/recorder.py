@@ -224,10 +224,10 @@ class Recorder(BaseRecorder):
         """Records something that enters the step from outside, such as the batch."""
         self._tensor(self._native.input, name, value, (scope, "", graph, device))
 
-    def overflow(self, *, stream: int, task: int) -> None:
-        """Records the device's report that the op with these ids overflowed."""
+    def overflow(self, *, stream: int, task: int, step: int | None = None) -> None:
+        """Records the device's report that the op with these ids overflowed, by default in the current step."""
         try:
-            self._native.overflow(stream, task)
+            self._native.overflow(stream, task, step)
         except Exception as error:
             self._fault("an overflow report is not recorded", error)
 

@@ -12,7 +12,7 @@
 namespace steptape {
 
 struct CheckOptions {
-  // Without rules it looks for NaN, Inf and the device's overflow reports.
+  // Without rules it looks for NaN, Inf and the device's overflow reports, in the initial states too.
   std::vector<Rule> rules = {};
   StepSet steps = StepSet::All();
   // Without a rank it checks them all.
@@ -28,6 +28,7 @@ struct Finding {
   Place place;
   Summary summary;
   Verdict verdict;
+  int64_t when = 0;  // Its step, or for an initial state the step that began with it.
 };
 
 // Something that the check could not look at, gathered over steps.
@@ -42,6 +43,7 @@ struct NotRecorded {
 
 struct CheckReport {
   std::vector<Rule> rules;
+  bool default_rules = false;
   std::vector<uint64_t> hit_counts;  // For each rule.
   std::vector<Finding> hits;         // By step, then rank, then as a timeline orders them.
   std::vector<NotRecorded> not_recorded;

@@ -17,8 +17,10 @@ namespace {
 using Clock = std::chrono::system_clock;
 using Stub = debugger::EventListener::Stub;
 
-// The server parses a large graph for minutes. Heartbeats notice a dead one much sooner.
+// The server can take minutes over a large tensor. Heartbeats notice a dead one much sooner.
 constexpr std::chrono::minutes kStreamTimeout{15};
+// Graphs go before the first heartbeat, so they get a limit that fits their size.
+constexpr std::chrono::seconds kGraphTimeoutPerMiB{30};
 constexpr std::chrono::milliseconds kStopPollInterval{100};
 // More often than every five minutes, a gRPC server takes pings for abuse.
 constexpr int kKeepAliveMs = 6 * 60 * 1000;
@@ -115,8 +117,9 @@ Result<debugger::EventReply> Connection::WaitForCommand(const debugger::Metadata
 }
 
 template <typename Message, typename Method>
-Status Connection::Stream(const char* what, Method method, const Producer<Message>& produce) {
-  Call call(*state_, what, kStreamTimeout);
+Status Connection::Stream(const char* what, Method method, std::chrono::milliseconds timeout,
+                          const Producer<Message>& produce) {
+  Call call(*state_, what, timeout);
   const auto writer = (*state_->stub.*method)(call.context(), call.reply());
   bool open = true;
   produce([&](const Message& message) { open = open && writer->Write(message); });
@@ -129,34 +132,38 @@ Status Connection::Stream(const char* what, Method method, const Producer<Messag
 
 Status Connection::SendGraphs(const std::vector<std::string>& graphs) {
   const auto method = graphs.size() == 1 ? &Stub::SendGraph : &Stub::SendMultiGraphs;
-  return Stream<debugger::Chunk>("the graph", method, [&](const auto& write) {
-    debugger::Chunk chunk;
-    for (const std::string& graph : graphs) {
-      for (size_t done = 0; done < graph.size(); done += kLargestPayload) {
-        chunk.set_buffer(graph.substr(done, kLargestPayload));
-        chunk.set_finished(done + kLargestPayload >= graph.size());
-        write(chunk);
-      }
-    }
-  });
+  size_t bytes = 0;
+  for (const std::string& graph : graphs) bytes += graph.size();
+  return Stream<debugger::Chunk>("the graph", method, kGraphTimeoutPerMiB * (1 + (bytes >> 20)),
+                                 [&](const auto& write) {
+                                   debugger::Chunk chunk;
+                                   for (const std::string& graph : graphs) {
+                                     for (size_t done = 0; done < graph.size(); done += kLargestPayload) {
+                                       chunk.set_buffer(graph.substr(done, kLargestPayload));
+                                       chunk.set_finished(done + kLargestPayload >= graph.size());
+                                       write(chunk);
+                                     }
+                                   }
+                                 });
 }
 
 Status Connection::SendTensors(const Producer<debugger::TensorProto>& produce) {
-  return Stream("a tensor's values", &Stub::SendTensors, produce);
+  return Stream("a tensor's values", &Stub::SendTensors, kStreamTimeout, produce);
 }
 
 Status Connection::SendTensorBases(const Producer<debugger::TensorBase>& produce) {
-  return Stream("a tensor's shape", &Stub::SendTensorBase, produce);
+  return Stream("a tensor's shape", &Stub::SendTensorBase, kStreamTimeout, produce);
 }
 
 Status Connection::SendTensorStatistics(const Producer<debugger::TensorSummary>& produce) {
-  return Stream("a tensor's statistics", &Stub::SendTensorStats, produce);
+  return Stream("a tensor's statistics", &Stub::SendTensorStats, kStreamTimeout, produce);
 }
 
 Status Connection::SendHits(const std::vector<debugger::WatchpointHit>& hits) {
-  return Stream<debugger::WatchpointHit>("the watchpoint hits", &Stub::SendWatchpointHits, [&](const auto& write) {
-    for (const debugger::WatchpointHit& hit : hits) write(hit);
-  });
+  return Stream<debugger::WatchpointHit>("the watchpoint hits", &Stub::SendWatchpointHits, kStreamTimeout,
+                                         [&](const auto& write) {
+                                           for (const debugger::WatchpointHit& hit : hits) write(hit);
+                                         });
 }
 
 Status Connection::SendHeartbeat(std::chrono::seconds period) {

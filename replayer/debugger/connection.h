@@ -43,7 +43,7 @@ class Connection {
   struct State;
   explicit Connection(std::unique_ptr<State> state);
   template <typename Message, typename Method>
-  Status Stream(const char* what, Method method, const Producer<Message>& produce);
+  Status Stream(const char* what, Method method, std::chrono::milliseconds timeout, const Producer<Message>& produce);
 
   std::unique_ptr<State> state_;
 };

@@ -18,8 +18,8 @@ Result<Evaluator> ToEvaluator(const debugger::WatchCondition& condition) {
 }
 
 // The wire nodes that a command watches, each with the name to report it by.
-std::unordered_map<uint32_t, std::string> WatchedNodes(const debugger::SetCMD& command, const WireGraph& graph) {
-  std::unordered_map<uint32_t, std::string> names;
+std::map<uint32_t, std::string> WatchedNodes(const debugger::SetCMD& command, const WireGraph& graph) {
+  std::map<uint32_t, std::string> names;
   for (const debugger::WatchNode& node : command.watch_nodes()) {
     const std::string& name = node.node_name();
     if (node.node_type() == "scope") {  // MindInsight lists leaves, but the protocol allows this.
@@ -66,6 +66,22 @@ void Debuggee::Apply(const debugger::SetCMD& command) {
                                              }});
 }
 
+debugger::WatchpointHit Debuggee::Watch::ToMessage(int id, uint32_t node, uint32_t slot, const Verdict& verdict) const {
+  debugger::WatchpointHit message;
+  message.set_id(id);
+  message.set_error_code(static_cast<int32_t>(verdict.error_code));
+  message.mutable_tensor()->set_node_name(names.at(node));
+  message.mutable_tensor()->set_slot(std::to_string(slot));
+  message.mutable_tensor()->set_finished(true);
+  *message.mutable_watch_condition() = condition;
+  for (int i = 0; i < condition.params_size(); ++i) {
+    auto& parameter = *message.mutable_watch_condition()->mutable_params(i);
+    parameter.set_hit(verdict.parameters.at(i).hit);
+    parameter.set_actual_value(verdict.parameters.at(i).actual_value);
+  }
+  return message;
+}
+
 Debuggee::Hits Debuggee::ToWire(const std::vector<Hit>& hits) {
   Hits messages;
   size_t not_recorded = 0;
@@ -79,26 +95,33 @@ Debuggee::Hits Debuggee::ToWire(const std::vector<Hit>& hits) {
                             FormatStep(hit.step->number), hit.why_not_recorded));
       }
     }
-    debugger::WatchpointHit& message = messages.emplace_back();
-    message.set_id(hit.watchpoint);
-    message.set_error_code(static_cast<int32_t>(hit.verdict.error_code));
-    message.mutable_tensor()->set_node_name(watch.names.at(index));
-    message.mutable_tensor()->set_slot(std::to_string(hit.tensor.slot()));
-    message.mutable_tensor()->set_finished(true);
-    *message.mutable_watch_condition() = watch.condition;
-    for (int i = 0; i < watch.condition.params_size(); ++i) {
-      auto& parameter = *message.mutable_watch_condition()->mutable_params(i);
-      parameter.set_hit(hit.verdict.parameters.at(i).hit);
-      parameter.set_actual_value(hit.verdict.parameters.at(i).actual_value);
-    }
+    messages.push_back(watch.ToMessage(hit.watchpoint, index, hit.tensor.slot(), hit.verdict));
   }
   return messages;
+}
+
+void Debuggee::ReportLosses(const Step& step, Hits& messages) {
+  for (const std::string& loss : LossesOf(step)) notify_(fmt::format("step {}: {}", step.number, loss));
+  for (const Event& report : step.unmatched_overflows)
+    notify_(fmt::format("step {}: {} overflowed", step.number, UnrecordedOpName(report)));
+  if (step.incomplete.empty()) return;
+  // A watched node that an incomplete step lacks may have run all the same.
+  for (auto& [id, watch] : watches_) {
+    for (const auto& [index, name] : watch.names) {
+      if (graph_.EntryOf(index, step) != nullptr || !watch.told_not_recorded.emplace(index, 0).second) continue;
+      messages.push_back(watch.ToMessage(id, index, 0, {.error_code = kErrorNotRecorded}));
+    }
+  }
 }
 
 Debuggee::Hits Debuggee::Advance(bool one_op) {
   while (!timeline_.at_end()) {
     const Result<std::vector<Hit>> hits = one_op ? timeline_.RunOp() : timeline_.RunStep();
-    if (hits.ok()) return ToWire(*hits);
+    if (hits.ok()) {
+      Hits messages = ToWire(*hits);
+      if (timeline_.current_op() == nullptr) ReportLosses(*timeline_.step(), messages);
+      return messages;
+    }
     ++steps_skipped_;
     notify_(hits.error().message);
   }

@@ -5,7 +5,6 @@
 #include <optional>
 #include <set>
 #include <string>
-#include <unordered_map>
 #include <vector>
 
 #include "debug_grpc.pb.h"
@@ -38,11 +37,14 @@ class Debuggee {
  private:
   struct Watch {
     debugger::WatchCondition condition;
-    std::unordered_map<uint32_t, std::string> names;  // Of its nodes. A hit must echo the server's name.
-    std::set<std::pair<uint32_t, uint32_t>> told_not_recorded;
+    std::map<uint32_t, std::string> names;                      // Of its nodes. A hit must echo the server's name.
+    std::set<std::pair<uint32_t, uint32_t>> told_not_recorded;  // By node and slot.
+
+    debugger::WatchpointHit ToMessage(int id, uint32_t node, uint32_t slot, const Verdict& verdict) const;
   };
   Hits Advance(bool one_op);
   Hits ToWire(const std::vector<Hit>& hits);
+  void ReportLosses(const Step& step, Hits& messages);
 
   Trace& trace_;
   const WireGraph& graph_;

@@ -8,8 +8,8 @@ namespace steptape {
 namespace {
 
 auto KeyOf(const Entry& entry) {
-  return std::tuple<std::string_view, std::string_view, uint32_t, bool>(entry.node->name, *entry.graph,
-                                                                        entry.call_in_graph, IsHeld(entry.node->kind));
+  return std::tuple<const std::string&, const std::string&, uint32_t, bool>(
+      entry.node->name, *entry.graph, entry.call_in_graph, IsHeld(entry.node->kind));
 }
 
 std::optional<uint32_t> Find(const StringMap<uint32_t>& names, std::string_view name) {
@@ -20,7 +20,10 @@ std::optional<uint32_t> Find(const StringMap<uint32_t>& names, std::string_view 
 }  // namespace
 
 WireGraph::WireGraph(Trace& trace, Naming naming) {
-  trace.ForEachDistinctStep([this](const Step& step) { AddNodesOf(step); });
+  trace.ForEachDistinctStep([this](const Step& step) {
+    AddNodesOf(step);
+    return true;
+  });
   if (naming == Naming::kForServer) NameForServer(nodes_);
   for (uint32_t i = 0; i < nodes_.size(); ++i)
     (nodes_[i].is_parameter() ? parameters_ : operators_).emplace(nodes_[i].name, i);

@@ -46,7 +46,8 @@ class WireGraph {
   const Entry* EntryOf(uint32_t index, const Step& step) const;
 
  private:
-  using Key = std::tuple<std::string, std::string, uint32_t, bool>;
+  using Key =
+      std::tuple<std::string, std::string, uint32_t, bool>;  // Name, graph, call in that graph, and whether it is held.
   void AddNodesOf(const Step& step);
 
   std::vector<WireNode> nodes_;

@@ -19,6 +19,7 @@ struct Gap {
   uint64_t size = 0;
   std::optional<int64_t> step;  // The one that they belonged to, if that is known.
   std::string cause;
+  uint32_t attempt = 0;
 
   std::string Describe() const;
 };

@@ -47,9 +47,7 @@ Status Scan(const FrameReader& file, Segment& segment) {
     if (header.kind == FrameKind::kSegmentInfo) {
       STEPTAPE_ASSIGN(segment.info, Decode(header, std::move(stored), DecodeSegmentInfo));
     } else if (header.kind == FrameKind::kEvents) {
-      STEPTAPE_ASSIGN(const std::vector<Event> events, Decode(header, std::move(stored), DecodeEvents));
       segment.index.events.push_back({header.step, offset});
-      segment.index.NoteScalars(events);
     } else if (header.kind == FrameKind::kProgram) {
       segment.index.programs.push_back({header.step, offset});
     } else if (header.kind == FrameKind::kCommit) {

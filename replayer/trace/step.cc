@@ -22,6 +22,20 @@ double LoggedScalar(const Step& step, size_t index) {
 
 }  // namespace
 
+std::vector<std::string> LossesOf(const Step& step) {
+  std::vector<std::string> losses;
+  if (!step.incomplete.empty()) losses.push_back("part of the step is missing: " + step.incomplete);
+  for (const Event& event : step.events) {
+    if (event.kind == EventKind::kLoss && event.name == kLostSteps)
+      losses.push_back("steps next to it were dropped: " + event.detail);
+  }
+  return losses;
+}
+
+std::string UnrecordedOpName(const Event& report) {
+  return fmt::format("(unrecorded op, stream {} task {})", report.stream, report.task);
+}
+
 std::string Tensor::name() const { return TensorName(node().name, slot_, node().outputs); }
 
 Place Tensor::place() const {

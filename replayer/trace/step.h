@@ -26,6 +26,11 @@ struct Step {
   std::shared_ptr<TraceFiles> files;
 };
 
+// A sentence for each way in which the step, or the steps next to it, are missing from the trace.
+std::vector<std::string> LossesOf(const Step& step);
+// What stands for the op of one of Step::unmatched_overflows.
+std::string UnrecordedOpName(const Event& report);
+
 // Where in a run something is.
 struct Place {
   int64_t step = kInitialStep;

@@ -43,8 +43,9 @@ bool ValuesFit(const Step& step) {
   return std::ranges::all_of(step.values, [&](const StoredValue& value) {
     if (value.row >= step.layout->stored_rows()) return false;
     const TensorRow& row = step.tensors.rows[value.row];
-    return value.blocks.size() ==
-           DivideRoundingUp(row.summary.count * ElementSize(NumberType(row.dtype)), kValueBlockBytes);
+    return row.skipped() ||
+           value.blocks.size() ==
+               DivideRoundingUp(row.summary.count * ElementSize(NumberType(row.dtype)), kValueBlockBytes);
   });
 }
 

@@ -21,8 +21,9 @@ class StepLoader {
  public:
   explicit StepLoader(std::shared_ptr<TraceFiles> files) : files_(std::move(files)) {}
 
-  // Fails if the commit or a program is lost. Lost summaries or events only make the step incomplete.
-  Result<std::shared_ptr<const Step>> Load(const FrameLocation& commit, std::span<const FrameLocation> event_frames);
+  // Reads the step whose commit is `at`. Fails if that or a program is lost. Lost summaries or events only make the
+  // step incomplete.
+  Result<std::shared_ptr<const Step>> Load(const FrameLocation& at, std::span<const FrameLocation> event_frames);
   Result<std::vector<Event>> ReadEvents(const FrameLocation& frame);
 
  private:

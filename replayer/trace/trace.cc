@@ -6,6 +6,7 @@
 #include <set>
 
 #include "core/errors.h"
+#include "core/selector.h"
 #include "core/step_set.h"
 #include "core/text.h"
 #include "schema/payloads.h"
@@ -32,6 +33,7 @@ Result<Trace> Trace::Open(const std::string& path, const TraceOptions& options) 
   }
   STEPTAPE_TRY(trace.ReadSegments(options));
   trace.MergeAttempts();
+  trace.NoteStepsCutOff();
   const bool unreadable =
       trace.steps_.empty() && !trace.initial_ &&
       std::ranges::none_of(trace.attempts_, [](const Attempt& attempt) { return attempt.info.has_value(); });
@@ -77,19 +79,26 @@ void Trace::AddAttempt(std::vector<Segment> segments) {
   Frames& frames = frames_[attempt.number];
   SegmentId expected = {rank_, attempt.number, 0};
   const auto note_gap = [&](const SegmentId& id, const char* cause) {
-    gaps_.push_back({files_->PathOf({id, FileKind::kSteps}), 0, 0, std::nullopt, cause});
+    gaps_.push_back({files_->PathOf({id, FileKind::kSteps}), 0, 0, std::nullopt, cause, id.attempt});
   };
   for (Segment& segment : segments) {
     if (segment.id != expected) note_gap(expected, "the file is missing");
     expected.segment = segment.id.segment + 1;
-    if (attempt.finished && !segment.end && segment.gaps.empty()) note_gap(segment.id, "its end is cut off");
-    gaps_.insert(gaps_.end(), segment.gaps.begin(), segment.gaps.end());
+    // A writer that dies can leave more than one segment open, but it leaves none for another before a step is in it.
+    const bool must_have_ended = attempt.finished || (segment.index.commits.empty() && &segment != &segments.back());
+    if (!segment.end && segment.gaps.empty()) {
+      if (must_have_ended) {
+        note_gap(segment.id, "its end is cut off");
+      } else {
+        unended_.insert(segment.id);
+      }
+    }
+    for (const Gap& gap : segment.gaps) gaps_.emplace_back(gap).attempt = attempt.number;
     if (!attempt.info) attempt.info = std::move(segment.info);
     const SegmentIndex& index = segment.index;
     for (const FrameRef& ref : index.commits) frames.commits.push_back({ref.step, segment.id, ref.offset});
     for (const FrameRef& ref : index.events) frames.events.push_back({ref.step, segment.id, ref.offset});
     for (const FrameRef& ref : index.programs) frames.new_programs.push_back(ref.step);
-    frames.scalar_names.insert(frames.scalar_names.end(), index.scalar_names.begin(), index.scalar_names.end());
   }
   if (end && end->closed == 0) note_gap(expected, "the file is missing");
 
@@ -118,6 +127,33 @@ void Trace::MergeAttempts() {
   for (const FrameLocation& commit : commits_) steps_.push_back(commit.step);
 }
 
+// An unfinished end is no damage in itself. It is when the run went on, and the steps in between are missing.
+void Trace::NoteStepsCutOff() {
+  for (size_t i = 1; i < commits_.size(); ++i) {
+    const FrameLocation &before = commits_[i - 1], &after = commits_[i];
+    if (before.segment >= after.segment || !unended_.contains(before.segment)) continue;
+    const std::optional<SegmentInfo>& info =
+        std::ranges::find(attempts_, before.segment.attempt, &Attempt::number)->info;
+    if (after.step - before.step <= (info ? std::max<int64_t>(info->every, 1) : 1)) continue;
+    gaps_.push_back({files_->PathOf({before.segment, FileKind::kSteps}), 0, 0, std::nullopt,
+                     fmt::format("it ends early, and the steps between {} and {} are missing", before.step, after.step),
+                     before.segment.attempt});
+  }
+}
+
+bool Trace::IsReplaced(const Gap& gap) const {
+  const int64_t earliest = std::max<int64_t>(gap.step.value_or(0), 0);
+  return std::ranges::any_of(attempts_, [&](const Attempt& later) {
+    return later.number > gap.attempt && !later.steps.empty() && later.steps.front() <= earliest;
+  });
+}
+
+bool Trace::BeginsAttempt(int64_t step) const {
+  const std::span<const FrameLocation> found = FramesOf(step, commits_);
+  return !found.empty() &&
+         (found.data() == commits_.data() || (found.data() - 1)->segment.attempt != found[0].segment.attempt);
+}
+
 const FrameLocation* Trace::Locate(int64_t step) const {
   if (step == kInitialStep) return initial_ ? &*initial_ : nullptr;
   const std::span<const FrameLocation> found = FramesOf(step, commits_);
@@ -140,11 +176,15 @@ Result<std::shared_ptr<const Step>> Trace::Load(int64_t step) {
                    path(), FormatSteps(steps_));
 }
 
+std::shared_ptr<const Step> Trace::LoadOfAttempt(uint32_t attempt, int64_t step) {
+  const std::span<const FrameLocation> found = FramesOf(step, frames_.at(attempt).commits);
+  if (found.empty()) return nullptr;
+  Result<std::shared_ptr<const Step>> loaded = LoadAt(found.front());
+  return loaded.ok() ? *std::move(loaded) : nullptr;
+}
+
 std::shared_ptr<const Step> Trace::LoadPrevious(const Step& step) {
-  const std::span<const FrameLocation> own = FramesOf(step.facts.previous, frames_.at(step.segment.attempt).commits);
-  if (own.empty() || step.facts.previous >= step.number) return nullptr;
-  Result<std::shared_ptr<const Step>> previous = LoadAt(own.front());
-  return previous.ok() ? *std::move(previous) : nullptr;
+  return step.facts.previous < step.number ? LoadOfAttempt(step.segment.attempt, step.facts.previous) : nullptr;
 }
 
 std::vector<int64_t> Trace::StepsWithInitial() const {
@@ -156,10 +196,8 @@ std::vector<int64_t> Trace::StepsWithInitial() const {
 Result<Tensor> Trace::Find(const Step& step, std::string_view name, std::optional<uint32_t> call) {
   Result<Tensor> tensor = FindTensor(step, name, call);
   if (tensor.ok() || !step.layout->CallsAndSlot(name).first.empty()) return tensor;
-  std::optional<int64_t> elsewhere;
-  ForEachDistinctStep([&](const Step& other) {
-    if (!elsewhere && !other.layout->CallsAndSlot(name).first.empty()) elsewhere = other.number;
-  });
+  const std::optional<int64_t> elsewhere =
+      FindStep([&](const Step& other) { return !other.layout->CallsAndSlot(name).first.empty(); });
   if (!elsewhere) return UnknownName(name);
   return MakeError(ErrorCode::kNotRecorded, "{} is not recorded in step {}. Step {} has it", name,
                    FormatStep(step.number), FormatStep(*elsewhere));
@@ -176,43 +214,59 @@ void Trace::ForEachEvent(const std::function<void(int64_t, const Event&)>& visit
   std::ranges::for_each(commits_, visit_step);
 }
 
-void Trace::ForEachDistinctStep(const std::function<void(const Step&)>& visit) {
-  std::set<int64_t> numbers;
-  std::set<std::string, std::less<>> unseen_scalars;
-  for (const auto& [attempt, frames] : frames_) {
-    numbers.insert(frames.new_programs.begin(), frames.new_programs.end());
-    unseen_scalars.insert(frames.scalar_names.begin(), frames.scalar_names.end());
-  }
-  // The step that brought a program in may be lost, so the one after it stands in.
-  for (int64_t next = kInitialStep; const int64_t number : numbers) {
-    for (next = std::max(next, number); next <= (steps_.empty() ? kInitialStep : steps_.back());) {
-      if (Locate(next) == nullptr && !steps_.empty()) next = *std::ranges::lower_bound(steps_, next);
-      const Result<std::shared_ptr<const Step>> step = Load(next++);
-      if (!step.ok()) continue;
-      visit(**step);
-      for (const Event& event : (*step)->events) {
-        if (event.kind == EventKind::kScalar) unseen_scalars.erase(event.name);
-      }
-      break;
+void Trace::ForEachDistinctStep(const std::function<bool(const Step&)>& visit) {
+  std::set<int64_t> first_uses;
+  for (const auto& [attempt, frames] : frames_)
+    first_uses.insert(frames.new_programs.begin(), frames.new_programs.end());
+  const std::vector<int64_t> all = StepsWithInitial();
+  auto next = all.begin();
+  for (const int64_t first_use : first_uses) {
+    // The step that brought a program in may be lost, and then the one after it stands in.
+    for (next = std::lower_bound(next, all.end(), first_use); next != all.end();) {
+      const Result<std::shared_ptr<const Step>> step = Load(*next++);
+      if (step.ok() && !visit(**step)) return;
+      if (step.ok()) break;
     }
   }
-  if (unseen_scalars.empty()) return;
+
+  // Logged scalars are in no program.
+  StringMap<uint32_t> most_calls, calls;
+  std::set<int64_t> with_new_scalars;
+  int64_t counting = kNoStep;
   ForEachEvent([&](int64_t number, const Event& event) {
-    if (event.kind != EventKind::kScalar || unseen_scalars.erase(event.name) == 0) return;
-    if (const Result<std::shared_ptr<const Step>> step = Load(number); step.ok()) visit(**step);
+    if (event.kind != EventKind::kScalar) return;
+    if (std::exchange(counting, number) != number) calls.clear();
+    const uint32_t call = ++calls[event.name];
+    if (call <= most_calls[event.name]) return;
+    most_calls[event.name] = call;
+    with_new_scalars.insert(number);
   });
+  for (const int64_t number : with_new_scalars) {
+    if (const Result<std::shared_ptr<const Step>> step = Load(number); step.ok() && !visit(**step)) return;
+  }
+}
+
+std::optional<int64_t> Trace::FindStep(const std::function<bool(const Step&)>& has) {
+  std::optional<int64_t> found;
+  ForEachDistinctStep([&](const Step& step) {
+    if (has(step)) found = step.number;
+    return !found;
+  });
+  return found;
 }
 
 std::vector<std::string> Trace::Names() {
   std::set<std::string, std::less<>> names;
   ForEachDistinctStep([&](const Step& step) {
     for (const Entry& entry : step.layout->entries()) names.insert(entry.node->name);
+    return true;
   });
   return {names.begin(), names.end()};
 }
 
 Error Trace::UnknownName(std::string_view name) {
-  return MakeError(ErrorCode::kNotFound, "no tensor in '{}' matches '{}'.{}", path(), name, Suggest(name, Names()));
+  return MakeError(ErrorCode::kNotFound, "no tensor in '{}' matches '{}'.{}", path(), name,
+                   SuggestPattern(name, Names()));
 }
 
 void Trace::ForEachRollUp(const std::function<bool(int64_t, int64_t)>& wanted, const RollUpVisitor& visit) {

@@ -3,6 +3,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -41,6 +42,8 @@ class Trace {
   const std::vector<Attempt>& attempts() const { return attempts_; }
   // The damage that opening found.
   const std::vector<Gap>& gaps() const { return gaps_; }
+  // Whether a later attempt replaces all that the gap may have held.
+  bool IsReplaced(const Gap& gap) const;
 
   // The complete steps, ascending, without kInitialStep.
   const std::vector<int64_t>& steps() const { return steps_; }
@@ -48,19 +51,28 @@ class Trace {
   bool has_initial() const { return initial_.has_value(); }
 
   std::vector<int64_t> StepsWithInitial() const;
+  // Whether the step is the first of these that its attempt recorded.
+  bool BeginsAttempt(int64_t step) const;
 
   // Fails with kNotRecorded if the trace has no such step, or with kDamaged.
   Result<std::shared_ptr<const Step>> Load(int64_t step);
   // The step whose end state `step` began with, or null if that is not recorded.
   std::shared_ptr<const Step> LoadPrevious(const Step& step);
+  // The state that the step's attempt began with, or null.
+  std::shared_ptr<const Step> LoadInitialOf(const Step& step) {
+    return LoadOfAttempt(step.segment.attempt, kInitialStep);
+  }
   // FindTensor, with errors that know the whole trace: kNotRecorded for a name that other steps have, and kNotFound
   // with the nearest names for one that none has.
   Result<Tensor> Find(const Step& step, std::string_view name, std::optional<uint32_t> call);
   // Reads no summaries, and skips damaged frames.
   void ForEachEvent(const std::function<void(int64_t step, const Event& event)>& visit);
 
-  // Visits enough steps for every node in the trace to occur in one. Skips those that are damaged.
-  void ForEachDistinctStep(const std::function<void(const Step&)>& visit);
+  // Visits enough steps for every call of every node in the trace to occur in one, while `visit` returns true. Skips
+  // steps that are damaged.
+  void ForEachDistinctStep(const std::function<bool(const Step&)>& visit);
+  // The first of those that has something.
+  std::optional<int64_t> FindStep(const std::function<bool(const Step&)>& has);
   // The name of every node.
   std::vector<std::string> Names();
   // An error that suggests the nearest names.
@@ -77,16 +89,17 @@ class Trace {
     std::vector<FrameLocation> commits;
     std::vector<FrameLocation> events;
     std::vector<int64_t> new_programs;
-    std::vector<std::string> scalar_names;
   };
 
   explicit Trace(std::shared_ptr<TraceFiles> files) : files_(files), loader_(std::move(files)) {}
   Status ReadSegments(const TraceOptions& options);
   void AddAttempt(std::vector<Segment> segments);
   void MergeAttempts();
+  void NoteStepsCutOff();
   const FrameLocation* Locate(int64_t step) const;
   std::span<const FrameLocation> EventFrames(const FrameLocation& commit) const;
   Result<std::shared_ptr<const Step>> LoadAt(const FrameLocation& commit);
+  std::shared_ptr<const Step> LoadOfAttempt(uint32_t attempt, int64_t step);
 
   std::shared_ptr<TraceFiles> files_;
   StepLoader loader_;
@@ -94,6 +107,7 @@ class Trace {
   std::vector<Attempt> attempts_;
   std::map<uint32_t, Frames> frames_;
   std::vector<Gap> gaps_;
+  std::set<SegmentId> unended_;  // The segments without an end frame.
   std::vector<int64_t> steps_;
   std::vector<FrameLocation> commits_;  // One for each of steps_.
   std::optional<FrameLocation> initial_;

@@ -33,7 +33,7 @@ void WatchEngine::Evaluate(const std::shared_ptr<const Step>& step, std::span<co
                            std::vector<Hit>& hits) {
   struct Due {
     int id;
-    const Armed* armed;
+    Armed* armed;
     std::vector<bool>* evaluated;  // Null on the occasions that evaluate again.
   };
   std::vector<Due> due;
@@ -55,6 +55,7 @@ void WatchEngine::Evaluate(const std::shared_ptr<const Step>& step, std::span<co
       for (const auto& [id, armed, evaluated] : due) {
         if (!armed->watched_rows[row] || (evaluated != nullptr && (*evaluated)[row])) continue;
         if (evaluated != nullptr) (*evaluated)[row] = true;
+        armed->was_evaluated = true;
         const RecordedEvidence evidence(trace_, tensor, has_previous);
         const Verdict verdict = armed->watchpoint.evaluator.Evaluate(evidence);
         if (!verdict.reported()) continue;

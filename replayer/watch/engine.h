@@ -44,7 +44,8 @@ class WatchEngine {
   // Replaces any watchpoint with this id. What that one has evaluated in the current step stays evaluated.
   void Set(int id, Watchpoint watchpoint);
   void Remove(int id) { watchpoints_.erase(id); }
-  const Evaluator& evaluator(int id) const { return watchpoints_.at(id).watchpoint.evaluator; }
+  // Whether the watchpoint has been evaluated on any tensor, which a clean result means nothing without.
+  bool WasEvaluated(int id) const { return watchpoints_.at(id).was_evaluated; }
 
   // Forgets which pairs have been evaluated.
   void BeginStep() { evaluated_.clear(); }
@@ -61,6 +62,7 @@ class WatchEngine {
     Watchpoint watchpoint;
     std::shared_ptr<const Layout> layout;
     std::vector<bool> watched_rows;  // Of `layout`.
+    bool was_evaluated = false;
   };
   static void SelectRows(Armed& armed, const std::shared_ptr<const Layout>& layout);
 

@@ -161,8 +161,8 @@ TEST_P(OnEveryTarget, FingerprintsOfShardsAddUpToTheWhole) {
     const std::vector<int64_t> shape = {Between(1, 9), Between(1, 40), Between(1, 300)};
     const std::vector<int64_t> strides = {shape[1] * shape[2], shape[2], 1};
     const Bytes bytes = AnyElements(dtype, shape[0] * strides[0]);
-    std::vector<int64_t> cuts;
-    for (const int64_t size : shape) cuts.push_back(Between(0, 1) == 0 ? size : Between(0, size));
+    std::vector<int64_t> cuts = shape;
+    for (int64_t& cut : cuts) cut = Between(0, 1) == 0 ? cut : Between(0, cut);
     uint64_t sum = 0;
     for (int corner = 0; corner < 8; ++corner) {
       std::vector<int64_t> offset(3), part = cuts;

@@ -164,14 +164,48 @@ def test_without_an_optimizer_each_call_is_a_step_on_any_thread(path):
     )
 
 
-def test_sampling_pausing_and_next_step(path):
+def test_an_update_that_the_scaler_skips_is_still_a_step(path):
     model, optimizer = small_model()
-    with record(path, model, optimizer, every=2) as rec:
+    scaler, plain_update = torch.amp.GradScaler("cpu"), torch.amp.GradScaler.update
+    with record(path, model, optimizer, every=2):
         for step in range(7):
-            rec.pause() if step == 4 else rec.resume()
+            optimizer.zero_grad()
+            scaler.scale(model(torch.randn(5, 3)).sum() * (torch.nan if step >= 3 else 1)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    trace = steptape.open(path)
+    assert trace.steps == [0, 2, 4, 6]
+    first = trace.check().hits[0]
+    assert (first.step, first.phase, first.source.partition(":")[0]) == (4, "backward", __file__)
+    assert torch.amp.GradScaler.update is plain_update
+
+
+def test_a_step_that_never_ends_is_mentioned(path, capfd):
+    model, optimizer = small_model()
+    with record(path, model, optimizer, keep=None):
+        for _ in range(1100):
+            model(torch.ones(3))
+    assert capfd.readouterr().err.count("step 0 has not ended") == 1
+
+
+def test_parameters_that_only_the_optimizer_knows_and_bad_initial_values(path):
+    model, optimizer = small_model()
+    optimizer.add_param_group({"params": [nn.Parameter(torch.tensor(torch.nan))]})
+    with record(path, model, optimizer):
+        train_step(model, optimizer)
+    first = steptape.open(path).check().hits[0]
+    assert (first.step, first.tensor) == ("initial", "optimizer0.group1.param0")
+
+
+def test_pausing_between_iterations_leaves_whole_steps(path):
+    model, optimizer = small_model()
+    with record(path, model, optimizer) as rec:
+        for step in range(4):
+            rec.pause() if step == 2 else rec.resume()
             train_step(model, optimizer)
     trace = steptape.open(path)
-    assert trace.steps == [0, 2, 6]
+    assert trace.steps == [0, 1, 3]
+    assert [missing.reason for missing in trace.check().not_recorded] == ["the trace lacks steps 2"]
     assert all(trace.tensor("0.weight", step).has_values for step in trace.steps)
 
 

@@ -15,10 +15,10 @@ int record_from_c(const char* path) {
 
   const float numbers[] = {1, 2, 3, 4};
   const int64_t shape[] = {2, 2}, transposed[] = {1, 2};
-  const steptape_tensor weight = {numbers, STEPTAPE_FLOAT32, 2, shape, NULL, NULL};
-  const steptape_tensor output = {numbers, STEPTAPE_FLOAT32, 2, shape, transposed, NULL};
+  const steptape_tensor weight = {numbers, STEPTAPE_FLOAT32, 2, shape, NULL, NULL, NULL};
+  const steptape_tensor output = {numbers, STEPTAPE_FLOAT32, 2, shape, transposed, NULL, NULL};
   const steptape_tag tag = {"request", "42"};
-  const steptape_origin origin = {"fc", "model.c:3", NULL, NULL};
+  const steptape_origin origin = {"fc", "model.c:3", NULL, NULL, NULL};
   const char* inputs[] = {"w"};
   steptape_op_record op = STEPTAPE_OP_INIT;
   op.name = "fc/T";
@@ -33,7 +33,7 @@ int record_from_c(const char* path) {
   int64_t step = 0;
   int wrong = steptape_begin_step(recorder, STEPTAPE_NONE, &tag, 1, &step) != STEPTAPE_OK;
   wrong |= steptape_op(recorder, &op) != STEPTAPE_OK;
-  wrong |= steptape_overflow(recorder, 1, 5) != STEPTAPE_OK;
+  wrong |= steptape_overflow(recorder, 1, 5, STEPTAPE_NONE) != STEPTAPE_OK;
   wrong |= steptape_gradient(recorder, "w", &weight, NULL) != STEPTAPE_OK;
   wrong |= steptape_parameter(recorder, "w", &weight, NULL) != STEPTAPE_OK;
   wrong |= steptape_log(recorder, "loss", 0.5) != STEPTAPE_OK;

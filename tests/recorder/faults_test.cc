@@ -4,7 +4,9 @@
 
 #include <csignal>
 #include <filesystem>
+#include <latch>
 #include <shared_mutex>
+#include <thread>
 
 #include "schema/limits.h"
 #include "tests/support/scratch.h"
@@ -97,6 +99,45 @@ TEST_F(FaultsTest, MisuseIsLoggedOnceCountedAndNeverShownAsClean) {
   ASSERT_EQ(report.not_recorded.size(), 2);
   EXPECT_EQ(report.not_recorded[0].tensor, "null");
   EXPECT_EQ(report.not_recorded[1].steps, 3);
+}
+
+TEST_F(FaultsTest, AMistypedPatternIsMentionedAfterTheFirstStep) {
+  Recorder recorder = RecordLogging({.keep = {"op", "po", "output"}, .strict = true});
+  RecordStep(recorder);
+  RecordStep(recorder);
+  EXPECT_THAT(logged_, ElementsAre("keep pattern 'po' matches nothing in step 0. Did you mean op?",
+                                   HasSubstr("Did you mean outputs?")));
+  EXPECT_TRUE(recorder.Close().ok());
+}
+
+TEST_F(FaultsTest, WhateverAThreadPoolThrowsIsAFault) {
+  Recorder recorder = RecordLogging({.parallel_for = [](size_t, const std::function<void(size_t)>&) { throw 1; }});
+  RecordStep(recorder, 1'000'000);
+  EXPECT_THAT(MessageOf(recorder.Close()), HasSubstr("parallel_for threw"));
+}
+
+TEST_F(FaultsTest, AReportDuringTheEndOfAStepBelongsToIt) {
+  std::latch summarizing(1), reported(1);
+  Recorder recorder = RecordLogging({.parallel_for = [&](size_t count, const std::function<void(size_t)>& task) {
+    summarizing.count_down();
+    reported.wait();
+    for (size_t i = 0; i < count; ++i) task(i);
+  }});
+  RecordStep(recorder);
+  {
+    auto step = recorder.BeginStep();
+    const std::jthread slow([&] { recorder.Parameter("w", Floats(std::vector<float>(1'000'000))); });
+    summarizing.wait();
+    const std::jthread ending([&] { step.End(); });  // It waits for the parameter.
+    while (recorder.stats().faults == 0) {
+      recorder.Op({.name = "refused once the step is ending"});
+      std::this_thread::yield();
+    }
+    recorder.Log("late", 1);
+    reported.count_down();
+  }
+  std::ignore = recorder.Close();
+  EXPECT_THAT(HitsOf(CheckRules({"max_gt(param=0) on late"})), ElementsAre("1 late"));
 }
 
 TEST_F(FaultsTest, StrictThrowsInstead) {

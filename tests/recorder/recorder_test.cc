@@ -128,6 +128,34 @@ TEST_F(RecorderTest, ResolvesOverflowReportsThroughStreamAndTask) {
               ElementsAre("0 b:0", "0 b:1", "0 c", "0 silent", "0 (unrecorded op, stream 1 task 9)"));
 }
 
+TEST_F(RecorderTest, ALateReportCanNameItsStep) {
+  {
+    Recorder recorder = Record({.every = 2});
+    for (int i = 0; i < 5; ++i) {
+      const auto step = recorder.BeginStep();
+      recorder.Op({.name = "op", .outputs = {Floats{1}}, .stream = 0, .task = 1});
+      if (i >= 3) recorder.Overflow(0, 1, i == 3 ? 2 : 4);
+    }
+  }
+  EXPECT_THAT(HitsOf(CheckRules({"overflow"})), ElementsAre("2 op", "4 op"));
+}
+
+TEST_F(RecorderTest, NamesThatNeverRepeatDoNotPileUpInRollUps) {
+  {
+    Recorder recorder = Record();
+    for (int i = 0; i < 200; ++i) {
+      const auto step = recorder.BeginStep();
+      for (int op = 0; op < 1000; ++op) recorder.Op({.name = std::to_string(1000 * i + op), .outputs = {Floats{1}}});
+    }
+  }
+  size_t most_rows = 0;
+  Open().ForEachRollUp(
+      [](int64_t, int64_t) { return true; },
+      [&](const RollUp& rollup, const std::vector<int64_t>&) { most_rows = std::max(most_rows, rollup.rows.size()); });
+  EXPECT_LT(most_rows, 150'000);
+  EXPECT_EQ(CheckRules({}).steps_rolled_up, 200);
+}
+
 TEST_F(RecorderTest, StreamsATensorLargerThanTheQueueAndStoresEqualBlocksOnce) {
   std::vector<float> numbers(1'500'001);
   std::mt19937 random(1);

@@ -32,6 +32,7 @@ TEST_F(CheckTest, SummariesDecideWhatTheyCanAndTheRestIsNotRecorded) {
   EXPECT_THAT(cut.hits, IsEmpty());
   EXPECT_TRUE(cut.incomplete);
   ASSERT_EQ(cut.not_recorded.size(), 3);
+  EXPECT_EQ(cut.not_recorded[0].tensor, "w");
   EXPECT_THAT(cut.not_recorded[1].reason, HasSubstr("values were not kept"));
   EXPECT_THAT(cut.not_recorded[2].reason, HasSubstr("before the first step"));
 }
@@ -136,17 +137,92 @@ TEST_F(CheckTest, LooksAtEveryRankAndMissesNone) {
   EXPECT_THAT(HitsOf(CheckRules({"nan on on1"}, {.max_hits = 1})), ElementsAre("0 on1"));
 }
 
+TEST_F(CheckTest, ByDefaultItFindsWhatWasBadBeforeAnyAttemptBegan) {
+  for (const int first : {0, 2}) {
+    Recorder recorder = Record({.start_step = first});
+    recorder.Parameter("w", Floats{first == 0 ? 1 : NAN});
+    for (int i = 0; i < 2; ++i) {
+      const auto step = recorder.BeginStep();
+      recorder.Parameter("w", Floats{step.number() == 1 ? INFINITY : 1});
+    }
+  }
+  EXPECT_THAT(HitsOf(CheckRules({})), ElementsAre("1 w", "initial w"));
+  EXPECT_EQ(CheckRules({}).hits[1].place.attempt, 1);
+  EXPECT_THAT(HitsOf(CheckRules({"max_lt(param=2)"}, {.steps = Must(StepSet::Parse("0"))})), ElementsAre("0 w"));
+  EXPECT_THAT(HitsOf(CheckRules({"max_lt(param=2)", "tensor_not_changed"}, {.steps = Must(StepSet::Parse("initial"))})),
+              ElementsAre("initial w"));
+}
+
+TEST_F(CheckTest, ARuleThatCouldNotHaveHitIsNeverClean) {
+  {
+    Recorder recorder = Record();
+    recorder.Parameter("frozen", Floats{NAN});
+    for (int i = 0; i < 2; ++i) {
+      const auto step = recorder.BeginStep();
+      recorder.Op({.name = "x", .outputs = {Floats{1}}, .stream = 0, .task = 1});
+      if (i == 0) recorder.Op({.name = "y", .outputs = {Floats{1}}});
+      if (i == 0) recorder.Overflow(7, 7);
+      recorder.Parameter("w", Floats{0});
+    }
+  }
+  for (const auto& [rule, steps, reason] : std::vector<std::tuple<std::string, std::string, std::string>>{
+           {"nan on frozen", "all", "nothing that it watches is in the steps"},
+           {"nan on y", "1", "nothing that it watches is in the steps"},
+           {"tensor_initialization(zero_percentage_ge=100) on w", "all", "before the first step was not recorded"},
+           {"tensor_initialization(max_gt=0) on x", "all", "is in an initial state"},
+           {"overflow on y", "1", "has a task id"},
+           {"overflow on x", "0", "may be one that the rule watches"}}) {
+    const CheckReport report = CheckRules({rule}, {.steps = Must(StepSet::Parse(steps))});
+    EXPECT_TRUE(report.incomplete) << rule;
+    EXPECT_THAT(report.not_recorded.at(0).reason, HasSubstr(reason));
+  }
+  EXPECT_FALSE(CheckRules({"nan on y"}).incomplete);
+}
+
+TEST_F(CheckTest, SaysWhatSamplingPausingAndFaultsLeftOut) {
+  {
+    Recorder recorder = Record({.every = 2, .log = [](std::string_view) {}});
+    recorder.Parameter("", Floats{1});
+    for (int i = 0; i < 5; ++i) {
+      const auto step = recorder.BeginStep();
+      if (i == 4) recorder.Pause();
+      recorder.Op({.name = "op", .outputs = {Floats{1}}});
+    }
+  }
+  const CheckReport report = CheckRules({});
+  ASSERT_EQ(report.not_recorded.size(), 3);
+  EXPECT_EQ(report.not_recorded[0].reason, "the trace lacks steps 1, 3");
+  EXPECT_EQ(report.not_recorded[1].first_step, kInitialStep);
+  EXPECT_THAT(report.not_recorded[2].reason, HasSubstr("paused"));
+  EXPECT_FALSE(CheckRules({}, {.steps = Must(StepSet::Parse("2"))}).incomplete);
+}
+
+TEST_F(CheckTest, TwoSummariesBoundTheUpdateRatio) {
+  {
+    Recorder recorder = Record({.shadow_bytes = 0});
+    recorder.Parameter("w", Floats{1});
+    const auto step = recorder.BeginStep();
+    recorder.Parameter("w", Floats{1000});
+  }
+  EXPECT_NEAR(
+      CheckRules({"tensor_change_too_large(abs_mean_update_ratio_gt=1)"}).hits.at(0).verdict.parameters[0].actual_value,
+      999, 0.01);
+  EXPECT_TRUE(CheckRules({"tensor_change_too_large(abs_mean_update_ratio_gt=1000)"}).incomplete);
+  EXPECT_FALSE(CheckRules({"tensor_change_too_large(abs_mean_update_ratio_gt=1002)"}).incomplete);
+}
+
 TEST_F(CheckTest, KnowsNamesThatAppearLate) {
   {
     Recorder recorder = Record();
     for (int i = 0; i < 5; ++i) {
       const auto step = recorder.BeginStep();
       if (i == 2) recorder.Op({.name = "rare", .outputs = {Floats{1}}});
-      if (i == 3) recorder.Log("validation", 1);
+      for (int repeat = 2; repeat < i; ++repeat) recorder.Log("validation", 4 - i);
     }
   }
   EXPECT_THAT(HitsOf(CheckRules({"max_gt(param=0) on rare", "max_gt(param=0) on validation"})),
               ElementsAre("2 rare", "3 validation"));
+  EXPECT_EQ(Open().FindStep([](const Step& step) { return step.layout->Calls("validation").size() == 2; }), 4);
   EXPECT_THAT(MessageOf(Check(path_, {.rules = {Must(ParseRule("nan on valdation"))}})),
               HasSubstr("Did you mean validation"));
 }

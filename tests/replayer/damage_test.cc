@@ -111,6 +111,27 @@ TEST_F(DamageTest, EachSegmentStandsAlone) {
   EXPECT_THAT(trace.gaps().at(0).Describe(), HasSubstr("000000.steps: the file is missing"));
 }
 
+TEST_F(DamageTest, ACutIsDamageIfTheRunWentOnWithoutThoseSteps) {
+  const auto cut_in_half = [](const std::string& file) {
+    std::filesystem::resize_file(file, std::filesystem::file_size(file) / 2);
+  };
+  const auto resume_at = [&](int64_t first) { std::ignore = Record({.start_step = first}).BeginStep(); };
+  RecordSteps(30, 6000);
+  int last = 0;
+  while (std::filesystem::exists(File("steps", last + 1))) ++last;
+  cut_in_half(File("steps", last));
+  EXPECT_FALSE(CheckRules({}).incomplete);
+  resume_at(40);
+  EXPECT_THAT(Open().gaps().at(0).cause, HasSubstr("and 40 are missing"));
+  cut_in_half(File("steps", 0));
+  EXPECT_EQ(Open().gaps().size(), 2);
+  EXPECT_TRUE(CheckRules({}).incomplete);
+
+  std::filesystem::remove(File("steps", 1));
+  resume_at(0);  // It replaces all that was lost.
+  EXPECT_FALSE(CheckRules({}).incomplete);
+}
+
 TEST_F(DamageTest, TheIndexIsWhatAScanFinds) {
   RecordSteps(10);
   const auto file = Must(FrameReader::Open(LocalFileSystem(), File("steps"), FileKind::kSteps));

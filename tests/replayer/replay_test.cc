@@ -174,6 +174,22 @@ TEST_F(ReplayTest, SaysNotRecordedOnceForEachWatchpointAndTensor) {
               ElementsAre("hits Default/a!16", "at 1 Default/a", "at 1", "at 2", "at 3", "done"));
 }
 
+TEST_F(ReplayTest, AWatchedNodeThatAnIncompleteStepLacksIsNotRecorded) {
+  {
+    Recorder recorder = Record();
+    for (int i = 0; i < 2; ++i) {
+      const auto step = recorder.BeginStep();
+      if (i == 1) recorder.Pause();
+      recorder.Op({.name = "a", .outputs = {Floats{1}}});
+    }
+  }
+  std::string said;
+  Must(Run({"set_cmd { id: 1 watch_nodes { node_name: 'Default/a' } }", kStep, kStep},
+           {.notify = [&](const std::string& message) { said = message; }}));
+  EXPECT_THAT(std::span(service_.heard).subspan(2), ElementsAre("at 1", "hits Default/a!16", "at 2", "done"));
+  EXPECT_THAT(said, HasSubstr("step 1: part of the step is missing"));
+}
+
 TEST_F(ReplayTest, OnAscendItStopsOnlyWhenAStepEnds) {
   RecordSteps({});
   const std::string set =

@@ -67,6 +67,20 @@ void ExpectMutantsAreDecodedOrRefused(const T& value, Result<T> (*decode)(ByteSp
   EXPECT_GT(refused, original.size());
 }
 
+TEST(Payloads, ANewerWritersDTypeCostsOneRowAndItsKindsNothing) {
+  const TensorRow known = {.summary = SummarizeScalar(1), .dtype = DType::kFloat64, .change = {}};
+  TensorRow newer = known;
+  newer.dtype = static_cast<DType>(99);
+  const TensorTable table = Must(DecodeTensorTable(Encode(TensorTable{{newer, known}, {}, {}})));
+  EXPECT_TRUE(table.rows[0].skipped());
+  EXPECT_THAT(table.skip_reasons.at(0).second, ::testing::HasSubstr("newer Steptape"));
+  EXPECT_EQ(table.rows[1].summary.max, 1);
+
+  Node node;
+  node.kind = static_cast<Kind>(99);
+  EXPECT_EQ(Must(DecodeProgram(Encode(Program{"", {node}}))).nodes.at(0).kind, Kind::kOutput);
+}
+
 TEST(Payloads, RoundTripAndRefuseNonsense) {
   Node node;
   node.name = "fc";
@@ -80,7 +94,7 @@ TEST(Payloads, RoundTripAndRefuseNonsense) {
                                    DecodeCommit);
   ExpectMutantsAreDecodedOrRefused(std::vector<Event>{{.name = "loss", .value = -0.0}}, DecodeEvents);
   ExpectMutantsAreDecodedOrRefused(RollUp{{1, 2}, 3, 4, 5, {{.name = "fc", .nan = 1}}}, DecodeRollUp);
-  ExpectMutantsAreDecodedOrRefused(SegmentIndex{{{1, 2}}, {{3, 4}}, {}, {"loss"}}, DecodeIndex);
+  ExpectMutantsAreDecodedOrRefused(SegmentIndex{{{1, 2}}, {{3, 4}}, {}}, DecodeIndex);
 }
 
 }  // namespace

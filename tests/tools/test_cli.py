@@ -58,6 +58,16 @@ def test_show_over_time(trace):
     assert "lacks steps 4-9" in steptape_command("show", trace, "loss", "--steps", "2-9", status=3).stderr
 
 
+def test_show_lists_every_call(path):
+    with steptape.Recorder(path) as rec:
+        for losses in ([1], [2, np.nan]):
+            with rec.step():
+                for loss in losses:
+                    rec.log("loss", loss)
+    rows = [line.split() for line in steptape_command("show", path, "loss").stdout.splitlines()[1:]]
+    assert rows == [["STEP", "CALL", "VALUE"], ["0", "1"], ["1", "0", "2"], ["1", "1", "nan"]]
+
+
 @pytest.mark.parametrize("text", ["", "1", "-1, 1:", ":, ::2, -3:-1", "0, 2, 3", "[:, 5:9]"])
 def test_slices_are_numpys(trace, text):
     expected = eval(f"grid[{text.strip('[]') or ':'}]", {"grid": GRID * 2})

@@ -91,12 +91,15 @@ void PrintHits(const CheckReport& report, const CheckArguments& arguments, uint6
   const Finding& first = report.hits.front();
   const Place& place = first.place;
   const bool several_ranks = report.ranks.size() > 1;
-  PrintLine(fmt::format("Found {}. The first is in step {}{}, in {}: {}.", Counted(report.hit_count(), "hit"),
-                        FormatStep(place.step), several_ranks ? fmt::format(" on rank {}", place.rank) : "",
-                        place.tensor, Evidence(first, report.rules[first.rule])));
+  const std::string when = place.step == kInitialStep ? fmt::format("the state before step {}", first.when)
+                                                      : fmt::format("step {}", place.step);
+  PrintLine(fmt::format("Found {}. The first is in {}{}, in {}: {}.", Counted(report.hit_count(), "hit"), when,
+                        several_ranks ? fmt::format(" on rank {}", place.rank) : "", place.tensor,
+                        Evidence(first, report.rules[first.rule])));
   if (!place.op_type.empty() || !place.source.empty()) {
-    PrintLine(fmt::format("It comes from {}{}, in the {} phase.", place.op_type.empty() ? "an op" : place.op_type,
-                          place.source.empty() ? "" : " at " + place.source, Name(place.phase)));
+    PrintLine(fmt::format("It was first seen in the {} phase, after {}{}.", Name(place.phase),
+                          place.op_type.empty() ? "the op" : place.op_type,
+                          place.source.empty() ? "" : " at " + place.source));
   }
   PrintLine();
   Table table({">STEP", ">RANK", "TENSOR", ">CALL", "CONDITION", "EVIDENCE"});

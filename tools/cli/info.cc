@@ -15,9 +15,10 @@ namespace {
 struct Overview {
   std::map<FileKind, uint64_t> bytes;
   uint64_t total_bytes = 0;
-  size_t ops = 0;  // In the last step, like the next two.
+  size_t ops = 0;  // In the last step, like the next three.
   size_t tensors = 0;
   size_t tensors_kept = 0;
+  bool interrupted = false;
   std::map<std::string, double> last_logged;
   uint64_t overflows = 0;
   std::map<std::string, uint64_t> dropped;
@@ -32,6 +33,7 @@ Overview Survey(Trace& trace) {
   if (const auto last = trace.Load(trace.steps().empty() ? kInitialStep : trace.steps().back()); last.ok()) {
     overview.ops = (*last)->layout->ops().size();
     overview.tensors = (*last)->layout->rows();
+    overview.interrupted = (*last)->facts.interrupted;
     overview.tensors_kept = (*last)->values.size();
   }
   Progress progress("steps");
@@ -81,6 +83,7 @@ void PrintAsJson(const Trace& trace, const Overview& overview) {
              {"last_step", trace.steps().empty() ? Json() : Json(trace.steps().back())},
              {"has_initial", trace.has_initial()},
              {"finished", trace.attempts().back().finished},
+             {"interrupted", overview.interrupted},
              {"rank", trace.rank()},
              {"ranks", trace.ranks()},
              {"ops", overview.ops},
@@ -106,7 +109,9 @@ void PrintForPeople(const Trace& trace, Overview& overview) {
   const Attempt& latest = trace.attempts().back();
   PrintLine(fmt::format("{}: {} ({}), {}{}", trace.path(), Counted(trace.steps().size(), "step"),
                         FormatSteps(trace.steps()),
-                        latest.finished ? "finished" : "unfinished (still running, or it died, or the trace was cut)",
+                        !latest.finished       ? "unfinished (still running, or it died, or the trace was cut)"
+                        : overview.interrupted ? "ended by an error in the last step"
+                                               : "finished",
                         trace.gaps().empty() ? "" : ", DAMAGED"));
   KeyValues facts;
   for (const Gap& gap : trace.gaps()) facts.emplace_back("damage", gap.Describe());

@@ -100,10 +100,8 @@ void PrintForPeople(const Step& step, const std::vector<Match>& matches) {
 }
 
 Error NothingMatches(Trace& trace, int64_t number, const Selector& selector) {
-  std::optional<int64_t> elsewhere;
-  trace.ForEachDistinctStep([&](const Step& step) {
-    if (!elsewhere && !Select(step, selector).empty()) elsewhere = step.number;
-  });
+  const std::optional<int64_t> elsewhere =
+      trace.FindStep([&](const Step& step) { return !Select(step, selector).empty(); });
   if (!elsewhere) return trace.UnknownName(selector.text());
   return MakeError(ErrorCode::kNotRecorded, "nothing in step {} matches '{}'. Try --step {}", FormatStep(number),
                    selector.text(), FormatStep(*elsewhere));
@@ -125,7 +123,7 @@ Result<Exit> Ls(const LsArguments& arguments) {
     PrintForPeople(*step, matches);
   }
   if (step->incomplete.empty()) return Exit::kClean;
-  Warn("part of this step is lost: " + step->incomplete);
+  Warn("part of this step is missing: " + step->incomplete);
   return Exit::kNotRecorded;
 }
 

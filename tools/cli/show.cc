@@ -11,14 +11,10 @@
 namespace steptape::cli {
 namespace {
 
-void PrintTitle(const Tensor& tensor, std::string_view when) {
+std::string TypeAndSource(const Tensor& tensor) {
   const Node& node = tensor.node();
   const std::string& source = tensor.step().layout->SourceOf(tensor.entry());
-  const size_t calls = tensor.step().layout->Calls(node.name).size();
-  PrintLine(
-      fmt::format("{}{}: {}{}{}", tensor.name(), when, node.type.empty() ? Name(node.kind) : node.type,
-                  source.empty() ? "" : " at " + source,
-                  calls > 1 ? fmt::format(", call {} of 0-{} (see --call)", tensor.entry().call, calls - 1) : ""));
+  return fmt::format("{}{}{}", node.type.empty() ? Name(node.kind) : node.type, source.empty() ? "" : " at ", source);
 }
 
 void PrintSummary(const Tensor& tensor) {
@@ -64,7 +60,10 @@ Result<Exit> ShowStep(Trace& trace, const ShowArguments& arguments) {
     PrintJson(json);
     return Exit::kClean;
   }
-  PrintTitle(tensor, " in step " + FormatStep(number));
+  const size_t calls = step->layout->Calls(tensor.node().name).size();
+  PrintLine(fmt::format("{} in step {}{}: {}", tensor.name(), FormatStep(number),
+                        calls > 1 ? fmt::format(", call {} of 0-{} (see --call)", tensor.entry().call, calls - 1) : "",
+                        TypeAndSource(tensor)));
   PrintSummary(tensor);
   PrintLine();
   if (tensor.has_values()) {
@@ -75,16 +74,31 @@ Result<Exit> ShowStep(Trace& trace, const ShowArguments& arguments) {
   return Exit::kClean;
 }
 
+// Every call, unless one is asked for: the one that went wrong is rarely the first.
+std::vector<Tensor> CallsIn(const Step& step, const ShowArguments& arguments) {
+  std::vector<Tensor> tensors;
+  const auto [calls, slot] = step.layout->CallsAndSlot(arguments.tensor);
+  for (const Entry* entry : calls) {
+    if (arguments.call.value_or(entry->call) == entry->call && slot < entry->node->outputs)
+      tensors.emplace_back(step, *entry, slot);
+  }
+  return tensors;
+}
+
 std::vector<std::string> HistoryRow(const Tensor& tensor) {
   const std::string step = FormatStep(tensor.step().number);
+  const std::string call =
+      tensor.step().layout->Calls(tensor.node().name).size() > 1 ? std::to_string(tensor.entry().call) : "";
   const Summary* summary = tensor.summary();
-  if (summary == nullptr) return {step, "", "", "", "", "", "", "", "", "", "not recorded: " + tensor.WhyNotRecorded()};
+  if (summary == nullptr)
+    return {step, call, "", "", "", "", "", "", "", "", "", "not recorded: " + tensor.WhyNotRecorded()};
   if (tensor.shape().empty() && summary->count == 1) {
     const double infinite = summary->positive_inf > 0 ? RollUpRow::kInfinity : -RollUpRow::kInfinity;
-    return {step, FormatNumber(summary->inf() > 0 ? infinite : summary->max)};
+    return {step, call, FormatNumber(summary->inf() > 0 ? infinite : summary->max)};
   }
   const std::optional<Change>& change = tensor.row().change;
   return {step,
+          call,
           "",
           FormatShape(tensor.shape()),
           FormatNumber(summary->min),
@@ -104,7 +118,8 @@ Result<Exit> ShowHistory(Trace& trace, const ShowArguments& arguments) {
   if (const std::string missing = wanted.MissingFrom(present); !missing.empty())
     problems.push_back("the trace lacks steps " + missing);
 
-  Table table({">STEP", ">VALUE", "SHAPE", ">MIN", ">MAX", ">MEAN", ">STD", ">ZEROS", ">CHANGE", "VALUES", "NOTE"});
+  Table table(
+      {">STEP", ">CALL", ">VALUE", "SHAPE", ">MIN", ">MAX", ">MEAN", ">STD", ">ZEROS", ">CHANGE", "VALUES", "NOTE"});
   Json history = Json::array();
   std::shared_ptr<const Step> last_read, first_found;
   bool all_recorded = trace.gaps().empty();
@@ -119,14 +134,18 @@ Result<Exit> ShowHistory(Trace& trace, const ShowArguments& arguments) {
         continue;
       }
       last_read = *step;
-      const Result<Tensor> tensor = FindTensor(*last_read, arguments.tensor, arguments.call);
-      all_recorded = all_recorded && (tensor.ok() ? tensor->summary() != nullptr : last_read->incomplete.empty());
-      if (!tensor.ok()) continue;
-      if (first_found == nullptr) first_found = last_read;
-      if (arguments.json) {
-        history.push_back(TensorJson(*tensor));
-      } else {
-        table.Add(HistoryRow(*tensor));
+      if (!last_read->incomplete.empty() && std::exchange(all_recorded, false)) {
+        problems.push_back(
+            fmt::format("part of step {} is missing: {}", FormatStep(present[i]), last_read->incomplete));
+      }
+      for (const Tensor& tensor : CallsIn(*last_read, arguments)) {
+        all_recorded = all_recorded && tensor.summary() != nullptr;
+        if (first_found == nullptr) first_found = last_read;
+        if (arguments.json) {
+          history.push_back(TensorJson(tensor));
+        } else {
+          table.Add(HistoryRow(tensor));
+        }
       }
     }
   }
@@ -138,7 +157,7 @@ Result<Exit> ShowHistory(Trace& trace, const ShowArguments& arguments) {
   if (arguments.json) {
     PrintJson({{"tensor", first.name()}, {"steps", history}});
   } else {
-    PrintTitle(first, "");
+    PrintLine(fmt::format("{}: {}", first.name(), TypeAndSource(first)));
     table.Print();
   }
   return all_recorded && problems.empty() ? Exit::kClean : Exit::kNotRecorded;

@@ -102,6 +102,7 @@ Result<Json> ValuesJson(const Tensor& tensor, const std::vector<Range>& ranges) 
 
 Status PrintValues(const Tensor& tensor, const std::vector<Range>& ranges, bool abridge) {
   if (!abridge) STEPTAPE_TRY(CheckPrintable(ranges));
+  if (std::ranges::count(ranges, 0, &Range::count) > 0) PrintLine("  (no elements)");
   std::vector<std::vector<std::string>> rows;
   STEPTAPE_TRY(Walker(tensor, ranges).ToRows(0, 0, "", abridge && CountOf(ranges) > kMostUnabridged, rows));
   std::vector<std::string> headings = {""};

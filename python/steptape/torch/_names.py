@@ -1,6 +1,6 @@
 """Names a model's modules, parameters and buffers as its author does, whatever wraps them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +16,7 @@ _PLAIN_LAYERS = frozenset(
 )
 
 Models = nn.Module | Mapping[str, nn.Module]
+Member = tuple[str, str, torch.Tensor]  # A parameter's or buffer's name, scope and value.
 
 
 @dataclass(frozen=True)
@@ -30,12 +31,13 @@ class NamedModule:
 class ModelNames:
     """The modules as they were when recording began. Their parameters and buffers are looked up afresh each time."""
 
-    def __init__(self, models: Models) -> None:
+    def __init__(self, models: Models, optimizers: Sequence[torch.optim.Optimizer]) -> None:
         roots = {"": models} if isinstance(models, nn.Module) else models
         if not isinstance(roots, Mapping) or not roots or not all(isinstance(m, nn.Module) for m in roots.values()):
             raise InvalidArgument(
                 f"the model is a {type(models).__name__}, and must be a torch.nn.Module or a dict of them"
             )
+        self._optimizers = optimizers
         self._modules: dict[int, NamedModule] = {}
         for prefix, root in roots.items():
             self._add(root, str(prefix))
@@ -44,20 +46,26 @@ class ModelNames:
         """A module that was compiled after recording began is found through its wrapper."""
         return self._modules.get(id(module)) or self._modules.get(id(module._modules.get("_orig_mod")))
 
-    def parameters(self) -> Iterator[tuple[str, str, torch.Tensor]]:
-        """Each one's name, scope and value. A tied parameter comes once, under its first name."""
-        return self._members("_parameters")
+    def parameters(self) -> list[Member]:
+        """A tied parameter comes once, under its first name. One that only an optimizer knows is named by its place."""
+        members = self._members("_parameters")
+        for number, optimizer in enumerate(self._optimizers):
+            for group_number, group in enumerate(optimizer.param_groups):
+                for index, tensor in enumerate(group["params"]):
+                    if id(tensor) not in members:
+                        members[id(tensor)] = (f"optimizer{number}.group{group_number}.param{index}", "", tensor)
+        return list(members.values())
 
-    def buffers(self) -> Iterator[tuple[str, str, torch.Tensor]]:
-        return self._members("_buffers")
+    def buffers(self) -> list[Member]:
+        return list(self._members("_buffers").values())
 
-    def _members(self, table: str) -> Iterator[tuple[str, str, torch.Tensor]]:
-        seen: set[int] = set()
+    def _members(self, table: str) -> dict[int, Member]:
+        members: dict[int, Member] = {}
         for named in self._modules.values():
             for key, tensor in vars(named.module)[table].items():
-                if tensor is not None and id(tensor) not in seen:
-                    seen.add(id(tensor))
-                    yield _joined(named.path, key), named.path, tensor
+                if tensor is not None and id(tensor) not in members:
+                    members[id(tensor)] = (_joined(named.path, key), named.path, tensor)
+        return members
 
     def _add(self, module: nn.Module, path: str) -> None:
         if id(module) in self._modules:

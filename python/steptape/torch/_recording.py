@@ -6,7 +6,7 @@ import atexit
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Literal
@@ -20,9 +20,13 @@ from . import _hooks
 from ._capture import ModuleCapture
 from ._dataflow import Dataflow
 from ._names import ModelNames, Models, NamedModule
+from ._tensors import warn_once
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+_SUSPICIOUSLY_MANY_CALLS = 1025
+_HOW_STEPS_END = "A step ends with step() of the optimizer that was passed to record(), or with next_step()"
 
 Optimizers = torch.optim.Optimizer | Iterable[torch.optim.Optimizer] | None
 
@@ -31,7 +35,7 @@ Optimizers = torch.optim.Optimizer | Iterable[torch.optim.Optimizer] | None
 class _Step:
     handle: OpenStep
     flow: Dataflow
-    saw_forward: bool = False
+    model_calls: int = 0
     ending: bool = False  # It closes at the next forward call, so that what is logged until then belongs to it.
 
 
@@ -55,8 +59,8 @@ class Recording(BaseRecorder):
     def __init__(
         self, path: str | os.PathLike[str], model: Models, optimizer: Optimizers, options: RecorderOptions
     ) -> None:
-        names = ModelNames(model)
         optimizers = _as_optimizers(optimizer)
+        names = ModelNames(model, optimizers)
         options = {**options, "environment": {**_environment(), **options.get("environment", {})}}
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             options.setdefault("rank", torch.distributed.get_rank())
@@ -65,6 +69,7 @@ class Recording(BaseRecorder):
 
         self._names = names
         self._capture = ModuleCapture(self._native, names, self._on_gradient)
+        self._optimizers = optimizers
         self._training = _Track() if optimizers else None
         self._tracks: dict[int, _Track] = {}
         self._thread = _ThreadState()
@@ -84,6 +89,16 @@ class Recording(BaseRecorder):
     def next_step(self) -> None:
         """Closes the current step now. The next forward call begins another."""
         self._guarded(self._close_step, self._track())
+
+    def pause(self) -> None:
+        """Closes a step that is ending, and then ignores the run until `resume`. Its steps are still counted."""
+        if (step := self._track().step) and step.ending:
+            self.next_step()
+        super().pause()
+
+    def scaler_updates(self, optimizer_ids: Container[int]) -> None:
+        if any(id(optimizer) in optimizer_ids for optimizer in self._optimizers):
+            self._after_optimizer()
 
     def before_call(self, module: nn.Module, args: tuple[object, ...], caller: FrameType) -> None:
         named = self._names.find(module)
@@ -120,7 +135,12 @@ class Recording(BaseRecorder):
             if self._thread.ignoring:
                 return
             step = track.step or self._open_step(track)
-            step.saw_forward = True
+            step.model_calls += 1
+        if step.model_calls == _SUSPICIOUSLY_MANY_CALLS:
+            warn_once(
+                f"step {step.handle.number} has not ended after {step.model_calls} calls of the model. "
+                + _HOW_STEPS_END
+            )
         if self._native.active:
             self._capture.inputs(args, _hooks.keyword_arguments(caller), step.flow)
 
@@ -151,7 +171,7 @@ class Recording(BaseRecorder):
         if track is None or (track.step is not None and not track.step.ending):
             return
         with track.lock:
-            if track.step is not None and track.step.ending and not track.step.saw_forward:
+            if track.step is not None and track.step.ending and not track.step.model_calls:
                 self._close_step(track)
             if track.step is None:
                 self._open_step(track)

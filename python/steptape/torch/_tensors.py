@@ -50,7 +50,7 @@ def _any_memory(tensor: torch.Tensor) -> Memory:
             return skipped("it is a meta tensor")
         if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
             return skipped("a CUDA graph was being captured")
-        _warn_of_copies(tensor.device.type)
+        warn_once(f"{tensor.device.type} tensors are copied to the host, which waits for the device and is slow")
         tensor = tensor.detach().cpu()
     if tensor.is_conj() or tensor.is_neg():
         tensor = tensor.detach().resolve_conj().resolve_neg()
@@ -86,8 +86,6 @@ def _dtype_code(dtype: torch.dtype) -> int:
 
 
 @functools.cache
-def _warn_of_copies(device_type: str) -> None:
-    print(
-        f"steptape: {device_type} tensors are copied to the host, which waits for the device and is slow",
-        file=sys.stderr,
-    )
+def warn_once(message: str) -> None:
+    """Not through `warnings`, which a run may have turned into errors."""
+    print(f"steptape: {message}", file=sys.stderr)

@@ -194,12 +194,14 @@ class Recorder {
   void Log(std::string_view name, double value) {
     if (active()) RecordScalar(name, value);
   }
-  // The device's report that the op with these ids overflowed. It may arrive before that op is recorded.
-  void Overflow(int32_t stream, int64_t task) {
-    if (active()) RecordOverflow(stream, task);
+  // The device's report that the op with these ids overflowed. It may arrive before that op is recorded. A device
+  // that reports after the next step has begun names the `step` that it means.
+  void Overflow(int32_t stream, int64_t task, std::optional<int64_t> step = {}) {
+    if (active() || step) RecordOverflow(stream, task, step);
   }
 
-  // While paused, calls are ignored. Steps that begin are counted, but not recorded.
+  // While paused, calls are ignored. Steps that begin are counted, but not recorded, and a step that is open is
+  // marked as incomplete.
   void Pause();
   void Resume();
 
@@ -219,7 +221,7 @@ class Recorder {
   void Record(Kind kind, const OpRecord& op);
   void RecordTensor(Kind kind, std::string_view name, const TensorView& value, const Origin& origin);
   void RecordScalar(std::string_view name, double value);
-  void RecordOverflow(int32_t stream, int64_t task);
+  void RecordOverflow(int32_t stream, int64_t task, std::optional<int64_t> step);
 
   std::shared_ptr<Recording> recording_;
   const std::atomic<bool>* active_ = nullptr;

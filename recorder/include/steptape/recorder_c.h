@@ -56,6 +56,7 @@ typedef struct {
   const int64_t* shape;
   const int64_t* strides; /* In elements. NULL means row-major. */
   const char* skipped;    /* Why the tensor cannot be read, if it cannot. */
+  const void* extension;  /* NULL. Tensors come in arrays, so this is the only way for them to grow. */
 } steptape_tensor;
 
 typedef struct {
@@ -99,6 +100,7 @@ typedef struct {
   const char* source;
   const char* graph;
   const char* device;
+  const void* extension; /* NULL. */
 } steptape_origin;
 
 typedef struct {
@@ -161,7 +163,8 @@ STEPTAPE_API steptape_status steptape_input(steptape_recorder* recorder, const c
 STEPTAPE_API steptape_status steptape_log(steptape_recorder* recorder, const char* name, double value);
 STEPTAPE_API steptape_status steptape_log_tensor(steptape_recorder* recorder, const char* name,
                                                  const steptape_tensor* value);
-STEPTAPE_API steptape_status steptape_overflow(steptape_recorder* recorder, int32_t stream, int64_t task);
+/* `step` is STEPTAPE_NONE for the current one. */
+STEPTAPE_API steptape_status steptape_overflow(steptape_recorder* recorder, int32_t stream, int64_t task, int64_t step);
 STEPTAPE_API steptape_status steptape_report_fault(steptape_recorder* recorder, const char* message);
 
 STEPTAPE_API int steptape_active(const steptape_recorder* recorder);

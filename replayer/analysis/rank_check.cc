@@ -1,0 +1,226 @@
+#include "replayer/analysis/rank_check.h"
+
+#include <algorithm>
+
+#include "core/errors.h"
+
+namespace steptape {
+namespace {
+
+using Occasion = WatchEngine::Occasion;
+
+bool Is(const Rule& rule, Condition condition) { return rule.evaluator.condition() == condition; }
+
+}  // namespace
+
+RankCheck::RankCheck(Trace& trace, const CheckOptions& options, CheckReport& report)
+    : trace_(trace),
+      options_(options),
+      report_(report),
+      timeline_(trace, PreviousValues::kAllTensors),
+      seen_in_rollup_(report.rules.size()) {
+  for (size_t i = 0; i < report.rules.size(); ++i) {
+    const Rule& rule = report.rules[i];
+    const auto watches = [&rule](const Entry& entry, uint32_t slot) {
+      return rule.selector.Matches(entry.node->name, slot, entry.node->kind);
+    };
+    timeline_.watchpoints().Set(static_cast<int>(i), {rule.evaluator, watches});
+  }
+}
+
+bool RankCheck::WasEvaluated(size_t rule) {
+  return seen_in_rollup_[rule] || timeline_.watchpoints().WasEvaluated(static_cast<int>(rule));
+}
+
+Status RankCheck::Run() {
+  NoteWhatTheTraceLacks();
+  std::vector<int64_t> steps = trace_.steps();
+  std::erase_if(steps, [this](int64_t step) { return !options_.steps.Contains(step); });
+  if (options_.steps.Contains(kInitialStep) && !trace_.steps().empty() &&
+      (steps.empty() || steps[0] != trace_.steps()[0])) {
+    CheckStateBefore(trace_.steps()[0]);
+  }
+  const std::vector<bool> cleared = ClearByRollUps(steps);
+  for (size_t i = 0; i < steps.size(); ++i) {
+    if (options_.progress) options_.progress(i, steps.size());
+    if (trace_.BeginsAttempt(steps[i])) CheckStateBefore(steps[i]);
+    ++report_.steps_checked;
+    report_.steps_rolled_up += cleared[i];
+    if (!cleared[i]) STEPTAPE_TRY(CheckStep(steps[i]));
+  }
+  return {};
+}
+
+void RankCheck::NoteWhatTheTraceLacks() {
+  for (const Gap& gap : trace_.gaps()) {
+    if (!trace_.IsReplaced(gap) && (!gap.step || options_.steps.Contains(*gap.step)))
+      NoteDamage(gap.step, gap.Describe());
+  }
+  const std::vector<int64_t>& steps = trace_.steps();
+  if (steps.empty()) {
+    NoteDamage(std::nullopt, "the trace has no complete step");
+  } else if (!options_.steps.is_all()) {
+    const std::string missing = options_.steps.MissingFrom(trace_.StepsWithInitial());
+    if (!missing.empty()) NoteDamage(std::nullopt, "the trace lacks steps " + missing);
+  } else if (const std::string holes = StepSet::Between(steps.front(), steps.back()).MissingFrom(steps);
+             !holes.empty()) {
+    // The recorder was most likely told to leave them out, so they are worth a word and no more.
+    Note(std::nullopt, "", std::nullopt, "the trace lacks steps " + holes);
+  }
+  report_.unfinished |= !trace_.attempts().back().finished;
+}
+
+void RankCheck::CheckStateBefore(int64_t first_step) {
+  const Result<std::shared_ptr<const Step>> first = trace_.Load(first_step);
+  if (!first.ok()) return;  // Checking the step itself reports that.
+  now_ = first_step;
+  const std::shared_ptr<const Step> initial = trace_.LoadInitialOf(**first);
+  for (size_t rule = 0; rule < report_.rules.size(); ++rule) {
+    if (Is(report_.rules[rule], Condition::kInitialization))
+      NoteParametersWithoutInitialValue(rule, **first, initial.get());
+  }
+  if (initial == nullptr) return;
+
+  std::vector<Hit> hits;
+  timeline_.watchpoints().Evaluate(initial, initial->layout->entries(), Occasion::kInitial, hits);
+  // A debugger evaluates nothing else here, and the user's rules give the same hits as it does, unless they ask for
+  // more.
+  if (report_.default_rules || (!options_.steps.is_all() && options_.steps.Contains(kInitialStep))) {
+    timeline_.watchpoints().Evaluate(initial, initial->layout->entries(), Occasion::kRecheck, hits);
+    std::erase_if(
+        hits, [&](const Hit& hit) { return NeedsPreviousValue(report_.rules[hit.watchpoint].evaluator.condition()); });
+  }
+  Collect(*initial, hits);
+}
+
+void RankCheck::NoteParametersWithoutInitialValue(size_t rule, const Step& first, const Step* initial) {
+  for (const Entry& entry : first.layout->held()) {
+    const Node& node = *entry.node;
+    if (!report_.rules[rule].selector.Matches(node.name, 0, node.kind) ||
+        (initial != nullptr && !initial->layout->Calls(node.name).empty()))
+      continue;
+    NoteUndecided(rule, node.name, kInitialStep, "its value before the first step was not recorded");
+  }
+}
+
+Status RankCheck::CheckStep(int64_t number) {
+  now_ = number;
+  const Result<std::vector<Hit>> hits = timeline_.RunWholeStep(number);
+  if (hits.ok()) {
+    Collect(*timeline_.step(), *hits);
+  } else if (hits.error().code == ErrorCode::kDamaged) {
+    NoteDamage(number, hits.error().message);
+  } else {
+    return hits.error();
+  }
+  return {};
+}
+
+void RankCheck::Collect(const Step& step, const std::vector<Hit>& hits) {
+  for (const Hit& hit : hits) {
+    const auto rule = static_cast<size_t>(hit.watchpoint);
+    if (hit.verdict.error_code != kErrorNotRecorded) {
+      AddFinding(
+          {rule, listed_ < options_.max_hits ? hit.tensor.place() : Place(), hit.tensor.row().summary, hit.verdict});
+    } else if (hit.why_not_recorded != step.incomplete) {  // That is reported once, for the whole step.
+      NoteUndecided(rule, hit.tensor.name(), step.number, hit.why_not_recorded);
+    }
+  }
+  for (const std::string& loss : LossesOf(step)) NoteDamage(step.number, loss);
+  for (size_t rule = 0; rule < report_.rules.size(); ++rule) {
+    if (Is(report_.rules[rule], Condition::kOverflow)) CollectUnclaimedOverflows(rule, step);
+  }
+}
+
+// A report that no tensor stands for is still an overflow: its op has no outputs, or was not recorded.
+void RankCheck::CollectUnclaimedOverflows(size_t rule, const Step& step) {
+  const Selector& selector = report_.rules[rule].selector;
+  for (const uint32_t position : step.overflowed) {
+    const Entry& op = step.layout->entries()[position];
+    if (op.node->outputs > 0 || !selector.Matches(op.node->name, 0, op.node->kind)) continue;
+    AddFinding({rule, Tensor(step, op, 0).place(), {}, {.hit = true}});
+  }
+  for (const Event& report : step.unmatched_overflows) {
+    if (selector.text() != "*") {
+      NoteUndecided(rule, UnrecordedOpName(report), step.number, "it overflowed, and may be one that the rule watches");
+      continue;
+    }
+    Place place;
+    place.step = step.number;
+    place.attempt = step.segment.attempt;
+    place.rank = step.segment.rank;
+    place.tensor = UnrecordedOpName(report);
+    AddFinding({rule, std::move(place), {}, {.hit = true}});
+  }
+}
+
+void RankCheck::AddFinding(Finding finding) {
+  ++report_.hit_counts[finding.rule];
+  finding.when = now_;
+  if (listed_++ < options_.max_hits) report_.hits.push_back(std::move(finding));
+}
+
+void RankCheck::NoteDamage(std::optional<int64_t> step, const std::string& reason) {
+  Note(std::nullopt, "", step, reason);
+  report_.incomplete = true;
+}
+
+void RankCheck::NoteUndecided(size_t rule, const std::string& tensor, int64_t step, const std::string& reason) {
+  Note(rule, tensor, step, reason);
+  report_.incomplete |= !report_.default_rules;
+}
+
+void RankCheck::Note(std::optional<size_t> rule, const std::string& tensor, std::optional<int64_t> step,
+                     const std::string& reason) {
+  const auto [entry, added] = noted_.try_emplace({rule, rule ? tensor : reason}, report_.not_recorded.size(), step);
+  auto& [index, last_step] = entry->second;
+  if (added) report_.not_recorded.push_back({rule, tensor, trace_.rank(), step, 0, reason});
+  if (step && (added || last_step != step)) ++report_.not_recorded[index].steps;
+  last_step = step;
+}
+
+bool RankCheck::IsClean(const RollUp& rollup) const {
+  const auto may_report = [&](const Rule& rule) {
+    if (Is(rule, Condition::kInitialization)) return false;
+    if (Is(rule, Condition::kOverflow)) return rollup.overflows > 0;
+    return std::ranges::any_of(rollup.rows, [&](const RollUpRow& row) {
+      const Envelope envelope = {row.nan > 0,
+                                 row.inf > 0,
+                                 row.min.value,
+                                 row.max.value,
+                                 row.lowest_abs_mean.value,
+                                 row.highest_abs_mean.value};
+      return (row.skipped > 0 || rule.evaluator.MayReport(envelope)) &&
+             rule.selector.Matches(row.name, row.slot, row.kind);
+    });
+  };
+  return rollup.losses == 0 && std::ranges::none_of(report_.rules, may_report);
+}
+
+std::vector<bool> RankCheck::ClearByRollUps(const std::vector<int64_t>& steps) {
+  std::vector<bool> cleared(steps.size());
+  if (!options_.use_rollups) return cleared;
+  const auto index_from = [&](int64_t step) -> size_t { return std::ranges::lower_bound(steps, step) - steps.begin(); };
+  const auto wanted = [&](int64_t first, int64_t last) {
+    for (size_t i = index_from(first); i < steps.size() && steps[i] <= last; ++i) {
+      if (!cleared[i]) return true;
+    }
+    return false;
+  };
+  trace_.ForEachRollUp(wanted, [&](const RollUp& rollup, const std::vector<int64_t>& covered) {
+    // Its rows speak for the steps asked about only if it covers no others.
+    const bool all_asked_about =
+        std::ranges::all_of(covered, [&](int64_t step) { return options_.steps.Contains(step); });
+    if (covered.size() != rollup.steps.size() || !all_asked_about || !IsClean(rollup)) return;
+    for (const int64_t step : covered) cleared[index_from(step)] = true;
+    for (size_t i = 0; i < report_.rules.size(); ++i) {
+      const Rule& rule = report_.rules[i];
+      if (seen_in_rollup_[i] || Is(rule, Condition::kInitialization)) continue;
+      seen_in_rollup_[i] = std::ranges::any_of(
+          rollup.rows, [&](const RollUpRow& row) { return rule.selector.Matches(row.name, row.slot, row.kind); });
+    }
+  });
+  return cleared;
+}
+
+}  // namespace steptape

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "replayer/analysis/check.h"
+#include "replayer/timeline/timeline.h"
+
+namespace steptape {
+
+// Checks one rank with the report's rules, and appends what it finds to the report.
+class RankCheck {
+ public:
+  RankCheck(Trace& trace, const CheckOptions& options, CheckReport& report);
+
+  Status Run();
+  // Whether the rule met any tensor, in a step or in a roll-up.
+  bool WasEvaluated(size_t rule);
+
+ private:
+  void NoteWhatTheTraceLacks();
+  void CheckStateBefore(int64_t first_step);
+  void NoteParametersWithoutInitialValue(size_t rule, const Step& first, const Step* initial);
+  Status CheckStep(int64_t number);
+  void Collect(const Step& step, const std::vector<Hit>& hits);
+  void CollectUnclaimedOverflows(size_t rule, const Step& step);
+  void AddFinding(Finding finding);
+
+  // What every rule would have wanted to see.
+  void NoteDamage(std::optional<int64_t> step, const std::string& reason);
+  // What one rule could not see. That makes the report incomplete only if the rule is the user's.
+  void NoteUndecided(size_t rule, const std::string& tensor, int64_t step, const std::string& reason);
+  void Note(std::optional<size_t> rule, const std::string& tensor, std::optional<int64_t> step,
+            const std::string& reason);
+
+  // For each of `steps`, whether a roll-up shows that no rule reports anything in it.
+  std::vector<bool> ClearByRollUps(const std::vector<int64_t>& steps);
+  bool IsClean(const RollUp& rollup) const;
+
+  Trace& trace_;
+  const CheckOptions& options_;
+  CheckReport& report_;
+  Timeline timeline_;
+  int64_t now_ = 0;
+  uint64_t listed_ = 0;
+  std::vector<bool> seen_in_rollup_;  // For each rule.
+  // By rule, and tensor or else reason: where it is in the report, and the last step that was counted.
+  std::map<std::pair<std::optional<size_t>, std::string>, std::pair<size_t, std::optional<int64_t>>> noted_;
+};
+
+}  // namespace steptape
