@@ -1,6 +1,7 @@
 #include "replayer/debugger/graph_messages.h"
 
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include "core/errors.h"
@@ -39,18 +40,11 @@ std::string SourceAddress(const WireNode& wire, bool old_server) {
                     : fmt::format("# In file {}:{}/{}/", file, line, code);
 }
 
-std::string IdOf(const std::vector<WireNode>& nodes, uint32_t index) {
-  return nodes[index].is_parameter() ? nodes[index].name : std::to_string(index + 1);
-}
-
-void DescribeOperator(const std::vector<WireNode>& nodes, uint32_t index, bool old_server, debugger::NodeProto& proto) {
-  const WireNode& wire = nodes[index];
-  proto.set_name(IdOf(nodes, index));
+void DescribeOperator(const WireNode& wire, bool old_server, debugger::NodeProto& proto) {
   proto.set_full_name(wire.name);
   proto.set_scope(ScopeOf(wire.name));
   proto.set_op_type(WireOpType(wire.node));
   if (!wire.source.empty()) proto.set_source_address(SourceAddress(wire, old_server));
-  for (const uint32_t input : wire.inputs) proto.add_input()->set_name(IdOf(nodes, input));
   if (wire.outputs.size() == 1) {
     DescribeTensor(wire.outputs[0], *proto.mutable_output_type());
   } else if (!wire.outputs.empty()) {
@@ -80,19 +74,30 @@ std::string DescribeGraph(const std::vector<WireNode>& nodes, const std::string&
   debugger::GraphProto graph;
   graph.set_name(fmt::format("kernel_graph_{}", number));
   graph.set_root_name(std::to_string(number));
-  std::set<uint32_t> parameters;
+  // Each graph numbers its operators from 1: server 1.3 refuses one that has no such node.
+  std::map<uint32_t, std::string> ids;
   for (uint32_t i = 0; i < nodes.size(); ++i) {
-    if (nodes[i].is_parameter() || nodes[i].graph != name) continue;
+    if (!nodes[i].is_parameter() && nodes[i].graph == name) ids.emplace(i, std::to_string(ids.size() + 1));
+  }
+  std::set<uint32_t> parameters;
+  for (const auto& [index, id] : ids) {
     debugger::NodeProto& proto = *graph.add_node();
-    DescribeOperator(nodes, i, old_server, proto);
+    proto.set_name(id);
+    DescribeOperator(nodes[index], old_server, proto);
     AddAttribute(proto, "trace_graph", name);
-    std::ranges::copy_if(nodes[i].inputs, std::inserter(parameters, parameters.end()),
-                         [&](uint32_t input) { return nodes[input].is_parameter(); });
+    for (const uint32_t input : nodes[index].inputs) {
+      if (nodes[input].is_parameter()) {
+        parameters.insert(input);
+        proto.add_input()->set_name(nodes[input].name);
+      } else if (ids.contains(input)) {  // The protocol has no edges between graphs.
+        proto.add_input()->set_name(ids.at(input));
+      }
+    }
   }
   if (const std::vector<uint32_t> unused = number == 0 ? UnusedParameters(nodes) : std::vector<uint32_t>();
       !unused.empty()) {
     debugger::NodeProto& holder = *graph.add_node();
-    holder.set_name("0");
+    holder.set_name(std::to_string(ids.size() + 1));
     holder.set_full_name(HolderName(number));
     holder.set_scope(ScopeOf(holder.full_name()));
     holder.set_op_type("Hold");

@@ -235,6 +235,7 @@ TEST_F(RecorderTest, StepsOnSeveralThreadsStayApartAcrossSegments) {
     Recorder recorder = Record({.keep = {"*"}, .segment_bytes = 8000});
     std::barrier together(kThreads);
     std::vector<std::jthread> threads;
+    threads.reserve(kThreads);
     for (int t = 0; t < kThreads; ++t) {
       threads.emplace_back([&] {
         for (int i = 0; i < kStepsEach; ++i) {

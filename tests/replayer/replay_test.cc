@@ -120,6 +120,7 @@ TEST_F(ReplayTest, FallsBackToTheOldServerAndSparesItHeartbeats) {
   EXPECT_EQ(Must(Run({kPause, kPause})).version, "1.3.0");
   EXPECT_THAT(service_.heard, ElementsAre("hello 2.3.0 at 0", "hello 1.3.0 at 0", "at 0", "done"));
   EXPECT_EQ(service_.graphs.at(0).node(0).source_address(), "# In file m.py(7)/a/");
+  EXPECT_EQ(service_.graphs.at(0).node(0).name(), "1");
   EXPECT_EQ(service_.heartbeats, 0);
 }
 
@@ -212,6 +213,7 @@ TEST_F(ReplayTest, CutsEachLargeGraphIntoChunksThatParse) {
   EXPECT_GT(service_.graphs[1].ByteSizeLong(), 4 << 20);
   EXPECT_EQ(service_.graphs[1].name(), "kernel_graph_1");
   EXPECT_EQ(service_.graphs[1].node_size(), 1500);
+  EXPECT_EQ(service_.graphs[1].node(0).name(), "1");
 }
 
 TEST(ResolveAddress, CompletesFromTheEnvironment) {
