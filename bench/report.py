@@ -22,7 +22,7 @@ def row(
         target = f"at least {at_least}: {'met' if measured >= at_least else 'MISSED'}"
     if at_most is not None:
         target = f"at most {at_most}: {'met' if measured <= at_most else 'MISSED'}"
-    print(f"{what:<50}{measured:>8.4g} {unit:<4}{target:<24}{detail}".rstrip(), flush=True)
+    print(f"{what:<50}{measured:>8.3f} {unit:<4}{target:<24}{detail}".rstrip(), flush=True)
 
 
 def native(executable: str) -> None:
@@ -47,10 +47,10 @@ def native(executable: str) -> None:
     speed("mean 1000 times the deviation / plain, 4 MB", f"Summary/float32_offset/{SMALL}", f"Summary/float32/{SMALL}")
     speed("with change and shadow copy / plain, 4 MB", f"WithChange/{SMALL}", f"Summary/float32/{SMALL}")
     speed("transposed / plain, 4 MB", f"Transposed/{SMALL}", f"Summary/float32/{SMALL}")
-    for size, target in ((16, 300), (256, 300)):
+    for size in (16, 256):
         run = medians[f"RecordOp/{size}/process_time/real_time"]
         detail = f"{run['cpu_time']:.0f} ns of CPU with the writer, {run['bytes_per_op']:.0f} bytes"
-        row(f"an op with {size} floats, C++", run["real_time"], "ns", detail, at_most=target)
+        row(f"an op with {size} floats, C++", run["real_time"], "ns", detail, at_most=300)
     row("an op, disabled recorder", medians["DisabledOp/16"]["real_time"], "ns", at_most=2)
 
 
@@ -59,12 +59,12 @@ def pytorch() -> None:
     import workloads
 
     cases = (
-        ("GPT", workloads.gpt, 1, 3, 1.05),
-        ("GPT", workloads.gpt, 2, 3, 1.05),
-        ("MLP", workloads.mlp, 1, 100, None),
+        ("GPT", workloads.gpt, 1, 1, 1.05),
+        ("GPT", workloads.gpt, 2, 1, 1.05),
+        ("MLP", workloads.mlp, 1, 20, None),
     )
     for name, make, threads, steps, target in cases:
-        result = torch_overhead.measure(make, threads, rounds=40, steps=steps)
+        result = torch_overhead.measure(make, threads, pairs=200, steps=steps)
         low, high = result.quartiles
         milliseconds, size = result.plain_seconds * 1e3, result.bytes_per_step
         detail = f"quartiles {low:.3f}-{high:.3f}; plain step {milliseconds:.1f} ms; {size:.0f} bytes a step"

@@ -9,7 +9,10 @@ from dataclasses import dataclass
 import torch
 
 import steptape.torch
+from steptape.torch import _hooks
 from workloads import Workload
+
+_WARM_UP = 3
 
 
 @dataclass(frozen=True)
@@ -20,40 +23,40 @@ class Overhead:
     bytes_per_step: float
 
 
-def measure(make: Callable[[], Workload], threads: int, rounds: int, steps: int) -> Overhead:
-    """Times pairs of bursts on one model, in alternating order, and takes the median of their ratios.
+def measure(make: Callable[[], Workload], threads: int, pairs: int, steps: int) -> Overhead:
+    """Trains two copies of a model in turns of `steps` steps, one of them recorded, and takes the median ratio.
 
-    A recorded burst includes closing its last step and waiting for the writer. A plain one has no hooks at all.
+    The order within a pair of turns alternates. A recorded turn includes closing its last step and waiting for the
+    writer. During a plain one the global hooks are removed, so that it pays for nothing.
     """
     torch.set_num_threads(threads)
-    workload = make()
-    sizes: list[float] = []
+    plain, recorded = make(), make()
+    with (
+        tempfile.TemporaryDirectory() as path,
+        steptape.torch.record(path, recorded.model, recorded.optimizer, strict=True) as rec,
+    ):
 
-    def plain() -> float:
-        workload.step()
-        start = time.perf_counter()
-        for _ in range(steps):
-            workload.step()
-        return time.perf_counter() - start
-
-    def recorded() -> float:
-        with (
-            tempfile.TemporaryDirectory() as path,
-            steptape.torch.record(path, workload.model, workload.optimizer, strict=True) as rec,
-        ):
-            rec.log("loss", workload.step())
-            rec.next_step()
-            rec.flush()
-            bytes_before, start = rec.stats.bytes_written, time.perf_counter()
+        def plain_turn() -> float:
+            _hooks.remove(rec)
+            start = time.perf_counter()
             for _ in range(steps):
-                rec.log("loss", workload.step())
+                plain.step()
+            seconds = time.perf_counter() - start
+            _hooks.add(rec)
+            return seconds
+
+        def recorded_turn() -> float:
+            start = time.perf_counter()
+            for _ in range(steps):
+                rec.log("loss", recorded.step())
             rec.next_step()
             rec.flush()
-            seconds = time.perf_counter() - start
-            sizes.append((rec.stats.bytes_written - bytes_before) / steps)
-        return seconds
+            return time.perf_counter() - start
 
-    plain()
-    pairs = [(plain(), recorded()) if i % 2 else (recorded(), plain())[::-1] for i in range(rounds)]
-    low, median, high = statistics.quantiles([on / off for off, on in pairs], n=4)
-    return Overhead(statistics.median(off for off, _ in pairs) / steps, median, (low, high), statistics.median(sizes))
+        times = [
+            (plain_turn(), recorded_turn()) if i % 2 else (recorded_turn(), plain_turn())[::-1]
+            for i in range(_WARM_UP + pairs)
+        ][_WARM_UP:]
+    low, median, high = statistics.quantiles([on / off for off, on in times], n=4)
+    plain_seconds = statistics.median(off for off, _ in times) / steps
+    return Overhead(plain_seconds, median, (low, high), rec.stats.bytes_written / rec.stats.steps_written)

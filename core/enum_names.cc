@@ -13,8 +13,6 @@ using Names = std::array<std::string_view, static_cast<size_t>(kLast) + 1>;
 constexpr Names<kLastDType> kDTypeNames = {
     "unknown", "bool",    "int8",    "int16",   "int32",    "int64",         "uint8",       "uint16",    "uint32",
     "uint64",  "float16", "float32", "float64", "bfloat16", "float8_e4m3fn", "float8_e5m2", "complex64", "complex128"};
-constexpr std::array<uint8_t, kDTypeNames.size()> kElementSizes = {0, 1, 1, 2, 4, 8, 1, 2, 4,
-                                                                   8, 2, 4, 8, 2, 1, 1, 8, 16};
 constexpr Names<kLastKind> kKindNames = {"output", "parameter", "gradient", "input", "state", "logged"};
 constexpr Names<kLastPhase> kPhaseNames = {"forward", "backward", "recompute", "optimizer"};
 
@@ -31,8 +29,6 @@ std::optional<Enum> FindIn(const std::array<std::string_view, N>& names, std::st
 }
 
 }  // namespace
-
-size_t ElementSize(DType dtype) { return dtype <= kLastDType ? kElementSizes[static_cast<size_t>(dtype)] : 0; }
 
 std::string_view Name(DType dtype) { return NameIn(kDTypeNames, dtype); }
 std::string_view Name(Kind kind) { return NameIn(kKindNames, kind); }

@@ -8,17 +8,6 @@
 
 namespace steptape {
 
-std::optional<uint64_t> ElementCount(Span<int64_t> shape) {
-  uint64_t count = 1;
-  bool empty = false;
-  for (const int64_t size : shape) {
-    empty |= size == 0;
-    if (size < 0 || __builtin_mul_overflow(count, std::max<uint64_t>(size, 1), &count)) return std::nullopt;
-  }
-  if (count > kMaxElements) return std::nullopt;
-  return empty ? 0 : count;
-}
-
 Result<uint64_t> Validate(const TensorView& view) {
   if (ElementSize(view.dtype) == 0) return Invalid("its dtype is unknown");
   if (view.shape.size() > kMaxDimensions) return Invalid("it has more than {} dimensions", kMaxDimensions);

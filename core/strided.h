@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <optional>
@@ -12,7 +13,16 @@ namespace steptape {
 inline constexpr uint64_t kMaxElements = uint64_t{1} << 48;
 
 // Nothing if a dimension is negative or there are more than kMaxElements.
-std::optional<uint64_t> ElementCount(Span<int64_t> shape);
+inline std::optional<uint64_t> ElementCount(Span<int64_t> shape) {
+  uint64_t count = 1;
+  bool empty = false;
+  for (const int64_t size : shape) {
+    empty |= size == 0;
+    if (size < 0 || __builtin_mul_overflow(count, std::max<uint64_t>(size, 1), &count)) return std::nullopt;
+  }
+  if (count > kMaxElements) return std::nullopt;
+  return empty ? 0 : count;
+}
 
 // Everything that reads a view requires that it has passed this. Returns its element count.
 Result<uint64_t> Validate(const TensorView& view);

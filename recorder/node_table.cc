@@ -1,18 +1,25 @@
 #include "recorder/node_table.h"
 
 #include <algorithm>
+#include <cstring>
 
 namespace steptape {
 namespace {
 
-bool SameEdge(const Edge& edge, const TensorRef& ref) { return edge.call == ref.call && edge.tensor == ref.tensor; }
+// Most fields are empty, and then this makes no call.
+inline bool Same(const std::string& known, std::string_view given) {
+  return known.size() == given.size() && (given.empty() || std::memcmp(known.data(), given.data(), given.size()) == 0);
+}
 
 bool Describes(const KnownNode& known, Kind kind, const OpRecord& op) {
+  const auto same_edge = [](const Edge& edge, const TensorRef& ref) {
+    return edge.call == ref.call && Same(edge.tensor, ref.tensor);
+  };
   const Node& node = known.node;
-  return node.name == op.name && node.kind == kind && node.phase == op.phase && node.outputs == op.outputs.size() &&
-         node.type == op.type && node.scope == op.origin.scope && node.source == op.origin.source &&
-         node.device == op.origin.device && known.graph == op.origin.graph && SameEdge(node.forward, op.forward) &&
-         std::ranges::equal(node.inputs, op.inputs, SameEdge);
+  return Same(node.name, op.name) && node.kind == kind && node.phase == op.phase && node.outputs == op.outputs.size() &&
+         Same(node.type, op.type) && Same(node.scope, op.origin.scope) && Same(node.source, op.origin.source) &&
+         Same(node.device, op.origin.device) && Same(known.graph, op.origin.graph) &&
+         same_edge(node.forward, op.forward) && std::ranges::equal(node.inputs, op.inputs, same_edge);
 }
 
 ContentId Identify(Kind kind, const OpRecord& op, Bytes& key) {

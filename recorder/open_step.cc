@@ -9,6 +9,16 @@
 namespace steptape {
 namespace {
 
+// The allocator hands back memory that the writer's core has just read. Claiming it well ahead hides that transfer,
+// which the next unlock would otherwise wait for.
+template <typename T>
+void PrefetchForAppending(const std::vector<T>& items) {
+  constexpr size_t kAhead = 8, kCacheLine = 64;
+  if (items.size() + kAhead >= items.capacity()) return;
+  const auto* item = reinterpret_cast<const char*>(items.data() + items.size() + kAhead);
+  for (size_t offset = 0; offset < sizeof(T); offset += kCacheLine) __builtin_prefetch(item + offset, /*rw=*/1);
+}
+
 std::string SkipReason(const TensorView& view) {
   return view.skipped.empty() ? Validate(view).error().message : std::string(view.skipped.substr(0, kMaxNameBytes));
 }
@@ -28,6 +38,9 @@ OpenStep::OpenStep(int64_t number, StepFacts facts, std::shared_ptr<NodeTable> t
 OpenStep::Added OpenStep::Add(Kind kind, const OpRecord& op, std::span<const TensorRow> rows) {
   TensorTable& table = captured_->tensors;
   if (std::max(table.rows.size() + rows.size(), captured_->nodes.size() + 1) > kMaxTensorsPerStep) return {};
+  PrefetchForAppending(table.rows);
+  PrefetchForAppending(table.dimensions);
+  PrefetchForAppending(captured_->nodes);
   const Added added = {&captured_->table->Intern(kind, op), static_cast<uint32_t>(table.rows.size())};
   try {
     for (uint32_t slot = 0; slot < rows.size(); ++slot) {

@@ -221,7 +221,8 @@ void Recording::Record(Kind kind, const OpRecord& op) {
   }
   // Were the events full, the tensor would still be there.
   if (kind == Kind::kLogged) std::ignore = slot->step->Add({.kind = EventKind::kTensor, .name = std::string(op.name)});
-  if (kind == Kind::kLogged || slot->keeps_values) KeepValues(*slot, added, op.outputs, lock);
+  if (!added.known->kept_slots.empty() && (kind == Kind::kLogged || slot->keeps_values))
+    KeepValues(*slot, added, op.outputs, lock);
 }
 
 void Recording::KeepValues(Slot& slot, const OpenStep::Added& added, Span<TensorView> values, Lock& lock) {

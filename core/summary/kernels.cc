@@ -191,6 +191,7 @@ Tally TallyAs(const uint8_t* bytes, size_t count, uint64_t first) {
     while (done < whole_pairs) {
       const size_t size = std::min(kFastBlock, whole_pairs - done);
       if (const std::optional<Tally> block = TallyQuickly<Format>(bytes + done * kWidth, size, first + done, shift)) {
+        if (size == count) return *block;
         total.Merge(*block);
       } else {
         TallyCarefully<Format>(bytes + done * kWidth, size, first + done, total);

@@ -58,7 +58,6 @@ class ChunkedTensor {
         width_(ElementSize(view.dtype)),
         chunk_elements_(kChunkBytes >> std::countr_zero(width_)) {}
 
-  uint64_t numbers() const { return elements_ * NumbersPerElement(view_.dtype); }
   uint64_t chunks() const { return DivideRoundingUp(elements_ * width_, kChunkBytes); }
 
   ChunkResult Read(uint64_t chunk) const {
@@ -96,9 +95,27 @@ class ChunkedTensor {
   uint64_t chunk_elements_;
 };
 
+// In double where that has the range, which is quicker.
+double SquareRoot(long double value) {
+  const auto narrow = static_cast<double>(value);
+  return std::isnormal(narrow) ? std::sqrt(narrow) : static_cast<double>(std::sqrt(value));
+}
+
+Summary ToSummary(const Tally& tally, uint64_t count) {
+  Summary summary = {count, tally.nan, tally.positive_inf, tally.negative_inf, tally.zero, tally.negative};
+  summary.fingerprint = tally.fingerprint;
+  if (tally.finite == 0) return summary;
+  // Adding 0 turns -0 into +0; which of the two a vector minimum picks depends on the machine.
+  summary.min = tally.min + 0.0;
+  summary.max = tally.max + 0.0;
+  summary.mean = std::clamp(static_cast<double>(tally.mean), tally.min, tally.max) + 0.0;
+  summary.abs_mean = std::min(static_cast<double>(tally.abs_sum / tally.finite), std::max(-tally.min, tally.max)) + 0.0;
+  summary.deviation = tally.finite == 1 ? 0 : SquareRoot(tally.squared_deviations / (tally.finite - 1));
+  return summary;
+}
+
 ChunkResult ReadAll(const ChunkedTensor& tensor, const ParallelFor* parallel_for) {
   const uint64_t chunks = tensor.chunks();
-  if (chunks == 1) return tensor.Read(0);
   ChunkResult total;
   const auto merge = [&total](const ChunkResult& chunk) {
     total.tally.Merge(chunk.tally);
@@ -130,29 +147,17 @@ double Summary::l2() const {
 
 Summary Summarize(const TensorView& view, const SummaryOptions& options) {
   const DefaultFloatMode float_mode;
-  const ChunkedTensor tensor(view, options);
-  const auto [tally, distance] = ReadAll(tensor, options.parallel_for);
-  Summary summary = {.count = tensor.numbers(),
-                     .nan = tally.nan,
-                     .positive_inf = tally.positive_inf,
-                     .negative_inf = tally.negative_inf,
-                     .zero = tally.zero,
-                     .negative = tally.negative,
-                     .fingerprint = tally.fingerprint};
-  if (tally.finite > 0) {
-    // Adding 0 turns -0 into +0; which of the two a vector minimum picks depends on the machine.
-    summary.min = tally.min + 0.0;
-    summary.max = tally.max + 0.0;
-    summary.mean = std::clamp(static_cast<double>(tally.mean), summary.min, summary.max) + 0.0;
-    summary.abs_mean =
-        std::min(static_cast<double>(tally.abs_sum / tally.finite), std::max(-tally.min, tally.max)) + 0.0;
-    summary.deviation =
-        tally.finite == 1 ? 0 : static_cast<double>(std::sqrt(tally.squared_deviations / (tally.finite - 1)));
+  const uint64_t elements = ElementCount(view.shape).value_or(0), numbers = elements * NumbersPerElement(view.dtype);
+  // For a small tensor, setting up chunks would cost as much as the work.
+  if (elements * ElementSize(view.dtype) <= kChunkBytes && view.strides.empty() && options.shard == nullptr &&
+      options.copy == nullptr) {
+    return ToSummary(kernels::TallyNumbers(NumberType(view.dtype), static_cast<const uint8_t*>(view.data), numbers, 0),
+                     numbers);
   }
-  if (options.change != nullptr) {
-    *options.change = {summary.count == 0 ? 0 : static_cast<double>(distance.sum / summary.count), distance.max};
-  }
-  return summary;
+  const auto [tally, distance] = ReadAll(ChunkedTensor(view, options), options.parallel_for);
+  if (options.change != nullptr)
+    *options.change = {numbers == 0 ? 0 : static_cast<double>(distance.sum / numbers), distance.max};
+  return ToSummary(tally, numbers);
 }
 
 void ToDoubles(DType dtype, const uint8_t* numbers, size_t count, double* out) {

@@ -31,8 +31,13 @@ enum class DType : uint8_t {
 };
 inline constexpr DType kLastDType = DType::kComplex128;
 
+inline constexpr uint8_t kElementSizes[] = {0, 1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 4, 8, 2, 1, 1, 8, 16};
+static_assert(sizeof(kElementSizes) == static_cast<size_t>(kLastDType) + 1);
+
 // Bytes per element; 0 for kUnknown and for numbers outside the enum.
-size_t ElementSize(DType dtype);
+constexpr size_t ElementSize(DType dtype) {
+  return dtype <= kLastDType ? kElementSizes[static_cast<size_t>(dtype)] : 0;
+}
 
 // The name that NumPy and PyTorch use, such as "bfloat16".
 std::string_view Name(DType dtype);

@@ -8,7 +8,7 @@ from torch.utils.hooks import RemovableHandle
 
 from .. import _native
 from ._dataflow import Dataflow
-from ._names import ModelNames, NamedModule
+from ._names import Member, ModelNames, NamedModule
 from ._tensors import tensors_in, torch_memory
 
 _NO_ID = -1
@@ -21,18 +21,20 @@ class ModuleCapture:
     """Knows what to record. When to do so is the recording's business."""
 
     def __init__(
-        self, native: _native.Recorder, names: ModelNames, on_gradient: Callable[[str, str, torch.Tensor], None]
+        self, native: _native.Recorder, names: ModelNames, on_gradient: Callable[[str, Where, torch.Tensor], None]
     ) -> None:
         self._native = native
         self._names = names
         self._on_gradient = on_gradient
         self._gradient_hooks: dict[int, tuple[torch.Tensor, RemovableHandle]] = {}
+        self._parameters: list[Member] = []  # As they were when the step began.
         self._gradients_seen: set[str] = set()
 
     def begin_step(self) -> Dataflow:
         """Also follows parameters that were replaced, unfrozen or lazily made since the last step."""
         hooks, names = self._gradient_hooks, {}
-        for name, scope, parameter in self._names.parameters():
+        self._parameters = self._names.parameters()
+        for name, scope, parameter in self._parameters:
             names[id(parameter)] = name
             if (
                 id(parameter) not in hooks
@@ -40,7 +42,7 @@ class ModuleCapture:
                 and parameter.is_leaf
                 and not torch.nn.parameter.is_lazy(parameter)
             ):
-                hook = functools.partial(self._on_gradient, name, scope)
+                hook = functools.partial(self._on_gradient, name, _where(scope, "", parameter))
                 hooks[id(parameter)] = (parameter, parameter.register_post_accumulate_grad_hook(hook))
         for gone in hooks.keys() - names.keys():
             hooks.pop(gone)[1].remove()
@@ -66,7 +68,7 @@ class ModuleCapture:
             named.name,
             named.type,
             inputs,
-            [torch_memory(t) for t in tensors],
+            [*map(torch_memory, tensors)],
             _NO_ID,
             _NO_ID,
             phase,
@@ -75,16 +77,16 @@ class ModuleCapture:
         )
         flow.add(named.name, tensors)
 
-    def gradient(self, name: str, scope: str, parameter: torch.Tensor) -> None:
-        if parameter.grad is not None:
+    def gradient(self, name: str, where: Where, parameter: torch.Tensor) -> None:
+        if (gradient := parameter.grad) is not None:
             self._gradients_seen.add(name)
-            self._native.gradient(name, torch_memory(parameter.grad), _where(scope, "", parameter))
+            self._native.gradient(name, torch_memory(gradient), where)
 
     def gradients_set_by_hand(self) -> None:
         """Those that the optimizer is about to use, though no backward pass of this step produced them."""
-        for name, scope, parameter in self._names.parameters():
+        for name, scope, parameter in self._parameters:
             if name not in self._gradients_seen and parameter.is_leaf:
-                self.gradient(name, scope, parameter)
+                self.gradient(name, _where(scope, "", parameter), parameter)
 
     def held_tensors(self) -> None:
         for name, scope, parameter in self._names.parameters():

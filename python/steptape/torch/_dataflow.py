@@ -46,13 +46,20 @@ class Dataflow:
     ) -> list[tuple[str, int]]:
         found: dict[tuple[str, int], None] = {}  # An ordered set, so that equal steps give equal programs.
         if is_plain_layer and arguments and isinstance(arguments[0], torch.Tensor):
-            outputs = [arguments[0]]  # There is nothing to find inside it, so the walk starts before it.
-            self._note_parameter(arguments[0], found)
-        for tensor in (*arguments, *outputs):
-            self._note_plain(tensor, found)
-        self._walk([tensor.grad_fn for tensor in outputs], found)
+            outputs, arguments = [arguments[0]], ()  # There is nothing to find inside it, so the walk starts before it.
+        for argument in arguments:
+            self._note_leaf(argument, found)
+        for tensor in outputs:
+            node: Any = tensor.grad_fn
+            if node is None:
+                self._note_leaf(tensor, found)
+            elif producer := self._by_sequence_number.get(node._sequence_nr()):
+                self._note(producer, found)
+            else:
+                self._walk([node], found)
         for parameter in parameters:
-            self._note_parameter(parameter, found)
+            if name := self._parameter_names.get(id(parameter)):
+                found[name, _LATEST_CALL] = None
         return list(found)
 
     def _walk(self, nodes: list[Any], found: dict[tuple[str, int], None]) -> None:
@@ -66,18 +73,14 @@ class Dataflow:
             elif parents := node.next_functions:
                 nodes.extend([parent for parent, _ in parents])
             else:
-                leaf = getattr(node, "variable", None)
-                self._note_parameter(leaf, found)
-                self._note_plain(leaf, found)
+                self._note_leaf(getattr(node, "variable", None), found)
 
-    def _note_plain(self, tensor: object, found: dict[tuple[str, int], None]) -> None:
-        known = self._by_identity.get(id(tensor))
-        if known is not None and known[0]() is tensor:
-            self._note(known[1], found)
-
-    def _note_parameter(self, tensor: object, found: dict[tuple[str, int], None]) -> None:
+    def _note_leaf(self, tensor: object, found: dict[tuple[str, int], None]) -> None:
+        """Notes a parameter, or a recorded tensor that has no autograd node."""
         if name := self._parameter_names.get(id(tensor)):
             found[name, _LATEST_CALL] = None
+        elif (known := self._by_identity.get(id(tensor))) and known[0]() is tensor:
+            self._note(known[1], found)
 
     def _note(self, producer: _Producer, found: dict[tuple[str, int], None]) -> None:
         name, call, tensor = producer

@@ -15,6 +15,8 @@ from typing import Any, Protocol
 
 import torch
 from torch import nn
+from torch._C import _is_tracing
+from torch.compiler import is_compiling
 
 _TORCH_DIRECTORY = os.path.dirname(torch.__file__) + os.sep
 _COMPILE_WARNING = r"Using `torch\.compile\(module\)` when there are global hooks"
@@ -58,9 +60,9 @@ def keyword_arguments(caller: FrameType) -> object:
 def source_line(caller: FrameType) -> str:
     """The nearest line outside PyTorch."""
     frame = caller
-    while frame.f_code.co_filename.startswith(_TORCH_DIRECTORY) and frame.f_back is not None:
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    while (file := frame.f_code.co_filename).startswith(_TORCH_DIRECTORY) and (outer := frame.f_back):
+        frame = outer
+    return f"{file}:{frame.f_lineno}"
 
 
 def _watch_scalers() -> Callable[[], None]:
@@ -93,14 +95,14 @@ os.register_at_fork(after_in_child=_forget_listeners)
 
 # Under torch.compile both hooks trace to nothing, so a compiled region stays one graph. Tracers get no real values.
 def _before(module: nn.Module, args: tuple[object, ...]) -> None:
-    if torch.compiler.is_compiling() or torch._C._is_tracing():
+    if is_compiling() or _is_tracing():
         return
     for listener in _listeners:
         listener.before_call(module, args, sys._getframe(1))
 
 
 def _after(module: nn.Module, args: tuple[object, ...], output: object) -> None:
-    if torch.compiler.is_compiling() or torch._C._is_tracing():
+    if is_compiling() or _is_tracing():
         return
     for listener in _listeners:
         listener.after_call(module, args, output, sys._getframe(1))

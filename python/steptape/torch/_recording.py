@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import nn
+from torch._C import _current_graph_task_id as _graph_task_id  # -1 outside a backward pass.
 
 from ..errors import InvalidArgument
 from ..recorder import BaseRecorder, OpenStep, RecorderOptions
 from . import _hooks
-from ._capture import ModuleCapture
+from ._capture import ModuleCapture, Where
 from ._dataflow import Dataflow
 from ._names import ModelNames, Models, NamedModule
 from ._tensors import warn_once
@@ -25,6 +26,7 @@ from ._tensors import warn_once
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+_LOST = "part of a step is not recorded"
 _SUSPICIOUSLY_MANY_CALLS = 1025
 _HOW_STEPS_END = "A step ends with step() of the optimizer that was passed to record(), or with next_step()"
 
@@ -49,8 +51,8 @@ class _Track:
 
 class _ThreadState(threading.local):
     def __init__(self) -> None:
-        self.calls: list[str] = []  # The names of the modules that are running, outermost first.
-        self.ignoring = False  # Whether the outermost one is outside every step.
+        self.calls: list[NamedModule] = []  # The modules that are running, outermost first.
+        self.step: _Step | None = None  # The one that the outermost belongs to, if it is recorded.
 
 
 class Recording(BaseRecorder):
@@ -100,41 +102,57 @@ class Recording(BaseRecorder):
         if any(id(optimizer) in optimizer_ids for optimizer in self._optimizers):
             self._after_optimizer()
 
+    # The next three run for every module and parameter, on cold caches, so they make as few calls as they can.
+
     def before_call(self, module: nn.Module, args: tuple[object, ...], caller: FrameType) -> None:
-        named = self._names.find(module)
-        if named is None:
-            return
-        thread = self._thread
-        thread.calls.append(named.name)
-        if len(thread.calls) == 1:
-            self._guarded(self._enter_model, module, args, caller)
+        if named := self._names.find(module):
+            calls = self._thread.calls
+            calls.append(named)
+            if len(calls) == 1:
+                self._guarded(self._enter_model, module, args, caller)
 
     def after_call(self, module: nn.Module, args: tuple[object, ...], output: object, caller: FrameType) -> None:
-        named = self._names.find(module)
-        calls = self._thread.calls
-        if named is None or not calls:
+        calls, step = self._thread.calls, self._thread.step
+        if not calls or (module is not calls[-1].module and self._names.find(module) is None):
             return
-        calls.pop()
+        named = calls.pop()
+        if step is None:
+            return
+        in_backward = _graph_task_id() != -1
         raised = output is None and sys.exc_info()[0] is not None
-        wrapped = bool(calls) and calls[-1] == named.name  # Its wrapper has the same name, and is recorded instead.
-        if self._native.active and not (raised or wrapped or self._thread.ignoring):
-            self._guarded(self._record_outputs, named, args, output, caller)
-        if not calls and self._training is None and not _in_backward() and (step := self._track().step):
+        wrapped = calls and calls[-1].name == named.name  # Its wrapper has the same name, and is recorded instead.
+        if self._native.active and not (raised or wrapped):
+            try:
+                phase = "recompute" if in_backward else "forward"
+                self._capture.outputs(named, args, output, _hooks.source_line(caller), phase, step.flow)
+            except Exception as error:
+                self._fault(_LOST, error)
+        if not calls and self._training is None and not in_backward:
             step.ending = True
+
+    def _on_gradient(self, name: str, where: Where, parameter: torch.Tensor) -> None:
+        step = self._training and self._training.step
+        if not step or step.ending:
+            self._guarded(self._ensure_training_step)
+        if self._open_steps and self._native.active:
+            try:
+                self._capture.gradient(name, where, parameter)
+            except Exception as error:
+                self._fault(_LOST, error)
 
     def _enter_model(self, module: nn.Module, args: tuple[object, ...], caller: FrameType) -> None:
         track = self._track()
-        if _in_backward():  # Checkpointing runs the forward pass again.
-            self._thread.ignoring = track.step is None
+        self._thread.step = None
+        if _graph_task_id() != -1:  # Checkpointing runs the forward pass again, inside the backward pass.
+            self._thread.step = track.step
             return
         with track.lock:
             if track.step is not None and track.step.ending:
                 self._close_step(track)
             evaluating = self._training is not None and not module.training and not torch.is_grad_enabled()
-            self._thread.ignoring = track.step is None and evaluating
-            if self._thread.ignoring:
+            if track.step is None and evaluating:
                 return
-            step = track.step or self._open_step(track)
+            step = self._thread.step = track.step or self._open_step(track)
             step.model_calls += 1
         if step.model_calls == _SUSPICIOUSLY_MANY_CALLS:
             warn_once(
@@ -143,19 +161,6 @@ class Recording(BaseRecorder):
             )
         if self._native.active:
             self._capture.inputs(args, _hooks.keyword_arguments(caller), step.flow)
-
-    def _record_outputs(self, named: NamedModule, args: tuple[object, ...], output: object, caller: FrameType) -> None:
-        if step := self._track().step:
-            phase = "recompute" if _in_backward() else "forward"
-            self._capture.outputs(named, args, output, _hooks.source_line(caller), phase, step.flow)
-
-    def _on_gradient(self, name: str, scope: str, parameter: torch.Tensor) -> None:
-        self._guarded(self._record_gradient, name, scope, parameter)
-
-    def _record_gradient(self, name: str, scope: str, parameter: torch.Tensor) -> None:
-        self._ensure_training_step()
-        if self._native.active and self._open_steps:
-            self._capture.gradient(name, scope, parameter)
 
     def _before_optimizer(self, *_: object) -> None:
         self._guarded(self._prepare_update)
@@ -167,8 +172,7 @@ class Recording(BaseRecorder):
 
     def _ensure_training_step(self) -> None:
         """Where the forward pass cannot be seen, as inside a compiled function, a step begins with its gradients."""
-        track = self._training
-        if track is None or (track.step is not None and not track.step.ending):
+        if (track := self._training) is None:
             return
         with track.lock:
             if track.step is not None and track.step.ending and not track.step.model_calls:
@@ -205,7 +209,7 @@ class Recording(BaseRecorder):
         try:
             action(*args, **kwargs)
         except Exception as error:
-            self._fault("part of a step is not recorded", error)
+            self._fault(_LOST, error)
 
     def _close(self, *, interrupted: bool) -> None:
         _hooks.remove(self)
@@ -246,10 +250,6 @@ def _as_optimizers(given: Optimizers) -> list[torch.optim.Optimizer]:
             f"the optimizer is a {type(given).__name__}, and must be a torch.optim.Optimizer or a list of them"
         )
     return items
-
-
-def _in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
 
 
 def _environment() -> dict[str, object]:
