@@ -68,7 +68,7 @@ class Session {
       STEPTAPE_ASSIGN(const debugger::EventReply reply, connection_.WaitForCommand(position));
       if (reply.status() == debugger::EventReply::FAILED) {
         return Error{ErrorCode::kUnavailable,
-                     "the debugger dropped this session: it was reset, or another client took it over"};
+                     "the debugger dropped the replay: it was reset, or another client took it over"};
       }
       if (reply.has_exit()) return Ending::kDebuggerExited;
       if (reply.has_set_cmd()) {

@@ -368,6 +368,20 @@ def test_an_exception_leaves_the_step_that_it_hit(path):
     assert op_names(trace, 1) == ["0", "1"]
 
 
+def test_steps_go_on_after_ctrl_c_inside_a_call(path):
+    def forward(module, interrupt):
+        if interrupt:
+            raise KeyboardInterrupt
+        return torch.ones(1)
+
+    with record(path, model := Calls(forward)):
+        with pytest.raises(KeyboardInterrupt):
+            model(True)
+        for _ in range(3):
+            model(False)
+    assert steptape.open(path).steps == [0, 1, 2]
+
+
 def test_wrong_arguments_raise_at_the_start(path):
     model, optimizer = small_model()
     for arguments, options, message in [

@@ -135,7 +135,7 @@ TEST_F(ReplayTest, GivesUpOnAServerThatRefusesOrDropsIt) {
   service_.version = "9.9.9";
   EXPECT_THAT(MessageOf(Run({})), HasSubstr("accepts none of the MindSpore versions 2.3.0, 1.3.0"));
   service_.heard.clear();
-  EXPECT_THAT(MessageOf(Run({"status: FAILED", kStep}, {.versions = {"9.9.9"}})), HasSubstr("dropped this session"));
+  EXPECT_THAT(MessageOf(Run({"status: FAILED", kStep}, {.versions = {"9.9.9"}})), HasSubstr("dropped the replay"));
   EXPECT_THAT(service_.heard, ElementsAre("hello 9.9.9 at 0", "at 0"));
   service_.refuses_graphs = true;
   EXPECT_THAT(MessageOf(Run({}, {.versions = {"9.9.9"}})), HasSubstr("refused the graph"));

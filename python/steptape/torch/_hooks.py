@@ -57,6 +57,12 @@ def keyword_arguments(caller: FrameType) -> object:
     return caller.f_locals.get("kwargs")
 
 
+def is_inside(frame: FrameType | None, outer: FrameType | None) -> bool:
+    while frame is not None and frame is not outer:
+        frame = frame.f_back
+    return frame is not None
+
+
 def source_line(caller: FrameType) -> str:
     """The nearest line outside PyTorch."""
     frame = caller

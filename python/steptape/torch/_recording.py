@@ -52,6 +52,7 @@ class _Track:
 class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.calls: list[NamedModule] = []  # The modules that are running, outermost first.
+        self.outermost: FrameType | None = None  # The frame that runs the first of them.
         self.step: _Step | None = None  # The one that the outermost belongs to, if it is recorded.
 
 
@@ -107,8 +108,12 @@ class Recording(BaseRecorder):
     def before_call(self, module: nn.Module, args: tuple[object, ...], caller: FrameType) -> None:
         if named := self._names.find(module):
             calls = self._thread.calls
+            # Torch calls no hook when Ctrl-C ends a call, and a notebook goes on afterwards.
+            if calls and calls[0] is named and not _hooks.is_inside(caller, self._thread.outermost):
+                calls.clear()
             calls.append(named)
             if len(calls) == 1:
+                self._thread.outermost = caller
                 self._guarded(self._enter_model, module, args, caller)
 
     def after_call(self, module: nn.Module, args: tuple[object, ...], output: object, caller: FrameType) -> None:
@@ -116,6 +121,8 @@ class Recording(BaseRecorder):
         if not calls or (module is not calls[-1].module and self._names.find(module) is None):
             return
         named = calls.pop()
+        if not calls:
+            self._thread.outermost = None
         if step is None:
             return
         in_backward = _graph_task_id() != -1
