@@ -1,12 +1,18 @@
-"""The time of a recorded PyTorch step, as a ratio to a plain one."""
+"""What recording a PyTorch run costs in time, disk and memory, beside PyTorch's own tools."""
 
+import contextlib
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
 
 import torch
+from torch.utils._debug_mode import DebugMode
 
 import steptape.torch
 from steptape.torch import _hooks
@@ -14,49 +20,94 @@ from workloads import Workload
 
 _WARM_UP = 3
 
+Make = Callable[[], Workload]
+
 
 @dataclass(frozen=True)
 class Overhead:
     plain_seconds: float
     ratio: float
     quartiles: tuple[float, float]
-    bytes_per_step: float
 
 
-def measure(make: Callable[[], Workload], threads: int, pairs: int, steps: int) -> Overhead:
-    """Trains two copies of a model in turns of `steps` steps, one of them recorded, and takes the median ratio.
+def of_recording(make: Make, level: Literal["ops", "modules"], pairs: int, steps: int) -> tuple[Overhead, float]:
+    """Also returns the trace's bytes for each tensor and step.
 
-    The order within a pair of turns alternates. A recorded turn includes closing its last step and waiting for the
-    writer. During a plain one the global hooks are removed, so that it pays for nothing.
+    A recorded turn includes closing its last step and waiting for the writer. During a plain one the hooks are removed
+    and the probe is off, so that it pays for nothing.
     """
-    torch.set_num_threads(threads)
     plain, recorded = make(), make()
-    with (
-        tempfile.TemporaryDirectory() as path,
-        steptape.torch.record(path, recorded.model, recorded.optimizer, strict=True) as rec,
-    ):
+    with tempfile.TemporaryDirectory() as path:
+        with steptape.torch.record(path, recorded.model, recorded.optimizer, level=level, strict=True) as rec:
 
-        def plain_turn() -> float:
-            _hooks.remove(rec)
-            start = time.perf_counter()
-            for _ in range(steps):
-                plain.step()
-            seconds = time.perf_counter() - start
-            _hooks.add(rec)
-            return seconds
+            @contextlib.contextmanager
+            def detached() -> Iterator[None]:
+                rec.pause()
+                _hooks.remove(rec)
+                yield
+                _hooks.add(rec)
+                rec.resume()
 
-        def recorded_turn() -> float:
-            start = time.perf_counter()
-            for _ in range(steps):
-                rec.log("loss", recorded.step())
-            rec.next_step()
+            def plain_turn() -> float:
+                with detached():
+                    return _seconds(plain.step, steps)
+
+            def recorded_turn() -> float:
+                seconds = _seconds(lambda: rec.log("loss", recorded.step()), steps)
+                return seconds + _seconds(rec.next_step, 1) + _seconds(rec.flush, 1)
+
+            overhead = _interleave(plain_turn, recorded_turn, pairs, steps)
+        trace = steptape.open(path)
+        size = sum(file.stat().st_size for file in Path(path).iterdir())
+        return overhead, size / len(trace.steps) / len(trace.tensors(trace.steps[-1]))
+
+
+def of_tool(make: Make, tool: Callable[[], AbstractContextManager[object]], pairs: int, steps: int) -> Overhead:
+    plain, watched = make(), make()
+
+    def watched_step() -> None:
+        with tool():
+            watched.step()
+
+    return _interleave(lambda: _seconds(plain.step, steps), lambda: _seconds(watched_step, steps), pairs, steps)
+
+
+@contextlib.contextmanager
+def debug_mode() -> Iterator[None]:
+    with DebugMode(), DebugMode.log_tensor_hashes():
+        yield
+
+
+@contextlib.contextmanager
+def detect_anomaly() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        with torch.autograd.detect_anomaly():
+            yield
+
+
+def resident_megabytes(make: Make, checkpoints: list[int]) -> list[float]:
+    """The process's memory after each of these numbers of recorded steps."""
+    workload, sizes, done = make(), [], 0
+    with tempfile.TemporaryDirectory() as path, steptape.torch.record(path, workload.model, workload.optimizer) as rec:
+        for steps in checkpoints:
+            _seconds(lambda: rec.log("loss", workload.step()), steps - done)
+            done = steps
             rec.flush()
-            return time.perf_counter() - start
+            status = Path("/proc/self/status").read_text()
+            sizes.append(int(status.partition("RssAnon:")[2].split()[0]) / 1024)
+    return sizes
 
-        times = [
-            (plain_turn(), recorded_turn()) if i % 2 else (recorded_turn(), plain_turn())[::-1]
-            for i in range(_WARM_UP + pairs)
-        ][_WARM_UP:]
+
+def _seconds(action: Callable[[], object], repeats: int) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        action()
+    return time.perf_counter() - start
+
+
+def _interleave(plain: Callable[[], float], watched: Callable[[], float], pairs: int, steps: int) -> Overhead:
+    """Takes the median ratio over pairs of turns, whose order alternates."""
+    times = [(plain(), watched()) if i % 2 else (watched(), plain())[::-1] for i in range(_WARM_UP + pairs)][_WARM_UP:]
     low, median, high = statistics.quantiles([on / off for off, on in times], n=4)
-    plain_seconds = statistics.median(off for off, _ in times) / steps
-    return Overhead(plain_seconds, median, (low, high), rec.stats.bytes_written / rec.stats.steps_written)
+    return Overhead(statistics.median(off for off, _ in times) / steps, median, (low, high))

@@ -16,7 +16,7 @@ Result<uint64_t> Validate(const TensorView& view) {
   }
   const std::optional<uint64_t> count = ElementCount(view.shape);
   if (!count) return Invalid("its shape is negative or has more than 2^48 elements");
-  if (*count > 0 && view.data == nullptr) return Invalid("its data pointer is null");
+  if (*count > 0 && view.data == nullptr && !view.deferred) return Invalid("its data pointer is null");
   return *count;
 }
 

@@ -8,6 +8,23 @@
 #include "schema/limits.h"
 
 namespace steptape {
+namespace {
+
+Result<std::vector<Selector>> ParsePatterns(std::string_view option, const std::vector<std::string>& patterns) {
+  std::vector<Selector> selectors;
+  for (const std::string& pattern : patterns) {
+    Result<Selector> selector = Selector::Parse(pattern);
+    if (!selector.ok()) return Within(option, selector.error());
+    selectors.push_back(*std::move(selector));
+  }
+  return selectors;
+}
+
+bool AnyMatches(const std::vector<Selector>& selectors, const std::string& name, uint32_t slot, Kind kind) {
+  return std::ranges::any_of(selectors, [&](const Selector& selector) { return selector.Matches(name, slot, kind); });
+}
+
+}  // namespace
 
 Result<CapturePolicy> CapturePolicy::Make(const RecorderOptions& options) {
   if (options.every < 1) return Invalid("every is {}, and must be at least 1", options.every);
@@ -26,11 +43,9 @@ Result<CapturePolicy> CapturePolicy::Make(const RecorderOptions& options) {
   CapturePolicy policy;
   policy.every_ = options.every;
   policy.start_step_ = options.start_step;
-  for (const std::string& pattern : options.keep) {
-    Result<Selector> selector = Selector::Parse(pattern);
-    if (!selector.ok()) return Within("keep", selector.error());
-    policy.keep_.push_back(*std::move(selector));
-  }
+  STEPTAPE_ASSIGN(policy.keep_, ParsePatterns("keep", options.keep));
+  STEPTAPE_ASSIGN(policy.include_, ParsePatterns("include", options.include));
+  STEPTAPE_ASSIGN(policy.exclude_, ParsePatterns("exclude", options.exclude));
   Result<StepSet> steps = StepSet::Parse(options.keep_steps);
   if (!steps.ok()) return Within("keep_steps", steps.error());
   policy.keep_steps_ = *std::move(steps);
@@ -42,23 +57,31 @@ bool CapturePolicy::KeepsValuesIn(int64_t step) const {
 }
 
 bool CapturePolicy::Keeps(const std::string& name, uint32_t slot, Kind kind) const {
-  return std::ranges::any_of(keep_, [&](const Selector& selector) { return selector.Matches(name, slot, kind); });
+  return AnyMatches(keep_, name, slot, kind);
+}
+
+bool CapturePolicy::Reads(const std::string& name, uint32_t slot, Kind kind) const {
+  return kind == Kind::kLogged ||
+         ((include_.empty() || AnyMatches(include_, name, slot, kind)) && !AnyMatches(exclude_, name, slot, kind));
 }
 
 std::vector<std::string> CapturePolicy::WarnOfIdlePatterns(const CapturedStep& step) const {
   std::vector<std::string> warnings;
-  for (const Selector& selector : keep_) {
+  const auto check = [&](std::string_view option, const Selector& selector) {
     const auto matches = [&](const CapturedNode& captured) {
       const Node& node = captured.known->node;
       return selector.MatchesAnySlot(node.name, node.outputs, node.kind);
     };
-    if (step.nodes.empty() || std::ranges::any_of(step.nodes, matches)) continue;
+    if (step.nodes.empty() || std::ranges::any_of(step.nodes, matches)) return;
     std::vector<std::string> names;
     names.reserve(step.nodes.size());
     for (const CapturedNode& captured : step.nodes) names.push_back(captured.known->node.name);
-    warnings.push_back(fmt::format("keep pattern '{}' matches nothing in step {}.{}", selector.text(), step.number,
-                                   SuggestPattern(selector.text(), names)));
-  }
+    warnings.push_back(fmt::format("{} pattern '{}' matches nothing in step {}.{}", option, selector.text(),
+                                   step.number, SuggestPattern(selector.text(), names)));
+  };
+  for (const Selector& selector : keep_) check("keep", selector);
+  for (const Selector& selector : include_) check("include", selector);
+  for (const Selector& selector : exclude_) check("exclude", selector);
   return warnings;
 }
 

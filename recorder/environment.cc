@@ -88,6 +88,8 @@ Result<SegmentInfo> DescribeRun(const RecorderOptions& options) {
                       .environment = DescribeMachine(),
                       .options = {{"keep", Join(options.keep, " ")},
                                   {"keep_steps", options.keep_steps},
+                                  {"include", Join(options.include, " ")},
+                                  {"exclude", Join(options.exclude, " ")},
                                   {"every", std::to_string(options.every)},
                                   {"start_step", std::to_string(options.start_step)},
                                   {"shadow", FormatByteSize(options.shadow_bytes)}},

@@ -3,6 +3,10 @@
 namespace steptape {
 namespace {
 
+// Waking a thread costs the caller tens of microseconds on a virtual machine, which shows in steps of a millisecond. So
+// after a job the writer first waits this long by the clock.
+constexpr std::chrono::milliseconds kDoze{10};
+
 template <typename T>
 uint64_t BytesHeld(const std::vector<T>& items) {
   return items.capacity() * sizeof(T);
@@ -29,6 +33,7 @@ bool JobQueue::Push(Job job) {
   std::unique_lock lock(mutex_);
   while (used_ > 0 && used_ + size > capacity_) {
     const uint64_t finished_before = finished_;
+    job_added_.notify_one();
     stalled_ = stalled_ || !job_finished_.wait_for(lock, max_stall_, [&] { return finished_ != finished_before; });
     if (stalled_) return false;
   }
@@ -47,12 +52,14 @@ void JobQueue::Append(Job job, uint64_t size, std::unique_lock<std::mutex>& lock
   jobs_.emplace_back(std::move(job), size);
   used_ += size;
   ++added_;
+  const bool wake = !dozing_ || used_ > capacity_ / 8;
   lock.unlock();
-  job_added_.notify_one();
+  if (wake) job_added_.notify_one();
 }
 
 void JobQueue::WaitUntilEmpty() {
   std::unique_lock lock(mutex_);
+  job_added_.notify_one();
   job_finished_.wait(lock, [this, target = added_] { return finished_ >= target; });
 }
 
@@ -65,7 +72,11 @@ void JobQueue::Close() {
 void JobQueue::Drain(const std::function<void(Job&)>& write) {
   std::unique_lock lock(mutex_);
   while (true) {
-    job_added_.wait(lock, [this] { return closed_ || !jobs_.empty(); });
+    const auto ready = [this] { return closed_ || !jobs_.empty(); };
+    dozing_ = true;
+    job_added_.wait_for(lock, kDoze, ready);
+    dozing_ = false;
+    job_added_.wait(lock, ready);
     if (jobs_.empty()) return;
     const uint64_t size = jobs_.front().second;
     {

@@ -41,6 +41,7 @@ class JobQueue {
   uint64_t used_ = 0;
   uint64_t added_ = 0;
   uint64_t finished_ = 0;
+  bool dozing_ = false;  // The writer will look again soon, unasked.
   bool stalled_ = false;
   bool closed_ = false;
 };

@@ -11,25 +11,26 @@ inline bool Same(const std::string& known, std::string_view given) {
   return known.size() == given.size() && (given.empty() || std::memcmp(known.data(), given.data(), given.size()) == 0);
 }
 
-bool Describes(const KnownNode& known, Kind kind, const OpRecord& op) {
+bool Describes(const KnownNode& known, const OpRecord& op) {
   const auto same_edge = [](const Edge& edge, const TensorRef& ref) {
     return edge.call == ref.call && Same(edge.tensor, ref.tensor);
   };
   const Node& node = known.node;
-  return Same(node.name, op.name) && node.kind == kind && node.phase == op.phase && node.outputs == op.outputs.size() &&
-         Same(node.type, op.type) && Same(node.scope, op.origin.scope) && Same(node.source, op.origin.source) &&
-         Same(node.device, op.origin.device) && Same(known.graph, op.origin.graph) &&
-         same_edge(node.forward, op.forward) && std::ranges::equal(node.inputs, op.inputs, same_edge);
+  return Same(node.name, op.name) && node.kind == op.kind && node.phase == op.phase &&
+         node.outputs == op.outputs.size() && Same(node.type, op.type) && Same(node.scope, op.origin.scope) &&
+         Same(node.source, op.origin.source) && Same(node.device, op.origin.device) &&
+         Same(known.graph, op.origin.graph) && same_edge(node.forward, op.forward) &&
+         std::ranges::equal(node.inputs, op.inputs, same_edge);
 }
 
-ContentId Identify(Kind kind, const OpRecord& op, Bytes& key) {
+ContentId Identify(const OpRecord& op, Bytes& key) {
   key.clear();
   const auto add = [&key](std::string_view text, int64_t number) {
     const int64_t prefix[] = {static_cast<int64_t>(text.size()), number};
     key.insert(key.end(), BytesOf(prefix).begin(), BytesOf(prefix).end());
     key.insert(key.end(), text.begin(), text.end());
   };
-  add(op.name, static_cast<int64_t>(kind));
+  add(op.name, static_cast<int64_t>(op.kind));
   add(op.type, static_cast<int64_t>(op.phase));
   add(op.origin.scope, static_cast<int64_t>(op.outputs.size()));
   for (const std::string_view text : {op.origin.source, op.origin.device, op.origin.graph}) add(text, 0);
@@ -40,18 +41,18 @@ ContentId Identify(Kind kind, const OpRecord& op, Bytes& key) {
 
 }  // namespace
 
-const KnownNode& NodeTable::Intern(Kind kind, const OpRecord& op) {
+const KnownNode& NodeTable::Intern(const OpRecord& op) {
   Entry* entry = last_ == nullptr ? nullptr : last_->successor;
-  if (entry == nullptr || !Describes(entry->known, kind, op)) {
-    entry = &Find(kind, op);
+  if (entry == nullptr || !Describes(entry->known, op)) {
+    entry = &Find(op);
     if (last_ != nullptr) last_->successor = entry;
   }
   last_ = entry;
   return entry->known;
 }
 
-NodeTable::Entry& NodeTable::Find(Kind kind, const OpRecord& op) {
-  const ContentId id = Identify(kind, op, key_);
+NodeTable::Entry& NodeTable::Find(const OpRecord& op) {
+  const ContentId id = Identify(op, key_);
   if (const auto found = by_id_.find(id); found != by_id_.end()) return *found->second;
 
   KnownNode known = {.node = {.name = std::string(op.name),
@@ -59,7 +60,7 @@ NodeTable::Entry& NodeTable::Find(Kind kind, const OpRecord& op) {
                               .scope = std::string(op.origin.scope),
                               .source = std::string(op.origin.source),
                               .device = std::string(op.origin.device),
-                              .kind = kind,
+                              .kind = op.kind,
                               .phase = op.phase,
                               .outputs = static_cast<uint32_t>(op.outputs.size()),
                               .inputs = {},
@@ -69,7 +70,7 @@ NodeTable::Entry& NodeTable::Find(Kind kind, const OpRecord& op) {
                      .kept_slots = {}};
   for (const TensorRef& input : op.inputs) known.node.inputs.push_back({std::string(input.tensor), input.call});
   for (uint32_t slot = 0; slot < known.node.outputs; ++slot) {
-    if (kind == Kind::kLogged || policy_.Keeps(known.node.name, slot, kind)) known.kept_slots.push_back(slot);
+    if (op.kind == Kind::kLogged || policy_.Keeps(known.node.name, slot, op.kind)) known.kept_slots.push_back(slot);
   }
   Entry& entry = entries_.emplace_back(Entry{std::move(known)});
   by_id_.emplace(id, &entry);

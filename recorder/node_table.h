@@ -26,7 +26,7 @@ class NodeTable {
   explicit NodeTable(const CapturePolicy& policy) : policy_(policy) {}
 
   // The result lives as long as the table.
-  const KnownNode& Intern(Kind kind, const OpRecord& op);
+  const KnownNode& Intern(const OpRecord& op);
   size_t size() const { return entries_.size(); }
 
  private:
@@ -34,7 +34,7 @@ class NodeTable {
     KnownNode known;
     Entry* successor = nullptr;  // What came next last time. Steps repeat, so this nearly always saves the lookup.
   };
-  Entry& Find(Kind kind, const OpRecord& op);
+  Entry& Find(const OpRecord& op);
 
   const CapturePolicy& policy_;
   std::deque<Entry> entries_;

@@ -35,13 +35,13 @@ OpenStep::OpenStep(int64_t number, StepFacts facts, std::shared_ptr<NodeTable> t
   captured_->tensors.dimensions.reserve(expected.dimensions);
 }
 
-OpenStep::Added OpenStep::Add(Kind kind, const OpRecord& op, std::span<const TensorRow> rows) {
+OpenStep::Added OpenStep::Add(const OpRecord& op, std::span<const TensorRow> rows) {
   TensorTable& table = captured_->tensors;
   if (std::max(table.rows.size() + rows.size(), captured_->nodes.size() + 1) > kMaxTensorsPerStep) return {};
   PrefetchForAppending(table.rows);
   PrefetchForAppending(table.dimensions);
   PrefetchForAppending(captured_->nodes);
-  const Added added = {&captured_->table->Intern(kind, op), static_cast<uint32_t>(table.rows.size())};
+  const Added added = {&captured_->table->Intern(op), static_cast<uint32_t>(table.rows.size())};
   try {
     for (uint32_t slot = 0; slot < rows.size(); ++slot) {
       TensorRow& row = table.rows.emplace_back(rows[slot]);
@@ -64,6 +64,42 @@ bool OpenStep::Add(Event event) {
   return true;
 }
 
+const Summary* OpenStep::SummaryLike(uint32_t row, const TensorView& value) const {
+  const TensorTable& table = captured_->tensors;
+  const bool like = row < table.rows.size() && table.rows[row].dtype == value.dtype && !owed_.contains(row) &&
+                    ElementCount(table.shape(table.rows[row])) == ElementCount(value.shape);
+  return like ? &table.rows[row].summary : nullptr;
+}
+
+bool OpenStep::Fits(uint32_t row, const TensorView& value) const {
+  const TensorTable& table = captured_->tensors;
+  return owed_.contains(row) && table.rows[row].dtype == value.dtype &&
+         std::ranges::equal(table.shape(table.rows[row]), value.shape);
+}
+
+bool OpenStep::Settle(uint32_t row, const Summary& summary) {
+  if (!owed_.contains(row)) return false;
+  TensorRow& settled = captured_->tensors.rows[row];
+  const uint64_t count = ElementCount(captured_->tensors.shape(settled)).value_or(0) * NumbersPerElement(settled.dtype);
+  uint64_t uncounted = count;
+  for (const uint64_t part :
+       {summary.nan, summary.positive_inf, summary.negative_inf, summary.zero, summary.negative}) {
+    if (__builtin_sub_overflow(uncounted, part, &uncounted)) return false;
+  }
+  if (summary.count != count) return false;
+  settled.summary = summary;
+  owed_.erase(row);
+  return true;
+}
+
+bool OpenStep::WriteOff(uint32_t row, std::string_view reason) {
+  if (!owed_.contains(row)) return false;
+  captured_->tensors.skip_reasons.emplace_back(row, reason.substr(0, kMaxNameBytes));
+  captured_->tensors.rows[row] = {};
+  owed_.erase(row);
+  return true;
+}
+
 void OpenStep::NoteLostRecord(std::string_view cause) {
   if (lost_records_++ == 0) first_cause_ = cause.substr(0, kMaxNameBytes);
 }
@@ -73,6 +109,8 @@ StepSize OpenStep::size() const {
 }
 
 std::unique_ptr<CapturedStep> OpenStep::Finish(bool interrupted) {
+  while (!owed_.empty()) WriteOff(*owed_.begin(), "its device had not delivered it when the step ended");
+  std::ranges::sort(captured_->tensors.skip_reasons, {}, [](const auto& reason) { return reason.first; });
   if (lost_values_ > 0) captured_->events.push_back(LossEvent(kLostValues, lost_values_));
   if (lost_records_ > 0) captured_->events.push_back(LossEvent(kLostRecords, lost_records_, first_cause_));
   captured_->facts.interrupted = interrupted;

@@ -3,6 +3,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <unordered_set>
 
 #include "recorder/jobs.h"
 
@@ -25,9 +26,18 @@ class OpenStep {
     uint32_t first_row = 0;
   };
   // `rows` has an entry for each of the op's outputs, complete but for its shape.
-  Added Add(Kind kind, const OpRecord& op, std::span<const TensorRow> rows);
+  Added Add(const OpRecord& op, std::span<const TensorRow> rows);
   // False if the step is full.
   [[nodiscard]] bool Add(Event event);
+
+  // That of an earlier row, if it has one, and the dtype and size of `value`.
+  const Summary* SummaryLike(uint32_t row, const TensorView& value) const;
+
+  // A deferred row is owed until it is settled with its summary, or written off. Each is false if it is not owed.
+  void NoteOwed(uint32_t row) { owed_.insert(row); }
+  bool Fits(uint32_t row, const TensorView& value) const;
+  bool Settle(uint32_t row, const Summary& summary);
+  bool WriteOff(uint32_t row, std::string_view reason);
 
   void NoteKept(uint32_t row) { captured_->kept_rows.push_back(row); }
   void NoteLostValue() { ++lost_values_; }
@@ -40,6 +50,7 @@ class OpenStep {
 
  private:
   std::unique_ptr<CapturedStep> captured_;
+  std::unordered_set<uint32_t> owed_;
   uint64_t lost_values_ = 0;
   uint64_t lost_records_ = 0;
   std::string first_cause_;

@@ -37,14 +37,18 @@ void Guarded(const std::shared_ptr<Recording>& recording, const Call& call) {
 
 }  // namespace
 
-Recorder::Step::Step(std::shared_ptr<Recording> recording, int64_t number)
-    : recording_(std::move(recording)), number_(number), exceptions_at_start_(std::uncaught_exceptions()) {}
+Recorder::Step::Step(std::shared_ptr<Recording> recording, int64_t number, bool recorded)
+    : recording_(std::move(recording)),
+      number_(number),
+      recorded_(recorded),
+      exceptions_at_start_(std::uncaught_exceptions()) {}
 
 Recorder::Step& Recorder::Step::operator=(Step&& other) noexcept {
   if (this == &other) return *this;
   Finish(/*interrupted=*/false);
   recording_ = std::move(other.recording_);
   number_ = other.number_;
+  recorded_ = other.recorded_;
   exceptions_at_start_ = other.exceptions_at_start_;
   return *this;
 }
@@ -91,17 +95,21 @@ Recorder::~Recorder() { std::ignore = Close(); }
 
 Recorder::Step Recorder::BeginStep(StepOptions options) {
   Step step;
-  Guarded(recording_, [&] { step = Step(recording_, recording_->BeginStep(std::move(options))); });
+  Guarded(recording_, [&] {
+    const auto [number, recorded] = recording_->BeginStep(std::move(options));
+    step = Step(recording_, number, recorded);
+  });
   return step;
 }
 
-void Recorder::Record(Kind kind, const OpRecord& op) {
-  Guarded(recording_, [&] { recording_->Record(kind, op); });
+void Recorder::Record(const OpRecord& op) {
+  Guarded(recording_, [&] { recording_->Record(op); });
 }
 
 void Recorder::RecordTensor(Kind kind, std::string_view name, const TensorView& value, const Origin& origin) {
-  OpRecord op = {.name = name, .outputs = {&value, 1}, .origin = origin};
-  if (kind != Kind::kGradient || name.empty()) return Record(kind, op);
+  OpRecord op = {.name = name, .outputs = {&value, 1}, .origin = origin, .kind = kind};
+  if (kind == Kind::kParameter) op.phase = Phase::kOptimizer;
+  if (kind != Kind::kGradient || name.empty()) return Record(op);
   Guarded(recording_, [&] {
     const std::string gradient = std::string(name) + ".grad";
     const TensorRef parameter(name);
@@ -109,18 +117,27 @@ void Recorder::RecordTensor(Kind kind, std::string_view name, const TensorView& 
     op.inputs = {&parameter, 1};
     op.phase = Phase::kBackward;
     op.forward = origin.scope;  // A module is recorded under its path, and lends its source line.
-    recording_->Record(kind, op);
+    recording_->Record(op);
   });
 }
 
-void Recorder::RecordScalar(std::string_view name, double value) {
-  Guarded(recording_,
-          [&] { recording_->RecordEvent({.kind = EventKind::kScalar, .name = std::string(name), .value = value}); });
+void Recorder::RecordScalar(std::string_view name, double value, std::optional<int64_t> step) {
+  Guarded(recording_, [&] {
+    recording_->RecordEvent({.kind = EventKind::kScalar, .name = std::string(name), .value = value}, step);
+  });
 }
 
 void Recorder::RecordOverflow(int32_t stream, int64_t task, std::optional<int64_t> step) {
   Guarded(recording_,
           [&] { recording_->RecordEvent({.kind = EventKind::kOverflow, .stream = stream, .task = task}, step); });
+}
+
+void Recorder::Supply(const Receipt& receipt, const Summary& summary) {
+  Guarded(recording_, [&] { recording_->Supply(receipt, summary); });
+}
+
+void Recorder::Supply(const Receipt& receipt, const TensorView& value) {
+  Guarded(recording_, [&] { recording_->Supply(receipt, value); });
 }
 
 void Recorder::Pause() {

@@ -1,6 +1,7 @@
 #include "steptape/recorder_c.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -17,7 +18,7 @@ namespace steptape {
 namespace {
 
 static_assert(STEPTAPE_COMPLEX128 == static_cast<int>(kLastDType) &&
-              STEPTAPE_OPTIMIZER == static_cast<int>(kLastPhase));
+              STEPTAPE_OPTIMIZER == static_cast<int>(kLastPhase) && STEPTAPE_LOGGED == static_cast<int>(kLastKind));
 
 std::string& LastError() {
   thread_local std::string message;
@@ -68,6 +69,12 @@ Tags ToTags(const steptape_tag* tags, size_t count) {
   return out;
 }
 
+std::vector<std::string> ToPatterns(const char* const* patterns, size_t count) {
+  std::vector<std::string> out;
+  for (size_t i = 0; patterns != nullptr && i < count; ++i) out.emplace_back(Text(patterns[i]));
+  return out;
+}
+
 Origin ToOrigin(const steptape_origin* origin) {
   if (origin == nullptr) return {};
   return {Text(origin->scope), Text(origin->source), Text(origin->graph), Text(origin->device)};
@@ -78,11 +85,9 @@ TensorView ToView(const steptape_tensor* tensor) {
   if (tensor == nullptr || tensor->rank < 0 || (tensor->rank > 0 && tensor->shape == nullptr)) return {};
   const auto rank = static_cast<size_t>(tensor->rank);
   const bool known = tensor->dtype > 0 && tensor->dtype <= static_cast<int>(kLastDType);
-  return {tensor->data,
-          known ? static_cast<DType>(tensor->dtype) : DType::kUnknown,
-          {tensor->shape, rank},
-          {tensor->strides, tensor->strides == nullptr ? 0 : rank},
-          Text(tensor->skipped)};
+  return {tensor->data,          known ? static_cast<DType>(tensor->dtype) : DType::kUnknown,
+          {tensor->shape, rank}, {tensor->strides, tensor->strides == nullptr ? 0 : rank},
+          Text(tensor->skipped), tensor->deferred != 0};
 }
 
 // `defaults`, overlaid with as much of `given` as its caller knew about.
@@ -93,7 +98,10 @@ Struct Completed(const Struct* given, Struct defaults) {
 }
 
 RecorderOptions ToOptions(const steptape_options& from) {
-  RecorderOptions options = {.keep_steps = from.keep_steps == nullptr ? "all" : from.keep_steps,
+  RecorderOptions options = {.keep = ToPatterns(from.keep, from.keep_count),
+                             .keep_steps = from.keep_steps == nullptr ? "all" : from.keep_steps,
+                             .include = ToPatterns(from.include, from.include_count),
+                             .exclude = ToPatterns(from.exclude, from.exclude_count),
                              .every = from.every,
                              .start_step = from.start_step,
                              .if_exists = from.error_if_exists != 0 ? IfExists::kError : IfExists::kAppend,
@@ -103,7 +111,6 @@ RecorderOptions ToOptions(const steptape_options& from) {
                              .shadow_bytes = from.shadow_bytes,
                              .segment_bytes = from.segment_bytes,
                              .strict = from.strict != 0};
-  for (size_t i = 0; from.keep != nullptr && i < from.keep_count; ++i) options.keep.emplace_back(Text(from.keep[i]));
   if (from.rank != STEPTAPE_NONE) options.rank = from.rank;
   if (from.world_size != STEPTAPE_NONE) options.world_size = from.world_size;
   if (from.run_id != nullptr) options.run_id = from.run_id;
@@ -121,14 +128,16 @@ RecorderOptions ToOptions(const steptape_options& from) {
 }
 
 void RecordOp(Recorder& recorder, const steptape_op_record& op) {
-  thread_local std::vector<TensorRef> inputs;
-  thread_local std::vector<TensorView> outputs;
+  thread_local std::tuple<std::vector<TensorRef>, std::vector<TensorView>, std::vector<Receipt>> buffers;
+  auto& [inputs, outputs, receipts] = buffers;
   inputs.clear();
   outputs.clear();
   for (size_t i = 0; op.inputs != nullptr && i < op.input_count; ++i) {
     inputs.emplace_back(Text(op.inputs[i]), op.input_calls == nullptr ? kLatestCall : op.input_calls[i]);
   }
   for (size_t i = 0; op.outputs != nullptr && i < op.output_count; ++i) outputs.push_back(ToView(&op.outputs[i]));
+  receipts.assign(op.receipts == nullptr ? 0 : outputs.size(), {});
+  const Receipt same_as = op.same_as == nullptr ? Receipt() : std::bit_cast<Receipt>(*op.same_as);
   recorder.Op({.name = Text(op.name),
                .type = Text(op.type),
                .inputs = inputs,
@@ -137,7 +146,12 @@ void RecordOp(Recorder& recorder, const steptape_op_record& op) {
                .task = op.task,
                .phase = static_cast<Phase>(std::min<uint32_t>(op.phase, 255)),
                .forward = {Text(op.forward), op.forward_call},
-               .origin = ToOrigin(op.origin)});
+               .origin = ToOrigin(op.origin),
+               .kind = static_cast<Kind>(std::min<uint32_t>(op.kind, 255)),
+               .receipts = receipts,
+               .same_as = op.same_as == nullptr ? nullptr : &same_as});
+  std::ranges::transform(receipts, op.receipts,
+                         [](const Receipt& receipt) { return std::bit_cast<steptape_receipt>(receipt); });
 }
 
 Recorder::Step TakeStep(steptape_recorder& handle, int64_t number) {
@@ -147,6 +161,11 @@ Recorder::Step TakeStep(steptape_recorder& handle, int64_t number) {
 }
 
 }  // namespace
+
+steptape_recorder* Recorder::NewCHandle() const {
+  return recording_ == nullptr ? nullptr : new steptape_recorder{Recorder(recording_), {}, {}};
+}
+
 }  // namespace steptape
 
 using namespace steptape;
@@ -221,12 +240,27 @@ steptape_status steptape_log(steptape_recorder* recorder, const char* name, doub
   return IfActive(recorder, [&](Recorder& to) { to.Log(Text(name), value); });
 }
 
+steptape_status steptape_log_in_step(steptape_recorder* recorder, const char* name, double value, int64_t step) {
+  return IfOpen(recorder, [&](Recorder& to) { to.Log(Text(name), value, UnlessNone(step)); });
+}
+
 steptape_status steptape_log_tensor(steptape_recorder* recorder, const char* name, const steptape_tensor* value) {
   return IfActive(recorder, [&](Recorder& to) { to.Log(Text(name), ToView(value)); });
 }
 
 steptape_status steptape_overflow(steptape_recorder* recorder, int32_t stream, int64_t task, int64_t step) {
   return IfOpen(recorder, [&](Recorder& to) { to.Overflow(stream, task, UnlessNone(step)); });
+}
+
+steptape_status steptape_supply_summary(steptape_recorder* recorder, steptape_receipt receipt,
+                                        steptape_summary summary) {
+  return IfOpen(recorder,
+                [&](Recorder& to) { to.Supply(std::bit_cast<Receipt>(receipt), std::bit_cast<Summary>(summary)); });
+}
+
+steptape_status steptape_supply_values(steptape_recorder* recorder, steptape_receipt receipt,
+                                       const steptape_tensor* value) {
+  return IfOpen(recorder, [&](Recorder& to) { to.Supply(std::bit_cast<Receipt>(receipt), ToView(value)); });
 }
 
 steptape_status steptape_report_fault(steptape_recorder* recorder, const char* message) {

@@ -27,6 +27,11 @@ Error Full(int64_t step, uint64_t limit, std::string_view things) {
                  limit, things);
 }
 
+Error NotOwed(const Receipt& receipt) {
+  return Invalid("what was supplied for step {} is not recorded: no open step waits for a tensor like it",
+                 FormatStep(receipt.step));
+}
+
 bool QueueValues(JobQueue& queue, int64_t step, uint32_t row, const TensorView& value) {
   const RowMajorReader reader(value);
   const uint64_t width = ElementSize(value.dtype);
@@ -102,14 +107,15 @@ void Recording::Open(int64_t number, int64_t previous, Tags tags) {
   UpdateActive();
 }
 
-int64_t Recording::BeginStep(StepOptions options) {
+std::pair<int64_t, bool> Recording::BeginStep(StepOptions options) {
   Lock lock(mutex_);
-  if (closed_) return kInitialStep;
+  if (closed_) return {kInitialStep, false};
   const int64_t earliest = last_begun_ + 1;
   const bool in_order = !options.number || (*options.number >= earliest && *options.number <= kMaxStep);
   const int64_t number = in_order ? options.number.value_or(next_number_) : next_number_;
   const bool first = last_begun_ == kInitialStep;
   Open(number, first ? kInitialStep : number - 1, std::move(options.tags));
+  const bool recorded = slots_.back().step.has_value();
   last_begun_ = number;
   next_number_ = number + 1;
   if (first) End(slots_.begin(), /*interrupted=*/false, lock);
@@ -119,7 +125,7 @@ int64_t Recording::BeginStep(StepOptions options) {
                    Invalid("a step cannot be numbered {}: numbers rise, from {} on. It is recorded as step {}",
                            *options.number, earliest, number));
   }
-  return number;
+  return {number, recorded};
 }
 
 void Recording::EndStep(int64_t number, bool interrupted) {
@@ -188,14 +194,32 @@ bool Recording::Describe(std::string_view name, const TensorView& view, TensorRo
   return true;
 }
 
-void Recording::Record(Kind kind, const OpRecord& op) {
+void Recording::Record(const OpRecord& op) {
+  std::ranges::fill(op.receipts, Receipt());
   if (op.name.empty() || op.name.size() > kMaxNameBytes) return Lose("name", BadName(op.name));
   if (op.phase > kLastPhase) return Lose("phase", Invalid("'{}' is not recorded: its phase is unknown", op.name));
+  if (op.kind > kLastKind || (op.kind != Kind::kOutput && op.outputs.size() != 1)) {
+    return Lose("kind", Invalid("'{}' is not recorded: its kind is unknown, or takes exactly one tensor", op.name));
+  }
+  if (!policy_.filters()) return RecordFiltered(op);
+  const std::string name(op.name);
+  std::vector<TensorView> outputs(op.outputs.begin(), op.outputs.end());
+  for (uint32_t slot = 0; slot < outputs.size(); ++slot) {
+    if (!policy_.Reads(name, slot, op.kind)) outputs[slot] = {.skipped = "include or exclude leaves it out"};
+  }
+  OpRecord filtered = op;
+  filtered.outputs = outputs;
+  RecordFiltered(filtered);
+}
+
+void Recording::RecordFiltered(const OpRecord& op) {
   TensorRow one;
   std::vector<TensorRow> several(op.outputs.size() > 1 ? op.outputs.size() : 0);
   const std::span<TensorRow> rows(several.empty() ? &one : several.data(), op.outputs.size());
+  // These two summaries depend on the step, so they wait for the lock.
+  const bool is_parameter = op.kind == Kind::kParameter, is_repeat = op.same_as != nullptr && rows.size() == 1;
   for (size_t i = 0; i < rows.size(); ++i) {
-    if (Describe(op.name, op.outputs[i], rows[i]) && kind != Kind::kParameter) {
+    if (Describe(op.name, op.outputs[i], rows[i]) && !is_parameter && !is_repeat && !op.outputs[i].deferred) {
       rows[i].summary = Summarize(op.outputs[i], {.parallel_for = &parallel_for_});
     }
   }
@@ -208,40 +232,84 @@ void Recording::Record(Kind kind, const OpRecord& op) {
                 Invalid("'{}' came between two steps, and is not recorded. Record it inside a step", op.name));
   }
   if (slot == nullptr || !slot->step) return;
-  if (kind == Kind::kParameter && !one.skipped()) {  // Its summary comes with its change, which depends on the step.
-    const int64_t previous = slot->step->previous();
-    const Borrowed borrowed(*this, *slot, lock);
-    shadows_.Summarize(op.name, op.outputs[0], slot->number, previous, &parallel_for_, one);
-  }
-  const OpenStep::Added added = slot->step->Add(kind, op, rows);
+  if ((is_parameter || is_repeat) && !one.skipped() && !op.outputs[0].deferred) SummarizeInStep(*slot, op, one, lock);
+  const OpenStep::Added added = slot->step->Add(op, rows);
   if (added.known == nullptr) {
     const int64_t number = slot->number;
     lock.unlock();
     return Lose("limit", Full(number, kMaxTensorsPerStep, "tensors"));
   }
+  const bool logged = op.kind == Kind::kLogged;
   // Were the events full, the tensor would still be there.
-  if (kind == Kind::kLogged) std::ignore = slot->step->Add({.kind = EventKind::kTensor, .name = std::string(op.name)});
-  if (!added.known->kept_slots.empty() && (kind == Kind::kLogged || slot->keeps_values))
-    KeepValues(*slot, added, op.outputs, lock);
+  if (logged) std::ignore = slot->step->Add({.kind = EventKind::kTensor, .name = std::string(op.name)});
+  const Span<uint32_t> kept = logged || slot->keeps_values ? added.known->kept_slots : Span<uint32_t>();
+  for (uint32_t i = 0; i < rows.size(); ++i) {
+    Receipt::Owed owed = Receipt::Owed::kNothing;
+    if (op.outputs[i].deferred && !rows[i].skipped()) {
+      slot->step->NoteOwed(added.first_row + i);
+      owed = std::ranges::binary_search(kept, i) ? Receipt::Owed::kValues : Receipt::Owed::kSummary;
+    }
+    if (i < op.receipts.size()) op.receipts[i] = {slot->number, added.first_row + i, owed};
+  }
+  for (const uint32_t i : kept) {
+    if (!rows[i].skipped() && !op.outputs[i].deferred) KeepValues(*slot, added.first_row + i, op.outputs[i], lock);
+  }
 }
 
-void Recording::KeepValues(Slot& slot, const OpenStep::Added& added, Span<TensorView> values, Lock& lock) {
-  for (const uint32_t output : added.known->kept_slots) {
-    if (!values[output].skipped.empty() || !Validate(values[output]).ok()) continue;
-    const uint32_t row = added.first_row + output;
-    bool queued = false;
-    {
-      const Borrowed borrowed(*this, slot, lock);
-      queued = QueueValues(writer_.queue(), slot.number, row, values[output]);
-      if (!queued) faults_.Report("stall.values", Stalled("kept values"));
-    }
-    if (queued) {
-      slot.step->NoteKept(row);
-    } else {
-      slot.step->NoteLostValue();
-      ++values_dropped_;
-    }
+void Recording::SummarizeInStep(Slot& slot, const OpRecord& op, TensorRow& row, Lock& lock) {
+  const TensorView& value = op.outputs[0];
+  const bool may_repeat = op.kind != Kind::kParameter && op.same_as->step == slot.number;
+  if (const Summary* known = may_repeat ? slot.step->SummaryLike(op.same_as->row, value) : nullptr) {
+    row.summary = *known;
+    return;
   }
+  const int64_t previous = slot.step->previous();
+  const Borrowed borrowed(*this, slot, lock);
+  if (op.kind == Kind::kParameter)
+    return shadows_.Summarize(op.name, value, slot.number, previous, &parallel_for_, row);
+  row.summary = Summarize(value, {.parallel_for = &parallel_for_});
+}
+
+void Recording::KeepValues(Slot& slot, uint32_t row, const TensorView& value, Lock& lock) {
+  bool queued = false;
+  {
+    const Borrowed borrowed(*this, slot, lock);
+    queued = QueueValues(writer_.queue(), slot.number, row, value);
+    if (!queued) faults_.Report("stall.values", Stalled("kept values"));
+  }
+  if (queued) {
+    slot.step->NoteKept(row);
+  } else {
+    slot.step->NoteLostValue();
+    ++values_dropped_;
+  }
+}
+
+Recording::Slot* Recording::SlotOf(const Receipt& receipt) {
+  const auto slot = std::ranges::find(slots_, receipt.step, &Slot::number);
+  return slot == slots_.end() || slot->ending || !slot->step ? nullptr : &*slot;
+}
+
+void Recording::Supply(const Receipt& receipt, const Summary& summary) {
+  Lock lock(mutex_);
+  Slot* slot = SlotOf(receipt);
+  if (slot != nullptr && slot->step->Settle(receipt.row, summary)) return;
+  lock.unlock();
+  faults_.Report("receipt", NotOwed(receipt));
+}
+
+void Recording::Supply(const Receipt& receipt, const TensorView& value) {
+  const bool readable = value.skipped.empty() && !value.deferred && Validate(value).ok();
+  const Summary summary = readable ? Summarize(value, {.parallel_for = &parallel_for_}) : Summary();
+  Lock lock(mutex_);
+  Slot* slot = SlotOf(receipt);
+  if (slot != nullptr && !value.skipped.empty() && slot->step->WriteOff(receipt.row, value.skipped)) return;
+  if (slot != nullptr && readable && slot->step->Fits(receipt.row, value) && slot->step->Settle(receipt.row, summary)) {
+    if (receipt.owed == Receipt::Owed::kValues) KeepValues(*slot, receipt.row, value, lock);
+    return;
+  }
+  lock.unlock();
+  faults_.Report("receipt", NotOwed(receipt));
 }
 
 void Recording::RecordEvent(Event event, std::optional<int64_t> step) {

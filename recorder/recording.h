@@ -23,9 +23,12 @@ class Recording {
  public:
   Recording(const RecorderOptions& options, CapturePolicy policy, std::unique_ptr<TraceWriter> writer);
 
-  int64_t BeginStep(StepOptions options);
+  // Its number, and whether it is recorded.
+  std::pair<int64_t, bool> BeginStep(StepOptions options);
   void EndStep(int64_t number, bool interrupted);
-  void Record(Kind kind, const OpRecord& op);
+  void Record(const OpRecord& op);
+  void Supply(const Receipt& receipt, const Summary& summary);
+  void Supply(const Receipt& receipt, const TensorView& value);
   // By default it belongs to the current step, or between steps to the last.
   void RecordEvent(Event event, std::optional<int64_t> step = {});
   // Reports a fault, and marks the current step as having lost a record to it.
@@ -58,10 +61,14 @@ class Recording {
   void Open(int64_t number, int64_t previous, Tags tags);
   void End(std::list<Slot>::iterator slot, bool interrupted, Lock& lock);
   void Submit(Slot& slot, bool interrupted, Lock& lock);
-  void KeepValues(Slot& slot, const OpenStep::Added& added, Span<TensorView> values, Lock& lock);
+  void SummarizeInStep(Slot& slot, const OpRecord& op, TensorRow& row, Lock& lock);
+  void KeepValues(Slot& slot, uint32_t row, const TensorView& value, Lock& lock);
+  // Null if its step has ended.
+  Slot* SlotOf(const Receipt& receipt);
   void AddLateEvent(Event event, std::optional<int64_t> number, Lock& lock);
   void UpdateActive();
 
+  void RecordFiltered(const OpRecord& op);
   // Fills in dtype and rank. False if the tensor is skipped.
   bool Describe(std::string_view name, const TensorView& view, TensorRow& row);
 

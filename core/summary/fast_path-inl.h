@@ -56,6 +56,29 @@ struct FloatSums {
   uint64_t zero, negative, fingerprint;
 };
 
+// With AVX-512 a mask is bits, which the scalar units can count while the vector units are busy.
+class LaneCounter {
+ public:
+  HWY_INLINE LaneCounter() {}  // An implicit one would lack this target's instructions.
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+  HWY_INLINE void Add(hn::Mask<Floats> a, hn::Mask<Floats> b) {
+    count_ += hn::CountTrue(Floats(), a) + hn::CountTrue(Floats(), b);
+  }
+  HWY_INLINE uint64_t Sum() const { return count_; }
+
+ private:
+  uint64_t count_ = 0;
+#else
+  HWY_INLINE void Add(hn::Mask<Floats> a, hn::Mask<Floats> b) {
+    counts_ = CountWhere(Floats(), a, CountWhere(Floats(), b, counts_));
+  }
+  HWY_INLINE uint64_t Sum() const { return Total(Words(), counts_); }
+
+ private:
+  hn::Vec<Words> counts_ = hn::Zero(Words());
+#endif
+};
+
 // Takes what is exact: extremes, counts, and the keyed sum of a group's words.
 template <typename Format>
 class FloatScanner {
@@ -68,8 +91,8 @@ class FloatScanner {
     const size_t lanes = hn::Lanes(f);
     low_ = hn::Min(low_, hn::Min(pair.a, pair.b));
     high_ = hn::Max(high_, hn::Max(pair.a, pair.b));
-    zeros_ = CountWhere(f, hn::Eq(pair.a, hn::Zero(f)), CountWhere(f, hn::Eq(pair.b, hn::Zero(f)), zeros_));
-    negatives_ = CountWhere(f, hn::Lt(pair.a, hn::Zero(f)), CountWhere(f, hn::Lt(pair.b, hn::Zero(f)), negatives_));
+    zeros_.Add(hn::Eq(pair.a, hn::Zero(f)), hn::Eq(pair.b, hn::Zero(f)));
+    negatives_.Add(hn::Lt(pair.a, hn::Zero(f)), hn::Lt(pair.b, hn::Zero(f)));
     keyed_ = hn::Add(keyed_, KeyedWords(LoadWords<Stored>(bytes), index));
     keyed_ = hn::Add(keyed_, KeyedWords(LoadWords<Stored>(bytes + lanes * sizeof(Stored)), index + lanes));
   }
@@ -83,13 +106,13 @@ class FloatScanner {
   HWY_INLINE void Finish(size_t /*count*/, FloatSums& sums) const {
     sums.min = hn::GetLane(hn::MinOfLanes(Floats(), low_));
     sums.max = hn::GetLane(hn::MaxOfLanes(Floats(), high_));
-    sums.zero = Total(Words(), zeros_);
-    sums.negative = Total(Words(), negatives_);
+    sums.zero = zeros_.Sum();
+    sums.negative = negatives_.Sum();
   }
 
  private:
   hn::Vec<Floats> low_, high_;
-  hn::Vec<Words> zeros_ = hn::Zero(Words()), negatives_ = hn::Zero(Words());
+  LaneCounter zeros_, negatives_;
   hn::Vec<Products> keyed_ = hn::Zero(Products());
 };
 

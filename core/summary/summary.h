@@ -1,39 +1,12 @@
 #pragma once
 
 #include <cstdint>
-#include <limits>
 
 #include "steptape/parallel_for.h"
+#include "steptape/summary.h"
 #include "steptape/tensor_view.h"
 
 namespace steptape {
-
-// What is recorded about every tensor. It counts numbers: one per element, or two per complex element.
-struct Summary {
-  uint64_t count = 0;
-  uint64_t nan = 0;
-  uint64_t positive_inf = 0;
-  uint64_t negative_inf = 0;
-  uint64_t zero = 0;
-  uint64_t negative = 0;  // Finite and below zero.
-  // Over the finite numbers, and NaN if there are none. Extremes are exact, but for integers beyond 2^53. Means are
-  // within 1e-6 of abs_mean, and the sample deviation within 1e-5 of itself.
-  double min = kNothing;
-  double max = kNothing;
-  double mean = kNothing;
-  double abs_mean = kNothing;
-  double deviation = kNothing;
-  uint64_t fingerprint = 0;
-
-  uint64_t inf() const { return positive_inf + negative_inf; }
-  uint64_t finite() const { return count - nan - inf(); }
-  uint64_t positive() const { return finite() - zero - negative; }
-  bool all_finite() const { return finite() == count; }
-  // The Euclidean norm of the finite numbers.
-  double l2() const;
-
-  static constexpr double kNothing = std::numeric_limits<double>::quiet_NaN();
-};
 
 inline constexpr double kChangeError = 1e-6;
 

@@ -10,6 +10,7 @@ namespace steptape::python {
 namespace nb = nanobind;
 
 void BindRecorder(nb::module_& module);
+void BindProbe(nb::module_& module);
 void BindReader(nb::module_& module);
 
 // Thrown to raise the exception that steptape.errors has for the error's code.

@@ -33,5 +33,6 @@ NB_MODULE(_native, module) {
   module.def("dtype_code",
              [](std::string_view name) { return static_cast<int>(DTypeNamed(name).value_or(DType::kUnknown)); });
   python::BindRecorder(module);
+  python::BindProbe(module);
   python::BindReader(module);
 }

@@ -1,11 +1,14 @@
 #include "steptape/recorder.h"
 
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
+
+#include <algorithm>
 
 #include "core/errors.h"
 #include "python/bindings/bindings.h"
@@ -17,16 +20,19 @@ namespace {
 using namespace nb::literals;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
-// _arrays.Memory: address, dtype, shape, strides, why it is skipped, and the object that owns the bytes.
-using Memory = std::tuple<uintptr_t, uint8_t, std::vector<int64_t>, std::vector<int64_t>, std::string_view, nb::handle>;
+// _arrays.Memory: address (none if deferred), dtype, shape, strides, why it is skipped, and what owns the bytes.
+using Memory = std::tuple<std::optional<uintptr_t>, uint8_t, std::vector<int64_t>, std::vector<int64_t>,
+                          std::string_view, nb::handle>;
 // Scope, source, graph and device.
 using Where = std::tuple<std::string_view, std::string_view, std::string_view, std::string_view>;
 using Reference = std::pair<std::string_view, int32_t>;
+using ReceiptFields = std::tuple<int64_t, uint32_t, int32_t>;
 
 TensorView ToView(const Memory& memory) {
   const auto& [address, dtype, shape, strides, skipped, owner] = memory;
   // NOLINTNEXTLINE(performance-no-int-to-ptr): frameworks give addresses as integers.
-  return {reinterpret_cast<const void*>(address), static_cast<DType>(dtype), shape, strides, skipped};
+  return {
+      reinterpret_cast<const void*>(address.value_or(0)), static_cast<DType>(dtype), shape, strides, skipped, !address};
 }
 
 Origin ToOrigin(const Where& where) {
@@ -34,9 +40,16 @@ Origin ToOrigin(const Where& where) {
   return {scope, source, graph, device};
 }
 
-void RecordOp(Recorder& recorder, std::string_view name, std::string_view type, const std::vector<Reference>& inputs,
-              const std::vector<Memory>& outputs, int32_t stream, int64_t task, std::string_view phase_name,
-              const Reference& forward, const Where& where) {
+Receipt ToReceipt(const ReceiptFields& fields) {
+  const auto& [step, row, owed] = fields;
+  return {step, row, static_cast<Receipt::Owed>(owed)};
+}
+
+// Returns a receipt for each output, if any is deferred.
+std::vector<ReceiptFields> RecordOp(Recorder& recorder, std::string_view name, std::string_view type,
+                                    const std::vector<Reference>& inputs, const std::vector<Memory>& outputs,
+                                    int32_t stream, int64_t task, std::string_view phase_name, const Reference& forward,
+                                    const Where& where, uint8_t kind) {
   const std::optional<Phase> phase = PhaseNamed(phase_name);
   if (!phase) throw Failure{Invalid("its phase is '{}', not forward, backward, recompute or optimizer", phase_name)};
   std::vector<TensorRef> references;
@@ -45,7 +58,31 @@ void RecordOp(Recorder& recorder, std::string_view name, std::string_view type, 
   views.reserve(outputs.size());
   for (const auto& [tensor, call] : inputs) references.emplace_back(tensor, call);
   for (const Memory& output : outputs) views.push_back(ToView(output));
-  recorder.Op({name, type, references, views, stream, task, *phase, {forward.first, forward.second}, ToOrigin(where)});
+  std::vector<Receipt> receipts(std::ranges::any_of(views, &TensorView::deferred) ? views.size() : 0);
+  recorder.Op({name,
+               type,
+               references,
+               views,
+               stream,
+               task,
+               *phase,
+               {forward.first, forward.second},
+               ToOrigin(where),
+               static_cast<Kind>(kind),
+               receipts});
+  std::vector<ReceiptFields> fields;
+  fields.reserve(receipts.size());
+  for (const Receipt& receipt : receipts)
+    fields.emplace_back(receipt.step, receipt.row, static_cast<int32_t>(receipt.owed));
+  return fields;
+}
+
+void SupplySummary(Recorder& recorder, const ReceiptFields& receipt, const std::array<uint64_t, 7>& counts,
+                   const std::array<double, 5>& moments) {
+  const auto& [count, nan, positive_inf, negative_inf, zero, negative, fingerprint] = counts;
+  const auto& [min, max, mean, abs_mean, deviation] = moments;
+  recorder.Supply(ToReceipt(receipt), Summary{count, nan, positive_inf, negative_inf, zero, negative, min, max, mean,
+                                              abs_mean, deviation, fingerprint});
 }
 
 template <void (Recorder::*kMethod)(std::string_view, const TensorView&, const Origin&)>
@@ -59,6 +96,8 @@ void BindOptions(nb::module_& module) {
       .def(nb::init<>())
       .def_rw("keep", &Options::keep)
       .def_rw("keep_steps", &Options::keep_steps)
+      .def_rw("include", &Options::include)
+      .def_rw("exclude", &Options::exclude)
       .def_rw("every", &Options::every)
       .def_rw("start_step", &Options::start_step)
       .def_rw("rank", &Options::rank, "value"_a.none())
@@ -80,6 +119,7 @@ void BindRecorder(nb::module_& module) {
   BindOptions(module);
   nb::class_<Recorder::Step>(module, "OpenStep")
       .def_prop_ro("number", &Recorder::Step::number)
+      .def_prop_ro("recorded", &Recorder::Step::recorded)
       .def("end", &Recorder::Step::End, WithoutGil())
       .def("interrupt", &Recorder::Step::Interrupt, WithoutGil());
 
@@ -107,7 +147,17 @@ void BindRecorder(nb::module_& module) {
           [](Recorder& recorder, std::string_view name, const Memory& value) { recorder.Log(name, ToView(value)); },
           WithoutGil())
       .def(
-          "log_scalar", [](Recorder& recorder, std::string_view name, double value) { recorder.Log(name, value); },
+          "log_scalar",
+          [](Recorder& recorder, std::string_view name, double value, std::optional<int64_t> step) {
+            recorder.Log(name, value, step);
+          },
+          "name"_a, "value"_a, "step"_a = nb::none(), WithoutGil())
+      .def("supply_summary", SupplySummary, WithoutGil())
+      .def(
+          "supply_values",
+          [](Recorder& recorder, const ReceiptFields& receipt, const Memory& value) {
+            recorder.Supply(ToReceipt(receipt), ToView(value));
+          },
           WithoutGil())
       .def("overflow", &Recorder::Overflow, "stream"_a, "task"_a, "step"_a.none(), WithoutGil())
       .def("report_fault", &Recorder::ReportFault, WithoutGil())

@@ -11,7 +11,8 @@ import numpy.typing as npt
 from . import _native
 
 # Address, dtype code, shape, strides in elements, why it is skipped, and the object that keeps the address valid.
-Memory = tuple[int, int, Sequence[int], Sequence[int], str, object]
+# A deferred tensor, which lies on a device, has no address.
+Memory = tuple[int | None, int, Sequence[int], Sequence[int], str, object]
 
 
 def skipped(reason: str) -> Memory:

@@ -4,7 +4,7 @@ import difflib
 import math
 import operator
 import platform
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Literal, SupportsIndex, TypedDict
 
 from . import _native
@@ -18,6 +18,8 @@ class RecorderOptions(TypedDict, total=False):
 
     keep: str | Iterable[str] | None
     keep_steps: Steps
+    include: str | Iterable[str] | None
+    exclude: str | Iterable[str] | None
     every: int
     start_step: int
     if_exists: Literal["append", "error"]
@@ -34,10 +36,12 @@ class RecorderOptions(TypedDict, total=False):
 
 
 def to_native(options: RecorderOptions) -> _native.RecorderOptions:
-    _refuse_unknown(options)
+    refuse_unknown(options, RecorderOptions.__annotations__)
     native = _native.RecorderOptions()
     native.keep = texts("keep", options.get("keep") or ())
     native.keep_steps = steps_text(options.get("keep_steps", native.keep_steps))
+    native.include = texts("include", options.get("include") or ())
+    native.exclude = texts("exclude", options.get("exclude") or ())
     native.every = whole_number("every", options.get("every", native.every))
     native.start_step = whole_number("start_step", options.get("start_step", native.start_step))
     native.rank = optional_id("rank", options.get("rank"))
@@ -101,9 +105,8 @@ def _byte_size(name: str, value: int | str) -> int:
         raise InvalidArgument(f"{name}: {error}") from None
 
 
-def _refuse_unknown(options: RecorderOptions) -> None:
-    known = list(RecorderOptions.__annotations__)
-    for name in options:
+def refuse_unknown(names: Iterable[str], known: Collection[str]) -> None:
+    for name in names:
         if name not in known:
             near = difflib.get_close_matches(name, known, n=1)
             hint = f"Did you mean {near[0]}?" if near else f"The options are {', '.join(known)}"

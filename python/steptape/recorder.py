@@ -11,6 +11,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING
 
 from . import _arrays, _native, _options
+from ._kinds import Kind
 from ._options import RecorderOptions
 from .errors import RecordingError
 
@@ -45,6 +46,11 @@ class OpenStep:
     @property
     def number(self) -> int:
         return self._native.number
+
+    @property
+    def recorded(self) -> bool:
+        """False if `every` or a pause leaves it out."""
+        return self._native.recorded
 
     def end(self, *, interrupted: bool = False) -> None:
         """With `interrupted`, the step is marked as cut short. What it holds is kept either way."""
@@ -204,6 +210,7 @@ class Recorder(BaseRecorder):
                 phase,
                 _with_call(forward),
                 (scope, source, graph, device),
+                Kind.OUTPUT,
             )
         except Exception as error:
             self._fault(f"{name!r} is not recorded", error)

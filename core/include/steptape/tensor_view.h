@@ -30,6 +30,8 @@ struct TensorView {
   Span<int64_t> strides = {};  // In elements, and may be zero or negative. Empty means row-major.
   // When not empty, the reason why this tensor cannot be read, such as "sparse". It then reads as not recorded.
   std::string_view skipped = {};
+  // It lies on a device, so only its dtype and shape are given now. See Recorder::Supply.
+  bool deferred = false;
 };
 
 template <typename T>

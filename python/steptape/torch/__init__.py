@@ -1,5 +1,6 @@
 """Records PyTorch runs. docs/pytorch.md says what is recorded, and when a step begins and ends."""
 
 from ._recording import Recording, record
+from ._settings import TorchOptions
 
-__all__ = ["Recording", "record"]
+__all__ = ["Recording", "TorchOptions", "record"]

@@ -1,4 +1,4 @@
-"""Tells recordings about module calls, through one pair of global hooks, and about gradient scalers.
+"""Tells recordings about module calls, optimizers and gradient scalers, through global hooks.
 
 Hooks on the modules themselves would change the run: they take TransformerEncoderLayer off its fused path, and they are
 pickled and deep-copied with the model. Backward hooks on modules change gradients, so there are none.
@@ -9,23 +9,39 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, Protocol
 
 import torch
 from torch import nn
-from torch._C import _is_tracing
+from torch._C import _current_graph_task_id, _is_tracing
 from torch.compiler import is_compiling
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-_TORCH_DIRECTORY = os.path.dirname(torch.__file__) + os.sep
+# Code in these files is not the user's. The last is what torch.fx generates.
+LIBRARY_PREFIXES = (
+    os.path.dirname(torch.__file__) + os.sep,
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    "<eval_with_key>",
+)
 _COMPILE_WARNING = r"Using `torch\.compile\(module\)` when there are global hooks"
+
+Closure = Callable[[], object]
 
 
 class Listener(Protocol):
     def before_call(self, module: nn.Module, args: tuple[object, ...], caller: FrameType) -> None: ...
     def after_call(self, module: nn.Module, args: tuple[object, ...], output: object, caller: FrameType) -> None: ...
-    def scaler_updates(self, optimizer_ids: Container[int]) -> None: ...
+    def before_graph(self, inputs: list[torch.Tensor]) -> None: ...
+    def after_graph(self) -> None: ...
+    def backward_begins(self) -> None: ...
+    def before_update(self, optimizer: Optimizer, closure: Closure | None, caller: FrameType) -> Closure | None:
+        """Returns the closure to use instead."""
+
+    def after_update(self, optimizer: Optimizer, caller: FrameType) -> None: ...
+    def scaler_updates(self, scaler: Any) -> None: ...
 
 
 _lock = threading.Lock()
@@ -36,10 +52,12 @@ _undo: list[Callable[[], None]] = []
 def add(listener: Listener) -> None:
     global _listeners
     with _lock:
-        if not _listeners:
+        if not _undo:
             warnings.filterwarnings("ignore", message=_COMPILE_WARNING)  # That extra call is how its output is seen.
             _undo.append(nn.modules.module.register_module_forward_pre_hook(_before).remove)
             _undo.append(nn.modules.module.register_module_forward_hook(_after, always_call=True).remove)
+            _undo.append(register_optimizer_step_pre_hook(_before_update).remove)
+            _undo.append(register_optimizer_step_post_hook(_after_update).remove)
             _undo.append(_watch_scalers())
         _listeners = (*_listeners, listener)
 
@@ -50,6 +68,25 @@ def remove(listener: Listener) -> None:
         _listeners = tuple(other for other in _listeners if other is not listener)
         while _undo and not _listeners:
             _undo.pop()()
+
+
+def before_graph(inputs: list[torch.Tensor]) -> None:
+    for listener in _listeners:
+        listener.before_graph(inputs)
+
+
+def after_graph() -> None:
+    for listener in _listeners:
+        listener.after_graph()
+
+
+def backward_begins() -> None:
+    for listener in _listeners:
+        listener.backward_begins()
+
+
+def in_backward() -> bool:
+    return _current_graph_task_id() != -1
 
 
 def keyword_arguments(caller: FrameType) -> object:
@@ -66,7 +103,7 @@ def is_inside(frame: FrameType | None, outer: FrameType | None) -> bool:
 def source_line(caller: FrameType) -> str:
     """The nearest line outside PyTorch."""
     frame = caller
-    while (file := frame.f_code.co_filename).startswith(_TORCH_DIRECTORY) and (outer := frame.f_back):
+    while (file := frame.f_code.co_filename).startswith(LIBRARY_PREFIXES) and (outer := frame.f_back):
         frame = outer
     return f"{file}:{frame.f_lineno}"
 
@@ -78,8 +115,9 @@ def _watch_scalers() -> Callable[[], None]:
 
     @functools.wraps(original)
     def update(scaler: object, *args: object, **kwargs: object) -> object:
-        for listener in _listeners:
-            listener.scaler_updates(getattr(scaler, "_per_optimizer_states", ()))
+        if not is_compiling():
+            for listener in _listeners:
+                listener.scaler_updates(scaler)
         return original(scaler, *args, **kwargs)
 
     def undo() -> None:
@@ -112,3 +150,28 @@ def _after(module: nn.Module, args: tuple[object, ...], output: object) -> None:
         return
     for listener in _listeners:
         listener.after_call(module, args, output, sys._getframe(1))
+
+
+# A compiled optimizer must still end its step, so these two are kept from the compiler instead.
+@torch._disable_dynamo
+def _before_update(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    closure = given = args[1] if len(args) > 1 else kwargs.get("closure")
+    for listener in _listeners:
+        closure = listener.before_update(optimizer, closure if callable(closure) else None, _step_frame()) or closure
+    if closure is given:
+        return None
+    return ((args[0], closure, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": closure})
+
+
+@torch._disable_dynamo
+def _after_update(optimizer: Optimizer, args: object, kwargs: object) -> None:
+    for listener in _listeners:
+        listener.after_update(optimizer, _step_frame())
+
+
+def _step_frame() -> FrameType:
+    """The frame in which torch runs an optimizer's hooks and its step."""
+    frame = sys._getframe(2)
+    while frame.f_code.co_name != "wrapper" and frame.f_back is not None:
+        frame = frame.f_back
+    return frame

@@ -1,6 +1,7 @@
 """Names a model's modules, parameters and buffers as its author does, whatever wraps them."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +15,8 @@ _WRAPPERS_OF_MODULE = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 _PLAIN_LAYERS = frozenset(
     f"torch.nn.modules.{family}" for family in ("activation", "batchnorm", "conv", "dropout", "linear", "normalization")
 )
+
+_NOTHING: Mapping[str, object] = {}
 
 Models = nn.Module | Mapping[str, nn.Module]
 Member = tuple[str, str, torch.Tensor]  # A parameter's or buffer's name, scope and value.
@@ -39,8 +42,9 @@ class ModelNames:
             )
         self._optimizers = optimizers
         self._modules: dict[int, NamedModule] = {}
+        self._tables: list[Mapping[str, object]] = []
         for prefix, root in roots.items():
-            self._add(root, str(prefix))
+            self.add(root, str(prefix))
 
     def find(self, module: nn.Module) -> NamedModule | None:
         """A module that was compiled after recording began is found through its wrapper."""
@@ -59,21 +63,48 @@ class ModelNames:
     def buffers(self) -> list[Member]:
         return list(self._members("_buffers").values())
 
+    def held_values(self, *, with_optimizer_state: bool) -> list[object]:
+        """Every parameter and buffer, as quickly as can be, among other values and repeats."""
+        tables: list[Iterable[object]] = [table.values() for table in self._tables]
+        for optimizer in self._optimizers:
+            tables += [group["params"] for group in optimizer.param_groups]
+            if with_optimizer_state:
+                tables += [state.values() for state in optimizer.state.values() if isinstance(state, dict)]
+        return [*itertools.chain.from_iterable(tables)]
+
+    def held_bytes(self) -> int:
+        members = (*self.parameters(), *self.buffers())
+        return sum(tensor.numel() * tensor.itemsize for _, _, tensor in members if not nn.parameter.is_lazy(tensor))
+
+    def has_any_parameter(self, tensors: Sequence[torch.Tensor]) -> bool:
+        return not self._members("_parameters").keys().isdisjoint(map(id, tensors))
+
+    def optimizer_state(self, parameters: list[Member]) -> list[Member]:
+        members: dict[str, Member] = {}
+        for optimizer in self._optimizers:
+            if state := optimizer.state:
+                for name, scope, parameter in parameters:
+                    for key, value in state.get(parameter, _NOTHING).items():
+                        if isinstance(value, torch.Tensor):
+                            members[f"{name}.opt.{key}"] = (f"{name}.opt.{key}", scope, value)
+        return list(members.values())
+
     def _members(self, table: str) -> dict[int, Member]:
         members: dict[int, Member] = {}
-        for named in self._modules.values():
+        for named in list(self._modules.values()):
             for key, tensor in vars(named.module)[table].items():
                 if tensor is not None and id(tensor) not in members:
                     members[id(tensor)] = (_joined(named.path, key), named.path, tensor)
         return members
 
-    def _add(self, module: nn.Module, path: str) -> None:
+    def add(self, module: nn.Module, path: str) -> None:
         if id(module) in self._modules:
             return
         kind = type(_unwrapped(module)).__name__
         self._modules[id(module)] = NamedModule(module, path or kind, path, kind, _is_plain_layer(module))
+        self._tables += [module._parameters, module._buffers]
         for key, child in module.named_children():
-            self._add(child, path if _is_wrapped(module, key) else _joined(path, key))
+            self.add(child, path if _is_wrapped(module, key) else _joined(path, key))
 
 
 def _is_plain_layer(module: nn.Module) -> bool:

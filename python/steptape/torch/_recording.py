@@ -3,25 +3,33 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
+import contextvars
 import os
 import sys
 import threading
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
-from torch._C import _current_graph_task_id as _graph_task_id  # -1 outside a backward pass.
+from torch.optim import Optimizer
 
-from ..errors import InvalidArgument
-from ..recorder import BaseRecorder, OpenStep, RecorderOptions
-from . import _hooks
-from ._capture import ModuleCapture, Where
-from ._dataflow import Dataflow
+from .._kinds import Kind
+from ..recorder import BaseRecorder, OpenStep
+from . import _hooks, _levels, _settings
+from ._capture import Capture, StepCapture
+from ._hooks import Closure
+from ._messages import warn_once
+from ._module_capture import ModuleCapture
 from ._names import ModelNames, Models, NamedModule
-from ._tensors import warn_once
+from ._op_capture import OpCapture
+from ._optimizers import OptimizerList, Optimizers, optimizer_name
+from ._settings import TorchOptions
+from ._sink import Sink
+from ._transfers import hidden
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -29,22 +37,29 @@ if TYPE_CHECKING:
 _LOST = "part of a step is not recorded"
 _SUSPICIOUSLY_MANY_CALLS = 1025
 _HOW_STEPS_END = "A step ends with step() of the optimizer that was passed to record(), or with next_step()"
+_EVALUATION_CALLS = 4
+# Inference changes no weight, and reading them all could cost as much as the step. On average it reads this much.
+_HELD_BYTES_PER_INFERENCE_STEP = 16 << 20
 
-Optimizers = torch.optim.Optimizer | Iterable[torch.optim.Optimizer] | None
+_tags: contextvars.ContextVar[Mapping[str, object] | None] = contextvars.ContextVar("steptape.tags", default=None)
 
 
 @dataclass
 class _Step:
     handle: OpenStep
-    flow: Dataflow
+    capture: StepCapture | None  # None if the step is only counted.
     model_calls: int = 0
+    evaluation_calls: int = 0
+    stepped: set[int] = field(default_factory=set)  # The numbers of optimizers.
     ending: bool = False  # It closes at the next forward call, so that what is logged until then belongs to it.
+    wants_held: bool = True
 
 
 @dataclass
 class _Track:
     """A line of steps: the one of training, or without an optimizer one for each thread."""
 
+    thread: threading.Thread | None = None
     step: _Step | None = None
     lock: threading.RLock = field(default_factory=threading.RLock)
 
@@ -53,41 +68,63 @@ class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.calls: list[NamedModule] = []  # The modules that are running, outermost first.
         self.outermost: FrameType | None = None  # The frame that runs the first of them.
-        self.step: _Step | None = None  # The one that the outermost belongs to, if it is recorded.
+        self.step: _Step | None = None  # The one that the outermost belongs to.
+        self.capture: StepCapture | None = None  # Its capture, if this call is recorded.
+        self.in_graph = False  # Whether a compiled graph stands for the outermost call.
+        self.update: FrameType | None = None  # The frame that runs an optimizer's step.
+        self.track: _Track | None = None
 
 
 class Recording(BaseRecorder):
     """A PyTorch run that is being recorded. `record` makes one."""
 
     def __init__(
-        self, path: str | os.PathLike[str], model: Models, optimizer: Optimizers, options: RecorderOptions
+        self, path: str | os.PathLike[str], model: Models, optimizers: OptimizerList, options: TorchOptions
     ) -> None:
-        optimizers = _as_optimizers(optimizer)
-        names = ModelNames(model, optimizers)
-        options = {**options, "environment": {**_environment(), **options.get("environment", {})}}
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            options.setdefault("rank", torch.distributed.get_rank())
-            options.setdefault("world_size", torch.distributed.get_world_size())
-        super().__init__(path, options, torch_threads=True)
-
-        self._names = names
-        self._capture = ModuleCapture(self._native, names, self._on_gradient)
+        self._names = ModelNames(model, optimizers.items)
+        self._attached = options.get("enabled", True)
+        self.level = _levels.choose(options.get("level"), self._names) if self._attached else "modules"
+        super().__init__(path, _levels.recorder_options(options, self.level, optimizers), torch_threads=True)
+        self._sink = Sink(self._native, device_summaries=bool(options.get("device_summaries")))
         self._optimizers = optimizers
-        self._training = _Track() if optimizers else None
-        self._tracks: dict[int, _Track] = {}
+        self._most_evaluation_calls = options.get("evaluation_calls", _EVALUATION_CALLS)
+        self._training = _Track() if optimizers.items else None
+        self._tracks: list[_Track] = []
         self._thread = _ThreadState()
         self._process = os.getpid()
-        self._optimizer_hooks = []
-        self._attached = options.get("enabled", True)
+        self._paused = False
+        self._last_step: int | None = None
+        self._held_bytes_due = 0
         if not self._attached:
             return
-        self._guarded(self._capture.held_tensors)
-        for each in optimizers:
-            self._optimizer_hooks.append(each.register_step_pre_hook(self._before_optimizer))
-        if optimizers:
-            self._optimizer_hooks.append(optimizers[-1].register_step_post_hook(self._after_optimizer))
+        self._capture: Capture
+        if self.level == "ops":
+            temporaries = bool(options.get("optimizer_temporaries"))
+            self._capture = OpCapture(self._sink, self._names, optimizer_temporaries=temporaries)
+        else:
+            self._capture = ModuleCapture(self._sink, self._names, self._before_gradient, self._guarded)
+        self._guarded(self._start)
         _hooks.add(self)
         atexit.register(self.close)
+
+    def log(self, name: str, value: object) -> None:
+        """Logs a number, or a tensor, whose values are then kept. One on an accelerator costs no wait."""
+        if isinstance(value, torch.Tensor) and self._sink.defers(value):
+            self._guarded(self._log_from_device, name, value)
+        elif type(value) is torch.Tensor and value.is_cpu and value.dtype is torch.float32 and not value.dim():
+            self._guarded(lambda: self._native.log_scalar(name, value.item()))  # The usual case, kept short.
+        else:
+            super().log(name, value)
+
+    @contextlib.contextmanager
+    def tags(self, **tags: object) -> Iterator[None]:
+        """Tags the steps that begin inside the block, on its thread or task. One that is ending closes with it."""
+        token = _tags.set({**(_tags.get() or {}), **tags})
+        try:
+            yield
+        finally:
+            _tags.reset(token)
+            self._close_if_ending()
 
     def next_step(self) -> None:
         """Closes the current step now. The next forward call begins another."""
@@ -95,120 +132,290 @@ class Recording(BaseRecorder):
 
     def pause(self) -> None:
         """Closes a step that is ending, and then ignores the run until `resume`. Its steps are still counted."""
-        if (step := self._track().step) and step.ending:
-            self.next_step()
+        self._close_if_ending()
         super().pause()
+        self._guarded(self._set_paused, True)
 
-    def scaler_updates(self, optimizer_ids: Container[int]) -> None:
-        if any(id(optimizer) in optimizer_ids for optimizer in self._optimizers):
-            self._after_optimizer()
+    def resume(self) -> None:
+        super().resume()
+        self._guarded(self._set_paused, False)
 
-    # The next three run for every module and parameter, on cold caches, so they make as few calls as they can.
+    def flush(self) -> None:
+        self._guarded(self._sink.transfers.send, wait=True)
+        super().flush()
+
+    # The next two run for every module, on cold caches, so they make as few calls as they can.
 
     def before_call(self, module: nn.Module, args: tuple[object, ...], caller: FrameType) -> None:
-        if named := self._names.find(module):
-            calls = self._thread.calls
-            # Torch calls no hook when Ctrl-C ends a call, and a notebook goes on afterwards.
-            if calls and calls[0] is named and not _hooks.is_inside(caller, self._thread.outermost):
-                calls.clear()
-            calls.append(named)
-            if len(calls) == 1:
-                self._thread.outermost = caller
-                self._guarded(self._enter_model, module, args, caller)
+        if not (named := self._names.find(module)):
+            return
+        thread = self._thread
+        calls = thread.calls
+        # Torch calls no hook when Ctrl-C ends a call, and a notebook goes on afterwards.
+        if calls and calls[0] is named and not _hooks.is_inside(caller, thread.outermost):
+            calls.clear()
+        calls.append(named)
+        if len(calls) == 1:
+            thread.outermost = caller
+            self._guarded(self._enter_model, module, args, caller)
+        if thread.capture:
+            thread.capture.enter(named)
 
     def after_call(self, module: nn.Module, args: tuple[object, ...], output: object, caller: FrameType) -> None:
-        calls, step = self._thread.calls, self._thread.step
+        thread = self._thread
+        calls = thread.calls
         if not calls or (module is not calls[-1].module and self._names.find(module) is None):
             return
         named = calls.pop()
+        if thread.capture:
+            raised = output is None and sys.exc_info()[0] is not None
+            wrapped = calls and calls[-1].name == named.name  # Its wrapper has the same name, and is recorded instead.
+            try:
+                thread.capture.leave(named, args, output, None if raised or wrapped else caller)
+            except Exception as error:
+                self._fault(_LOST, error)
         if not calls:
-            self._thread.outermost = None
-        if step is None:
-            return
-        in_backward = _graph_task_id() != -1
-        raised = output is None and sys.exc_info()[0] is not None
-        wrapped = calls and calls[-1].name == named.name  # Its wrapper has the same name, and is recorded instead.
-        if self._native.active and not (raised or wrapped):
-            try:
-                phase = "recompute" if in_backward else "forward"
-                self._capture.outputs(named, args, output, _hooks.source_line(caller), phase, step.flow)
-            except Exception as error:
-                self._fault(_LOST, error)
-        if not calls and self._training is None and not in_backward:
-            step.ending = True
+            thread.outermost = None
+            self._guarded(self._leave_outermost)
 
-    def _on_gradient(self, name: str, where: Where, parameter: torch.Tensor) -> None:
-        step = self._training and self._training.step
-        if not step or step.ending:
-            self._guarded(self._ensure_training_step)
-        if self._open_steps and self._native.active:
+    def before_graph(self, inputs: list[torch.Tensor]) -> None:
+        """Where the model's call was compiled away, a graph that takes its parameters stands for it."""
+        thread = self._thread
+        if not thread.calls and not self._in_update(sys._getframe()) and self._names.has_any_parameter(inputs):
+            thread.in_graph = True
+            self._guarded(self._enter_outermost, evaluating=not torch.is_grad_enabled())
+
+    def after_graph(self) -> None:
+        if self._thread.in_graph:
+            self._thread.in_graph = False
+            self._guarded(self._leave_outermost)
+
+    def backward_begins(self) -> None:
+        self._guarded(self._join_backward)
+
+    def before_update(self, optimizer: Optimizer, closure: Closure | None, caller: FrameType) -> Closure | None:
+        number = self._optimizers.number_of(id(optimizer))
+        if number is None or self._in_update(caller.f_back):  # A subclass's step may call that of its base.
+            return None
+        self._thread.update = caller
+        self._guarded(self._enter_update, number, has_closure=closure is not None)
+        if closure is None:
+            return None
+
+        def recorded_closure() -> object:
+            """It runs the forward and backward passes, which are not the optimizer's."""
+            self._thread.update = None
+            self._guarded(self._leave_optimizer, listen=True)
             try:
-                self._capture.gradient(name, where, parameter)
-            except Exception as error:
-                self._fault(_LOST, error)
+                return closure()
+            finally:
+                self._thread.update = caller
+                self._guarded(self._enter_optimizer, number)
+
+        return recorded_closure
+
+    def after_update(self, optimizer: Optimizer, caller: FrameType) -> None:
+        if self._thread.update is caller:
+            self._thread.update = None
+            self._guarded(self._leave_optimizer, listen=False)
+            self._guarded(self._note_stepped, self._optimizers.number_of(id(optimizer)))
+
+    def scaler_updates(self, scaler: Any) -> None:
+        self._guarded(self._note_scaler, scaler)
+
+    def _start(self) -> None:
+        self._capture.initial_state()
+        self._sink.transfers.send(wait=True)  # The initial state closes when the first step begins.
+        self._capture.leave_steps()
+        self._update_watch()
 
     def _enter_model(self, module: nn.Module, args: tuple[object, ...], caller: FrameType) -> None:
-        track = self._track()
-        self._thread.step = None
-        if _graph_task_id() != -1:  # Checkpointing runs the forward pass again, inside the backward pass.
-            self._thread.step = track.step
+        self._enter_outermost(evaluating=not module.training and not torch.is_grad_enabled())
+        if self._thread.capture and not _hooks.in_backward():
+            self._thread.capture.inputs(args, _hooks.keyword_arguments(caller))
+
+    def _enter_outermost(self, *, evaluating: bool) -> None:
+        thread, track = self._thread, self._track()
+        thread.step = thread.capture = None
+        if _hooks.in_backward():  # Checkpointing runs the forward pass again, inside the backward pass.
+            thread.capture = track.step and track.step.capture
             return
         with track.lock:
-            if track.step is not None and track.step.ending:
-                self._close_step(track)
-            evaluating = self._training is not None and not module.training and not torch.is_grad_enabled()
-            if track.step is None and evaluating:
-                return
-            step = self._thread.step = track.step or self._open_step(track)
-            step.model_calls += 1
+            between_steps = track.step is None or track.step.ending
+            evaluating = evaluating and between_steps and track is self._training
+            thread.step = self._step_to_evaluate_in(track) if evaluating else self._step_to_call_in(track)
+        thread.capture = None if thread.step is None or self._paused else thread.step.capture
+        if thread.capture:
+            thread.capture.join(evaluating=evaluating)
+            thread.capture.listen(True)
+        else:
+            self._capture.leave_steps()
+
+    def _step_to_evaluate_in(self, track: _Track) -> _Step | None:
+        """The first calls of an evaluation are recorded in the step before it."""
+        if (step := track.step) and step.evaluation_calls < self._most_evaluation_calls:
+            step.evaluation_calls += 1
+            return step
+        self._close_step(track)
+        return None
+
+    def _step_to_call_in(self, track: _Track) -> _Step:
+        if track.step is not None and track.step.ending:
+            self._close_step(track)
+        step = track.step or self._open_step(track)
+        step.model_calls += 1
         if step.model_calls == _SUSPICIOUSLY_MANY_CALLS:
-            warn_once(
-                f"step {step.handle.number} has not ended after {step.model_calls} calls of the model. "
-                + _HOW_STEPS_END
-            )
-        if self._native.active:
-            self._capture.inputs(args, _hooks.keyword_arguments(caller), step.flow)
+            number = step.handle.number
+            warn_once(f"step {number} has not ended after {step.model_calls} calls of the model. {_HOW_STEPS_END}")
+        return step
 
-    def _before_optimizer(self, *_: object) -> None:
-        self._guarded(self._prepare_update)
-
-    def _prepare_update(self) -> None:
-        self._ensure_training_step()
-        if self._native.active:
-            self._capture.gradients_set_by_hand()
-
-    def _ensure_training_step(self) -> None:
-        """Where the forward pass cannot be seen, as inside a compiled function, a step begins with its gradients."""
-        if (track := self._training) is None:
+    def _leave_outermost(self) -> None:
+        step, capture = self._thread.step, self._thread.capture
+        self._thread.step = self._thread.capture = None
+        if step is None:
             return
-        with track.lock:
-            if track.step is not None and track.step.ending and not track.step.model_calls:
-                self._close_step(track)
-            if track.step is None:
-                self._open_step(track)
+        if self._training is not None:
+            if step.ending and capture:
+                capture.listen(False)
+            return
+        step.ending = True
+        if capture and not torch.is_grad_enabled():  # Otherwise a backward pass and an update by hand may follow.
+            capture.listen(False)
+            step.wants_held = False
+            self._held_bytes_due -= _HELD_BYTES_PER_INFERENCE_STEP
+            if self._held_bytes_due <= 0:
+                self._held_bytes_due = self._names.held_bytes()
+                capture.held_tensors()
 
-    def _after_optimizer(self, *_: object) -> None:
-        if step := self._track().step:
-            step.ending = True
+    def _before_gradient(self) -> bool:
+        step = self._ensure_training_step() if self._training else self._track().step
+        return bool(step and step.capture and not self._paused)
+
+    def _join_backward(self) -> None:
+        step = self._ensure_training_step()
+        if step and step.capture and not self._paused:
+            step.capture.join()
+            step.capture.listen(True)
+
+    def _ensure_training_step(self, optimizer: int | None = None) -> _Step | None:
+        """Where the forward pass cannot be seen, a step begins with its backward pass or its optimizer."""
+        if (track := self._training) is None:
+            return None
+        with track.lock:
+            step = track.step
+            if step is not None and step.ending and (not step.model_calls or optimizer in step.stepped):
+                self._close_step(track)
+            return track.step or self._open_step(track)
+
+    def _in_update(self, frame: FrameType | None) -> bool:
+        return self._thread.update is not None and _hooks.is_inside(frame, self._thread.update)
+
+    def _enter_update(self, number: int, *, has_closure: bool) -> None:
+        if has_closure and (step := self._track().step) and step.ending:
+            self._close_step(self._track())
+        self._ensure_training_step(number)
+        if not has_closure:
+            self._enter_optimizer(number)
+
+    def _enter_optimizer(self, number: int) -> None:
+        if (step := self._track().step) and step.capture and not self._paused:
+            step.capture.enter_optimizer(optimizer_name(number), type(self._optimizers.items[number]).__name__)
+
+    def _leave_optimizer(self, *, listen: bool) -> None:
+        if (step := self._track().step) and step.capture:
+            step.capture.leave_optimizer()
+            if listen:
+                step.capture.listen(not self._paused)
+
+    def _note_stepped(self, number: int) -> None:
+        if (step := self._track().step) is None:
+            return
+        step.ending |= self._optimizers.completes(number, step.stepped)
+        step.stepped.add(number)
+        if step.capture:
+            step.capture.listen(not step.ending and not self._paused)
+        self._update_watch()
+
+    def _note_scaler(self, scaler: Any) -> None:
+        states = getattr(scaler, "_per_optimizer_states", {})
+        numbers = [number for number in map(self._optimizers.number_of, states) if number is not None]
+        if not numbers or (step := self._track().step or self._ensure_training_step()) is None:
+            return
+        for number in set(numbers) - step.stepped:
+            self._note_stepped(number)
+        if step.capture:
+            with hidden():
+                flags = [flag for state in states.values() for flag in state["found_inf_per_device"].values()]
+                skipped = sum(flag.to(scaler._scale.device, non_blocking=True) for flag in flags) > 0
+                self.log("scaler.scale", scaler._scale)
+                self.log("scaler.skipped", skipped)
+
+    def _log_from_device(self, name: str, value: torch.Tensor) -> None:
+        step = self._track().step
+        if self._paused or (step is not None and step.capture is None):
+            return
+        if value.numel() != 1 or value.is_complex():
+            self._sink.record(name, [value], Kind.LOGGED)
+        elif (number := step.handle.number if step else self._last_step) is not None:
+            self._sink.transfers.log(name, value, number)
+
+    def _set_paused(self, paused: bool) -> None:
+        self._paused = paused
+        for track in self._all_tracks():
+            if (step := track.step) and step.capture:
+                step.capture.listen(not paused and not step.ending)
+        self._update_watch()
+
+    def _update_watch(self) -> None:
+        step = self._training and self._training.step
+        between_steps = self._training is not None and (not step or step.ending)
+        self._capture.watch(between_steps and not self._paused)
 
     def _open_step(self, track: _Track) -> _Step:
-        flow = self._capture.begin_step()
-        track.step = _Step(self._begin_step(), flow)
-        return track.step
+        if track is not self._training:
+            self._close_steps_of_ended_threads()
+        handle = self._begin_step(tags=_tags.get())
+        step = track.step = _Step(handle, None)
+        if handle.recorded:
+            step.capture = self._capture.begin_step()
+        self._update_watch()
+        return step
+
+    def _close_steps_of_ended_threads(self) -> None:
+        for track in self._all_tracks():
+            if track.thread is not None and not track.thread.is_alive():
+                with contextlib.suppress(ValueError):  # Another thread saw it first.
+                    self._tracks.remove(track)
+                    self._close_step(track)
+
+    def _close_if_ending(self) -> None:
+        if (step := self._track().step) and step.ending:
+            self.next_step()
 
     def _close_step(self, track: _Track, *, interrupted: bool = False) -> None:
         with track.lock:
             step, track.step = track.step, None
             if step is None:
                 return
+            self._last_step = step.handle.number if step.capture else None
             try:
-                if self._native.active:
-                    self._capture.held_tensors()
+                if step.capture:
+                    # The recorder would take another thread's tensors for those of the newest step.
+                    mine = track.thread is None or track is self._thread.track or len(self._open_steps) == 1
+                    step.capture.end(with_held=step.wants_held and mine and not self._paused)
             finally:
-                step.handle.end(interrupted=interrupted and not step.ending)
+                self._sink.transfers.send(lambda: step.handle.end(interrupted=interrupted and not step.ending))
+        self._update_watch()
 
     def _track(self) -> _Track:
-        return self._training or self._tracks.setdefault(threading.get_ident(), _Track())
+        if track := self._training or self._thread.track:
+            return track
+        track = self._thread.track = _Track(threading.current_thread())
+        self._tracks.append(track)
+        return track
+
+    def _all_tracks(self) -> list[_Track]:
+        return [self._training] if self._training else list(self._tracks)
 
     def _guarded(self, action: Callable[..., object], *args: Any, **kwargs: Any) -> None:
         if not self._attached or os.getpid() != self._process:
@@ -221,50 +428,21 @@ class Recording(BaseRecorder):
     def _close(self, *, interrupted: bool) -> None:
         _hooks.remove(self)
         atexit.unregister(self.close)
-        for hook in self._optimizer_hooks:
-            hook.remove()
-        self._capture.remove_hooks()
-        try:
-            for track in [self._training] if self._training else list(self._tracks.values()):
-                self._guarded(self._close_step, track, interrupted=interrupted)
-        finally:
-            self._attached = False
-            super()._close(interrupted=interrupted)
+        with contextlib.ExitStack() as last_first:
+            last_first.callback(super()._close, interrupted=interrupted)
+            last_first.callback(setattr, self, "_attached", False)
+            last_first.callback(self._guarded, lambda: self._capture.close())
+            last_first.callback(self._guarded, self._sink.transfers.send, wait=True)
+            for track in self._all_tracks():
+                last_first.callback(self._guarded, self._close_step, track, interrupted=interrupted)
 
 
 def record(
-    path: str | os.PathLike[str],
-    model: Models,
-    optimizer: Optimizers = None,
-    *,
-    level: Literal["modules"] = "modules",
-    **options: Unpack[RecorderOptions],
+    path: str | os.PathLike[str], model: Models, optimizer: Optimizers = None, **options: Unpack[TorchOptions]
 ) -> Recording:
     """Records `model` into the trace at `path` until the result is closed, which a `with` block does.
 
     `model` may be a dict of models, whose keys prefix their names. A step ends with `optimizer.step()`, or with that of
     the last in a list. Without an optimizer, each outermost call of the model is a step.
     """
-    if level != "modules":
-        raise InvalidArgument(f"level is {level!r}, and this version of Steptape records only 'modules'")
-    return Recording(path, model, optimizer, options)
-
-
-def _as_optimizers(given: Optimizers) -> list[torch.optim.Optimizer]:
-    items = [] if given is None else list(given) if isinstance(given, Iterable) else [given]
-    if not all(isinstance(item, torch.optim.Optimizer) for item in items):
-        raise InvalidArgument(
-            f"the optimizer is a {type(given).__name__}, and must be a torch.optim.Optimizer or a list of them"
-        )
-    return items
-
-
-def _environment() -> dict[str, object]:
-    return {
-        "torch": torch.__version__,
-        "torch.level": "modules",
-        "torch.threads": torch.get_num_threads(),
-        "torch.cpu_capability": torch.backends.cpu.get_cpu_capability(),
-        "torch.deterministic": torch.are_deterministic_algorithms_enabled(),
-        "torch.default_dtype": str(torch.get_default_dtype()).removeprefix("torch."),
-    }
+    return Recording(path, model, OptimizerList(optimizer), _settings.resolve(options)[0])

@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
-import sys
 from collections.abc import Iterator, Mapping
 
 import torch
 
 from .. import _native
 from .._arrays import Memory, skipped, unreadable
+from ._messages import warn_once
 
 _DEEPEST_NESTING = 8
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -35,7 +35,15 @@ def torch_memory(tensor: torch.Tensor) -> Memory:
         return unreadable(error)
 
 
-def _any_memory(tensor: torch.Tensor) -> Memory:
+def deferred_memory(tensor: torch.Tensor) -> Memory:
+    """Like `torch_memory`, but it gives only the dtype and shape, and reads nothing."""
+    try:
+        return _any_memory(tensor, deferred=True)
+    except Exception as error:
+        return unreadable(error)
+
+
+def _any_memory(tensor: torch.Tensor, *, deferred: bool = False) -> Memory:
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return skipped(f"it is a {type(tensor).__name__}, which has no memory of its own")
     if torch.nn.parameter.is_lazy(tensor):
@@ -45,21 +53,26 @@ def _any_memory(tensor: torch.Tensor) -> Memory:
     code = _dtype_code(tensor.dtype)
     if not code:
         return skipped(f"its dtype is {tensor.dtype}")
-    if not tensor.is_cpu:
-        if tensor.is_meta:
-            return skipped("it is a meta tensor")
+    if tensor.is_meta:
+        return skipped("it is a meta tensor")
+    if not tensor.is_cpu and not deferred:
         if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
             return skipped("a CUDA graph was being captured")
         warn_once(f"{tensor.device.type} tensors are copied to the host, which waits for the device and is slow")
         tensor = tensor.detach().cpu()
+    if tensor.numel() and tensor.data_ptr() <= tensor.storage_offset() * tensor.itemsize:
+        return skipped("it has no storage")  # A zero tensor, or one that FSDP freed.
+    if deferred:
+        return (None, code, tensor.shape, (), "", tensor)
     if tensor.is_conj() or tensor.is_neg():
         tensor = tensor.detach().resolve_conj().resolve_neg()
-    address = tensor.data_ptr()
-    if (
-        tensor.numel() and address <= tensor.storage_offset() * tensor.itemsize
-    ):  # A zero tensor, or one that FSDP freed.
-        return skipped("it has no storage")
-    return (address, code, tensor.shape, tensor.stride(), "", tensor)
+    return (tensor.data_ptr(), code, tensor.shape, tensor.stride(), "", tensor)
+
+
+def named_inputs(args: tuple[object, ...], kwargs: object) -> list[tuple[str, torch.Tensor]]:
+    if len(args) == 1 and not kwargs and isinstance(args[0], torch.Tensor):
+        return [("input.0", args[0])]
+    return [*tensors_in(args, "input"), *tensors_in(kwargs, "input")]
 
 
 def tensors_in(value: object, path: str = "", depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
@@ -83,9 +96,3 @@ def _children(value: object) -> Iterator[tuple[object, object]]:
 @functools.cache
 def _dtype_code(dtype: torch.dtype) -> int:
     return _native.dtype_code(str(dtype).removeprefix("torch."))
-
-
-@functools.cache
-def warn_once(message: str) -> None:
-    """Not through `warnings`, which a run may have turned into errors."""
-    print(f"steptape: {message}", file=sys.stderr)

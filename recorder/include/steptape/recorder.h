@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -15,7 +16,10 @@
 #include "steptape/kinds.h"
 #include "steptape/parallel_for.h"
 #include "steptape/result.h"
+#include "steptape/summary.h"
 #include "steptape/tensor_view.h"
+
+struct steptape_recorder;
 
 namespace steptape {
 
@@ -33,6 +37,10 @@ struct RecorderOptions {
   std::vector<std::string> keep = {};
   // The steps in which they are kept: "all", "0|5-8", "100-", "every 50".
   std::string keep_steps = "all";
+  // Patterns like those of `keep`. Only tensors that match `include`, if it is given, and not `exclude` are read. The
+  // others keep their place in the order, and are marked as skipped. Logged values are always read.
+  std::vector<std::string> include = {};
+  std::vector<std::string> exclude = {};
   // Only steps whose number is a multiple of this are recorded at all.
   int64_t every = 1;
   int64_t start_step = 0;
@@ -83,6 +91,14 @@ struct Origin {
   std::string_view device = {};
 };
 
+// Where a tensor went, and what the recorder still needs of it if it was deferred.
+struct Receipt {
+  enum class Owed : int32_t { kNothing = 0, kSummary = 1, kValues = 2 };
+  int64_t step = kInitialStep;
+  uint32_t row = 0;
+  Owed owed = Owed::kNothing;
+};
+
 // An op that has just finished.
 struct OpRecord {
   std::string_view name;
@@ -95,6 +111,12 @@ struct OpRecord {
   Phase phase = Phase::kForward;
   TensorRef forward = {};  // For a backward op, the op that it differentiates.
   Origin origin = {};
+  // With another kind this records one parameter, gradient or the like, under exactly this name and with these edges.
+  Kind kind = Kind::kOutput;
+  // Room for an entry per output, which the call fills in. Deferred outputs need it.
+  std::span<Receipt> receipts = {};
+  // A promise that the only output holds the same elements as this earlier tensor of the step, which spares reading it.
+  const Receipt* same_as = nullptr;
 };
 
 struct StepOptions {
@@ -138,17 +160,20 @@ class Recorder {
     ~Step();
 
     int64_t number() const { return number_; }
+    // False if `every` or a pause leaves it out.
+    bool recorded() const { return recorded_; }
     void End();
     // Ends a step that an error cut short, as leaving its scope by an exception does. What it holds is kept.
     void Interrupt() noexcept;
 
    private:
     friend class Recorder;
-    Step(std::shared_ptr<Recording> recording, int64_t number);
+    Step(std::shared_ptr<Recording> recording, int64_t number, bool recorded);
     void Finish(bool interrupted) noexcept;
 
     std::shared_ptr<Recording> recording_;
     int64_t number_ = kInitialStep;
+    bool recorded_ = false;
     int exceptions_at_start_ = 0;
   };
 
@@ -168,7 +193,7 @@ class Recorder {
 
   void Op(const OpRecord& op) {
     // Passing a copy lets the compiler build the record inside the branch.
-    if (active()) Record(Kind::kOutput, OpRecord(op));
+    if (active()) Record(OpRecord(op));
   }
   // A parameter's value at the end of the step. A later call in the same step replaces an earlier one.
   void Parameter(std::string_view name, const TensorView& value, const Origin& origin = {}) {
@@ -190,15 +215,20 @@ class Recorder {
   void Log(std::string_view name, const TensorView& value) {
     if (active()) RecordTensor(Kind::kLogged, name, value, {});
   }
-  // This and Overflow may also come between steps, and then belong to the step that ended last.
-  void Log(std::string_view name, double value) {
-    if (active()) RecordScalar(name, value);
+  // This and Overflow may also come between steps, and then belong to the step that ended last, or to `step`.
+  void Log(std::string_view name, double value, std::optional<int64_t> step = {}) {
+    if (active() || step) RecordScalar(name, value, step);
   }
   // The device's report that the op with these ids overflowed. It may arrive before that op is recorded. A device
   // that reports after the next step has begun names the `step` that it means.
   void Overflow(int32_t stream, int64_t task, std::optional<int64_t> step = {}) {
     if (active() || step) RecordOverflow(stream, task, step);
   }
+
+  // Gives what is owed: the summary that a device computed, the tensor in host memory, or a skipped view. Keep
+  // its step open until then, while later steps go on. What is still owed when a step ends is marked as skipped.
+  void Supply(const Receipt& receipt, const Summary& summary);
+  void Supply(const Receipt& receipt, const TensorView& value);
 
   // While paused, calls are ignored. Steps that begin are counted, but not recorded, and a step that is open is
   // marked as incomplete.
@@ -213,14 +243,18 @@ class Recorder {
   // For adapters: treats a failure of their own as a fault that cost the current step a record.
   void ReportFault(std::string_view message);
 
+  // Another owner of this recording, for a plug-in that uses the C API. It must be passed to steptape_close, which
+  // closes the recording for both.
+  steptape_recorder* NewCHandle() const;
+
   uint32_t attempt() const;
   RecorderStats stats() const;
 
  private:
   explicit Recorder(std::shared_ptr<Recording> recording);
-  void Record(Kind kind, const OpRecord& op);
+  void Record(const OpRecord& op);
   void RecordTensor(Kind kind, std::string_view name, const TensorView& value, const Origin& origin);
-  void RecordScalar(std::string_view name, double value);
+  void RecordScalar(std::string_view name, double value, std::optional<int64_t> step);
   void RecordOverflow(int32_t stream, int64_t task, std::optional<int64_t> step);
 
   std::shared_ptr<Recording> recording_;

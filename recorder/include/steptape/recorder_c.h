@@ -46,6 +46,15 @@ enum {
   STEPTAPE_COMPLEX128 = 17
 };
 enum { STEPTAPE_FORWARD = 0, STEPTAPE_BACKWARD = 1, STEPTAPE_RECOMPUTE = 2, STEPTAPE_OPTIMIZER = 3 };
+enum {
+  STEPTAPE_OUTPUT = 0,
+  STEPTAPE_PARAMETER = 1,
+  STEPTAPE_GRADIENT = 2,
+  STEPTAPE_INPUT = 3,
+  STEPTAPE_STATE = 4,
+  STEPTAPE_LOGGED = 5
+};
+enum { STEPTAPE_OWES_NOTHING = 0, STEPTAPE_OWES_SUMMARY = 1, STEPTAPE_OWES_VALUES = 2 };
 /* In place of a stream, task, call, rank or step number. */
 enum { STEPTAPE_NONE = -1 };
 
@@ -56,8 +65,21 @@ typedef struct {
   const int64_t* shape;
   const int64_t* strides; /* In elements. NULL means row-major. */
   const char* skipped;    /* Why the tensor cannot be read, if it cannot. */
+  int32_t deferred;       /* It lies on a device. See steptape_supply_summary. */
   const void* extension;  /* NULL. Tensors come in arrays, so this is the only way for them to grow. */
 } steptape_tensor;
+
+typedef struct {
+  int64_t step;
+  uint32_t row;
+  int32_t owed;
+} steptape_receipt;
+
+typedef struct {
+  uint64_t count, nan, positive_inf, negative_inf, zero, negative;
+  double min, max, mean, abs_mean, deviation;
+  uint64_t fingerprint;
+} steptape_summary;
 
 typedef struct {
   const char* key;
@@ -87,12 +109,16 @@ typedef struct {
   /* Calls task(task_context, i) for each i below count, on any threads, and returns when all have finished. */
   void (*parallel_for)(void* context, size_t count, void (*task)(void* task_context, size_t i), void* task_context);
   void* context;
+  const char* const* include;
+  size_t include_count;
+  const char* const* exclude;
+  size_t exclude_count;
 } steptape_options;
 
 #define STEPTAPE_OPTIONS_INIT                                                                                          \
   {                                                                                                                    \
     sizeof(steptape_options), NULL, 0, NULL, 1, 0, 0, 0, STEPTAPE_NONE, STEPTAPE_NONE, NULL, NULL, 0, 268435456, 2000, \
-        268435456, 268435456, NULL, NULL, NULL                                                                         \
+        268435456, 268435456, NULL, NULL, NULL, NULL, 0, NULL, 0                                                       \
   }
 
 typedef struct {
@@ -118,12 +144,15 @@ typedef struct {
   const char* forward;
   int32_t forward_call;
   const steptape_origin* origin;
+  int32_t kind;
+  steptape_receipt* receipts; /* NULL, or room for an entry per output. */
+  const steptape_receipt* same_as;
 } steptape_op_record;
 
 #define STEPTAPE_OP_INIT                                                                                            \
   {                                                                                                                 \
     sizeof(steptape_op_record), NULL, NULL, NULL, NULL, 0, NULL, 0, STEPTAPE_NONE, STEPTAPE_FORWARD, STEPTAPE_NONE, \
-        NULL, STEPTAPE_NONE, NULL                                                                                   \
+        NULL, STEPTAPE_NONE, NULL, STEPTAPE_OUTPUT, NULL, NULL                                                      \
   }
 
 typedef struct {
@@ -161,10 +190,17 @@ STEPTAPE_API steptape_status steptape_gradient(steptape_recorder* recorder, cons
 STEPTAPE_API steptape_status steptape_input(steptape_recorder* recorder, const char* name, const steptape_tensor* value,
                                             const steptape_origin* origin);
 STEPTAPE_API steptape_status steptape_log(steptape_recorder* recorder, const char* name, double value);
+STEPTAPE_API steptape_status steptape_log_in_step(steptape_recorder* recorder, const char* name, double value,
+                                                  int64_t step);
 STEPTAPE_API steptape_status steptape_log_tensor(steptape_recorder* recorder, const char* name,
                                                  const steptape_tensor* value);
 /* `step` is STEPTAPE_NONE for the current one. */
 STEPTAPE_API steptape_status steptape_overflow(steptape_recorder* recorder, int32_t stream, int64_t task, int64_t step);
+/* Each gives what is owed for a deferred tensor, while its step is open. */
+STEPTAPE_API steptape_status steptape_supply_summary(steptape_recorder* recorder, steptape_receipt receipt,
+                                                     steptape_summary summary);
+STEPTAPE_API steptape_status steptape_supply_values(steptape_recorder* recorder, steptape_receipt receipt,
+                                                    const steptape_tensor* value);
 STEPTAPE_API steptape_status steptape_report_fault(steptape_recorder* recorder, const char* message);
 
 STEPTAPE_API int steptape_active(const steptape_recorder* recorder);

@@ -1,0 +1,195 @@
+// Loads the probe, which steptape/torch/probe/probe.h describes, and is its host.
+#include "python/steptape/torch/probe/probe.h"
+
+#include <dlfcn.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "core/errors.h"
+#include "python/bindings/bindings.h"
+#include "python/bindings/source_lines.h"
+#include "steptape/recorder.h"
+
+namespace steptape::python {
+namespace {
+
+using namespace nb::literals;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+// Set once, and never freed: torch may call the probe until the process ends.
+const probe::Probe* the_probe = nullptr;
+nb::handle on_defer;
+nb::handle on_backward;
+
+template <typename... Arguments>
+void CallPython(nb::handle function, Arguments... arguments) noexcept {
+  if (!nb::is_alive()) return;
+  const nb::gil_scoped_acquire gil;
+  const nb::error_scope pending_error;
+  try {
+    function(arguments...);
+  } catch (nb::python_error& error) {
+    // No exception can pass through torch's callbacks. Ctrl-C must not get lost there, so it is sent again.
+    error.matches(PyExc_KeyboardInterrupt) ? PyErr_SetInterrupt() : error.discard_as_unraisable(function);
+  } catch (const std::exception&) {
+    // Out of memory. The step will say what it lacks.
+  }
+}
+
+constexpr probe::Host kHost = {
+    .op = steptape_op,
+    .report_fault = steptape_report_fault,
+    .last_error = steptape_last_error,
+    .source_line = NearestSourceLine,
+    .defer =
+        [](int64_t owner, probe::TensorHandle tensor, steptape_receipt receipt) {
+          CallPython(on_defer, owner, reinterpret_cast<uintptr_t>(tensor), receipt.step, receipt.row, receipt.owed);
+        },
+    .backward_begins = [] { CallPython(on_backward); },
+};
+
+void Load(const nb::bytes& path, std::vector<std::string> library_prefixes, nb::handle defer, nb::handle backward) {
+  if (the_probe != nullptr) return;
+  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  auto* load =
+      library == nullptr ? nullptr : reinterpret_cast<probe::LoadProbe*>(dlsym(library, probe::kLoadProbeSymbol));
+  if (load == nullptr) throw Failure{MakeError(ErrorCode::kIo, "{}", dlerror())};
+  SetLibraryPrefixes(std::move(library_prefixes));
+  on_defer = defer.inc_ref();
+  on_backward = backward.inc_ref();
+  the_probe = load(&kHost);
+}
+
+probe::TensorHandle HandleOf(nb::handle tensor) {
+  static const nb::handle name = PyUnicode_InternFromString("_cdata");
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): torch gives the address as an integer.
+  return reinterpret_cast<probe::TensorHandle>(nb::cast<uintptr_t>(tensor.attr(name)));
+}
+
+class Handles {
+ public:
+  explicit Handles(const nb::list& tensors) {
+    handles_.reserve(tensors.size());
+    for (const nb::handle tensor : tensors) handles_.push_back(HandleOf(tensor));
+  }
+  operator probe::TensorHandles() const { return {handles_.data(), handles_.size()}; }
+
+ private:
+  std::vector<probe::TensorHandle> handles_;
+};
+
+// The names of a model's tensors, each with its place in a list of values. It holds no tensor.
+class MemberNames {
+ public:
+  using Fields = std::tuple<std::string, std::string, size_t, int32_t, int32_t>;
+  explicit MemberNames(std::vector<Fields> fields) : fields_(std::move(fields)) {}
+
+  // Calls `use` without the GIL.
+  template <typename Use>
+  void With(const nb::list& values, const Use& use) const {
+    std::vector<probe::Member> members;
+    members.reserve(fields_.size());
+    for (const auto& [name, scope, index, kind, phase] : fields_) {
+      members.push_back({name.c_str(), scope.c_str(), HandleOf(nb::object(values[index])), kind, phase});
+    }
+    const nb::gil_scoped_release no_gil;
+    use(members.data(), members.size());
+  }
+
+ private:
+  std::vector<Fields> fields_;
+};
+
+// One recording's use of the probe.
+struct Session {
+  Session(const Recorder& recorder, int64_t owner, bool defer_cpu_tensors)
+      : settings{recorder.NewCHandle(), owner, defer_cpu_tensors} {}
+  Session(const Session&) = delete;
+  ~Session() { steptape_close(settings.recorder); }
+  probe::StepSettings settings;
+};
+
+struct ProbeStep {
+  explicit ProbeStep(const Session& session) : step(the_probe->begin_step(session.settings)) {}
+  ProbeStep(const ProbeStep&) = delete;
+  ~ProbeStep() {
+    {
+      const nb::gil_scoped_release no_gil;
+      the_probe->end_step(step);
+    }
+    the_probe->free_step(step);
+  }
+  probe::Step* step;
+  const char* update_source = "";
+};
+
+void BindStep(nb::module_& module) {
+  using probe::Member;
+  nb::class_<ProbeStep>(module, "ProbeStep")
+      .def(nb::init<const Session&>(), nb::keep_alive<1, 2>())
+      .def("listen", [](ProbeStep& self, bool on) { the_probe->listen(self.step, on); })
+      .def("declare",
+           [](ProbeStep& self, const MemberNames& names, const nb::list& values) {
+             names.With(values,
+                        [&](const Member* members, size_t count) { the_probe->declare(self.step, members, count); });
+           })
+      .def("record_update",
+           [](ProbeStep& self, const MemberNames& names, const nb::list& values, const char* name, const char* type) {
+             self.update_source = NearestSourceLine();
+             names.With(values, [&](const Member* members, size_t count) {
+               the_probe->record_update(self.step, members, count, name, type, self.update_source);
+             });
+           })
+      .def("record_members",
+           [](ProbeStep& self, const MemberNames& names, const nb::list& values) {
+             names.With(values, [&](const Member* members, size_t count) {
+               the_probe->record_members(self.step, members, count, self.update_source);
+             });
+           })
+      .def(
+          "end",
+          [](ProbeStep& self) {
+            if (const char* error = the_probe->end_step(self.step)) throw RecordingError({ErrorCode::kIo, error});
+          },
+          WithoutGil());
+}
+
+}  // namespace
+
+void BindProbe(nb::module_& module) {
+  module.def("load_probe", Load);
+  module.def("tensor_capsule", [](uintptr_t tensor) {
+    return nb::capsule(reinterpret_cast<void*>(tensor));  // NOLINT(performance-no-int-to-ptr)
+  });
+  nb::class_<Session>(module, "ProbeSession").def(nb::init<const Recorder&, int64_t, bool>());
+  nb::class_<MemberNames>(module, "MemberNames").def(nb::init<std::vector<MemberNames::Fields>>());
+  BindStep(module);
+
+  module.def("add_probe_listeners", [](int32_t count) { the_probe->add_listeners(count); });
+  module.def(
+      "join_step",
+      [](ProbeStep* step, bool evaluating) { the_probe->join(step != nullptr ? step->step : nullptr, evaluating); },
+      "step"_a.none(), "evaluating"_a);
+  // Level "modules" calls these two as well, maybe without a probe.
+  module.def("enter_scope", [](int32_t kind, const char* name, const char* scope) {
+    if (the_probe != nullptr) the_probe->enter(static_cast<probe::ScopeKind>(kind), name, scope);
+  });
+  module.def("leave_scope", [](int32_t kind) {
+    if (the_probe != nullptr) the_probe->leave(static_cast<probe::ScopeKind>(kind));
+  });
+  module.def("leave_scope_as_op", [](const char* type, const nb::list& inputs, const nb::list& outputs) {
+    const Handles read(inputs), written(outputs);
+    const nb::gil_scoped_release no_gil;
+    the_probe->leave_as_op(type, read, written);
+  });
+  module.def("record_tensors", [](int32_t kind, const char* name, const char* type, const char* scope,
+                                  const nb::list& tensors, bool unchanged) {
+    const Handles handles(tensors);
+    const nb::gil_scoped_release no_gil;
+    the_probe->record(kind, name, type, scope, handles, unchanged);
+  });
+}
+
+}  // namespace steptape::python

@@ -1,0 +1,13 @@
+"""The numbers of steptape/kinds.h and probe.h, as plain integers, because hooks pass them for every tensor."""
+
+
+class Kind:
+    OUTPUT, PARAMETER, GRADIENT, INPUT, STATE, LOGGED = range(6)
+
+
+class Phase:
+    FORWARD, BACKWARD, RECOMPUTE, OPTIMIZER = range(4)
+
+
+class ScopeKind:
+    MODULE, OPTIMIZER, OPAQUE = range(3)

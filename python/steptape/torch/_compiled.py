@@ -1,0 +1,104 @@
+"""Makes each graph that torch.compile runs one opaque op, and hides the ops of compiling itself.
+
+Torch has no hook around a compiled graph. Dynamo keeps each in a global of the function that it rewrote, and lists
+those globals in order to remove them later. They are wrapped while a recording lasts, which changes no guard and no graph.
+"""
+
+import functools
+import importlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from .. import _native
+from .._kinds import ScopeKind
+from . import _hooks
+from ._tensors import tensors_in
+
+_lock = threading.Lock()
+_users = 0
+
+
+def attach() -> None:
+    global _users
+    importlib.import_module("torch._dynamo")  # It takes seconds, so level "modules" does without it.
+    with _lock:
+        _users += 1
+    refresh()
+
+
+def refresh() -> None:
+    """torch.compiler.reset() drops the callbacks."""
+    handler = torch._dynamo.callback_handler
+    if _users and _after_compiling not in handler.end_callbacks:
+        handler.register_start_callback(_before_compiling)
+        handler.register_end_callback(_after_compiling)
+        _wrap_graphs()
+
+
+def detach() -> None:
+    global _users
+    handler = torch._dynamo.callback_handler
+    with _lock:
+        _users -= 1
+        if _users:
+            return
+        if _after_compiling in handler.end_callbacks:
+            handler.remove_start_callback(_before_compiling)
+            handler.remove_end_callback(_after_compiling)
+        for scope, name in _graph_globals():
+            scope[name] = getattr(scope[name], "steptape_graph", scope[name])
+
+
+def _before_compiling(*_: object) -> None:
+    _native.enter_scope(ScopeKind.OPAQUE, "", "")
+
+
+def _after_compiling(*_: object) -> None:
+    _native.leave_scope(ScopeKind.OPAQUE)
+    _wrap_graphs()
+
+
+def _graph_globals() -> Iterator[tuple[dict[str, Any], str]]:
+    for hooks in list(torch._dynamo.utils.CleanupManager.instance.values.values()):
+        yield from ((h.scope, h.name) for h in hooks if h.name.startswith("__compiled_fn") and h.name in h.scope)
+
+
+def _wrap_graphs() -> None:
+    for scope, name in _graph_globals():
+        if not hasattr(scope[name], "steptape_graph"):
+            wrapper: Any = torch.compiler.disable(functools.partial(_run_graph, scope[name]))
+            wrapper.steptape_graph = scope[name]
+            scope[name] = wrapper
+
+
+def _run_graph(graph: Callable[..., object], *args: object) -> object:
+    inputs = _tensors(args)
+    _hooks.before_graph(inputs)
+    _native.enter_scope(ScopeKind.OPAQUE, "", "")
+    result = None
+    try:
+        result = graph(*args)
+        return result
+    finally:
+        outputs = _tensors(result)
+        _native.leave_scope_as_op("compiled", inputs, outputs)
+        for node in {output.grad_fn for output in outputs}:
+            if node is not None and node.name() == "CompiledFunctionBackward":
+                node.register_prehook(_before_backward)
+                node.register_hook(_after_backward)
+        _hooks.after_graph()
+
+
+def _before_backward(_: object) -> None:
+    _native.enter_scope(ScopeKind.OPAQUE, "", "")
+
+
+def _after_backward(results: object, gradients: object) -> None:
+    _native.leave_scope_as_op("compiled", _tensors(gradients), _tensors(results))
+
+
+def _tensors(value: object) -> list[torch.Tensor]:
+    return [tensor for _, tensor in tensors_in(value)]

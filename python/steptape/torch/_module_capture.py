@@ -1,0 +1,152 @@
+"""Level "modules": a model's inputs, module outputs, gradients, parameters and buffers, through Python hooks."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable
+from types import FrameType
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from .._kinds import Kind
+from . import _hooks
+from ._dataflow import Dataflow
+from ._names import Member, ModelNames, NamedModule
+from ._sink import Sink
+from ._tensors import named_inputs, tensors_in
+
+_LATEST_CALL = -1
+
+
+class ModuleCapture:
+    """`before_gradient` makes sure of a step, and says whether it is recorded. `guarded` keeps errors from the run."""
+
+    def __init__(
+        self, sink: Sink, names: ModelNames, before_gradient: Callable[[], bool], guarded: Callable[..., None]
+    ) -> None:
+        self.sink = sink
+        self.names = names
+        self.gradients_seen: set[str] = set()
+        self._before_gradient = before_gradient
+        self._guarded = guarded
+        self._gradient_hooks: dict[int, tuple[torch.Tensor, RemovableHandle]] = {}
+        self._lock = threading.Lock()
+
+    def initial_state(self) -> None:
+        self.follow_parameters()
+        self.held_tensors()
+
+    def begin_step(self) -> ModuleStep:
+        self.gradients_seen.clear()
+        return ModuleStep(self)
+
+    def watch(self, on: bool) -> None:
+        pass
+
+    def leave_steps(self) -> None:
+        pass
+
+    def close(self) -> None:
+        while self._gradient_hooks:
+            self._gradient_hooks.popitem()[1][1].remove()
+
+    def follow_parameters(self) -> list[Member]:
+        """Moves the hooks to parameters that were replaced, unfrozen or lazily made since the last call."""
+        parameters, hooks = self.names.parameters(), self._gradient_hooks
+        with self._lock:
+            for name, scope, parameter in parameters:
+                if (
+                    id(parameter) not in hooks
+                    and parameter.requires_grad
+                    and parameter.is_leaf
+                    and not torch.nn.parameter.is_lazy(parameter)
+                ):
+                    hook = functools.partial(self._guarded, self._on_gradient, name, scope)
+                    hooks[id(parameter)] = (parameter, parameter.register_post_accumulate_grad_hook(hook))
+            for gone in hooks.keys() - {id(parameter) for _, _, parameter in parameters}:
+                hooks.pop(gone)[1].remove()
+        return parameters
+
+    def held_tensors(self) -> None:
+        for name, scope, parameter in self.names.parameters():
+            self.sink.record(name, [parameter], Kind.PARAMETER, "optimizer", scope=scope)
+        for name, scope, buffer in self.names.buffers():
+            self.sink.record(name, [buffer], Kind.STATE, scope=scope)
+
+    def gradient(self, name: str, scope: str, parameter: torch.Tensor) -> None:
+        if (gradient := parameter.grad) is not None:
+            self.gradients_seen.add(name)
+            self.sink.record(
+                f"{name}.grad",
+                [gradient],
+                Kind.GRADIENT,
+                "backward",
+                inputs=[(name, _LATEST_CALL)],
+                forward=(scope, _LATEST_CALL),  # A module is recorded under its path, and lends its source line.
+                scope=scope,
+            )
+
+    def _on_gradient(self, name: str, scope: str, parameter: torch.Tensor) -> None:
+        if self._before_gradient():
+            self.gradient(name, scope, parameter)
+
+
+class ModuleStep:
+    def __init__(self, capture: ModuleCapture) -> None:
+        self._capture = capture
+        self._graph = ""
+        self._parameter_names: dict[int, str] = {}
+        self._flow = Dataflow(self._parameter_names)
+        self.follow_members()
+
+    def join(self, *, evaluating: bool = False) -> None:
+        self._graph = "evaluation" if evaluating else ""
+
+    def listen(self, on: bool) -> None:
+        pass
+
+    def follow_members(self) -> None:
+        self._parameters = self._capture.follow_parameters()
+        self._parameter_names.update({id(parameter): name for name, _, parameter in self._parameters})
+
+    def inputs(self, args: tuple[object, ...], kwargs: object) -> None:
+        for name, tensor in named_inputs(args, kwargs):
+            self._capture.sink.record(name, [tensor], Kind.INPUT, graph=self._graph)
+            self._flow.add(name, [tensor])
+
+    def enter(self, named: NamedModule) -> None:
+        pass
+
+    def leave(self, named: NamedModule, args: tuple[object, ...], output: object, caller: FrameType | None) -> None:
+        if caller is None or not self._capture.sink.native.active:
+            return
+        tensors = [output] if isinstance(output, torch.Tensor) else [tensor for _, tensor in tensors_in(output)]
+        self._capture.sink.record(
+            named.name,
+            tensors,
+            Kind.OUTPUT,
+            "recompute" if _hooks.in_backward() else "forward",
+            type=named.type,
+            inputs=self._flow.sources(tensors, args, named.module._parameters.values(), named.is_plain_layer),
+            scope=named.path,
+            source=_hooks.source_line(caller),
+            graph=self._graph,
+        )
+        self._flow.add(named.name, tensors)
+
+    def enter_optimizer(self, name: str, type: str) -> None:
+        for parameter_name, scope, parameter in self._parameters:
+            if parameter_name not in self._capture.gradients_seen and parameter.is_leaf:
+                self._capture.gradient(parameter_name, scope, parameter)
+
+    def leave_optimizer(self) -> None:
+        pass
+
+    def held_tensors(self) -> None:
+        self._capture.held_tensors()
+
+    def end(self, *, with_held: bool) -> None:
+        if with_held:
+            self.held_tensors()

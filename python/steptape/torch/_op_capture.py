@@ -1,0 +1,141 @@
+"""Level "ops". The probe records every op. Python tells it about modules and optimizers, and names the parameters."""
+
+from __future__ import annotations
+
+import itertools
+from types import FrameType
+
+import torch
+
+from .. import _native
+from .._kinds import Kind, Phase, ScopeKind
+from . import _compiled, _probe
+from ._names import ModelNames, NamedModule
+from ._sink import Sink
+from ._tensors import named_inputs, tensors_in
+
+_owners = itertools.count()
+
+
+class _Listener:
+    """Torch calls the probe only while one of these is on."""
+
+    def __init__(self) -> None:
+        self._on = False
+
+    def switch(self, on: bool) -> None:
+        was_on, self._on = self._on, on
+        if on != was_on:
+            _native.add_probe_listeners(1 if on else -1)
+
+
+class _Members:
+    """Finds the tensors that outlive a step. It runs in every step, so it names them anew only if they have changed."""
+
+    def __init__(self, names: ModelNames, *, with_optimizer_state: bool) -> None:
+        self._names = names
+        self._with_optimizer_state = with_optimizer_state
+        self._known: tuple[list[int], _native.MemberNames] = ([-1], _native.MemberNames([]))
+
+    def now(self) -> tuple[_native.MemberNames, list[object]]:
+        values = self._names.held_values(with_optimizer_state=self._with_optimizer_state)
+        identities, (known_identities, names) = [*map(id, values)], self._known
+        if identities != known_identities:
+            names = self._name({identity: index for index, identity in enumerate(identities)})
+            self._known = (identities, names)
+        return names, values
+
+    def _name(self, places: dict[int, int]) -> _native.MemberNames:
+        parameters = self._names.parameters()
+        groups = [(parameters, Kind.PARAMETER, Phase.OPTIMIZER), (self._names.buffers(), Kind.STATE, Phase.FORWARD)]
+        if self._with_optimizer_state:
+            groups.append((self._names.optimizer_state(parameters), Kind.STATE, Phase.OPTIMIZER))
+        return _native.MemberNames(
+            [
+                (name, scope, places[id(tensor)], kind, phase)
+                for members, kind, phase in groups
+                for name, scope, tensor in members
+            ]
+        )
+
+
+class OpCapture:
+    def __init__(self, sink: Sink, names: ModelNames, *, optimizer_temporaries: bool) -> None:
+        owner = next(_owners)
+        _probe.sinks[owner] = sink
+        self.session = _native.ProbeSession(sink.native, owner, sink.defers_cpu_tensors)
+        self.optimizer_temporaries = optimizer_temporaries
+        self.read_by_ops = _Members(names, with_optimizer_state=optimizer_temporaries)
+        self.held = _Members(names, with_optimizer_state=True)
+        self._watcher = _Listener()
+        _compiled.attach()
+
+    def initial_state(self) -> None:
+        self.begin_step().end(with_held=True)
+
+    def begin_step(self) -> OpStep:
+        _compiled.refresh()
+        return OpStep(self)
+
+    def watch(self, on: bool) -> None:
+        self._watcher.switch(on)
+
+    def leave_steps(self) -> None:
+        _native.join_step(None, False)
+
+    def close(self) -> None:
+        self.watch(False)
+        _compiled.detach()
+
+
+class OpStep:
+    def __init__(self, capture: OpCapture) -> None:
+        self._capture = capture
+        self._step = _native.ProbeStep(capture.session)
+        self._listener = _Listener()
+        self.follow_members()
+        self._listener.switch(True)
+
+    def join(self, *, evaluating: bool = False) -> None:
+        _native.join_step(self._step, evaluating)
+
+    def listen(self, on: bool) -> None:
+        self._step.listen(on)
+        self._listener.switch(on)
+
+    def follow_members(self) -> None:
+        self._began_with = self._capture.read_by_ops.now()
+        self._step.declare(*self._began_with)
+
+    def inputs(self, args: tuple[object, ...], kwargs: object) -> None:
+        for name, tensor in named_inputs(args, kwargs):
+            _native.record_tensors(Kind.INPUT, name, "", "", [tensor], False)
+
+    def enter(self, named: NamedModule) -> None:
+        _native.enter_scope(ScopeKind.MODULE, named.name, named.path)
+
+    def leave(self, named: NamedModule, args: tuple[object, ...], output: object, caller: FrameType | None) -> None:
+        _native.leave_scope(ScopeKind.MODULE)
+        if caller is not None:
+            tensors = [output] if isinstance(output, torch.Tensor) else [tensor for _, tensor in tensors_in(output)]
+            _native.record_tensors(Kind.OUTPUT, named.name, named.type, named.path, tensors, named.is_plain_layer)
+
+    def enter_optimizer(self, name: str, type: str) -> None:
+        self._step.record_update(*self._began_with, name, type)
+        self.listen(self._capture.optimizer_temporaries)
+        self.join()
+        _native.enter_scope(ScopeKind.OPTIMIZER, name, "")
+
+    def leave_optimizer(self) -> None:
+        _native.leave_scope(ScopeKind.OPTIMIZER)
+
+    def held_tensors(self) -> None:
+        self._step.record_members(*self._capture.held.now())
+
+    def end(self, *, with_held: bool) -> None:
+        try:
+            if with_held:
+                self.held_tensors()
+        finally:
+            self._listener.switch(False)
+            self._step.end()

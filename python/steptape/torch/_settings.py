@@ -1,0 +1,125 @@
+"""The options of a PyTorch recording: from the call, else from STEPTAPE_* variables, else from a config file."""
+
+import codecs
+import difflib
+import os
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Literal, cast
+
+from .. import _options
+from .._options import RecorderOptions
+from ..errors import InvalidArgument
+from ._messages import warn_once
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+_PREFIX = "STEPTAPE_"
+_DEFAULT_CONFIG = "steptape.toml"
+_TRUTHS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+
+
+class TorchOptions(RecorderOptions, total=False):
+    """The options of `steptape.torch.record`. docs/pytorch.md has their defaults."""
+
+    level: Literal["ops", "modules"] | None
+    optimizer_temporaries: bool
+    evaluation_calls: int
+    device_summaries: bool
+    config: str | os.PathLike[str] | None
+
+
+def _patterns(text: str) -> list[str]:
+    return [pattern.strip() for pattern in text.split(",")]
+
+
+def _truth(text: str) -> bool:
+    return _TRUTHS[text.lower()]
+
+
+# How to read each option from a variable, and what a config file may hold for it.
+_Form = tuple[Callable[[str], object], tuple[type, ...], str]
+_TEXT: _Form = (str, (str,), "text")
+_NUMBER: _Form = (int, (int,), "a whole number")
+_SIZE: _Form = (str, (str, int), "a size, such as 64MiB")
+_SWITCH: _Form = (_truth, (bool,), "true or false")
+_PATTERNS: _Form = (_patterns, (str, list), "a list of patterns")
+_FORMS: dict[str, _Form] = {
+    **dict.fromkeys(["output", "level", "if_exists", "run_id"], _TEXT),
+    **dict.fromkeys(["every", "start_step", "rank", "world_size", "evaluation_calls"], _NUMBER),
+    **dict.fromkeys(["queue", "shadow", "segment"], _SIZE),
+    **dict.fromkeys(["strict", "enabled", "optimizer_temporaries", "device_summaries"], _SWITCH),
+    **dict.fromkeys(["keep", "include", "exclude"], _PATTERNS),
+    "keep_steps": (str, (str, int, list), "steps, such as 0|5-8"),
+    "max_stall": (float, (int, float), "a number of seconds"),
+}
+
+
+def resolve(given: TorchOptions) -> tuple[TorchOptions, str | None]:
+    """Returns the checked options, and the trace's path if a variable or the file names one."""
+    _options.refuse_unknown(given, TorchOptions.__annotations__)
+    merged = {**_from_file(given.get("config")), **_from_variables(os.environ), **given}
+    merged.pop("config", None)
+    output = merged.pop("output", None)
+    options = cast("TorchOptions", merged)
+    if options.get("level") not in (None, "ops", "modules"):
+        raise InvalidArgument(f"level is {options['level']!r}, and must be 'ops' or 'modules'")
+    _options.whole_number("evaluation_calls", options.get("evaluation_calls", 0))
+    _options.to_native(recorder_options(options))
+    return options, output
+
+
+def recorder_options(options: TorchOptions) -> RecorderOptions:
+    return cast("RecorderOptions", {k: v for k, v in options.items() if k in RecorderOptions.__annotations__})
+
+
+def _from_variables(variables: Mapping[str, str]) -> dict[str, Any]:
+    options = {}
+    for variable, text in variables.items():
+        name = variable.removeprefix(_PREFIX).lower()
+        if not variable.startswith(_PREFIX) or not text.strip():
+            continue
+        if name in _FORMS:
+            parse, _, expected = _FORMS[name]
+            try:
+                options[name] = parse(text.strip())
+            except (KeyError, ValueError):
+                raise InvalidArgument(f"{variable} is {text!r}, and must be {expected}") from None
+        elif near := difflib.get_close_matches(name, _FORMS, n=1, cutoff=0.75):
+            warn_once(f"{variable} is no option, and is ignored. Did you mean {_PREFIX}{near[0].upper()}?")
+    return options
+
+
+def _from_file(given: str | os.PathLike[str] | None) -> dict[str, Any]:
+    named = given or os.environ.get(_PREFIX + "CONFIG")
+    path = Path(named or _DEFAULT_CONFIG)
+    if not named and not path.exists():
+        return {}
+    try:
+        options = {key.replace("-", "_"): value for key, value in tomllib.loads(_decoded(path.read_bytes())).items()}
+        _options.refuse_unknown(options, [*_FORMS, "environment"])
+    except OSError as error:
+        raise InvalidArgument(f"cannot read the config file {str(path)!r}: {error.strerror}") from None
+    except (TypeError, ValueError) as error:
+        raise InvalidArgument(f"{path}: {error}") from None
+    for name, value in options.items():
+        _, types, expected = _FORMS.get(name, (None, (dict,), "a table"))
+        if type(value) not in types:
+            raise InvalidArgument(f"{path}: {name} is {value!r}, and must be {expected}")
+    return options
+
+
+def _decoded(contents: bytes) -> str:
+    """The text, however an editor saved it."""
+    if contents.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = contents.decode("utf-16")
+    else:
+        try:
+            text = contents.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            text = contents.decode("cp1252")
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ")

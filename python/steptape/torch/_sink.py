@@ -1,0 +1,53 @@
+"""Hands tensors to the recorder from Python, wherever they lie."""
+
+from collections.abc import Sequence
+
+import torch
+
+from .. import _native
+from .._kinds import Kind
+from ._tensors import deferred_memory, torch_memory
+from ._transfers import Transfers, stream_id
+
+_NO_ID = -1
+_NO_FORWARD = ("", -1)
+
+
+class Sink:
+    def __init__(self, native: _native.Recorder, *, device_summaries: bool) -> None:
+        self.native = native
+        self.transfers = Transfers(native)
+        self.defers_cpu_tensors = device_summaries
+        self._devices = ("cuda", "xpu", "cpu") if device_summaries else ("cuda", "xpu")
+
+    def defers(self, tensor: torch.Tensor) -> bool:
+        """Whether it is summarised where it lies. Devices without float64 or streams are not."""
+        return (self.defers_cpu_tensors or not tensor.is_cpu) and tensor.device.type in self._devices
+
+    def record(
+        self,
+        name: str,
+        tensors: Sequence[torch.Tensor],
+        kind: int = Kind.OUTPUT,
+        phase: str = "forward",
+        *,
+        type: str = "",
+        inputs: Sequence[tuple[str, int]] = (),
+        forward: tuple[str, int] = _NO_FORWARD,
+        scope: str = "",
+        source: str = "",
+        graph: str = "",
+    ) -> None:
+        memories, stream, device = [], _NO_ID, ""
+        for tensor in tensors:
+            if self.defers(tensor):
+                memories.append(deferred_memory(tensor))
+                stream = stream_id(tensor.device)
+            else:
+                memories.append(torch_memory(tensor))
+            device = device or ("cpu" if tensor.is_cpu else str(tensor.device))
+        where = (scope, source, graph, device)
+        receipts = self.native.op(name, type, inputs, memories, stream, _NO_ID, phase, forward, where, kind)
+        for tensor, receipt in zip(tensors, receipts, strict=False):
+            if receipt[2]:
+                self.transfers.start(tensor, receipt)

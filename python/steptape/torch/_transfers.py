@@ -1,0 +1,159 @@
+"""Brings summaries, kept values and logged numbers from a device to the recorder, without waiting for the device."""
+
+import collections
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from .. import _native
+from .._arrays import Memory, skipped, unreadable
+from .._kinds import ScopeKind
+from . import _device_summary
+from ._tensors import torch_memory
+
+Receipt = tuple[int, int, int]  # Step, row, and what is owed: nothing, a summary or values.
+Rows = npt.NDArray[np.int64]
+
+_OWES_VALUES = 2
+_MOST_BATCHES_UNDER_WAY = 16  # A host that is further ahead of its device than this waits for it.
+_CAPTURING = "a CUDA graph was being captured"
+
+
+@dataclass
+class _Batch:
+    """What one device owes. Each payment gets its own share of the rows."""
+
+    device: torch.device
+    rows: list[torch.Tensor] = field(default_factory=list)
+    payments: list[tuple[int, Callable[[Rows], None]]] = field(default_factory=list)
+    streams: dict[int, Any] = field(default_factory=dict)
+    on_host: torch.Tensor | None = None
+    arrived: Any = None  # An event.
+
+
+class Transfers:
+    """Thread-safe. A step stays open in the recorder until its batch has arrived, which is noticed as later ones end."""
+
+    def __init__(self, native: _native.Recorder) -> None:
+        self._native = native
+        self._lock = threading.RLock()
+        self._gathering: dict[torch.device, _Batch] = {}
+        self._under_way: collections.deque[tuple[list[_Batch], Callable[[], None]]] = collections.deque()
+        self._side_streams: dict[torch.device, Any] = {}
+
+    def start(self, tensor: torch.Tensor, receipt: Receipt) -> None:
+        """Queues the work on the current stream, behind the op that writes the tensor."""
+        if (refusal := _refusal(tensor.device)) is not None:
+            self._native.supply_values(receipt, refusal)
+            return
+        try:
+            with hidden():
+                if receipt[2] == _OWES_VALUES:
+                    copy = tensor.detach().to("cpu", non_blocking=True, copy=True)
+                    self._add(tensor.device, [], lambda _: self._native.supply_values(receipt, torch_memory(copy)))
+                else:
+                    rows = _device_summary.summary_rows(tensor.detach(), stream_id(tensor.device))
+                    self._add(tensor.device, rows, functools.partial(self._pay_summary, receipt))
+        except Exception as error:  # Such as a device that is out of memory.
+            self._native.supply_values(receipt, unreadable(error))
+
+    def log(self, name: str, scalar: torch.Tensor, step: int) -> None:
+        if _refusal(scalar.device) is None:
+            with hidden():
+                row = _device_summary.scalar_row(scalar.detach())
+            self._add(scalar.device, [row], lambda rows: self._native.log_scalar(name, rows.view(float)[0, 0], step))
+
+    def send(self, then: Callable[[], None] = lambda: None, *, wait: bool = False) -> None:
+        """Starts one transfer for each device. `then` is called once they, and all before them, have been paid in."""
+        with self._lock:
+            if not self._gathering and not self._under_way:
+                return then()
+            self._under_way.append((list(self._gathering.values()), then))
+            self._gathering = {}
+            if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+                return None
+            for batches, _ in self._under_way:
+                for batch in batches:
+                    self._launch(batch)
+            return self._collect(wait=wait)
+
+    def _add(self, device: torch.device, rows: list[torch.Tensor], pay: Callable[[Rows], None]) -> None:
+        with self._lock:
+            batch = self._gathering.get(device) or self._gathering.setdefault(device, _Batch(device))
+            batch.rows += rows
+            batch.payments.append((len(rows), pay))
+            batch.streams[stream_id(device)] = torch.get_device_module(device).current_stream(device)
+
+    def _launch(self, batch: _Batch) -> None:
+        """On a stream of its own, so that none of the run's streams waits for another."""
+        if batch.arrived is not None:
+            return
+        device = batch.device
+        module = torch.get_device_module(device)
+        if device not in self._side_streams:
+            self._side_streams[device] = module.Stream() if device.type == "cpu" else module.Stream(device)
+        side = self._side_streams[device]
+        batch.arrived = module.Event()
+        for stream in batch.streams.values():
+            side.wait_stream(stream)
+        with hidden(), module.stream(side):
+            rows = (
+                torch.stack(batch.rows) if batch.rows else torch.empty(0, _device_summary.ROW_SIZE, dtype=torch.int64)
+            )
+            batch.on_host = rows.to("cpu", non_blocking=True)
+            batch.arrived.record(side)
+
+    def _collect(self, *, wait: bool) -> None:
+        while self._under_way:
+            batches, then = self._under_way[0]
+            must_wait = wait or len(self._under_way) > _MOST_BATCHES_UNDER_WAY
+            if not must_wait and not all(batch.arrived.query() for batch in batches):
+                return
+            self._under_way.popleft()
+            try:
+                for batch in batches:
+                    _pay(batch)
+            finally:
+                then()
+
+    def _pay_summary(self, receipt: Receipt, rows: Rows) -> None:
+        self._native.supply_summary(receipt, *_device_summary.merge(rows))
+
+
+def stream_id(device: torch.device) -> int:
+    return getattr(torch.get_device_module(device).current_stream(device), "stream_id", 0) & 0x7FFFFFFF
+
+
+def _pay(batch: _Batch) -> None:
+    if batch.on_host is None:  # Its transfer failed, which has been reported.
+        return
+    batch.arrived.synchronize()
+    with hidden():
+        rows, first = batch.on_host.numpy(), 0
+    for count, pay in batch.payments:
+        pay(rows[first : first + count])
+        first += count
+
+
+def _refusal(device: torch.device) -> Memory | None:
+    if device.type not in ("cpu", "cuda", "xpu"):
+        return skipped(f"level 'ops' cannot summarise on {device.type} devices")
+    return skipped(_CAPTURING) if device.type == "cuda" and torch.cuda.is_current_stream_capturing() else None
+
+
+@contextlib.contextmanager
+def hidden() -> Iterator[None]:
+    """Keeps ops from autograd, from the run's own modes, and from the probe."""
+    _native.enter_scope(ScopeKind.OPAQUE, "", "")
+    try:
+        with torch.no_grad(), torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            yield
+    finally:
+        _native.leave_scope(ScopeKind.OPAQUE)

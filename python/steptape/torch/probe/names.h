@@ -1,0 +1,68 @@
+#pragma once
+
+#include <c10/util/SmallVector.h>
+#include <c10/util/flat_hash_map.h>
+
+#include <deque>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace steptape::probe {
+
+// The name of an op, of a tensor, or of a scope that holds ops.
+struct Name {
+  // The ops of one type within a scope, by number.
+  struct Family {
+    std::string label;
+    std::vector<Name*> members;
+  };
+
+  std::string text;
+  std::string scope;  // The path of its module.
+  std::vector<Family> families = {};
+  std::vector<std::unique_ptr<std::string>> with_slots = {};  // "text:1", "text:2" and so on.
+  Name* backward = nullptr;                                   // An op's backward scope, or a parameter's gradient.
+  uint64_t step = 0;                                          // The one that `calls` counts in.
+  int32_t calls = 0;
+};
+
+// How many ops of each family one run of a scope has had.
+using OpCounts = c10::SmallVector<int32_t, 8>;
+
+// Names outlast a step, so that a step like the last builds no text and allocates nothing.
+class Names {
+ public:
+  void BeginStep() { ++step_; }
+  size_t size() const { return names_.size(); }
+
+  Name& Get(std::string_view text, std::string_view scope);
+  Name& outside_modules() { return outside_modules_; }
+  // "SCOPE/label-N", where N is the next number in `counts`, or the one given.
+  Name& NextOp(Name& scope, std::string_view label, OpCounts& counts);
+  Name& Numbered(Name& scope, std::string_view label, size_t number);
+  // The scope of a forward op's backward ops.
+  Name& BackwardOf(Name& op);
+  Name& GradientOf(Name& parameter);
+  // How an edge names an output.
+  static const char* WithSlot(Name& op, uint32_t slot);
+
+  // How many times it has been recorded in this step.
+  int32_t& CallsOf(Name& name) const {
+    if (name.step != step_) name.calls = 0;
+    name.step = step_;
+    return name.calls;
+  }
+
+ private:
+  static size_t FamilyOf(Name& scope, std::string_view label);
+  Name& MemberOf(Name& scope, size_t family, size_t number);
+
+  std::deque<Name> names_;
+  ska::flat_hash_map<std::string_view, Name*> by_text_;
+  Name outside_modules_;
+  uint64_t step_ = 0;
+};
+
+}  // namespace steptape::probe

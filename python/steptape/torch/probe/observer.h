@@ -1,0 +1,94 @@
+#pragma once
+
+#include <memory>
+
+#include "op_traits.h"
+#include "tape.h"
+
+namespace steptape::probe {
+
+// Turns the calls that one thread makes into entries on its step's tape.
+class Observer {
+ public:
+  static Observer& OfThisThread();
+  static void SetHost(const Host& host);
+  Observer() = default;
+  ~Observer();
+
+  // Torch calls these around every op, at any depth, and around each backward node.
+  void Begin(const at::RecordFunction& call);
+  void End(const at::RecordFunction& call);
+
+  // See Probe.
+  void Join(std::shared_ptr<Tape> tape, bool evaluating);
+  void Enter(ScopeKind kind, const char* name, const char* scope);
+  void Leave(ScopeKind kind);
+  void LeaveAsOp(const char* type, TensorHandles inputs, TensorHandles outputs);
+  void Record(int32_t kind, const char* name, const char* type, const char* scope, TensorHandles tensors,
+              bool unchanged);
+
+  void ReportFault(const char* cause);
+
+  // Hides the ops that recording itself runs, such as those that summarise on a device.
+  class Unobserved {
+   public:
+    explicit Unobserved(Observer& observer) : observer_(observer) { ++observer_.opaque_; }
+    ~Unobserved() { --observer_.opaque_; }
+
+   private:
+    Observer& observer_;
+  };
+
+ private:
+  // A module, an optimizer, a backward node or an opaque region that is running.
+  struct Scope {
+    ScopeKind kind = ScopeKind::kModule;
+    const at::RecordFunction* backward = nullptr;  // For a backward node, the range that runs it.
+    bool foreign = false;                          // Whether that node runs code that is not torch's own.
+    bool builds_graph = false;                     // Whether that node began with grad mode on.
+    const char* text = "";  // These two are the caller's. They become `name` when an op first needs it.
+    const char* path = "";
+    Name* name = nullptr;
+    const char* source = nullptr;  // For a backward node, that of its forward op.
+    Producer forward;
+    uint64_t first_node = 0;
+    OpCounts ops;
+  };
+
+  bool IsRecording() const { return opaque_ == 0 && tape_ != nullptr && tape_->listening(); }
+  int32_t Phase() const;
+  void PopTo(size_t size);
+
+  void BeginRange(const at::RecordFunction& call);
+  void BeginBackwardNode(const at::RecordFunction& call);
+  void BeginOp(const at::RecordFunction& call, const OpTraits& traits);
+  void EndOp(const at::RecordFunction& call);
+  void EndBackwardNode();
+
+  // Where the next op is. It may need the GIL, so it comes before the lock.
+  void Locate(const char* type, Entry& entry) const;
+  void NameOp(std::string_view label, Tape::Lock& tape, Entry& entry);
+  // Adds the edges for one input. If no recorded op wrote it, `introduce` records it as an input of the step.
+  Writers::Contents Link(c10::TensorImpl& tensor, bool introduce, Tape::Lock& tape, Entry& entry) const;
+
+  std::shared_ptr<Tape> tape_;
+  TraitsCache traits_;
+  const char* graph_ = "";
+  std::vector<Scope> scopes_;
+  int opaque_ = 0;
+  int backward_depth_ = 0;
+  int last_backward_pass_ = -1;
+  uint64_t thread_ = 0;  // Set once it has joined a step, or been told that it may.
+
+  // The op that is running. Those that it calls are part of it.
+  struct {
+    const at::RecordFunction* call = nullptr;
+    const OpTraits* traits = nullptr;
+    int exceptions = 0;
+    uint64_t first_node = 0;
+    Entry entry;
+    std::vector<std::pair<at::Tensor, const char*>> written;  // With why it must not be read.
+  } op_;
+};
+
+}  // namespace steptape::probe

@@ -1,0 +1,93 @@
+#include "op_traits.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <algorithm>
+#include <string_view>
+
+namespace steptape::probe {
+namespace {
+
+bool IsOneOf(std::string_view name, std::initializer_list<std::string_view> names) {
+  return std::ranges::find(names, name) != names.end();
+}
+
+bool Allocates(std::string_view label) {
+  return label.starts_with("empty") || label.starts_with("_empty") || label.starts_with("new_empty");
+}
+
+bool OnlyBorrowsShape(std::string_view label) { return label.ends_with("_like") || label.starts_with("new_"); }
+
+bool IgnoresWhatItOverwrites(std::string_view label) {
+  return IsOneOf(label, {"copy_", "fill_", "zero_", "bernoulli_", "cauchy_", "exponential_", "geometric_",
+                         "log_normal_", "normal_", "random_", "uniform_", "_foreach_copy_", "_foreach_zero_"});
+}
+
+int WorkspaceOf(std::string_view label) {
+  if (IsOneOf(label, {"_ctc_loss", "_scaled_dot_product_efficient_attention"})) return 1;
+  return IsOneOf(label, {"mkldnn_rnn_layer", "_cudnn_rnn", "cudnn_batch_norm"}) ? 3 : -1;
+}
+
+bool IsView(const c10::OperatorHandle& op, std::string_view label) {
+  const auto aliases = [](const c10::Argument& result) {
+    return result.alias_info() != nullptr && !result.alias_info()->isWrite();
+  };
+  const std::vector<c10::Argument>& results = op.schema().returns();
+  return (!results.empty() && std::ranges::all_of(results, aliases)) || op.hasTag(at::Tag::inplace_view) ||
+         IsOneOf(label, {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "record_stream", "set_data"});
+}
+
+// Composite ops are looked through. At the level below them, each backward node has exactly one forward op.
+bool IsComposite(const c10::OperatorHandle& op) {
+  return op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) &&
+         !op.hasKernelForDispatchKey(c10::DispatchKey::CPU) && !op.hasKernelForDispatchKey(c10::DispatchKey::CUDA);
+}
+
+OpTraits::Effect EffectOf(const c10::OperatorHandle& op, std::string_view type, std::string_view label) {
+  using enum OpTraits::Effect;
+  if (type.starts_with("profiler::") || IsComposite(op)) return kHidden;
+  if (type.starts_with("c10d::") || (type.starts_with("_c10d_functional::") && !type.ends_with("wait_tensor")))
+    return kSends;
+  if (Allocates(label)) return kAllocates;
+  return IsView(op, label) ? kViews : kComputes;
+}
+
+OpTraits Describe(const c10::OperatorHandle& op) {
+  using enum OpTraits::Use;
+  OpTraits traits;
+  traits.type = op.schema().name();
+  traits.label = traits.type.substr(traits.type.rfind(':') + 1);
+  const std::string_view builtin = traits.type.starts_with("aten::") ? std::string_view(traits.label) : "";
+  traits.effect = EffectOf(op, traits.type, builtin);
+  traits.workspace = WorkspaceOf(builtin);
+  traits.has_cpu_autocast = op.hasKernelForDispatchKey(c10::DispatchKey::AutocastCPU);
+  traits.has_cuda_autocast = op.hasKernelForDispatchKey(c10::DispatchKey::AutocastCUDA);
+  for (const c10::Argument& argument : op.schema().arguments()) {
+    const bool first = traits.arguments.empty();
+    if (traits.effect == OpTraits::Effect::kViews) {
+      traits.arguments.push_back(kRead);
+    } else if (argument.alias_info() != nullptr && argument.alias_info()->isWrite()) {
+      traits.arguments.push_back(argument.is_out() || IgnoresWhatItOverwrites(builtin) ? kOverwritten : kUpdated);
+    } else {
+      const bool not_there_yet = traits.label == "wait_tensor";
+      traits.arguments.push_back(first && (OnlyBorrowsShape(builtin) || not_there_yet) ? kNone : kRead);
+    }
+  }
+  for (const c10::Argument& result : op.schema().returns()) traits.new_results.push_back(!result.alias_info());
+  return traits;
+}
+
+}  // namespace
+
+const OpTraits* TraitsCache::Of(const at::RecordFunction& call) {
+  const char* name = call.name();
+  const auto found = known_.find(name);
+  // A library that is unloaded frees its schemas, so the address may have been used again.
+  if (found != known_.end() && found->second->type == name) return found->second.get();
+  const std::optional<c10::OperatorName> full_name = call.operator_name();
+  const std::optional<c10::OperatorHandle> op =
+      full_name ? c10::Dispatcher::singleton().findSchema(*full_name) : std::nullopt;
+  return op ? (known_[name] = std::make_unique<OpTraits>(Describe(*op))).get() : nullptr;
+}
+
+}  // namespace steptape::probe

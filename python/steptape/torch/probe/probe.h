@@ -1,0 +1,88 @@
+// What the Python extension and the probe know of each other. The probe is compiled on the user's machine, maybe by
+// another compiler, so only plain structs cross. It needs neither Python's headers nor any library of Steptape's.
+#pragma once
+
+#include "recorder_c.h"
+
+namespace steptape::probe {
+
+// A c10::TensorImpl, which Python gives as Tensor._cdata. The caller keeps it alive.
+using TensorHandle = void*;
+
+struct TensorHandles {
+  const TensorHandle* data;
+  size_t size;
+};
+
+// The extension's side. Any thread may call these, with or without the GIL.
+struct Host {
+  decltype(&steptape_op) op;
+  decltype(&steptape_report_fault) report_fault;
+  decltype(&steptape_last_error) last_error;
+  // The calling thread's nearest "file:line" outside PyTorch. The text is never freed.
+  const char* (*source_line)();
+  // These two run Python. `defer` starts the work that will pay a receipt of the step's `owner`.
+  void (*defer)(int64_t owner, TensorHandle tensor, steptape_receipt receipt);
+  // A backward pass has reached a thread that is in no step. The host may join it to one.
+  void (*backward_begins)();
+};
+
+struct StepSettings {
+  steptape_recorder* recorder;  // It must outlive the step's end.
+  int64_t owner;
+  bool defer_cpu_tensors;
+};
+
+// A parameter, a buffer or optimizer state.
+struct Member {
+  const char* name;
+  const char* scope;
+  TensorHandle tensor;
+  int32_t kind;
+  int32_t phase;
+};
+
+enum class ScopeKind : int32_t {
+  kModule,
+  kOptimizer,
+  kOpaque,  // The ops inside it are not recorded.
+};
+
+struct Step;
+
+// The probe's side. Nothing here throws. Call those that take a Step without the GIL.
+struct Probe {
+  // Torch calls the probe only while the sum of these is positive.
+  void (*add_listeners)(int32_t count);
+
+  Step* (*begin_step)(StepSettings settings);
+  // Gives names to the tensors that the step begins with.
+  void (*declare)(Step* step, const Member* members, size_t count);
+  // While it does not listen, the ops of its threads are ignored.
+  void (*listen)(Step* step, bool on);
+  // Records that an optimizer's step begins, after the gradients that no backward pass of this step gave.
+  void (*record_update)(Step* step, const Member* members, size_t count, const char* name, const char* type,
+                        const char* source);
+  // Those of the optimizer's phase get `update_source` as their line.
+  void (*record_members)(Step* step, const Member* members, size_t count, const char* update_source);
+  // The first error that a strict recorder gave, or null. It lasts until the step is freed.
+  const char* (*end_step)(Step* step);
+  void (*free_step)(Step* step);
+
+  // The rest concern the calling thread. `step` may be null. Outside a backward pass it forgets the scopes that it was
+  // in, which an exception may have left behind.
+  void (*join)(Step* step, bool evaluating);
+  // The two texts must last until the step ends.
+  void (*enter)(ScopeKind kind, const char* name, const char* scope);
+  void (*leave)(ScopeKind kind);
+  // Leaves an opaque scope, and records it as one op. Call this and the next without the GIL.
+  void (*leave_as_op)(const char* type, TensorHandles inputs, TensorHandles outputs);
+  // Records a model's input, or a module's outputs. `unchanged` promises that only ops have written to them.
+  void (*record)(int32_t kind, const char* name, const char* type, const char* scope, TensorHandles tensors,
+                 bool unchanged);
+};
+
+using LoadProbe = const Probe*(const Host* host);
+inline constexpr const char* kLoadProbeSymbol = "steptape_load_probe";
+
+}  // namespace steptape::probe

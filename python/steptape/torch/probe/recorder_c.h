@@ -1,0 +1,218 @@
+/* The recorder for C, and for code built with another C++ compiler. It mirrors steptape/recorder.h, which has the full
+ * contracts.
+ *
+ * Strings are NUL-terminated, and NULL means empty. Zero-initialise each struct that you pass, or use its INIT macro
+ * where it has one. A NULL recorder is a disabled one. Recording calls return STEPTAPE_OK unless the recorder is
+ * strict. */
+#ifndef STEPTAPE_RECORDER_C_H
+#define STEPTAPE_RECORDER_C_H
+
+/* NOLINTBEGIN(modernize-*): this is C. */
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define STEPTAPE_API __attribute__((visibility("default")))
+
+typedef struct steptape_recorder steptape_recorder;
+
+typedef enum {
+  STEPTAPE_OK = 0,
+  STEPTAPE_INVALID_ARGUMENT = 1,
+  STEPTAPE_ALREADY_EXISTS = 2,
+  STEPTAPE_IO_ERROR = 3
+} steptape_status;
+
+enum {
+  STEPTAPE_BOOL = 1,
+  STEPTAPE_INT8 = 2,
+  STEPTAPE_INT16 = 3,
+  STEPTAPE_INT32 = 4,
+  STEPTAPE_INT64 = 5,
+  STEPTAPE_UINT8 = 6,
+  STEPTAPE_UINT16 = 7,
+  STEPTAPE_UINT32 = 8,
+  STEPTAPE_UINT64 = 9,
+  STEPTAPE_FLOAT16 = 10,
+  STEPTAPE_FLOAT32 = 11,
+  STEPTAPE_FLOAT64 = 12,
+  STEPTAPE_BFLOAT16 = 13,
+  STEPTAPE_FLOAT8_E4M3FN = 14,
+  STEPTAPE_FLOAT8_E5M2 = 15,
+  STEPTAPE_COMPLEX64 = 16,
+  STEPTAPE_COMPLEX128 = 17
+};
+enum { STEPTAPE_FORWARD = 0, STEPTAPE_BACKWARD = 1, STEPTAPE_RECOMPUTE = 2, STEPTAPE_OPTIMIZER = 3 };
+enum {
+  STEPTAPE_OUTPUT = 0,
+  STEPTAPE_PARAMETER = 1,
+  STEPTAPE_GRADIENT = 2,
+  STEPTAPE_INPUT = 3,
+  STEPTAPE_STATE = 4,
+  STEPTAPE_LOGGED = 5
+};
+enum { STEPTAPE_OWES_NOTHING = 0, STEPTAPE_OWES_SUMMARY = 1, STEPTAPE_OWES_VALUES = 2 };
+/* In place of a stream, task, call, rank or step number. */
+enum { STEPTAPE_NONE = -1 };
+
+typedef struct {
+  const void* data;
+  int32_t dtype;
+  int32_t rank;
+  const int64_t* shape;
+  const int64_t* strides; /* In elements. NULL means row-major. */
+  const char* skipped;    /* Why the tensor cannot be read, if it cannot. */
+  int32_t deferred;       /* It lies on a device. See steptape_supply_summary. */
+  const void* extension;  /* NULL. Tensors come in arrays, so this is the only way for them to grow. */
+} steptape_tensor;
+
+typedef struct {
+  int64_t step;
+  uint32_t row;
+  int32_t owed;
+} steptape_receipt;
+
+typedef struct {
+  uint64_t count, nan, positive_inf, negative_inf, zero, negative;
+  double min, max, mean, abs_mean, deviation;
+  uint64_t fingerprint;
+} steptape_summary;
+
+typedef struct {
+  const char* key;
+  const char* value;
+} steptape_tag;
+
+/* `size` lets later versions add fields to a struct, and still serve programs built against this one. */
+typedef struct {
+  size_t size;
+  const char* const* keep;
+  size_t keep_count;
+  const char* keep_steps; /* NULL means all. */
+  int64_t every;
+  int64_t start_step;
+  int32_t error_if_exists;
+  int32_t strict;
+  int32_t rank;
+  int32_t world_size;
+  const char* run_id;
+  const steptape_tag* environment;
+  size_t environment_count;
+  uint64_t queue_bytes;
+  int64_t max_stall_ms;
+  uint64_t shadow_bytes;
+  uint64_t segment_bytes;
+  void (*log)(void* context, const char* message);
+  /* Calls task(task_context, i) for each i below count, on any threads, and returns when all have finished. */
+  void (*parallel_for)(void* context, size_t count, void (*task)(void* task_context, size_t i), void* task_context);
+  void* context;
+  const char* const* include;
+  size_t include_count;
+  const char* const* exclude;
+  size_t exclude_count;
+} steptape_options;
+
+#define STEPTAPE_OPTIONS_INIT                                                                                          \
+  {                                                                                                                    \
+    sizeof(steptape_options), NULL, 0, NULL, 1, 0, 0, 0, STEPTAPE_NONE, STEPTAPE_NONE, NULL, NULL, 0, 268435456, 2000, \
+        268435456, 268435456, NULL, NULL, NULL, NULL, 0, NULL, 0                                                       \
+  }
+
+typedef struct {
+  const char* scope;
+  const char* source;
+  const char* graph;
+  const char* device;
+  const void* extension; /* NULL. */
+} steptape_origin;
+
+typedef struct {
+  size_t size;
+  const char* name;
+  const char* type;
+  const char* const* inputs;
+  const int32_t* input_calls; /* NULL means the latest call of each input. */
+  size_t input_count;
+  const steptape_tensor* outputs;
+  size_t output_count;
+  int32_t stream;
+  int32_t phase;
+  int64_t task;
+  const char* forward;
+  int32_t forward_call;
+  const steptape_origin* origin;
+  int32_t kind;
+  steptape_receipt* receipts; /* NULL, or room for an entry per output. */
+  const steptape_receipt* same_as;
+} steptape_op_record;
+
+#define STEPTAPE_OP_INIT                                                                                            \
+  {                                                                                                                 \
+    sizeof(steptape_op_record), NULL, NULL, NULL, NULL, 0, NULL, 0, STEPTAPE_NONE, STEPTAPE_FORWARD, STEPTAPE_NONE, \
+        NULL, STEPTAPE_NONE, NULL, STEPTAPE_OUTPUT, NULL, NULL                                                      \
+  }
+
+typedef struct {
+  uint64_t attempt;
+  uint64_t steps_written;
+  uint64_t bytes_written;
+  uint64_t faults;
+  uint64_t steps_dropped;
+  uint64_t values_dropped;
+} steptape_stats;
+
+/* The message of the calling thread's last failed call. It lasts until the next one. */
+STEPTAPE_API const char* steptape_last_error(void);
+
+/* `options` may be NULL. On failure *recorder is NULL. */
+STEPTAPE_API steptape_status steptape_open(const char* path, const steptape_options* options,
+                                           steptape_recorder** recorder);
+/* Frees the recorder, which no other thread may be using. Returns the first fault there was, strict or not. */
+STEPTAPE_API steptape_status steptape_close(steptape_recorder* recorder);
+
+/* `number` is STEPTAPE_NONE for the next one. *step, if `step` is not NULL, gets the number to end it by. */
+STEPTAPE_API steptape_status steptape_begin_step(steptape_recorder* recorder, int64_t number, const steptape_tag* tags,
+                                                 size_t tag_count, int64_t* step);
+STEPTAPE_API steptape_status steptape_end_step(steptape_recorder* recorder, int64_t step);
+STEPTAPE_API void steptape_interrupt_step(steptape_recorder* recorder, int64_t step);
+
+/* `origin` may be NULL. */
+STEPTAPE_API steptape_status steptape_op(steptape_recorder* recorder, const steptape_op_record* op);
+STEPTAPE_API steptape_status steptape_parameter(steptape_recorder* recorder, const char* name,
+                                                const steptape_tensor* value, const steptape_origin* origin);
+STEPTAPE_API steptape_status steptape_state(steptape_recorder* recorder, const char* name, const steptape_tensor* value,
+                                            const steptape_origin* origin);
+STEPTAPE_API steptape_status steptape_gradient(steptape_recorder* recorder, const char* parameter,
+                                               const steptape_tensor* value, const steptape_origin* origin);
+STEPTAPE_API steptape_status steptape_input(steptape_recorder* recorder, const char* name, const steptape_tensor* value,
+                                            const steptape_origin* origin);
+STEPTAPE_API steptape_status steptape_log(steptape_recorder* recorder, const char* name, double value);
+STEPTAPE_API steptape_status steptape_log_in_step(steptape_recorder* recorder, const char* name, double value,
+                                                  int64_t step);
+STEPTAPE_API steptape_status steptape_log_tensor(steptape_recorder* recorder, const char* name,
+                                                 const steptape_tensor* value);
+/* `step` is STEPTAPE_NONE for the current one. */
+STEPTAPE_API steptape_status steptape_overflow(steptape_recorder* recorder, int32_t stream, int64_t task, int64_t step);
+/* Each gives what is owed for a deferred tensor, while its step is open. */
+STEPTAPE_API steptape_status steptape_supply_summary(steptape_recorder* recorder, steptape_receipt receipt,
+                                                     steptape_summary summary);
+STEPTAPE_API steptape_status steptape_supply_values(steptape_recorder* recorder, steptape_receipt receipt,
+                                                    const steptape_tensor* value);
+STEPTAPE_API steptape_status steptape_report_fault(steptape_recorder* recorder, const char* message);
+
+STEPTAPE_API int steptape_active(const steptape_recorder* recorder);
+STEPTAPE_API steptape_status steptape_pause(steptape_recorder* recorder);
+STEPTAPE_API steptape_status steptape_resume(steptape_recorder* recorder);
+STEPTAPE_API steptape_status steptape_flush(steptape_recorder* recorder);
+/* `size` is sizeof(steptape_stats). */
+STEPTAPE_API void steptape_get_stats(const steptape_recorder* recorder, steptape_stats* stats, size_t size);
+
+#ifdef __cplusplus
+}
+#endif
+/* NOLINTEND(modernize-*) */
+
+#endif

@@ -1,0 +1,118 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <span>
+
+#include "probe.h"
+#include "writers.h"
+
+namespace steptape::probe {
+
+// An op, or another entry of the trace, on its way to the recorder.
+struct Entry {
+  Name* name = nullptr;
+  const char* type = "";
+  const char* source = "";
+  const char* graph = "";
+  int32_t kind = STEPTAPE_OUTPUT;
+  int32_t phase = STEPTAPE_FORWARD;
+  Producer forward = {};
+  Producers inputs = {};
+  // Its one output has not changed since an op wrote it, so it need not be read again.
+  bool unchanged = false;
+};
+
+struct Output {
+  c10::TensorImpl* tensor;
+  const char* skipped = nullptr;  // Why it must not be read. It then counts as uninitialised.
+};
+
+// What the probe remembers during one step: names, who wrote what, and the forward op of each backward node. All access
+// goes through a Lock.
+class Tape {
+ public:
+  class Lock;
+  Tape(const Host& host, const StepSettings& settings);
+
+  const StepSettings& settings() const { return settings_; }
+  bool listening() const { return listening_.load(std::memory_order_relaxed); }
+  void Listen(bool on) { listening_.store(on, std::memory_order_relaxed); }
+
+ private:
+  // An op, and the sequence numbers of the backward nodes that it made.
+  struct Forward {
+    uint64_t first_node;
+    uint64_t end_node;
+    Producer op;
+  };
+  // Steps hand it on, emptied but for its names.
+  struct Memory {
+    int64_t owner = 0;
+    Names names;
+    OpCounts outside_modules;
+    Writers writers;
+    ska::flat_hash_map<const c10::TensorImpl*, Name*> gradients;      // By parameter.
+    std::vector<std::pair<uint64_t, std::vector<Forward>>> forwards;  // By thread, and in order.
+    size_t entries = 0;
+    steptape_receipt last = {};
+    int32_t first_trusted_row = 0;
+  };
+  class Spares;
+
+  const Host& host_;
+  const StepSettings settings_;
+  std::atomic<bool> listening_ = true;
+  std::mutex mutex_;
+  std::unique_ptr<Memory> memory_;  // Null once the step has ended.
+  std::string error_;
+};
+
+// Locks a tape. If it converts to false the step has ended, and no other method may be called. The host is told of
+// deferred tensors after the unlock, because it needs the GIL for that.
+class Tape::Lock {
+ public:
+  explicit Lock(Tape& tape) : tape_(tape), lock_(tape.mutex_) {}
+  ~Lock();
+  explicit operator bool() const { return tape_.memory_ != nullptr; }
+
+  Names& names() { return tape_.memory_->names; }
+  OpCounts& outside_modules() { return tape_.memory_->outside_modules; }
+  Writers& writers() { return tape_.memory_->writers; }
+
+  void Declare(const Member& member);
+  // The name of a declared parameter's gradient, or null.
+  Name* GradientOf(const c10::TensorImpl* parameter) const;
+
+  // Hands the entry to the recorder, and returns its first output.
+  Producer Record(const Entry& entry, std::span<const Output> outputs);
+  // Notes that the outputs were written by what `Record` returned.
+  void NoteWrites(Producer producer, std::span<const Output> outputs);
+  // Records a parameter's gradient as it is now, if it has one.
+  void RecordGradient(const c10::TensorImpl& parameter, const char* graph, bool unchanged);
+
+  // Code has run that may have written to any tensor without an op, as a custom kernel does.
+  void Distrust() { tape_.memory_->first_trusted_row = static_cast<int32_t>(tape_.memory_->last.row) + 1; }
+
+  // The op made the backward nodes that this thread numbered from `first` to just before `end`.
+  void NoteForward(uint64_t first, uint64_t end, const Producer& op);
+  const Producer* ForwardOf(uint64_t thread, uint64_t node) const;
+
+  void ReportFault(const char* message);
+  // Returns the first error of a strict recorder, or null.
+  const char* End();
+
+ private:
+  // Where it can, an edge says "the latest call", so that a loop's iterations are all the same to the recorder.
+  int32_t CallOf(const Producer& producer);
+  void Check(steptape_status status);
+
+  Tape& tape_;
+  std::unique_lock<std::mutex> lock_;
+  std::vector<std::pair<c10::TensorImpl*, steptape_receipt>> deferred_;
+};
+
+}  // namespace steptape::probe

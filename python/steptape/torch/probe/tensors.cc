@@ -1,0 +1,86 @@
+#include "tensors.h"
+
+#include <c10/core/GradMode.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <limits>
+
+namespace steptape::probe {
+namespace {
+
+int32_t DTypeOf(const c10::TensorImpl& tensor) {
+  switch (c10::typeMetaToScalarType(tensor.dtype())) {
+    using enum c10::ScalarType;
+    // clang-format off
+    case Bool: return STEPTAPE_BOOL;
+    case Char: return STEPTAPE_INT8;
+    case Short: return STEPTAPE_INT16;
+    case Int: return STEPTAPE_INT32;
+    case Long: return STEPTAPE_INT64;
+    case Byte: return STEPTAPE_UINT8;
+    case UInt16: return STEPTAPE_UINT16;
+    case UInt32: return STEPTAPE_UINT32;
+    case UInt64: return STEPTAPE_UINT64;
+    case Half: return STEPTAPE_FLOAT16;
+    case Float: return STEPTAPE_FLOAT32;
+    case Double: return STEPTAPE_FLOAT64;
+    case BFloat16: return STEPTAPE_BFLOAT16;
+    case Float8_e4m3fn: return STEPTAPE_FLOAT8_E4M3FN;
+    case Float8_e5m2: return STEPTAPE_FLOAT8_E5M2;
+    case ComplexFloat: return STEPTAPE_COMPLEX64;
+    case ComplexDouble: return STEPTAPE_COMPLEX128;
+    default: return 0;
+      // clang-format on
+  }
+}
+
+}  // namespace
+
+const char* WhyUnreadable(const c10::TensorImpl& tensor) {
+  using c10::DispatchKey;
+  constexpr c10::DispatchKeySet kWrappers({DispatchKey::Batched, DispatchKey::FuncTorchBatched,
+                                           DispatchKey::FuncTorchGradWrapper, DispatchKey::Functionalize});
+  if (tensor.is_python_dispatch()) return "it is a tensor subclass, which has no memory of its own";
+  if (tensor.key_set().has_any(kWrappers)) return "a function transform wraps it";
+  if (tensor.is_nested()) return "it is nested";
+  if (tensor.is_quantized()) return "it is quantised";
+  if (tensor.is_meta()) return "it is a meta tensor";
+  if (tensor.is_sparse() || tensor.is_sparse_compressed()) return "it is sparse";
+  if (!tensor.has_storage() || tensor.layout() != c10::kStrided) return "its layout is not strided";
+  // A zero tensor, or one that FSDP freed.
+  if (tensor.numel() > 0 && tensor.unsafe_storage().data() == nullptr) return "it has no storage";
+  return DTypeOf(tensor) == 0 ? "Steptape has no such dtype" : nullptr;
+}
+
+steptape_tensor ViewOf(c10::TensorImpl& tensor, bool defer_cpu_tensors, std::vector<at::Tensor>& copies) {
+  steptape_tensor view = {};
+  if (&tensor == c10::UndefinedTensorImpl::singleton()) {  // A result that nobody asked for. It keeps its slot.
+    static constexpr int64_t kEmpty = 0;
+    view.dtype = STEPTAPE_FLOAT32;
+    view.rank = 1;
+    view.shape = &kEmpty;
+    return view;
+  }
+  view.skipped = WhyUnreadable(tensor);
+  if (view.skipped != nullptr) return view;
+  view.deferred = defer_cpu_tensors || !tensor.is_cpu();
+  const c10::TensorImpl* plain = &tensor;
+  if (view.deferred == 0 && (tensor.is_conj() || tensor.is_neg())) {
+    const c10::NoGradGuard no_grad;
+    const at::Tensor lazy(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(&tensor));
+    plain = copies.emplace_back(lazy.resolve_conj().resolve_neg()).unsafeGetTensorImpl();
+  }
+  view.data = view.deferred == 0 ? plain->data() : nullptr;
+  view.dtype = DTypeOf(tensor);
+  view.rank = static_cast<int32_t>(plain->dim());
+  view.shape = plain->sizes().data();
+  view.strides = plain->is_contiguous() ? nullptr : plain->strides().data();
+  return view;
+}
+
+int32_t StreamOf(c10::Device device) {
+  const c10::StreamId id = c10::impl::VirtualGuardImpl(device.type()).getStream(device).id();
+  return static_cast<int32_t>(id & std::numeric_limits<int32_t>::max());  // That of an external stream is an address.
+}
+
+}  // namespace steptape::probe
