@@ -1,5 +1,6 @@
 """The models that overhead is measured on. Each workload is the same from run to run."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -46,9 +47,10 @@ class Workload:
     optimizer: torch.optim.Optimizer
     batch: Callable[[], tuple[torch.Tensor, torch.Tensor]]
 
-    def step(self) -> torch.Tensor:
+    def step(self, *, autocast: bool = False) -> torch.Tensor:
         inputs, targets = self.batch()
-        loss = nn.functional.cross_entropy(self.model(inputs).flatten(0, -2), targets.flatten())
+        with torch.autocast("cpu", torch.bfloat16) if autocast else contextlib.nullcontext():
+            loss = nn.functional.cross_entropy(self.model(inputs).flatten(0, -2), targets.flatten())
         self.optimizer.zero_grad()
         loss.backward()
         self.optimizer.step()

@@ -3,7 +3,9 @@ add_library(steptape_replayer STATIC
   trace/trace_files.cc
   watch/engine.cc watch/recorded_evidence.cc
   timeline/timeline.cc
-  analysis/check.cc analysis/rank_check.cc)
+  analysis/check.cc analysis/rank_check.cc
+  analysis/findings/diagnoser.cc analysis/findings/non_finite.cc analysis/findings/series.cc
+  analysis/findings/step_view.cc analysis/findings/tensor_trends.cc)
 steptape_layer(steptape_replayer PUBLIC)
 target_link_libraries(steptape_replayer PUBLIC steptape_schema)
 

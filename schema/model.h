@@ -121,6 +121,10 @@ struct Event {
   std::string detail = {};
 };
 
+// The scalars by which a gradient scaler is known: what it multiplied the loss by, and 1 if it skipped the update.
+inline constexpr std::string_view kLossScale = "scaler.scale";
+inline constexpr std::string_view kUpdateSkipped = "scaler.skipped";
+
 // The names of loss events.
 inline constexpr std::string_view kLostValues = "values";    // Their summaries are there.
 inline constexpr std::string_view kLostRecords = "records";  // Ops, tensors or events that left no other mark.

@@ -172,7 +172,7 @@ void BindProbe(nb::module_& module) {
       "join_step",
       [](ProbeStep* step, bool evaluating) { the_probe->join(step != nullptr ? step->step : nullptr, evaluating); },
       "step"_a.none(), "evaluating"_a);
-  // Level "modules" calls these two as well, maybe without a probe.
+  // Level "modules" calls these three as well, maybe without a probe.
   module.def("enter_scope", [](int32_t kind, const char* name, const char* scope) {
     if (the_probe != nullptr) the_probe->enter(static_cast<probe::ScopeKind>(kind), name, scope);
   });
@@ -180,6 +180,7 @@ void BindProbe(nb::module_& module) {
     if (the_probe != nullptr) the_probe->leave(static_cast<probe::ScopeKind>(kind));
   });
   module.def("leave_scope_as_op", [](const char* type, const nb::list& inputs, const nb::list& outputs) {
+    if (the_probe == nullptr) return;
     const Handles read(inputs), written(outputs);
     const nb::gil_scoped_release no_gil;
     the_probe->leave_as_op(type, read, written);

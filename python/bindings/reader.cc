@@ -91,10 +91,12 @@ nb::tuple DescribeStep(Trace& trace, int64_t number) {
     ops.append(nb::make_tuple(node.name, entry.call, node.type, Name(node.kind), node.scope, Name(node.phase),
                               step->layout->SourceOf(entry), *entry.graph, node.device, id(node.stream), id(node.task),
                               nb::tuple(inputs), node.outputs,
-                              std::ranges::binary_search(step->overflowed, entry.position)));
+                              std::ranges::binary_search(step->overflowed, entry.position),
+                              node.forward.tensor.empty() ? nb::none() : nb::cast(node.forward.tensor)));
   }
   return nb::make_tuple(step->segment.attempt, step->facts.begin_ns, step->facts.end_ns, step->facts.interrupted,
-                        step->facts.tags, ops);
+                        step->facts.tags, ops, LoggedNumber(*step, kLossScale),
+                        LoggedNumber(*step, kUpdateSkipped).value_or(0) != 0);
 }
 
 nb::list ListAttempts(const Trace& trace) {
@@ -125,21 +127,18 @@ nb::tuple RunCheck(const nb::bytes& path, const std::vector<std::string>& rules,
   };
   const CheckReport report = ValueOf(Check({path.c_str(), path.size()}, std::move(options)));
   nb::list hits, not_recorded;
-  for (const Finding& hit : report.hits) {
-    const Rule& rule = report.rules[hit.rule];
+  for (const ListedHit& hit : ListHits(report, max_hits)) {
     nb::list params;
-    for (size_t i = 0; const Parameter& parameter : rule.evaluator.parameters()) {
-      const Verdict::Outcome& outcome = hit.verdict.parameters.at(i++);
-      params.append(nb::make_tuple(parameter.name, parameter.value, outcome.hit, outcome.actual_value));
-    }
+    for (const auto& [name, value, met, actual_value] : hit.params)
+      params.append(nb::make_tuple(name, value, met, actual_value));
     hits.append(
-        nb::make_tuple(Fields(hit.place), rule.text, Name(rule.evaluator.condition()), hit.verdict.error_code, params));
+        nb::make_tuple(Fields(hit.place), hit.rule, hit.condition, hit.error_code, params, ValidUtf8(hit.message)));
   }
   for (const NotRecorded& missing : report.not_recorded) {
     not_recorded.append(nb::make_tuple(missing.rule ? report.rules[*missing.rule].text : "", missing.tensor,
                                        missing.rank, missing.first_step, missing.steps, ValidUtf8(missing.reason)));
   }
-  return nb::make_tuple(report.hit_count(), hits, not_recorded);
+  return nb::make_tuple(report.hit_count(), hits, not_recorded, report.notes);
 }
 
 }  // namespace

@@ -65,6 +65,7 @@ class Op:
     inputs: tuple[str, ...]
     outputs: int
     overflowed: bool
+    forward: str | None  # The op that a backward op differentiates.
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,8 @@ class Step:
     interrupted: bool
     tags: dict[str, str]
     ops: list[Op]
+    loss_scale: float | None  # That of a gradient scaler, if there is one.
+    skipped: bool  # Whether it skipped the update.
 
 
 @dataclass(frozen=True)
@@ -121,6 +124,7 @@ class Hit(Place):
     condition: str
     error_code: int
     params: tuple[Param, ...]
+    message: str  # What a default finding says. A rule's hit has none.
 
 
 @dataclass(frozen=True)
@@ -140,3 +144,4 @@ class CheckReport:
     hit_count: int
     hits: list[Hit]
     not_recorded: list[Unchecked]
+    notes: list[str]  # On what may look like trouble, and is none.

@@ -120,14 +120,18 @@ class Trace:
         return [Tensor(native) for native in self._of_rank(rank).tensors(_to_native(step), pattern)]
 
     def step(self, step: StepNumber, *, rank: int | None = None) -> Step:
-        attempt, begin_ns, end_ns, interrupted, tags, ops = self._of_rank(rank).step(_to_native(step))
-        return Step(step, attempt, begin_ns, end_ns, interrupted, dict(tags), [Op(*op) for op in ops])
+        attempt, begin_ns, end_ns, interrupted, tags, ops, loss_scale, skipped = self._of_rank(rank).step(
+            _to_native(step)
+        )
+        return Step(
+            step, attempt, begin_ns, end_ns, interrupted, dict(tags), [Op(*op) for op in ops], loss_scale, skipped
+        )
 
     def check(
         self, rules: str | Iterable[str] = (), *, steps: _options.Steps = "all", max_hits: int = 100_000
     ) -> CheckReport:
-        """Evaluates rules as `steptape check` does, on the files as they are now."""
-        count, hits, unchecked = _native.check(
+        """Evaluates rules, or without any gives the default findings, as `steptape check` does, on the files as they are now."""
+        count, hits, unchecked, notes = _native.check(
             os.fsencode(self.path),
             _options.texts("rules", rules),
             _options.steps_text(steps),
@@ -135,7 +139,7 @@ class Trace:
             self._attempt,
             _options.whole_number("max_hits", max_hits),
         )
-        return CheckReport(count, [_hit(*hit) for hit in hits], [_unchecked(*item) for item in unchecked])
+        return CheckReport(count, [_hit(*hit) for hit in hits], [_unchecked(*item) for item in unchecked], notes)
 
     def __repr__(self) -> str:
         return f"<steptape.Trace {self.path!r}: {len(self.steps)} steps>"
@@ -165,8 +169,17 @@ def _from_native(step: int) -> StepNumber:
     return "initial" if step == _INITIAL else step
 
 
-def _hit(place: tuple[Any, ...], rule: str, condition: str, error_code: int, params: list[tuple[Any, ...]]) -> Hit:
-    fields: tuple[Any, ...] = (*place[1:], rule, condition, error_code, tuple(Param(*param) for param in params))
+def _hit(
+    place: tuple[Any, ...], rule: str, condition: str, error_code: int, params: list[tuple[Any, ...]], message: str
+) -> Hit:
+    fields: tuple[Any, ...] = (
+        *place[1:],
+        rule,
+        condition,
+        error_code,
+        tuple(Param(*param) for param in params),
+        message,
+    )
     return Hit(_from_native(place[0]), *fields)
 
 

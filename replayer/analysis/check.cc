@@ -11,15 +11,6 @@ namespace {
 
 using Visitor = std::function<Status(Trace&)>;
 
-Result<std::vector<Rule>> DefaultRules() {
-  std::vector<Rule> rules;
-  for (const char* text : {"overflow", "inf", "nan"}) {
-    STEPTAPE_ASSIGN(Rule rule, ParseRule(text));
-    rules.push_back(std::move(rule));
-  }
-  return rules;
-}
-
 // Holds one other rank open at a time.
 Status ForEachRank(Trace& first, const std::vector<uint32_t>& ranks, TraceOptions options, const Visitor& visit) {
   STEPTAPE_TRY(visit(first));
@@ -94,12 +85,32 @@ void NoteMissingRanks(const Trace& trace, CheckReport& report) {
 
 }  // namespace
 
-uint64_t CheckReport::hit_count() const { return std::accumulate(hit_counts.begin(), hit_counts.end(), uint64_t{0}); }
+uint64_t CheckReport::hit_count() const {
+  return std::accumulate(hit_counts.begin(), hit_counts.end(), uint64_t{diagnoses.size()});
+}
+
+std::vector<ListedHit> ListHits(const CheckReport& report, uint64_t most) {
+  std::vector<ListedHit> listed;
+  for (const Finding& hit : std::span(report.hits).first(std::min<uint64_t>(most, report.hits.size()))) {
+    const Rule& rule = report.rules[hit.rule];
+    listed.push_back(
+        {hit.place, rule.text, Name(rule.evaluator.condition()), static_cast<int>(hit.verdict.error_code)});
+    for (size_t i = 0; const Parameter& parameter : rule.evaluator.parameters()) {
+      const Verdict::Outcome& outcome = hit.verdict.parameters.at(i++);
+      listed.back().params.push_back({parameter.name, parameter.value, outcome.hit, outcome.actual_value});
+    }
+  }
+  for (const Diagnosis& found : std::span(report.diagnoses).first(std::min<uint64_t>(most, report.diagnoses.size()))) {
+    listed.push_back({found.place, Name(found.symptom), Name(found.symptom), 0, {}, found.message});
+    for (const auto& [name, threshold, actual] : found.measures)
+      listed.back().params.push_back({name, threshold, true, actual});
+  }
+  return listed;
+}
 
 Result<CheckReport> Check(const std::string& path, CheckOptions options) {
   CheckReport report;
-  report.default_rules = options.rules.empty();
-  STEPTAPE_ASSIGN(report.rules, report.default_rules ? DefaultRules() : std::move(options.rules));
+  report.rules = std::move(options.rules);
   report.hit_counts.resize(report.rules.size());
   STEPTAPE_ASSIGN(Trace first, Trace::Open(path, options.trace));
   report.ranks = options.trace.rank ? std::vector{first.rank()} : first.ranks();
@@ -117,7 +128,8 @@ Result<CheckReport> Check(const std::string& path, CheckOptions options) {
     if (report.hits.size() > options.max_hits) report.hits.resize(options.max_hits);
     return status;
   }));
-  if (!report.default_rules) STEPTAPE_TRY(NoteIdleRules(evaluated, first, options.trace, report));
+  Prioritize(report.diagnoses);
+  STEPTAPE_TRY(NoteIdleRules(evaluated, first, options.trace, report));
   return report;
 }
 

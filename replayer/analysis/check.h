@@ -7,12 +7,13 @@
 
 #include "core/step_set.h"
 #include "core/watch/rule.h"
+#include "replayer/analysis/findings/diagnosis.h"
 #include "replayer/trace/trace.h"
 
 namespace steptape {
 
 struct CheckOptions {
-  // Without rules it looks for NaN, Inf and the device's overflow reports, in the initial states too.
+  // Without rules it looks for every Symptom.
   std::vector<Rule> rules = {};
   StepSet steps = StepSet::All();
   // Without a rank it checks them all.
@@ -34,7 +35,7 @@ struct Finding {
 // Something that the check could not look at, gathered over steps.
 struct NotRecorded {
   std::optional<size_t> rule;  // Empty if it concerns every rule.
-  std::string tensor;          // Empty if it concerns whole steps or files.
+  std::string tensor;          // Empty for whole steps or files. Without a rule, the first that has this reason.
   uint32_t rank = 0;
   std::optional<int64_t> first_step;
   uint64_t steps = 0;
@@ -43,9 +44,11 @@ struct NotRecorded {
 
 struct CheckReport {
   std::vector<Rule> rules;
-  bool default_rules = false;
   std::vector<uint64_t> hit_counts;  // For each rule.
   std::vector<Finding> hits;         // By step, then rank, then as a timeline orders them.
+  // Without rules: one for each cause, gravest first, and sentences on what may look like trouble and is none.
+  std::vector<Diagnosis> diagnoses;
+  std::vector<std::string> notes;
   std::vector<NotRecorded> not_recorded;
   // Whether any of that is damage, or something that the user's own rules or steps name.
   bool incomplete = false;
@@ -56,6 +59,24 @@ struct CheckReport {
 
   uint64_t hit_count() const;
 };
+
+// A rule's hit or a diagnosis, in the one form that programs get.
+struct ListedHit {
+  struct Param {
+    std::string_view name;
+    double value;
+    bool hit;
+    double actual_value;
+  };
+  const Place& place;
+  std::string_view rule;
+  std::string_view condition;
+  int error_code = 0;
+  std::vector<Param> params = {};
+  std::string_view message = {};
+};
+// The first `most` of them. They point into the report.
+std::vector<ListedHit> ListHits(const CheckReport& report, uint64_t most);
 
 // Evaluates rules over a recorded run. A pattern that matches no tensor is an error.
 Result<CheckReport> Check(const std::string& path, CheckOptions options);

@@ -3,11 +3,20 @@
 #include <algorithm>
 
 #include "core/errors.h"
+#include "schema/files.h"
 
 namespace steptape {
 namespace {
 
 using Occasion = WatchEngine::Occasion;
+
+// The default findings read this many steps one by one, and after them go by roll-ups where nothing stands out.
+constexpr size_t kStepsReadInFull = 2048;
+
+bool HasUpdates(const Trace& trace) {
+  const std::optional<SegmentInfo>& info = trace.attempts().back().info;
+  return !info || std::ranges::count(info->environment, KeyValues::value_type("torch.optimizers", "")) == 0;
+}
 
 bool Is(const Rule& rule, Condition condition) { return rule.evaluator.condition() == condition; }
 
@@ -19,6 +28,7 @@ RankCheck::RankCheck(Trace& trace, const CheckOptions& options, CheckReport& rep
       report_(report),
       timeline_(trace, PreviousValues::kAllTensors),
       seen_in_rollup_(report.rules.size()) {
+  if (report.rules.empty()) diagnoser_.emplace(HasUpdates(trace));
   for (size_t i = 0; i < report.rules.size(); ++i) {
     const Rule& rule = report.rules[i];
     const auto watches = [&rule](const Entry& entry, uint32_t slot) {
@@ -40,13 +50,20 @@ Status RankCheck::Run() {
       (steps.empty() || steps[0] != trace_.steps()[0])) {
     CheckStateBefore(trace_.steps()[0]);
   }
-  const std::vector<bool> cleared = ClearByRollUps(steps);
+  std::vector<bool> cleared = diagnoser_ ? std::vector<bool>(steps.size()) : ClearByRollUps(steps);
   for (size_t i = 0; i < steps.size(); ++i) {
+    if (diagnoser_ && i == kStepsReadInFull && options_.use_rollups) cleared = ThinByRollUps(steps);
     if (options_.progress) options_.progress(i, steps.size());
     if (trace_.BeginsAttempt(steps[i])) CheckStateBefore(steps[i]);
     ++report_.steps_checked;
     report_.steps_rolled_up += cleared[i];
     if (!cleared[i]) STEPTAPE_TRY(CheckStep(steps[i]));
+  }
+  if (!diagnoser_) return {};
+  std::vector<std::string> notes;
+  diagnoser_->Finish(report_.diagnoses, notes);
+  for (std::string& note : notes) {
+    if (std::ranges::count(report_.notes, note) == 0) report_.notes.push_back(std::move(note));
   }
   return {};
 }
@@ -80,12 +97,13 @@ void RankCheck::CheckStateBefore(int64_t first_step) {
       NoteParametersWithoutInitialValue(rule, **first, initial.get());
   }
   if (initial == nullptr) return;
+  if (diagnoser_) return Diagnose(initial);
 
   std::vector<Hit> hits;
   timeline_.watchpoints().Evaluate(initial, initial->layout->entries(), Occasion::kInitial, hits);
   // A debugger evaluates nothing else here, and the user's rules give the same hits as it does, unless they ask for
   // more.
-  if (report_.default_rules || (!options_.steps.is_all() && options_.steps.Contains(kInitialStep))) {
+  if (!options_.steps.is_all() && options_.steps.Contains(kInitialStep)) {
     timeline_.watchpoints().Evaluate(initial, initial->layout->entries(), Occasion::kRecheck, hits);
     std::erase_if(
         hits, [&](const Hit& hit) { return NeedsPreviousValue(report_.rules[hit.watchpoint].evaluator.condition()); });
@@ -105,15 +123,33 @@ void RankCheck::NoteParametersWithoutInitialValue(size_t rule, const Step& first
 
 Status RankCheck::CheckStep(int64_t number) {
   now_ = number;
-  const Result<std::vector<Hit>> hits = timeline_.RunWholeStep(number);
-  if (hits.ok()) {
-    Collect(*timeline_.step(), *hits);
-  } else if (hits.error().code == ErrorCode::kDamaged) {
-    NoteDamage(number, hits.error().message);
+  Status status = Evaluate(number);
+  if (status.ok() || status.error().code != ErrorCode::kDamaged) return status;
+  NoteDamage(number, status.error().message);
+  return {};
+}
+
+Status RankCheck::Evaluate(int64_t number) {
+  if (diagnoser_) {
+    STEPTAPE_ASSIGN(const std::shared_ptr<const Step> step, trace_.Load(number));
+    Diagnose(step);
   } else {
-    return hits.error();
+    STEPTAPE_ASSIGN(const std::vector<Hit> hits, timeline_.RunWholeStep(number));
+    Collect(*timeline_.step(), hits);
   }
   return {};
+}
+
+void RankCheck::Diagnose(const std::shared_ptr<const Step>& step) {
+  diagnoser_->Add(step, now_);
+  for (const std::string& loss : LossesOf(*step)) NoteDamage(step->number, loss);
+  if (step->tensors.skip_reasons.empty()) return;
+  for (const Entry& entry : step->layout->entries()) {
+    for (uint32_t slot = 0; slot < entry.node->outputs; ++slot) {
+      const Tensor tensor(*step, entry, slot);
+      if (tensor.summary() == nullptr) Note(std::nullopt, tensor.name(), step->number, tensor.WhyNotRecorded());
+    }
+  }
 }
 
 void RankCheck::Collect(const Step& step, const std::vector<Hit>& hits) {
@@ -145,12 +181,7 @@ void RankCheck::CollectUnclaimedOverflows(size_t rule, const Step& step) {
       NoteUndecided(rule, UnrecordedOpName(report), step.number, "it overflowed, and may be one that the rule watches");
       continue;
     }
-    Place place;
-    place.step = step.number;
-    place.attempt = step.segment.attempt;
-    place.rank = step.segment.rank;
-    place.tensor = UnrecordedOpName(report);
-    AddFinding({rule, std::move(place), {}, {.hit = true}});
+    AddFinding({rule, PlaceIn(step, UnrecordedOpName(report)), {}, {.hit = true}});
   }
 }
 
@@ -167,7 +198,7 @@ void RankCheck::NoteDamage(std::optional<int64_t> step, const std::string& reaso
 
 void RankCheck::NoteUndecided(size_t rule, const std::string& tensor, int64_t step, const std::string& reason) {
   Note(rule, tensor, step, reason);
-  report_.incomplete |= !report_.default_rules;
+  report_.incomplete = true;
 }
 
 void RankCheck::Note(std::optional<size_t> rule, const std::string& tensor, std::optional<int64_t> step,
@@ -195,6 +226,23 @@ bool RankCheck::IsClean(const RollUp& rollup) const {
     });
   };
   return rollup.losses == 0 && std::ranges::none_of(report_.rules, may_report);
+}
+
+std::vector<bool> RankCheck::ThinByRollUps(const std::vector<int64_t>& steps) {
+  std::vector<bool> cleared(steps.size());
+  const auto wanted = [&](int64_t first, int64_t last) {
+    return last - first < kFineRollUpSpan && first >= steps[kStepsReadInFull] && first <= steps.back();
+  };
+  trace_.ForEachRollUp(wanted, [&](const RollUp& rollup, const std::vector<int64_t>& covered) {
+    const auto asked_about = [&](int64_t step) { return options_.steps.Contains(step); };
+    if (covered.size() != rollup.steps.size() || covered.empty() || !std::ranges::all_of(covered, asked_about)) return;
+    const std::optional<std::vector<int64_t>> sample = diagnoser_->Sample(rollup);
+    if (!sample) return;
+    for (const int64_t step : covered) {
+      cleared[std::ranges::lower_bound(steps, step) - steps.begin()] = std::ranges::count(*sample, step) == 0;
+    }
+  });
+  return cleared;
 }
 
 std::vector<bool> RankCheck::ClearByRollUps(const std::vector<int64_t>& steps) {

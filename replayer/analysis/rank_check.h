@@ -6,11 +6,13 @@
 #include <vector>
 
 #include "replayer/analysis/check.h"
+#include "replayer/analysis/findings/diagnoser.h"
 #include "replayer/timeline/timeline.h"
 
 namespace steptape {
 
-// Checks one rank with the report's rules, and appends what it finds to the report.
+// Checks one rank with the report's rules, or without any for the default findings, and appends what it finds to the
+// report.
 class RankCheck {
  public:
   RankCheck(Trace& trace, const CheckOptions& options, CheckReport& report);
@@ -24,25 +26,30 @@ class RankCheck {
   void CheckStateBefore(int64_t first_step);
   void NoteParametersWithoutInitialValue(size_t rule, const Step& first, const Step* initial);
   Status CheckStep(int64_t number);
+  Status Evaluate(int64_t number);
+  void Diagnose(const std::shared_ptr<const Step>& step);
   void Collect(const Step& step, const std::vector<Hit>& hits);
   void CollectUnclaimedOverflows(size_t rule, const Step& step);
   void AddFinding(Finding finding);
 
   // What every rule would have wanted to see.
   void NoteDamage(std::optional<int64_t> step, const std::string& reason);
-  // What one rule could not see. That makes the report incomplete only if the rule is the user's.
+  // What one rule could not see.
   void NoteUndecided(size_t rule, const std::string& tensor, int64_t step, const std::string& reason);
   void Note(std::optional<size_t> rule, const std::string& tensor, std::optional<int64_t> step,
             const std::string& reason);
 
   // For each of `steps`, whether a roll-up shows that no rule reports anything in it.
   std::vector<bool> ClearByRollUps(const std::vector<int64_t>& steps);
+  // The same for the default findings, which still read a few steps of each roll-up.
+  std::vector<bool> ThinByRollUps(const std::vector<int64_t>& steps);
   bool IsClean(const RollUp& rollup) const;
 
   Trace& trace_;
   const CheckOptions& options_;
   CheckReport& report_;
   Timeline timeline_;
+  std::optional<Diagnoser> diagnoser_;
   int64_t now_ = 0;
   uint64_t listed_ = 0;
   std::vector<bool> seen_in_rollup_;  // For each rule.

@@ -36,6 +36,10 @@ std::string UnrecordedOpName(const Event& report) {
   return fmt::format("(unrecorded op, stream {} task {})", report.stream, report.task);
 }
 
+Place PlaceIn(const Step& step, std::string name) {
+  return {step.number, step.segment.attempt, step.segment.rank, std::move(name), 0, "", "", Phase::kForward, ""};
+}
+
 std::string Tensor::name() const { return TensorName(node().name, slot_, node().outputs); }
 
 Place Tensor::place() const {
@@ -121,6 +125,14 @@ Result<Tensor> FindTensor(const Step& step, std::string_view name, std::optional
   return Tensor(step, *calls[index], slot);
 }
 
+std::optional<double> LoggedNumber(const Step& step, std::string_view name) {
+  const std::span<const Entry* const> calls = step.layout->Calls(name);
+  if (calls.empty() || calls.back()->node->outputs != 1) return std::nullopt;
+  const Summary* summary = Tensor(step, *calls.back(), 0).summary();
+  return summary != nullptr && summary->count == 1 && summary->all_finite() ? std::optional(summary->max)
+                                                                            : std::nullopt;
+}
+
 std::optional<Tensor> SameTensorIn(const Step& step, const Tensor& tensor) {
   if (step.layout == tensor.step().layout) return Tensor(step, tensor.entry(), tensor.slot());
   const std::span<const Entry* const> calls = step.layout->Calls(tensor.node().name);
@@ -131,6 +143,14 @@ std::optional<Tensor> SameTensorIn(const Step& step, const Tensor& tensor) {
     return std::nullopt;
   }
   return Tensor(step, *calls[call], tensor.slot());
+}
+
+std::string DescribeNonFinite(const Summary& summary) {
+  std::vector<std::string> parts;
+  if (summary.nan > 0) parts.push_back(fmt::format("{} NaN", summary.nan));
+  if (summary.positive_inf > 0) parts.push_back(fmt::format("{} +Inf", summary.positive_inf));
+  if (summary.negative_inf > 0) parts.push_back(fmt::format("{} -Inf", summary.negative_inf));
+  return Join(parts, ", ");
 }
 
 std::string FormatShape(Span<int64_t> shape) {

@@ -44,6 +44,9 @@ struct Place {
   std::string source;
 };
 
+// The place of something that is no entry of the step.
+Place PlaceIn(const Step& step, std::string name);
+
 // One output of one entry. The step must outlive it.
 class Tensor {
  public:
@@ -86,9 +89,14 @@ class Tensor {
 // others. Fails with kNotFound.
 Result<Tensor> FindTensor(const Step& step, std::string_view name, std::optional<uint32_t> call = {});
 
+// The last value logged under `name`, if that is one finite number.
+std::optional<double> LoggedNumber(const Step& step, std::string_view name);
+
 // The counterpart of `tensor` in another step.
 std::optional<Tensor> SameTensorIn(const Step& step, const Tensor& tensor);
 
+// "2 NaN, 1 +Inf", or "" if all are finite.
+std::string DescribeNonFinite(const Summary& summary);
 // "[4, 128]".
 std::string FormatShape(Span<int64_t> shape);
 

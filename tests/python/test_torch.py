@@ -1,8 +1,11 @@
+"""What both levels promise."""
+
 import copy
 import pickle
 import sys
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,52 +17,29 @@ from torch.utils.checkpoint import checkpoint
 import steptape
 import steptape.torch
 import workloads
+from support.models import Calls, module_names, record, small_model, train_step
 
 
-def record(*arguments, **options):
-    return steptape.torch.record(*arguments, **{"keep": "*", "strict": True, **options})
+@pytest.fixture(params=["ops", "modules"], autouse=True)
+def level(request, monkeypatch):
+    monkeypatch.setenv("STEPTAPE_LEVEL", request.param)
+    return request.param
 
 
-def small_model():
-    torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(3, 4), nn.ReLU(inplace=True), nn.Linear(4, 1))
-    return model, torch.optim.SGD(model.parameters(), lr=0.1)
-
-
-def train_step(model, optimizer):
-    optimizer.zero_grad()
-    loss = model(torch.randn(5, 3)).square().mean()
-    loss.backward()
-    optimizer.step()
-    return loss
-
-
-def op_names(trace, step):
-    return [op.name for op in trace.step(step).ops if op.kind == "output"]
-
-
-class Calls(nn.Module):
-    def __init__(self, function, **children):
-        super().__init__()
-        self.function = function
-        for name, child in children.items():
-            self.add_module(name, child)
-
-    def forward(self, *args, **kwargs):
-        return self.function(self, *args, **kwargs)
-
-
+@pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("make", [workloads.gpt, workloads.mlp])
-def test_recording_changes_no_bit(path, make):
+def test_recording_changes_no_bit(path, make, autocast, level):
     def run(enabled):
         workload = make()
-        with record(path, workload.model, workload.optimizer, keep_steps=1, enabled=enabled):
-            losses = [workload.step().detach() for _ in range(2)]
+        with record(path, workload.model, workload.optimizer, keep=None, enabled=enabled):
+            losses = [workload.step(autocast=autocast).detach() for _ in range(4)]
         parameters = list(workload.model.parameters())
         return [*losses, *parameters, *(p.grad for p in parameters), torch.get_rng_state()]
 
     assert all(torch.equal(on, off) for on, off in zip(run(True), run(False), strict=True))
-    assert steptape.open(path).check().hit_count == 0
+    trace = steptape.open(path)
+    assert trace.attempts[0].environment["torch.level"] == level
+    assert trace.check() == steptape.CheckReport(0, [], [], [])
 
 
 def test_each_value_is_as_it_was_when_produced(path):
@@ -105,11 +85,11 @@ def test_summaries_do_not_depend_on_torchs_thread_count(tmp_path):
     assert summaries[0] == summaries[1]
 
 
-def test_edges_cross_the_code_between_modules(path):
+def test_at_level_modules_edges_cross_the_code_between_modules(path):
     model = Calls(
         lambda m, *, x: m.out(m.a(x) * 2 + m.b(x).sin()) @ m.a.weight, a=nn.Linear(2, 2), b=nn.Tanh(), out=nn.GELU()
     )
-    with record(path, model):
+    with record(path, model, level="modules"):
         model(x=torch.ones(1, 2, requires_grad=True))
     inputs = {op.name: set(op.inputs) for op in steptape.open(path).step(0).ops}
     assert inputs == {
@@ -132,11 +112,14 @@ def test_accumulation_evaluation_and_several_optimizers(path):
             for optimizer in optimizers:
                 optimizer.step()
             with torch.no_grad():
-                model.eval()(torch.randn(7, 3))
+                for _ in range(6):
+                    model.eval()(torch.randn(7, 3))
             rec.log("validation", step)
     trace = steptape.open(path)
     assert trace.steps == [10, 11]
-    assert op_names(trace, 11) == ["0", "1", "2", "Sequential"] * 3
+    assert module_names(trace, 11) == ["0", "1", "2", "Sequential"] * 3
+    assert module_names(trace, 11, "evaluation") == ["0", "1", "2", "Sequential"] * 4
+    assert [trace.tensor("0", 11, call=call).shape for call in (2, 3)] == [(5, 4), (7, 4)]
     assert trace.tensor("validation", 11).values() == 1
     assert trace.tensor("2.bias.grad", 11, call=0).values() == 5
     np.testing.assert_array_equal(trace.tensor("0.weight.grad", 11).values(), model[0].weight.grad)
@@ -175,8 +158,8 @@ def test_an_update_that_the_scaler_skips_is_still_a_step(path):
             scaler.update()
     trace = steptape.open(path)
     assert trace.steps == [0, 2, 4, 6]
-    first = trace.check().hits[0]
-    assert (first.step, first.phase, first.source.partition(":")[0]) == (4, "backward", __file__)
+    marks = [(trace.step(step).skipped, trace.step(step).loss_scale) for step in trace.steps]
+    assert marks == [(False, 2**16), (False, 2**16), (True, 2**15), (True, 2**13)]
     assert torch.amp.GradScaler.update is plain_update
 
 
@@ -257,7 +240,7 @@ def test_odd_outputs_are_recorded_or_skipped(path):
         model()
     trace = steptape.open(path)
     tensors = trace.tensors(0)
-    assert op_names(trace, 0) == ["silent", "Calls"]
+    assert module_names(trace, 0) == ["silent", "Calls"]
     assert [tensor.has_summary for tensor in tensors] == [True] * len(readable) + [False] * len(unreadable)
     for tensor, value in zip(tensors, readable, strict=False):
         assert tensor.values().astype(complex).tolist() == value.to(torch.complex128).tolist()
@@ -303,7 +286,7 @@ def test_the_model_is_left_as_it_was(path):
         copy.deepcopy(layer)(x)
     layer(x).sum().backward()
     trace = steptape.open(path)
-    assert (trace.steps, op_names(trace, 0)) == (
+    assert (trace.steps, module_names(trace, 0)) == (
         [0],
         ["TransformerEncoderLayer"],
     )  # On its fused path, it calls no child.
@@ -324,7 +307,7 @@ def test_a_compiled_model_stays_one_graph(path, how):
             train_step(compiled, optimizer)
     trace = steptape.open(path)
     assert (len(graphs), trace.steps) == (1, [0, 1, 2])
-    assert op_names(trace, 2) == ([] if how == "in place" else ["Calls"])
+    assert module_names(trace, 2) == ([] if how == "in place" else ["Calls"])
     np.testing.assert_array_equal(trace.tensor("body.0.weight.grad", 2).values(), model.body[0].weight.grad)
 
 
@@ -338,7 +321,7 @@ def test_ddp_adds_nothing_to_names(path, tmp_path, monkeypatch):
             train_step(wrapped, optimizer)
     finally:
         torch.distributed.destroy_process_group()
-    assert op_names(steptape.open(path), 0) == ["student.0", "student.1", "student.2", "student"]
+    assert module_names(steptape.open(path), 0) == ["student.0", "student.1", "student.2", "student"]
 
 
 def test_loader_workers_that_use_the_model_write_nothing(path):
@@ -349,7 +332,7 @@ def test_loader_workers_that_use_the_model_write_nothing(path):
         for _ in loader:
             train_step(model, optimizer)
     trace = steptape.open(path)
-    assert (trace.steps, trace.gaps, len(op_names(trace, 1))) == ([0, 1, 2, 3], [], 4)
+    assert (trace.steps, trace.gaps, len(module_names(trace, 1))) == ([0, 1, 2, 3], [], 4)
 
 
 def test_an_exception_leaves_the_step_that_it_hit(path):
@@ -365,7 +348,7 @@ def test_an_exception_leaves_the_step_that_it_hit(path):
         run()
     trace = steptape.open(path)
     assert [trace.step(step).interrupted for step in trace.steps] == [False, True]
-    assert op_names(trace, 1) == ["0", "1"]
+    assert module_names(trace, 1) == ["0", "1"]
 
 
 def test_steps_go_on_after_ctrl_c_inside_a_call(path):
@@ -392,3 +375,100 @@ def test_wrong_arguments_raise_at_the_start(path):
         with pytest.raises(ValueError, match=message):
             record(path, *arguments, **options)
     assert not path.exists()
+
+
+def test_a_server_tags_concurrent_requests(path):
+    together = threading.Barrier(4)
+    model = Calls(lambda m, x: (together.wait(), m.inner(x + 1))[1], inner=nn.ReLU())
+
+    def serve(request):
+        with rec.tags(request=request), torch.inference_mode():
+            for token in range(2):
+                with rec.tags(token=token):
+                    model(torch.full([2], request * 10.0 + token))
+
+    with record(path, model) as rec, ThreadPoolExecutor(4) as pool:
+        list(pool.map(serve, range(8)))
+        rec.flush()
+        trace = steptape.open(path)  # Each step closed with its block, though its thread lives on.
+    seen = {tuple(trace.step(step).tags.values()): trace.tensor("inner", step).summary.max for step in trace.steps}
+    assert seen == {(str(r), str(t)): r * 10 + t + 1 for r in range(8) for t in range(2)}
+
+
+def test_the_steps_of_threads_that_have_ended_are_closed(path):
+    with record(path, model := nn.ReLU()) as rec:
+        for _ in range(5):
+            (thread := threading.Thread(target=model, args=[torch.ones(1)])).start()
+            thread.join()
+        rec.flush()
+        assert steptape.open(path).steps == [0, 1, 2, 3]
+
+
+def test_inference_reads_large_weights_only_now_and_then(path):
+    model = nn.Linear(4096, 3072)  # Just over 48 MiB.
+    with record(path, model, keep=None), torch.no_grad():
+        for _ in range(9):
+            model(torch.ones(4096))
+    trace = steptape.open(path)
+    assert [step for step in trace.steps if trace.tensors(step, "parameters")] == [0, 4, 8]
+
+
+@pytest.mark.parametrize("make", [torch.optim.LBFGS, torch.optim.SGD])
+def test_a_closure_is_forward_and_backward_inside_the_step(path, make):
+    model, _ = small_model()
+    optimizer, x, gradients = make(model.parameters(), lr=0.1), torch.randn(5, 3), []
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := model(x).square().mean()).backward()
+        gradients.append(model[0].weight.grad.clone())
+        return loss
+
+    with record(path, model, optimizer):
+        optimizer.step(closure)
+        gradients.clear()
+        optimizer.step(closure=closure)
+    trace = steptape.open(path)
+    assert trace.steps == [0, 1]
+    recorded = [tensor.values() for tensor in trace.tensors(1, "0.weight.grad")]
+    np.testing.assert_array_equal(recorded, gradients)
+
+
+def test_a_loop_on_another_thread_with_busy_neighbours(path):
+    model, optimizer = small_model()
+    stop = threading.Event()
+
+    def neighbour():
+        while not stop.is_set():
+            torch.full([3], -1.0, requires_grad=True).sqrt().sum().backward()
+
+    with record(path, model, optimizer), ThreadPoolExecutor(2) as pool:
+        busy = pool.submit(neighbour)
+        pool.submit(lambda: [train_step(model, optimizer) for _ in range(20)]).result()
+        stop.set()
+        busy.result()
+    trace = steptape.open(path)
+    assert len({tuple(op.name for op in trace.step(step).ops) for step in trace.steps}) == 1
+    assert (len(trace.steps), trace.check().hits) == (20, [])
+
+
+def test_include_and_exclude(path):
+    model, optimizer = small_model()
+    with record(path, model, optimizer, include=["0*", "2*"], exclude="gradients") as rec:
+        train_step(model, optimizer)
+        rec.log("late", torch.ones(2))
+    trace = steptape.open(path)
+    read = {name: trace.tensor(name, 0).has_summary for name in ("0", "1", "2.bias", "2.bias.grad", "late")}
+    assert read == {"0": True, "1": False, "2.bias": True, "2.bias.grad": False, "late": True}
+    with pytest.raises(steptape.NotRecorded, match="include or exclude"):
+        trace.tensor("1", 0).values()
+
+
+def test_batch_shapes_may_vary(path):
+    model, optimizer = small_model()
+    with record(path, model, optimizer):
+        for rows in (5, 1, 0, 9):
+            model(torch.randn(rows, 3)).sum().backward()
+            optimizer.step()
+    trace = steptape.open(path)
+    assert [trace.tensor("1", step).shape for step in trace.steps] == [(5, 4), (1, 4), (0, 4), (9, 4)]

@@ -26,27 +26,25 @@ Result<std::vector<Rule>> GatherRules(const CheckArguments& arguments) {
   return rules;
 }
 
-Json HitJson(const Finding& hit, const Rule& rule) {
+Json HitJson(const ListedHit& hit) {
   Json json = PlaceJson(hit.place), params = Json::array();
-  const std::vector<Parameter>& parameters = rule.evaluator.parameters();
-  for (size_t i = 0; i < parameters.size(); ++i) {
-    params.push_back({{"name", parameters[i].name},
-                      {"value", NumberJson(parameters[i].value)},
-                      {"hit", hit.verdict.parameters.at(i).hit},
-                      {"actual_value", NumberJson(hit.verdict.parameters.at(i).actual_value)}});
+  for (const auto& [name, value, met, actual_value] : hit.params) {
+    params.push_back(
+        {{"name", name}, {"value", NumberJson(value)}, {"hit", met}, {"actual_value", NumberJson(actual_value)}});
   }
-  json["rule"] = rule.text;
-  json["condition"] = Name(rule.evaluator.condition());
-  json["error_code"] = hit.verdict.error_code;
+  json["rule"] = hit.rule;
+  json["condition"] = hit.condition;
+  json["error_code"] = hit.error_code;
   json["params"] = std::move(params);
+  json["message"] = hit.message;
   return json;
 }
 
-void PrintAsJson(const CheckReport& report) {
+void PrintAsJson(const CheckReport& report, uint64_t listed) {
   Json rules = Json::array(), hits = Json::array(), not_recorded = Json::array();
   for (size_t i = 0; i < report.rules.size(); ++i)
     rules.push_back({{"rule", report.rules[i].text}, {"hits", report.hit_counts[i]}});
-  for (const Finding& hit : report.hits) hits.push_back(HitJson(hit, report.rules[hit.rule]));
+  for (const ListedHit& hit : ListHits(report, listed)) hits.push_back(HitJson(hit));
   for (const NotRecorded& missing : report.not_recorded) {
     not_recorded.push_back({{"rule", missing.rule ? Json(report.rules[*missing.rule].text) : Json()},
                             {"tensor", missing.tensor.empty() ? Json() : Json(missing.tensor)},
@@ -60,6 +58,7 @@ void PrintAsJson(const CheckReport& report) {
              {"finished", !report.unfinished},
              {"rules", rules},
              {"hits", hits},
+             {"notes", report.notes},
              {"not_recorded", not_recorded}});
 }
 
@@ -87,15 +86,47 @@ std::string Evidence(const Finding& hit, const Rule& rule) {
   return parts.empty() ? "unchanged" : Join(parts, ", ");
 }
 
+std::string When(const Place& place, int64_t when, const CheckReport& report) {
+  return (place.step == kInitialStep ? fmt::format("the state before step {}", when) : fmt::format("step {}", when)) +
+         (report.ranks.size() > 1 ? fmt::format(" on rank {}", place.rank) : "");
+}
+
+void SuggestShow(const Place& place, const CheckReport& report, const CheckArguments& arguments) {
+  if (place.step == kInitialStep) return;
+  PrintLine();
+  PrintLine(fmt::format("To see it build up: steptape show {} {}{}{}{}", ShellQuoted(arguments.path),
+                        ShellQuoted(place.tensor), place.call > 0 ? fmt::format(" --call {}", place.call) : "",
+                        report.ranks.size() > 1 || arguments.rank ? fmt::format(" --rank {}", place.rank) : "",
+                        arguments.attempt ? fmt::format(" --attempt {}", place.attempt) : ""));
+}
+
+void PrintDiagnoses(const CheckReport& report, const CheckArguments& arguments, uint64_t listed) {
+  const std::vector<Diagnosis>& all = report.diagnoses;
+  for (size_t i = 0; i < std::min<uint64_t>(std::max<uint64_t>(listed, 1), all.size()); ++i) {
+    const Place& place = all[i].place;
+    if (i > 0) PrintLine();
+    PrintLine(fmt::format("{} {} in {}, in {}{}.", i == 0 ? "Found" : "Also", Title(all[i].symptom),
+                          When(place, all[i].when, report), place.tensor,
+                          place.call > 0 ? fmt::format(" (call {})", place.call) : ""));
+    if (!place.op_type.empty() || !place.source.empty()) {
+      PrintLine(fmt::format("  {}{} phase{}", place.op_type.empty() ? "" : place.op_type + ", ", Name(place.phase),
+                            place.source.empty() ? "" : ", at " + place.source));
+    }
+    PrintLine("  " + all[i].message);
+  }
+  if (all.size() > std::max<uint64_t>(listed, 1)) {
+    PrintLine();
+    PrintLine(fmt::format("And {} more (see --max-hits).", all.size() - std::max<uint64_t>(listed, 1)));
+  }
+  if (!all.front().place.tensor.starts_with('(')) SuggestShow(all.front().place, report, arguments);
+}
+
 void PrintHits(const CheckReport& report, const CheckArguments& arguments, uint64_t listed) {
   const Finding& first = report.hits.front();
   const Place& place = first.place;
   const bool several_ranks = report.ranks.size() > 1;
-  const std::string when = place.step == kInitialStep ? fmt::format("the state before step {}", first.when)
-                                                      : fmt::format("step {}", place.step);
-  PrintLine(fmt::format("Found {}. The first is in {}{}, in {}: {}.", Counted(report.hit_count(), "hit"), when,
-                        several_ranks ? fmt::format(" on rank {}", place.rank) : "", place.tensor,
-                        Evidence(first, report.rules[first.rule])));
+  PrintLine(fmt::format("Found {}. The first is in {}, in {}: {}.", Counted(report.hit_count(), "hit"),
+                        When(place, first.when, report), place.tensor, Evidence(first, report.rules[first.rule])));
   if (!place.op_type.empty() || !place.source.empty()) {
     PrintLine(fmt::format("It was first seen in the {} phase, after {}{}.", Name(place.phase),
                           place.op_type.empty() ? "the op" : place.op_type,
@@ -119,12 +150,7 @@ void PrintHits(const CheckReport& report, const CheckArguments& arguments, uint6
       counts.Add({std::to_string(report.hit_counts[i]), report.rules[i].text});
     counts.Print("  ");
   }
-  if (first.summary.count == 0 || place.step == kInitialStep) return;
-  PrintLine();
-  PrintLine(fmt::format("To see it build up: steptape show {} {}{}{}{}", ShellQuoted(arguments.path),
-                        ShellQuoted(place.tensor), place.call > 0 ? fmt::format(" --call {}", place.call) : "",
-                        several_ranks || arguments.rank ? fmt::format(" --rank {}", place.rank) : "",
-                        arguments.attempt ? fmt::format(" --attempt {}", place.attempt) : ""));
+  if (first.summary.count > 0) SuggestShow(place, report, arguments);
 }
 
 void PrintNotRecorded(const CheckReport& report) {
@@ -137,6 +163,7 @@ void PrintNotRecorded(const CheckReport& report) {
     if (missing.rule)
       where.push_back(fmt::format("{}{}{}", Name(report.rules[*missing.rule].evaluator.condition()),
                                   missing.tensor.empty() ? "" : " on ", missing.tensor));
+    if (!missing.rule && !missing.tensor.empty()) where.push_back(missing.tensor + " and any like it");
     if (missing.first_step)
       where.push_back(fmt::format("step {}{}", FormatStep(*missing.first_step),
                                   missing.steps > 1 ? fmt::format(" and {} more", missing.steps - 1) : ""));
@@ -147,16 +174,21 @@ void PrintNotRecorded(const CheckReport& report) {
 }
 
 void PrintForPeople(const CheckReport& report, const CheckArguments& arguments, uint64_t listed) {
-  if (report.hits.empty()) {
-    std::vector<std::string> rules;
-    for (const Rule& rule : report.rules) rules.push_back(rule.text);
-    PrintLine(fmt::format("No hits in {}{}{}.", Counted(report.steps_checked, "step"),
+  if (!report.diagnoses.empty()) {
+    PrintDiagnoses(report, arguments, listed);
+  } else if (!report.hits.empty()) {
+    PrintHits(report, arguments, listed);
+  } else {
+    std::vector<std::string> checked;
+    for (const Rule& rule : report.rules) checked.push_back(rule.text);
+    if (checked.empty()) checked.assign(kSymptomNames.begin(), kSymptomNames.end());
+    PrintLine(fmt::format("No {} in {}{}{}.", report.rules.empty() ? "findings" : "hits",
+                          Counted(report.steps_checked, "step"),
                           report.ranks.size() > 1 ? " over " + Counted(report.ranks.size(), "rank") : "",
                           report.not_recorded.empty() ? "" : ", but not everything was recorded"));
-    PrintLine("Checked: " + Join(rules, "; "));
-  } else {
-    PrintHits(report, arguments, listed);
+    PrintLine("Checked: " + Join(checked, report.rules.empty() ? ", " : "; "));
   }
+  for (const std::string& note : report.notes) PrintLine(note);
   if (!report.not_recorded.empty()) PrintNotRecorded(report);
   if (report.unfinished)
     PrintLine("The trace is unfinished: the run is still going, or it died, or the trace was cut.");
@@ -175,7 +207,7 @@ Result<Exit> Check(const CheckArguments& arguments) {
   STEPTAPE_ASSIGN(const CheckReport report, steptape::Check(arguments.path, std::move(options)));
   progress.reset();
   if (arguments.json) {
-    PrintAsJson(report);
+    PrintAsJson(report, listed);
   } else {
     PrintForPeople(report, arguments, listed);
   }

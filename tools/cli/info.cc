@@ -21,6 +21,7 @@ struct Overview {
   bool interrupted = false;
   std::map<std::string, double> last_logged;
   uint64_t overflows = 0;
+  std::vector<int64_t> skipped_steps;
   std::map<std::string, uint64_t> dropped;
 };
 
@@ -40,6 +41,7 @@ Overview Survey(Trace& trace) {
   trace.ForEachEvent([&](int64_t step, const Event& event) {
     progress.Update(std::max<int64_t>(step, 0), trace.steps().empty() ? 0 : trace.steps().back());
     if (event.kind == EventKind::kScalar) overview.last_logged[event.name] = event.value;
+    if (event.name == kUpdateSkipped && event.value != 0) overview.skipped_steps.push_back(step);
     if (event.kind == EventKind::kOverflow) ++overview.overflows;
     if (event.kind == EventKind::kLoss) overview.dropped[event.name] += event.count;
   });
@@ -91,6 +93,7 @@ void PrintAsJson(const Trace& trace, const Overview& overview) {
              {"bytes", overview.total_bytes},
              {"logged", logged},
              {"overflows", overview.overflows},
+             {"skipped_steps", overview.skipped_steps},
              {"dropped", overview.dropped},
              {"gaps", gaps},
              {"attempts", attempts}});
@@ -118,6 +121,9 @@ void PrintForPeople(const Trace& trace, Overview& overview) {
   for (const auto& [what, count] : overview.dropped) facts.emplace_back("dropped", fmt::format("{} {}", count, what));
   if (overview.overflows > 0)
     facts.emplace_back("overflows", Counted(overview.overflows, "report") + " from the device");
+  if (!overview.skipped_steps.empty()) {
+    facts.emplace_back("skipped", Counted(overview.skipped_steps.size(), "update") + ", by the gradient scaler");
+  }
   if (const std::vector<uint32_t> ranks = trace.ranks(); ranks.size() > 1) {
     facts.emplace_back(
         "ranks", fmt::format("{} (this is rank {})", FormatSteps(std::vector<int64_t>(ranks.begin(), ranks.end())),

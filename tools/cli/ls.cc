@@ -54,6 +54,7 @@ void PrintAsJson(const Step& step, const std::vector<Match>& matches) {
                    {"stream", node.stream == kNoId ? Json() : Json(node.stream)},
                    {"task", node.task == kNoId ? Json() : Json(node.task)},
                    {"inputs", inputs},
+                   {"forward", node.forward.tensor.empty() ? Json() : Json(node.forward.tensor)},
                    {"outputs", node.outputs},
                    {"overflowed", Overflowed(step, *entry)}});
   }

@@ -25,6 +25,44 @@ std::pair<CLI::App*, Arguments*> AddVerb(CLI::App& app, Action& action, Result<E
   return {verb, arguments.get()};
 }
 
+void AddRecord(CLI::App& app, Action& action) {
+  auto to = std::make_shared<RecordArguments>();
+  CLI::App* verb =
+      app.add_subcommand("record", "Record a PyTorch script, unchanged")
+          ->footer(
+              "Examples:\n"
+              "  steptape record -- python train.py --lr 3e-4\n"
+              "  steptape record -o run --keep gradients --keep-steps 'every 100' -- python train.py\n"
+              "  steptape record -o run -- torchrun --nproc-per-node 4 train.py\n\n"
+              "The command takes over this process, so signals and the exit status are its own.\n"
+              "Options also come from STEPTAPE_* variables, such as STEPTAPE_KEEP_STEPS, and from steptape.toml.");
+  const auto add = [&](const char* flags, const char* option, const char* type, const char* description) {
+    return verb->add_option(flags, to->options[option], description)->type_name(type)->allow_extra_args(false);
+  };
+  const auto add_one = [&](auto... arguments) {
+    return add(arguments...)->multi_option_policy(CLI::MultiOptionPolicy::TakeLast)->expected(1);
+  };
+  const auto add_switch = [&](const char* flag, const char* option, const char* description) {
+    verb->add_flag_callback(
+        flag, [to, option] { to->options[option] = {"1"}; }, description);
+  };
+  add_one("-o,--output", "output", "TRACE", "The trace's directory (default: steptape-trace)");
+  add_one("--config", "config", "FILE", "A TOML file of options (default: steptape.toml, if there is one)");
+  add_one("--level", "level", "LEVEL", "ops or modules (default: ops, but modules on an accelerator)");
+  add("--keep", "keep", "PATTERN", "Keep these tensors' values too; may be repeated");
+  add_one("--keep-steps", "keep_steps", "STEPS", "The steps in which to keep them, like 0|5-8 or 'every 50'");
+  add("--include", "include", "PATTERN", "Read only these tensors; may be repeated");
+  add("--exclude", "exclude", "PATTERN", "Do not read these tensors; may be repeated");
+  add_one("--every", "every", "N", "Record only every Nth step");
+  add_one("--start-step", "start_step", "N", "The first step's number, for a run that resumes");
+  add_one("--if-exists", "if_exists", "ACTION", "append an attempt to an existing trace (default), or error");
+  add_switch("--optimizer-temporaries", "optimizer_temporaries", "Record the optimizer op by op");
+  add_switch("--strict", "strict", "Raise an error in the script if recording fails");
+  verb->add_option("COMMAND", to->command, "What to run, after --")->required()->type_name("");
+  verb->positionals_at_end();
+  verb->callback([&action, to] { action = [to] { return Record(*to); }; });
+}
+
 void AddInfo(CLI::App& app, Action& action) {
   AddVerb(app, action, Info, "info", "Describe a run: steps, attempts, damage, environment",
           "  steptape info run\n"
@@ -60,14 +98,15 @@ void AddShow(CLI::App& app, Action& action) {
 }
 
 void AddCheck(CLI::App& app, Action& action) {
-  const auto [verb, to] = AddVerb(app, action, Check, "check", "Evaluate watchpoints over a recorded run",
-                                  "  steptape check run\n"
-                                  "  steptape check run --watch 'max_gt(param=1e4) on blocks.*'\n"
-                                  "  steptape check run --watch 'tensor_too_small(abs_mean_lt=1e-9) on gradients'\n"
-                                  "  steptape check run --rules rules.txt --steps 1000- --json\n\n"
-                                  "A rule is CONDITION[(parameter=number, ...)] [on PATTERN]. The conditions are:\n" +
-                                      DescribeConditions());
-  verb->add_option("--watch", to->rules, "A rule; may be repeated (default: overflow, inf and nan)")
+  const auto [verb, to] =
+      AddVerb(app, action, Check, "check", "Find what went wrong in a recorded run, or evaluate watchpoints",
+              "  steptape check run\n"
+              "  steptape check run --watch 'max_gt(param=1e4) on blocks.*'\n"
+              "  steptape check run --watch 'tensor_too_small(abs_mean_lt=1e-9) on gradients'\n"
+              "  steptape check run --rules rules.txt --steps 1000- --json\n\n"
+              "A rule is CONDITION[(parameter=number, ...)] [on PATTERN]. The conditions are:\n" +
+                  DescribeConditions());
+  verb->add_option("--watch", to->rules, "A rule; may be repeated (default: none, for the default findings)")
       ->type_name("RULE")
       ->allow_extra_args(false);
   verb->add_option("--rules", to->rules_files, "A file with one rule a line")
@@ -113,14 +152,14 @@ std::string UsageError(const CLI::App& app, const CLI::ParseError& error, std::s
 }
 
 Exit Main(int argc, char** argv) {
-  CLI::App app("Steptape reads the traces of recorded machine-learning runs.", "steptape");
+  CLI::App app("Steptape records machine-learning runs, and reads their traces.", "steptape");
   app.set_version_flag("--version", "steptape " STEPTAPE_VERSION);
   app.footer(
       "Exit status: 0 clean, 1 findings, 2 error, 3 no findings but part of what you named was not recorded.\n"
       "Each command's --help has examples. Start with: steptape check TRACE");
   app.require_subcommand(1);
   Action action;
-  for (const auto add : {AddInfo, AddLs, AddShow, AddCheck, AddReplay}) add(app, action);
+  for (const auto add : {AddRecord, AddInfo, AddLs, AddShow, AddCheck, AddReplay}) add(app, action);
   if (argc < 2) {
     std::fputs(app.help().c_str(), stderr);
     return Exit::kError;

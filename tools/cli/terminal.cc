@@ -30,14 +30,6 @@ void Warn(std::string_view message) {
 
 std::string FormatNumber(double value) { return std::isnan(value) ? "nan" : fmt::format("{:.6g}", value); }
 
-std::string DescribeNonFinite(const Summary& summary) {
-  std::vector<std::string> parts;
-  if (summary.nan > 0) parts.push_back(fmt::format("{} NaN", summary.nan));
-  if (summary.positive_inf > 0) parts.push_back(fmt::format("{} +Inf", summary.positive_inf));
-  if (summary.negative_inf > 0) parts.push_back(fmt::format("{} -Inf", summary.negative_inf));
-  return Join(parts, ", ");
-}
-
 std::string ShellQuoted(std::string_view word) {
   constexpr std::string_view kPlain = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_./:-";
   if (!word.empty() && word.find_first_not_of(kPlain) == std::string_view::npos) return std::string(word);

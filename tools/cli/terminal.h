@@ -5,8 +5,6 @@
 #include <string_view>
 #include <vector>
 
-#include "core/summary/summary.h"
-
 // Output for people. Text from a trace passes through here, and comes out with its control characters escaped.
 namespace steptape::cli {
 
@@ -16,8 +14,6 @@ void Warn(std::string_view message);
 
 // Six significant digits.
 std::string FormatNumber(double value);
-// "2 NaN, 1 +Inf", or "" if all are finite.
-std::string DescribeNonFinite(const Summary& summary);
 // `word` as a shell would need it.
 std::string ShellQuoted(std::string_view word);
 // A line for each condition, with its parameters.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -19,6 +20,14 @@ struct TraceArguments {
   std::optional<uint32_t> attempt;
   bool json = false;
 };
+
+struct RecordArguments {
+  std::vector<std::string> command;
+  // By the names of steptape.torch.record's options, and "output". A repeated flag gives a list.
+  std::map<std::string, std::vector<std::string>> options;
+};
+// Becomes the command, so it returns only if that fails.
+Result<Exit> Record(const RecordArguments& arguments);
 
 Result<Exit> Info(const TraceArguments& arguments);
 

@@ -52,10 +52,12 @@ def detach() -> None:
             scope[name] = getattr(scope[name], "steptape_graph", scope[name])
 
 
+@_hooks.uncompiled
 def _before_compiling(*_: object) -> None:
     _native.enter_scope(ScopeKind.OPAQUE, "", "")
 
 
+@_hooks.uncompiled
 def _after_compiling(*_: object) -> None:
     _native.leave_scope(ScopeKind.OPAQUE)
     _wrap_graphs()
@@ -92,10 +94,12 @@ def _run_graph(graph: Callable[..., object], *args: object) -> object:
         _hooks.after_graph()
 
 
+@_hooks.uncompiled
 def _before_backward(_: object) -> None:
     _native.enter_scope(ScopeKind.OPAQUE, "", "")
 
 
+@_hooks.uncompiled
 def _after_backward(results: object, gradients: object) -> None:
     _native.leave_scope_as_op("compiled", _tensors(gradients), _tensors(results))
 

@@ -11,7 +11,7 @@ import threading
 import warnings
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
@@ -29,9 +29,17 @@ LIBRARY_PREFIXES = (
 _COMPILE_WARNING = r"Using `torch\.compile\(module\)` when there are global hooks"
 
 Closure = Callable[[], object]
+_Function = TypeVar("_Function", bound=Callable[..., object])
 
 
-class Listener(Protocol):
+def uncompiled(function: _Function) -> _Function:
+    """Inside a compiled function, torch.compile takes on every Python frame, those of callbacks too. This stops it."""
+    return cast("_Function", torch._disable_dynamo(function))
+
+
+class Listener:
+    """Hears of every call on every thread, and by default does nothing."""
+
     def before_call(self, module: nn.Module, args: tuple[object, ...], caller: FrameType) -> None: ...
     def after_call(self, module: nn.Module, args: tuple[object, ...], output: object, caller: FrameType) -> None: ...
     def before_graph(self, inputs: list[torch.Tensor]) -> None: ...
@@ -39,6 +47,7 @@ class Listener(Protocol):
     def backward_begins(self) -> None: ...
     def before_update(self, optimizer: Optimizer, closure: Closure | None, caller: FrameType) -> Closure | None:
         """Returns the closure to use instead."""
+        return None
 
     def after_update(self, optimizer: Optimizer, caller: FrameType) -> None: ...
     def scaler_updates(self, scaler: Any) -> None: ...
@@ -70,6 +79,10 @@ def remove(listener: Listener) -> None:
             _undo.pop()()
 
 
+def has_others(*known: Listener | None) -> bool:
+    return any(listener not in known for listener in _listeners)
+
+
 def before_graph(inputs: list[torch.Tensor]) -> None:
     for listener in _listeners:
         listener.before_graph(inputs)
@@ -80,6 +93,7 @@ def after_graph() -> None:
         listener.after_graph()
 
 
+@uncompiled
 def backward_begins() -> None:
     for listener in _listeners:
         listener.backward_begins()
@@ -115,9 +129,7 @@ def _watch_scalers() -> Callable[[], None]:
 
     @functools.wraps(original)
     def update(scaler: object, *args: object, **kwargs: object) -> object:
-        if not is_compiling():
-            for listener in _listeners:
-                listener.scaler_updates(scaler)
+        _scaler_updates(scaler)
         return original(scaler, *args, **kwargs)
 
     def undo() -> None:
@@ -153,7 +165,7 @@ def _after(module: nn.Module, args: tuple[object, ...], output: object) -> None:
 
 
 # A compiled optimizer must still end its step, so these two are kept from the compiler instead.
-@torch._disable_dynamo
+@uncompiled
 def _before_update(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     closure = given = args[1] if len(args) > 1 else kwargs.get("closure")
     for listener in _listeners:
@@ -163,10 +175,16 @@ def _before_update(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str
     return ((args[0], closure, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": closure})
 
 
-@torch._disable_dynamo
+@uncompiled
 def _after_update(optimizer: Optimizer, args: object, kwargs: object) -> None:
     for listener in _listeners:
         listener.after_update(optimizer, _step_frame())
+
+
+@uncompiled
+def _scaler_updates(scaler: object) -> None:
+    for listener in _listeners:
+        listener.scaler_updates(scaler)
 
 
 def _step_frame() -> FrameType:

@@ -30,7 +30,7 @@ class ModuleCapture:
         self.names = names
         self.gradients_seen: set[str] = set()
         self._before_gradient = before_gradient
-        self._guarded = guarded
+        self._guarded = _hooks.uncompiled(lambda *args: guarded(*args))
         self._gradient_hooks: dict[int, tuple[torch.Tensor, RemovableHandle]] = {}
         self._lock = threading.Lock()
 

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -18,7 +19,7 @@ _PLAIN_LAYERS = frozenset(
 
 _NOTHING: Mapping[str, object] = {}
 
-Models = nn.Module | Mapping[str, nn.Module]
+Models = nn.Module | Mapping[str, nn.Module] | list[nn.Module]
 Member = tuple[str, str, torch.Tensor]  # A parameter's or buffer's name, scope and value.
 
 
@@ -35,16 +36,29 @@ class ModelNames:
     """The modules as they were when recording began. Their parameters and buffers are looked up afresh each time."""
 
     def __init__(self, models: Models, optimizers: Sequence[torch.optim.Optimizer]) -> None:
-        roots = {"": models} if isinstance(models, nn.Module) else models
-        if not isinstance(roots, Mapping) or not roots or not all(isinstance(m, nn.Module) for m in roots.values()):
+        """Of a list, the first gets no prefix, and the others that of their class."""
+        first, *others = models if isinstance(models, list) and models else [models]
+        roots = {"": first} if isinstance(first, nn.Module) else first
+        if (
+            not isinstance(roots, Mapping)
+            or not roots
+            or not all(isinstance(m, nn.Module) for m in (*roots.values(), *others))
+        ):
             raise InvalidArgument(
-                f"the model is a {type(models).__name__}, and must be a torch.nn.Module or a dict of them"
+                f"the model is a {type(models).__name__}, and must be a torch.nn.Module, or a dict or list of them"
             )
         self._optimizers = optimizers
         self._modules: dict[int, NamedModule] = {}
         self._tables: list[Mapping[str, object]] = []
         for prefix, root in roots.items():
-            self.add(root, str(prefix))
+            self._add(root, str(prefix))
+        self.add_by_class(others)
+
+    def add_by_class(self, models: Iterable[Any]) -> None:
+        for model in models:
+            taken = {named.name for named in self._modules.values()}
+            kind = type(_unwrapped(model)).__name__
+            self._add(model, next(name for n in itertools.count() if (name := f"{kind}{n or ''}") not in taken))
 
     def find(self, module: nn.Module) -> NamedModule | None:
         """A module that was compiled after recording began is found through its wrapper."""
@@ -97,14 +111,14 @@ class ModelNames:
                     members[id(tensor)] = (_joined(named.path, key), named.path, tensor)
         return members
 
-    def add(self, module: nn.Module, path: str) -> None:
+    def _add(self, module: nn.Module, path: str) -> None:
         if id(module) in self._modules:
             return
         kind = type(_unwrapped(module)).__name__
         self._modules[id(module)] = NamedModule(module, path or kind, path, kind, _is_plain_layer(module))
         self._tables += [module._parameters, module._buffers]
         for key, child in module.named_children():
-            self.add(child, path if _is_wrapped(module, key) else _joined(path, key))
+            self._add(child, path if _is_wrapped(module, key) else _joined(path, key))
 
 
 def _is_plain_layer(module: nn.Module) -> bool:

@@ -35,6 +35,7 @@ def _load(*, rebuild: bool) -> None:
     _native.load_probe(path, _hooks.LIBRARY_PREFIXES, _defer, _hooks.backward_begins)
 
 
+@_hooks.uncompiled
 def _defer(owner: int, handle: int, step: int, row: int, owed: int) -> None:
     if sink := sinks.get(owner):
         sink.transfers.start(torch._C._wrap_tensor_impl(_native.tensor_capsule(handle)), (step, row, owed))  # type: ignore[attr-defined]

@@ -75,7 +75,7 @@ class _ThreadState(threading.local):
         self.track: _Track | None = None
 
 
-class Recording(BaseRecorder):
+class Recording(BaseRecorder, _hooks.Listener):
     """A PyTorch run that is being recorded. `record` makes one."""
 
     def __init__(
@@ -107,6 +107,7 @@ class Recording(BaseRecorder):
         _hooks.add(self)
         atexit.register(self.close)
 
+    @_hooks.uncompiled
     def log(self, name: str, value: object) -> None:
         """Logs a number, or a tensor, whose values are then kept. One on an accelerator costs no wait."""
         if isinstance(value, torch.Tensor) and self._sink.defers(value):
@@ -143,6 +144,18 @@ class Recording(BaseRecorder):
     def flush(self) -> None:
         self._guarded(self._sink.transfers.send, wait=True)
         super().flush()
+
+    def knows(self, module: nn.Module) -> bool:
+        return self._names.find(module) is not None
+
+    def in_call(self) -> bool:
+        return bool(self._thread.calls)
+
+    def add_models(self, models: list[nn.Module]) -> None:
+        """Records these too from now on, each under the name of its class."""
+        self._names.add_by_class(models)
+        if (step := self._track().step) and step.capture:
+            self._guarded(step.capture.follow_members)
 
     # The next two run for every module, on cold caches, so they make as few calls as they can.
 

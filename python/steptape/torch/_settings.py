@@ -59,10 +59,10 @@ _FORMS: dict[str, _Form] = {
 }
 
 
-def resolve(given: TorchOptions) -> tuple[TorchOptions, str | None]:
-    """Returns the checked options, and the trace's path if a variable or the file names one."""
+def resolve(given: TorchOptions, directory: Path | None = None) -> tuple[TorchOptions, str | None]:
+    """Returns the checked options, and the trace's path if one is set. The config file is relative to `directory`."""
     _options.refuse_unknown(given, TorchOptions.__annotations__)
-    merged = {**_from_file(given.get("config")), **_from_variables(os.environ), **given}
+    merged = {**_from_file(given.get("config"), directory or Path()), **_from_variables(os.environ), **given}
     merged.pop("config", None)
     output = merged.pop("output", None)
     options = cast("TorchOptions", merged)
@@ -94,9 +94,9 @@ def _from_variables(variables: Mapping[str, str]) -> dict[str, Any]:
     return options
 
 
-def _from_file(given: str | os.PathLike[str] | None) -> dict[str, Any]:
+def _from_file(given: str | os.PathLike[str] | None, directory: Path) -> dict[str, Any]:
     named = given or os.environ.get(_PREFIX + "CONFIG")
-    path = Path(named or _DEFAULT_CONFIG)
+    path = directory / (named or _DEFAULT_CONFIG)
     if not named and not path.exists():
         return {}
     try:

@@ -1,0 +1,166 @@
+"""Records a script that `steptape record` runs: it waits for a model to be called, and then starts a Recording."""
+
+import atexit
+import functools
+import multiprocessing.util
+import os
+import threading
+import time
+import weakref
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ..errors import Error
+from . import _compiled, _discovery, _hooks, _settings
+from ._hooks import Closure
+from ._messages import say, warn_once
+from ._optimizers import FoundOptimizers
+from ._recording import Recording
+
+_VARIABLE = "STEPTAPE_RECORD"  # "PID:DIRECTORY" of the command.
+_DEFAULT_OUTPUT = "steptape-trace"
+_MOST_MODELS = 16
+
+
+def start_if_asked() -> None:
+    if not (asked := os.environ.get(_VARIABLE)):
+        return
+    process, _, directory = asked.partition(":")
+    try:
+        options, output = _settings.resolve({}, Path(directory))
+    except Error as error:
+        say(str(error))
+        raise SystemExit(2) from None
+    if options.get("enabled", True):
+        watcher = _Watcher(Path(directory, output or _DEFAULT_OUTPUT), options)
+        if process == str(os.getpid()):
+            atexit.register(watcher.say_if_nothing_was_recorded)
+
+
+class _Watcher(_hooks.Listener):
+    """It listens ahead of its Recording, to show it new models and optimizers before they first act."""
+
+    def __init__(self, path: Path, options: _settings.TorchOptions) -> None:
+        self._path = path
+        self._options = options
+        self._began = time.time()
+        self._lock = threading.RLock()
+        self._made: list[weakref.ref[Optimizer]] = []
+        self._optimizers = FoundOptimizers()
+        self._recording: Recording | None = None
+        self._models = 0
+        self._sees_graphs = False
+        self._stood_down = False
+        self._watch_optimizers_being_made()
+        self._watch_compiling()
+        _hooks.add(self)
+        os.register_at_fork(after_in_child=self._after_fork)
+
+    def before_call(self, module: nn.Module, args: tuple[object, ...], caller: FrameType) -> None:
+        recording = self._recording
+        if self._stood_down or (recording and (recording.in_call() or (recording.knows(module) and not self._made))):
+            return
+        # A loss or a transform is a module too, but has no parameters.
+        if next(module.parameters(), None) is not None and (started := self._adopt(module, recording)):
+            started.before_call(module, args, caller)
+
+    def before_graph(self, inputs: list[torch.Tensor]) -> None:
+        """A model that was compiled in place calls no hook, but its graph takes its parameters."""
+        if self._recording is None and not self._stood_down:
+            owner = _discovery.owner_of([tensor for tensor in inputs if isinstance(tensor, nn.Parameter)])
+            if owner is not None and (started := self._adopt(owner, None)):
+                started.before_graph(inputs)
+
+    def before_update(self, optimizer: Optimizer, closure: Closure | None, caller: FrameType) -> Closure | None:
+        if self._stood_down or self._optimizers.number_of(id(optimizer)) is not None:
+            return None
+        self._made.append(weakref.ref(optimizer))
+        owner = _discovery.owner_of([p for group in optimizer.param_groups for p in group["params"]])
+        started = self._adopt(owner or nn.Module(), self._recording)
+        return started and started.before_update(optimizer, closure, caller)
+
+    def say_if_nothing_was_recorded(self) -> None:
+        written = self._path.is_dir() and any(f.stat().st_mtime >= self._began - 1 for f in self._path.iterdir())
+        if not written and not self._stood_down:
+            say(f"nothing was recorded to {self._path}: no module with parameters was called")
+
+    def _adopt(self, module: nn.Module, before: Recording | None) -> Recording | None:
+        """Returns the recording unless it is `before`. A new one has not heard of the present call."""
+        with self._lock:
+            # A script that records itself is left to it. A loader's worker is no rank.
+            if torch.utils.data.get_worker_info() is not None or _hooks.has_others(self, self._recording):
+                self._stood_down = True
+                return None
+            try:
+                self._take_in(module)
+            except Exception as error:
+                self._stood_down = True
+                if self._recording is None and isinstance(error, Error):  # Such as a path that cannot be written.
+                    say(str(error))
+                    raise SystemExit(2) from None
+                if self._options.get("strict"):
+                    raise
+                say(f"no more models are looked for, after {type(error).__name__}: {error}")
+            return None if self._recording is before else self._recording
+
+    def _take_in(self, module: nn.Module) -> None:
+        had_optimizers = bool(self._optimizers.items)
+        while self._made:
+            if (optimizer := self._made.pop(0)()) is not None:
+                self._optimizers.add(optimizer)
+        if self._recording is not None and self._optimizers.items and not had_optimizers:
+            # The calls so far only tried the model out. Training is a new attempt, so that its steps count from 0.
+            self._recording.close()
+            self._recording, self._models = None, 0
+            self._options["if_exists"] = "append"
+        if self._recording is not None and self._recording.knows(module):
+            return
+        if self._models >= _MOST_MODELS:
+            warn_once(f"the script has called more than {_MOST_MODELS} models, and the rest have no names in the trace")
+            return
+        roots = _discovery.roots_of(module, self._optimizers.items)
+        self._models += len(roots)
+        if self._recording is None:
+            self._start(roots)
+        else:
+            self._recording.add_models(roots)
+
+    def _start(self, roots: list[nn.Module]) -> None:
+        self._recording = Recording(self._path, roots, self._optimizers, self._options)
+        os.environ.pop(_VARIABLE, None)  # What this process starts from now on is a helper, and no rank.
+        multiprocessing.util.Finalize(None, self._recording.close, exitpriority=0)  # A forked rank runs no atexit.
+        say(f"recording {', '.join(type(root).__name__ for root in roots)} to {self._path}")
+
+    def _watch_optimizers_being_made(self) -> None:
+        """A scaler may skip the first updates, so an optimizer must be known before it steps."""
+        original = Optimizer.__init__
+
+        @functools.wraps(original)
+        def init(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+            original(optimizer, *args, **kwargs)
+            self._made.append(weakref.ref(optimizer))
+
+        Optimizer.__init__ = init  # type: ignore[assignment,method-assign]
+
+    def _watch_compiling(self) -> None:
+        original = torch.compile
+
+        @functools.wraps(original)
+        def compile_(*args: Any, **kwargs: Any) -> Any:
+            if self._recording is None and not self._sees_graphs and not self._stood_down:
+                self._sees_graphs = True
+                _compiled.attach()
+            return original(*args, **kwargs)
+
+        torch.compile = compile_
+
+    def _after_fork(self) -> None:
+        """A child that is forked before anything is recorded may be a rank."""
+        self._lock = threading.RLock()
+        if self._recording is None and not self._stood_down:
+            _hooks.add(self)

@@ -1,0 +1,49 @@
+"""Records the runs of Hugging Face's Trainer."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from . import _settings
+from ._recording import Recording, record
+from ._settings import TorchOptions
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+__all__ = ["SteptapeCallback"]
+
+
+class SteptapeCallback(TrainerCallback):
+    """Takes the options of `steptape.torch.record`. Step k is the one after which `global_step` is k + 1."""
+
+    def __init__(self, path: str | os.PathLike[str], **options: Unpack[TorchOptions]) -> None:
+        self._path = path
+        self._options = _settings.resolve(options)[0]
+        self.recording: Recording | None = None  # While it trains.
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._close()  # The trainer calls nothing when a run ends in an exception.
+        options: TorchOptions = {"start_step": state.global_step, **self._options}
+        self.recording = record(self._path, kwargs["model"], kwargs["optimizer"], **options)
+
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        for name, value in (kwargs.get("logs") or {}).items():
+            if self.recording is not None and isinstance(value, int | float) and name != "train_loss":
+                # Its "loss" is a mean over the steps since the last log, and must not pass for this step's.
+                self.recording.log("loss_mean" if name == "loss" and args.logging_steps != 1 else name, value)
+
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._close()
+
+    def _close(self) -> None:
+        recording, self.recording = self.recording, None
+        if recording is not None:
+            recording.close()

@@ -1,0 +1,56 @@
+"""Records the runs of Lightning's Trainer."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from . import _settings
+from ._recording import Recording, record
+from ._settings import TorchOptions
+
+# Lightning comes under two names, whose classes do not mix.
+if TYPE_CHECKING or "lightning" in sys.modules or ("pytorch_lightning" not in sys.modules and find_spec("lightning")):
+    import lightning.pytorch as pl
+else:
+    import pytorch_lightning as pl
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+__all__ = ["SteptapeCallback"]
+
+
+class SteptapeCallback(pl.Callback):
+    """Takes the options of `steptape.torch.record`. With one optimizer, step k is the trainer's `global_step` k."""
+
+    def __init__(self, path: str | os.PathLike[str], **options: Unpack[TorchOptions]) -> None:
+        self._path = path
+        self._options = _settings.resolve(options)[0]
+        self.recording: Recording | None = None  # While it trains.
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        # The trainer counts the steps of each optimizer.
+        options: TorchOptions = {"start_step": trainer.global_step // max(len(trainer.optimizers), 1), **self._options}
+        self.recording = record(self._path, pl_module, trainer.optimizers, **options)
+
+    def on_train_batch_end(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        if self.recording is not None and loss is not None:
+            self.recording.log("loss", loss)
+
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._close(None)
+
+    def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
+        self._close(exception)
+
+    def _close(self, exception: BaseException | None) -> None:
+        recording, self.recording = self.recording, None
+        if recording is not None:
+            recording.__exit__(None if exception is None else type(exception), exception, None)

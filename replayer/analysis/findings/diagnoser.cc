@@ -1,0 +1,56 @@
+#include "replayer/analysis/findings/diagnoser.h"
+
+#include <algorithm>
+#include <map>
+
+namespace steptape {
+
+void Diagnoser::Add(std::shared_ptr<const Step> step, int64_t when) {
+  view_.Show(std::move(step));
+  non_finite_.Add(view_, when);
+  if (view_.step().number == kInitialStep) return;
+  scale_.Add(view_, non_finite_.routine_overflow());
+  instability_.Add(view_);
+  growth_.Add(view_);
+  starvation_.Add(view_);
+  if (updates_) stuck_.Add(view_);
+  if (const std::optional<StepView::Loss> loss = view_.loss()) loss_name_ = loss->entry->node->name;
+}
+
+void Diagnoser::Finish(std::vector<Diagnosis>& diagnoses, std::vector<std::string>& notes) {
+  non_finite_.Finish(diagnoses);
+  scale_.Finish(diagnoses, notes);
+  instability_.Finish(diagnoses);
+  growth_.Finish(diagnoses);
+  starvation_.Finish(diagnoses);
+  stuck_.Finish(diagnoses);
+}
+
+std::optional<std::vector<int64_t>> Diagnoser::Sample(const RollUp& rollup) const {
+  if (rollup.overflows > 0 || rollup.losses > 0) return std::nullopt;
+  std::vector<int64_t> steps = {rollup.steps.front()};
+  Extreme largest_gradient = {0};
+  for (const RollUpRow& row : rollup.rows) {
+    if (row.nan > 0 || (row.inf > 0 && !non_finite_.IsKnownMask(row.name))) return std::nullopt;
+    if (row.name == kUpdateSkipped && row.max.value > 0) return std::nullopt;
+    if (row.name == loss_name_ && row.slot == 0) steps.push_back(row.max.step);
+    if (row.kind == Kind::kGradient && row.highest_abs_mean.value > largest_gradient.value) {
+      largest_gradient = row.highest_abs_mean;
+    }
+  }
+  steps.push_back(largest_gradient.step);
+  return steps;
+}
+
+void Prioritize(std::vector<Diagnosis>& diagnoses) {
+  std::ranges::stable_sort(diagnoses, {}, [](const Diagnosis& diagnosis) {
+    return std::pair(IsNonFinite(diagnosis.symptom) ? Symptom::kOverflow : diagnosis.symptom, diagnosis.when);
+  });
+  std::map<std::pair<Symptom, std::string>, uint32_t> first_rank;
+  std::erase_if(diagnoses, [&](const Diagnosis& diagnosis) {
+    const auto entry = first_rank.try_emplace({diagnosis.symptom, diagnosis.place.tensor}, diagnosis.place.rank).first;
+    return entry->second != diagnosis.place.rank;
+  });
+}
+
+}  // namespace steptape

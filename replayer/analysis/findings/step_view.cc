@@ -1,0 +1,76 @@
+#include "replayer/analysis/findings/step_view.h"
+
+#include <algorithm>
+#include <cfloat>
+
+#include "core/text.h"
+
+namespace steptape {
+namespace {
+
+// 0 if it is not the training loss. Of several names, such as "loss" and "aux_loss", the highest is the total.
+int LikenessToLoss(std::string_view logged_name) {
+  const std::string name = Lowercase(logged_name);
+  if (name == "loss") return 3;
+  const auto has = [&](std::string_view part) { return name.find(part) != std::string::npos; };
+  if (!name.ends_with("loss") || has("val") || has("test")) return 0;
+  return has("train") || has("total") ? 2 : 1;
+}
+
+}  // namespace
+
+void StepView::Show(std::shared_ptr<const Step> step) {
+  new_layout_ = step_ == nullptr || step_->layout != step->layout;
+  step_ = std::move(step);
+  if (new_layout_) StudyLayout();
+}
+
+void StepView::StudyLayout() {
+  const Layout& layout = *step_->layout;
+  inputs_.assign(layout.entries().size(), {});
+  trained_.clear();
+  logged_loss_ = differentiated_ = nullptr;
+  int best_likeness = 0;
+  bool backward_began = false;
+  for (const Entry& entry : layout.ops()) {
+    const Node& node = *entry.node;
+    for (const Edge& edge : node.inputs) {
+      if (const Entry* producer = layout.Resolve(edge, entry)) {
+        inputs_[entry.position].push_back({producer, layout.CallsAndSlot(edge.tensor).second});
+      }
+    }
+    if (node.kind == Kind::kGradient && layout.Calls(node.name).back() == &entry) {
+      const auto parameter = layout.Calls(std::string_view(node.name).substr(0, node.name.rfind(".grad")));
+      trained_.push_back({parameter.empty() ? nullptr : parameter.back(), &entry});
+    } else if (node.kind == Kind::kLogged && LikenessToLoss(node.name) > best_likeness) {
+      best_likeness = LikenessToLoss(node.name);
+      logged_loss_ = &entry;
+    } else if (node.kind == Kind::kOutput && node.phase == Phase::kBackward && !std::exchange(backward_began, true)) {
+      differentiated_ = layout.Resolve(node.forward, entry);
+    }
+  }
+}
+
+std::optional<StepView::Loss> StepView::loss() const {
+  const Entry* entry = differentiated_ != nullptr && logged_loss_ == nullptr ? differentiated_ : logged_loss_;
+  const Summary* summary = entry == nullptr ? nullptr : SummaryOf(*entry);
+  if (summary == nullptr || summary->count != 1) return std::nullopt;
+  return Loss{entry, entry == logged_loss_ ? summary->max : summary->max / loss_scale().value_or(1)};
+}
+
+double LimitOf(DType dtype) {
+  switch (NumberType(dtype)) {
+    case DType::kFloat16:
+      return 65504;
+    case DType::kBFloat16:
+      return 0x1.FEp127;
+    case DType::kFloat32:
+      return FLT_MAX;
+    case DType::kFloat64:
+      return DBL_MAX;
+    default:
+      return 0;  // That goes for fp8 too, whose tensors are scaled to fill its range.
+  }
+}
+
+}  // namespace steptape

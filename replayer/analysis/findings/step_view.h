@@ -1,0 +1,64 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "replayer/trace/step.h"
+
+namespace steptape {
+
+// A step, as the default findings see it. What depends on its layout alone is worked out once for many steps.
+class StepView {
+ public:
+  struct Input {
+    const Entry* entry;
+    uint32_t slot;
+  };
+  // A parameter, and the last call of its gradient, which has accumulated the others.
+  struct Trained {
+    const Entry* parameter;  // May be null.
+    const Entry* gradient;
+  };
+
+  void Show(std::shared_ptr<const Step> step);
+
+  const Step& step() const { return *step_; }
+  // Whether the last step had another layout, so that what was cached by position or row is void.
+  bool new_layout() const { return new_layout_; }
+  std::span<const Input> InputsOf(const Entry& entry) const { return inputs_[entry.position]; }
+  std::span<const Trained> trained() const { return trained_; }
+  Tensor At(const Entry& entry, uint32_t slot = 0) const { return {*step_, entry, slot}; }
+  // Null if the entry has no such output, or it was skipped.
+  const Summary* SummaryOf(const Entry& entry, uint32_t slot = 0) const {
+    return slot < entry.node->outputs ? At(entry, slot).summary() : nullptr;
+  }
+
+  // What the gradients are multiplied by, if a scaler is in use.
+  std::optional<double> loss_scale() const { return LoggedNumber(*step_, kLossScale); }
+  bool update_skipped() const { return LoggedNumber(*step_, kUpdateSkipped).value_or(0) != 0; }
+  // The logged training loss, or else the number that the backward pass began with. It may not be finite.
+  struct Loss {
+    const Entry* entry;
+    double value;
+  };
+  std::optional<Loss> loss() const;
+
+ private:
+  void StudyLayout();
+
+  std::shared_ptr<const Step> step_;
+  bool new_layout_ = true;
+  std::vector<std::vector<Input>> inputs_;
+  std::vector<Trained> trained_;
+  const Entry* logged_loss_ = nullptr;
+  const Entry* differentiated_ = nullptr;
+};
+
+// The largest magnitude among the finite numbers, or NaN if there are none.
+inline double Peak(const Summary& summary) { return std::max(-summary.min, summary.max); }
+// The largest finite number of a floating dtype, or 0.
+double LimitOf(DType dtype);
+
+}  // namespace steptape
