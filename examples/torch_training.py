@@ -39,10 +39,8 @@ def train(path: str) -> None:
 
 def explain(path: str) -> None:
     trace = steptape.open(path)
-    first = trace.check("nan").hits[0]
-    print(
-        f"The first NaN is in step {first.step}, in module {first.tensor} ({first.op_type}), called at {first.source}."
-    )
+    first = trace.check().hits[0]
+    print(f"The first NaN is in step {first.step}, in {first.tensor} ({first.op_type}), at {first.source}.")
     batch = trace.tensor("input.0", step=first.step).values()
     print(f"Rows of that batch that are all zero: {(batch == 0).all(axis=1).nonzero()[0].tolist()}")
 

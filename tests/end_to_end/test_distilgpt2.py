@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import steptape
 import steptape.torch
+import workloads
 from support.mindinsight import hits_of_check
 
 MODEL = "distilbert/distilgpt2"
@@ -39,7 +40,14 @@ def fine_tune(path, *, enabled):
         lambda *call: seen.append({ACTIVATION: call[2].detach().clone()})
     )
     with steptape.torch.record(
-        path, model, optimizer, keep=[WEIGHT, ACTIVATION, GRADIENT], shadow="1GiB", strict=True, enabled=enabled
+        path,
+        model,
+        optimizer,
+        level="modules",
+        keep=[WEIGHT, ACTIVATION, GRADIENT],
+        shadow="1GiB",
+        strict=True,
+        enabled=enabled,
     ) as rec:
         for _ in range(3):
             loss = model(input_ids=tokens, labels=tokens).loss
@@ -64,12 +72,12 @@ def last_part(node):
     return node.rsplit("/", 1)[-1]
 
 
-def test_recording_changes_no_bit_and_check_is_silent(run):
+def test_at_level_modules_too_recording_changes_no_bit_and_check_is_silent(run):
     plain = fine_tune(run.path, enabled=False)
     assert run.losses == plain.losses
     assert run.losses[-1] < run.losses[0]
     assert all(torch.equal(value, plain.parameters[name]) for name, value in run.parameters.items())
-    assert steptape.open(run.path).check() == steptape.CheckReport(0, [], [])
+    assert steptape.open(run.path).check() == steptape.CheckReport(0, [], [], [])
 
 
 def test_weights_gradients_and_activations_show_as_such(server, run):
@@ -121,3 +129,14 @@ def test_values_equal_those_that_pytorch_held(server, run):
         assert statistics["overall_avg"] == pytest.approx(
             embedding.mean().item(), abs=1e-6 * embedding.abs().mean().item()
         )
+
+
+def test_single_ops_show_in_the_debugger(server, path):
+    workload = workloads.mlp()
+    with steptape.torch.record(path, workload.model, workload.optimizer, keep="outputs", strict=True):
+        for _ in range(2):
+            workload.step()
+    with server.replay(path) as session:
+        node = session.find("1/relu-0")
+        assert session.run_node(node) == (1, node)
+        np.testing.assert_array_equal(session.values(node), steptape.open(path).tensor("1/relu-0", 0).values())

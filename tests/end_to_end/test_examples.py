@@ -40,7 +40,7 @@ def test_the_demo_names_the_op_and_its_advice_works(path):
 def test_the_pytorch_example_finds_the_padded_row(path):
     command = [sys.executable, ROOT / "examples/torch_training.py", path]
     output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    assert "step 57, in module 0 (UnitLength)" in output
+    assert "step 57, in 0/div-0 (aten::div)" in output
     assert "all zero: [63]" in output
 
 

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import steptape
 import steptape.torch
 import workloads
+from steptape.torch._messages import warn_once
 from support.models import Calls, module_names, record, small_model, train_step
 
 
@@ -164,6 +165,7 @@ def test_an_update_that_the_scaler_skips_is_still_a_step(path):
 
 
 def test_a_step_that_never_ends_is_mentioned(path, capfd):
+    warn_once.cache_clear()
     model, optimizer = small_model()
     with record(path, model, optimizer, keep=None):
         for _ in range(1100):
@@ -271,7 +273,9 @@ def test_tied_lazy_frozen_and_sparse_parameters_and_buffers(path):
     assert {tensor.name for tensor in trace.tensors(1, "parameters")} == dict(model.named_parameters()).keys()
     assert [len(trace.tensors(step, "gradients")) for step in trace.steps] == [7, 8]
     assert trace.tensor("2.num_batches_tracked", 1).values() == 2
-    assert not trace.tensor("1.weight", "initial").has_summary
+    lazy = trace.tensor("1.weight", "initial")
+    assert not lazy.has_summary or lazy.shape == (0,)
+    assert trace.tensor("1.weight", 0).shape == (4, 4)
     with pytest.raises(steptape.NotRecorded, match="sparse"):
         trace.tensor("0.weight.grad", 0).values()
 

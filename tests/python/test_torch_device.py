@@ -50,7 +50,7 @@ def tensors(draw):
         tensor = bits.view(dtype).reshape(shape) if bits.numel() else torch.empty(shape, dtype=dtype)
     else:
         tensor = (torch.randn(shape, generator=generator) * 3 + draw(st.sampled_from([0, 3000]))).to(dtype)
-    views = [lambda t: t, lambda t: t.permute(*reversed(range(t.dim()))), lambda t: t.expand(3, *t.shape), torch.conj]
+    views = [lambda t: t, lambda t: t.permute([*reversed(range(t.dim()))]), lambda t: t.expand(3, *t.shape), torch.conj]
     return draw(st.sampled_from([*views, lambda t: t[None][..., ::2]]))(tensor)
 
 

@@ -101,7 +101,7 @@ def test_check_has_three_answers(trace):
             "params": [{"name": "param", "value": 50, "hit": True, "actual_value": 69}],
         }
     ]
-    assert steptape_command("check", trace, "--steps", "0-2").stdout.startswith("No hits in 3 steps.")
+    assert steptape_command("check", trace, "--steps", "0-2").stdout.startswith("No findings in 3 steps.")
     assert steptape_command("check", trace, status=1).stdout.startswith(
         "Found 1 hit. The first is in step 3, in norm: 1 +Inf"
     )

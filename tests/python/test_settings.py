@@ -1,0 +1,65 @@
+import pytest
+from torch import nn
+
+import steptape
+import steptape.torch
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("STEPTAPE_LEVEL", "modules")
+
+
+def options_used(path, **given):
+    steptape.torch.record(path, nn.ReLU(), **given).close()
+    return steptape.open(path).attempts[-1].options
+
+
+def test_the_call_beats_variables_and_those_beat_the_file(path, tmp_path, monkeypatch):
+    (tmp_path / "steptape.toml").write_text('every = 2\nstart-step = 3\nkeep = ["a"]\nkeep_steps = [1, 5]\n')
+    monkeypatch.setenv("STEPTAPE_EVERY", "4")
+    monkeypatch.setenv("STEPTAPE_KEEP", "b, c")
+    used = options_used(path, every=8)
+    assert [used[name] for name in ("every", "keep", "start_step", "keep_steps")] == ["8", "b c", "3", "1|5"]
+
+
+def test_a_variable_turns_recording_off(path, monkeypatch):
+    monkeypatch.setenv("STEPTAPE_ENABLED", "No")
+    steptape.torch.record(path, nn.ReLU()).close()
+    assert not path.exists()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+def test_a_file_reads_the_same_however_it_was_saved(path, tmp_path, encoding, ending):
+    (tmp_path / "my.toml").write_bytes(f'# Größe{ending}keep =\xa0"größe"{ending}every = 2'.encode(encoding))
+    used = options_used(path, config="my.toml")
+    assert (used["keep"], used["every"]) == ("größe", "2")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("evry = 2", "steptape.toml: there is no option 'evry'. Did you mean every"),
+        ('strict = "no"', "steptape.toml: strict is 'no', and must be true or false"),
+        ("every = ", r"steptape.toml: Invalid value"),
+        ("every = 0", "every is 0"),
+    ],
+)
+def test_a_wrong_file_is_named(path, tmp_path, text, message):
+    (tmp_path / "steptape.toml").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        options_used(path)
+
+
+def test_wrong_variables_are_named(path, monkeypatch, capsys):
+    monkeypatch.setenv("STEPTAPE_KEEP_STEP", "1")
+    monkeypatch.setenv("STEPTAPE_CACHE", "elsewhere")
+    options_used(path)
+    assert capsys.readouterr().err.splitlines() == [
+        "steptape: STEPTAPE_KEEP_STEP is no option, and is ignored. Did you mean STEPTAPE_KEEP_STEPS?"
+    ]
+    monkeypatch.setenv("STEPTAPE_EVERY", "often")
+    with pytest.raises(ValueError, match="STEPTAPE_EVERY is 'often', and must be a whole number"):
+        options_used(path)

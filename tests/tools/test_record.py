@@ -1,0 +1,148 @@
+"""`steptape record` on scripts that know nothing of it."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import steptape
+from support.commands import BIN, steptape_command
+
+HEAD = """
+import os, sys, torch
+from torch import nn
+torch.manual_seed(0)
+def make(): return nn.Sequential(nn.Linear(2, 4), nn.ReLU(), nn.Linear(4, 2))
+def train(model, optimizer, steps=3):
+    for _ in range(steps):
+        optimizer.zero_grad()
+        (loss := nn.MSELoss()(model(torch.randn(5, 2)), torch.ones(5, 2))).backward()
+        optimizer.step()
+    return loss.item()
+"""
+
+
+def run(tmp_path, body, *flags, launcher=(), status=0):
+    (tmp_path / "train.py").write_text(HEAD + body)
+    return steptape_command(
+        "record", *flags, "--", sys.executable, *launcher, "train.py", "--lr", status=status, cwd=tmp_path
+    )
+
+
+def test_options_arguments_output_and_exit_status_pass_through(tmp_path):
+    body = "os.chdir('/')\nm = make()\nprint(train(m, torch.optim.Adam(m.parameters()), 5), sys.argv[1:])\nsys.exit(7)"
+    (tmp_path / "steptape.toml").write_text("every = 2")
+    done = run(tmp_path, body, "--keep", "gradients", "--keep", "0/*", "--start-step", "10", status=7)
+    plain = subprocess.run([sys.executable, "train.py", "--lr"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout == plain.stdout
+    trace = steptape.open(tmp_path / "steptape-trace")
+    assert (trace.steps, trace.attempts[0].finished) == ([10, 12, 14], True)
+    kept = [trace.tensor(name, 12).has_values for name in ("0/addmm-0", "2.bias.grad", "2.bias.opt.exp_avg")]
+    assert kept == [True, True, False]
+
+
+def test_several_models_and_optimizers_made_after_a_trial_call(tmp_path):
+    body = """
+import copy
+class Pair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.decoder = make(), make()
+generator, critic = copy.deepcopy(Pair()), make()
+critic(torch.ones(2))
+first, second = (torch.optim.SGD(m.parameters(), lr=0.1) for m in (generator, critic))
+for _ in range(3):
+    fake = generator.decoder(generator.encoder(torch.randn(5, 2)))
+    critic(fake.detach()).sum().backward(); second.step()
+    critic(fake).sum().backward(); first.step()
+"""
+    run(tmp_path, body, "-o", "run", "--strict")
+    trace = steptape.open(tmp_path / "run")
+    assert trace.steps == [0, 1, 2]
+    assert {"encoder.0.weight.grad", "decoder.2/addmm-0", "Sequential.0.weight.grad", "optimizer1"} <= {
+        op.name for op in trace.step(0).ops
+    }
+
+
+def test_a_model_compiled_in_place_and_spawned_loader_workers(tmp_path):
+    body = """
+def collate(rows): return make()(torch.ones(5, 2)).detach()
+if __name__ == "__main__":
+    model = nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    loss_of = torch.compile(lambda x: model(x).square().mean(), backend="aot_eager")
+    for x in torch.utils.data.DataLoader(range(3), collate_fn=collate, num_workers=1, multiprocessing_context="spawn"):
+        loss_of(x).backward(); optimizer.step()
+"""
+    run(tmp_path, body, "-o", "run", "--strict")
+    trace = steptape.open(tmp_path / "run")
+    assert (trace.steps, len(trace.attempts), trace.tensor("compiled-0", 0).shape) == ([0, 1, 2], 1, ())
+
+
+def test_under_torchrun(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    body = """
+torch.distributed.init_process_group("gloo")
+model = nn.parallel.DistributedDataParallel(make())
+torch.manual_seed(torch.distributed.get_rank())
+train(model, torch.optim.SGD(model.parameters(), lr=0.1))
+torch.distributed.destroy_process_group()
+"""
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--rdzv-backend", "c10d"]
+    launcher += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    assert "nothing was recorded" not in run(tmp_path, body, "-o", "run", "--strict", launcher=launcher).stderr
+    trace = steptape.open(tmp_path / "run")
+    assert (trace.ranks, trace.steps, trace.check().hits) == ([0, 1], [0, 1, 2], [])
+    equal = [
+        len({trace.tensor(name, 2, rank=rank).summary for rank in (0, 1)}) == 1 for name in ("0/addmm-0", "0.weight")
+    ]
+    assert equal == [False, True]
+
+
+@pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGINT])
+def test_signals_reach_the_script(tmp_path, sent):
+    body = (
+        "m = make()\ntrain(m, torch.optim.SGD(m.parameters()))\nimport time\ntime.sleep(1)\nprint(flush=True)\ninput()"
+    )
+    (tmp_path / "train.py").write_text(HEAD + body)
+    command = [BIN / "steptape", "record", "-o", "run", "--", sys.executable, "train.py"]
+    with subprocess.Popen(
+        command,
+        cwd=tmp_path,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A background job ignores it.
+    ) as process:
+        process.stdout.readline()
+        process.send_signal(sent)
+        assert process.wait(60) == -sent
+    assert steptape.open(tmp_path / "run").steps[:2] == [0, 1]
+
+
+def test_it_says_when_there_was_nothing_to_record_and_keeps_the_users_sitecustomize(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("print('mine')")
+    monkeypatch.setenv("PYTHONPATH", os.fspath(tmp_path))
+    done = run(tmp_path, "")
+    assert (done.stdout, "nothing was recorded" in done.stderr) == ("mine\n", True)
+
+
+def test_a_script_that_records_itself_is_left_to_it(tmp_path):
+    run(tmp_path, "import steptape.torch\nwith steptape.torch.record('own', m := make()):\n    m(torch.ones(2))")
+    assert (steptape.open(tmp_path / "own").steps, (tmp_path / "steptape-trace").exists()) == ([0], False)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--every", "0", "--", "true"], "--every: it is '0'"),
+        (["--keep-steps", "5-", "--level", "op", "--", "true"], "--level: it is 'op', and must be ops or modules"),
+        (["--config", "absent.toml", "--", "true"], "cannot read 'absent.toml'"),
+        (["--", "python3", "-uI", "train.py"], "skips the start-up code"),
+        (["--", "train.py"], "Put python before it"),
+        ([], "COMMAND is required"),
+    ],
+)
+def test_mistakes_are_refused_before_the_script_runs(words, message):
+    assert message in steptape_command("record", *words, status=2).stderr
