@@ -55,26 +55,45 @@ def native(executable: str) -> None:
 
 
 def pytorch() -> None:
+    import torch
+
     import torch_overhead
     import workloads
 
-    cases = (
-        ("GPT", workloads.gpt, 1, 1, 1.05),
-        ("GPT", workloads.gpt, 2, 1, 1.05),
-        ("MLP", workloads.mlp, 1, 20, None),
-    )
-    for name, make, threads, steps, target in cases:
-        result = torch_overhead.measure(make, threads, pairs=200, steps=steps)
+    def overhead_row(what: str, result: torch_overhead.Overhead, target: float | None = None) -> None:
         low, high = result.quartiles
-        milliseconds, size = result.plain_seconds * 1e3, result.bytes_per_step
-        detail = f"quartiles {low:.3f}-{high:.3f}; plain step {milliseconds:.1f} ms; {size:.0f} bytes a step"
-        row(
-            f'{name} at level "modules" / plain, {threads} thread{"s" * (threads > 1)}',
-            result.ratio,
-            "x",
-            detail,
-            at_most=target,
+        detail = f"quartiles {low:.3f}-{high:.3f}; plain step {result.plain_seconds * 1e3:.1f} ms"
+        row(what, result.ratio, "x", detail, at_most=target)
+
+    cases = (
+        ("GPT, 1 thread", workloads.gpt, 1, 1, 1.10, 1.05),
+        ("GPT, 2 threads", workloads.gpt, 2, 1, 1.12, 1.05),
+        ("MLP, 1 thread", workloads.mlp, 1, 20, 1.45, None),
+    )
+    for name, make, threads, steps, ops_target, modules_target in cases:
+        torch.set_num_threads(threads)
+        result, size = torch_overhead.of_recording(make, "ops", pairs=150, steps=steps)
+        overhead_row(f'{name}: level "ops" / plain', result, ops_target)
+        row("  its trace, for each tensor and step", size, "B", at_most=64)
+        result, _ = torch_overhead.of_recording(make, "modules", pairs=100, steps=steps)
+        overhead_row(f'{name}: level "modules" / plain', result, modules_target)
+    # These come last, because a dispatch mode leaves traces in the process.
+    for name, make, threads, steps, _, _ in cases:
+        torch.set_num_threads(threads)
+        overhead_row(
+            f"{name}: detect_anomaly / plain", torch_overhead.of_tool(make, torch_overhead.detect_anomaly, 12, steps)
         )
+        overhead_row(
+            f"{name}: DebugMode, hashes / plain", torch_overhead.of_tool(make, torch_overhead.debug_mode, 8, steps)
+        )
+    early, late = torch_overhead.resident_megabytes(workloads.mlp, [2_000, 20_000])
+    row(
+        "MLP: memory after 20,000 steps / after 2,000",
+        late / early,
+        "x",
+        f"{late:.1f} and {early:.1f} MiB",
+        at_most=1.01,
+    )
 
 
 if __name__ == "__main__":

@@ -39,6 +39,8 @@ def of_recording(make: Make, level: Literal["ops", "modules"], pairs: int, steps
     plain, recorded = make(), make()
     with tempfile.TemporaryDirectory() as path:
         with steptape.torch.record(path, recorded.model, recorded.optimizer, level=level, strict=True) as rec:
+            if rec.level != level:
+                raise RuntimeError(f"level {level!r} is not available")
 
             @contextlib.contextmanager
             def detached() -> Iterator[None]:

@@ -20,7 +20,8 @@ steptape_test(core_test
   SOURCES core/reference_summary.cc core/rule_test.cc core/summary_test.cc core/text_test.cc
   LIBRARIES rapidcheck PkgConfig::HWY)
 steptape_test(schema_test SOURCES schema/schema_test.cc)
-steptape_test(recorder_test SOURCES recorder/c_client.c recorder/faults_test.cc recorder/recorder_test.cc)
+steptape_test(recorder_test
+  SOURCES recorder/c_client.c recorder/faults_test.cc recorder/receipts_test.cc recorder/recorder_test.cc)
 steptape_test(replayer_test SOURCES replayer/check_test.cc replayer/damage_test.cc replayer/timeline_test.cc)
 if(STEPTAPE_TOOLS)
   steptape_test(debugger_test

@@ -130,7 +130,7 @@ class Trace:
     def check(
         self, rules: str | Iterable[str] = (), *, steps: _options.Steps = "all", max_hits: int = 100_000
     ) -> CheckReport:
-        """Evaluates rules, or without any gives the default findings, as `steptape check` does, on the files as they are now."""
+        """Does what `steptape check` does, on the files as they are now. Without rules: the default findings."""
         count, hits, unchecked, notes = _native.check(
             os.fsencode(self.path),
             _options.texts("rules", rules),

@@ -85,7 +85,7 @@ def test_lightning(path, batches):
     fit(path, model := Regression(), max_epochs=2, accumulate_grad_batches=batches)
     trace = steptape.open(path)
     assert trace.steps == list(range(8 // batches))
-    assert [tensor.values() for step in trace.steps for tensor in trace.tensors(step, "mean-*")] == [
+    assert [tensor.values() for step in trace.steps for tensor in trace.tensors(step, "mean-?")] == [
         loss.item() for loss in model.losses
     ]
     assert trace.tensor("loss", 1).values() * batches == pytest.approx(model.losses[batches].item())

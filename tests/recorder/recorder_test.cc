@@ -153,7 +153,7 @@ TEST_F(RecorderTest, NamesThatNeverRepeatDoNotPileUpInRollUps) {
       [](int64_t, int64_t) { return true; },
       [&](const RollUp& rollup, const std::vector<int64_t>&) { most_rows = std::max(most_rows, rollup.rows.size()); });
   EXPECT_LT(most_rows, 150'000);
-  EXPECT_EQ(CheckRules({}).steps_rolled_up, 200);
+  EXPECT_EQ(CheckRules({"nan"}).steps_rolled_up, 200);
 }
 
 TEST_F(RecorderTest, StreamsATensorLargerThanTheQueueAndStoresEqualBlocksOnce) {

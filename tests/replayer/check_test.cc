@@ -119,8 +119,8 @@ TEST_F(CheckTest, ARollUpOfAReplacedAttemptClearsNothing) {
     const auto step = recorder.BeginStep();
     recorder.Op({.name = "op", .outputs = {Floats{x}}});
   }
-  EXPECT_THAT(HitsOf(CheckRules({})), ElementsAre("0 op"));
-  EXPECT_THAT(HitsOf(CheckRules({}, {.trace = {.attempt = 0}})), IsEmpty());
+  EXPECT_THAT(HitsOf(CheckRules({"nan"})), ElementsAre("0 op"));
+  EXPECT_THAT(HitsOf(CheckRules({"nan"}, {.trace = {.attempt = 0}})), IsEmpty());
 }
 
 TEST_F(CheckTest, LooksAtEveryRankAndMissesNone) {
@@ -147,7 +147,7 @@ TEST_F(CheckTest, ByDefaultItFindsWhatWasBadBeforeAnyAttemptBegan) {
     }
   }
   EXPECT_THAT(HitsOf(CheckRules({})), ElementsAre("1 w", "initial w"));
-  EXPECT_EQ(CheckRules({}).hits[1].place.attempt, 1);
+  EXPECT_EQ(CheckRules({}).diagnoses.at(1).place.attempt, 1);
   EXPECT_THAT(HitsOf(CheckRules({"max_lt(param=2)"}, {.steps = Must(StepSet::Parse("0"))})), ElementsAre("0 w"));
   EXPECT_THAT(HitsOf(CheckRules({"max_lt(param=2)", "tensor_not_changed"}, {.steps = Must(StepSet::Parse("initial"))})),
               ElementsAre("initial w"));

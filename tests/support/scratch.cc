@@ -44,8 +44,8 @@ std::vector<std::string> NamesIn(const Step& step) {
 
 std::vector<std::string> HitsOf(const CheckReport& report) {
   std::vector<std::string> hits;
-  for (const Finding& hit : report.hits) {
-    const uint32_t code = hit.verdict.error_code;
+  for (const ListedHit& hit : ListHits(report, report.hit_count())) {
+    const int code = hit.error_code;
     hits.push_back(fmt::format("{} {}{}", FormatStep(hit.place.step), hit.place.tensor,
                                code == 0 ? "" : fmt::format("!{}", code)));
   }

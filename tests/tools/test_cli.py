@@ -99,10 +99,12 @@ def test_check_has_three_answers(trace):
             "condition": "max_gt",
             "error_code": 0,
             "params": [{"name": "param", "value": 50, "hit": True, "actual_value": 69}],
+            "message": "",
         }
     ]
     assert steptape_command("check", trace, "--steps", "0-2").stdout.startswith("No findings in 3 steps.")
-    assert steptape_command("check", trace, status=1).stdout.startswith(
+    assert steptape_command("check", trace, status=1).stdout.startswith("Found Inf in step 3, in norm.")
+    assert steptape_command("check", trace, "--watch", "inf", status=1).stdout.startswith(
         "Found 1 hit. The first is in step 3, in norm: 1 +Inf"
     )
 

@@ -1,7 +1,8 @@
 """Makes each graph that torch.compile runs one opaque op, and hides the ops of compiling itself.
 
 Torch has no hook around a compiled graph. Dynamo keeps each in a global of the function that it rewrote, and lists
-those globals in order to remove them later. They are wrapped while a recording lasts, which changes no guard and no graph.
+those globals in order to remove them later. They are wrapped while a recording lasts, which changes no guard and no
+graph.
 """
 
 import functools
@@ -31,7 +32,7 @@ def attach() -> None:
 
 def refresh() -> None:
     """torch.compiler.reset() drops the callbacks."""
-    handler = torch._dynamo.callback_handler
+    handler = torch._dynamo.callback.callback_handler
     if _users and _after_compiling not in handler.end_callbacks:
         handler.register_start_callback(_before_compiling)
         handler.register_end_callback(_after_compiling)
@@ -40,7 +41,7 @@ def refresh() -> None:
 
 def detach() -> None:
     global _users
-    handler = torch._dynamo.callback_handler
+    handler = torch._dynamo.callback.callback_handler
     with _lock:
         _users -= 1
         if _users:

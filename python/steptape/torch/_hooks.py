@@ -34,7 +34,7 @@ _Function = TypeVar("_Function", bound=Callable[..., object])
 
 def uncompiled(function: _Function) -> _Function:
     """Inside a compiled function, torch.compile takes on every Python frame, those of callbacks too. This stops it."""
-    return cast("_Function", torch._disable_dynamo(function))
+    return cast("_Function", torch._compile._disable_dynamo(function))
 
 
 class Listener:

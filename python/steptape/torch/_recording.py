@@ -251,7 +251,7 @@ class Recording(BaseRecorder, _hooks.Listener):
         thread, track = self._thread, self._track()
         thread.step = thread.capture = None
         if _hooks.in_backward():  # Checkpointing runs the forward pass again, inside the backward pass.
-            thread.capture = track.step and track.step.capture
+            thread.capture = track.step.capture if track.step else None
             return
         with track.lock:
             between_steps = track.step is None or track.step.ending

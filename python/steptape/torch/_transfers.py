@@ -39,7 +39,7 @@ class _Batch:
 
 
 class Transfers:
-    """Thread-safe. A step stays open in the recorder until its batch has arrived, which is noticed as later ones end."""
+    """Thread-safe. A step stays open in the recorder until its batch has arrived, as a later step will notice."""
 
     def __init__(self, native: _native.Recorder) -> None:
         self._native = native

@@ -82,7 +82,7 @@ class _Watcher(_hooks.Listener):
         self._made.append(weakref.ref(optimizer))
         owner = _discovery.owner_of([p for group in optimizer.param_groups for p in group["params"]])
         started = self._adopt(owner or nn.Module(), self._recording)
-        return started and started.before_update(optimizer, closure, caller)
+        return started.before_update(optimizer, closure, caller) if started else None
 
     def say_if_nothing_was_recorded(self) -> None:
         written = self._path.is_dir() and any(f.stat().st_mtime >= self._began - 1 for f in self._path.iterdir())

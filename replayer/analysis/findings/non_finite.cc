@@ -252,16 +252,16 @@ std::optional<Birth> NonFiniteFinder::FollowHeldTensors(const StepView& view, bo
 }
 
 void NonFiniteFinder::Report(const Birth& birth, const StepView& view, int64_t when) {
-  const auto [entry, added] = found_by_tensor_.try_emplace(birth.place.tensor, found_.size());
+  const Symptom symptom = birth.reported_by_device ? Symptom::kOverflow
+                          : birth.summary.nan > 0  ? Symptom::kNan
+                                                   : Symptom::kInf;
+  const auto [entry, added] = found_by_tensor_.try_emplace({symptom, birth.place.tensor}, found_.size());
   last_found_ = entry->second;
   if (!added) {
     ++found_[last_found_].repeats;
     found_[last_found_].last_step = when;
     return;
   }
-  const Symptom symptom = birth.reported_by_device ? Symptom::kOverflow
-                          : birth.summary.nan > 0  ? Symptom::kNan
-                                                   : Symptom::kInf;
   found_.push_back({{symptom, birth.place, Describe(birth, view), {}, when}});
 }
 

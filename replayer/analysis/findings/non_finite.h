@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 
 #include "core/hash.h"
@@ -48,7 +49,7 @@ class NonFiniteFinder {
   bool ruined_ = false;    // Whether that includes a parameter, after which all else is a consequence.
   StringMap<bool> masks_;
   std::vector<Found> found_;
-  StringMap<size_t> found_by_tensor_;
+  std::map<std::pair<Symptom, std::string>, size_t> found_by_tensor_;
   size_t last_found_ = 0;
   std::optional<Place> routine_overflow_;
 };

@@ -23,7 +23,7 @@ class Observer {
   void Join(std::shared_ptr<Tape> tape, bool evaluating);
   void Enter(ScopeKind kind, const char* name, const char* scope);
   void Leave(ScopeKind kind);
-  void LeaveAsOp(const char* type, TensorHandles inputs, TensorHandles outputs);
+  void LeaveAsOp(const char* type, TensorHandles inputs, TensorHandles results);
   void Record(int32_t kind, const char* name, const char* type, const char* scope, TensorHandles tensors,
               bool unchanged);
 
