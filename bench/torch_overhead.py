@@ -45,9 +45,10 @@ def of_recording(make: Make, level: Literal["ops", "modules"], pairs: int, steps
             @contextlib.contextmanager
             def detached() -> Iterator[None]:
                 rec.pause()
-                _hooks.remove(rec)
+                (listener,) = _hooks.listeners()
+                _hooks.remove(listener)
                 yield
-                _hooks.add(rec)
+                _hooks.add(listener)
                 rec.resume()
 
             def plain_turn() -> float:

@@ -23,6 +23,12 @@ const probe::Probe* the_probe = nullptr;
 nb::handle on_defer;
 nb::handle on_backward;
 
+int RaiseLater(void* exception) {
+  const nb::object raised = nb::steal(static_cast<PyObject*>(exception));
+  PyErr_SetObject(raised.type().ptr(), raised.ptr());
+  return -1;
+}
+
 template <typename... Arguments>
 void CallPython(nb::handle function, Arguments... arguments) noexcept {
   if (!nb::is_alive()) return;
@@ -31,8 +37,8 @@ void CallPython(nb::handle function, Arguments... arguments) noexcept {
   try {
     function(arguments...);
   } catch (nb::python_error& error) {
-    // No exception can pass through torch's callbacks. Ctrl-C must not get lost there, so it is sent again.
-    error.matches(PyExc_KeyboardInterrupt) ? PyErr_SetInterrupt() : error.discard_as_unraisable(function);
+    // No exception can pass through torch's callbacks, but that of a signal handler must not get lost there.
+    if (Py_AddPendingCall(RaiseLater, error.value().inc_ref().ptr()) != 0) error.discard_as_unraisable(function);
   } catch (const std::exception&) {
     // Out of memory. The step will say what it lacks.
   }

@@ -9,6 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from . import _native
+from ._signals import raise_if_from_handler
 
 # Address, dtype code, shape, strides in elements, why it is skipped, and the object that keeps the address valid.
 # A deferred tensor, which lies on a device, has no address.
@@ -20,6 +21,7 @@ def skipped(reason: str) -> Memory:
 
 
 def unreadable(error: Exception) -> Memory:
+    raise_if_from_handler(error)
     return skipped(f"reading it raised {type(error).__name__}: {error}".encode(errors="replace").decode())
 
 

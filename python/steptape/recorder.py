@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from . import _arrays, _native, _options
 from ._kinds import Kind
 from ._options import RecorderOptions
+from ._signals import raise_if_from_handler
 from .errors import RecordingError
 
 if TYPE_CHECKING:
@@ -104,6 +105,9 @@ class BaseRecorder:
         if not self._native.active:
             return
         try:
+            if type(value) is float:
+                self._native.log_scalar(name, value)
+                return
             memory = _arrays.memory_of(value)
             scalar = _arrays.scalar_of(memory)
             if scalar is None:
@@ -156,6 +160,7 @@ class BaseRecorder:
     def _fault(self, what: str, error: Exception) -> None:
         if isinstance(error, RecordingError):
             raise error
+        raise_if_from_handler(error)
         wrong_type = isinstance(error, TypeError) and "incompatible function arguments" in str(error)
         cause = "an argument has the wrong type" if wrong_type else f"{type(error).__name__}: {error}"
         self._native.report_fault(f"{what}: {cause}".encode(errors="replace").decode())

@@ -44,9 +44,12 @@ def test_hugging_face_with_accumulation_evaluation_and_a_resume(path, tmp_path):
     trace = steptape.open(path)
     assert [attempt.steps for attempt in trace.attempts] == [[0, 1, 2], [2, 3, 4]]
     assert module_names(trace, 4).count("GPT2LMHeadModel") == 2
-    for name in ("loss", "eval_loss"):
-        logged = {entry["step"] - 1: entry[name] for entry in trainer.state.log_history if name in entry}
-        assert trace.tensor(name, 3).values() == logged[3]
+    logged = {key: value for entry in trainer.state.log_history if entry["step"] == 4 for key, value in entry.items()}
+    assert [trace.tensor(name, 3).values() for name in ("loss_mean", "eval_loss")] == [
+        logged["loss"],
+        logged["eval_loss"],
+    ]
+    assert sum(tensor.values() for tensor in trace.tensors(3, "loss")) == pytest.approx(logged["loss"])
     np.testing.assert_array_equal(
         trace.tensor("transformer.wte.weight", 4).values(), trainer.model.lm_head.weight.detach()
     )

@@ -220,6 +220,33 @@ def test_a_parameter_whose_updates_are_rounded_away(path):
     assert the_one(train(path, model, 8, loss_of, lr=2e-3), "stuck_parameter").tensor == "1.weight"
 
 
+def test_a_critics_bias_whose_gradients_cancel_is_not_stuck(path):
+    critic = layers()
+    with record(path, critic, optimizer := torch.optim.SGD(critic.parameters(), lr=0.01)):
+        for _ in range(5):
+            optimizer.zero_grad()
+            (critic(torch.randn(4, 8)).mean() - critic(torch.randn(4, 8)).mean()).backward()
+            optimizer.step()
+            critic(torch.randn(4, 8)).mean().backward()
+    assert steptape.open(path).check().hits == []
+
+
+def test_running_statistics_that_overflow(path):
+    model = layers(nn.BatchNorm1d(8))
+    hits = train(path, model, 4, lambda step: model(torch.randn(32, 8) * (1e20 if step == 2 else 1)).mean()).hits
+    assert (hits[0].condition, hits[0].step, hits[0].tensor) == ("inf", 2, "1.running_var")
+
+
+def test_a_spike_in_one_of_several_batches_of_a_step(path):
+    with steptape.Recorder(path) as rec:
+        for step in range(20):
+            with rec.step():
+                for batch in range(3):
+                    rec.log("loss", 1 + step % 3 / 50 + 9 * ((step, batch) == (15, 1)))
+    hit = the_one(steptape.open(path).check(), "loss_spike")
+    assert (hit.step, hit.call) == (15, 1)
+
+
 def test_a_long_run_is_read_through_its_rollups_and_still_shows_single_steps(path):
     random = np.random.default_rng(0)
     with steptape.Recorder(path) as rec:

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import signal
 import sys
 import threading
 import weakref
@@ -17,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 import steptape
 import steptape.torch
 import workloads
+from steptape.torch import _device_summary
 from steptape.torch._messages import warn_once
 from support.models import Calls, module_names, record, small_model, train_step
 
@@ -476,3 +478,68 @@ def test_batch_shapes_may_vary(path):
             optimizer.step()
     trace = steptape.open(path)
     assert [trace.tensor("1", step).shape for step in trace.steps] == [(5, 4), (1, 4), (0, 4), (9, 4)]
+
+
+def test_a_frozen_teacher_that_is_called_first_begins_the_step(path):
+    (student, optimizer), teacher = small_model(), nn.Linear(3, 1).eval()
+    with record(path, {"student": student, "teacher": teacher}, optimizer):
+        for step in range(3):
+            with torch.no_grad():
+                target = teacher(torch.full([3], float(step)))
+            (student.train()(torch.ones(3)) - target).backward()
+            optimizer.step()
+            with torch.no_grad():
+                student.eval()
+                teacher(torch.full([3], -1.0))
+            student.train()
+    trace = steptape.open(path)
+    assert [[t.summary.max for t in trace.tensors(step, "input.0")] for step in trace.steps] == [
+        [k, 1, -1] for k in range(3)
+    ]
+
+
+def test_without_an_optimizer_a_backward_pass_on_another_thread_joins_the_step(path):
+    model, _ = small_model()
+    with record(path, model), ThreadPoolExecutor(1) as autograd:  # As on an accelerator.
+        autograd.submit(model(torch.ones(3)).backward).result()
+    np.testing.assert_array_equal(steptape.open(path).tensor("0.weight.grad", 0).values(), model[0].weight.grad)
+
+
+def test_a_strict_export_works_and_is_no_step(path):
+    model, optimizer = small_model()
+    with record(path, model, optimizer):
+        torch.export.export(model, (torch.ones(3),), strict=True)
+        train_step(model, optimizer)
+    assert module_names(steptape.open(path), 0) == ["0", "1", "2", "Sequential"]
+
+
+def test_a_storage_that_is_too_small_and_a_write_that_no_op_made(path):
+    def forward(module):
+        x = torch.zeros(4)
+        x.numpy()[:] = 7
+        return module.dropout(x)
+
+    model = Calls(forward, dropout=nn.Dropout(0))
+    model.register_buffer("shrunk", torch.ones(1 << 22))
+    model.shrunk.untyped_storage().resize_(4)
+    with record(path, model):
+        model()
+    trace = steptape.open(path)
+    assert (trace.tensor("dropout", 0).summary.max, trace.tensor("shrunk", 0).has_summary) == (7, False)
+
+
+@pytest.mark.parametrize("raised", [SystemExit, TimeoutError])
+def test_the_exception_of_a_signal_handler_reaches_the_loop(path, monkeypatch, raised):
+    def handler(*_):
+        raise raised
+
+    def interrupted_once(*_):
+        monkeypatch.undo()
+        signal.raise_signal(signal.SIGUSR1)
+
+    model, before = nn.ReLU(), signal.signal(signal.SIGUSR1, handler)
+    with record(path, model, strict=False, keep=None, force_device_path=True):
+        monkeypatch.setattr(_device_summary, "summary_rows", interrupted_once)
+        with pytest.raises(raised):
+            model(torch.ones(1))
+    signal.signal(signal.SIGUSR1, before)

@@ -36,7 +36,7 @@ def assert_agree(device, native):
 
 
 def summary_of(path, tensor, *, on_device):
-    with record(path, model := nn.Identity(), level="modules", keep=None, device_summaries=on_device):
+    with record(path, model := nn.Identity(), level="modules", keep=None, force_device_path=on_device):
         model(tensor)
     return steptape.open(path).tensor("Identity", 0).summary
 
@@ -90,7 +90,7 @@ def test_it_reads_nothing_on_the_host_and_its_scratch_is_bounded():
 def test_a_whole_run(tmp_path, level):
     def run(on_device):
         workload = workloads.mlp()
-        path, options = tmp_path / str(on_device), {"level": level, "keep": "*.bias", "device_summaries": on_device}
+        path, options = tmp_path / str(on_device), {"level": level, "keep": "*.bias", "force_device_path": on_device}
         with record(path, workload.model, workload.optimizer, **options) as rec:
             for _ in range(3):
                 rec.log("loss", workload.step())
@@ -121,7 +121,7 @@ def test_a_device_that_lags_is_not_waited_for(path, monkeypatch, level):
 
     events, waits = [], []
     model, optimizer = small_model()
-    with record(path, model, optimizer, level=level, every=2, device_summaries=True) as rec:
+    with record(path, model, optimizer, level=level, every=2, force_device_path=True) as rec:
         monkeypatch.setattr(torch.cpu, "Event", Late)
         losses = []
         for _ in range(12):

@@ -225,8 +225,8 @@ def test_uninitialised_memory_is_never_read(path):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("device_summaries", [False, True])
-def test_ops_on_odd_tensors(path, device_summaries):
+@pytest.mark.parametrize("force_device_path", [False, True])
+def test_ops_on_odd_tensors(path, force_device_path):
     class Tagged(torch.Tensor):
         pass
 
@@ -247,7 +247,7 @@ def test_ops_on_odd_tensors(path, device_summaries):
         "tagged": lambda: x.as_subclass(Tagged) * 2,
     }
     model = Calls(lambda m, case: cases[case]())
-    with record(path, model, device_summaries=device_summaries):
+    with record(path, model, force_device_path=force_device_path):
         results = [model(case) for case in cases]
     trace = steptape.open(path)
     for step, (case, result) in enumerate(zip(cases, results, strict=True)):
@@ -358,6 +358,14 @@ def test_a_whole_step_may_be_compiled(path):
     assert trace.steps == [0, 1, 2]
     np.testing.assert_array_equal(trace.tensor("0.weight", 2).values(), model[0].weight.detach())
     np.testing.assert_array_equal(trace.tensor("0.weight.grad", 2).values(), model[0].weight.grad)
+
+
+def test_a_second_recording_at_once_takes_modules(tmp_path):
+    a, b = nn.Linear(1, 1), nn.Linear(1, 1)
+    with record(tmp_path / "a", a) as first, record(tmp_path / "b", b) as second:
+        (a(torch.ones(1)) + b(torch.ones(1))).backward()
+    assert (first.level, second.level) == ("ops", "modules")
+    assert [len(steptape.open(tmp_path / name).tensors(0, "gradients")) for name in "ab"] == [2, 2]
 
 
 SCRIPT = """

@@ -66,6 +66,26 @@ for _ in range(3):
     }
 
 
+def test_folds_are_let_go_and_a_critic_may_step_several_times(tmp_path):
+    body = """
+import gc, weakref
+made = []
+for fold in range(3):
+    model, critic = make(), make()
+    first, second = (torch.optim.Adam(m.parameters()) for m in (model, critic))
+    made += map(weakref.ref, (model, first))
+    for _ in range(2):
+        train(critic, second, 3)
+        train(model, first, 1)
+gc.collect()
+print([reference() is not None for reference in made])
+"""
+    assert run(tmp_path, body, "-o", "run", "--strict").stdout == f"{[False] * 4 + [True] * 2}\n"
+    trace = steptape.open(tmp_path / "run")
+    assert trace.steps == list(range(6))
+    assert {t.name for t in trace.tensors(0, "parameters")} == {t.name for t in trace.tensors(5, "parameters")}
+
+
 def test_a_model_compiled_in_place_and_spawned_loader_workers(tmp_path):
     body = """
 def collate(rows): return make()(torch.ones(5, 2)).detach()

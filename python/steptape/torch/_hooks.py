@@ -19,6 +19,7 @@ from torch._C import _current_graph_task_id, _is_tracing
 from torch.compiler import is_compiling
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 # Code in these files is not the user's. The last is what torch.fx generates.
 LIBRARY_PREFIXES = (
@@ -56,6 +57,7 @@ class Listener:
 _lock = threading.Lock()
 _listeners: tuple[Listener, ...] = ()
 _undo: list[Callable[[], None]] = []
+_module_hooks: list[RemovableHandle] = []
 
 
 def add(listener: Listener) -> None:
@@ -63,11 +65,12 @@ def add(listener: Listener) -> None:
     with _lock:
         if not _undo:
             warnings.filterwarnings("ignore", message=_COMPILE_WARNING)  # That extra call is how its output is seen.
-            _undo.append(nn.modules.module.register_module_forward_pre_hook(_before).remove)
-            _undo.append(nn.modules.module.register_module_forward_hook(_after, always_call=True).remove)
+            _hook_modules()
+            _undo.append(_unhook_modules)
+            _undo.append(_wrap(torch.export, "export", _export))
             _undo.append(register_optimizer_step_pre_hook(_before_update).remove)
             _undo.append(register_optimizer_step_post_hook(_after_update).remove)
-            _undo.append(_watch_scalers())
+            _undo.append(_wrap(torch.amp.GradScaler, "update", _update_scaler))
         _listeners = (*_listeners, listener)
 
 
@@ -79,8 +82,8 @@ def remove(listener: Listener) -> None:
             _undo.pop()()
 
 
-def has_others(*known: Listener | None) -> bool:
-    return any(listener not in known for listener in _listeners)
+def listeners() -> tuple[Listener, ...]:
+    return _listeners
 
 
 def before_graph(inputs: list[torch.Tensor]) -> None:
@@ -122,22 +125,47 @@ def source_line(caller: FrameType) -> str:
     return f"{file}:{frame.f_lineno}"
 
 
-def _watch_scalers() -> Callable[[], None]:
-    """A scaler that skips an update never calls the optimizer, and has no hook. Returns what undoes the wrapping."""
-    scaler_class: Any = torch.amp.GradScaler
-    original = scaler_class.update
+def _hook_modules() -> None:
+    _module_hooks.append(nn.modules.module.register_module_forward_pre_hook(_before))
+    _module_hooks.append(nn.modules.module.register_module_forward_hook(_after, always_call=True))
+
+
+def _unhook_modules() -> None:
+    while _module_hooks:
+        _module_hooks.pop().remove()
+
+
+def _wrap(owner: object, name: str, wrapper: Callable[..., object]) -> Callable[[], None]:
+    """`wrapper` gets the original before its arguments. Returns what undoes the wrapping."""
+    original = getattr(owner, name)
 
     @functools.wraps(original)
-    def update(scaler: object, *args: object, **kwargs: object) -> object:
-        _scaler_updates(scaler)
-        return original(scaler, *args, **kwargs)
+    def wrapped(*args: object, **kwargs: object) -> object:
+        return wrapper(original, *args, **kwargs)
 
     def undo() -> None:
-        if scaler_class.update is update:
-            scaler_class.update = original
+        if getattr(owner, name) is wrapped:
+            setattr(owner, name, original)
 
-    scaler_class.update = update
+    setattr(owner, name, wrapped)
     return undo
+
+
+def _update_scaler(update: Callable[..., object], scaler: object, /, *args: object, **kwargs: object) -> object:
+    """A scaler that skips an update never calls the optimizer, and has no hook."""
+    _scaler_updates(scaler)
+    return update(scaler, *args, **kwargs)
+
+
+def _export(export: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+    """A strict export fails if there is any global module hook."""
+    _unhook_modules()
+    try:
+        return export(*args, **kwargs)
+    finally:
+        with _lock:
+            if _undo and not _module_hooks:
+                _hook_modules()
 
 
 def _forget_listeners() -> None:

@@ -13,9 +13,12 @@ from ._optimizers import OptimizerList
 Level = Literal["ops", "modules"]
 
 
-def choose(wanted: Level | None, names: ModelNames) -> Level:
+def choose(wanted: Level | None, names: ModelNames, *, probe_taken: bool) -> Level:
     on_accelerator = any(not (tensor.is_cpu or tensor.is_meta) for _, _, tensor in names.parameters())
     if wanted == "modules" or (wanted is None and on_accelerator):
+        return "modules"
+    if probe_taken:
+        warn_once("recording modules, not ops: another recording is taking the ops. Close it, or give it both models")
         return "modules"
     if error := _probe.load():
         warn_once(

@@ -1,7 +1,10 @@
 """Names a model's modules, parameters and buffers as its author does, whatever wraps them."""
 
+import contextlib
+import functools
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,19 +53,49 @@ class ModelNames:
         self._optimizers = optimizers
         self._modules: dict[int, NamedModule] = {}
         self._tables: list[Mapping[str, object]] = []
+        self._roots: dict[str, nn.Module] = {}
+        self.version = 0  # It changes when models go.
         for prefix, root in roots.items():
-            self._add(root, str(prefix))
+            self._add_root(root, str(prefix))
         self.add_by_class(others)
 
     def add_by_class(self, models: Iterable[Any]) -> None:
         for model in models:
             taken = {named.name for named in self._modules.values()}
+            if "" not in self._roots and not self._roots.keys() & model._modules.keys() and self.version:
+                self._add_root(model, "")  # It succeeds a first model that is gone.
+                continue
             kind = type(_unwrapped(model)).__name__
-            self._add(model, next(name for n in itertools.count() if (name := f"{kind}{n or ''}") not in taken))
+            self._add_root(model, next(name for n in itertools.count() if (name := f"{kind}{n or ''}") not in taken))
+
+    @contextlib.contextmanager
+    def held_weakly(self) -> Iterator[None]:
+        """The models that are freed inside the block are forgotten."""
+        roots = {prefix: weakref.ref(root) for prefix, root in self._roots.items()}
+        self._modules, self._tables, self._roots = {}, [], {}
+        try:
+            yield
+        finally:
+            self.version += 1
+            for prefix, reference in roots.items():
+                if (root := reference()) is not None:
+                    self._add_root(root, prefix)
+
+    def root_count(self) -> int:
+        return len(self._roots)
+
+    def is_frozen_helper(self, module: nn.Module) -> bool:
+        """Whether no optimizer trains it, while a model that one trains is in training mode."""
+        trained = {id(p) for optimizer in self._optimizers for group in optimizer.param_groups for p in group["params"]}
+        return trained.isdisjoint(map(id, module.parameters())) and any(
+            root.training and not trained.isdisjoint(map(id, root.parameters())) for root in self._roots.values()
+        )
 
     def find(self, module: nn.Module) -> NamedModule | None:
         """A module that was compiled after recording began is found through its wrapper."""
-        return self._modules.get(id(module)) or self._modules.get(id(module._modules.get("_orig_mod")))
+        if named := self._modules.get(id(module)):
+            return named
+        return self._modules.get(id(module._modules["_orig_mod"])) if "_orig_mod" in module._modules else None
 
     def parameters(self) -> list[Member]:
         """A tied parameter comes once, under its first name. One that only an optimizer knows is named by its place."""
@@ -111,14 +144,24 @@ class ModelNames:
                     members[id(tensor)] = (_joined(named.path, key), named.path, tensor)
         return members
 
+    def _add_root(self, root: nn.Module, prefix: str) -> None:
+        self._roots[prefix] = root
+        self._add(root, prefix)
+
     def _add(self, module: nn.Module, path: str) -> None:
         if id(module) in self._modules:
             return
-        kind = type(_unwrapped(module)).__name__
-        self._modules[id(module)] = NamedModule(module, path or kind, path, kind, _is_plain_layer(module))
+        kind, path = type(_unwrapped(module)).__name__, _lasting(path)
+        self._modules[id(module)] = NamedModule(module, _lasting(path or kind), path, kind, _is_plain_layer(module))
         self._tables += [module._parameters, module._buffers]
         for key, child in module.named_children():
             self._add(child, path if _is_wrapped(module, key) else _joined(path, key))
+
+
+@functools.cache
+def _lasting(text: str) -> str:
+    """The probe points to a name for as long as its module runs, whatever happens to the table meanwhile."""
+    return text
 
 
 def _is_plain_layer(module: nn.Module) -> bool:

@@ -39,9 +39,9 @@ class _Members:
 
     def now(self) -> tuple[_native.MemberNames, list[object]]:
         values = self._names.held_values(with_optimizer_state=self._with_optimizer_state)
-        identities, (known_identities, names) = [*map(id, values)], self._known
+        identities, (known_identities, names) = [*map(id, values), self._names.version], self._known
         if identities != known_identities:
-            names = self._name({identity: index for index, identity in enumerate(identities)})
+            names = self._name({id(value): index for index, value in enumerate(values)})
             self._known = (identities, names)
         return names, values
 

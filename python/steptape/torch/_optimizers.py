@@ -1,13 +1,18 @@
 """The optimizers of a recording, and which of their steps ends the run's step."""
 
+import contextlib
 import functools
-from collections.abc import Iterable
+import weakref
+from collections.abc import Iterable, Iterator
 
 from torch.optim import Optimizer
 
 from ..errors import InvalidArgument
 
 Optimizers = Optimizer | Iterable[Optimizer] | None
+
+# A critic may step several times for each step of its generator. Beyond this, the others are taken to be idle.
+_MOST_REPEATS = 10
 
 
 class OptimizerList:
@@ -24,31 +29,45 @@ class OptimizerList:
     def number_of(self, optimizer_id: int) -> int | None:
         return next((number for number, item in enumerate(self.items) if id(item) == optimizer_id), None)
 
-    def completes(self, number: int, earlier: set[int]) -> bool:
+    def completes(self, number: int, earlier: list[int]) -> bool:
         """Whether this optimizer's step ends a step in which the `earlier` ones have stepped."""
         return number == len(self.items) - 1
 
 
 class FoundOptimizers(OptimizerList):
-    """Those that a script turned out to make. A step ends once all that are in use have stepped, in any order."""
+    """Optimizers whose order is not known. A step ends once all that are in use have stepped."""
 
-    def __init__(self) -> None:
-        super().__init__(None)
-        self._in_use: set[int] = set()
+    def __init__(self, given: Iterable[Optimizer] = ()) -> None:
+        super().__init__(given)
+        self._in_use = set(map(id, self.items))
+        self._any_stepped = False
 
     def add(self, optimizer: Optimizer) -> None:
-        """It is taken to replace those that have any of its parameters, until they step again."""
-        if self.number_of(id(optimizer)) is None:
-            parameters = _parameter_ids(optimizer)
-            self._in_use = {n for n in self._in_use if parameters.isdisjoint(_parameter_ids(self.items[n]))}
-            self._in_use.add(len(self.items))
-            self.items.append(optimizer)
+        """It is taken to replace those that have stepped or have any of its parameters, until they step again."""
+        if self.number_of(id(optimizer)) is not None:
+            return
+        parameters = _parameter_ids(optimizer)
+        beside = set() if self._any_stepped else {id(o) for o in self.items if parameters.isdisjoint(_parameter_ids(o))}
+        self._in_use = (self._in_use & beside) | {id(optimizer)}
+        self._any_stepped = False
+        self.items.append(optimizer)
 
-    def completes(self, number: int, earlier: set[int]) -> bool:
-        if number in earlier:  # The loop has come round, so the others are idle.
-            self._in_use = set(earlier)
-        self._in_use.add(number)
-        return self._in_use <= earlier | {number}
+    def completes(self, number: int, earlier: list[int]) -> bool:
+        stepped = {id(self.items[n]) for n in (*earlier, number)}
+        self._any_stepped = True
+        self._in_use = stepped if earlier.count(number) >= _MOST_REPEATS else self._in_use | stepped
+        return self._in_use <= stepped
+
+    @contextlib.contextmanager
+    def held_weakly(self) -> Iterator[None]:
+        """The optimizers that are freed inside the block are forgotten."""
+        references = [weakref.ref(item) for item in self.items]
+        self.items.clear()
+        try:
+            yield
+        finally:
+            self.items += filter(None, (reference() for reference in references))
+            self._in_use &= set(map(id, self.items))
 
 
 @functools.cache  # The probe holds on to the text.

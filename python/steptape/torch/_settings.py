@@ -29,7 +29,7 @@ class TorchOptions(RecorderOptions, total=False):
     level: Literal["ops", "modules"] | None
     optimizer_temporaries: bool
     evaluation_calls: int
-    device_summaries: bool
+    force_device_path: bool
     config: str | os.PathLike[str] | None
 
 
@@ -52,7 +52,7 @@ _FORMS: dict[str, _Form] = {
     **dict.fromkeys(["output", "level", "if_exists", "run_id"], _TEXT),
     **dict.fromkeys(["every", "start_step", "rank", "world_size", "evaluation_calls"], _NUMBER),
     **dict.fromkeys(["queue", "shadow", "segment"], _SIZE),
-    **dict.fromkeys(["strict", "enabled", "optimizer_temporaries", "device_summaries"], _SWITCH),
+    **dict.fromkeys(["strict", "enabled", "optimizer_temporaries", "force_device_path"], _SWITCH),
     **dict.fromkeys(["keep", "include", "exclude"], _PATTERNS),
     "keep_steps": (str, (str, int, list), "steps, such as 0|5-8"),
     "max_stall": (float, (int, float), "a number of seconds"),

@@ -14,11 +14,11 @@ _NO_FORWARD = ("", -1)
 
 
 class Sink:
-    def __init__(self, native: _native.Recorder, *, device_summaries: bool) -> None:
+    def __init__(self, native: _native.Recorder, *, force_device_path: bool) -> None:
         self.native = native
         self.transfers = Transfers(native)
-        self.defers_cpu_tensors = device_summaries
-        self._devices = ("cuda", "xpu", "cpu") if device_summaries else ("cuda", "xpu")
+        self.defers_cpu_tensors = force_device_path
+        self._devices = ("cuda", "xpu", "cpu") if force_device_path else ("cuda", "xpu")
 
     def defers(self, tensor: torch.Tensor) -> bool:
         """Whether it is summarised where it lies. Devices without float64 or streams are not."""

@@ -25,7 +25,13 @@ def torch_memory(tensor: torch.Tensor) -> Memory:
         if type(tensor) in _PLAIN_TYPES and tensor.is_cpu and not tensor.is_neg():
             code, itemsize = _COMMON_DTYPES.get(tensor.dtype, (0, 0))
             address = tensor.data_ptr()
-            if code and address > tensor.storage_offset() * itemsize:  # Otherwise its storage is null.
+            storage_bytes = tensor.untyped_storage().nbytes()
+            if (
+                code
+                and address
+                and tensor.is_contiguous()
+                and tensor.storage_offset() * itemsize + tensor.nbytes <= storage_bytes
+            ):
                 return (address, code, tensor.shape, tensor.stride(), "", tensor)
     except RuntimeError:
         pass
@@ -60,7 +66,14 @@ def _any_memory(tensor: torch.Tensor, *, deferred: bool = False) -> Memory:
             return skipped("a CUDA graph was being captured")
         warn_once(f"{tensor.device.type} tensors are copied to the host, which waits for the device and is slow")
         tensor = tensor.detach().cpu()
-    if tensor.numel() and tensor.data_ptr() <= tensor.storage_offset() * tensor.itemsize:
+    last = tensor.storage_offset() + sum(
+        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    if tensor.numel() and (
+        tensor._is_zerotensor()
+        or not tensor.data_ptr()
+        or (last + 1) * tensor.itemsize > tensor.untyped_storage().nbytes()
+    ):
         return skipped("it has no storage")  # A zero tensor, or one that FSDP freed.
     if deferred:
         return (None, code, tensor.shape, (), "", tensor)

@@ -23,6 +23,7 @@ Rows = npt.NDArray[np.int64]
 
 _OWES_VALUES = 2
 _MOST_BATCHES_UNDER_WAY = 16  # A host that is further ahead of its device than this waits for it.
+_MOST_KEPT_BYTES_UNDER_WAY = 256 << 20  # They lie in pinned memory.
 _CAPTURING = "a CUDA graph was being captured"
 
 
@@ -46,6 +47,7 @@ class Transfers:
         self._lock = threading.RLock()
         self._gathering: dict[torch.device, _Batch] = {}
         self._under_way: collections.deque[tuple[list[_Batch], Callable[[], None]]] = collections.deque()
+        self._kept_bytes = 0
         self._side_streams: dict[torch.device, Any] = {}
 
     def start(self, tensor: torch.Tensor, receipt: Receipt) -> None:
@@ -57,12 +59,15 @@ class Transfers:
             with hidden():
                 if receipt[2] == _OWES_VALUES:
                     copy = tensor.detach().to("cpu", non_blocking=True, copy=True)
-                    self._add(tensor.device, [], lambda _: self._native.supply_values(receipt, torch_memory(copy)))
+                    self._add(tensor.device, [], lambda _: self._pay_values(receipt, copy))
+                    self._kept_bytes += copy.nbytes
                 else:
                     rows = _device_summary.summary_rows(tensor.detach(), stream_id(tensor.device))
                     self._add(tensor.device, rows, functools.partial(self._pay_summary, receipt))
         except Exception as error:  # Such as a device that is out of memory.
             self._native.supply_values(receipt, unreadable(error))
+        if self._kept_bytes > _MOST_KEPT_BYTES_UNDER_WAY:
+            self.send(wait=True)
 
     def log(self, name: str, scalar: torch.Tensor, step: int) -> None:
         if _refusal(scalar.device) is None:
@@ -122,6 +127,10 @@ class Transfers:
                     _pay(batch)
             finally:
                 then()
+
+    def _pay_values(self, receipt: Receipt, copy: torch.Tensor) -> None:
+        self._kept_bytes -= copy.nbytes
+        self._native.supply_values(receipt, torch_memory(copy))
 
     def _pay_summary(self, receipt: Receipt, rows: Rows) -> None:
         self._native.supply_summary(receipt, *_device_summary.merge(rows))

@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import gc
 import multiprocessing.util
 import os
 import threading
@@ -15,12 +16,14 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from .._signals import raise_if_from_handler
 from ..errors import Error
 from . import _compiled, _discovery, _hooks, _settings
 from ._hooks import Closure
 from ._messages import say, warn_once
 from ._optimizers import FoundOptimizers
 from ._recording import Recording
+from ._stepper import Stepper
 
 _VARIABLE = "STEPTAPE_RECORD"  # "PID:DIRECTORY" of the command.
 _DEFAULT_OUTPUT = "steptape-trace"
@@ -53,7 +56,7 @@ class _Watcher(_hooks.Listener):
         self._made: list[weakref.ref[Optimizer]] = []
         self._optimizers = FoundOptimizers()
         self._recording: Recording | None = None
-        self._models = 0
+        self._stepper: Stepper | None = None
         self._sees_graphs = False
         self._stood_down = False
         self._watch_optimizers_being_made()
@@ -62,11 +65,11 @@ class _Watcher(_hooks.Listener):
         os.register_at_fork(after_in_child=self._after_fork)
 
     def before_call(self, module: nn.Module, args: tuple[object, ...], caller: FrameType) -> None:
-        recording = self._recording
-        if self._stood_down or (recording and (recording.in_call() or (recording.knows(module) and not self._made))):
+        stepper = self._stepper
+        if self._stood_down or (stepper and (stepper.in_call() or (stepper.knows(module) and not self._made))):
             return
         # A loss or a transform is a module too, but has no parameters.
-        if next(module.parameters(), None) is not None and (started := self._adopt(module, recording)):
+        if next(module.parameters(), None) is not None and (started := self._adopt(module, stepper)):
             started.before_call(module, args, caller)
 
     def before_graph(self, inputs: list[torch.Tensor]) -> None:
@@ -81,7 +84,7 @@ class _Watcher(_hooks.Listener):
             return None
         self._made.append(weakref.ref(optimizer))
         owner = _discovery.owner_of([p for group in optimizer.param_groups for p in group["params"]])
-        started = self._adopt(owner or nn.Module(), self._recording)
+        started = self._adopt(owner or nn.Module(), self._stepper)
         return started.before_update(optimizer, closure, caller) if started else None
 
     def say_if_nothing_was_recorded(self) -> None:
@@ -89,16 +92,19 @@ class _Watcher(_hooks.Listener):
         if not written and not self._stood_down:
             say(f"nothing was recorded to {self._path}: no module with parameters was called")
 
-    def _adopt(self, module: nn.Module, before: Recording | None) -> Recording | None:
-        """Returns the recording unless it is `before`. A new one has not heard of the present call."""
+    def _adopt(self, module: nn.Module, before: Stepper | None) -> Stepper | None:
+        """Returns the stepper unless it is `before`. A new one has not heard of the present call."""
         with self._lock:
             # A script that records itself is left to it. A loader's worker is no rank.
-            if torch.utils.data.get_worker_info() is not None or _hooks.has_others(self, self._recording):
+            if torch.utils.data.get_worker_info() is not None or any(
+                isinstance(other, Stepper) and other is not self._stepper for other in _hooks.listeners()
+            ):
                 self._stood_down = True
                 return None
             try:
                 self._take_in(module)
             except Exception as error:
+                raise_if_from_handler(error)
                 self._stood_down = True
                 if self._recording is None and isinstance(error, Error):  # Such as a path that cannot be written.
                     say(str(error))
@@ -106,32 +112,32 @@ class _Watcher(_hooks.Listener):
                 if self._options.get("strict"):
                     raise
                 say(f"no more models are looked for, after {type(error).__name__}: {error}")
-            return None if self._recording is before else self._recording
+            return None if self._stepper is before else self._stepper
 
     def _take_in(self, module: nn.Module) -> None:
-        had_optimizers = bool(self._optimizers.items)
+        stepper = self._stepper
+        full = stepper is not None and stepper.names.root_count() >= _MOST_MODELS
+        if stepper and (self._made or not full) and stepper.close_step_if_ending():
+            with stepper.names.held_weakly(), self._optimizers.held_weakly():  # As after a fold of a cross-validation.
+                gc.collect()
         while self._made:
             if (optimizer := self._made.pop(0)()) is not None:
                 self._optimizers.add(optimizer)
-        if self._recording is not None and self._optimizers.items and not had_optimizers:
+        if self._recording and stepper and self._optimizers.items and not stepper.trains():
             # The calls so far only tried the model out. Training is a new attempt, so that its steps count from 0.
             self._recording.close()
-            self._recording, self._models = None, 0
             self._options["if_exists"] = "append"
-        if self._recording is not None and self._recording.knows(module):
-            return
-        if self._models >= _MOST_MODELS:
-            warn_once(f"the script has called more than {_MOST_MODELS} models, and the rest have no names in the trace")
-            return
-        roots = _discovery.roots_of(module, self._optimizers.items)
-        self._models += len(roots)
-        if self._recording is None:
-            self._start(roots)
-        else:
-            self._recording.add_models(roots)
+            stepper = None
+        if stepper is None:
+            self._start(_discovery.roots_of(module, self._optimizers.items))
+        elif stepper.names.root_count() >= _MOST_MODELS:
+            warn_once(f"the script uses more than {_MOST_MODELS} models, and the rest have no names in the trace")
+        elif not stepper.knows(module):
+            stepper.add_models([r for r in _discovery.roots_of(module, self._optimizers.items) if not stepper.knows(r)])
 
     def _start(self, roots: list[nn.Module]) -> None:
         self._recording = Recording(self._path, roots, self._optimizers, self._options)
+        self._stepper = self._recording._stepper
         os.environ.pop(_VARIABLE, None)  # What this process starts from now on is a helper, and no rank.
         multiprocessing.util.Finalize(None, self._recording.close, exitpriority=0)  # A forked rank runs no atexit.
         say(f"recording {', '.join(type(root).__name__ for root in roots)} to {self._path}")

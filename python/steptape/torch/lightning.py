@@ -9,7 +9,8 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from . import _settings
-from ._recording import Recording, record
+from ._optimizers import FoundOptimizers
+from ._recording import Recording
 from ._settings import TorchOptions
 
 # Lightning comes under two names, whose classes do not mix.
@@ -35,7 +36,7 @@ class SteptapeCallback(pl.Callback):
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         # The trainer counts the steps of each optimizer.
         options: TorchOptions = {"start_step": trainer.global_step // max(len(trainer.optimizers), 1), **self._options}
-        self.recording = record(self._path, pl_module, trainer.optimizers, **options)
+        self.recording = Recording(self._path, pl_module, FoundOptimizers(trainer.optimizers), options)
 
     def on_train_batch_end(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int

@@ -183,7 +183,8 @@ std::string Describe(const Birth& birth, const StepView& view) {
   if (birth.place.step == kInitialStep) return counts + " It was like that before the first step.";
   if (birth.entry == nullptr) return counts;
   if (birth.entry->node->kind == Kind::kInput) return counts + " No recorded op wrote it.";
-  if (birth.entry->node->kind == Kind::kParameter) return counts + " The update made it from finite gradients.";
+  if (birth.entry->node->kind == Kind::kParameter)
+    return counts + " The gradients were finite, so the update made it, or code that ran before the next step.";
   return counts + (s.nan == 0 ? LeadUp(birth, view) : "");
 }
 
@@ -222,6 +223,7 @@ void NonFiniteFinder::Add(const StepView& view, int64_t when) {
     Report(*birth, view, when);
   }
   if (ruined_ && !was_ruined && !found_.empty()) found_[last_found_].ruined_parameters = true;
+  last_step_ = view.step().number;
 }
 
 std::optional<Birth> NonFiniteFinder::FollowHeldTensors(const StepView& view, bool explained) {
@@ -238,7 +240,8 @@ std::optional<Birth> NonFiniteFinder::FollowHeldTensors(const StepView& view, bo
     if (known != held_.end() && (known->second.summary.nan > 0 || summary->nan == 0)) continue;
     // A buffer may be a mask, a running minimum that starts at Inf, or room that is written before it is read.
     const bool trained = entry.node->kind == Kind::kParameter || entry.node->phase == Phase::kOptimizer;
-    const bool bad = trained ? !(initial && OnlyNegativeInf(*summary)) : summary->nan > 0 && !initial;
+    const bool overflowed = last_step_.has_value() && summary->positive_inf > 0 && summary->count > 1;
+    const bool bad = trained ? !(initial && OnlyNegativeInf(*summary)) : !initial && (summary->nan > 0 || overflowed);
     const Grade harmless = summary->nan == 0 && LooksLikeMask(*summary) ? Grade::kDeliberate : Grade::kTolerable;
     Birth birth = {view.At(entry).place(), *summary, bad ? Grade::kBad : harmless};
     birth.explained = bad || (explained && !initial);
@@ -263,6 +266,16 @@ void NonFiniteFinder::Report(const Birth& birth, const StepView& view, int64_t w
     return;
   }
   found_.push_back({{symptom, birth.place, Describe(birth, view), {}, when}});
+  const Step& step = view.step();
+  const bool reads_held =
+      birth.entry != nullptr && std::ranges::any_of(view.InputsOf(*birth.entry), [&](const StepView::Input& input) {
+        const Summary* summary = view.SummaryOf(*input.entry);
+        return IsHeld(input.entry->node->kind) && summary != nullptr && !summary->all_finite();
+      });
+  if (reads_held && last_step_ != step.facts.previous) {
+    found_.back().diagnosis.message +=
+        " It reads weights that may have been bad already: the step before was not checked.";
+  }
 }
 
 void NonFiniteFinder::Finish(std::vector<Diagnosis>& diagnoses) {

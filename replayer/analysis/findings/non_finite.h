@@ -51,6 +51,7 @@ class NonFiniteFinder {
   std::vector<Found> found_;
   std::map<std::pair<Symptom, std::string>, size_t> found_by_tensor_;
   size_t last_found_ = 0;
+  std::optional<int64_t> last_step_;
   std::optional<Place> routine_overflow_;
 };
 

@@ -57,9 +57,9 @@ void InstabilityFinder::AddLoss(const StepView& view) {
   if (losses_.size() >= kFewestLosses) {
     const double median = losses_.Median(), spread = losses_.Spread();
     double least_rise = std::max({10 * spread, std::abs(median) / 4, 2 * (losses_.Max() - median)});
-    // Near zero a healthy loss jumps to many times itself. Then it must lose half of what training had gained.
+    // With small batches, or near zero, a healthy loss jumps to many times itself.
     const bool steady = spread < std::abs(median) / 10 && std::abs(median) > std::abs(losses_.EarlyMedian()) / 10;
-    if (!steady) least_rise = std::max(least_rise, std::abs(losses_.EarlyMedian()) / 2);
+    if (!steady) least_rise = std::max({least_rise, std::abs(losses_.EarlyMedian()) / 2, 5 * (losses_.Max() - median)});
     if (loss->value > median + least_rise) {
       Note({Symptom::kLossSpike,
             view.At(*loss->entry).place(),
@@ -86,7 +86,7 @@ void InstabilityFinder::AddGradients(const StepView& view) {
   if (!std::isfinite(norm)) return;
   // Once a run has converged, a return to the size of its first gradients is no explosion.
   const bool first = norms_.size() == 0;
-  const double limit = first ? kAbsurdNorm : std::max(kExplodingFactor * norms_.Median(), 10 * norms_.EarlyMedian());
+  const double limit = first ? kAbsurdNorm : std::max(kExplodingFactor * norms_.Median(), 50 * norms_.EarlyMedian());
   if (norm > limit) {
     const std::string before =
         first ? "in the first step that has any" : fmt::format("from about {:.4g}", norms_.Median());

@@ -29,7 +29,8 @@ void StepView::StudyLayout() {
   const Layout& layout = *step_->layout;
   inputs_.assign(layout.entries().size(), {});
   trained_.clear();
-  logged_loss_ = differentiated_ = nullptr;
+  logged_losses_.clear();
+  differentiated_.clear();
   int best_likeness = 0;
   bool backward_began = false;
   for (const Entry& entry : layout.ops()) {
@@ -44,18 +45,28 @@ void StepView::StudyLayout() {
       trained_.push_back({parameter.empty() ? nullptr : parameter.back(), &entry});
     } else if (node.kind == Kind::kLogged && LikenessToLoss(node.name) > best_likeness) {
       best_likeness = LikenessToLoss(node.name);
-      logged_loss_ = &entry;
+      logged_losses_.assign(layout.Calls(node.name).begin(), layout.Calls(node.name).end());
     } else if (node.kind == Kind::kOutput && node.phase == Phase::kBackward && !std::exchange(backward_began, true)) {
-      differentiated_ = layout.Resolve(node.forward, entry);
+      if (const Entry* root = layout.Resolve(node.forward, entry)) differentiated_.push_back(root);
+    } else if (node.phase == Phase::kForward) {
+      backward_began = false;
     }
   }
 }
 
 std::optional<StepView::Loss> StepView::loss() const {
-  const Entry* entry = differentiated_ != nullptr && logged_loss_ == nullptr ? differentiated_ : logged_loss_;
-  const Summary* summary = entry == nullptr ? nullptr : SummaryOf(*entry);
-  if (summary == nullptr || summary->count != 1) return std::nullopt;
-  return Loss{entry, entry == logged_loss_ ? summary->max : summary->max / loss_scale().value_or(1)};
+  const bool logged = !logged_losses_.empty();
+  const Entry* largest = nullptr;
+  double sum = 0, count = 0;
+  for (const Entry* entry : logged ? logged_losses_ : differentiated_) {
+    const Summary* summary = SummaryOf(*entry);
+    if (summary == nullptr || summary->count != 1) continue;
+    if (largest == nullptr || summary->max > SummaryOf(*largest)->max) largest = entry;
+    sum += summary->max;
+    ++count;
+  }
+  if (largest == nullptr) return std::nullopt;
+  return Loss{largest, sum / count / (logged ? 1 : loss_scale().value_or(1))};
 }
 
 double LimitOf(DType dtype) {

@@ -38,7 +38,8 @@ class StepView {
   // What the gradients are multiplied by, if a scaler is in use.
   std::optional<double> loss_scale() const { return LoggedNumber(*step_, kLossScale); }
   bool update_skipped() const { return LoggedNumber(*step_, kUpdateSkipped).value_or(0) != 0; }
-  // The logged training loss, or else the number that the backward pass began with. It may not be finite.
+  // The logged training loss, or else the number that a backward pass began with. With several, as under gradient
+  // accumulation, it is their mean at the place of the largest. It may not be finite.
   struct Loss {
     const Entry* entry;
     double value;
@@ -52,8 +53,8 @@ class StepView {
   bool new_layout_ = true;
   std::vector<std::vector<Input>> inputs_;
   std::vector<Trained> trained_;
-  const Entry* logged_loss_ = nullptr;
-  const Entry* differentiated_ = nullptr;
+  std::vector<const Entry*> logged_losses_;
+  std::vector<const Entry*> differentiated_;
 };
 
 // The largest magnitude among the finite numbers, or NaN if there are none.

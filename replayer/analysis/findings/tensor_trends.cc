@@ -175,14 +175,19 @@ void StuckFinder::Add(const StepView& view) {
   const double least = LargestGradient(view) * kNoiseRatio;
   for (const auto& [entry, gradient] : view.trained()) {
     const Summary* value = entry == nullptr ? nullptr : view.SummaryOf(*entry);
-    const Summary* push = view.SummaryOf(*gradient);
-    if (value == nullptr || push == nullptr) continue;
+    if (value == nullptr) continue;
     const auto [known, added] = parameters_.try_emplace(entry->node->name);
     Parameter& parameter = known->second;
     if (added) parameter = {.first_push = {}, .order = entry->position, .fingerprint = value->fingerprint};
     const std::optional<Change>& change = view.At(*entry).row().change;
     parameter.moved |= value->fingerprint != parameter.fingerprint || (change && change->abs_max > 0);
-    if (parameter.moved || least == 0 || view.update_skipped() || !(Peak(*push) > least)) continue;
+    if (parameter.moved || least == 0 || view.update_skipped()) continue;
+    // All calls count: in a GAN the last may be one that the parameter's own optimizer never sees.
+    const auto counts = [&](const Entry* call) {
+      const Summary* push = view.SummaryOf(*call);
+      return push != nullptr && Peak(*push) > least;
+    };
+    if (!std::ranges::all_of(view.step().layout->Calls(gradient->node->name), counts)) continue;
     if (parameter.pushes++ == 0) parameter.first_push = view.At(*entry).place();
   }
 }

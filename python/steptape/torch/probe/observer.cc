@@ -335,7 +335,9 @@ void Observer::Enter(ScopeKind kind, const char* name, const char* scope_path) {
 void Observer::Leave(ScopeKind kind) {
   if (op_.call != nullptr) return;
   for (size_t i = scopes_.size(); i-- > 0 && scopes_[i].backward == nullptr;) {
-    if (scopes_[i].kind == kind) return PopTo(i);
+    if (scopes_[i].kind != kind) continue;
+    left_scope_had_ops_ = !scopes_[i].ops.empty();
+    return PopTo(i);
   }
 }
 
@@ -373,7 +375,7 @@ void Observer::Record(int32_t kind, const char* name, const char* type, const ch
                  .graph = graph_,
                  .kind = kind,
                  .phase = phase,
-                 .unchanged = unchanged};
+                 .unchanged = unchanged && left_scope_had_ops_};
   const auto outputs = ToOutputs(tensors);
   const Unobserved unobserved(*this);
   Tape::Lock tape(*tape_);

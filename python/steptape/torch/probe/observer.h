@@ -75,6 +75,7 @@ class Observer {
   TraitsCache traits_;
   const char* graph_ = "";
   std::vector<Scope> scopes_;
+  bool left_scope_had_ops_ = false;  // If not, a module only handed on what it was given.
   int opaque_ = 0;
   int backward_depth_ = 0;
   int last_backward_pass_ = -1;

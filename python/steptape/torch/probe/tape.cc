@@ -82,7 +82,7 @@ Producer Tape::Lock::Record(const Entry& entry, std::span<const Output> outputs)
     calls.push_back(CallOf(input));
   }
 
-  std::vector<at::Tensor> copies;
+  std::vector<Bytes> copies;
   c10::SmallVector<steptape_tensor, 4> views;
   c10::SmallVector<steptape_receipt, 4> receipts(outputs.size(), steptape_receipt{STEPTAPE_NONE, 0, 0});
   std::string device;

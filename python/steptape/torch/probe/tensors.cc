@@ -1,6 +1,5 @@
 #include "tensors.h"
 
-#include <c10/core/GradMode.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <limits>
@@ -34,7 +33,28 @@ int32_t DTypeOf(const c10::TensorImpl& tensor) {
   }
 }
 
+// The memory of a conjugate or negated view, with the signs that it stands for. Torch's ops may need the GIL, which
+// nothing may wait for while a tape is locked.
+Bytes Resolved(const c10::TensorImpl& tensor) {
+  const auto* first = static_cast<const uint8_t*>(tensor.data());
+  Bytes bytes(first, first + (EndOf(tensor) - tensor.storage_offset()) * tensor.itemsize());
+  const bool complex = c10::isComplexType(tensor.dtype().toScalarType());
+  const size_t width = tensor.itemsize() / (complex ? 2 : 1);
+  for (size_t number = 0; number < bytes.size() / width; ++number) {
+    const bool conjugated = complex && tensor.is_conj() && number % 2 == 1;
+    if (conjugated != tensor.is_neg()) bytes[(number + 1) * width - 1] ^= 0x80;
+  }
+  return bytes;
+}
+
 }  // namespace
+
+int64_t EndOf(const c10::TensorImpl& tensor) {
+  if (tensor.numel() == 0 || tensor.is_contiguous()) return tensor.storage_offset() + tensor.numel();
+  int64_t last = tensor.storage_offset();
+  for (int64_t axis = 0; axis < tensor.dim(); ++axis) last += (tensor.sizes()[axis] - 1) * tensor.strides()[axis];
+  return last + 1;
+}
 
 const char* WhyUnreadable(const c10::TensorImpl& tensor) {
   using c10::DispatchKey;
@@ -47,12 +67,16 @@ const char* WhyUnreadable(const c10::TensorImpl& tensor) {
   if (tensor.is_meta()) return "it is a meta tensor";
   if (tensor.is_sparse() || tensor.is_sparse_compressed()) return "it is sparse";
   if (!tensor.has_storage() || tensor.layout() != c10::kStrided) return "its layout is not strided";
+  const c10::Storage& storage = tensor.unsafe_storage();
   // A zero tensor, or one that FSDP freed.
-  if (tensor.numel() > 0 && tensor.unsafe_storage().data() == nullptr) return "it has no storage";
+  if (tensor.numel() > 0 && (storage.data() == nullptr || EndOf(tensor) * tensor.itemsize() > storage.nbytes()))
+    return "it has no storage";
+  if (tensor.is_neg() && c10::isIntegralType(tensor.dtype().toScalarType(), true))
+    return "it is a negated view of integers";
   return DTypeOf(tensor) == 0 ? "Steptape has no such dtype" : nullptr;
 }
 
-steptape_tensor ViewOf(c10::TensorImpl& tensor, bool defer_cpu_tensors, std::vector<at::Tensor>& copies) {
+steptape_tensor ViewOf(const c10::TensorImpl& tensor, bool defer_cpu_tensors, std::vector<Bytes>& copies) {
   steptape_tensor view = {};
   if (&tensor == c10::UndefinedTensorImpl::singleton()) {  // A result that nobody asked for. It keeps its slot.
     static constexpr int64_t kEmpty = 0;
@@ -64,17 +88,13 @@ steptape_tensor ViewOf(c10::TensorImpl& tensor, bool defer_cpu_tensors, std::vec
   view.skipped = WhyUnreadable(tensor);
   if (view.skipped != nullptr) return view;
   view.deferred = defer_cpu_tensors || !tensor.is_cpu();
-  const c10::TensorImpl* plain = &tensor;
-  if (view.deferred == 0 && (tensor.is_conj() || tensor.is_neg())) {
-    const c10::NoGradGuard no_grad;
-    const at::Tensor lazy(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(&tensor));
-    plain = copies.emplace_back(lazy.resolve_conj().resolve_neg()).unsafeGetTensorImpl();
-  }
-  view.data = view.deferred == 0 ? plain->data() : nullptr;
+  view.data = view.deferred == 0 ? tensor.data() : nullptr;
+  if (view.data != nullptr && (tensor.is_conj() || tensor.is_neg()))
+    view.data = copies.emplace_back(Resolved(tensor)).data();
   view.dtype = DTypeOf(tensor);
-  view.rank = static_cast<int32_t>(plain->dim());
-  view.shape = plain->sizes().data();
-  view.strides = plain->is_contiguous() ? nullptr : plain->strides().data();
+  view.rank = static_cast<int32_t>(tensor.dim());
+  view.shape = tensor.sizes().data();
+  view.strides = tensor.is_contiguous() ? nullptr : tensor.strides().data();
   return view;
 }
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "tensors.h"
+
 namespace steptape::probe {
 namespace {
 
@@ -15,14 +17,8 @@ bool IsPlain(const c10::TensorImpl& tensor) { return tensor.is_contiguous() && !
 }  // namespace
 
 Writers::Extent Writers::ExtentOf(const c10::TensorImpl& tensor) {
-  const bool dense = tensor.is_non_overlapping_and_dense();
-  int64_t elements = tensor.numel();
-  if (!dense && elements > 0) {
-    elements = 1;
-    for (int64_t axis = 0; axis < tensor.dim(); ++axis) elements += (tensor.sizes()[axis] - 1) * tensor.strides()[axis];
-  }
   const auto width = static_cast<int64_t>(tensor.itemsize());
-  return {tensor.storage_offset() * width, (tensor.storage_offset() + elements) * width, dense};
+  return {tensor.storage_offset() * width, EndOf(tensor) * width, tensor.is_non_overlapping_and_dense()};
 }
 
 void Writers::Touch(Storage& storage) {
