@@ -44,6 +44,7 @@ class _AfterTorch:
 
 
 def _start() -> None:
+    atexit.unregister(_say_if_torch_never_came)
     if importlib.util.find_spec("steptape") is None:
         sys.stderr.write(f"steptape: the steptape package is not installed for {sys.executable}. Install it with pip\n")
         raise SystemExit(2)
