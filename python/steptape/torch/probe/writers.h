@@ -38,7 +38,7 @@ class Writers {
   // A producer without a name marks it as uninitialised.
   void Note(const c10::TensorImpl& tensor, const Producer& producer);
   // Drops the storages that were used lately and have been freed since. What is left of one is small, but it lies
-  // between large blocks, and keeps malloc from joining them. Kept for a whole step, that grew the heap by a tenth.
+  // between large blocks, and keeps malloc from joining them.
   void DropFreed();
   void Clear();
 
