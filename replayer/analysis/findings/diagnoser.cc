@@ -6,9 +6,14 @@
 namespace steptape {
 
 void Diagnoser::Add(std::shared_ptr<const Step> step, int64_t when) {
+  if (step->number ==
+      kInitialStep) {  // In a view of its own: the other finders must see each change of view_'s layout.
+    StepView initial;
+    initial.Show(std::move(step));
+    return non_finite_.Add(initial, when);
+  }
   view_.Show(std::move(step));
   non_finite_.Add(view_, when);
-  if (view_.step().number == kInitialStep) return;
   scale_.Add(view_, non_finite_.routine_overflow());
   instability_.Add(view_);
   growth_.Add(view_);
