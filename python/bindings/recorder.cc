@@ -31,8 +31,8 @@ using ReceiptFields = std::tuple<int64_t, uint32_t, int32_t>;
 TensorView ToView(const Memory& memory) {
   const auto& [address, dtype, shape, strides, skipped, owner] = memory;
   // NOLINTNEXTLINE(performance-no-int-to-ptr): frameworks give addresses as integers.
-  return {
-      reinterpret_cast<const void*>(address.value_or(0)), static_cast<DType>(dtype), shape, strides, skipped, !address};
+  const auto* data = reinterpret_cast<const void*>(address.value_or(0));
+  return {data, static_cast<DType>(dtype), shape, strides, skipped, !address};
 }
 
 Origin ToOrigin(const Where& where) {

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -257,6 +258,18 @@ def test_ops_on_odd_tensors(path, force_device_path):
                 last.values()
         else:
             assert last.values().tolist() == result.tolist()
+
+
+def test_conjugate_views_on_one_thread_while_another_runs_ops_under_the_gil(path):
+    def forward(m, x, conjugate):
+        return [x.conj() if conjugate else (torch.tensor([1.0]), x[0], x.T) for _ in range(20)]
+
+    model, interval = Calls(forward, unused=nn.Linear(1, 1)), sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    with record(path, model, torch.optim.SGD(model.parameters()), keep=None), ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda i: model(torch.full([2, 2], 1j), i % 2), range(400)))
+    sys.setswitchinterval(interval)
+    assert sum(tensor.summary.min == -1 for tensor in steptape.open(path).tensors(0, "Calls")) == 200 * 20
 
 
 def test_an_op_that_raises_is_the_last_of_its_step(path):

@@ -179,7 +179,7 @@ std::string LeadUp(const Birth& birth, const StepView& view) {
 std::string Describe(const Birth& birth, const StepView& view) {
   if (birth.reported_by_device) return "The device reported an overflow.";
   const Summary& s = birth.summary;
-  const std::string counts = fmt::format("It holds {} among {}.", DescribeNonFinite(s), Counted(s.count, "number"));
+  std::string counts = fmt::format("It holds {} among {}.", DescribeNonFinite(s), Counted(s.count, "number"));
   if (birth.place.step == kInitialStep) return counts + " It was like that before the first step.";
   if (birth.entry == nullptr) return counts;
   if (birth.entry->node->kind == Kind::kInput) return counts + " No recorded op wrote it.";
