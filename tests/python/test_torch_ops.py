@@ -420,3 +420,8 @@ def test_ranks_that_start_at_once_compile_once_and_the_result_needs_no_compiler(
         build, env={**os.environ, "STEPTAPE_CACHE": moved, "CXX": "none"}, capture_output=True, text=True
     )
     assert (done.returncode, done.stdout.strip()) == (0, str(*moved.glob("probes/*.so")))
+
+
+def test_the_probe_is_compiled_against_the_recorders_own_header():
+    link = ROOT / "python/steptape/torch/probe/recorder_c.h"  # A formatter that edits in place turns it into a copy.
+    assert link.samefile(ROOT / "recorder/include/steptape/recorder_c.h")
