@@ -13,7 +13,7 @@ namespace steptape {
 namespace {
 
 constexpr std::array<std::string_view, static_cast<size_t>(kLastKind) + 1> kKindWords = {
-    "outputs", "parameters", "gradients", "inputs", "state", "logged"};
+    "outputs", "parameters", "gradients", "inputs", "state", "logged", "before"};
 
 bool GlobMatches(const std::string& glob, const std::string& text) {
   return glob == "*" || fnmatch(glob.c_str(), text.c_str(), FNM_NOESCAPE) == 0;
@@ -35,7 +35,7 @@ Result<Selector> Selector::Parse(std::string_view text) {
 }
 
 bool Selector::Matches(const std::string& name, uint32_t slot, Kind kind) const {
-  const bool right_kind = !kind_ || *kind_ == kind;
+  const bool right_kind = kind_ ? *kind_ == kind : kind != Kind::kBefore;
   if (name == text_ || (right_kind && GlobMatches(glob_, name))) return true;
   // Only a pattern with a colon sees the slot. Otherwise `*0` would match every first output.
   if (text_.find(':') == std::string::npos) return false;

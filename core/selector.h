@@ -13,7 +13,8 @@ namespace steptape {
 
 // Picks tensors, for `keep`, `ls` and a rule's `on`. It is a glob over NAME or NAME:SLOT in which `*` also matches `/`
 // and `.`; a kind (`parameters`, `gradients`, `inputs`, `outputs`, `state`, `logged`); or both, as `gradients:fc*`.
-// A tensor's exact name always selects it, whatever characters it holds.
+// A tensor's exact name always selects it, whatever characters it holds. Only that or the kind `before` selects one of
+// that kind.
 class Selector {
  public:
   static Result<Selector> Parse(std::string_view text);

@@ -78,12 +78,27 @@ bool StepSet::Contains(int64_t step) const {
          });
 }
 
-std::string StepSet::MissingFrom(std::span<const int64_t> present) const {
+bool StepSet::ContainsAnyOf(int64_t first, int64_t last) const {
+  return all_ || std::ranges::any_of(terms_, [&](const Term& term) {
+           const int64_t highest = std::min(last, term.last);
+           return highest - highest % term.every >= std::max(first, term.first);
+         });
+}
+
+std::string StepSet::MissingFrom(std::span<const int64_t> present, std::span<const StepRange> excused) const {
   std::vector<std::string> missing;
   for (const Term& term : terms_) {
     int64_t next = term.first / term.every;  // Both count in multiples of `every`.
     const auto missing_up_to = [&](int64_t last) {
-      if (next <= last) missing.push_back(FormatRun(next * term.every, last * term.every));
+      int64_t from = next;
+      const auto add = [&](int64_t to) {
+        if (from <= to) missing.push_back(FormatRun(from * term.every, to * term.every));
+      };
+      for (size_t i = 0; i < excused.size() && from <= last; ++i) {
+        add(std::min(last, excused[i].first > 0 ? (excused[i].first - 1) / term.every : kInitialStep));
+        from = std::max(from, excused[i].last / term.every + 1);
+      }
+      add(last);
     };
     bool found = false;
     for (const int64_t step : present) {
@@ -116,6 +131,12 @@ std::string FormatSteps(std::span<const int64_t> steps) {
     while (last + 1 < steps.size() && steps[last + 1] - 1 == steps[last] && steps[last] != kInitialStep) ++last;
     runs.push_back(FormatRun(steps[first], steps[last]));
   }
+  return runs.empty() ? "none" : Abridged(std::move(runs));
+}
+
+std::string FormatRanges(std::span<const StepRange> ranges) {
+  std::vector<std::string> runs;
+  for (const auto& [first, last] : ranges) runs.push_back(FormatRun(first, last));
   return runs.empty() ? "none" : Abridged(std::move(runs));
 }
 

@@ -25,6 +25,9 @@ std::optional<double> ParseNumber(std::string_view text);
 Result<uint64_t> ParseByteSize(std::string_view text);
 std::string FormatByteSize(uint64_t bytes);
 
+// `word` as a shell would need it.
+std::string ShellQuoted(std::string_view word);
+
 // "1 step", "2 steps".
 std::string Counted(uint64_t count, std::string_view noun);
 

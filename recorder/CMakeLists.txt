@@ -1,7 +1,9 @@
 add_library(steptape_recorder STATIC
-  arrangement.cc capture_policy.cc environment.cc fault_log.cc fork_guard.cc frame_file.cc job_queue.cc node_table.cc
-  open_step.cc recorder.cc recorder_c.cc recording.cc rollup_builder.cc segment_writer.cc shadow_store.cc
-  trace_writer.cc writer_thread.cc)
+  capture_policy.cc environment.cc fault_log.cc fork_guard.cc node_table.cc open_step.cc recorder.cc recorder_c.cc
+  recording.cc recording_tensors.cc recording_triggers.cc shadow_store.cc
+  disk/arrangement.cc disk/eviction.cc disk/job_queue.cc disk/journal_writer.cc disk/pins.cc disk/rank_claim.cc
+  disk/ring.cc disk/rollup_builder.cc disk/trace_writer.cc disk/writer_thread.cc
+  triggers/announcer.cc triggers/cooldown.cc triggers/live_rules.cc)
 add_library(steptape::recorder ALIAS steptape_recorder)
 
 # Users of the recorder see the public headers and nothing else.

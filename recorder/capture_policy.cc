@@ -4,6 +4,7 @@
 
 #include "core/errors.h"
 #include "core/text.h"
+#include "recorder/disk/ring.h"
 #include "recorder/jobs.h"
 #include "schema/limits.h"
 
@@ -24,9 +25,17 @@ bool AnyMatches(const std::vector<Selector>& selectors, const std::string& name,
   return std::ranges::any_of(selectors, [&](const Selector& selector) { return selector.Matches(name, slot, kind); });
 }
 
-}  // namespace
+Status CheckWait(std::string_view option, std::chrono::milliseconds wait) {
+  if (wait == kForever || (wait.count() >= 0 && wait <= std::chrono::hours(24))) return {};
+  return Invalid("{} must be from 0 to a day, or infinite", option);
+}
 
-Result<CapturePolicy> CapturePolicy::Make(const RecorderOptions& options) {
+Status CheckStepCount(std::string_view option, int64_t count) {
+  constexpr int64_t kMost = 1'000'000'000;
+  return count >= 0 && count <= kMost ? Status() : Invalid("{} is {}, and must be from 0 to {}", option, count, kMost);
+}
+
+Status CheckNumbers(const RecorderOptions& options) {
   if (options.every < 1) return Invalid("every is {}, and must be at least 1", options.every);
   if (options.start_step < 0 || options.start_step > kMaxStep) {
     return Invalid("start_step is {}, and must be from 0 to 2^62", options.start_step);
@@ -36,10 +45,29 @@ Result<CapturePolicy> CapturePolicy::Make(const RecorderOptions& options) {
                    FormatByteSize(kValueBlockBytes));
   }
   if (options.segment_bytes == 0) return Invalid("the segment size is 0");
-  if (options.max_stall.count() < 0 || options.max_stall > std::chrono::hours(24)) {
-    return Invalid("max_stall must be from 0 to a day");
+  if (options.budget_bytes < kSmallestBudget) {
+    return Invalid("the budget is {}, and must be at least {}", FormatByteSize(options.budget_bytes),
+                   FormatByteSize(kSmallestBudget));
   }
+  STEPTAPE_TRY(CheckWait("max_stall", options.max_stall));
+  STEPTAPE_TRY(CheckWait("close_timeout", options.close_timeout));
+  STEPTAPE_TRY(CheckStepCount("pin_before", options.pin_before));
+  STEPTAPE_TRY(CheckStepCount("pin_after", options.pin_after));
+  return CheckStepCount("trigger_cooldown", options.trigger_cooldown);
+}
 
+Result<Rule> ParseTrigger(const std::string& text, int64_t every) {
+  STEPTAPE_ASSIGN(Rule rule, ParseRule(text));
+  if (every > 1 && NeedsPreviousValue(rule.evaluator.condition())) {
+    return Invalid("'{}' compares each step with the one before, which every={} leaves out", rule.text, every);
+  }
+  return rule;
+}
+
+}  // namespace
+
+Result<CapturePolicy> CapturePolicy::Make(const RecorderOptions& options) {
+  STEPTAPE_TRY(CheckNumbers(options));
   CapturePolicy policy;
   policy.every_ = options.every;
   policy.start_step_ = options.start_step;
@@ -49,6 +77,11 @@ Result<CapturePolicy> CapturePolicy::Make(const RecorderOptions& options) {
   Result<StepSet> steps = StepSet::Parse(options.keep_steps);
   if (!steps.ok()) return Within("keep_steps", steps.error());
   policy.keep_steps_ = *std::move(steps);
+  for (const std::string& text : options.trigger) {
+    Result<Rule> rule = ParseTrigger(text, options.every);
+    if (!rule.ok()) return Within("trigger", rule.error());
+    policy.rules_.push_back(*std::move(rule));
+  }
   return policy;
 }
 
@@ -61,8 +94,21 @@ bool CapturePolicy::Keeps(const std::string& name, uint32_t slot, Kind kind) con
 }
 
 bool CapturePolicy::Reads(const std::string& name, uint32_t slot, Kind kind) const {
+  if (kind == Kind::kBefore && name.ends_with(kBeforeSuffix)) {
+    return Reads(name.substr(0, name.size() - kBeforeSuffix.size()), slot, Kind::kParameter);
+  }
   return kind == Kind::kLogged ||
          ((include_.empty() || AnyMatches(include_, name, slot, kind)) && !AnyMatches(exclude_, name, slot, kind));
+}
+
+std::vector<Watch> CapturePolicy::WatchesOn(const std::string& name, uint32_t outputs, Kind kind) const {
+  std::vector<Watch> watches;
+  for (uint32_t slot = 0; slot < std::max(outputs, 1U) && kind != Kind::kBefore; ++slot) {
+    for (uint32_t rule = 0; rule < rules_.size(); ++rule) {
+      if (rules_[rule].selector.Matches(name, slot, kind)) watches.push_back({slot, rule});
+    }
+  }
+  return watches;
 }
 
 std::vector<std::string> CapturePolicy::WarnOfIdlePatterns(const CapturedStep& step) const {
@@ -72,7 +118,11 @@ std::vector<std::string> CapturePolicy::WarnOfIdlePatterns(const CapturedStep& s
       const Node& node = captured.known->node;
       return selector.MatchesAnySlot(node.name, node.outputs, node.kind);
     };
+    const auto matches_logged = [&](const Event& event) {
+      return event.kind == EventKind::kScalar && selector.Matches(event.name, 0, Kind::kLogged);
+    };
     if (step.nodes.empty() || std::ranges::any_of(step.nodes, matches)) return;
+    if (option == "trigger" && std::ranges::any_of(step.events, matches_logged)) return;
     std::vector<std::string> names;
     names.reserve(step.nodes.size());
     for (const CapturedNode& captured : step.nodes) names.push_back(captured.known->node.name);
@@ -82,6 +132,7 @@ std::vector<std::string> CapturePolicy::WarnOfIdlePatterns(const CapturedStep& s
   for (const Selector& selector : keep_) check("keep", selector);
   for (const Selector& selector : include_) check("include", selector);
   for (const Selector& selector : exclude_) check("exclude", selector);
+  for (const Rule& rule : rules_) check("trigger", rule.selector);
   return warnings;
 }
 

@@ -92,7 +92,9 @@ Result<SegmentInfo> DescribeRun(const RecorderOptions& options) {
                                   {"exclude", Join(options.exclude, " ")},
                                   {"every", std::to_string(options.every)},
                                   {"start_step", std::to_string(options.start_step)},
-                                  {"shadow", FormatByteSize(options.shadow_bytes)}},
+                                  {"shadow", FormatByteSize(options.shadow_bytes)},
+                                  {"budget", FormatByteSize(options.budget_bytes)},
+                                  {"trigger", Join(options.trigger, "; ")}},
                       .every = options.every};
   info.environment.insert(info.environment.end(), options.environment.begin(), options.environment.end());
   return info;

@@ -23,6 +23,7 @@ void FaultLog::Report(std::string_view kind, const Error& error) noexcept try {
 }
 
 void FaultLog::Warn(std::string_view message) const noexcept try {
+  if (silenced_) return;
   if (log_) {
     log_(Printable(message));
   } else {

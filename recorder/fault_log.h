@@ -21,6 +21,9 @@ class FaultLog {
   // Logs something that is no fault. Likewise, hold no lock.
   void Warn(std::string_view message) const noexcept;
 
+  // After this the user's logger is not called again, so a thread that has been given up on cannot outlive it.
+  void Silence() { silenced_ = true; }
+
   // In strict mode, throws a fault that has not been thrown yet. That includes those of the writer thread.
   void ThrowIfStrict() {
     if (must_throw_.load(std::memory_order_relaxed)) Throw();
@@ -36,6 +39,7 @@ class FaultLog {
   const std::function<void(std::string_view)> log_;
   const bool strict_;
   std::atomic<bool> must_throw_ = false;
+  std::atomic<bool> silenced_ = false;
 
   mutable std::mutex mutex_;
   uint64_t count_ = 0;

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "recorder/node_table.h"
-#include "schema/model.h"
+#include "schema/value_writer.h"
 
 // What recording threads hand to the writer thread.
 namespace steptape {
@@ -24,6 +24,7 @@ struct CapturedStep {
   std::shared_ptr<NodeTable> table;  // Owns what `nodes` point to.
   std::vector<CapturedNode> nodes;
   TensorTable tensors;
+  bool has_summaries = true;        // If not, `tensors` and `kept_rows` are empty.
   std::vector<uint32_t> kept_rows;  // Those whose every block is ahead of this step in the queue.
   std::vector<Event> events;
   // Of the steps up to `newest_step`, only these can still follow. Blocks of the others will never be claimed.
@@ -35,9 +36,8 @@ struct CapturedStep {
 struct CapturedBlock {
   int64_t step;
   uint32_t row;
-  uint32_t item_width;
-  uint32_t size;
-  std::unique_ptr<uint8_t[]> bytes;
+  uint64_t bytes_left;  // Of its tensor, from this block on.
+  ValueBlock block;
 };
 
 // An event that came after its step had ended.
@@ -46,6 +46,19 @@ struct LateEvent {
   Event event;
 };
 
-using Job = std::variant<std::unique_ptr<CapturedStep>, CapturedBlock, LateEvent>;
+// A trigger has fired. Its step may not have ended yet.
+struct PinRequest {
+  int64_t step;
+  std::string reason;
+  std::string tensor;
+};
+
+// Someone waits for all earlier jobs to be safe.
+struct FlushRequest {};
+
+using Job = std::variant<std::unique_ptr<CapturedStep>, CapturedBlock, LateEvent, PinRequest, FlushRequest>;
+
+// The cause of the losses that back-pressure brings.
+inline constexpr std::string_view kDiskTooSlow = "the disk was too slow";
 
 }  // namespace steptape

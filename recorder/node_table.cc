@@ -67,11 +67,13 @@ NodeTable::Entry& NodeTable::Find(const OpRecord& op) {
                               .forward = {std::string(op.forward.tensor), op.forward.call}},
                      .graph = std::string(op.origin.graph),
                      .id = id,
-                     .kept_slots = {}};
+                     .kept_slots = {},
+                     .watches = {}};
   for (const TensorRef& input : op.inputs) known.node.inputs.push_back({std::string(input.tensor), input.call});
   for (uint32_t slot = 0; slot < known.node.outputs; ++slot) {
-    if (op.kind == Kind::kLogged || policy_.Keeps(known.node.name, slot, op.kind)) known.kept_slots.push_back(slot);
+    if (policy_.Keeps(known.node.name, slot, op.kind)) known.kept_slots.push_back(slot);
   }
+  known.watches = policy_.WatchesOn(known.node.name, known.node.outputs, op.kind);
   Entry& entry = entries_.emplace_back(Entry{std::move(known)});
   by_id_.emplace(id, &entry);
   return entry;

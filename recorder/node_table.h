@@ -18,6 +18,7 @@ struct KnownNode {
   std::string graph;
   ContentId id;
   std::vector<uint32_t> kept_slots;
+  std::vector<Watch> watches;
 };
 
 // Interns ops, so that recording one that has been seen before copies no text. Not thread-safe.

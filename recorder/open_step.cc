@@ -71,6 +71,17 @@ const Summary* OpenStep::SummaryLike(uint32_t row, const TensorView& value) cons
   return like ? &table.rows[row].summary : nullptr;
 }
 
+const CapturedNode& OpenStep::NodeOf(uint32_t row) const {
+  return *(std::ranges::upper_bound(captured_->nodes, row, {}, &CapturedNode::first_row) - 1);
+}
+
+const CapturedNode* OpenStep::NodeWith(int32_t stream, int64_t task) const {
+  const auto found = std::find_if(captured_->nodes.rbegin(), captured_->nodes.rend(), [&](const CapturedNode& node) {
+    return node.task != kNoId && node.stream == stream && node.task == task;
+  });
+  return found == captured_->nodes.rend() ? nullptr : &*found;
+}
+
 bool OpenStep::Fits(uint32_t row, const TensorView& value) const {
   const TensorTable& table = captured_->tensors;
   return owed_.contains(row) && table.rows[row].dtype == value.dtype &&
@@ -111,15 +122,18 @@ StepSize OpenStep::size() const {
 std::unique_ptr<CapturedStep> OpenStep::Finish(bool interrupted) {
   while (!owed_.empty()) WriteOff(*owed_.begin(), "its device had not delivered it when the step ended");
   std::ranges::sort(captured_->tensors.skip_reasons, {}, [](const auto& reason) { return reason.first; });
-  if (lost_values_ > 0) captured_->events.push_back(LossEvent(kLostValues, lost_values_));
+  for (const auto& [cause, count] : lost_values_) captured_->events.push_back(LossEvent(kLostValues, count, cause));
   if (lost_records_ > 0) captured_->events.push_back(LossEvent(kLostRecords, lost_records_, first_cause_));
   captured_->facts.interrupted = interrupted;
   captured_->facts.end_ns = NowNs();
   return std::move(captured_);
 }
 
-Event LossEvent(std::string_view what, uint64_t count, std::string_view cause) {
-  return {.kind = EventKind::kLoss, .name = std::string(what), .count = count, .detail = std::string(cause)};
+void ShedSummaries(CapturedStep& step) {
+  step.events.push_back(LossEvent(kLostSummaries, step.tensors.rows.size(), kDiskTooSlow));
+  step.has_summaries = false;
+  step.tensors = {};
+  step.kept_rows = std::vector<uint32_t>();
 }
 
 }  // namespace steptape

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <span>
 #include <string>
@@ -33,6 +34,11 @@ class OpenStep {
   // That of an earlier row, if it has one, and the dtype and size of `value`.
   const Summary* SummaryLike(uint32_t row, const TensorView& value) const;
 
+  // The node that a row belongs to, and the latest one that has these ids, or null.
+  const CapturedNode& NodeOf(uint32_t row) const;
+  const CapturedNode* NodeWith(int32_t stream, int64_t task) const;
+  const TensorTable& tensors() const { return captured_->tensors; }
+
   // A deferred row is owed until it is settled with its summary, or written off. Each is false if it is not owed.
   void NoteOwed(uint32_t row) { owed_.insert(row); }
   bool Fits(uint32_t row, const TensorView& value) const;
@@ -40,10 +46,12 @@ class OpenStep {
   bool WriteOff(uint32_t row, std::string_view reason);
 
   void NoteKept(uint32_t row) { captured_->kept_rows.push_back(row); }
-  void NoteLostValue() { ++lost_values_; }
+  // `cause` must outlive the step.
+  void NoteLostValue(std::string_view cause) { ++lost_values_[cause]; }
   void NoteLostRecord(std::string_view cause);
 
   int64_t previous() const { return captured_->facts.previous; }
+  int64_t op_count() const { return std::ssize(captured_->nodes); }
   StepSize size() const;
   // Adds an event for each kind of loss. Call nothing afterwards.
   std::unique_ptr<CapturedStep> Finish(bool interrupted);
@@ -51,11 +59,12 @@ class OpenStep {
  private:
   std::unique_ptr<CapturedStep> captured_;
   std::unordered_set<uint32_t> owed_;
-  uint64_t lost_values_ = 0;
+  std::map<std::string_view, uint64_t> lost_values_;
   uint64_t lost_records_ = 0;
   std::string first_cause_;
 };
 
-Event LossEvent(std::string_view what, uint64_t count, std::string_view cause = "the disk stalled");
+// Leaves a finished step with its order and its events, which take a fraction of the memory.
+void ShedSummaries(CapturedStep& step);
 
 }  // namespace steptape

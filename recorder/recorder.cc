@@ -91,7 +91,12 @@ Recorder& Recorder::operator=(Recorder&& other) noexcept {
   return *this;
 }
 
-Recorder::~Recorder() { std::ignore = Close(); }
+Recorder::~Recorder() {
+  if (std::uncaught_exceptions() > exceptions_at_start_ && IsUsable(recording_)) {
+    Contain(*recording_, [&] { recording_->Fire("an uncaught exception"); });
+  }
+  std::ignore = Close();
+}
 
 Recorder::Step Recorder::BeginStep(StepOptions options) {
   Step step;
@@ -102,6 +107,10 @@ Recorder::Step Recorder::BeginStep(StepOptions options) {
   return step;
 }
 
+void Recorder::NotePosition(const OpStart& op, bool ended) {
+  Guarded(recording_, [&] { recording_->NotePosition(op, ended); });
+}
+
 void Recorder::Record(const OpRecord& op) {
   Guarded(recording_, [&] { recording_->Record(op); });
 }
@@ -109,14 +118,16 @@ void Recorder::Record(const OpRecord& op) {
 void Recorder::RecordTensor(Kind kind, std::string_view name, const TensorView& value, const Origin& origin) {
   OpRecord op = {.name = name, .outputs = {&value, 1}, .origin = origin, .kind = kind};
   if (kind == Kind::kParameter) op.phase = Phase::kOptimizer;
-  if (kind != Kind::kGradient || name.empty()) return Record(op);
+  if ((kind != Kind::kGradient && kind != Kind::kBefore) || name.empty()) return Record(op);
   Guarded(recording_, [&] {
-    const std::string gradient = std::string(name) + ".grad";
+    const std::string full_name = std::string(name).append(kind == Kind::kGradient ? ".grad" : kBeforeSuffix);
     const TensorRef parameter(name);
-    op.name = gradient;
-    op.inputs = {&parameter, 1};
-    op.phase = Phase::kBackward;
-    op.forward = origin.scope;  // A module is recorded under its path, and lends its source line.
+    op.name = full_name;
+    if (kind == Kind::kGradient) {
+      op.inputs = {&parameter, 1};
+      op.phase = Phase::kBackward;
+      op.forward = origin.scope;  // A module is recorded under its path, and lends its source line.
+    }
     recording_->Record(op);
   });
 }
@@ -139,6 +150,14 @@ void Recorder::Supply(const Receipt& receipt, const Summary& summary) {
 void Recorder::Supply(const Receipt& receipt, const TensorView& value) {
   Guarded(recording_, [&] { recording_->Supply(receipt, value); });
 }
+
+bool Recorder::Fire(std::string_view reason) {
+  bool fired = false;
+  Guarded(recording_, [&] { fired = recording_->Fire(reason); });
+  return fired;
+}
+
+bool Recorder::WantsParametersBefore() const { return IsUsable(recording_) && recording_->WantsParametersBefore(); }
 
 void Recorder::Pause() {
   Guarded(recording_, [&] { recording_->SetPaused(true); });

@@ -18,7 +18,7 @@ namespace steptape {
 namespace {
 
 static_assert(STEPTAPE_COMPLEX128 == static_cast<int>(kLastDType) &&
-              STEPTAPE_OPTIMIZER == static_cast<int>(kLastPhase) && STEPTAPE_LOGGED == static_cast<int>(kLastKind));
+              STEPTAPE_OPTIMIZER == static_cast<int>(kLastPhase) && STEPTAPE_BEFORE == static_cast<int>(kLastKind));
 
 std::string& LastError() {
   thread_local std::string message;
@@ -75,6 +75,8 @@ std::vector<std::string> ToPatterns(const char* const* patterns, size_t count) {
   return out;
 }
 
+Phase ToPhase(int32_t phase) { return static_cast<Phase>(std::min<uint32_t>(phase, 255)); }
+
 Origin ToOrigin(const steptape_origin* origin) {
   if (origin == nullptr) return {};
   return {Text(origin->scope), Text(origin->source), Text(origin->graph), Text(origin->device)};
@@ -110,12 +112,26 @@ RecorderOptions ToOptions(const steptape_options& from) {
                              .max_stall = std::chrono::milliseconds(from.max_stall_ms),
                              .shadow_bytes = from.shadow_bytes,
                              .segment_bytes = from.segment_bytes,
+                             .budget_bytes = from.budget_bytes,
+                             .sync = from.sync != 0,
+                             .close_timeout = std::chrono::milliseconds(from.close_timeout_ms),
+                             .trigger = ToPatterns(from.trigger, from.trigger_count),
+                             .pin_before = from.pin_before,
+                             .pin_after = from.pin_after,
+                             .trigger_cooldown = from.trigger_cooldown,
                              .strict = from.strict != 0};
   if (from.rank != STEPTAPE_NONE) options.rank = from.rank;
   if (from.world_size != STEPTAPE_NONE) options.world_size = from.world_size;
   if (from.run_id != nullptr) options.run_id = from.run_id;
   if (from.log != nullptr) {
     options.log = [from](std::string_view message) { from.log(from.context, std::string(message).c_str()); };
+  }
+  if (from.on_trigger != nullptr) {
+    options.on_trigger = [from](const Trigger& fired) {
+      const steptape_trigger trigger = {fired.rule.c_str(), fired.step, fired.tensor.c_str(), fired.op_type.c_str(),
+                                        fired.source.c_str()};
+      from.on_trigger(from.context, &trigger);
+    };
   }
   if (from.parallel_for != nullptr) {
     using Task = std::function<void(size_t)>;
@@ -144,7 +160,7 @@ void RecordOp(Recorder& recorder, const steptape_op_record& op) {
                .outputs = outputs,
                .stream = op.stream,
                .task = op.task,
-               .phase = static_cast<Phase>(std::min<uint32_t>(op.phase, 255)),
+               .phase = ToPhase(op.phase),
                .forward = {Text(op.forward), op.forward_call},
                .origin = ToOrigin(op.origin),
                .kind = static_cast<Kind>(std::min<uint32_t>(op.kind, 255)),
@@ -212,6 +228,16 @@ void steptape_interrupt_step(steptape_recorder* recorder, int64_t step) {
   if (step != STEPTAPE_NONE) IfOpen(recorder, [&](Recorder&) { TakeStep(*recorder, step).Interrupt(); });
 }
 
+steptape_status steptape_begin_op(steptape_recorder* recorder, const char* name, const char* type, int32_t phase,
+                                  const char* source) {
+  return IfActive(recorder, [&](Recorder& to) { to.BeginOp({Text(name), Text(type), ToPhase(phase), Text(source)}); });
+}
+
+steptape_status steptape_end_op(steptape_recorder* recorder, const char* name, const char* type, int32_t phase,
+                                const char* source) {
+  return IfActive(recorder, [&](Recorder& to) { to.EndOp({Text(name), Text(type), ToPhase(phase), Text(source)}); });
+}
+
 steptape_status steptape_op(steptape_recorder* recorder, const steptape_op_record* op) {
   return IfActive(recorder, [&](Recorder& to) { RecordOp(to, Completed(op, STEPTAPE_OP_INIT)); });
 }
@@ -267,6 +293,22 @@ steptape_status steptape_report_fault(steptape_recorder* recorder, const char* m
   return IfOpen(recorder, [&](Recorder& to) { to.ReportFault(Text(message)); });
 }
 
+steptape_status steptape_fire(steptape_recorder* recorder, const char* reason, int* fired) {
+  bool has_fired = false;
+  const steptape_status status = IfOpen(recorder, [&](Recorder& to) { has_fired = to.Fire(Text(reason)); });
+  if (fired != nullptr) *fired = has_fired ? 1 : 0;
+  return status;
+}
+
+int steptape_wants_parameters_before(const steptape_recorder* recorder) {
+  return recorder != nullptr && recorder->recorder.WantsParametersBefore() ? 1 : 0;
+}
+
+steptape_status steptape_parameter_before(steptape_recorder* recorder, const char* name, const steptape_tensor* value,
+                                          const steptape_origin* origin) {
+  return IfActive(recorder, [&](Recorder& to) { to.ParameterBefore(Text(name), ToView(value), ToOrigin(origin)); });
+}
+
 int steptape_active(const steptape_recorder* recorder) {
   return recorder != nullptr && recorder->recorder.active() ? 1 : 0;
 }
@@ -287,8 +329,8 @@ void steptape_get_stats(const steptape_recorder* recorder, steptape_stats* stats
   steptape_stats all = {};
   if (recorder != nullptr) {
     const RecorderStats from = recorder->recorder.stats();
-    all = {recorder->recorder.attempt(), from.steps_written, from.bytes_written, from.faults,
-           from.steps_dropped,           from.values_dropped};
+    all = {recorder->recorder.attempt(), from.steps_written,  from.bytes_written,     from.faults,
+           from.steps_dropped,           from.values_dropped, from.summaries_dropped, from.triggers};
   }
   if (stats != nullptr) std::memcpy(stats, &all, std::min(size, sizeof(all)));
 }

@@ -1,6 +1,7 @@
 #include "recorder/shadow_store.h"
 
 #include <algorithm>
+#include <map>
 
 #include "core/strided.h"
 
@@ -40,6 +41,16 @@ void ShadowStore::Summarize(std::string_view name, const TensorView& value, int6
   // A change from or to NaN or Inf means nothing.
   if (comparable && row.summary.all_finite()) row.change = change;
   shadow->step = row.summary.all_finite() ? step : kNoStep;
+}
+
+void ShadowStore::ForEachOf(int64_t step, const std::function<void(const std::string&, const TensorView&)>& visit) {
+  std::unique_lock store_lock(mutex_);
+  const std::map<std::string, std::shared_ptr<Shadow>> all(shadows_.begin(), shadows_.end());
+  store_lock.unlock();
+  for (const auto& [name, shadow] : all) {
+    const std::lock_guard lock(shadow->mutex);
+    if (shadow->step == step && step != kNoStep) visit(name, {shadow->bytes.data(), shadow->dtype, shadow->shape});
+  }
 }
 
 }  // namespace steptape

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -19,6 +20,8 @@ class ShadowStore {
   // `previous_step`.
   void Summarize(std::string_view name, const TensorView& value, int64_t step, int64_t previous_step,
                  const ParallelFor* parallel_for, TensorRow& row);
+  // Visits the copies that date from `step`, by name.
+  void ForEachOf(int64_t step, const std::function<void(const std::string& name, const TensorView& value)>& visit);
 
  private:
   struct Shadow {

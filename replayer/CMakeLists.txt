@@ -1,9 +1,10 @@
 add_library(steptape_replayer STATIC
-  trace/frame_reader.cc trace/layout.cc trace/segment.cc trace/step.cc trace/step_loader.cc trace/trace.cc
-  trace/trace_files.cc
+  trace/attempt.cc trace/block_reader.cc trace/layout.cc trace/rank_survey.cc trace/segment.cc
+  trace/snapshot.cc trace/step.cc trace/step_loader.cc trace/trace.cc trace/trace_files.cc
+  integrity/recover.cc integrity/verify.cc
   watch/engine.cc watch/recorded_evidence.cc
   timeline/timeline.cc
-  analysis/check.cc analysis/rank_check.cc
+  analysis/check.cc analysis/live_check.cc analysis/rank_check.cc analysis/rollups.cc
   analysis/findings/diagnoser.cc analysis/findings/non_finite.cc analysis/findings/series.cc
   analysis/findings/step_view.cc analysis/findings/tensor_trends.cc)
 steptape_layer(steptape_replayer PUBLIC)

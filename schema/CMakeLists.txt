@@ -9,10 +9,12 @@ add_custom_command(
   DEPENDS trace.fbs)
 
 add_library(steptape_schema STATIC
-  decode.cc encode.cc files.cc frame.cc model.cc shuffle.cc ${generated}/trace_generated.h)
+  codec/codec.cc codec/planes.cc codec/shuffle.cc
+  decode.cc encode.cc files.cc frame.cc frame_file.cc frame_reader.cc journal.cc ledger.cc model.cc segment_writer.cc
+  value_writer.cc ${generated}/trace_generated.h)
 steptape_layer(steptape_schema PUBLIC)
 target_include_directories(steptape_schema SYSTEM PRIVATE ${generated})
-target_link_libraries(steptape_schema PUBLIC steptape_core PRIVATE flatbuffers::flatbuffers PkgConfig::LZ4)
+target_link_libraries(steptape_schema PUBLIC steptape_core PRIVATE flatbuffers::flatbuffers PkgConfig::HWY PkgConfig::LZ4)
 
 if(STEPTAPE_TOOLS)
   pkg_check_modules(GRPC REQUIRED IMPORTED_TARGET GLOBAL grpc++ protobuf)

@@ -304,4 +304,33 @@ Result<SegmentIndex> DecodeIndex(ByteSpan bytes) {
   return index;
 }
 
+Result<Ledger> DecodeLedger(ByteSpan bytes) {
+  const auto* stored = VerifiedRoot<fb::Ledger>(bytes);
+  if (stored == nullptr) return Malformed("ledger");
+  Ledger ledger;
+  uint64_t numbers = 0;  // Entries may share a vector, which would multiply it.
+  for (uint32_t i = 0; i < SizeOf(stored->attempts()); ++i) {
+    const fb::AttemptEntry& from = *stored->attempts()->Get(i);
+    numbers += 3 * uint64_t{SizeOf(from.evicted())} + SizeOf(from.cut_short());
+    if (numbers > bytes.size() || !IsStep(from.first_step()) || !IsStep(from.last_step())) return Malformed("ledger");
+    AttemptEntry entry = {from.attempt(),        from.first_step(),   from.last_step(),
+                          from.closed(),         from.last_segment(), {},
+                          Copy(from.cut_short())};
+    for (uint32_t j = 0; j < SizeOf(from.evicted()); ++j) {
+      const fb::FileRun run = At(from.evicted(), j);
+      entry.evicted.push_back({static_cast<FileKind>(run.kind()), run.first(), run.last()});
+    }
+    ledger.attempts.push_back(std::move(entry));
+  }
+  TextReader text;
+  for (uint32_t i = 0; i < SizeOf(stored->pins()); ++i) {
+    const fb::Pin& pin = *stored->pins()->Get(i);
+    if (!IsStep(pin.step())) return Malformed("ledger");
+    ledger.pins.push_back({pin.attempt(), pin.step(), text(pin.reason()), text(pin.tensor()), pin.first_segment(),
+                           pin.segment(), pin.last_segment()});
+  }
+  if (!text.ok()) return Malformed("ledger");
+  return ledger;
+}
+
 }  // namespace steptape

@@ -156,7 +156,7 @@ Bytes Encode(const Commit& commit) {
 }
 
 Bytes Encode(const std::vector<Event>& events) {
-  static_assert(static_cast<int>(EventKind::kLoss) == fb::EventKind_Loss);
+  static_assert(static_cast<int>(EventKind::kStateKept) == fb::EventKind_MAX);
   Builder builder;
   builder.ForceDefaults(true);  // Or a logged -0.0, which equals the default, would read back as 0.0.
   const auto tables = Tables(builder, events, [&](const Event& event) {
@@ -203,6 +203,24 @@ Bytes Encode(const SegmentIndex& index) {
   };
   const auto commits = frames(index.commits), programs = frames(index.programs), events = frames(index.events);
   return Finish(builder, fb::CreateIndex(builder, commits, programs, events));
+}
+
+Bytes Encode(const Ledger& ledger) {
+  Builder builder;
+  const auto attempts = Tables(builder, ledger.attempts, [&](const AttemptEntry& entry) {
+    std::vector<fb::FileRun> runs;
+    runs.reserve(entry.evicted.size());
+    for (const FileRun& run : entry.evicted) runs.emplace_back(static_cast<uint32_t>(run.kind), run.first, run.last);
+    const auto evicted = builder.CreateVectorOfStructs(runs);
+    return fb::CreateAttemptEntry(builder, entry.attempt, entry.first_step, entry.last_step, entry.closed,
+                                  entry.last_segment, evicted, builder.CreateVector(entry.cut_short));
+  });
+  const auto pins = Tables(builder, ledger.pins, [&](const Pin& pin) {
+    const auto reason = builder.CreateString(pin.reason);
+    return fb::CreatePin(builder, pin.attempt, pin.step, reason, builder.CreateString(pin.tensor), pin.first_segment,
+                         pin.segment, pin.last_segment);
+  });
+  return Finish(builder, fb::CreateLedger(builder, attempts, pins));
 }
 
 }  // namespace steptape

@@ -12,7 +12,7 @@ namespace {
 
 // The first byte is not ASCII, and a line-ending conversion changes the last two.
 constexpr std::array<uint8_t, 8> kMagic = {0x89, 'S', 'T', 'A', 'P', 'E', '\r', '\n'};
-constexpr std::array<std::string_view, 4> kExtensions = {"steps", "values", "rollup64", "rollup4096"};
+constexpr std::array<std::string_view, 5> kExtensions = {"steps", "values", "rollup64", "rollup4096", "journal"};
 
 uint64_t ChecksumOf(const FileHeader& header) {
   return Checksum(BytesOf(header).first(offsetof(FileHeader, checksum)));
@@ -43,6 +43,10 @@ std::optional<FileName> ParseFileName(std::string_view name) {
   }
   return std::nullopt;
 }
+
+std::string LedgerName(uint32_t rank) { return fmt::format("rank{}.ledger", rank); }
+std::string SnapshotRequestName(uint32_t rank) { return fmt::format("rank{}.snapshot", rank); }
+std::string LockName(uint32_t rank) { return fmt::format("rank{}.lock", rank); }
 
 FileHeader MakeFileHeader(FileKind kind) {
   FileHeader header = {kMagic, kFormatMajor, kFormatMinor, kind, 0, 0};

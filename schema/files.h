@@ -15,7 +15,16 @@ namespace steptape {
 inline constexpr uint16_t kFormatMajor = 1;  // A reader refuses a higher one.
 inline constexpr uint16_t kFormatMinor = 0;  // A higher one only adds what a reader may skip.
 
-enum class FileKind : uint32_t { kSteps = 1, kValues = 2, kFineRollUps = 3, kCoarseRollUps = 4 };
+enum class FileKind : uint32_t {
+  kSteps = 1,
+  kValues = 2,
+  kFineRollUps = 3,
+  kCoarseRollUps = 4,
+  kJournal = 5,
+  kLedger = 6
+};
+// The kinds that are named after a segment. An attempt's journal goes by its segment 0.
+inline constexpr FileKind kLastSegmentFileKind = FileKind::kJournal;
 
 // How many step numbers one roll-up spans.
 inline constexpr int64_t kFineRollUpSpan = 64;
@@ -29,6 +38,14 @@ struct FileName {
 // Like "rank0-attempt0-000000.steps".
 std::string Format(const FileName& name);
 std::optional<FileName> ParseFileName(std::string_view name);
+
+// The files that a rank has one of, whatever its attempts.
+std::string LedgerName(uint32_t rank);
+std::string SnapshotRequestName(uint32_t rank);
+std::string LockName(uint32_t rank);
+// The writer holds two of that file's locks: one that excludes others, and one that says which attempt is running.
+inline constexpr uint32_t kWriterLock = 0;
+constexpr uint32_t AttemptLock(uint32_t attempt) { return attempt + 1; }
 
 struct FileHeader {
   std::array<uint8_t, 8> magic;

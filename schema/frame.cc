@@ -1,21 +1,17 @@
 #include "schema/frame.h"
 
-#include <lz4.h>
-
 #include <algorithm>
 #include <cstddef>
 #include <cstring>
+#include <limits>
 
 #include "core/errors.h"
 #include "core/hash.h"
 #include "schema/limits.h"
-#include "schema/shuffle.h"
 #include "steptape/kinds.h"
 
 namespace steptape {
 namespace {
-
-constexpr uint64_t kLz4BestRatio = 255;
 
 uint32_t HeaderChecksum(const FrameHeader& header, uint64_t offset) {
   return static_cast<uint32_t>(Checksum(BytesOf(header).first(offsetof(FrameHeader, header_checksum)), offset));
@@ -28,39 +24,41 @@ bool FrameHeader::IsValidAt(uint64_t offset) const {
          raw_size <= kMaxFrameBytes && step >= kInitialStep && step <= kMaxStep;
 }
 
-void FrameEncoder::Append(const Frame& frame, uint64_t offset, Bytes& out) {
+std::optional<uint64_t> FrameHeader::BaseOffset(uint64_t offset) const {
+  const uint64_t distance = filter_argument * kFrameAlignment;
+  return distance > 0 && distance < offset ? std::optional(offset - distance) : std::nullopt;
+}
+
+void Seal(FrameHeader& header, uint64_t offset, ByteSpan stored) {
+  header.payload_checksum = Checksum(stored);
+  header.header_checksum = HeaderChecksum(header, offset);
+}
+
+FrameHeader FrameEncoder::Append(const Frame& frame, uint64_t offset, Bytes& out) {
   const auto raw_size = static_cast<uint32_t>(frame.payload.size());
   FrameHeader header = {kFrameSync, frame.kind, Codec::kNone, Filter::kNone, 0, raw_size, raw_size, frame.step, 0,
                         0,          0};
   const size_t start = out.size();
   out.resize(start + header.frame_size());
   uint8_t* stored = out.data() + start + sizeof(FrameHeader);
-
-  int compressed_size = 0;
-  const bool shuffle = IsShuffleWidth(frame.item_width);
-  if (frame.kind != FrameKind::kEnd && raw_size > 0) {
-    if (shuffle) {
-      shuffled_.resize(raw_size);
-      Shuffle(frame.payload, frame.item_width, shuffled_.data());
-    }
-    // LZ4 gives up when it runs out of room, which leaves raw whatever would shrink by less than 1/32.
-    compressed_size = LZ4_compress_default(
-        reinterpret_cast<const char*>(shuffle ? shuffled_.data() : frame.payload.data()),
-        reinterpret_cast<char*>(stored), static_cast<int>(raw_size), static_cast<int>(raw_size - raw_size / 32 - 1));
-  }
-  if (compressed_size > 0) {
-    header.codec = Codec::kLz4Block;
-    header.filter = shuffle ? Filter::kShuffle : Filter::kNone;
-    header.filter_width = shuffle ? frame.item_width : 0;
-    header.stored_size = compressed_size;
-  } else {
+  if (frame.kind == FrameKind::kEnd) {
     std::ranges::copy(frame.payload, stored);
+  } else {
+    Content content = frame.content;
+    const uint64_t distance = (offset - frame.base_offset) / kFrameAlignment;
+    if (content.base.size() != raw_size || distance > std::numeric_limits<uint32_t>::max()) content.base = {};
+    const auto [packing, size] = packer_.Pack(frame.payload, content, stored);
+    header.codec = packing.codec;
+    header.filter = packing.filter;
+    header.filter_width = packing.width;
+    header.filter_argument = packing.filter == Filter::kDifference ? distance : packing.center;
+    header.stored_size = size;
   }
-  header.payload_checksum = Checksum({stored, header.stored_size});
-  header.header_checksum = HeaderChecksum(header, offset);
+  Seal(header, offset, {stored, header.stored_size});
   std::memcpy(out.data() + start, &header, sizeof(header));
   out.resize(start + header.frame_size());
   std::fill(stored + header.stored_size, out.data() + out.size(), 0);
+  return header;
 }
 
 Status CheckPayload(const FrameHeader& header, ByteSpan stored) {
@@ -68,27 +66,11 @@ Status CheckPayload(const FrameHeader& header, ByteSpan stored) {
   return {};
 }
 
-Result<Bytes> DecodePayload(const FrameHeader& header, Bytes stored) {
+Result<Bytes> DecodePayload(const FrameHeader& header, Bytes stored, ByteSpan base) {
   STEPTAPE_TRY(CheckPayload(header, stored));
-  if (header.codec > Codec::kLz4Block || header.filter > Filter::kShuffle) {
-    return Error{ErrorCode::kUnsupported, "it is compressed as a newer Steptape does it. Upgrade Steptape"};
-  }
-  const Error undecodable = {ErrorCode::kDamaged, "it does not decompress"};
-  if (header.codec == Codec::kLz4Block) {
-    if (header.raw_size > kLz4BestRatio * stored.size()) return undecodable;
-    Bytes raw(header.raw_size);
-    const int size =
-        LZ4_decompress_safe(reinterpret_cast<const char*>(stored.data()), reinterpret_cast<char*>(raw.data()),
-                            static_cast<int>(stored.size()), static_cast<int>(raw.size()));
-    if (size != static_cast<int>(raw.size())) return undecodable;
-    stored = std::move(raw);
-  }
-  if (stored.size() != header.raw_size) return undecodable;
-  if (header.filter == Filter::kNone) return stored;
-  if (!IsShuffleWidth(header.filter_width)) return undecodable;
-  Bytes payload(stored.size());
-  Unshuffle(stored, header.filter_width, payload.data());
-  return payload;
+  const Packing packing = {header.codec, header.filter, header.filter_width,
+                           static_cast<uint8_t>(header.filter_argument)};
+  return Unpack(packing, std::move(stored), header.raw_size, base);
 }
 
 }  // namespace steptape

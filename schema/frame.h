@@ -1,7 +1,9 @@
 #pragma once
 
+#include <optional>
+
 #include "core/bytes.h"
-#include "steptape/result.h"
+#include "schema/codec/codec.h"
 
 // After its header, every file is a run of frames: a FrameHeader, the stored payload, and zeros up to a multiple of 8.
 namespace steptape {
@@ -16,9 +18,8 @@ enum class FrameKind : uint8_t {
   kEnd = 7,
   kValueBlock = 8,
   kRollUp = 9,
+  kLedger = 10,
 };
-enum class Codec : uint8_t { kNone = 0, kLz4Block = 1 };
-enum class Filter : uint8_t { kNone = 0, kShuffle = 1 };
 
 inline constexpr uint32_t kFrameSync = 0xF7504154;  // "TAP\xF7"
 inline constexpr uint64_t kFrameAlignment = 8;
@@ -33,13 +34,15 @@ struct FrameHeader {
   uint32_t raw_size;
   int64_t step;
   uint64_t payload_checksum;  // Of the stored bytes.
-  uint32_t reserved;
+  uint32_t filter_argument;   // An exponent's center, or how far back a difference's base lies, in units of 8 bytes.
   // Of the bytes before it, seeded with the frame's offset, so that a trace stored inside a tensor is not taken for
   // frames.
   uint32_t header_checksum;
 
   // Whether this is a whole header, written at `offset`, and within the limits.
   bool IsValidAt(uint64_t offset) const;
+  // For Filter::kDifference. Nothing if it points to no earlier frame.
+  std::optional<uint64_t> BaseOffset(uint64_t offset) const;
   uint64_t frame_size() const {
     return sizeof(FrameHeader) + DivideRoundingUp(stored_size, kFrameAlignment) * kFrameAlignment;
   }
@@ -57,21 +60,24 @@ struct Frame {
   FrameKind kind;
   int64_t step;
   ByteSpan payload;
-  size_t item_width = 1;  // If the payload is mostly items of 2, 4 or 8 bytes, saying so makes it smaller.
+  Content content = {};
+  uint64_t base_offset = 0;  // Of the frame that holds `content.base`.
 };
 
 // Keeps its working memory between frames.
 class FrameEncoder {
  public:
   // Appends `frame` to `out`, for writing at `offset` in its file. Its payload is at most kMaxFrameBytes.
-  void Append(const Frame& frame, uint64_t offset, Bytes& out);
+  FrameHeader Append(const Frame& frame, uint64_t offset, Bytes& out);
 
  private:
-  Bytes shuffled_;
+  Packer packer_;
 };
 
 Status CheckPayload(const FrameHeader& header, ByteSpan stored);
-// Checks and decompresses.
-Result<Bytes> DecodePayload(const FrameHeader& header, Bytes stored);
+// Checks and decompresses. A difference needs the payload of its base.
+Result<Bytes> DecodePayload(const FrameHeader& header, Bytes stored, ByteSpan base = {});
+// Fills in the header's checksums.
+void Seal(FrameHeader& header, uint64_t offset, ByteSpan stored);
 
 }  // namespace steptape

@@ -12,5 +12,8 @@ inline constexpr uint32_t kMaxNameBytes = 4096;
 inline constexpr int64_t kMaxStep = int64_t{1} << 62;
 // Kept values are cut into blocks of this size; only a tensor's last block is shorter.
 inline constexpr uint32_t kValueBlockBytes = 1 << 20;
+// How many differences may lie between a block and one that stands alone. It bounds a read, and the reach of damage.
+inline constexpr uint32_t kMaxDifferences = 15;
+inline constexpr uint32_t kMaxLedgerBytes = 16 << 20;
 
 }  // namespace steptape

@@ -2,12 +2,21 @@
 
 #include <array>
 
+#include "schema/limits.h"
+
 namespace steptape {
 
 std::string_view Name(EventKind kind) {
-  constexpr std::array<std::string_view, 8> kNames = {"scalar",     "tensor",   "histogram", "image",
-                                                      "checkpoint", "overflow", "trigger",   "loss"};
+  constexpr std::array<std::string_view, 9> kNames = {"scalar",   "tensor",  "histogram", "image",     "checkpoint",
+                                                      "overflow", "trigger", "loss",      "state_kept"};
   return kNames.at(static_cast<size_t>(kind));
+}
+
+Event LossEvent(std::string_view what, uint64_t count, std::string_view cause) {
+  return {.kind = EventKind::kLoss,
+          .name = std::string(what),
+          .count = count,
+          .detail = std::string(cause.substr(0, kMaxNameBytes))};
 }
 
 Summary SummarizeScalar(double value) { return Summarize(ViewOf(&value, {})); }

@@ -108,7 +108,17 @@ struct Commit {
   std::vector<StoredValue> values;  // By row, ascending.
 };
 
-enum class EventKind : uint8_t { kScalar, kTensor, kHistogram, kImage, kCheckpoint, kOverflow, kTrigger, kLoss };
+enum class EventKind : uint8_t {
+  kScalar,
+  kTensor,
+  kHistogram,
+  kImage,
+  kCheckpoint,
+  kOverflow,
+  kTrigger,
+  kLoss,
+  kStateKept
+};
 std::string_view Name(EventKind kind);
 
 struct Event {
@@ -126,9 +136,16 @@ inline constexpr std::string_view kLossScale = "scaler.scale";
 inline constexpr std::string_view kUpdateSkipped = "scaler.skipped";
 
 // The names of loss events.
-inline constexpr std::string_view kLostValues = "values";    // Their summaries are there.
-inline constexpr std::string_view kLostRecords = "records";  // Ops, tensors or events that left no other mark.
-inline constexpr std::string_view kLostSteps = "steps";      // Whole steps next to the one that has the event.
+inline constexpr std::string_view kLostValues = "values";        // Their summaries are there.
+inline constexpr std::string_view kLostSummaries = "summaries";  // All of the step's. Its order is there.
+inline constexpr std::string_view kLostRecords = "records";      // Ops, tensors or events that left no other mark.
+inline constexpr std::string_view kLostSteps = "steps";          // Whole steps next to the one that has the event.
+
+Event LossEvent(std::string_view what, uint64_t count, std::string_view cause);
+
+// After a parameter's name, for its tensor of Kind::kBefore. The step before that tensor's has a kStateKept event,
+// whose count is the later step's number.
+inline constexpr std::string_view kBeforeSuffix = ".before";
 
 struct Extreme {
   double value;

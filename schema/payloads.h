@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "core/bytes.h"
+#include "schema/ledger.h"
 #include "schema/model.h"
 #include "steptape/result.h"
 
@@ -17,6 +18,7 @@ Bytes Encode(const Commit& commit);
 Bytes Encode(const std::vector<Event>& events);
 Bytes Encode(const RollUp& rollup);
 Bytes Encode(const SegmentIndex& index);
+Bytes Encode(const Ledger& ledger);
 
 Result<SegmentInfo> DecodeSegmentInfo(ByteSpan bytes);
 Result<Program> DecodeProgram(ByteSpan bytes);
@@ -26,5 +28,6 @@ Result<Commit> DecodeCommit(ByteSpan bytes);
 Result<std::vector<Event>> DecodeEvents(ByteSpan bytes);
 Result<RollUp> DecodeRollUp(ByteSpan bytes);
 Result<SegmentIndex> DecodeIndex(ByteSpan bytes);
+Result<Ledger> DecodeLedger(ByteSpan bytes);
 
 }  // namespace steptape

@@ -3,7 +3,7 @@ find_package(rapidcheck REQUIRED)
 find_package(nlohmann_json REQUIRED)
 include(GoogleTest)
 
-add_library(steptape_test_support STATIC support/scratch.cc)
+add_library(steptape_test_support STATIC support/scratch.cc support/unreliable_disk.cc support/workload.cc)
 steptape_layer(steptape_test_support PUBLIC)
 target_link_libraries(steptape_test_support PUBLIC steptape_recorder steptape_replayer GTest::gmock_main)
 # Tests spend their time compiling, not running.
@@ -19,10 +19,13 @@ endfunction()
 steptape_test(core_test
   SOURCES core/reference_summary.cc core/rule_test.cc core/summary_test.cc core/text_test.cc
   LIBRARIES rapidcheck PkgConfig::HWY)
-steptape_test(schema_test SOURCES schema/schema_test.cc)
+steptape_test(schema_test SOURCES schema/codec_test.cc schema/schema_test.cc LIBRARIES PkgConfig::HWY)
 steptape_test(recorder_test
-  SOURCES recorder/c_client.c recorder/faults_test.cc recorder/receipts_test.cc recorder/recorder_test.cc)
-steptape_test(replayer_test SOURCES replayer/check_test.cc replayer/damage_test.cc replayer/timeline_test.cc)
+  SOURCES recorder/c_client.c recorder/crash_test.cc recorder/disk_faults_test.cc recorder/faults_test.cc
+    recorder/receipts_test.cc recorder/recorder_test.cc recorder/ring_test.cc recorder/triggers_test.cc)
+steptape_test(replayer_test
+  SOURCES replayer/check_test.cc replayer/damage_test.cc replayer/same_hits_test.cc replayer/timeline_test.cc
+    replayer/values_test.cc)
 if(STEPTAPE_TOOLS)
   steptape_test(debugger_test
     SOURCES replayer/mindspore_cases_test.cc replayer/replay_test.cc

@@ -7,6 +7,8 @@
 #include <string_view>
 #include <vector>
 
+#include "steptape/kinds.h"
+
 namespace steptape {
 
 // MindSpore's watch conditions, by their numbers on the wire. docs/watchpoints.md defines each.
@@ -48,6 +50,10 @@ constexpr bool IsSingleComparison(Condition condition) {
 }
 constexpr bool NeedsPreviousValue(Condition condition) {
   return condition >= Condition::kChangeTooLarge && condition <= Condition::kNotChanged;
+}
+// The initial state is for tensor_initialization alone, which in turn sees no other.
+constexpr bool RunsIn(Condition condition, int64_t step) {
+  return (step == kInitialStep) == (condition == Condition::kInitialization);
 }
 
 struct Parameter {

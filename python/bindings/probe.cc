@@ -45,6 +45,7 @@ void CallPython(nb::handle function, Arguments... arguments) noexcept {
 }
 
 constexpr probe::Host kHost = {
+    .begin_op = steptape_begin_op,
     .op = steptape_op,
     .report_fault = steptape_report_fault,
     .last_error = steptape_last_error,

@@ -12,6 +12,8 @@
 #include "core/text.h"
 #include "python/bindings/bindings.h"
 #include "replayer/analysis/check.h"
+#include "replayer/analysis/rollups.h"
+#include "schema/limits.h"
 
 namespace steptape::python {
 namespace {
@@ -39,8 +41,8 @@ const Summary& SummaryOf(const Tensor& tensor) {
   return *tensor.summary();
 }
 
-nb::ndarray<nb::numpy, uint8_t> ReadBytes(const Tensor& tensor) {
-  auto bytes = std::make_unique<Bytes>(ValueOf(tensor.ReadValues()));
+nb::ndarray<nb::numpy, uint8_t> ToArray(Result<Bytes> read) {
+  auto bytes = std::make_unique<Bytes>(ValueOf(std::move(read)));
   Bytes& held = *bytes;
   const nb::capsule owner(bytes.release(), [](void* owned) noexcept { delete static_cast<Bytes*>(owned); });
   return {held.data(), {held.size()}, owner};
@@ -64,7 +66,8 @@ void BindTensor(nb::module_& module) {
            })
       .def("has_summary", [](const OwnedTensor& t) { return t.tensor.summary() != nullptr; })
       .def("has_values", [](const OwnedTensor& t) { return t.tensor.has_values(); })
-      .def("read_bytes", [](const OwnedTensor& t) { return ReadBytes(t.tensor); });
+      .def("read_bytes", [](const OwnedTensor& t) { return ToArray(t.tensor.ReadValues()); })
+      .def("read_block", [](const OwnedTensor& t, uint64_t index) { return ToArray(t.tensor.ReadBlock(index)); });
 }
 
 std::vector<OwnedTensor> SelectTensors(Trace& trace, int64_t number, std::string_view pattern) {
@@ -103,10 +106,38 @@ nb::list ListAttempts(const Trace& trace) {
   nb::list attempts;
   for (const Attempt& attempt : trace.attempts()) {
     const SegmentInfo info = attempt.info.value_or(SegmentInfo());
-    attempts.append(nb::make_tuple(attempt.number, attempt.finished, attempt.steps, info.run_id, info.world_size,
-                                   info.environment, info.options));
+    nb::list threads;
+    for (const Cell& last : attempt.threads) {
+      threads.append(
+          nb::make_tuple(last.step, NameOfPosition(last.mark), last.name, last.type, Name(last.phase), last.source));
+    }
+    attempts.append(nb::make_tuple(attempt.number, Name(attempt.state), attempt.steps, info.run_id, info.world_size,
+                                   info.environment, info.options, threads));
   }
   return attempts;
+}
+
+nb::list ListTriggers(const Trace& trace) {
+  nb::list triggers;
+  for (const Pin& pin : trace.pins()) triggers.append(nb::make_tuple(pin.reason, pin.step, pin.tensor, pin.attempt));
+  return triggers;
+}
+
+nb::list ListEvicted(const Trace& trace) {
+  nb::list ranges;
+  for (const auto& [first, last] : trace.evicted()) ranges.append(nb::make_tuple(first, last));
+  return ranges;
+}
+
+nb::list ListRollUps(Trace& trace, std::string_view name) {
+  nb::list rollups;
+  for (const auto& [steps, row] : EvictedHistory(trace, name, StepSet::All())) {
+    const auto step = [](int64_t number) { return number == kNoStep ? std::nullopt : std::optional(number); };
+    rollups.append(nb::make_tuple(steps.first, steps.last, row.nan, row.inf, step(row.first_non_finite_step),
+                                  row.min.value, step(row.min.step), row.max.value, step(row.max.step),
+                                  row.lowest_abs_mean.value, row.highest_abs_mean.value));
+  }
+  return rollups;
 }
 
 nb::list ListEvents(Trace& trace) {
@@ -145,6 +176,7 @@ nb::tuple RunCheck(const nb::bytes& path, const std::vector<std::string>& rules,
 
 void BindReader(nb::module_& module) {
   BindTensor(module);
+  module.attr("BLOCK_BYTES") = kValueBlockBytes;
   nb::class_<Trace>(module, "Trace")
       .def_static(
           "open",
@@ -157,6 +189,9 @@ void BindReader(nb::module_& module) {
       .def("steps", &Trace::steps)
       .def("names", &Trace::Names)
       .def("attempts", ListAttempts)
+      .def("triggers", ListTriggers)
+      .def("evicted", ListEvicted)
+      .def("rollups", ListRollUps)
       .def("events", ListEvents)
       .def("step", DescribeStep)
       .def("tensors", SelectTensors)

@@ -3,14 +3,19 @@
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <deque>
+#include <mutex>
 
 #include "core/errors.h"
+#include "core/text.h"
+#include "core/watch/rule.h"
 #include "python/bindings/bindings.h"
 #include "python/bindings/torch_threads.h"
 
@@ -45,13 +50,17 @@ Receipt ToReceipt(const ReceiptFields& fields) {
   return {step, row, static_cast<Receipt::Owed>(owed)};
 }
 
+Phase PhaseOf(std::string_view name) {
+  const std::optional<Phase> phase = PhaseNamed(name);
+  if (!phase) throw Failure{Invalid("its phase is '{}', not forward, backward, recompute or optimizer", name)};
+  return *phase;
+}
+
 // Returns a receipt for each output, if any is deferred.
 std::vector<ReceiptFields> RecordOp(Recorder& recorder, std::string_view name, std::string_view type,
                                     const std::vector<Reference>& inputs, const std::vector<Memory>& outputs,
-                                    int32_t stream, int64_t task, std::string_view phase_name, const Reference& forward,
+                                    int32_t stream, int64_t task, std::string_view phase, const Reference& forward,
                                     const Where& where, uint8_t kind) {
-  const std::optional<Phase> phase = PhaseNamed(phase_name);
-  if (!phase) throw Failure{Invalid("its phase is '{}', not forward, backward, recompute or optimizer", phase_name)};
   std::vector<TensorRef> references;
   std::vector<TensorView> views;
   references.reserve(inputs.size());
@@ -65,7 +74,7 @@ std::vector<ReceiptFields> RecordOp(Recorder& recorder, std::string_view name, s
                views,
                stream,
                task,
-               *phase,
+               PhaseOf(phase),
                {forward.first, forward.second},
                ToOrigin(where),
                static_cast<Kind>(kind),
@@ -90,7 +99,34 @@ void RecordTensor(Recorder& recorder, std::string_view name, const Memory& value
   (recorder.*kMethod)(name, ToView(value), ToOrigin(where));
 }
 
+// Triggers fire inside ops, on any thread, where Python code must neither run nor raise. They wait here for a safe
+// point.
+class TriggerInbox {
+ public:
+  void Put(const Trigger& trigger) {
+    constexpr size_t kMostWaiting = 1024;
+    const std::lock_guard lock(mutex_);
+    if (waiting_.size() < kMostWaiting) waiting_.push_back(trigger);
+  }
+  nb::object Take() {
+    std::unique_lock lock(mutex_);
+    if (waiting_.empty()) return nb::none();
+    const Trigger first = std::move(waiting_.front());
+    waiting_.pop_front();
+    lock.unlock();
+    return nb::make_tuple(ValidUtf8(first.rule), first.step, ValidUtf8(first.tensor), ValidUtf8(first.op_type),
+                          ValidUtf8(first.source));
+  }
+
+ private:
+  std::mutex mutex_;
+  std::deque<Trigger> waiting_;
+};
+
+std::chrono::milliseconds Duration(std::optional<int64_t> ms) { return ms ? std::chrono::milliseconds(*ms) : kForever; }
+
 void BindOptions(nb::module_& module) {
+  nb::class_<TriggerInbox>(module, "TriggerInbox").def("take", &TriggerInbox::Take);
   using Options = RecorderOptions;
   nb::class_<Options>(module, "RecorderOptions")
       .def(nb::init<>())
@@ -108,7 +144,24 @@ void BindOptions(nb::module_& module) {
       .def_rw("shadow_bytes", &Options::shadow_bytes)
       .def_rw("segment_bytes", &Options::segment_bytes)
       .def_rw("strict", &Options::strict)
-      .def("set_max_stall_ms", [](Options& options, int64_t ms) { options.max_stall = std::chrono::milliseconds(ms); })
+      .def_rw("budget_bytes", &Options::budget_bytes)
+      .def_rw("sync", &Options::sync)
+      .def_rw("trigger", &Options::trigger)
+      .def_rw("pin_before", &Options::pin_before)
+      .def_rw("pin_after", &Options::pin_after)
+      .def_rw("trigger_cooldown", &Options::trigger_cooldown)
+      .def(
+          "set_max_stall_ms", [](Options& options, std::optional<int64_t> ms) { options.max_stall = Duration(ms); },
+          "ms"_a.none())
+      .def(
+          "set_close_timeout_ms",
+          [](Options& options, std::optional<int64_t> ms) { options.close_timeout = Duration(ms); }, "ms"_a.none())
+      .def("collect_triggers",
+           [](Options& options) {
+             auto inbox = std::make_shared<TriggerInbox>();
+             options.on_trigger = [inbox](const Trigger& trigger) { inbox->Put(trigger); };
+             return inbox;
+           })
       .def("refuse_existing", [](Options& options) { options.if_exists = IfExists::kError; })
       .def("use_torch_threads", [](Options& options) { options.parallel_for = TorchThreads(); });
 }
@@ -117,6 +170,7 @@ void BindOptions(nb::module_& module) {
 
 void BindRecorder(nb::module_& module) {
   BindOptions(module);
+  module.def("check_rule", [](std::string_view text) { ValueOf(ParseRule(text)); });
   nb::class_<Recorder::Step>(module, "OpenStep")
       .def_prop_ro("number", &Recorder::Step::number)
       .def_prop_ro("recorded", &Recorder::Step::recorded)
@@ -137,7 +191,19 @@ void BindRecorder(nb::module_& module) {
             return recorder.BeginStep({number, std::move(tags)});
           },
           "number"_a.none(), "tags"_a, WithoutGil())
+      .def("begin_op",
+           [](Recorder& recorder, std::string_view name, std::string_view type, std::string_view phase,
+              std::string_view source) {
+             recorder.BeginOp({name, type, PhaseOf(phase), source});
+           })
+      .def("end_op",
+           [](Recorder& recorder, std::string_view name, std::string_view type, std::string_view phase) {
+             recorder.EndOp({name, type, PhaseOf(phase)});
+           })
       .def("op", RecordOp, WithoutGil())
+      .def("fire", &Recorder::Fire, WithoutGil())
+      .def_prop_ro("wants_parameters_before", &Recorder::WantsParametersBefore)
+      .def("parameter_before", RecordTensor<&Recorder::ParameterBefore>, WithoutGil())
       .def("parameter", RecordTensor<&Recorder::Parameter>, WithoutGil())
       .def("state", RecordTensor<&Recorder::State>, WithoutGil())
       .def("gradient", RecordTensor<&Recorder::Gradient>, WithoutGil())
@@ -169,7 +235,7 @@ void BindRecorder(nb::module_& module) {
       .def("stats", [](const Recorder& recorder) {
         const RecorderStats stats = recorder.stats();
         return std::tuple(stats.steps_written, stats.bytes_written, stats.faults, stats.steps_dropped,
-                          stats.values_dropped);
+                          stats.values_dropped, stats.summaries_dropped, stats.triggers);
       });
 }
 

@@ -1,9 +1,24 @@
 """Steptape records machine-learning runs and reads the traces back. PyTorch has its own entry: steptape.torch."""
 
 from ._native import VERSION as _VERSION
-from .errors import DamagedTrace, Error, NotFound, NotRecorded, RecordingError, UnsupportedTrace
+from .errors import DamagedTrace, Error, NotFound, NotRecorded, RecordingError, Triggered, UnsupportedTrace
 from .recorder import OpenStep, Recorder, RecorderOptions, RecorderStats
-from .records import Attempt, Change, CheckReport, Event, Hit, Op, Param, Place, Step, Summary, Unchecked
+from .records import (
+    Attempt,
+    Change,
+    CheckReport,
+    Event,
+    Hit,
+    Op,
+    Param,
+    Place,
+    Position,
+    RollUp,
+    Step,
+    Summary,
+    Trigger,
+    Unchecked,
+)
 from .trace import Tensor, Trace, open
 
 __version__ = _VERSION
@@ -22,14 +37,18 @@ __all__ = [
     "OpenStep",
     "Param",
     "Place",
+    "Position",
     "Recorder",
     "RecorderOptions",
     "RecorderStats",
     "RecordingError",
+    "RollUp",
     "Step",
     "Summary",
     "Tensor",
     "Trace",
+    "Trigger",
+    "Triggered",
     "Unchecked",
     "UnsupportedTrace",
     "open",

@@ -2,7 +2,7 @@
 
 
 class Kind:
-    OUTPUT, PARAMETER, GRADIENT, INPUT, STATE, LOGGED = range(6)
+    OUTPUT, PARAMETER, GRADIENT, INPUT, STATE, LOGGED, BEFORE = range(7)
 
 
 class Phase:

@@ -4,11 +4,12 @@ import difflib
 import math
 import operator
 import platform
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Literal, SupportsIndex, TypedDict
 
 from . import _native
 from .errors import InvalidArgument
+from .records import Trigger
 
 Steps = str | int | Iterable[int]
 
@@ -31,6 +32,14 @@ class RecorderOptions(TypedDict, total=False):
     max_stall: float
     shadow: int | str
     segment: int | str
+    budget: int | str
+    sync: bool
+    close_timeout: float
+    trigger: str | Iterable[str] | None
+    on_trigger: Callable[[Trigger], object] | Literal["continue", "stop"] | None
+    pin_before: int
+    pin_after: int
+    trigger_cooldown: int
     strict: bool
     enabled: bool
 
@@ -52,11 +61,13 @@ def to_native(options: RecorderOptions) -> _native.RecorderOptions:
     native.shadow_bytes = _byte_size("shadow", options.get("shadow", native.shadow_bytes))
     native.segment_bytes = _byte_size("segment", options.get("segment", native.segment_bytes))
     native.strict = bool(options.get("strict", False))
+    native.budget_bytes = _byte_size("budget", options.get("budget", native.budget_bytes))
+    native.sync = bool(options.get("sync", False))
     if "max_stall" in options:
-        seconds = options["max_stall"]
-        if not isinstance(seconds, int | float) or not 0 <= seconds < 2**31:
-            raise InvalidArgument(f"max_stall is {seconds!r}, and must be a number of seconds")
-        native.set_max_stall_ms(math.ceil(seconds * 1000))
+        native.set_max_stall_ms(_milliseconds("max_stall", options["max_stall"]))
+    if "close_timeout" in options:
+        native.set_close_timeout_ms(_milliseconds("close_timeout", options["close_timeout"]))
+    _set_triggers(options, native)
     if_exists = options.get("if_exists", "append")
     if if_exists not in ("append", "error"):
         raise InvalidArgument(
@@ -65,6 +76,27 @@ def to_native(options: RecorderOptions) -> _native.RecorderOptions:
     if if_exists == "error":
         native.refuse_existing()
     return native
+
+
+def _set_triggers(options: RecorderOptions, native: _native.RecorderOptions) -> None:
+    native.trigger = texts("trigger", options.get("trigger") or ())
+    for rule in native.trigger:
+        _native.check_rule(rule)
+    for name in ("pin_before", "pin_after", "trigger_cooldown"):
+        setattr(native, name, whole_number(name, options.get(name, getattr(native, name))))
+    action = options.get("on_trigger")
+    if not callable(action) and action not in (None, "continue", "stop"):
+        raise InvalidArgument(f"on_trigger is {action!r}, and must be a function, 'stop' or 'continue'")
+    if action not in (None, "continue") and not native.trigger:
+        raise InvalidArgument("on_trigger needs a rule to fire. Add one, such as trigger='nan'")
+
+
+def _milliseconds(name: str, seconds: object) -> int | None:
+    if seconds == math.inf:
+        return None
+    if not isinstance(seconds, int | float) or not 0 <= seconds < 2**31:
+        raise InvalidArgument(f"{name} is {seconds!r}, and must be a number of seconds")
+    return math.ceil(seconds * 1000)
 
 
 def whole_number(name: str, value: object, limit: int = 2**62) -> int:

@@ -18,7 +18,7 @@ class TraceNotFound(NotFound, FileNotFoundError):
 
 
 class TraceExists(Error, FileExistsError):
-    """The trace already holds this rank, and `if_exists` is "error"."""
+    """This rank is being recorded there already, or has been and `if_exists` is "error"."""
 
 
 class FileError(Error, OSError):
@@ -41,6 +41,10 @@ class RecordingError(Error, RuntimeError):
     """A fault while recording. Only a recorder with `strict=True` raises it."""
 
 
+class Triggered(Error):
+    """A trigger has fired, and `on_trigger` is "stop". Its only argument is the steptape.Trigger."""
+
+
 # In the order of steptape::ErrorCode.
 BY_CODE: tuple[type[Error], ...] = (
     InvalidArgument,
@@ -51,4 +55,5 @@ BY_CODE: tuple[type[Error], ...] = (
     UnsupportedTrace,
     NotRecorded,
     Error,
+    FileError,
 )

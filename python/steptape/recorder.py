@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import TYPE_CHECKING
 
-from . import _arrays, _native, _options
+from . import _arrays, _native, _options, _triggers
 from ._kinds import Kind
 from ._options import RecorderOptions
 from ._signals import raise_if_from_handler
-from .errors import RecordingError
+from .errors import RecordingError, Triggered
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -34,6 +34,8 @@ class RecorderStats:
     faults: int
     steps_dropped: int
     values_dropped: int
+    summaries_dropped: int  # In steps.
+    triggers: int
 
 
 class OpenStep:
@@ -81,11 +83,13 @@ class BaseRecorder:
         if torch_threads:
             native_options.use_torch_threads()
         self.path = os.fspath(path)
+        self._callback = _triggers.Callback.make(options, native_options)
+        self._earlier_error = _triggers.last_uncaught()
         self._native = _native.Recorder()
         if options.get("enabled", True):
             self._native = _native.Recorder.open(os.fsencode(path), native_options)
         self._open_steps: set[OpenStep] = set()
-        self._close_native = weakref.finalize(self, self._native.close)  # It also runs at exit.
+        self._close_native = weakref.finalize(self, _close_left_open, self._native, self._earlier_error)  # And at exit.
 
     @property
     def active(self) -> bool:
@@ -107,15 +111,17 @@ class BaseRecorder:
         try:
             if type(value) is float:
                 self._native.log_scalar(name, value)
-                return
-            memory = _arrays.memory_of(value)
-            scalar = _arrays.scalar_of(memory)
-            if scalar is None:
+            elif (scalar := _arrays.scalar_of(memory := _arrays.memory_of(value))) is None:
                 self._native.log(name, memory)
             else:
                 self._native.log_scalar(name, scalar)
         except Exception as error:
             self._fault(f"{name!r} is not recorded", error)
+        self._deliver_triggers()
+
+    def trigger(self, reason: str = "manual") -> bool:
+        """Pins the steps around the current one and keeps its parameters. False if this reason is cooling down."""
+        return self._native.fire(str(reason).encode(errors="replace").decode())
 
     def pause(self) -> None:
         """Ignores calls until `resume`. Steps that begin meanwhile are counted, but not recorded."""
@@ -138,16 +144,25 @@ class BaseRecorder:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._close(interrupted=kind is not None)
+        try:
+            _triggers.fire_for(error, self._native)
+        finally:
+            self._close(interrupted=kind is not None)
+
+    def _deliver_triggers(self) -> None:
+        if self._callback:
+            self._callback.deliver(self._native.attempt)
 
     def _close(self, *, interrupted: bool) -> None:
         try:
             for step in sorted(self._open_steps, key=lambda step: step.number):
                 step.end(interrupted=interrupted)
         finally:
-            self._close_native()
+            if self._close_native.detach():
+                self._native.close()
         if not interrupted:
             self._native.flush()  # In strict mode, this raises a fault that the last writes ran into.
+            self._deliver_triggers()
 
     def _begin_step(self, number: int | None = None, tags: Mapping[str, object] | None = None) -> OpenStep:
         try:
@@ -158,7 +173,7 @@ class BaseRecorder:
         return OpenStep(native, self._open_steps)
 
     def _fault(self, what: str, error: Exception) -> None:
-        if isinstance(error, RecordingError):
+        if isinstance(error, RecordingError | Triggered):
             raise error
         raise_if_from_handler(error)
         wrong_type = isinstance(error, TypeError) and "incompatible function arguments" in str(error)
@@ -179,7 +194,17 @@ class Recorder(BaseRecorder):
 
     def step(self, number: int | None = None, *, tags: Mapping[str, object] | None = None) -> OpenStep:
         """Begins a step. Calls belong to the newest open step that their thread began, or else to the newest one."""
+        self._deliver_triggers()
         return self._begin_step(number, tags)
+
+    def begin_op(self, name: str, *, type: str = "", phase: str = "forward", source: str | None = None) -> None:
+        """Says that an op is about to run, so that the trace can name it if the process hangs or dies in it."""
+        if not self._native.active:
+            return
+        try:
+            self._native.begin_op(name, type, phase, _caller() if source is None else source)
+        except Exception as error:
+            self._fault(f"the beginning of {name!r} is not recorded", error)
 
     def op(
         self,
@@ -201,9 +226,6 @@ class Recorder(BaseRecorder):
         if not self._native.active:
             return
         try:
-            if source is None:
-                caller = sys._getframe(1)
-                source = f"{caller.f_code.co_filename}:{caller.f_lineno}"
             values = outputs if isinstance(outputs, list | tuple) else [outputs]
             self._native.op(
                 name,
@@ -214,15 +236,25 @@ class Recorder(BaseRecorder):
                 _NONE if task is None else task,
                 phase,
                 _with_call(forward),
-                (scope, source, graph, device),
+                (scope, _caller() if source is None else source, graph, device),
                 Kind.OUTPUT,
             )
         except Exception as error:
             self._fault(f"{name!r} is not recorded", error)
+        self._deliver_triggers()
 
     def parameter(self, name: str, value: object, *, scope: str = "", device: str = "") -> None:
         """Records a parameter's value at the end of the step. A later call in the same step replaces it."""
         self._tensor(self._native.parameter, name, value, (scope, "", "", device))
+
+    @property
+    def wants_parameters_before(self) -> bool:
+        """Whether a trigger has fired in this step, and no parameter has been recorded in it yet."""
+        return self._native.wants_parameters_before
+
+    def parameter_before(self, name: str, value: object, *, scope: str = "", device: str = "") -> None:
+        """Gives such a trigger a parameter ahead of the update. It has those that fit the `shadow` memory already."""
+        self._tensor(self._native.parameter_before, name, value, (scope, "", "", device))
 
     def state(self, name: str, value: object, *, scope: str = "", device: str = "") -> None:
         """Like `parameter`, for what lives across steps untrained: buffers, optimizer state."""
@@ -242,6 +274,7 @@ class Recorder(BaseRecorder):
             self._native.overflow(stream, task, step)
         except Exception as error:
             self._fault("an overflow report is not recorded", error)
+        self._deliver_triggers()
 
     def _tensor(
         self,
@@ -256,6 +289,20 @@ class Recorder(BaseRecorder):
             record(name, _arrays.memory_of(value), where)
         except Exception as error:
             self._fault(f"{name!r} is not recorded", error)
+        self._deliver_triggers()
+
+
+def _close_left_open(native: _native.Recorder, earlier_error: BaseException | None) -> None:
+    try:
+        if (error := _triggers.last_uncaught()) is not earlier_error:
+            _triggers.fire_for(error, native)
+    finally:
+        native.close()
+
+
+def _caller() -> str:
+    frame = sys._getframe(2)
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 def _with_call(reference: Reference) -> tuple[str, int]:

@@ -5,6 +5,12 @@ from typing import Literal
 
 StepNumber = int | Literal["initial"]
 
+INITIAL = -1  # What native code calls that step.
+
+
+def step_number(native: int) -> StepNumber:
+    return "initial" if native == INITIAL else native
+
 
 @dataclass(frozen=True)
 class Summary:
@@ -85,7 +91,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Event:
-    """A logged "scalar" or "tensor", a device "overflow", or a "loss" of `count` things called `name`."""
+    """A logged "scalar" or "tensor", a device "overflow", a "trigger", or a "loss" of `count` things called `name`."""
 
     step: StepNumber
     kind: str
@@ -98,16 +104,65 @@ class Event:
 
 
 @dataclass(frozen=True)
+class Trigger:
+    """A rule that has fired, or the reason that a caller gave. Only a callback learns `op_type` and `source`."""
+
+    rule: str
+    step: StepNumber
+    tensor: str  # The first that it hit.
+    attempt: int
+    op_type: str = ""
+    source: str = ""
+
+    def __str__(self) -> str:
+        return f"trigger {self.rule!r} fired in step {self.step}" + (f", in {self.tensor}" if self.tensor else "")
+
+
+@dataclass(frozen=True)
+class RollUp:
+    """One tensor over some steps. The extremes cover its finite numbers, and have no step if there were none."""
+
+    first_step: int
+    last_step: int
+    nan: int
+    inf: int
+    first_non_finite_step: int | None
+    min: float
+    min_step: int | None
+    max: float
+    max_step: int | None
+    lowest_abs_mean: float
+    highest_abs_mean: float
+
+
+@dataclass(frozen=True)
+class Position:
+    """What a thread did last. The last four fields describe the op that it is inside or after, if any."""
+
+    step: StepNumber
+    where: Literal["step_began", "inside_op", "after_op", "step_ended"]
+    op: str
+    op_type: str
+    phase: str
+    source: str
+
+
+@dataclass(frozen=True)
 class Attempt:
     """One process's recording. `steps` includes those that a later attempt replaced."""
 
     number: int
-    finished: bool
+    state: Literal["running", "finished", "died", "unknown"]  # The last on a file system without locks.
     steps: list[int]
     run_id: str
     world_size: int
     environment: dict[str, str]
     options: dict[str, str]
+    threads: list[Position]  # The most recent first. An attempt that finished has none.
+
+    @property
+    def finished(self) -> bool:
+        return self.state == "finished"
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,27 @@ from typing import Any
 
 import numpy.typing as npt
 
-from . import _arrays, _native, _options
+from . import _arrays, _native, _options, _slices
 from .errors import InvalidArgument, NotFound, TraceNotFound
-from .records import Attempt, Change, CheckReport, Event, Hit, Op, Param, Place, Step, StepNumber, Summary, Unchecked
-
-_INITIAL = -1
+from .records import (
+    INITIAL,
+    Attempt,
+    Change,
+    CheckReport,
+    Event,
+    Hit,
+    Op,
+    Param,
+    Place,
+    Position,
+    RollUp,
+    Step,
+    StepNumber,
+    Summary,
+    Trigger,
+    Unchecked,
+    step_number,
+)
 
 
 class Tensor:
@@ -23,7 +39,7 @@ class Tensor:
     @cached_property
     def place(self) -> Place:
         step, *rest = self._native.place()
-        return Place(_from_native(step), *rest)
+        return Place(step_number(step), *rest)
 
     @property
     def name(self) -> str:
@@ -31,7 +47,7 @@ class Tensor:
 
     @property
     def kind(self) -> str:
-        """One of output, parameter, gradient, input, state and logged."""
+        """One of output, parameter, gradient, input, state, logged and before."""
         return self._native.kind()
 
     @property
@@ -64,6 +80,12 @@ class Tensor:
         """The recorded bits, in a new array. bfloat16 and fp8 have the dtypes of ml_dtypes."""
         return self._native.read_bytes().view(_arrays.numpy_dtype(self.dtype)).reshape(self.shape)
 
+    def __getitem__(self, index: Any) -> Any:
+        """The same as `values()[index]`. With integers and slices it reads only the blocks that hold them."""
+        if not self.has_values or not _slices.is_basic(index):
+            return self.values()[index]
+        return _slices.read(self._native.read_block, self.shape, _arrays.numpy_dtype(self.dtype), index)
+
     def __repr__(self) -> str:
         layout = f"{self.dtype}{list(self.shape)}" if self.has_summary else "not recorded"
         return f"<steptape.Tensor {self.name!r} in step {self.place.step}: {layout}>"
@@ -88,7 +110,7 @@ class Trace:
 
     @cached_property
     def steps(self) -> list[int]:
-        """The complete steps. This and the next four describe the rank that was opened, by default the lowest."""
+        """The complete steps. Like the other properties, it is of the rank that was opened, by default the lowest."""
         return self._native.steps()
 
     @cached_property
@@ -98,10 +120,17 @@ class Trace:
 
     @cached_property
     def attempts(self) -> list[Attempt]:
-        return [
-            Attempt(number, finished, steps, run_id, world_size, dict(environment), dict(options))
-            for number, finished, steps, run_id, world_size, environment, options in self._native.attempts()
-        ]
+        return [_attempt(fields) for fields in self._native.attempts()]
+
+    @cached_property
+    def triggers(self) -> list[Trigger]:
+        """Those that pin their steps: the first, and the 31 latest."""
+        return [Trigger(rule, step_number(step), *rest) for rule, step, *rest in self._native.triggers()]
+
+    @cached_property
+    def evicted(self) -> list[range]:
+        """Where steps were removed to stay within the budget."""
+        return [range(first, last + 1) for first, last in self._native.evicted()]
 
     @cached_property
     def gaps(self) -> list[str]:
@@ -109,7 +138,7 @@ class Trace:
         return self._native.gaps()
 
     def events(self) -> list[Event]:
-        return [Event(_from_native(step), *rest) for step, *rest in self._native.events()]
+        return [Event(step_number(step), *rest) for step, *rest in self._native.events()]
 
     def tensor(self, name: str, step: StepNumber, *, call: int | None = None, rank: int | None = None) -> Tensor:
         """Finds NAME or NAME:SLOT. `call` picks a repeat: by default the first, or for a gradient the last."""
@@ -118,6 +147,10 @@ class Trace:
     def tensors(self, step: StepNumber, pattern: str = "*", *, rank: int | None = None) -> list[Tensor]:
         """The step's tensors that match a glob or a kind, in execution order."""
         return [Tensor(native) for native in self._of_rank(rank).tensors(_to_native(step), pattern)]
+
+    def rollups(self, name: str, *, rank: int | None = None) -> list[RollUp]:
+        """What is left of a tensor's summaries in the evicted steps."""
+        return [RollUp(*fields) for fields in self._of_rank(rank).rollups(name)]
 
     def step(self, step: StepNumber, *, rank: int | None = None) -> Step:
         attempt, begin_ns, end_ns, interrupted, tags, ops, loss_scale, skipped = self._of_rank(rank).step(
@@ -162,11 +195,13 @@ def open(path: str | os.PathLike[str], *, rank: int | None = None, attempt: int 
 
 
 def _to_native(step: StepNumber) -> int:
-    return _INITIAL if step == "initial" else _options.whole_number("step", step)
+    return INITIAL if step == "initial" else _options.whole_number("step", step)
 
 
-def _from_native(step: int) -> StepNumber:
-    return "initial" if step == _INITIAL else step
+def _attempt(fields: tuple[Any, ...]) -> Attempt:
+    number, state, steps, run_id, world_size, environment, options, threads = fields
+    positions = [Position(step_number(step), *rest) for step, *rest in threads]
+    return Attempt(number, state, steps, run_id, world_size, dict(environment), dict(options), positions)
 
 
 def _hit(
@@ -180,8 +215,8 @@ def _hit(
         tuple(Param(*param) for param in params),
         message,
     )
-    return Hit(_from_native(place[0]), *fields)
+    return Hit(step_number(place[0]), *fields)
 
 
 def _unchecked(rule: str, tensor: str, rank: int, step: int | None, steps: int, reason: str) -> Unchecked:
-    return Unchecked(rule or None, tensor or None, rank, None if step is None else _from_native(step), steps, reason)
+    return Unchecked(rule or None, tensor or None, rank, None if step is None else step_number(step), steps, reason)

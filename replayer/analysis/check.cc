@@ -4,7 +4,9 @@
 #include <numeric>
 
 #include "core/errors.h"
+#include "replayer/analysis/live_check.h"
 #include "replayer/analysis/rank_check.h"
+#include "replayer/analysis/rollups.h"
 
 namespace steptape {
 namespace {
@@ -34,6 +36,9 @@ Result<bool> WatchesAnyNode(const Rule& rule, bool (*accepts)(const Node&), Trac
   bool found = false;
   STEPTAPE_TRY(ForEachRank(first, report.ranks, options, [&](Trace& trace) {
     found = found || trace.FindStep(has_one);
+    trace.ForEachEvictedRollUp(
+        [&](int64_t, int64_t) { return !found && accepts(Node()); },
+        [&](const RollUp& rollup, const std::vector<int64_t>&) { found = WatchesAnyRow(rule, rollup); });
     return Status();
   }));
   return found;
@@ -121,7 +126,10 @@ Result<CheckReport> Check(const std::string& path, CheckOptions options) {
   STEPTAPE_TRY(ForEachRank(first, report.ranks, options.trace, [&](Trace& trace) {
     const auto listed_before = std::ssize(report.hits);
     RankCheck check(trace, options, report);
-    Status status = check.Run();
+    check.NoteWhatTheTraceLacks();
+    check.CheckEvicted();
+    Status status = check.CheckSteps(trace.steps());
+    check.Diagnose(report.diagnoses, report.notes);
     for (size_t rule = 0; rule < evaluated.size(); ++rule)
       evaluated[rule] = evaluated[rule] || check.WasEvaluated(rule);
     std::ranges::inplace_merge(report.hits, report.hits.begin() + listed_before, {}, &Finding::when);
@@ -130,6 +138,29 @@ Result<CheckReport> Check(const std::string& path, CheckOptions options) {
   }));
   Prioritize(report.diagnoses);
   STEPTAPE_TRY(NoteIdleRules(evaluated, first, options.trace, report));
+  return report;
+}
+
+Result<CheckReport> Follow(const std::string& path, CheckOptions options, const Follower& follower) {
+  CheckReport report;
+  report.rules = std::move(options.rules);
+  report.hit_counts.resize(report.rules.size());
+  LiveCheck live(path, options, report);
+  bool names_checked = false;
+  do {
+    STEPTAPE_TRY(live.Poll());
+    if (!report.hits.empty() || !report.diagnoses.empty()) follower.on_news(report);
+    report.hits.clear();
+    report.diagnoses.clear();
+    if (report.steps_checked > 0 && !std::exchange(names_checked, true)) {
+      const Status known = RefuseUnknownNames(*live.first_trace(), report, options.trace);
+      if (!known.ok()) follower.warn(known.error().message);  // A later step may have it.
+    }
+  } while (live.expects_more() && follower.wait());
+  if (live.first_trace() == nullptr) return live.why_waiting();
+  const std::vector<bool> evaluated = live.Finish();
+  if (!options.trace.rank) NoteMissingRanks(*live.first_trace(), report);
+  STEPTAPE_TRY(NoteIdleRules(evaluated, *live.first_trace(), options.trace, report));
   return report;
 }
 

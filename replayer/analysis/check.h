@@ -42,6 +42,13 @@ struct NotRecorded {
   std::string reason;
 };
 
+// A rank whose run is still going, or died.
+struct Unfinished {
+  uint32_t rank = 0;
+  RunState state = RunState::kDied;
+  std::vector<Cell> threads;
+};
+
 struct CheckReport {
   std::vector<Rule> rules;
   std::vector<uint64_t> hit_counts;  // For each rule.
@@ -55,7 +62,7 @@ struct CheckReport {
   std::vector<uint32_t> ranks;
   uint64_t steps_checked = 0;    // Over all ranks.
   uint64_t steps_rolled_up = 0;  // Of those, the ones that roll-ups cleared without reading them.
-  bool unfinished = false;       // The run is still going, or died.
+  std::vector<Unfinished> unfinished;
 
   uint64_t hit_count() const;
 };
@@ -80,5 +87,16 @@ std::vector<ListedHit> ListHits(const CheckReport& report, uint64_t most);
 
 // Evaluates rules over a recorded run. A pattern that matches no tensor is an error.
 Result<CheckReport> Check(const std::string& path, CheckOptions options);
+
+struct Follower {
+  // Gets a report whose hits and diagnoses are those that are new.
+  std::function<void(const CheckReport&)> on_news;
+  std::function<void(const std::string&)> warn;
+  // Waits a moment. False to stop following.
+  std::function<bool()> wait;
+};
+// Checks a run as it is recorded, until no rank is running. The directory may still be empty. The final report counts
+// all hits, and lists none.
+Result<CheckReport> Follow(const std::string& path, CheckOptions options, const Follower& follower);
 
 }  // namespace steptape

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/errors.h"
+#include "replayer/analysis/rollups.h"
 #include "schema/files.h"
 
 namespace steptape {
@@ -28,7 +29,7 @@ RankCheck::RankCheck(Trace& trace, const CheckOptions& options, CheckReport& rep
       report_(report),
       timeline_(trace, PreviousValues::kAllTensors),
       seen_in_rollup_(report.rules.size()) {
-  if (report.rules.empty()) diagnoser_.emplace(HasUpdates(trace));
+  BeginAnew();
   for (size_t i = 0; i < report.rules.size(); ++i) {
     const Rule& rule = report.rules[i];
     const auto watches = [&rule](const Entry& entry, uint32_t slot) {
@@ -42,14 +43,17 @@ bool RankCheck::WasEvaluated(size_t rule) {
   return seen_in_rollup_[rule] || timeline_.watchpoints().WasEvaluated(static_cast<int>(rule));
 }
 
-Status RankCheck::Run() {
-  NoteWhatTheTraceLacks();
-  std::vector<int64_t> steps = trace_.steps();
-  std::erase_if(steps, [this](int64_t step) { return !options_.steps.Contains(step); });
-  if (options_.steps.Contains(kInitialStep) && !trace_.steps().empty() &&
-      (steps.empty() || steps[0] != trace_.steps()[0])) {
-    CheckStateBefore(trace_.steps()[0]);
-  }
+void RankCheck::BeginAnew() {
+  if (report_.rules.empty()) diagnoser_.emplace(HasUpdates(trace_));
+}
+
+void RankCheck::CheckEvicted() { CheckEvictedSteps(trace_, options_.steps, report_, seen_in_rollup_); }
+
+Status RankCheck::CheckSteps(std::vector<int64_t> steps) {
+  const auto unwanted = [this](int64_t step) { return !options_.steps.Contains(step); };
+  if (!unwanted(kInitialStep) && !steps.empty() && steps[0] == trace_.steps()[0] && unwanted(steps[0]))
+    CheckStateBefore(steps[0]);
+  std::erase_if(steps, unwanted);
   std::vector<bool> cleared = diagnoser_ ? std::vector<bool>(steps.size()) : ClearByRollUps(steps);
   for (size_t i = 0; i < steps.size(); ++i) {
     if (diagnoser_ && i == kStepsReadInFull && options_.use_rollups) cleared = ThinByRollUps(steps);
@@ -59,32 +63,42 @@ Status RankCheck::Run() {
     report_.steps_rolled_up += cleared[i];
     if (!cleared[i]) STEPTAPE_TRY(CheckStep(steps[i]));
   }
-  if (!diagnoser_) return {};
-  std::vector<std::string> notes;
-  diagnoser_->Finish(report_.diagnoses, notes);
-  for (std::string& note : notes) {
-    if (std::ranges::count(report_.notes, note) == 0) report_.notes.push_back(std::move(note));
-  }
   return {};
 }
 
-void RankCheck::NoteWhatTheTraceLacks() {
-  for (const Gap& gap : trace_.gaps()) {
-    if (!trace_.IsReplaced(gap) && (!gap.step || options_.steps.Contains(*gap.step)))
-      NoteDamage(gap.step, gap.Describe());
+void RankCheck::Diagnose(std::vector<Diagnosis>& diagnoses, std::vector<std::string>& notes) const {
+  if (!diagnoser_) return;
+  std::vector<std::string> own;
+  Diagnoser(*diagnoser_).Finish(diagnoses, own);
+  for (std::string& note : own) {
+    if (std::ranges::count(notes, note) == 0) notes.push_back(std::move(note));
   }
+}
+
+void RankCheck::NoteWhatTheTraceLacks() {
+  const auto asked_about = [this](int64_t step) { return options_.steps.Contains(step); };
+  for (const Gap& gap : trace_.gaps()) {
+    if (!gap.holds_steps || trace_.IsReplaced(gap)) continue;
+    const auto step = std::ranges::find_if(gap.steps, asked_about);
+    if (gap.steps.empty()) NoteDamage(std::nullopt, gap.Describe());
+    if (step != gap.steps.end()) NoteDamage(*step, gap.Describe());
+  }
+  const Attempt& latest = trace_.attempts().back();
+  if (!latest.write_error.empty())
+    NoteDamage(std::nullopt, "the last steps could not be written: " + latest.write_error);
   const std::vector<int64_t>& steps = trace_.steps();
   if (steps.empty()) {
     NoteDamage(std::nullopt, "the trace has no complete step");
   } else if (!options_.steps.is_all()) {
-    const std::string missing = options_.steps.MissingFrom(trace_.StepsWithInitial());
+    const std::string missing = options_.steps.MissingFrom(trace_.StepsWithInitial(), trace_.evicted());
     if (!missing.empty()) NoteDamage(std::nullopt, "the trace lacks steps " + missing);
-  } else if (const std::string holes = StepSet::Between(steps.front(), steps.back()).MissingFrom(steps);
+  } else if (const std::string holes =
+                 StepSet::Between(steps.front(), steps.back()).MissingFrom(steps, trace_.evicted());
              !holes.empty()) {
     // The recorder was most likely told to leave them out, so they are worth a word and no more.
     Note(std::nullopt, "", std::nullopt, "the trace lacks steps " + holes);
   }
-  report_.unfinished |= !trace_.attempts().back().finished;
+  if (!latest.finished()) report_.unfinished.push_back({trace_.rank(), latest.state, latest.threads});
 }
 
 void RankCheck::CheckStateBefore(int64_t first_step) {
@@ -97,7 +111,7 @@ void RankCheck::CheckStateBefore(int64_t first_step) {
       NoteParametersWithoutInitialValue(rule, **first, initial.get());
   }
   if (initial == nullptr) return;
-  if (diagnoser_) return Diagnose(initial);
+  if (diagnoser_) return AddToDiagnoser(initial);
 
   std::vector<Hit> hits;
   timeline_.watchpoints().Evaluate(initial, initial->layout->entries(), Occasion::kInitial, hits);
@@ -124,7 +138,8 @@ void RankCheck::NoteParametersWithoutInitialValue(size_t rule, const Step& first
 Status RankCheck::CheckStep(int64_t number) {
   now_ = number;
   Status status = Evaluate(number);
-  if (status.ok() || status.error().code != ErrorCode::kDamaged) return status;
+  if (status.ok() || (status.error().code != ErrorCode::kDamaged && status.error().code != ErrorCode::kNotRecorded))
+    return status;
   NoteDamage(number, status.error().message);
   return {};
 }
@@ -132,7 +147,7 @@ Status RankCheck::CheckStep(int64_t number) {
 Status RankCheck::Evaluate(int64_t number) {
   if (diagnoser_) {
     STEPTAPE_ASSIGN(const std::shared_ptr<const Step> step, trace_.Load(number));
-    Diagnose(step);
+    AddToDiagnoser(step);
   } else {
     STEPTAPE_ASSIGN(const std::vector<Hit> hits, timeline_.RunWholeStep(number));
     Collect(*timeline_.step(), hits);
@@ -140,7 +155,7 @@ Status RankCheck::Evaluate(int64_t number) {
   return {};
 }
 
-void RankCheck::Diagnose(const std::shared_ptr<const Step>& step) {
+void RankCheck::AddToDiagnoser(const std::shared_ptr<const Step>& step) {
   diagnoser_->Add(step, now_);
   for (const std::string& loss : LossesOf(*step)) NoteDamage(step->number, loss);
   if (step->tensors.skip_reasons.empty()) return;
@@ -210,31 +225,13 @@ void RankCheck::Note(std::optional<size_t> rule, const std::string& tensor, std:
   last_step = step;
 }
 
-bool RankCheck::IsClean(const RollUp& rollup) const {
-  const auto may_report = [&](const Rule& rule) {
-    if (Is(rule, Condition::kInitialization)) return false;
-    if (Is(rule, Condition::kOverflow)) return rollup.overflows > 0;
-    return std::ranges::any_of(rollup.rows, [&](const RollUpRow& row) {
-      const Envelope envelope = {row.nan > 0,
-                                 row.inf > 0,
-                                 row.min.value,
-                                 row.max.value,
-                                 row.lowest_abs_mean.value,
-                                 row.highest_abs_mean.value};
-      return (row.skipped > 0 || rule.evaluator.MayReport(envelope)) &&
-             rule.selector.Matches(row.name, row.slot, row.kind);
-    });
-  };
-  return rollup.losses == 0 && std::ranges::none_of(report_.rules, may_report);
-}
-
 std::vector<bool> RankCheck::ThinByRollUps(const std::vector<int64_t>& steps) {
   std::vector<bool> cleared(steps.size());
   const auto wanted = [&](int64_t first, int64_t last) {
     return last - first < kFineRollUpSpan && first >= steps[kStepsReadInFull] && first <= steps.back();
   };
   trace_.ForEachRollUp(wanted, [&](const RollUp& rollup, const std::vector<int64_t>& covered) {
-    const auto asked_about = [&](int64_t step) { return options_.steps.Contains(step); };
+    const auto asked_about = [&](int64_t step) { return std::ranges::binary_search(steps, step); };
     if (covered.size() != rollup.steps.size() || covered.empty() || !std::ranges::all_of(covered, asked_about)) return;
     const std::optional<std::vector<int64_t>> sample = diagnoser_->Sample(rollup);
     if (!sample) return;
@@ -247,7 +244,7 @@ std::vector<bool> RankCheck::ThinByRollUps(const std::vector<int64_t>& steps) {
 
 std::vector<bool> RankCheck::ClearByRollUps(const std::vector<int64_t>& steps) {
   std::vector<bool> cleared(steps.size());
-  if (!options_.use_rollups) return cleared;
+  if (!options_.use_rollups || steps.empty()) return cleared;
   const auto index_from = [&](int64_t step) -> size_t { return std::ranges::lower_bound(steps, step) - steps.begin(); };
   const auto wanted = [&](int64_t first, int64_t last) {
     for (size_t i = index_from(first); i < steps.size() && steps[i] <= last; ++i) {
@@ -259,13 +256,16 @@ std::vector<bool> RankCheck::ClearByRollUps(const std::vector<int64_t>& steps) {
     // Its rows speak for the steps asked about only if it covers no others.
     const bool all_asked_about =
         std::ranges::all_of(covered, [&](int64_t step) { return options_.steps.Contains(step); });
-    if (covered.size() != rollup.steps.size() || !all_asked_about || !IsClean(rollup)) return;
-    for (const int64_t step : covered) cleared[index_from(step)] = true;
+    const auto clears = [&](const Rule& rule) { return Clears(rollup, rule, rollup.steps.back()); };
+    if (covered.size() != rollup.steps.size() || !all_asked_about || !std::ranges::all_of(report_.rules, clears))
+      return;
+    for (const int64_t step : covered) {
+      if (const size_t i = index_from(step); i < steps.size() && steps[i] == step) cleared[i] = true;
+    }
     for (size_t i = 0; i < report_.rules.size(); ++i) {
       const Rule& rule = report_.rules[i];
       if (seen_in_rollup_[i] || Is(rule, Condition::kInitialization)) continue;
-      seen_in_rollup_[i] = std::ranges::any_of(
-          rollup.rows, [&](const RollUpRow& row) { return rule.selector.Matches(row.name, row.slot, row.kind); });
+      seen_in_rollup_[i] = WatchesAnyRow(rule, rollup);
     }
   });
   return cleared;

@@ -17,23 +17,32 @@ class RankCheck {
  public:
   RankCheck(Trace& trace, const CheckOptions& options, CheckReport& report);
 
-  Status Run();
+  // These three in turn make a whole check. A live run's steps come in several batches.
+  void NoteWhatTheTraceLacks();
+  void CheckEvicted();
+  Status CheckSteps(std::vector<int64_t> steps);
+  // Adds the default findings from all steps so far. It may be called again after more.
+  void Diagnose(std::vector<Diagnosis>& diagnoses, std::vector<std::string>& notes) const;
+  // For steps that follow no earlier one, as after a restart.
+  void BeginAnew();
+  // The report has room for as many hits again.
+  void ListMore() { listed_ = 0; }
+  // What every rule would have wanted to see.
+  void NoteDamage(std::optional<int64_t> step, const std::string& reason);
+
   // Whether the rule met any tensor, in a step or in a roll-up.
   bool WasEvaluated(size_t rule);
 
  private:
-  void NoteWhatTheTraceLacks();
   void CheckStateBefore(int64_t first_step);
   void NoteParametersWithoutInitialValue(size_t rule, const Step& first, const Step* initial);
   Status CheckStep(int64_t number);
   Status Evaluate(int64_t number);
-  void Diagnose(const std::shared_ptr<const Step>& step);
+  void AddToDiagnoser(const std::shared_ptr<const Step>& step);
   void Collect(const Step& step, const std::vector<Hit>& hits);
   void CollectUnclaimedOverflows(size_t rule, const Step& step);
   void AddFinding(Finding finding);
 
-  // What every rule would have wanted to see.
-  void NoteDamage(std::optional<int64_t> step, const std::string& reason);
   // What one rule could not see.
   void NoteUndecided(size_t rule, const std::string& tensor, int64_t step, const std::string& reason);
   void Note(std::optional<size_t> rule, const std::string& tensor, std::optional<int64_t> step,
@@ -43,7 +52,6 @@ class RankCheck {
   std::vector<bool> ClearByRollUps(const std::vector<int64_t>& steps);
   // The same for the default findings, which still read a few steps of each roll-up.
   std::vector<bool> ThinByRollUps(const std::vector<int64_t>& steps);
-  bool IsClean(const RollUp& rollup) const;
 
   Trace& trace_;
   const CheckOptions& options_;

@@ -7,6 +7,8 @@
 namespace steptape {
 namespace {
 
+constexpr uint32_t kNoNode = ~uint32_t{0};
+
 auto KeyOf(const Entry& entry) {
   return std::tuple<const std::string&, const std::string&, uint32_t, bool>(
       entry.node->name, *entry.graph, entry.call_in_graph, IsHeld(entry.node->kind));
@@ -33,6 +35,10 @@ void WireGraph::AddNodesOf(const Step& step) {
   const Layout& layout = *step.layout;
   std::vector<uint32_t> indices;
   for (const Entry& entry : layout.entries()) {
+    if (entry.node->kind == Kind::kBefore) {  // A debugger sees it as its parameter, inside the step.
+      indices.push_back(kNoNode);
+      continue;
+    }
     const std::optional<uint32_t> known = IndexOf(entry);
     indices.push_back(known.value_or(nodes_.size()));
     if (!known) {
@@ -50,7 +56,8 @@ void WireGraph::AddNodesOf(const Step& step) {
     std::vector<uint32_t>& inputs = nodes_[indices[entry.position]].inputs;
     for (const Edge& edge : entry.node->inputs) {
       const Entry* source = layout.Resolve(edge, entry);
-      if (source != nullptr && std::ranges::count(inputs, indices[source->position]) == 0)
+      if (source != nullptr && indices[source->position] != kNoNode &&
+          std::ranges::count(inputs, indices[source->position]) == 0)
         inputs.push_back(indices[source->position]);
     }
   }

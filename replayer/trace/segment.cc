@@ -32,17 +32,31 @@ Result<T> Decode(const FrameHeader& header, Bytes stored, Result<T> (*decode)(By
 }
 
 // A step cannot be read without its programs.
-void DropStepsWithLostPrograms(const FrameReader& file, SegmentIndex& index) {
+void DropStepsWithLostPrograms(const FrameReader& file, Segment& segment) {
   std::set<uint64_t> programs;
-  for (const FrameRef& program : index.programs) programs.insert(program.offset);
-  std::erase_if(index.commits, [&](const FrameRef& ref) {
+  for (const FrameRef& program : segment.index.programs) programs.insert(program.offset);
+  std::erase_if(segment.index.commits, [&](const FrameRef& ref) {
     const Result<Commit> commit = file.Read(ref.offset, FrameKind::kCommit, DecodeCommit);
-    return commit.ok() &&
-           !std::ranges::all_of(commit->programs, [&](uint64_t offset) { return programs.contains(offset); });
+    if (!commit.ok()) return false;
+    bool lost = false;
+    for (const uint64_t offset : commit->programs) {
+      Gap* gap = programs.contains(offset) ? nullptr : GapAt(segment.gaps, file.path(), offset);
+      if (gap != nullptr) gap->AddStep(ref.step);
+      lost |= gap != nullptr;
+    }
+    return lost;
   });
 }
 
-Status Scan(const FrameReader& file, Segment& segment) {
+}  // namespace
+
+Gap* GapAt(std::vector<Gap>& gaps, std::string_view file, uint64_t offset) {
+  const auto found = std::ranges::find_if(
+      gaps, [&](const Gap& gap) { return gap.offset <= offset && offset - gap.offset < gap.size && gap.file == file; });
+  return found == gaps.end() ? nullptr : &*found;
+}
+
+Status ContinueSegment(const FrameReader& file, Segment& segment) {
   const auto visit = [&](const FrameHeader& header, uint64_t offset, Bytes stored) -> Status {
     if (header.kind == FrameKind::kSegmentInfo) {
       STEPTAPE_ASSIGN(segment.info, Decode(header, std::move(stored), DecodeSegmentInfo));
@@ -57,20 +71,21 @@ Status Scan(const FrameReader& file, Segment& segment) {
     }
     return {};
   };
-  STEPTAPE_TRY(file.Scan(visit, segment.gaps));
-  if (!segment.gaps.empty()) DropStepsWithLostPrograms(file, segment.index);
+  segment.size = file.size();
+  STEPTAPE_ASSIGN(segment.whole_size, file.Scan(visit, segment.gaps, segment.whole_size));
+  if (!segment.gaps.empty()) DropStepsWithLostPrograms(file, segment);
   return {};
 }
 
-}  // namespace
-
 Result<Segment> ReadSegment(const FrameReader& file, const SegmentId& id, uint64_t trust_index_from) {
   Segment segment = {.id = id, .info = {}, .index = {}, .end = {}, .gaps = {}};
-  if (file.size() < trust_index_from || !ReadIndex(file, segment).ok()) {
-    segment.end.reset();
-    STEPTAPE_TRY(Scan(file, segment));
+  if (file.header_gap()) segment.gaps.push_back(*file.header_gap());
+  if (file.size() >= trust_index_from && ReadIndex(file, segment).ok()) {
+    segment.size = segment.whole_size = file.size();
+    return segment;
   }
-  if (file.header_gap()) segment.gaps.insert(segment.gaps.begin(), *file.header_gap());
+  segment.end.reset();
+  STEPTAPE_TRY(ContinueSegment(file, segment));
   return segment;
 }
 

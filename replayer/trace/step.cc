@@ -48,13 +48,13 @@ Place Tensor::place() const {
           node().scope,  node().phase,           step_->layout->SourceOf(*entry_)};
 }
 
-const StoredValue* Tensor::stored_value() const {
-  const auto found = std::ranges::lower_bound(step_->values, row_index(), {}, &StoredValue::row);
+const KeptValue* Tensor::kept_value() const {
+  const auto found = std::ranges::lower_bound(step_->values, row_index(), {}, &KeptValue::row);
   return found != step_->values.end() && found->row == row_index() ? &*found : nullptr;
 }
 
 bool Tensor::has_values() const {
-  return !row().skipped() && (is_logged_scalar() || byte_size() == 0 || stored_value() != nullptr);
+  return !row().skipped() && (is_logged_scalar() || byte_size() == 0 || kept_value() != nullptr);
 }
 
 std::string Tensor::WhyNotRecorded() const {
@@ -65,9 +65,10 @@ std::string Tensor::WhyNotRecorded() const {
     return found != reasons.end() && found->first == row_index() ? "it was skipped: " + found->second
                                                                  : step_->incomplete;
   }
-  const bool dropped = std::ranges::any_of(
+  if (std::ranges::binary_search(step_->removed_rows, row_index())) return step_->why_removed;
+  const auto dropped = std::ranges::find_if(
       step_->events, [](const Event& event) { return event.kind == EventKind::kLoss && event.name == kLostValues; });
-  if (dropped) return "its values were not kept, or were dropped when the disk stalled";
+  if (dropped != step_->events.end()) return "its values were not kept, or were dropped: " + dropped->detail;
   return "its values were not kept. Select it with keep, and the step with keep_steps";
 }
 
@@ -84,28 +85,21 @@ Result<Bytes> Tensor::ReadBlock(uint64_t index) const {
     const double value = LoggedScalar(*step_, row_index() - step_->layout->stored_rows());
     return Bytes(BytesOf(value).begin(), BytesOf(value).end());
   }
-  const std::string context = fmt::format("the values of {} in step {} are lost", name(), FormatStep(step_->number));
-  const auto file = step_->files->Open({step_->segment, FileKind::kValues});
-  if (!file.ok()) {
-    const bool removed = file.error().code == ErrorCode::kNotFound;
-    return Within(context, {removed ? ErrorCode::kNotRecorded : file.error().code, file.error().message});
+  Result<Bytes> block = step_->files->ReadBlock(kept_value()->segment, kept_value()->blocks.at(index));
+  if (block.ok() && block->size() != std::min<uint64_t>(kValueBlockBytes, byte_size() - index * kValueBlockBytes)) {
+    block = Error{ErrorCode::kDamaged, "a block has the wrong size"};
   }
-  const BlockRef& ref = stored_value()->blocks.at(index);
-  Result<Bytes> block = (*file)->Read(ref.offset, FrameKind::kValueBlock);
-  if (!block.ok()) return Within(context, block.error());
-  if (block->size() != std::min<uint64_t>(kValueBlockBytes, byte_size() - index * kValueBlockBytes) ||
-      ContentIdOf(*block) != ref.id) {
-    return Within(context, (*file)->At(ref.offset, {ErrorCode::kDamaged, "it holds other data than was recorded"}));
-  }
-  return block;
+  if (block.ok()) return block;
+  return Within(fmt::format("the values of {} in step {} are lost", name(), FormatStep(step_->number)), block.error());
 }
 
 Result<Bytes> Tensor::ReadValues() const {
   if (!has_values()) return NotRecorded();
   Bytes values;
-  values.reserve(byte_size());
   for (uint64_t i = 0; i < block_count(); ++i) {
-    STEPTAPE_ASSIGN(const Bytes block, ReadBlock(i));
+    STEPTAPE_ASSIGN(Bytes block, ReadBlock(i));
+    if (block_count() == 1) return block;
+    values.reserve(byte_size());
     values.insert(values.end(), block.begin(), block.end());
   }
   return values;

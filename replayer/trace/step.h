@@ -10,6 +10,13 @@
 
 namespace steptape {
 
+// Where a tensor's values are. That may be with a later step, whose trigger kept them.
+struct KeptValue {
+  uint32_t row = 0;
+  SegmentId segment;
+  std::vector<BlockRef> blocks;
+};
+
 // One step of one rank, as it was recorded.
 struct Step {
   int64_t number = kInitialStep;
@@ -17,10 +24,14 @@ struct Step {
   StepFacts facts;
   std::shared_ptr<const Layout> layout;
   TensorTable tensors;
-  std::vector<StoredValue> values;  // By row, ascending.
+  std::vector<KeptValue> values;  // By row, ascending.
+  // The rows whose values were kept in a file that is gone, and what became of it.
+  std::vector<uint32_t> removed_rows;
+  std::string why_removed;
   std::vector<Event> events;
   // Why the step may lack ops or events that the run had, or empty if it is whole.
   std::string incomplete;
+  std::string summary_damage;        // If that is why.
   std::vector<uint32_t> overflowed;  // The positions of the ops that the device flagged, ascending.
   std::vector<Event> unmatched_overflows;
   std::shared_ptr<TraceFiles> files;
@@ -73,11 +84,12 @@ class Tensor {
   uint64_t block_count() const;
   Result<Bytes> ReadBlock(uint64_t index) const;
   Result<Bytes> ReadValues() const;
+  // Null if there are none, or they take no block.
+  const KeptValue* kept_value() const;
 
  private:
   uint32_t row_index() const { return entry_->first_row + slot_; }
   bool is_logged_scalar() const { return row_index() >= step_->layout->stored_rows(); }
-  const StoredValue* stored_value() const;
   Error NotRecorded() const;
 
   const Step* step_;

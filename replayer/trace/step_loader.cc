@@ -28,7 +28,12 @@ Status ReadTensors(const FrameReader& file, const Commit& commit, Step& step) {
   } else if (table.error().code == ErrorCode::kDamaged) {
     step.tensors.rows.resize(rows);
     step.values.clear();
-    step.incomplete = commit.summaries == 0 ? "the step's summaries were dropped" : table.error().message;
+    const auto loss = std::ranges::find_if(
+        step.events, [](const Event& event) { return event.kind == EventKind::kLoss && event.name == kLostSummaries; });
+    if (commit.summaries != 0) step.summary_damage = table.error().message;
+    step.incomplete = commit.summaries != 0       ? step.summary_damage
+                      : loss != step.events.end() ? "its summaries were dropped: " + loss->detail
+                                                  : "its summaries were dropped";
   } else {
     return table.error();
   }
@@ -40,13 +45,41 @@ Status ReadTensors(const FrameReader& file, const Commit& commit, Step& step) {
 }
 
 bool ValuesFit(const Step& step) {
-  return std::ranges::all_of(step.values, [&](const StoredValue& value) {
+  return std::ranges::all_of(step.values, [&](const KeptValue& value) {
     if (value.row >= step.layout->stored_rows()) return false;
     const TensorRow& row = step.tensors.rows[value.row];
     return row.skipped() ||
            value.blocks.size() ==
                DivideRoundingUp(row.summary.count * ElementSize(NumberType(row.dtype)), kValueBlockBytes);
   });
+}
+
+void NoteRemovedValues(Step& step) {
+  const FileName name = {step.segment, FileKind::kValues};
+  if (std::ranges::all_of(step.values, [](const KeptValue& value) { return value.blocks.empty(); })) return;
+  const auto file = step.files->Open(name);
+  if (file.ok() || file.error().code != ErrorCode::kNotRecorded) return;
+  step.why_removed =
+      step.files->WasEvicted(name) ? "its values were removed to stay within the budget" : file.error().message;
+  for (const KeptValue& value : std::exchange(step.values, {})) step.removed_rows.push_back(value.row);
+}
+
+// What `later` began with is what `step` ended with, unless something changed it in between.
+void BorrowParameters(const Step& later, Step& step) {
+  std::vector<KeptValue> borrowed;
+  for (const Entry& entry : step.layout->held()) {
+    const std::span<const Entry* const> calls = later.layout->Calls(entry.node->name + std::string(kBeforeSuffix));
+    if (entry.node->kind != Kind::kParameter || calls.empty() || calls.back()->node->kind != Kind::kBefore) continue;
+    const Tensor ours(step, entry, 0), theirs(later, *calls.back(), 0);
+    if (ours.has_values() || ours.summary() == nullptr || theirs.summary() == nullptr || theirs.kept_value() == nullptr)
+      continue;
+    if (ours.row().dtype == theirs.row().dtype && std::ranges::equal(ours.shape(), theirs.shape()) &&
+        ours.summary()->fingerprint == theirs.summary()->fingerprint) {
+      borrowed.emplace_back(*theirs.kept_value()).row = entry.first_row;
+    }
+  }
+  step.values.insert(step.values.end(), borrowed.begin(), borrowed.end());
+  std::ranges::sort(step.values, {}, &KeptValue::row);
 }
 
 // Resolves the device's reports through the stream and task ids of the ops.
@@ -101,18 +134,14 @@ Result<std::shared_ptr<const Layout>> StepLoader::LayoutOf(const FrameReader& fi
   return layouts_.emplace_front(std::move(layout));
 }
 
-Result<std::shared_ptr<const Step>> StepLoader::Load(const FrameLocation& at,
-                                                     std::span<const FrameLocation> event_frames) {
-  for (const auto& [location, step] : recent_) {
-    if (location == at) return step;
-  }
+Result<std::shared_ptr<Step>> StepLoader::Build(const FrameLocation& at, std::span<const FrameLocation> event_frames) {
   STEPTAPE_ASSIGN(const auto file, files_->Open({at.segment, FileKind::kSteps}));
   STEPTAPE_ASSIGN(Commit commit, file->Read(at.offset, FrameKind::kCommit, DecodeCommit));
   auto step = std::make_shared<Step>();
   step->number = at.step;
   step->segment = at.segment;
   step->facts = std::move(commit.facts);
-  step->values = std::move(commit.values);
+  for (StoredValue& value : commit.values) step->values.push_back({value.row, at.segment, std::move(value.blocks)});
   step->files = files_;
 
   if (commit.events != 0 && std::ranges::count(event_frames, FrameLocation{at.step, at.segment, commit.events}) == 0) {
@@ -132,8 +161,29 @@ Result<std::shared_ptr<const Step>> StepLoader::Load(const FrameLocation& at,
   STEPTAPE_ASSIGN(step->layout, LayoutOf(*file, *step, commit));
   STEPTAPE_TRY(ReadTensors(*file, commit, *step));
   if (!ValuesFit(*step)) return file->At(at.offset, {ErrorCode::kDamaged, "its values do not fit its summaries"});
+  NoteRemovedValues(*step);
   ResolveOverflows(*step);
+  return step;
+}
 
+Result<std::shared_ptr<const Step>> StepLoader::Read(const FrameLocation& at,
+                                                     std::span<const FrameLocation> event_frames) {
+  STEPTAPE_ASSIGN(std::shared_ptr<const Step> step, Build(at, event_frames));
+  return step;
+}
+
+Result<std::shared_ptr<const Step>> StepLoader::Load(
+    const FrameLocation& at, std::span<const FrameLocation> event_frames,
+    const std::function<std::shared_ptr<const Step>(int64_t)>& read_later) {
+  for (const auto& [location, step] : recent_) {
+    if (location == at) return step;
+  }
+  STEPTAPE_ASSIGN(std::shared_ptr<Step> step, Build(at, event_frames));
+  const auto kept = std::ranges::find(step->events, EventKind::kStateKept, &Event::kind);
+  if (kept != step->events.end()) {
+    if (const std::shared_ptr<const Step> later = read_later(static_cast<int64_t>(kept->count)))
+      BorrowParameters(*later, *step);
+  }
   if (recent_.size() >= kMostRecentSteps) recent_.pop_back();
   return recent_.emplace_front(at, std::move(step)).second;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <map>
 #include <memory>
 #include <span>
@@ -23,11 +24,18 @@ class StepLoader {
 
   // Reads the step whose commit is `at`. Fails if that or a program is lost. Lost summaries or events only make the
   // step incomplete.
-  Result<std::shared_ptr<const Step>> Load(const FrameLocation& at, std::span<const FrameLocation> event_frames);
+  Result<std::shared_ptr<const Step>> Read(const FrameLocation& at, std::span<const FrameLocation> event_frames);
+  // The same, through a cache, and with the parameters that a trigger kept for it in a later step. `read_later` gives
+  // that step, or null.
+  Result<std::shared_ptr<const Step>> Load(const FrameLocation& at, std::span<const FrameLocation> event_frames,
+                                           const std::function<std::shared_ptr<const Step>(int64_t)>& read_later);
+  // For when steps may have got more events.
+  void ForgetSteps() { recent_.clear(); }
   Result<std::vector<Event>> ReadEvents(const FrameLocation& frame);
+  Result<std::shared_ptr<const Program>> ProgramAt(const FrameReader& file, const SegmentId& segment, uint64_t offset);
 
  private:
-  Result<std::shared_ptr<const Program>> ProgramAt(const FrameReader& file, const SegmentId& segment, uint64_t offset);
+  Result<std::shared_ptr<Step>> Build(const FrameLocation& at, std::span<const FrameLocation> event_frames);
   Result<std::shared_ptr<const Layout>> LayoutOf(const FrameReader& file, const Step& step, Commit& commit);
 
   std::shared_ptr<TraceFiles> files_;

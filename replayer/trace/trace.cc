@@ -22,130 +22,91 @@ std::span<const FrameLocation> FramesOf(int64_t step, const std::vector<FrameLoc
 }  // namespace
 
 Result<Trace> Trace::Open(const std::string& path, const TraceOptions& options) {
-  STEPTAPE_ASSIGN(auto files,
-                  TraceFiles::Find(options.file_system != nullptr ? *options.file_system : LocalFileSystem(), path));
-  Trace trace(std::move(files));
-  const std::vector<uint32_t> ranks = trace.ranks();
-  trace.rank_ = options.rank.value_or(ranks.front());
-  if (!std::ranges::binary_search(ranks, trace.rank_)) {
-    return MakeError(ErrorCode::kNotFound, "'{}' has no rank {}. Its ranks are {}", path, trace.rank_,
-                     FormatSteps(std::vector<int64_t>(ranks.begin(), ranks.end())));
-  }
-  STEPTAPE_TRY(trace.ReadSegments(options));
-  trace.MergeAttempts();
-  trace.NoteStepsCutOff();
-  const bool unreadable =
-      trace.steps_.empty() && !trace.initial_ &&
-      std::ranges::none_of(trace.attempts_, [](const Attempt& attempt) { return attempt.info.has_value(); });
-  if (unreadable) {
-    return MakeError(
-        ErrorCode::kDamaged, "nothing in '{}' can be read: {}", path,
-        trace.gaps_.empty() ? "its files are empty, or cut before their first frame" : trace.gaps_.front().Describe());
+  STEPTAPE_ASSIGN(auto files, TraceFiles::Find(options.disk(), path));
+  STEPTAPE_ASSIGN(const uint32_t rank, files->ChooseRank(options.rank));
+  Trace trace(std::move(files), RankSurvey(rank, options));
+  STEPTAPE_TRY(trace.Survey());
+  const auto says_something = [](const Attempt& attempt) {
+    return attempt.info || attempt.state == RunState::kRunning || !attempt.evicted.empty();
+  };
+  if (trace.steps_.empty() && !trace.initial_ && std::ranges::none_of(trace.attempts(), says_something)) {
+    return MakeError(ErrorCode::kDamaged, "nothing in '{}' can be read: {}", path,
+                     trace.gaps().empty() ? "its files are empty, or cut before their first frame"
+                                          : trace.gaps().front().Describe());
   }
   return trace;
 }
 
-std::vector<uint32_t> Trace::ranks() const {
-  std::vector<uint32_t> ranks;
-  for (const TraceFiles::File& file : files()) {
-    if (file.name.kind == FileKind::kSteps && (ranks.empty() || ranks.back() != file.name.id.rank))
-      ranks.push_back(file.name.id.rank);
-  }
-  return ranks;
+Status Trace::Refresh() {
+  STEPTAPE_TRY(files_->Refresh());
+  loader_.ForgetSteps();
+  RankSurvey before = survey_;
+  Status status = Survey();
+  if (!status.ok()) survey_ = std::move(before);
+  return status;
 }
 
-Status Trace::ReadSegments(const TraceOptions& options) {
-  std::map<uint32_t, std::vector<Segment>> by_attempt;
-  std::set<uint32_t> all_attempts;
-  for (const auto& [name, size] : files()) {
-    if (name.kind != FileKind::kSteps || name.id.rank != rank_) continue;
-    all_attempts.insert(name.id.attempt);
-    if (options.attempt && *options.attempt != name.id.attempt) continue;
-    STEPTAPE_ASSIGN(const auto file, files_->Open(name));
-    STEPTAPE_ASSIGN(by_attempt[name.id.attempt].emplace_back(), ReadSegment(*file, name.id, options.trust_index_from));
-  }
-  if (by_attempt.empty()) {
-    return MakeError(ErrorCode::kNotFound, "'{}' has no attempt {}. Its attempts are {}", path(),
-                     options.attempt.value_or(0), fmt::join(all_attempts, ", "));
-  }
-  for (auto& [number, segments] : by_attempt) AddAttempt(std::move(segments));
+Status Trace::Survey() {
+  STEPTAPE_TRY(survey_.Update(*files_));
+  frames_.clear();
+  evicted_.clear();
+  steps_.clear();
+  commits_.clear();
+  initial_.reset();
+  for (const Attempt& attempt : attempts()) AddAttempt(attempt);
+  for (const FrameLocation& commit : commits_) steps_.push_back(commit.step);
   return {};
 }
 
-void Trace::AddAttempt(std::vector<Segment> segments) {
-  const std::optional<EndPayload> end = segments.back().end;
-  Attempt attempt = {
-      .number = segments.front().id.attempt, .info = {}, .finished = end && end->closed != 0, .steps = {}};
+void Trace::AddAttempt(const Attempt& attempt) {
   Frames& frames = frames_[attempt.number];
-  SegmentId expected = {rank_, attempt.number, 0};
-  const auto note_gap = [&](const SegmentId& id, const char* cause) {
-    gaps_.push_back({files_->PathOf({id, FileKind::kSteps}), 0, 0, std::nullopt, cause, id.attempt});
-  };
-  for (Segment& segment : segments) {
-    if (segment.id != expected) note_gap(expected, "the file is missing");
-    expected.segment = segment.id.segment + 1;
-    // A writer that dies can leave more than one segment open, but it leaves none for another before a step is in it.
-    const bool must_have_ended = attempt.finished || (segment.index.commits.empty() && &segment != &segments.back());
-    if (!segment.end && segment.gaps.empty()) {
-      if (must_have_ended) {
-        note_gap(segment.id, "its end is cut off");
-      } else {
-        unended_.insert(segment.id);
-      }
-    }
-    for (const Gap& gap : segment.gaps) gaps_.emplace_back(gap).attempt = attempt.number;
-    if (!attempt.info) attempt.info = std::move(segment.info);
-    const SegmentIndex& index = segment.index;
-    for (const FrameRef& ref : index.commits) frames.commits.push_back({ref.step, segment.id, ref.offset});
-    for (const FrameRef& ref : index.events) frames.events.push_back({ref.step, segment.id, ref.offset});
-    for (const FrameRef& ref : index.programs) frames.new_programs.push_back(ref.step);
+  for (const Segment& segment : survey_.SegmentsOf(attempt.number)) {
+    for (const FrameRef& ref : segment.index.commits) frames.commits.push_back({ref.step, segment.id, ref.offset});
+    for (const FrameRef& ref : segment.index.events) frames.events.push_back({ref.step, segment.id, ref.offset});
+    for (const FrameRef& ref : segment.index.programs) frames.new_programs.push_back(ref.step);
   }
-  if (end && end->closed == 0) note_gap(expected, "the file is missing");
-
+  std::vector<FrameLocation>& commits = frames.commits;
   std::ranges::sort(frames.events);
-  std::ranges::sort(frames.commits);
+  std::ranges::sort(commits);
   const auto same_step = [](const FrameLocation& a, const FrameLocation& b) { return a.step == b.step; };
-  frames.commits.erase(std::unique(frames.commits.begin(), frames.commits.end(), same_step), frames.commits.end());
-  for (const FrameLocation& commit : frames.commits) {
-    if (commit.step != kInitialStep) attempt.steps.push_back(commit.step);
+  commits.erase(std::unique(commits.begin(), commits.end(), same_step), commits.end());
+
+  if (const std::optional<int64_t> first = attempt.first_step) {
+    commits_.erase(std::ranges::lower_bound(commits_, *first, {}, &FrameLocation::step), commits_.end());
+    std::erase_if(evicted_, [&](const StepRange& range) { return range.first >= *first; });
+    if (!evicted_.empty()) evicted_.back().last = std::min(evicted_.back().last, *first - 1);
   }
-  attempts_.push_back(std::move(attempt));
+  const std::span<const FrameLocation> initial = FramesOf(kInitialStep, commits);
+  if (commits_.empty() && evicted_.empty() && (attempt.first_step || !commits.empty())) {
+    initial_ = initial.empty() ? std::nullopt : std::optional(initial.front());
+  }
+  commits_.insert(commits_.end(), commits.begin() + std::ssize(initial), commits.end());
+  evicted_.insert(evicted_.end(), attempt.evicted.begin(), attempt.evicted.end());
 }
 
-void Trace::MergeAttempts() {
-  for (const Attempt& attempt : attempts_) {
-    const std::vector<FrameLocation>& commits = frames_[attempt.number].commits;
-    const std::span<const FrameLocation> initial = FramesOf(kInitialStep, commits);
-    if (!attempt.steps.empty()) {
-      commits_.erase(std::ranges::lower_bound(commits_, attempt.steps.front(), {}, &FrameLocation::step),
-                     commits_.end());
-    }
-    if (commits_.empty() && !commits.empty())
-      initial_ = initial.empty() ? std::nullopt : std::optional(initial.front());
-    commits_.insert(commits_.end(), commits.begin() + std::ssize(initial), commits.end());
-  }
-  for (const FrameLocation& commit : commits_) steps_.push_back(commit.step);
-}
-
-// An unfinished end is no damage in itself. It is when the run went on, and the steps in between are missing.
-void Trace::NoteStepsCutOff() {
-  for (size_t i = 1; i < commits_.size(); ++i) {
-    const FrameLocation &before = commits_[i - 1], &after = commits_[i];
-    if (before.segment >= after.segment || !unended_.contains(before.segment)) continue;
-    const std::optional<SegmentInfo>& info =
-        std::ranges::find(attempts_, before.segment.attempt, &Attempt::number)->info;
-    if (after.step - before.step <= (info ? std::max<int64_t>(info->every, 1) : 1)) continue;
-    gaps_.push_back({files_->PathOf({before.segment, FileKind::kSteps}), 0, 0, std::nullopt,
-                     fmt::format("it ends early, and the steps between {} and {} are missing", before.step, after.step),
-                     before.segment.attempt});
-  }
+std::vector<Pin> Trace::pins() const {
+  std::vector<Pin> pins = survey_.ledger().pins;
+  std::erase_if(pins, [this](const Pin& pin) { return !frames_.contains(pin.attempt); });
+  return pins;
 }
 
 bool Trace::IsReplaced(const Gap& gap) const {
-  const int64_t earliest = std::max<int64_t>(gap.step.value_or(0), 0);
-  return std::ranges::any_of(attempts_, [&](const Attempt& later) {
-    return later.number > gap.attempt && !later.steps.empty() && later.steps.front() <= earliest;
+  const int64_t earliest = gap.steps.empty() ? 0 : std::max<int64_t>(gap.steps.front(), 0);
+  return std::ranges::any_of(attempts(), [&](const Attempt& later) {
+    return later.number > gap.attempt && later.first_step && *later.first_step <= earliest;
   });
+}
+
+bool Trace::IsEvicted(int64_t step) const {
+  const auto range = std::ranges::lower_bound(evicted_, step, {}, &StepRange::last);
+  return range != evicted_.end() && range->Contains(step);
+}
+
+uint32_t Trace::AttemptOf(int64_t step) const {
+  const auto found = std::find_if(attempts().rbegin(), attempts().rend(), [&](const Attempt& attempt) {
+    return attempt.first_step && *attempt.first_step <= step;
+  });
+  return found != attempts().rend() ? found->number : attempts().front().number;
 }
 
 bool Trace::BeginsAttempt(int64_t step) const {
@@ -165,15 +126,21 @@ std::span<const FrameLocation> Trace::EventFrames(const FrameLocation& commit) c
 }
 
 Result<std::shared_ptr<const Step>> Trace::LoadAt(const FrameLocation& commit) {
-  Result<std::shared_ptr<const Step>> step = loader_.Load(commit, EventFrames(commit));
+  const auto load_later = [&](int64_t number) -> std::shared_ptr<const Step> {
+    const std::span<const FrameLocation> later = FramesOf(number, frames_.at(commit.segment.attempt).commits);
+    if (later.empty()) return nullptr;
+    Result<std::shared_ptr<const Step>> loaded = loader_.Read(later.front(), EventFrames(later.front()));
+    return loaded.ok() ? *std::move(loaded) : nullptr;
+  };
+  Result<std::shared_ptr<const Step>> step = loader_.Load(commit, EventFrames(commit), load_later);
   if (!step.ok()) return Within(fmt::format("step {} is lost", FormatStep(commit.step)), step.error());
   return step;
 }
 
 Result<std::shared_ptr<const Step>> Trace::Load(int64_t step) {
   if (const FrameLocation* commit = Locate(step)) return LoadAt(*commit);
-  return MakeError(ErrorCode::kNotRecorded, "step {} is not recorded in '{}'. Its steps are: {}", FormatStep(step),
-                   path(), FormatSteps(steps_));
+  return MakeError(ErrorCode::kNotRecorded, "step {} is not recorded in '{}'{}. Its steps are: {}", FormatStep(step),
+                   path(), IsEvicted(step) ? ": it was removed to stay within the budget" : "", FormatSteps(steps_));
 }
 
 std::shared_ptr<const Step> Trace::LoadOfAttempt(uint32_t attempt, int64_t step) {
@@ -269,31 +236,50 @@ Error Trace::UnknownName(std::string_view name) {
                    SuggestPattern(name, Names()));
 }
 
-void Trace::ForEachRollUp(const std::function<bool(int64_t, int64_t)>& wanted, const RollUpVisitor& visit) {
+void Trace::ScanRollUps(const std::function<bool(int64_t, int64_t)>& wanted,
+                        const std::function<void(uint32_t, const RollUp&)>& visit) {
   for (const auto& level :
        {std::pair(FileKind::kCoarseRollUps, kCoarseRollUpSpan), std::pair(FileKind::kFineRollUps, kFineRollUpSpan)}) {
-    for (const TraceFiles::File& file : files()) {
-      const auto frames = frames_.find(file.name.id.attempt);
-      if (file.name.kind != level.first || file.name.id.rank != rank_ || frames == frames_.end()) continue;
+    for (const TraceFiles::File& file : files_->FilesOf(rank())) {
+      if (file.name.kind != level.first || !frames_.contains(file.name.id.attempt)) continue;
       const auto visit_frame = [&](const FrameHeader& header, uint64_t, Bytes stored) -> Status {
         const int64_t first = header.step - header.step % level.second;
         if (header.kind != FrameKind::kRollUp || !wanted(first, first + level.second - 1)) return {};
         STEPTAPE_ASSIGN(const Bytes payload, DecodePayload(header, std::move(stored)));
         STEPTAPE_ASSIGN(const RollUp rollup, DecodeRollUp(payload));
-        uint64_t event_frames = 0;
-        std::vector<int64_t> steps;
-        for (const int64_t step : rollup.steps) {
-          event_frames += FramesOf(step, frames->second.events).size();
-          const FrameLocation* commit = Locate(step);
-          if (commit != nullptr && commit->segment.attempt == frames->first) steps.push_back(step);
-        }
-        if (event_frames == rollup.event_frames) visit(rollup, steps);  // Otherwise an event came after it was written.
+        visit(file.name.id.attempt, rollup);
         return {};
       };
-      std::vector<Gap> ignored;  // A lost roll-up costs only time: its steps are read instead.
+      std::vector<Gap> ignored;  // Without a roll-up its steps are read, or reported as not recorded.
       if (const auto reader = files_->Open(file.name); reader.ok()) std::ignore = (*reader)->Scan(visit_frame, ignored);
     }
   }
+}
+
+void Trace::ForEachRollUp(const std::function<bool(int64_t, int64_t)>& wanted, const RollUpVisitor& visit) {
+  ScanRollUps(wanted, [&](uint32_t attempt, const RollUp& rollup) {
+    uint64_t event_frames = 0;
+    std::vector<int64_t> steps;
+    for (const int64_t step : rollup.steps) {
+      event_frames += FramesOf(step, frames_.at(attempt).events).size();
+      const FrameLocation* commit = Locate(step);
+      if (commit != nullptr && commit->segment.attempt == attempt) steps.push_back(step);
+    }
+    if (event_frames == rollup.event_frames) visit(rollup, steps);  // Otherwise an event came after it was written.
+  });
+}
+
+void Trace::ForEachEvictedRollUp(const std::function<bool(int64_t, int64_t)>& wanted, const RollUpVisitor& visit) {
+  if (evicted_.empty()) return;
+  const auto has_evicted = [&](int64_t first, int64_t last) {
+    const auto range = std::ranges::lower_bound(evicted_, first, {}, &StepRange::last);
+    return range != evicted_.end() && range->first <= last && wanted(first, last);
+  };
+  ScanRollUps(has_evicted, [&](uint32_t attempt, const RollUp& rollup) {
+    std::vector<int64_t> steps = rollup.steps;
+    std::erase_if(steps, [&](int64_t step) { return !IsEvicted(step) || AttemptOf(step) != attempt; });
+    if (!steps.empty()) visit(rollup, steps);
+  });
 }
 
 }  // namespace steptape

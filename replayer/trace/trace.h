@@ -3,56 +3,46 @@
 #include <functional>
 #include <memory>
 #include <optional>
-#include <set>
 #include <string>
 #include <vector>
 
-#include "replayer/trace/segment.h"
+#include "replayer/trace/rank_survey.h"
 #include "replayer/trace/step_loader.h"
 
 namespace steptape {
 
-struct TraceOptions {
-  // By default the lowest there is.
-  std::optional<uint32_t> rank = {};
-  // By default all of them, each replacing the earlier ones from its first step on.
-  std::optional<uint32_t> attempt = {};
-  // Smaller files are checked in full when the trace is opened, and larger ones as they are read.
-  uint64_t trust_index_from = 8 << 20;
-  FileSystem* file_system = nullptr;
-};
-
-struct Attempt {
-  uint32_t number = 0;
-  std::optional<SegmentInfo> info;
-  bool finished = false;       // Its recorder was closed. If not, it is still running, or died, or its end was cut off.
-  std::vector<int64_t> steps;  // All that it recorded, including those that a later attempt replaces.
-};
-
-// One rank of a trace, as it was when opened. Opening reads indexes only, and steps are read on demand. Neither it nor
-// its steps are thread-safe: open one for each thread.
+// One rank of a trace, as it was when opened or refreshed. Opening reads indexes only, and steps are read on demand.
+// Neither it nor its steps are thread-safe: open one for each thread.
 class Trace {
  public:
   static Result<Trace> Open(const std::string& path, const TraceOptions& options = {});
+  // Takes in what a running recorder has written and removed since. Steps that have been loaded stay valid.
+  Status Refresh();
 
   const std::string& path() const { return files_->directory(); }
   const std::vector<TraceFiles::File>& files() const { return files_->files(); }
-  uint32_t rank() const { return rank_; }
-  std::vector<uint32_t> ranks() const;
-  const std::vector<Attempt>& attempts() const { return attempts_; }
+  uint32_t rank() const { return survey_.rank(); }
+  std::vector<uint32_t> ranks() const { return files_->ranks(); }
+  const std::vector<Attempt>& attempts() const { return survey_.attempts(); }
+  // The triggers whose steps are held against the budget, oldest first.
+  std::vector<Pin> pins() const;
   // The damage that opening found.
-  const std::vector<Gap>& gaps() const { return gaps_; }
+  const std::vector<Gap>& gaps() const { return survey_.gaps(); }
   // Whether a later attempt replaces all that the gap may have held.
   bool IsReplaced(const Gap& gap) const;
 
   // The complete steps, ascending, without kInitialStep.
   const std::vector<int64_t>& steps() const { return steps_; }
+  // Where the ring has removed steps that would be among them.
+  const std::vector<StepRange>& evicted() const { return evicted_; }
   // Whether the state before the first of them was recorded.
   bool has_initial() const { return initial_.has_value(); }
 
   std::vector<int64_t> StepsWithInitial() const;
   // Whether the step is the first of these that its attempt recorded.
   bool BeginsAttempt(int64_t step) const;
+  // The attempt that has this step, or had it.
+  uint32_t AttemptOf(int64_t step) const;
 
   // Fails with kNotRecorded if the trace has no such step, or with kDamaged.
   Result<std::shared_ptr<const Step>> Load(int64_t step);
@@ -82,6 +72,8 @@ class Trace {
   // been replaced. `wanted` gets the range of step numbers that a roll-up may span, and can spare reading it.
   using RollUpVisitor = std::function<void(const RollUp& rollup, const std::vector<int64_t>& steps)>;
   void ForEachRollUp(const std::function<bool(int64_t first, int64_t last)>& wanted, const RollUpVisitor& visit);
+  // The same for the roll-ups that have evicted steps, with those.
+  void ForEachEvictedRollUp(const std::function<bool(int64_t first, int64_t last)>& wanted, const RollUpVisitor& visit);
 
  private:
   // The frames of one attempt, sorted by step.
@@ -91,11 +83,13 @@ class Trace {
     std::vector<int64_t> new_programs;
   };
 
-  explicit Trace(std::shared_ptr<TraceFiles> files) : files_(files), loader_(std::move(files)) {}
-  Status ReadSegments(const TraceOptions& options);
-  void AddAttempt(std::vector<Segment> segments);
-  void MergeAttempts();
-  void NoteStepsCutOff();
+  Trace(std::shared_ptr<TraceFiles> files, RankSurvey survey)
+      : files_(files), loader_(std::move(files)), survey_(std::move(survey)) {}
+  Status Survey();
+  void AddAttempt(const Attempt& attempt);
+  bool IsEvicted(int64_t step) const;
+  void ScanRollUps(const std::function<bool(int64_t, int64_t)>& wanted,
+                   const std::function<void(uint32_t attempt, const RollUp&)>& visit);
   const FrameLocation* Locate(int64_t step) const;
   std::span<const FrameLocation> EventFrames(const FrameLocation& commit) const;
   Result<std::shared_ptr<const Step>> LoadAt(const FrameLocation& commit);
@@ -103,11 +97,9 @@ class Trace {
 
   std::shared_ptr<TraceFiles> files_;
   StepLoader loader_;
-  uint32_t rank_ = 0;
-  std::vector<Attempt> attempts_;
+  RankSurvey survey_;
   std::map<uint32_t, Frames> frames_;
-  std::vector<Gap> gaps_;
-  std::set<SegmentId> unended_;  // The segments without an end frame.
+  std::vector<StepRange> evicted_;
   std::vector<int64_t> steps_;
   std::vector<FrameLocation> commits_;  // One for each of steps_.
   std::optional<FrameLocation> initial_;

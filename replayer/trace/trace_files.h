@@ -2,10 +2,13 @@
 
 #include <list>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
-#include "replayer/trace/frame_reader.h"
+#include "replayer/trace/block_reader.h"
+#include "schema/journal.h"
+#include "schema/ledger.h"
 
 namespace steptape {
 
@@ -19,15 +22,31 @@ class TraceFiles {
 
   // Fails, saying what the path is instead, unless it is a directory with at least one steps file.
   static Result<std::shared_ptr<TraceFiles>> Find(FileSystem& file_system, const std::string& directory);
-  TraceFiles(FileSystem& file_system, std::string directory, std::vector<File> files)
-      : file_system_(file_system), directory_(std::move(directory)), files_(std::move(files)) {}
+  TraceFiles(FileSystem& file_system, std::string directory)
+      : file_system_(file_system), directory_(std::move(directory)) {}
+  // Sees the files as they are now.
+  Status Refresh();
 
   const std::string& directory() const { return directory_; }
   // By rank, attempt and segment.
   const std::vector<File>& files() const { return files_; }
-  std::string PathOf(const FileName& name) const { return directory_ + "/" + Format(name); }
+  std::span<const File> FilesOf(uint32_t rank) const;
+  std::vector<uint32_t> ranks() const;
+  // The rank asked for, or the lowest. Fails if there is no such rank.
+  Result<uint32_t> ChooseRank(std::optional<uint32_t> rank) const;
+  std::string PathOf(std::string_view name) const { return directory_ + "/" + std::string(name); }
+  std::string PathOf(const FileName& name) const { return PathOf(Format(name)); }
 
+  // A file that does not exist is kNotRecorded: the ring may remove one at any time.
   Result<std::shared_ptr<const FrameReader>> Open(const FileName& name);
+  Result<Bytes> ReadBlock(const SegmentId& segment, const BlockRef& ref);
+  // As the ledger has it now. False if that cannot be read.
+  bool WasEvicted(const FileName& name);
+
+  // These three ask the disk each time. The first fails on a file system without locks.
+  Result<bool> IsRunning(uint32_t rank, uint32_t attempt) const;
+  Result<Ledger> ReadLedger(uint32_t rank) const;
+  Result<Bytes> ReadJournal(uint32_t rank, uint32_t attempt) const;
 
  private:
   static constexpr size_t kMostOpen = 8;
@@ -36,6 +55,8 @@ class TraceFiles {
   std::string directory_;
   std::vector<File> files_;
   std::list<std::pair<FileName, std::shared_ptr<const FrameReader>>> open_;  // Most recently used first.
+  BlockReader blocks_;
+  std::map<uint32_t, Ledger> ledgers_;  // A cache: what has been evicted stays so.
 };
 
 }  // namespace steptape

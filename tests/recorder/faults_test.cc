@@ -2,52 +2,19 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <csignal>
 #include <filesystem>
 #include <latch>
-#include <shared_mutex>
 #include <thread>
 
 #include "schema/limits.h"
 #include "tests/support/scratch.h"
+#include "tests/support/unreliable_disk.h"
 
 namespace steptape::testing {
 namespace {
 
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
-
-// The local disk, but it can be held up, and it fills.
-class UnreliableDisk final : public FileSystem {
- public:
-  std::atomic<int64_t> free_bytes = int64_t{1} << 40;
-  std::shared_mutex stall;
-
-  Result<std::unique_ptr<WritableFile>> Create(const std::string& path) override {
-    return {std::make_unique<File>(*this, Must(LocalFileSystem().Create(path)))};
-  }
-  Result<std::unique_ptr<ReadableFile>> Open(const std::string& path) override { return LocalFileSystem().Open(path); }
-  Status CreateDirectories(const std::string& path) override { return LocalFileSystem().CreateDirectories(path); }
-  Result<std::vector<DirectoryEntry>> List(const std::string& path) override { return LocalFileSystem().List(path); }
-
- private:
-  class File final : public WritableFile {
-   public:
-    File(UnreliableDisk& disk, std::unique_ptr<WritableFile> file) : disk_(disk), file_(std::move(file)) {}
-    Status Append(ByteSpan bytes) override {
-      const std::shared_lock moving(disk_.stall);
-      const int64_t fitting = std::min(std::ssize(bytes), disk_.free_bytes.load());
-      disk_.free_bytes -= fitting;
-      const Status written = file_->Append(bytes.first(fitting));
-      return fitting < std::ssize(bytes) ? Error{ErrorCode::kIo, "No space left on device"} : written;
-    }
-    Status Close() override { return file_->Close(); }
-
-   private:
-    UnreliableDisk& disk_;
-    std::unique_ptr<WritableFile> file_;
-  };
-};
 
 class FaultsTest : public TraceTest {
  protected:
@@ -73,7 +40,11 @@ TEST_F(FaultsTest, AWrongOptionFailsAtStartAndWritesNothing) {
       {{.every = 0}, "every is 0"},
       {{.start_step = -1}, "start_step is -1"},
       {{.rank = 4, .world_size = 4}, "rank 4 does not fit"},
-      {{.queue_bytes = 10}, "must be at least 1.0 MiB"}};
+      {{.queue_bytes = 10}, "must be at least 1.0 MiB"},
+      {{.budget_bytes = 10}, "must be at least 256.0 KiB"},
+      {{.trigger = {"nann"}}, "trigger: bad rule 'nann'"},
+      {{.every = 2, .trigger = {"tensor_not_changed"}}, "every"},
+      {{.pin_before = -1}, "pin_before is -1"}};
   for (const auto& [options, cause] : mistakes)
     EXPECT_THAT(MessageOf(Recorder::Open(path_, options)), HasSubstr(cause));
   EXPECT_FALSE(std::filesystem::exists(path_));
@@ -154,45 +125,6 @@ TEST_F(FaultsTest, StrictThrowsInstead) {
   EXPECT_TRUE(logged_.empty());
 }
 
-TEST_F(FaultsTest, AFullDiskStopsTheRecordingAndNotTheRun) {
-  disk_.free_bytes = 5000;
-  Recorder recorder = RecordLogging({.keep = {"*"}});
-  for (int i = 0; i < 100; ++i) RecordStep(recorder);
-  EXPECT_THAT(MessageOf(recorder.Close()), HasSubstr("No space left"));
-  EXPECT_EQ(logged_.size(), 1);
-  Trace trace = Open();
-  ASSERT_GT(trace.steps().size(), 3);
-  EXPECT_EQ(trace.steps().size(), recorder.stats().steps_written);
-  for (const int64_t step : trace.steps()) EXPECT_THAT(ValuesOf(trace, "op", step), ElementsAre(step));
-}
-
-TEST_F(FaultsTest, AStalledDiskFillsTheQueueAndNoMore) {
-  constexpr size_t kNumbers = 75'000;  // Three of these fit the queue.
-  Recorder recorder =
-      RecordLogging({.keep = {"*"}, .queue_bytes = 1 << 20, .max_stall = std::chrono::milliseconds(300)});
-  {
-    const std::lock_guard stalled(disk_.stall);
-    RecordStep(recorder, 0);  // The writer hangs on this one.
-    for (int i = 0; i < 10; ++i) RecordStep(recorder, kNumbers);
-    EXPECT_EQ(recorder.stats().values_dropped, 7);
-    while (recorder.stats().steps_dropped < 5) RecordStep(recorder, 0);
-  }
-  recorder.Flush();
-  RecordStep(recorder, kNumbers);
-  EXPECT_FALSE(recorder.Close().ok());
-
-  Trace trace = Open();
-  EXPECT_EQ(ValuesOf(trace, "op", 3), std::vector<double>(kNumbers, 3));
-  const auto shed = Must(trace.Load(4));
-  EXPECT_EQ(Must(FindTensor(*shed, "op")).summary()->max, 4);
-  EXPECT_THAT(MessageOf(Must(FindTensor(*shed, "op")).ReadValues()), HasSubstr("dropped"));
-  const int64_t last = trace.steps().back();
-  EXPECT_EQ(std::ssize(trace.steps()), last + 1 - 5);
-  EXPECT_EQ(ValuesOf(trace, "op", last).size(), kNumbers);
-  EXPECT_EQ(Must(trace.Load(last))->events.at(0).count, 5);
-  EXPECT_TRUE(CheckRules({}).incomplete);
-}
-
 TEST_F(FaultsTest, AStepThatNeverEndsIsBounded) {
   Recorder recorder = RecordLogging({});
   const auto step = recorder.BeginStep();
@@ -220,23 +152,6 @@ TEST_F(FaultsTest, AForkedChildLeavesTheTraceAlone) {
   EXPECT_TRUE(recorder.Close().ok());
   EXPECT_THAT(Open().steps(), ElementsAre(0, 1));
   EXPECT_TRUE(Open().gaps().empty());
-}
-
-TEST_F(FaultsTest, FlushedStepsSurviveSigkill) {
-  const pid_t child = fork();
-  if (child == 0) {
-    Recorder recorder = Record({.keep = {"*"}});
-    for (int i = 0; i < 20; ++i) RecordStep(recorder);
-    recorder.Flush();
-    for (int i = 0; i < 200; ++i) RecordStep(recorder);
-    raise(SIGKILL);
-  }
-  waitpid(child, nullptr, 0);
-  Trace trace = Open();
-  EXPECT_GE(trace.steps().size(), 20);
-  EXPECT_FALSE(trace.attempts()[0].finished);
-  EXPECT_TRUE(trace.gaps().empty());
-  for (const int64_t step : trace.steps()) EXPECT_THAT(ValuesOf(trace, "op", step), ElementsAre(step));
 }
 
 }  // namespace

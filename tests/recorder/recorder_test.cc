@@ -251,7 +251,7 @@ TEST_F(RecorderTest, StepsOnSeveralThreadsStayApartAcrossSegments) {
   for (const uint64_t trust_index_from : {uint64_t{0}, ~uint64_t{0}}) {
     Trace trace = Open({.trust_index_from = trust_index_from});
     ASSERT_EQ(trace.steps().size(), kThreads * kStepsEach);
-    EXPECT_TRUE(trace.gaps().empty() && trace.attempts()[0].finished);
+    EXPECT_TRUE(trace.gaps().empty() && trace.attempts()[0].finished());
     for (const int64_t step : trace.steps()) {
       ASSERT_THAT(ValuesOf(trace, "a", step), ElementsAre(step));
       ASSERT_THAT(ValuesOf(trace, "b", step), ElementsAre(-step));
@@ -272,7 +272,7 @@ TEST_F(RecorderTest, AnExceptionMarksItsStepAndLosesNothing) {
   Trace live = Open();
   EXPECT_TRUE(Must(live.Load(0))->facts.interrupted);
   EXPECT_THAT(ValuesOf(live, "loss", 0), ElementsAre(1));
-  EXPECT_FALSE(live.attempts()[0].finished);
+  EXPECT_FALSE(live.attempts()[0].finished());
 }
 
 TEST_F(RecorderTest, ADisabledRecorderTakesEveryCall) {

@@ -1,9 +1,9 @@
 #include <cstring>
 #include <random>
 
+#include "schema/codec/shuffle.h"
 #include "schema/frame.h"
 #include "schema/payloads.h"
-#include "schema/shuffle.h"
 #include "tests/support/scratch.h"
 
 namespace steptape::testing {
@@ -31,7 +31,7 @@ TEST(Frame, CarriesAnyPayload) {
     Bytes payload(random() % (trial % 2 == 0 ? 40 : 5000)), frame;
     const uint32_t alphabet = trial % 3 == 0 ? 256 : 2;
     for (uint8_t& byte : payload) byte = random() % alphabet;
-    encoder.Append({FrameKind::kValueBlock, trial, payload, size_t{1} << random() % 4}, 64, frame);
+    encoder.Append({FrameKind::kValueBlock, trial, payload, {size_t{1} << random() % 4}}, 64, frame);
     const FrameHeader header = HeaderOf(frame);
     ASSERT_TRUE(header.IsValidAt(64));
     ASSERT_EQ(frame.size(), header.frame_size());
@@ -95,6 +95,8 @@ TEST(Payloads, RoundTripAndRefuseNonsense) {
   ExpectMutantsAreDecodedOrRefused(std::vector<Event>{{.name = "loss", .value = -0.0}}, DecodeEvents);
   ExpectMutantsAreDecodedOrRefused(RollUp{{1, 2}, 3, 4, 5, {{.name = "fc", .nan = 1}}}, DecodeRollUp);
   ExpectMutantsAreDecodedOrRefused(SegmentIndex{{{1, 2}}, {{3, 4}}, {}}, DecodeIndex);
+  ExpectMutantsAreDecodedOrRefused(
+      Ledger{{{1, 2, 3, true, 4, {{FileKind::kValues, 0, 2}}, {3}}}, {{1, 2, "nan", "fc", 1, 2, 3}}}, DecodeLedger);
 }
 
 }  // namespace

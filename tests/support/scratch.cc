@@ -23,6 +23,12 @@ CheckReport TraceTest::CheckRules(const std::vector<std::string>& rules, CheckOp
   return Must(Check(path_, std::move(options)));
 }
 
+std::vector<std::string> TraceTest::Gaps() const {
+  std::vector<std::string> gaps;
+  for (const Gap& gap : Must(Verify(path_)).gaps) gaps.push_back(gap.Describe());
+  return gaps;
+}
+
 std::string TraceTest::File(const std::string& extension, int segment) const {
   return fmt::format("{}/rank0-attempt0-{:06}.{}", path_, segment, extension);
 }

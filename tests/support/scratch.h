@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "replayer/analysis/check.h"
+#include "replayer/integrity/verify.h"
 #include "replayer/trace/trace.h"
 #include "steptape/recorder.h"
 
@@ -47,6 +48,8 @@ class TraceTest : public ::testing::Test {
   Recorder Record(const RecorderOptions& options = {}) const { return Must(Recorder::Open(path_, options)); }
   Trace Open(const TraceOptions& options = {}) const { return Must(Trace::Open(path_, options)); }
   CheckReport CheckRules(const std::vector<std::string>& rules, CheckOptions options = {}) const;
+  // What `verify` finds, as sentences.
+  std::vector<std::string> Gaps() const;
   std::string File(const std::string& extension, int segment = 0) const;
 
   std::string directory_;

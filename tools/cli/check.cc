@@ -1,6 +1,9 @@
 #include "replayer/analysis/check.h"
 
 #include <algorithm>
+#include <csignal>
+#include <map>
+#include <thread>
 
 #include "core/errors.h"
 #include "core/text.h"
@@ -55,7 +58,7 @@ void PrintAsJson(const CheckReport& report, uint64_t listed) {
   }
   PrintJson({{"hit_count", report.hit_count()},
              {"steps", report.steps_checked},
-             {"finished", !report.unfinished},
+             {"finished", report.unfinished.empty()},
              {"rules", rules},
              {"hits", hits},
              {"notes", report.notes},
@@ -178,6 +181,9 @@ void PrintForPeople(const CheckReport& report, const CheckArguments& arguments, 
     PrintDiagnoses(report, arguments, listed);
   } else if (!report.hits.empty()) {
     PrintHits(report, arguments, listed);
+  } else if (report.hit_count() > 0) {
+    PrintLine(
+        fmt::format("Found {} in {}.", Counted(report.hit_count(), "hit"), Counted(report.steps_checked, "step")));
   } else {
     std::vector<std::string> checked;
     for (const Rule& rule : report.rules) checked.push_back(rule.text);
@@ -190,8 +196,53 @@ void PrintForPeople(const CheckReport& report, const CheckArguments& arguments, 
   }
   for (const std::string& note : report.notes) PrintLine(note);
   if (!report.not_recorded.empty()) PrintNotRecorded(report);
-  if (report.unfinished)
-    PrintLine("The trace is unfinished: the run is still going, or it died, or the trace was cut.");
+  for (const auto& [rank, state, threads] :
+       std::span(report.unfinished).first(std::min<size_t>(kLinesForPeople, report.unfinished.size()))) {
+    PrintLine(fmt::format(
+        "{} {}{}.", report.ranks.size() > 1 ? fmt::format("Rank {}", rank) : "The run",
+        state == RunState::kDied      ? "died"
+        : state == RunState::kRunning ? "is still going"
+                                      : "is still going, or died",
+        threads.empty() ? "" : (state == RunState::kDied ? " " : ", ") + DescribePosition(threads.front())));
+  }
+}
+
+// One line for each step and rule, so that a NaN that reaches every tensor does not fill the screen.
+void PrintNews(const CheckReport& report) {
+  for (const Diagnosis& found : report.diagnoses) {
+    PrintLine(fmt::format("{}: {} in {}{}. {}", When(found.place, found.when, report), Title(found.symptom),
+                          found.place.tensor, found.place.source.empty() ? "" : " at " + found.place.source,
+                          found.message));
+  }
+  const auto group_of = [](const Finding& hit) { return std::tuple(hit.when, hit.place.rank, hit.rule); };
+  std::map<std::tuple<int64_t, uint32_t, size_t>, std::pair<const Finding*, uint64_t>> groups;
+  for (const Finding& hit : report.hits) ++groups.try_emplace(group_of(hit), &hit, 0).first->second.second;
+  for (const auto& [key, group] : groups) {
+    const auto& [first, count] = group;
+    const Rule& rule = report.rules[first->rule];
+    PrintLine(fmt::format("{}: {} in {}: {}{}", When(first->place, first->when, report),
+                          Name(rule.evaluator.condition()), first->place.tensor, Evidence(*first, rule),
+                          count > 1 ? fmt::format(" (and {} more)", count - 1) : ""));
+  }
+}
+
+volatile std::sig_atomic_t interrupted = 0;
+
+Result<CheckReport> FollowRun(const CheckArguments& arguments, CheckOptions options) {
+  std::signal(SIGINT, [](int) {
+    interrupted = 1;
+    std::signal(SIGINT, SIG_DFL);
+  });
+  const auto print = [&](const CheckReport& news) {
+    if (!arguments.json) return PrintNews(news);
+    for (const ListedHit& hit : ListHits(news, news.hit_count())) PrintJson(HitJson(hit));
+  };
+  const auto wait = [] {
+    if (interrupted != 0 || std::fflush(stdout) != 0) return false;
+    std::this_thread::sleep_for(std::chrono::milliseconds(250));
+    return true;
+  };
+  return Follow(arguments.path, std::move(options), {print, [](const std::string& warning) { Warn(warning); }, wait});
 }
 
 }  // namespace
@@ -201,10 +252,12 @@ Result<Exit> Check(const CheckArguments& arguments) {
   STEPTAPE_ASSIGN(options.rules, GatherRules(arguments));
   STEPTAPE_ASSIGN(options.steps, StepSet::Parse(arguments.steps));
   const uint64_t listed = arguments.max_hits.value_or(arguments.json ? options.max_hits : kLinesForPeople);
-  options.max_hits = arguments.json ? listed : std::max<uint64_t>(listed, 1);  // The verdict needs the first.
+  // The verdict needs the first, and a follower's lines count them all.
+  if (arguments.json || !arguments.follow) options.max_hits = arguments.json ? listed : std::max<uint64_t>(listed, 1);
   auto progress = std::make_optional<Progress>("steps");
-  options.progress = [&](uint64_t done, uint64_t total) { progress->Update(done, total); };
-  STEPTAPE_ASSIGN(const CheckReport report, steptape::Check(arguments.path, std::move(options)));
+  if (!arguments.follow) options.progress = [&](uint64_t done, uint64_t total) { progress->Update(done, total); };
+  STEPTAPE_ASSIGN(const CheckReport report, arguments.follow ? FollowRun(arguments, std::move(options))
+                                                             : steptape::Check(arguments.path, std::move(options)));
   progress.reset();
   if (arguments.json) {
     PrintAsJson(report, listed);

@@ -48,18 +48,43 @@ Overview Survey(Trace& trace) {
   return overview;
 }
 
-std::string StartTime(const SegmentInfo& info) {
-  return fmt::format("{:%Y-%m-%dT%H:%M:%SZ}", fmt::gmtime(static_cast<std::time_t>(info.started_ns / 1'000'000'000)));
+std::string FormatTime(int64_t ns) {
+  return fmt::format("{:%Y-%m-%dT%H:%M:%SZ}", fmt::gmtime(static_cast<std::time_t>(ns / 1'000'000'000)));
+}
+
+// Whole seconds since a running attempt last began or finished an op.
+std::optional<int64_t> IdleSeconds(const Attempt& attempt) {
+  if (!attempt.may_be_running() || !attempt.last_active_ns) return std::nullopt;
+  return std::max<int64_t>(std::time(nullptr) - *attempt.last_active_ns / 1'000'000'000, 0);
+}
+
+std::string Verdict(const Attempt& attempt, bool interrupted) {
+  constexpr int64_t kSecondsWorthSaying = 3;
+  if (attempt.finished()) {
+    return !attempt.write_error.empty() ? "finished, but its last steps could not be written"
+           : interrupted                ? "ended by an error in the last step"
+                                        : "finished";
+  }
+  const int64_t idle = IdleSeconds(attempt).value_or(0);
+  return fmt::format(
+      "{}{}{}",
+      attempt.state == RunState::kUnknown ? "running or dead (this file system has no locks)" : Name(attempt.state),
+      attempt.threads.empty() ? "" : " " + DescribePosition(attempt.threads.front()),
+      idle >= kSecondsWorthSaying ? fmt::format(", and has not moved for {} s", idle) : "");
 }
 
 Json AttemptJson(const Attempt& attempt) {
   Json json = {{"attempt", attempt.number},
-               {"finished", attempt.finished},
+               {"state", Name(attempt.state)},
+               {"finished", attempt.finished()},
                {"steps", attempt.steps.size()},
                {"first_step", attempt.steps.empty() ? Json() : Json(attempt.steps.front())},
-               {"last_step", attempt.steps.empty() ? Json() : Json(attempt.steps.back())}};
+               {"last_step", attempt.steps.empty() ? Json() : Json(attempt.steps.back())},
+               {"threads", ThreadsJson(attempt.threads)},
+               {"last_active", attempt.last_active_ns ? Json(FormatTime(*attempt.last_active_ns)) : Json()},
+               {"write_error", attempt.write_error.empty() ? Json() : Json(attempt.write_error)}};
   if (!attempt.info) return json;
-  json["started"] = StartTime(*attempt.info);
+  json["started"] = FormatTime(attempt.info->started_ns);
   json["run_id"] = attempt.info->run_id;
   json["world_size"] = attempt.info->world_size;
   json["writer"] = attempt.info->writer;
@@ -69,22 +94,29 @@ Json AttemptJson(const Attempt& attempt) {
 }
 
 void PrintAsJson(const Trace& trace, const Overview& overview) {
-  Json attempts = Json::array(), gaps = Json::array(), logged = Json::object();
+  Json attempts = Json::array(), evicted = Json::array(), triggers = Json::array(), logged = Json::object();
   for (const Attempt& attempt : trace.attempts()) attempts.push_back(AttemptJson(attempt));
-  for (const Gap& gap : trace.gaps()) {
-    gaps.push_back({{"file", gap.file},
-                    {"offset", gap.offset},
-                    {"bytes", gap.size},
-                    {"step", gap.step ? StepJson(*gap.step) : Json()},
-                    {"cause", gap.cause}});
+  for (const auto& [first, last] : trace.evicted()) evicted.push_back({first, last});
+  for (const Pin& pin : trace.pins()) {
+    triggers.push_back({{"step", StepJson(pin.step)},
+                        {"attempt", pin.attempt},
+                        {"reason", pin.reason},
+                        {"tensor", pin.tensor.empty() ? Json() : Json(pin.tensor)}});
   }
+  const Attempt& latest = trace.attempts().back();
+  const std::optional<int64_t> idle = IdleSeconds(latest);
   for (const auto& [name, value] : overview.last_logged) logged[name] = NumberJson(value);
   PrintJson({{"path", trace.path()},
              {"steps", trace.steps().size()},
              {"first_step", trace.steps().empty() ? Json() : Json(trace.steps().front())},
              {"last_step", trace.steps().empty() ? Json() : Json(trace.steps().back())},
              {"has_initial", trace.has_initial()},
-             {"finished", trace.attempts().back().finished},
+             {"evicted", evicted},
+             {"state", Name(latest.state)},
+             {"finished", latest.finished()},
+             {"threads", ThreadsJson(latest.threads)},
+             {"idle_seconds", idle ? Json(*idle) : Json()},
+             {"triggers", triggers},
              {"interrupted", overview.interrupted},
              {"rank", trace.rank()},
              {"ranks", trace.ranks()},
@@ -95,7 +127,7 @@ void PrintAsJson(const Trace& trace, const Overview& overview) {
              {"overflows", overview.overflows},
              {"skipped_steps", overview.skipped_steps},
              {"dropped", overview.dropped},
-             {"gaps", gaps},
+             {"gaps", GapsJson(trace.gaps())},
              {"attempts", attempts}});
 }
 
@@ -111,12 +143,21 @@ void PrintKeyValues(std::string_view title, const KeyValues& pairs) {
 void PrintForPeople(const Trace& trace, Overview& overview) {
   const Attempt& latest = trace.attempts().back();
   PrintLine(fmt::format("{}: {} ({}), {}{}", trace.path(), Counted(trace.steps().size(), "step"),
-                        FormatSteps(trace.steps()),
-                        !latest.finished       ? "unfinished (still running, or it died, or the trace was cut)"
-                        : overview.interrupted ? "ended by an error in the last step"
-                                               : "finished",
+                        FormatSteps(trace.steps()), Verdict(latest, overview.interrupted),
                         trace.gaps().empty() ? "" : ", DAMAGED"));
   KeyValues facts;
+  for (size_t i = 1; i < latest.threads.size(); ++i)
+    facts.emplace_back("other thread", DescribePosition(latest.threads[i]));
+  if (!latest.write_error.empty()) facts.emplace_back("cannot write", latest.write_error);
+  for (const Pin& pin : trace.pins()) {
+    facts.emplace_back("trigger",
+                       fmt::format("{} in step {}{}{}", pin.reason, FormatStep(pin.step),
+                                   trace.attempts().size() > 1 ? fmt::format(" of attempt {}", pin.attempt) : "",
+                                   pin.tensor.empty() ? "" : ", in " + pin.tensor));
+  }
+  if (!trace.evicted().empty()) {
+    facts.emplace_back("evicted", fmt::format("steps {}, to stay within the budget", FormatRanges(trace.evicted())));
+  }
   for (const Gap& gap : trace.gaps()) facts.emplace_back("damage", gap.Describe());
   for (const auto& [what, count] : overview.dropped) facts.emplace_back("dropped", fmt::format("{} {}", count, what));
   if (overview.overflows > 0)
@@ -136,9 +177,11 @@ void PrintForPeople(const Trace& trace, Overview& overview) {
   for (const Attempt& attempt : trace.attempts()) {
     facts.emplace_back(
         fmt::format("attempt {}", attempt.number),
-        fmt::format(
-            "steps {}, {}{}", FormatSteps(attempt.steps), attempt.finished ? "finished" : "unfinished",
-            attempt.info ? fmt::format(", started {} by {}", StartTime(*attempt.info), attempt.info->writer) : ""));
+        fmt::format("steps {}, {}{}", FormatSteps(attempt.steps),
+                    &attempt == &latest ? std::string(Name(attempt.state)) : Verdict(attempt, false),
+                    attempt.info
+                        ? fmt::format(", started {} by {}", FormatTime(attempt.info->started_ns), attempt.info->writer)
+                        : ""));
   }
   PrintKeyValues("Run", facts);
   KeyValues logged;
@@ -159,7 +202,7 @@ Result<Exit> Info(const TraceArguments& arguments) {
   } else {
     PrintForPeople(trace, overview);
   }
-  return trace.gaps().empty() ? Exit::kClean : Exit::kFindings;
+  return Exit::kClean;
 }
 
 }  // namespace steptape::cli

@@ -5,6 +5,8 @@
 #include <cmath>
 #include <cstdio>
 
+#include "replayer/trace/attempt.h"
+
 namespace steptape::cli {
 namespace {
 
@@ -52,6 +54,32 @@ Json TensorJson(const Tensor& tensor) {
       change ? Json{{"abs_mean", NumberJson(change->abs_mean)}, {"abs_max", NumberJson(change->abs_max)}} : Json();
   json["has_values"] = tensor.has_values();
   if (!recorded) json["not_recorded"] = tensor.WhyNotRecorded();
+  return json;
+}
+
+Json GapsJson(const std::vector<Gap>& gaps) {
+  Json json = Json::array();
+  for (const Gap& gap : gaps) {
+    Json steps = Json::array();
+    for (const int64_t step : gap.steps) steps.push_back(StepJson(step));
+    json.push_back(
+        {{"file", gap.file}, {"offset", gap.offset}, {"bytes", gap.size}, {"steps", steps}, {"cause", gap.cause}});
+  }
+  return json;
+}
+
+Json ThreadsJson(const std::vector<Cell>& threads) {
+  Json json = Json::array();
+  for (const Cell& last : threads) {
+    const bool has_op = last.mark == Mark::kOpBegan || last.mark == Mark::kOpFinished;
+    const auto of_op = [has_op](std::string_view text) { return has_op ? Json(text) : Json(); };
+    json.push_back({{"step", StepJson(last.step)},
+                    {"where", NameOfPosition(last.mark)},
+                    {"op", of_op(last.name)},
+                    {"op_type", of_op(last.type)},
+                    {"phase", of_op(Name(last.phase))},
+                    {"source", of_op(last.source)}});
+  }
   return json;
 }
 

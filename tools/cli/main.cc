@@ -33,6 +33,7 @@ void AddRecord(CLI::App& app, Action& action) {
               "Examples:\n"
               "  steptape record -- python train.py --lr 3e-4\n"
               "  steptape record -o run --keep gradients --keep-steps 'every 100' -- python train.py\n"
+              "  steptape record -o run --trigger nan --budget 2GiB -- python train.py\n"
               "  steptape record -o run -- torchrun --nproc-per-node 4 train.py\n\n"
               "The command takes over this process, so signals and the exit status are its own.\n"
               "Options also come from STEPTAPE_* variables, such as STEPTAPE_KEEP_STEPS, and from steptape.toml.");
@@ -56,6 +57,12 @@ void AddRecord(CLI::App& app, Action& action) {
   add_one("--every", "every", "N", "Record only every Nth step");
   add_one("--start-step", "start_step", "N", "The first step's number, for a run that resumes");
   add_one("--if-exists", "if_exists", "ACTION", "append an attempt to an existing trace (default), or error");
+  add_one("--budget", "budget", "SIZE", "The most disk that each rank may use (default: 4GiB)");
+  add("--trigger", "trigger", "RULE", "Pin the steps around this rule's hits, and keep tensors; may be repeated");
+  add_one("--on-trigger", "on_trigger", "ACTION", "continue (default), or stop the script");
+  add_switch("--trigger-sync", "trigger_sync",
+             "Wait for the accelerator before each update, so that triggers fire in time");
+  add_switch("--sync", "sync", "Make written steps survive a power cut");
   add_switch("--optimizer-temporaries", "optimizer_temporaries", "Record the optimizer op by op");
   add_switch("--strict", "strict", "Raise an error in the script if recording fails");
   verb->add_option("COMMAND", to->command, "What to run, after --")->required()->type_name("");
@@ -64,7 +71,7 @@ void AddRecord(CLI::App& app, Action& action) {
 }
 
 void AddInfo(CLI::App& app, Action& action) {
-  AddVerb(app, action, Info, "info", "Describe a run: steps, attempts, damage, environment",
+  AddVerb(app, action, Info, "info", "Describe a run: whether it is running, where it stopped, its steps and triggers",
           "  steptape info run\n"
           "  steptape info run --json");
 }
@@ -103,6 +110,7 @@ void AddCheck(CLI::App& app, Action& action) {
               "  steptape check run\n"
               "  steptape check run --watch 'max_gt(param=1e4) on blocks.*'\n"
               "  steptape check run --watch 'tensor_too_small(abs_mean_lt=1e-9) on gradients'\n"
+              "  steptape check run --follow\n"
               "  steptape check run --rules rules.txt --steps 1000- --json\n\n"
               "A rule is CONDITION[(parameter=number, ...)] [on PATTERN]. The conditions are:\n" +
                   DescribeConditions());
@@ -116,6 +124,31 @@ void AddCheck(CLI::App& app, Action& action) {
   verb->add_option("--max-hits", to->max_hits, "How many hits to list (default: 10, or 100000 with --json)")
       ->type_name("N")
       ->check(CLI::Range(0, 100'000'000).description(""));
+  verb->add_flag("--follow", to->follow, "Go on checking new steps until the run ends. JSON then comes line by line");
+}
+
+void AddSnapshot(CLI::App& app, Action& action) {
+  const auto [verb, to] =
+      AddVerb(app, action, Snapshot, "snapshot", "Pin a running job's latest steps, and say where it is",
+              "  steptape snapshot run\n"
+              "  steptape snapshot run --rank 3");
+  verb->remove_option(verb->get_option("--attempt"));
+  verb->add_option("--timeout", to->timeout_seconds, "How long to wait for the recorder's answer (default: 10)")
+      ->type_name("SECONDS")
+      ->check(CLI::Range(0.0, 1e6).description(""));
+}
+
+void AddVerify(CLI::App& app, Action& action) {
+  AddVerb(app, action, Verify, "verify", "Check every byte of a trace, and list what is damaged",
+          "  steptape verify run\n"
+          "  steptape verify run --json");
+}
+
+void AddRecover(CLI::App& app, Action& action) {
+  const auto [verb, to] = AddVerb(app, action, Recover, "recover", "Write a clean copy of all that is sound in a trace",
+                                  "  steptape recover run -o run-recovered\n\n"
+                                  "Exit status: 0 if the original was whole, 1 if it had gaps, 2 if no copy was made.");
+  verb->add_option("-o,--output", to->output, "The copy's directory, new or empty")->required()->type_name("OUT");
 }
 
 void AddReplay(CLI::App& app, Action& action) {
@@ -159,7 +192,8 @@ Exit Main(int argc, char** argv) {
       "Each command's --help has examples. Start with: steptape check TRACE");
   app.require_subcommand(1);
   Action action;
-  for (const auto add : {AddRecord, AddInfo, AddLs, AddShow, AddCheck, AddReplay}) add(app, action);
+  for (const auto add : {AddRecord, AddInfo, AddLs, AddShow, AddCheck, AddSnapshot, AddVerify, AddRecover, AddReplay})
+    add(app, action);
   if (argc < 2) {
     std::fputs(app.help().c_str(), stderr);
     return Exit::kError;

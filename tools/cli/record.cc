@@ -12,6 +12,7 @@
 #include "core/selector.h"
 #include "core/step_set.h"
 #include "core/text.h"
+#include "core/watch/rule.h"
 #include "tools/cli/verbs.h"
 
 namespace steptape::cli {
@@ -24,6 +25,12 @@ Status Validate(const std::string& option, const std::string& value) {
   const auto refuse = [&](std::string_view expected) { return Invalid("it is '{}', and must be {}", value, expected); };
   if (option == "keep" || option == "include" || option == "exclude") {
     STEPTAPE_TRY(Selector::Parse(value));
+  } else if (option == "trigger") {
+    STEPTAPE_TRY(ParseRule(value));
+  } else if (option == "budget") {
+    STEPTAPE_TRY(ParseByteSize(value));
+  } else if (option == "on_trigger" && value != "continue" && value != "stop") {
+    return refuse("continue or stop");
   } else if (option == "keep_steps") {
     STEPTAPE_TRY(StepSet::Parse(value));
   } else if (option == "every" || option == "start_step") {
@@ -80,7 +87,7 @@ Result<Exit> Record(const RecordArguments& arguments) {
     for (const std::string& value : values) {
       if (const Status status = Validate(option, value); !status.ok()) return Within(flag, status.error());
     }
-    if (!values.empty()) SetVariable("steptape_" + option, Join(values, ","));
+    if (!values.empty()) SetVariable("steptape_" + option, Join(values, option == "trigger" ? ";" : ","));
   }
   STEPTAPE_ASSIGN(const fs::path startup, StartupDirectory());
   const char* path = std::getenv("PYTHONPATH");

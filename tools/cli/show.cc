@@ -4,6 +4,7 @@
 #include "core/selector.h"
 #include "core/step_set.h"
 #include "core/text.h"
+#include "replayer/analysis/rollups.h"
 #include "tools/cli/arguments.h"
 #include "tools/cli/terminal.h"
 #include "tools/cli/values.h"
@@ -111,6 +112,41 @@ std::vector<std::string> HistoryRow(const Tensor& tensor) {
           DescribeNonFinite(*summary)};
 }
 
+std::vector<std::string> HistoryRow(const RolledUp& entry) {
+  const RollUpRow& row = entry.row;
+  const bool finite = row.min.step != kNoStep;
+  return {FormatRanges({&entry.steps, 1}),
+          "",
+          "",
+          "",
+          finite ? FormatNumber(row.min.value) : "",
+          finite ? FormatNumber(row.max.value) : "",
+          "",
+          "",
+          "",
+          "",
+          "",
+          row.nan + row.inf == 0
+              ? "roll-up"
+              : fmt::format("roll-up: {} NaN, {} Inf, from step {}", row.nan, row.inf, row.first_non_finite_step)};
+}
+
+Json RollUpJson(const RolledUp& entry) {
+  const auto extreme = [](const Extreme& found) {
+    return found.step == kNoStep ? Json() : Json{{"value", NumberJson(found.value)}, {"step", found.step}};
+  };
+  const RollUpRow& row = entry.row;
+  return {{"first_step", entry.steps.first},
+          {"last_step", entry.steps.last},
+          {"nan", row.nan},
+          {"inf", row.inf},
+          {"first_non_finite_step", row.nan + row.inf > 0 ? Json(row.first_non_finite_step) : Json()},
+          {"min", extreme(row.min)},
+          {"max", extreme(row.max)},
+          {"lowest_abs_mean", extreme(row.lowest_abs_mean)},
+          {"highest_abs_mean", extreme(row.highest_abs_mean)}};
+}
+
 Result<Exit> ShowHistory(Trace& trace, const ShowArguments& arguments) {
   STEPTAPE_ASSIGN(const StepSet wanted, StepSet::Parse(arguments.steps));
   const std::vector<int64_t> present = trace.StepsWithInitial();
@@ -120,7 +156,15 @@ Result<Exit> ShowHistory(Trace& trace, const ShowArguments& arguments) {
 
   Table table(
       {">STEP", ">CALL", ">VALUE", "SHAPE", ">MIN", ">MAX", ">MEAN", ">STD", ">ZEROS", ">CHANGE", "VALUES", "NOTE"});
-  Json history = Json::array();
+  Json history = Json::array(), rollups = Json::array();
+  const std::vector<RolledUp> evicted = EvictedHistory(trace, arguments.tensor, wanted);
+  auto next_evicted = evicted.begin();
+  const auto add_evicted_before = [&](int64_t step) {
+    for (; next_evicted != evicted.end() && next_evicted->steps.first < step; ++next_evicted) {
+      table.Add(HistoryRow(*next_evicted));
+      rollups.push_back(RollUpJson(*next_evicted));
+    }
+  };
   std::shared_ptr<const Step> last_read, first_found;
   bool all_recorded = trace.gaps().empty();
   {
@@ -128,6 +172,7 @@ Result<Exit> ShowHistory(Trace& trace, const ShowArguments& arguments) {
     for (size_t i = 0; i < present.size(); ++i) {
       progress.Update(i, present.size());
       if (!wanted.Contains(present[i])) continue;
+      add_evicted_before(present[i]);
       const Result<std::shared_ptr<const Step>> step = trace.Load(present[i]);
       if (!step.ok()) {
         problems.push_back(step.error().message);
@@ -149,15 +194,22 @@ Result<Exit> ShowHistory(Trace& trace, const ShowArguments& arguments) {
       }
     }
   }
+  add_evicted_before(std::numeric_limits<int64_t>::max());
   for (const std::string& problem : problems) Warn(problem);
-  if (last_read == nullptr)
-    return MakeError(ErrorCode::kNotRecorded, "no step to show. The trace's steps are: {}", FormatSteps(trace.steps()));
-  STEPTAPE_ASSIGN(const Tensor first,
-                  trace.Find(first_found != nullptr ? *first_found : *last_read, arguments.tensor, arguments.call));
+  std::string name = arguments.tensor, what = "from roll-ups alone";
+  if (first_found != nullptr || evicted.empty()) {
+    if (last_read == nullptr)
+      return MakeError(ErrorCode::kNotRecorded, "no step to show. The trace's steps are: {}",
+                       FormatSteps(trace.steps()));
+    STEPTAPE_ASSIGN(const Tensor first,
+                    trace.Find(first_found != nullptr ? *first_found : *last_read, arguments.tensor, arguments.call));
+    name = first.name();
+    what = TypeAndSource(first);
+  }
   if (arguments.json) {
-    PrintJson({{"tensor", first.name()}, {"steps", history}});
+    PrintJson({{"tensor", name}, {"steps", history}, {"rollups", rollups}});
   } else {
-    PrintLine(fmt::format("{}: {}", first.name(), TypeAndSource(first)));
+    PrintLine(fmt::format("{}: {}", name, what));
     table.Print();
   }
   return all_recorded && problems.empty() ? Exit::kClean : Exit::kNotRecorded;

@@ -7,8 +7,10 @@
 #include <cmath>
 #include <cstdio>
 
+#include "core/step_set.h"
 #include "core/text.h"
 #include "core/watch/condition.h"
+#include "schema/frame_reader.h"
 
 namespace steptape::cli {
 namespace {
@@ -30,14 +32,6 @@ void Warn(std::string_view message) {
 
 std::string FormatNumber(double value) { return std::isnan(value) ? "nan" : fmt::format("{:.6g}", value); }
 
-std::string ShellQuoted(std::string_view word) {
-  constexpr std::string_view kPlain = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_./:-";
-  if (!word.empty() && word.find_first_not_of(kPlain) == std::string_view::npos) return std::string(word);
-  std::string quoted = "'";
-  for (const char c : word) quoted += c == '\'' ? "'\\''" : std::string(1, c);
-  return quoted + "'";
-}
-
 std::string DescribeConditions() {
   std::vector<std::string> lines;
   for (int i = 0; i < kConditionCount; ++i) {
@@ -46,6 +40,22 @@ std::string DescribeConditions() {
     lines.push_back(fmt::format("  {}{}", Name(condition), parameters.empty() ? "" : "(" + parameters + ")"));
   }
   return Join(lines, "\n");
+}
+
+void PrintGaps(const std::vector<Gap>& gaps) {
+  constexpr size_t kMostListed = 50;
+  if (gaps.empty()) return;
+  Table table({"FILE", "BYTES", "STEPS", "CAUSE"});
+  for (const Gap& gap : std::span(gaps).first(std::min(kMostListed, gaps.size()))) {
+    table.Add({gap.file.substr(gap.file.rfind('/') + 1),
+               gap.size > 0     ? fmt::format("{}-{}", gap.offset, gap.offset + gap.size - 1)
+               : gap.offset > 0 ? fmt::format("{}-", gap.offset)
+                                : "",
+               gap.steps.empty() ? "" : FormatSteps(gap.steps), gap.cause});
+  }
+  PrintLine();
+  table.Print("  ");
+  if (gaps.size() > kMostListed) PrintLine(fmt::format("  and {} more (see --json)", gaps.size() - kMostListed));
 }
 
 void Table::Add(std::vector<std::string> row) {

@@ -5,6 +5,10 @@
 #include <string_view>
 #include <vector>
 
+namespace steptape {
+struct Gap;
+}
+
 // Output for people. Text from a trace passes through here, and comes out with its control characters escaped.
 namespace steptape::cli {
 
@@ -14,10 +18,11 @@ void Warn(std::string_view message);
 
 // Six significant digits.
 std::string FormatNumber(double value);
-// `word` as a shell would need it.
-std::string ShellQuoted(std::string_view word);
 // A line for each condition, with its parameters.
 std::string DescribeConditions();
+
+// A table of the first few, after an empty line.
+void PrintGaps(const std::vector<Gap>& gaps);
 
 // Aligned columns. Those that stay empty are left out.
 class Table {

@@ -52,8 +52,21 @@ struct CheckArguments : TraceArguments {
   std::vector<std::string> rules_files;
   std::string steps = "all";
   std::optional<uint64_t> max_hits;
+  bool follow = false;
 };
 Result<Exit> Check(const CheckArguments& arguments);
+
+struct SnapshotArguments : TraceArguments {
+  double timeout_seconds = 10;
+};
+Result<Exit> Snapshot(const SnapshotArguments& arguments);
+
+Result<Exit> Verify(const TraceArguments& arguments);
+
+struct RecoverArguments : TraceArguments {
+  std::string output;
+};
+Result<Exit> Recover(const RecoverArguments& arguments);
 
 struct ReplayArguments : TraceArguments {
   std::string address;

@@ -16,6 +16,7 @@ enum class ErrorCode {
   kUnsupported,  // Written by a newer version.
   kNotRecorded,  // The run had it, the trace does not.
   kUnavailable,  // A peer is absent or went away.
+  kNoSpace,      // On the disk, or in the budget.
 };
 
 // `message` is written for people: it names the file, the cause and, where there is one, the way out.

@@ -117,7 +117,9 @@ class ModuleStep:
             self._flow.add(name, [tensor])
 
     def enter(self, named: NamedModule) -> None:
-        pass
+        self._capture.sink.native.begin_op(
+            named.name, named.type, "recompute" if _hooks.in_backward() else "forward", ""
+        )
 
     def leave(self, named: NamedModule, args: tuple[object, ...], output: object, caller: FrameType | None) -> None:
         if caller is None or not self._capture.sink.native.active:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from .. import _triggers
 from ..recorder import BaseRecorder
 from . import _hooks, _levels, _settings, _stepper
 from ._names import ModelNames, Models
@@ -32,7 +33,7 @@ class Recording(BaseRecorder):
         self.level = _levels.choose(options.get("level"), names, probe_taken=probe_taken) if enabled else "modules"
         super().__init__(path, _levels.recorder_options(options, self.level, optimizers), torch_threads=True)
         self._stepper = Stepper(self, names, optimizers, self.level, options) if enabled else None
-        atexit.register(self.close)
+        atexit.register(self._close_at_exit)
 
     @_hooks.uncompiled
     def log(self, name: str, value: object) -> None:
@@ -59,6 +60,7 @@ class Recording(BaseRecorder):
         """Closes the current step now. The next forward call begins another."""
         if self._stepper:
             self._stepper.close_step()
+        self._deliver_triggers()
 
     def pause(self) -> None:
         """Closes a step that is ending, and then ignores the run until `resume`. Its steps are still counted."""
@@ -77,8 +79,14 @@ class Recording(BaseRecorder):
             self._stepper.wait_for_devices()
         super().flush()
 
+    def _close_at_exit(self) -> None:
+        error = _triggers.last_uncaught()
+        if error is self._earlier_error:
+            error = None
+        self.__exit__(None if error is None else type(error), error, None)
+
     def _close(self, *, interrupted: bool) -> None:
-        atexit.unregister(self.close)
+        atexit.unregister(self._close_at_exit)
         stepper, self._stepper = self._stepper, None  # So that it lets go of the model.
         try:
             if stepper:

@@ -29,12 +29,17 @@ class TorchOptions(RecorderOptions, total=False):
     level: Literal["ops", "modules"] | None
     optimizer_temporaries: bool
     evaluation_calls: int
+    trigger_sync: bool
     force_device_path: bool
     config: str | os.PathLike[str] | None
 
 
 def _patterns(text: str) -> list[str]:
     return [pattern.strip() for pattern in text.split(",")]
+
+
+def _rules(text: str) -> list[str]:
+    return [rule.strip() for rule in text.split(";") if rule.strip()]
 
 
 def _truth(text: str) -> bool:
@@ -47,15 +52,20 @@ _TEXT: _Form = (str, (str,), "text")
 _NUMBER: _Form = (int, (int,), "a whole number")
 _SIZE: _Form = (str, (str, int), "a size, such as 64MiB")
 _SWITCH: _Form = (_truth, (bool,), "true or false")
+_SECONDS: _Form = (float, (int, float), "a number of seconds")
 _PATTERNS: _Form = (_patterns, (str, list), "a list of patterns")
 _FORMS: dict[str, _Form] = {
-    **dict.fromkeys(["output", "level", "if_exists", "run_id"], _TEXT),
+    **dict.fromkeys(["output", "level", "if_exists", "run_id", "on_trigger"], _TEXT),
     **dict.fromkeys(["every", "start_step", "rank", "world_size", "evaluation_calls"], _NUMBER),
-    **dict.fromkeys(["queue", "shadow", "segment"], _SIZE),
-    **dict.fromkeys(["strict", "enabled", "optimizer_temporaries", "force_device_path"], _SWITCH),
+    **dict.fromkeys(["pin_before", "pin_after", "trigger_cooldown"], _NUMBER),
+    **dict.fromkeys(["queue", "shadow", "segment", "budget"], _SIZE),
+    **dict.fromkeys(
+        ["strict", "enabled", "optimizer_temporaries", "force_device_path", "sync", "trigger_sync"], _SWITCH
+    ),
     **dict.fromkeys(["keep", "include", "exclude"], _PATTERNS),
     "keep_steps": (str, (str, int, list), "steps, such as 0|5-8"),
-    "max_stall": (float, (int, float), "a number of seconds"),
+    "trigger": (_rules, (str, list), "a list of rules"),
+    **dict.fromkeys(["max_stall", "close_timeout"], _SECONDS),
 }
 
 

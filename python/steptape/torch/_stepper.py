@@ -84,6 +84,7 @@ class Stepper(_hooks.Listener):
         self._recorder = recorder
         self._sink = Sink(recorder._native, force_device_path=bool(options.get("force_device_path")))
         self._most_evaluation_calls = options.get("evaluation_calls", _EVALUATION_CALLS)
+        self._trigger_sync = bool(options.get("trigger_sync"))
         self._training = _Track() if optimizers.items else None
         self._tracks: list[_Track] = []
         self._thread = _ThreadState()
@@ -165,6 +166,8 @@ class Stepper(_hooks.Listener):
             self._guarded(self._enter_model, module, args, caller)
         if thread.capture:
             thread.capture.enter(named)
+        if len(calls) == 1:
+            self._deliver_triggers()
 
     def after_call(self, module: nn.Module, args: tuple[object, ...], output: object, caller: FrameType) -> None:
         thread = self._thread
@@ -189,6 +192,7 @@ class Stepper(_hooks.Listener):
         if not thread.calls and not self._in_update(sys._getframe()) and self.names.has_any_parameter(inputs):
             thread.in_graph = True
             self._guarded(self._enter_outermost, evaluating=not torch.is_grad_enabled())
+            self._deliver_triggers()
 
     def after_graph(self) -> None:
         if self._thread.in_graph:
@@ -205,6 +209,7 @@ class Stepper(_hooks.Listener):
         self._thread.update = caller
         self._guarded(self._enter_update, number, has_closure=closure is not None)
         if closure is None:
+            self._deliver_before_update()
             return None
 
         def recorded_closure() -> object:
@@ -212,10 +217,12 @@ class Stepper(_hooks.Listener):
             self._thread.update = None
             self._guarded(self._leave_optimizer, listen=True)
             try:
-                return closure()
+                loss = closure()
             finally:
                 self._thread.update = caller
                 self._guarded(self._enter_optimizer, number)
+            self._deliver_before_update()
+            return loss
 
         return recorded_closure
 
@@ -341,7 +348,31 @@ class Stepper(_hooks.Listener):
 
     def _enter_optimizer(self, number: int) -> None:
         if (step := self._track().step) and step.capture and not self._paused:
-            step.capture.enter_optimizer(optimizer_name(number), type(self.optimizers.items[number]).__name__)
+            name, kind = self._optimizer_op(number)
+            step.capture.enter_optimizer(name, kind)
+            if self._trigger_sync and not step.stepped:
+                self._sink.transfers.send(wait=True)
+            if self._sink.native.wants_parameters_before and not step.stepped:
+                self._keep_parameters_before()
+            self._sink.native.begin_op(name, kind, "optimizer", "")
+
+    def _keep_parameters_before(self) -> None:
+        with hidden():
+            for name, scope, parameter in self.names.parameters():
+                self._sink.record(f"{name}.before", [parameter], Kind.BEFORE, scope=scope)
+
+    def _deliver_triggers(self) -> None:
+        if self._recorder._callback and self._attached and os.getpid() == self._process and not _hooks.in_backward():
+            self._recorder._deliver_triggers()
+
+    def _deliver_before_update(self) -> None:
+        """A callback that raises here keeps the update from running."""
+        try:
+            self._deliver_triggers()
+        except BaseException:
+            self._thread.update = None
+            self._guarded(self._leave_optimizer, listen=True)
+            raise
 
     def _leave_optimizer(self, *, listen: bool) -> None:
         if (step := self._track().step) and step.capture:
@@ -356,7 +387,11 @@ class Stepper(_hooks.Listener):
         step.stepped.append(number)
         if step.capture:
             step.capture.listen(not step.ending and not self._paused)
+            self._sink.native.end_op(*self._optimizer_op(number), "optimizer")
         self._update_watch()
+
+    def _optimizer_op(self, number: int) -> tuple[str, str]:
+        return optimizer_name(number), type(self.optimizers.items[number]).__name__
 
     def _note_scaler(self, scaler: Any) -> None:
         states = getattr(scaler, "_per_optimizer_states", {})

@@ -17,7 +17,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from .._signals import raise_if_from_handler
-from ..errors import Error
+from ..errors import Error, TraceExists
 from . import _compiled, _discovery, _hooks, _settings
 from ._hooks import Closure
 from ._messages import say, warn_once
@@ -40,7 +40,7 @@ def start_if_asked() -> None:
         say(str(error))
         raise SystemExit(2) from None
     if options.get("enabled", True):
-        watcher = _Watcher(Path(directory, output or _DEFAULT_OUTPUT), options)
+        watcher = _Watcher(Path(directory, output or _DEFAULT_OUTPUT), options, int(process))
         if process == str(os.getpid()):
             atexit.register(watcher.say_if_nothing_was_recorded)
 
@@ -48,8 +48,9 @@ def start_if_asked() -> None:
 class _Watcher(_hooks.Listener):
     """It listens ahead of its Recording, to show it new models and optimizers before they first act."""
 
-    def __init__(self, path: Path, options: _settings.TorchOptions) -> None:
+    def __init__(self, path: Path, options: _settings.TorchOptions, command: int) -> None:
         self._path = path
+        self._command = command
         self._options = options
         self._began = time.time()
         self._lock = threading.RLock()
@@ -106,6 +107,9 @@ class _Watcher(_hooks.Listener):
             except Exception as error:
                 raise_if_from_handler(error)
                 self._stood_down = True
+                if isinstance(error, TraceExists) and self._is_helper():
+                    say(f"process {os.getpid()} is not recorded: {error}")
+                    return None
                 if self._recording is None and isinstance(error, Error):  # Such as a path that cannot be written.
                     say(str(error))
                     raise SystemExit(2) from None
@@ -113,6 +117,10 @@ class _Watcher(_hooks.Listener):
                     raise
                 say(f"no more models are looked for, after {type(error).__name__}: {error}")
             return None if self._stepper is before else self._stepper
+
+    def _is_helper(self) -> bool:
+        """A child of the script may use a model too, with no rank of its own. That must not end it."""
+        return os.getpid() != self._command and self._options.get("if_exists") != "error"
 
     def _take_in(self, module: nn.Module) -> None:
         stepper = self._stepper
@@ -139,7 +147,9 @@ class _Watcher(_hooks.Listener):
         self._recording = Recording(self._path, roots, self._optimizers, self._options)
         self._stepper = self._recording._stepper
         os.environ.pop(_VARIABLE, None)  # What this process starts from now on is a helper, and no rank.
-        multiprocessing.util.Finalize(None, self._recording.close, exitpriority=0)  # A forked rank runs no atexit.
+        multiprocessing.util.Finalize(
+            None, self._recording._close_at_exit, exitpriority=0
+        )  # A forked rank runs no atexit.
         say(f"recording {', '.join(type(root).__name__ for root in roots)} to {self._path}")
 
     def _watch_optimizers_being_made(self) -> None:

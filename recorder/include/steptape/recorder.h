@@ -31,6 +31,18 @@ using Tags = std::vector<std::pair<std::string, std::string>>;
 // What to do when the trace already holds this rank. Neither choice overwrites anything.
 enum class IfExists { kAppend, kError };
 
+// A rule that has fired, and the first tensor of the step on which it did.
+struct Trigger {
+  std::string rule;
+  int64_t step = kInitialStep;
+  std::string tensor = {};
+  std::string op_type = {};
+  std::string source = {};
+};
+
+// For `max_stall` and `close_timeout`.
+inline constexpr std::chrono::milliseconds kForever = std::chrono::milliseconds::max();
+
 struct RecorderOptions {
   // Every tensor gets a summary. These patterns pick those whose values are kept too: globs such as "*.weight", kinds
   // such as "gradients", or both, as in "gradients:fc*".
@@ -55,16 +67,36 @@ struct RecorderOptions {
 
   // What may wait in memory for the writer thread.
   uint64_t queue_bytes = uint64_t{256} << 20;
-  // How long a call waits for a full queue to move. After that it drops its data, and the trace says so.
+  // How long a slow disk may hold up the run at a stretch. After that values are dropped, then summaries, and the order
+  // of ops last. The trace says so.
   std::chrono::milliseconds max_stall{2000};
-  // Memory for copies of the parameters, from which each step's change is measured.
+  // Memory for copies of the parameters, from which each step's change is measured. Kept parameters may take as much
+  // again, to be stored as differences.
   uint64_t shadow_bytes = uint64_t{256} << 20;
-  // A new segment starts when the files of the current one reach this size.
+  // A new segment starts when the files of the current one reach this size, or 1/16 of the budget.
   uint64_t segment_bytes = uint64_t{256} << 20;
+  // The most that this rank's files may take, over all its attempts. Old values go first, then old steps, then
+  // roll-ups.
+  uint64_t budget_bytes = uint64_t{4} << 30;
+  // Makes written steps survive a power cut too: several times a second, and before Flush and Close return.
+  bool sync = false;
+  // How long Flush and Close wait for the disk.
+  std::chrono::milliseconds close_timeout{30'000};
+
+  // Rules, as `steptape check` takes them, to evaluate on every tensor as it is recorded. One that fires pins the steps
+  // around it against the budget, keeps the tensors that it hit and the parameters, and logs a line.
+  std::vector<std::string> trigger = {};
+  // Called when one fires, on the thread that recorded the tensor. It may use the recorder.
+  std::function<void(const Trigger&)> on_trigger = {};
+  // How many recorded steps are pinned on each side of a trigger's.
+  int64_t pin_before = 10;
+  int64_t pin_after = 10;
+  // For how many steps a rule then rests. That doubles for as long as it keeps hitting.
+  int64_t trigger_cooldown = 100;
 
   // Throw RecordingError on a fault, instead of logging it and going on.
   bool strict = false;
-  // Gets each kind of fault once, on any thread. By default they go to standard error.
+  // Gets each kind of fault once, and a line for each trigger, on any thread. By default they go to standard error.
   std::function<void(std::string_view message)> log = {};
   // Large tensors are summarised on the calling thread alone unless this is set.
   ParallelFor parallel_for = {};
@@ -119,6 +151,14 @@ struct OpRecord {
   const Receipt* same_as = nullptr;
 };
 
+// An op that is about to run.
+struct OpStart {
+  std::string_view name;
+  std::string_view type = {};
+  Phase phase = Phase::kForward;
+  std::string_view source = {};
+};
+
 struct StepOptions {
   // By default one more than the last. Numbers must rise.
   std::optional<int64_t> number = {};
@@ -131,6 +171,8 @@ struct RecorderStats {
   uint64_t faults = 0;
   uint64_t steps_dropped = 0;
   uint64_t values_dropped = 0;
+  uint64_t summaries_dropped = 0;  // In steps.
+  uint64_t triggers = 0;
 };
 
 // Thrown by a strict recorder, and by no other.
@@ -179,11 +221,13 @@ class Recorder {
 
   // A recorder that records nothing, at the cost of one load and branch a call.
   Recorder() = default;
-  // Creates the directory if need be. Fails on a wrong option, or if the first file cannot be written.
+  // Creates the directory if need be. Fails on a wrong option, if this rank is being recorded there already, or if
+  // the first file cannot be written.
   static Result<Recorder> Open(const std::string& path, const RecorderOptions& options = {});
 
   Recorder(Recorder&& other) noexcept;
   Recorder& operator=(Recorder&& other) noexcept;
+  // Closes the recorder, after firing a trigger if an exception is leaving its scope.
   ~Recorder();
 
   // False while calls would be ignored: disabled, paused, closed, or in a step that `every` leaves out.
@@ -191,6 +235,14 @@ class Recorder {
 
   [[nodiscard]] Step BeginStep(StepOptions options = {});
 
+  // Optional. If the process hangs or dies before the op is recorded, the trace names it.
+  void BeginOp(const OpStart& op) {
+    if (active()) NotePosition(op, /*ended=*/false);
+  }
+  // For an op that BeginOp announced, and that has ended without a record.
+  void EndOp(const OpStart& op) {
+    if (active()) NotePosition(op, /*ended=*/true);
+  }
   void Op(const OpRecord& op) {
     // Passing a copy lets the compiler build the record inside the branch.
     if (active()) Record(OpRecord(op));
@@ -230,6 +282,16 @@ class Recorder {
   void Supply(const Receipt& receipt, const Summary& summary);
   void Supply(const Receipt& receipt, const TensorView& value);
 
+  // Acts as a rule that fires now would, but calls no `on_trigger`. False if this reason is cooling down.
+  bool Fire(std::string_view reason);
+  // Whether a trigger has fired in the current step, whose parameters have not been recorded yet. It has kept those
+  // that fit the `shadow` memory. To keep the others, pass them all to ParameterBefore ahead of the update.
+  bool WantsParametersBefore() const;
+  // Recorded as "<name>.before", and also readable as the values of `name` in the step before.
+  void ParameterBefore(std::string_view name, const TensorView& value, const Origin& origin = {}) {
+    if (active()) RecordTensor(Kind::kBefore, name, value, origin);
+  }
+
   // While paused, calls are ignored. Steps that begin are counted, but not recorded, and a step that is open is
   // marked as incomplete.
   void Pause();
@@ -252,6 +314,7 @@ class Recorder {
 
  private:
   explicit Recorder(std::shared_ptr<Recording> recording);
+  void NotePosition(const OpStart& op, bool ended);
   void Record(const OpRecord& op);
   void RecordTensor(Kind kind, std::string_view name, const TensorView& value, const Origin& origin);
   void RecordScalar(std::string_view name, double value, std::optional<int64_t> step);
@@ -259,6 +322,7 @@ class Recorder {
 
   std::shared_ptr<Recording> recording_;
   const std::atomic<bool>* active_ = nullptr;
+  int exceptions_at_start_ = std::uncaught_exceptions();
 };
 
 }  // namespace steptape

@@ -52,7 +52,8 @@ enum {
   STEPTAPE_GRADIENT = 2,
   STEPTAPE_INPUT = 3,
   STEPTAPE_STATE = 4,
-  STEPTAPE_LOGGED = 5
+  STEPTAPE_LOGGED = 5,
+  STEPTAPE_BEFORE = 6
 };
 enum { STEPTAPE_OWES_NOTHING = 0, STEPTAPE_OWES_SUMMARY = 1, STEPTAPE_OWES_VALUES = 2 };
 /* In place of a stream, task, call, rank or step number. */
@@ -86,6 +87,18 @@ typedef struct {
   const char* value;
 } steptape_tag;
 
+/* Its strings last for the call that it is passed to. */
+typedef struct {
+  const char* rule;
+  int64_t step;
+  const char* tensor;
+  const char* op_type;
+  const char* source;
+} steptape_trigger;
+
+/* For max_stall_ms and close_timeout_ms. */
+#define STEPTAPE_FOREVER INT64_MAX
+
 /* `size` lets later versions add fields to a struct, and still serve programs built against this one. */
 typedef struct {
   size_t size;
@@ -113,12 +126,21 @@ typedef struct {
   size_t include_count;
   const char* const* exclude;
   size_t exclude_count;
+  uint64_t budget_bytes;
+  int32_t sync;
+  int64_t close_timeout_ms;
+  const char* const* trigger;
+  size_t trigger_count;
+  void (*on_trigger)(void* context, const steptape_trigger* trigger);
+  int64_t pin_before;
+  int64_t pin_after;
+  int64_t trigger_cooldown;
 } steptape_options;
 
 #define STEPTAPE_OPTIONS_INIT                                                                                          \
   {                                                                                                                    \
     sizeof(steptape_options), NULL, 0, NULL, 1, 0, 0, 0, STEPTAPE_NONE, STEPTAPE_NONE, NULL, NULL, 0, 268435456, 2000, \
-        268435456, 268435456, NULL, NULL, NULL, NULL, 0, NULL, 0                                                       \
+        268435456, 268435456, NULL, NULL, NULL, NULL, 0, NULL, 0, 4294967296, 0, 30000, NULL, 0, NULL, 10, 10, 100     \
   }
 
 typedef struct {
@@ -162,6 +184,8 @@ typedef struct {
   uint64_t faults;
   uint64_t steps_dropped;
   uint64_t values_dropped;
+  uint64_t summaries_dropped;
+  uint64_t triggers;
 } steptape_stats;
 
 /* The message of the calling thread's last failed call. It lasts until the next one. */
@@ -179,6 +203,10 @@ STEPTAPE_API steptape_status steptape_begin_step(steptape_recorder* recorder, in
 STEPTAPE_API steptape_status steptape_end_step(steptape_recorder* recorder, int64_t step);
 STEPTAPE_API void steptape_interrupt_step(steptape_recorder* recorder, int64_t step);
 
+STEPTAPE_API steptape_status steptape_begin_op(steptape_recorder* recorder, const char* name, const char* type,
+                                               int32_t phase, const char* source);
+STEPTAPE_API steptape_status steptape_end_op(steptape_recorder* recorder, const char* name, const char* type,
+                                             int32_t phase, const char* source);
 /* `origin` may be NULL. */
 STEPTAPE_API steptape_status steptape_op(steptape_recorder* recorder, const steptape_op_record* op);
 STEPTAPE_API steptape_status steptape_parameter(steptape_recorder* recorder, const char* name,
@@ -202,6 +230,12 @@ STEPTAPE_API steptape_status steptape_supply_summary(steptape_recorder* recorder
 STEPTAPE_API steptape_status steptape_supply_values(steptape_recorder* recorder, steptape_receipt receipt,
                                                     const steptape_tensor* value);
 STEPTAPE_API steptape_status steptape_report_fault(steptape_recorder* recorder, const char* message);
+
+/* *fired, if `fired` is not NULL, gets 0 if this reason is cooling down. */
+STEPTAPE_API steptape_status steptape_fire(steptape_recorder* recorder, const char* reason, int* fired);
+STEPTAPE_API int steptape_wants_parameters_before(const steptape_recorder* recorder);
+STEPTAPE_API steptape_status steptape_parameter_before(steptape_recorder* recorder, const char* name,
+                                                       const steptape_tensor* value, const steptape_origin* origin);
 
 STEPTAPE_API int steptape_active(const steptape_recorder* recorder);
 STEPTAPE_API steptape_status steptape_pause(steptape_recorder* recorder);

@@ -231,7 +231,7 @@ std::optional<Birth> NonFiniteFinder::FollowHeldTensors(const StepView& view, bo
   std::optional<Birth> first;
   for (const Entry& entry : view.step().layout->held()) {
     const Summary* summary = view.SummaryOf(entry);
-    if (summary == nullptr) continue;
+    if (summary == nullptr || entry.node->kind == Kind::kBefore) continue;
     if (summary->all_finite()) {
       if (!held_.empty()) held_.erase(entry.node->name);
       continue;

@@ -50,7 +50,8 @@ void GrowthFinder::Add(const StepView& view) {
   const bool scaled = view.loss_scale().has_value();  // A scaler keeps the gradients near the limit on purpose.
   for (const Entry& entry : layout.entries()) {
     const Node& node = *entry.node;
-    if (node.kind == Kind::kLogged || (scaled && node.phase != Phase::kForward && !IsHeld(node.kind))) continue;
+    if (node.kind == Kind::kLogged || node.kind == Kind::kBefore) continue;
+    if (scaled && node.phase != Phase::kForward && !IsHeld(node.kind)) continue;
     for (uint32_t slot = 0; slot < node.outputs; ++slot) {
       const Tensor tensor = view.At(entry, slot);
       Growth*& growth = by_row_[entry.first_row + slot];

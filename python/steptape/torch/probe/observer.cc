@@ -232,6 +232,7 @@ void Observer::BeginOp(const at::RecordFunction& call, const OpTraits& traits) {
   if (scopes_.empty() && !c10::GradMode::is_enabled() && std::ranges::any_of(entry.inputs, from_gradients)) {
     entry.phase = STEPTAPE_OPTIMIZER;
   }
+  tape.Begin(entry);
   op_.traits = &traits;
 }
 

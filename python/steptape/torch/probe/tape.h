@@ -87,6 +87,11 @@ class Tape::Lock {
   // The name of a declared parameter's gradient, or null.
   Name* GradientOf(const c10::TensorImpl* parameter) const;
 
+  // Says that its op is about to run.
+  void Begin(const Entry& entry) {
+    Check(tape_.host_.begin_op(tape_.settings_.recorder, entry.name->text.c_str(), entry.type, entry.phase,
+                               entry.source));
+  }
   // Hands the entry to the recorder, and returns its first output.
   Producer Record(const Entry& entry, std::span<const Output> outputs);
   // Notes that the outputs were written by what `Record` returned.

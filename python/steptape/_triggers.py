@@ -1,0 +1,44 @@
+"""The Python side of triggers: the user's callback, and exceptions that end a run."""
+
+import sys
+from collections.abc import Callable
+
+from . import _native
+from ._options import RecorderOptions
+from .errors import Triggered
+from .records import Trigger, step_number
+
+
+class Callback:
+    """Calls `on_trigger` for the rules that have fired. What it raises is the user's wish, and reaches the run."""
+
+    def __init__(self, action: Callable[[Trigger], object], inbox: _native.TriggerInbox) -> None:
+        self._action = action
+        self._inbox = inbox
+
+    @staticmethod
+    def make(options: RecorderOptions, native: _native.RecorderOptions) -> "Callback | None":
+        action = options.get("on_trigger")
+        if action == "stop":
+            action = _stop
+        return Callback(action, native.collect_triggers()) if callable(action) else None
+
+    def deliver(self, attempt: int) -> None:
+        while (fired := self._inbox.take()) is not None:
+            rule, step, tensor, op_type, source = fired
+            self._action(Trigger(rule, step_number(step), tensor, attempt, op_type, source))
+
+
+def _stop(trigger: Trigger) -> None:
+    raise Triggered(trigger)
+
+
+def fire_for(error: BaseException | None, native: _native.Recorder) -> None:
+    """Exits, interrupts and stops are no accidents."""
+    if isinstance(error, Exception) and not isinstance(error, Triggered):
+        native.fire(f"uncaught {type(error).__name__}")
+
+
+def last_uncaught() -> BaseException | None:
+    """The exception that the interpreter printed last. At a prompt that ends nothing."""
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <map>
+#include <set>
+#include <vector>
+
+#include "schema/ledger.h"
+
+// Which of a rank's files stay, and which go first. It touches no disk.
+namespace steptape {
+
+struct RingFile {
+  uint64_t size = 0;
+  uint64_t cost = 0;  // What it counts as, against the budget.
+  bool open = false;
+};
+using RingFiles = std::map<FileName, RingFile>;
+
+// The files that `pins` hold, up to `most_bytes`. The first pin is served first, and then the newest.
+std::set<FileName> PinnedFiles(const RingFiles& files, const std::vector<Pin>& pins, uint32_t rank,
+                               uint64_t most_bytes);
+
+// Files that free at least `bytes` together, or none if that cannot be done.
+std::vector<FileName> ChooseVictims(RingFiles files, const std::set<FileName>& pinned, uint64_t limit, uint64_t bytes);
+
+}  // namespace steptape

@@ -1,0 +1,352 @@
+#include "recorder/disk/trace_writer.h"
+
+#include <algorithm>
+#include <filesystem>
+
+#include "core/errors.h"
+#include "recorder/environment.h"
+#include "schema/limits.h"
+
+namespace steptape {
+namespace {
+
+constexpr std::chrono::milliseconds kFirstRetry{50};
+constexpr std::chrono::seconds kSlowestRetry{10};
+constexpr uint64_t kLeastSegmentsInBudget = 16;
+constexpr std::string_view kWriteFailed = "a write failed";
+constexpr std::string_view kBudgetTooSmall = "the budget had no room for them";
+
+}  // namespace
+
+Result<std::unique_ptr<TraceWriter>> TraceWriter::Create(const std::string& path, const RecorderOptions& options) {
+  if (path.empty() || path.find('\0') != std::string::npos) return Invalid("the trace's path is empty or holds a NUL");
+  STEPTAPE_ASSIGN(SegmentInfo info, DescribeRun(options));
+  FileSystem& file_system = options.file_system != nullptr ? *options.file_system : LocalFileSystem();
+  std::error_code no_working_directory;
+  const std::string absolute = std::filesystem::absolute(path, no_working_directory);  // The run may change directory.
+  STEPTAPE_ASSIGN(RankClaim claim, RankClaim::Take(file_system, no_working_directory ? path : absolute, info.id.rank,
+                                                   options.if_exists));
+  info.id.attempt = claim.attempt;
+  auto writer = std::make_unique<TraceWriter>(std::move(claim), std::move(info), options);
+  const auto begin = [&]() -> Status {
+    STEPTAPE_TRY(writer->OpenSegment());
+    STEPTAPE_ASSIGN(std::unique_ptr<MappedFile> journal, writer->ring_.CreateJournal());
+    writer->journal_ = std::make_unique<JournalWriter>(std::move(journal));
+    return {};
+  };
+  const Status begun = begin();
+  if (begun.ok()) return writer;
+  writer->AbandonSegments();
+  std::ignore = writer->ring_.RemoveJournal();
+  return begun.error();
+}
+
+TraceWriter::TraceWriter(RankClaim claim, SegmentInfo info, const RecorderOptions& options)
+    : faults_(options),
+      attempt_(claim.attempt),
+      info_(std::move(info)),
+      segment_bytes_(options.segment_bytes),
+      memory_for_bases_(options.shadow_bytes),
+      sync_(options.sync),
+      announcer_(claim.directory, info_),
+      ring_(std::move(claim), options, faults_),
+      pins_(ring_.pins(), attempt_, options) {}
+
+RecorderStats TraceWriter::stats() const {
+  return {.steps_written = steps_written_,
+          .bytes_written = ring_.bytes_written(),
+          .faults = faults_.count(),
+          .steps_dropped = steps_dropped_,
+          .values_dropped = values_dropped_,
+          .triggers = snapshots_};
+}
+
+bool TraceWriter::Attempt(const std::function<Status()>& write) {
+  if (stopped() || (segment_ == nullptr && Clock::now() < retry_at_)) return false;
+  Status status;
+  try {
+    if (segment_ == nullptr) status = Resume();
+    if (status.ok()) status = write();
+  } catch (const std::exception& exception) {
+    status = Error{ErrorCode::kIo, exception.what()};
+  }
+  if (!status.ok()) Fail(status.error());
+  return status.ok();
+}
+
+void TraceWriter::Fail(const Error& error) {
+  failure_ = error;
+  stopped_ = ring_.vanished();
+  AbandonSegments();
+  if (stopped()) {
+    faults_.Report("removed",
+                   MakeError(ErrorCode::kIo, "'{}' has been removed, so recording has stopped", announcer_.path()));
+    return;
+  }
+  retry_delay_ = std::clamp<Clock::duration>(2 * retry_delay_, kFirstRetry, kSlowestRetry);
+  retry_at_ = Clock::now() + retry_delay_;
+  faults_.Report("write", MakeError(error.code, "{}. Steps are dropped until writing works again", error.message));
+}
+
+// A file may end in part of a frame now, so nothing is appended to any of them.
+void TraceWriter::AbandonSegments() {
+  const bool reusable = segment_ == nullptr
+                            ? !unfinished_segments_.empty() && *unfinished_segments_.rbegin() == info_.id.segment
+                            : segment_->empty();
+  const uint32_t newest = segment_ != nullptr ? segment_->number() : info_.id.segment;
+  segment_.reset();
+  for (auto& [number, step] : pending_) {
+    for (const auto& [row, blocks] : std::exchange(step.blocks_by_row, {})) step.lost_rows.emplace(row, kWriteFailed);
+    step.segment.reset();
+  }
+  if (reusable && ring_.Discard(newest).ok()) {  // Or a full disk would get an empty file for every try.
+    unfinished_segments_.erase(newest);
+    info_.id.segment = newest;
+  }
+  for (const uint32_t number : std::exchange(unfinished_segments_, {})) {
+    ring_.entry().cut_short.push_back(number);
+    info_.id.segment = std::max(info_.id.segment, number + 1);
+  }
+}
+
+Status TraceWriter::OpenSegment() {
+  const std::shared_ptr<SegmentWriter> full = std::exchange(segment_, nullptr);
+  unfinished_segments_.insert(info_.id.segment);
+  STEPTAPE_ASSIGN(segment_, SegmentWriter::Create(ring_, info_, memory_for_bases_));
+  ++info_.id.segment;
+  if (full == nullptr) return {};
+  full->values().StopDifferences();
+  return FinishIfUnused(full);
+}
+
+Status TraceWriter::Resume() {
+  STEPTAPE_TRY(ring_.SaveLedger());
+  STEPTAPE_TRY(OpenSegment());
+  while (!steps_with_lost_events_.empty()) {
+    STEPTAPE_TRY(
+        WriteLateEvent(*steps_with_lost_events_.begin(), LossEvent(kLostRecords, 1, failure_.error().message)));
+    steps_with_lost_events_.erase(steps_with_lost_events_.begin());
+  }
+  return {};
+}
+
+Result<SegmentWriter*> TraceWriter::SegmentOf(int64_t step) {
+  PendingStep& pending = pending_[step];
+  if (pending.segment != nullptr) return pending.segment.get();
+  const uint64_t full_size = std::min(segment_bytes_, ring_.limit() / kLeastSegmentsInBudget);
+  if (segment_->size() >= full_size && !segment_->empty()) STEPTAPE_TRY(OpenSegment());
+  return (pending.segment = segment_).get();
+}
+
+Status TraceWriter::FinishIfUnused(const std::shared_ptr<SegmentWriter>& segment) {
+  if (segment.use_count() != 1) return {};
+  STEPTAPE_TRY(segment->Finish(/*last=*/false));
+  unfinished_segments_.erase(segment->number());
+  return {};
+}
+
+Status TraceWriter::ReleaseStepsBefore(const CapturedStep& step) {
+  for (auto it = pending_.begin(); it != pending_.end() && it->first <= step.newest_step;) {
+    const auto current = it++;
+    if (std::ranges::binary_search(step.other_open_steps, current->first)) continue;
+    const std::shared_ptr<SegmentWriter> segment = std::move(current->second.segment);
+    pending_.erase(current);
+    STEPTAPE_TRY(FinishIfUnused(segment));
+  }
+  return {};
+}
+
+void TraceWriter::Write(Job& job) {
+  std::visit([this](auto& content) { Take(content); }, job);
+}
+
+void TraceWriter::Take(CapturedBlock& block) {
+  PendingStep& pending = pending_[block.step];
+  if (hurried_) pending.lost_rows.emplace(block.row, kDiskTooSlow);
+  if (pending.lost_rows.contains(block.row)) return;
+  const bool handled = Attempt([&]() -> Status {
+    STEPTAPE_ASSIGN(SegmentWriter * segment, SegmentOf(block.step));
+    const bool first = !pending.blocks_by_row.contains(block.row);
+    if (first && !ring_.HasRoomForValues(segment->values().file().buffered() + block.bytes_left)) {
+      pending.lost_rows.emplace(block.row, kBudgetTooSmall);
+      faults_.Report("budget", {ErrorCode::kNoSpace,
+                                "the values that one step keeps do not fit the budget, so some are "
+                                "dropped. Raise the budget, or keep less"});
+      return {};
+    }
+    STEPTAPE_ASSIGN(const BlockRef ref, segment->values().Write(block.step, std::move(block.block)));
+    pending.blocks_by_row[block.row].push_back(ref);
+    return {};
+  });
+  if (!handled) pending.lost_rows.emplace(block.row, kWriteFailed);
+}
+
+void TraceWriter::Take(std::unique_ptr<CapturedStep>& step) {
+  const Arrangement arrangement(*step);
+  if (Attempt([&] { return WriteStep(*step, arrangement); })) {
+    Attempt([&] { return NoteWritten(*step, arrangement); });
+    return;
+  }
+  ++steps_dropped_;
+  ++unreported_steps_;
+  for (const Event& event : step->events) {
+    if (event.kind == EventKind::kLoss && event.name == kLostSteps && event.detail == kDiskTooSlow) {
+      unreported_steps_ += event.count;
+    }
+  }
+  std::ignore = ReleaseStepsBefore(*step);  // They have no segment left to finish.
+}
+
+void TraceWriter::Take(LateEvent& late) {
+  if (Attempt([&] { return WriteLateEvent(late.step, std::move(late.event)); })) return;
+  // The steps since the last that was written are lost themselves.
+  if (late.step <= last_written_ && steps_with_lost_events_.size() < kMaxEventsPerStep) {
+    steps_with_lost_events_.insert(late.step);
+  }
+}
+
+void TraceWriter::Take(PinRequest& request) {
+  pins_.Add(request, segment_ != nullptr ? segment_->number() : info_.id.segment);
+  retry_at_ = {};  // Its step matters most.
+  Attempt([&] { return ring_.SaveLedger(); });
+}
+
+void TraceWriter::Take(FlushRequest&) {
+  Attempt([&] { return Sync(); });
+  retry_at_ = {};
+}
+
+std::vector<StoredValue> TraceWriter::ClaimValues(CapturedStep& step, const Arrangement& arrangement) {
+  PendingStep& pending = pending_[step.number];
+  std::vector<StoredValue> values;
+  std::map<std::string_view, uint64_t> losses;
+  for (const uint32_t captured_row : step.kept_rows) {
+    const std::optional<uint32_t> row = arrangement.RowOf(captured_row);
+    const auto lost = pending.lost_rows.find(captured_row);
+    if (row && lost != pending.lost_rows.end()) {
+      ++losses[lost->second];
+      ++values_dropped_;
+    } else if (row) {
+      values.push_back({*row, std::move(pending.blocks_by_row[captured_row])});
+    }
+  }
+  for (const auto& [cause, count] : losses) step.events.push_back(LossEvent(kLostValues, count, cause));
+  std::ranges::sort(values, {}, &StoredValue::row);
+  return values;
+}
+
+Status TraceWriter::WriteStep(CapturedStep& step, const Arrangement& arrangement) {
+  STEPTAPE_ASSIGN(SegmentWriter * segment, SegmentOf(step.number));
+  if (unreported_steps_ > 0) step.events.push_back(LossEvent(kLostSteps, unreported_steps_, failure_.error().message));
+  Commit commit = {step.facts, {}, arrangement.order(), 0, 0, ClaimValues(step, arrangement)};
+  for (const Arrangement::ProgramSlice& program : arrangement.programs()) {
+    STEPTAPE_ASSIGN(commit.programs.emplace_back(),
+                    segment->AddProgram(step.number, program.id, [&] { return ToProgram(program.nodes); }));
+  }
+  if (step.has_summaries) {
+    STEPTAPE_ASSIGN(commit.summaries, segment->AddSummaries(step.number, step.tensors));
+  }
+  if (!step.events.empty()) {
+    STEPTAPE_ASSIGN(commit.events, segment->AddEvents(step.number, step.events));
+  }
+  return segment->WriteCommit(step.number, commit);
+}
+
+Status TraceWriter::NoteWritten(const CapturedStep& step, const Arrangement& arrangement) {
+  unreported_steps_ = 0;
+  failure_ = {};
+  retry_delay_ = {};
+  last_written_ = std::max(last_written_, step.number);
+  bool ledger_changed = pins_.NoteWritten(step.number, pending_[step.number].segment->number());
+  if (step.number != kInitialStep) {
+    ++steps_written_;
+    AttemptEntry& entry = ring_.entry();
+    entry.last_step = last_written_;
+    if (entry.first_step == kInitialStep || step.number < entry.first_step) {
+      entry.first_step = step.number;
+      ledger_changed = true;
+    }
+    if (!fine_.Takes(step.number)) STEPTAPE_TRY(FinishFineRollUp());
+    fine_.AddStep(step, arrangement);
+    if (!step.events.empty()) fine_.AddEvents(step.number, step.events);
+  }
+  STEPTAPE_TRY(ReleaseStepsBefore(step));
+  return ledger_changed ? ring_.SaveLedger() : Status();
+}
+
+Status TraceWriter::WriteLateEvent(int64_t step, Event event) {
+  const std::vector<Event> events = {std::move(event)};
+  if (segment_->size() >= 2 * ring_.limit() / kLeastSegmentsInBudget && pending_.empty()) STEPTAPE_TRY(OpenSegment());
+  STEPTAPE_TRY(segment_->WriteLateEvents(step, events));
+  fine_.AddEvents(step, events);
+  coarse_.AddEvents(step, events);
+  return {};
+}
+
+Status TraceWriter::FinishFineRollUp() {
+  const RollUp fine = fine_.Finish();
+  const std::optional<RollUp> coarse =
+      coarse_.Takes(fine.steps.front()) ? std::nullopt : std::optional(coarse_.Finish());
+  coarse_.AddRollUp(fine);
+  if (coarse) STEPTAPE_TRY(segment_->WriteRollUp(FileKind::kCoarseRollUps, *coarse));
+  return segment_->WriteRollUp(FileKind::kFineRollUps, fine);
+}
+
+Status TraceWriter::Sync() {
+  if (!sync_) return {};
+  for (const auto& [number, step] : pending_) {
+    if (step.segment != nullptr) STEPTAPE_TRY(step.segment->Sync());
+  }
+  STEPTAPE_TRY(segment_->Sync());
+  return ring_.SyncDirectory();
+}
+
+// It needs nothing of the run's threads, which may hang.
+Status TraceWriter::TakeSnapshot() {
+  constexpr int64_t kUntilParametersAreKept = 3;
+  pins_.Add({last_written_, std::string(kSnapshotReason), ""}, segment_->number(), kUntilParametersAreKept);
+  STEPTAPE_TRY(ring_.SaveLedger());
+  STEPTAPE_TRY(WriteLateEvent(last_written_, {.kind = EventKind::kTrigger, .name = std::string(kSnapshotReason)}));
+  STEPTAPE_TRY(Sync());
+  STEPTAPE_TRY(ring_.AcknowledgeSnapshot());
+  ++snapshots_;
+  snapshot_taken_ = true;
+  faults_.Warn(announcer_.OfReason(kSnapshotReason, last_written_));
+  return {};
+}
+
+void TraceWriter::Tick() {
+  if (stopped()) return;
+  if (ring_.vanished()) return Fail({ErrorCode::kIo, "the trace has been removed"});
+  std::ignore = journal_->Update(Mark::kOpen, failure_.ok() ? "" : failure_.error().message);  // It is tried again.
+  if (segment_ != nullptr) Attempt([&] { return Sync(); });
+  if (ring_.SnapshotIsRequested()) Attempt([&] { return TakeSnapshot(); });
+}
+
+Status TraceWriter::Finish() {
+  CapturedStep after_all;
+  after_all.newest_step = kMaxStep;
+  STEPTAPE_TRY(ReleaseStepsBefore(after_all));
+  if (unreported_steps_ > 0) {
+    STEPTAPE_TRY(WriteLateEvent(last_written_, LossEvent(kLostSteps, unreported_steps_, failure_.error().message)));
+  }
+  if (!fine_.empty()) STEPTAPE_TRY(FinishFineRollUp());
+  if (!coarse_.empty()) STEPTAPE_TRY(segment_->WriteRollUp(FileKind::kCoarseRollUps, coarse_.Finish()));
+  STEPTAPE_TRY(segment_->Finish(/*last=*/true));
+  unfinished_segments_.clear();
+  ring_.entry().closed = true;
+  ring_.entry().last_segment = std::exchange(segment_, nullptr)->number();
+  STEPTAPE_TRY(ring_.SaveLedger());
+  return ring_.RemoveJournal();
+}
+
+void TraceWriter::Close() {
+  retry_at_ = {};
+  if (!Attempt([this] { return Finish(); }) && !stopped()) {
+    std::ignore = ring_.SaveLedger();
+    std::ignore = journal_->Update(Mark::kClosed, failure_.error().message);
+  }
+  ring_.GiveUpClaim();
+}
+
+}  // namespace steptape

@@ -1,0 +1,114 @@
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <set>
+
+#include "recorder/disk/job_queue.h"
+#include "recorder/disk/journal_writer.h"
+#include "recorder/disk/pins.h"
+#include "recorder/disk/ring.h"
+#include "recorder/disk/rollup_builder.h"
+#include "recorder/triggers/announcer.h"
+#include "schema/segment_writer.h"
+
+namespace steptape {
+
+// Turns jobs into the segments of one attempt. A failed write is a fault. It ends the segments that are open, and costs
+// the jobs that come until a new one can be made; the trace then says what was lost.
+//
+// The writer thread calls the first three methods, and any thread the others.
+class TraceWriter {
+ public:
+  // Takes the next free attempt of this rank, and writes the head of its first segment.
+  static Result<std::unique_ptr<TraceWriter>> Create(const std::string& path, const RecorderOptions& options);
+  TraceWriter(RankClaim claim, SegmentInfo info, const RecorderOptions& options);
+
+  void Write(Job& job);
+  // For a few times a second: it syncs, answers a request for a snapshot, and updates the journal.
+  void Tick();
+  // Also gives up the rank.
+  void Close();
+
+  // From now on values are dropped, so that the steps behind them are written sooner.
+  void Hurry() { hurried_ = true; }
+  // The trace has been removed, and nothing more will be written.
+  bool stopped() const { return stopped_.load(std::memory_order_relaxed); }
+  // True once for each snapshot that was asked for from outside.
+  bool TakeSnapshotNotice() {
+    return snapshot_taken_.load(std::memory_order_relaxed) && snapshot_taken_.exchange(false);
+  }
+  FaultLog& faults() { return faults_; }
+  JournalWriter& journal() { return *journal_; }
+  const Announcer& announcer() const { return announcer_; }
+  uint32_t attempt() const { return attempt_; }
+  RecorderStats stats() const;
+
+ private:
+  // A step that has blocks but no commit yet. It holds their segment open, because its commit must go there too.
+  struct PendingStep {
+    std::shared_ptr<SegmentWriter> segment;
+    std::map<uint32_t, std::vector<BlockRef>> blocks_by_row;
+    std::map<uint32_t, std::string_view> lost_rows;  // With the cause.
+  };
+
+  // Whether `write` ran and succeeded.
+  bool Attempt(const std::function<Status()>& write);
+  void Fail(const Error& error);
+  void AbandonSegments();
+  Status OpenSegment();
+  Status Resume();
+
+  Result<SegmentWriter*> SegmentOf(int64_t step);
+  Status FinishIfUnused(const std::shared_ptr<SegmentWriter>& segment);
+  Status ReleaseStepsBefore(const CapturedStep& step);
+
+  void Take(CapturedBlock& block);
+  void Take(std::unique_ptr<CapturedStep>& step);
+  void Take(LateEvent& late);
+  void Take(PinRequest& request);
+  void Take(FlushRequest& request);
+
+  std::vector<StoredValue> ClaimValues(CapturedStep& step, const Arrangement& arrangement);
+  Status WriteStep(CapturedStep& step, const Arrangement& arrangement);
+  Status NoteWritten(const CapturedStep& step, const Arrangement& arrangement);
+  Status WriteLateEvent(int64_t step, Event event);
+  Status FinishFineRollUp();
+  Status Sync();
+  Status TakeSnapshot();
+  Status Finish();
+
+  FaultLog faults_;
+  const uint32_t attempt_;
+  SegmentInfo info_;  // Of the next segment.
+  const uint64_t segment_bytes_;
+  const uint64_t memory_for_bases_;
+  const bool sync_;
+  const Announcer announcer_;
+  Ring ring_;
+  Pins pins_;
+  std::unique_ptr<JournalWriter> journal_;
+  std::shared_ptr<SegmentWriter> segment_;  // Null after a failure.
+  std::map<int64_t, PendingStep> pending_;
+  std::set<uint32_t> unfinished_segments_;
+  RollUpBuilder fine_{kFineRollUpSpan};
+  RollUpBuilder coarse_{kCoarseRollUpSpan};
+  int64_t last_written_ = kInitialStep;
+
+  Status failure_;  // Since the last step that was written.
+  Clock::time_point retry_at_;
+  Clock::duration retry_delay_{};
+  uint64_t unreported_steps_ = 0;
+  std::set<int64_t> steps_with_lost_events_;
+
+  std::atomic<bool> hurried_ = false;
+  std::atomic<bool> stopped_ = false;
+  std::atomic<bool> snapshot_taken_ = false;
+  std::atomic<uint64_t> steps_written_ = 0;
+  std::atomic<uint64_t> steps_dropped_ = 0;
+  std::atomic<uint64_t> values_dropped_ = 0;
+  std::atomic<uint64_t> snapshots_ = 0;
+};
+
+}  // namespace steptape

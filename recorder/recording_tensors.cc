@@ -1,0 +1,193 @@
+#include <algorithm>
+
+#include "core/errors.h"
+#include "core/step_set.h"
+#include "core/strided.h"
+#include "recorder/recording.h"
+#include "schema/limits.h"
+
+namespace steptape {
+namespace {
+
+Error NotOwed(const Receipt& receipt) {
+  return Invalid("what was supplied for step {} is not recorded: no open step waits for a tensor like it",
+                 FormatStep(receipt.step));
+}
+
+bool QueueValues(JobQueue& queue, JobQueue::Priority priority, int64_t step, uint32_t row, const Node& node,
+                 const TensorView& value) {
+  const RowMajorReader reader(value);
+  const uint64_t width = ElementSize(value.dtype), per_block = kValueBlockBytes / width;
+  const uint64_t elements = ElementCount(value.shape).value_or(0);
+  for (uint64_t first = 0; first < elements; first += per_block) {
+    const uint64_t count = std::min(per_block, elements - first);
+    ValueBlock block = {value.dtype, static_cast<uint32_t>(count * width),
+                        std::make_unique_for_overwrite<uint8_t[]>(count * width), SeriesOf(node, first / per_block)};
+    reader.Copy(first, count, block.bytes.get());
+    Job job = CapturedBlock{step, row, (elements - first) * width, std::move(block)};
+    if (!queue.Push(job, priority)) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+bool Recording::Describe(std::string_view name, const TensorView& view, TensorRow& row) {
+  if (!view.skipped.empty()) return false;
+  if (const Result<uint64_t> valid = Validate(view); !valid.ok()) {
+    faults().Report("tensor", Invalid("'{}' is not recorded: {}", name, valid.error().message));
+    return false;
+  }
+  row.dtype = view.dtype;
+  row.rank = view.shape.size();
+  return true;
+}
+
+void Recording::Record(const OpRecord& op) {
+  std::ranges::fill(op.receipts, Receipt());
+  if (op.name.empty() || op.name.size() > kMaxNameBytes) return Lose("name", BadName(op.name));
+  if (op.phase > kLastPhase) return Lose("phase", Invalid("'{}' is not recorded: its phase is unknown", op.name));
+  if (op.kind > kLastKind || (op.kind != Kind::kOutput && op.outputs.size() != 1)) {
+    return Lose("kind", Invalid("'{}' is not recorded: its kind is unknown, or takes exactly one tensor", op.name));
+  }
+  if (!policy_.filters()) return RecordFiltered(op);
+  const std::string name(op.name);
+  std::vector<TensorView> outputs(op.outputs.begin(), op.outputs.end());
+  for (uint32_t slot = 0; slot < outputs.size(); ++slot) {
+    if (!policy_.Reads(name, slot, op.kind)) outputs[slot] = {.skipped = "include or exclude leaves it out"};
+  }
+  OpRecord filtered = op;
+  filtered.outputs = outputs;
+  RecordFiltered(filtered);
+}
+
+void Recording::RecordFiltered(const OpRecord& op) {
+  TensorRow one;
+  std::vector<TensorRow> several(op.outputs.size() > 1 ? op.outputs.size() : 0);
+  const std::span<TensorRow> rows(several.empty() ? &one : several.data(), op.outputs.size());
+  // These summaries depend on the step, so they wait for the lock.
+  const bool waits =
+      op.kind == Kind::kParameter || op.kind == Kind::kBefore || (op.same_as != nullptr && rows.size() == 1);
+  for (size_t i = 0; i < rows.size(); ++i) {
+    if (Describe(op.name, op.outputs[i], rows[i]) && !waits && !op.outputs[i].deferred) {
+      rows[i].summary = Summarize(op.outputs[i], {.parallel_for = &parallel_for_});
+    }
+  }
+
+  Lock lock(mutex_);
+  Slot* slot = CurrentSlot();
+  if (slot == nullptr && !closed_) {
+    lock.unlock();
+    return Lose("outside",
+                Invalid("'{}' came between two steps, and is not recorded. Record it inside a step", op.name));
+  }
+  if (slot == nullptr || !slot->step) return;
+  if (op.kind == Kind::kBefore && (one.skipped() || !ClaimParameter(*slot, op))) return;
+  if (waits && !one.skipped() && !op.outputs[0].deferred) SummarizeInStep(*slot, op, one, lock);
+  const int64_t number = slot->number;
+  Triggers fired;
+  const bool added = Add(*slot, op, rows, fired, lock);
+  lock.unlock();
+  if (!added) Lose("limit", Full(number, kMaxTensorsPerStep, "tensors"));
+  if (!fired.empty()) Announce(fired);
+}
+
+bool Recording::Add(Slot& slot, const OpRecord& op, std::span<const TensorRow> rows, Triggers& fired, Lock& lock) {
+  if (!IsHeld(op.kind)) {
+    journal().Note(
+        {0, Mark::kOpFinished, slot.number, slot.step->op_count(), op.phase, op.name, op.type, op.origin.source});
+  }
+  const auto [known, first_row] = slot.step->Add(op, rows);
+  if (known == nullptr) return false;
+  // Were the events full, the tensor would still be there.
+  if (op.kind == Kind::kLogged) std::ignore = slot.step->Add({.kind = EventKind::kTensor, .name = known->node.name});
+  slot.triggered.updated |= op.kind == Kind::kParameter;
+  if (!slot.triggered.early_overflows.empty() && slot.triggered.early_overflows.erase({op.stream, op.task}) > 0) {
+    WatchOverflow(&slot, slot.number, {.stream = op.stream, .task = op.task}, fired, lock);
+  }
+  for (uint32_t i = 0; i < rows.size(); ++i) {
+    const uint32_t row = first_row + i;
+    const TensorView& value = op.outputs[i];
+    Receipt::Owed owed = Receipt::Owed::kNothing;
+    if (!rows[i].skipped()) {
+      const bool offends = !known->watches.empty() && !value.deferred && WatchTensor(slot, row, &value, fired, lock);
+      const bool for_trigger =
+          offends || op.kind == Kind::kBefore || (op.kind == Kind::kParameter && ClaimParameter(slot, op));
+      const bool kept = for_trigger || op.kind == Kind::kLogged ||
+                        (slot.keeps_values && std::ranges::binary_search(known->kept_slots, i));
+      if (value.deferred) {
+        slot.step->NoteOwed(row);
+        owed = kept ? Receipt::Owed::kValues : Receipt::Owed::kSummary;
+      } else if (kept) {
+        KeepValues(slot, row, value, for_trigger ? Priority::kTriggerValues : Priority::kValues, lock);
+      }
+    }
+    if (i < op.receipts.size()) op.receipts[i] = {slot.number, row, owed};
+  }
+  if (!fired.empty()) KeepShadows(slot, lock);
+  return true;
+}
+
+void Recording::SummarizeInStep(Slot& slot, const OpRecord& op, TensorRow& row, Lock& lock) {
+  const TensorView& value = op.outputs[0];
+  const bool may_repeat = op.kind != Kind::kParameter && op.same_as != nullptr && op.same_as->step == slot.number;
+  if (const Summary* known = may_repeat ? slot.step->SummaryLike(op.same_as->row, value) : nullptr) {
+    row.summary = *known;
+    return;
+  }
+  const int64_t previous = slot.step->previous();
+  const Borrowed borrowed(*this, slot, lock);
+  if (op.kind == Kind::kParameter)
+    return shadows_.Summarize(op.name, value, slot.number, previous, &parallel_for_, row);
+  row.summary = Summarize(value, {.parallel_for = &parallel_for_});
+}
+
+void Recording::KeepValues(Slot& slot, uint32_t row, const TensorView& value, Priority priority, Lock& lock) {
+  const Node& node = slot.step->NodeOf(row).known->node;
+  bool queued = false;
+  {
+    const Borrowed borrowed(*this, slot, lock);
+    queued = QueueValues(writer_.queue(), priority, slot.number, row, node, value);
+    if (!queued) faults().Report("stall.values", Stalled("kept values"));
+  }
+  if (queued) {
+    slot.step->NoteKept(row);
+  } else {
+    slot.step->NoteLostValue(kDiskTooSlow);
+    ++stats_.values_dropped;
+  }
+}
+
+void Recording::Supply(const Receipt& receipt, const Summary& summary) {
+  Lock lock(mutex_);
+  Slot* slot = SlotOf(receipt.step);
+  const bool settled = slot != nullptr && slot->step && slot->step->Settle(receipt.row, summary);
+  Triggers fired;
+  if (settled) WatchTensor(*slot, receipt.row, nullptr, fired, lock);
+  if (!fired.empty()) KeepShadows(*slot, lock);
+  lock.unlock();
+  if (!settled) faults().Report("receipt", NotOwed(receipt));
+  Announce(fired);
+}
+
+void Recording::Supply(const Receipt& receipt, const TensorView& value) {
+  const bool readable = value.skipped.empty() && !value.deferred && Validate(value).ok();
+  const Summary summary = readable ? Summarize(value, {.parallel_for = &parallel_for_}) : Summary();
+  Lock lock(mutex_);
+  Slot* slot = SlotOf(receipt.step);
+  OpenStep* step = slot != nullptr && slot->step ? &*slot->step : nullptr;
+  if (step != nullptr && !value.skipped.empty() && step->WriteOff(receipt.row, value.skipped)) return;
+  const bool settled =
+      step != nullptr && readable && step->Fits(receipt.row, value) && step->Settle(receipt.row, summary);
+  Triggers fired;
+  if (settled && (WatchTensor(*slot, receipt.row, &value, fired, lock) || receipt.owed == Receipt::Owed::kValues)) {
+    KeepValues(*slot, receipt.row, value,
+               slot->triggered.wants_parameters ? Priority::kTriggerValues : Priority::kValues, lock);
+  }
+  if (!fired.empty()) KeepShadows(*slot, lock);
+  lock.unlock();
+  if (!settled) faults().Report("receipt", NotOwed(receipt));
+  Announce(fired);
+}
+
+}  // namespace steptape

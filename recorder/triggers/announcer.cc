@@ -1,0 +1,31 @@
+#include "recorder/triggers/announcer.h"
+
+#include <fmt/core.h>
+
+#include "core/step_set.h"
+#include "core/text.h"
+
+namespace steptape {
+
+Announcer::Announcer(std::string path, const SegmentInfo& info)
+    : path_(std::move(path)),
+      on_rank_(info.world_size > 1 ? fmt::format(" on rank {}", info.id.rank) : ""),
+      arguments_(fmt::format("{}{} --attempt {}", ShellQuoted(path_),
+                             info.world_size > 1 ? fmt::format(" --rank {}", info.id.rank) : "", info.id.attempt)) {}
+
+std::string Announcer::OfRule(const Trigger& trigger) const {
+  std::vector<std::string> op = {trigger.op_type, trigger.source};
+  std::erase(op, "");
+  return fmt::format(
+      "trigger '{}' fired in step {}{}, in {}{}. The steps around it are pinned. Next: steptape check {} --watch {} "
+      "--steps {}",
+      trigger.rule, FormatStep(trigger.step), on_rank_, trigger.tensor, op.empty() ? "" : " (" + Join(op, " at ") + ")",
+      arguments_, ShellQuoted(trigger.rule), FormatStep(trigger.step));
+}
+
+std::string Announcer::OfReason(std::string_view reason, int64_t step) const {
+  return fmt::format("trigger '{}' fired in step {}{}. The steps around it are pinned. Next: steptape check {}", reason,
+                     FormatStep(step), on_rank_, arguments_);
+}
+
+}  // namespace steptape

@@ -1,0 +1,94 @@
+#include "replayer/analysis/live_check.h"
+
+#include <algorithm>
+
+#include "core/errors.h"
+
+namespace steptape {
+
+Status LiveCheck::FindRanks() {
+  const auto files = TraceFiles::Find(options_.trace.disk(), path_);
+  if (!files.ok()) {
+    why_waiting_ = files.error();
+    return ranks_.empty() && options_.trace.disk().List(path_).ok() ? Status() : files.error();
+  }
+  for (const uint32_t number : options_.trace.rank ? std::vector{*options_.trace.rank} : (*files)->ranks()) {
+    if (ranks_.contains(number)) continue;
+    TraceOptions options = options_.trace;
+    options.rank = number;
+    STEPTAPE_ASSIGN(Trace trace, Trace::Open(path_, options));
+    Rank& rank = *(ranks_[number] = std::make_unique<Rank>(std::move(trace), options_, report_));
+    report_.ranks.insert(std::ranges::lower_bound(report_.ranks, number), number);
+    rank.check.CheckEvicted();
+  }
+  return {};
+}
+
+Status LiveCheck::CheckNewSteps(Rank& rank) {
+  const Trace& trace = rank.trace;
+  std::vector<StepOfAttempt> present, fresh;
+  for (const int64_t step : trace.steps()) present.emplace_back(step, trace.AttemptOf(step));
+  // What is logged between two steps belongs to the first, so the newest waits for one more poll.
+  if (!present.empty() && std::exchange(rank.newest_seen, present.back()) != present.back() &&
+      trace.attempts().back().may_be_running()) {
+    present.pop_back();
+  }
+  std::ranges::set_difference(present, rank.checked, std::back_inserter(fresh));
+  rank.checked = std::move(present);
+  if (fresh.empty()) return {};
+  if (rank.last_checked && fresh.front().second != rank.last_checked->second &&
+      fresh.front().first <= rank.last_checked->first) {
+    rank.check.Diagnose(settled_, report_.notes);
+    rank.check.BeginAnew();
+  } else if (rank.last_checked) {
+    for (const StepRange& range : trace.evicted()) {
+      const int64_t first = std::max(range.first, rank.last_checked->first + 1);
+      if (first > range.last || !options_.steps.ContainsAnyOf(first, range.last)) continue;
+      rank.check.NoteDamage(first, "steps were removed to stay within the budget before they could be checked");
+    }
+  }
+  rank.last_checked = fresh.back();
+  std::vector<int64_t> steps;
+  for (const auto& [step, attempt] : fresh) steps.push_back(step);
+  rank.check.ListMore();
+  return rank.check.CheckSteps(std::move(steps));
+}
+
+Status LiveCheck::Poll() {
+  for (auto& [number, rank] : ranks_) STEPTAPE_TRY(rank->trace.Refresh());
+  STEPTAPE_TRY(FindRanks());
+  settled_.insert(settled_.end(), report_.diagnoses.begin(), report_.diagnoses.end());
+  for (auto& [number, rank] : ranks_) {
+    const uint64_t before = report_.steps_checked;
+    STEPTAPE_TRY(CheckNewSteps(*rank));
+    std::vector<std::string> notes;  // They are for the end.
+    if (report_.steps_checked > before) rank->check.Diagnose(report_.diagnoses, notes);
+  }
+  std::ranges::stable_sort(report_.hits, {}, &Finding::when);
+  Prioritize(report_.diagnoses);
+  std::erase_if(report_.diagnoses, [this](const Diagnosis& found) {
+    return !announced_.emplace(found.symptom, found.place.tensor, found.place.attempt).second;
+  });
+  return {};
+}
+
+bool LiveCheck::expects_more() const {
+  return ranks_.empty() || std::ranges::any_of(ranks_, [](const auto& rank) {
+           return rank.second->trace.attempts().back().may_be_running();
+         });
+}
+
+std::vector<bool> LiveCheck::Finish() {
+  std::vector<bool> evaluated(report_.rules.size());
+  report_.diagnoses = settled_;
+  for (auto& [number, rank] : ranks_) {
+    rank->check.NoteWhatTheTraceLacks();
+    rank->check.Diagnose(report_.diagnoses, report_.notes);
+    for (size_t rule = 0; rule < evaluated.size(); ++rule)
+      evaluated[rule] = evaluated[rule] || rank->check.WasEvaluated(rule);
+  }
+  Prioritize(report_.diagnoses);
+  return evaluated;
+}
+
+}  // namespace steptape

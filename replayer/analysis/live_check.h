@@ -1,0 +1,52 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <set>
+
+#include "replayer/analysis/rank_check.h"
+
+namespace steptape {
+
+// Checks the ranks of a trace again and again, each step once.
+class LiveCheck {
+ public:
+  LiveCheck(std::string path, const CheckOptions& options, CheckReport& report)
+      : path_(std::move(path)), options_(options), report_(report) {}
+
+  // Adds the hits and diagnoses that are new to the report. Fails if the directory is gone.
+  Status Poll();
+  // Whether a rank is running, or none has begun.
+  bool expects_more() const;
+  // Adds all diagnoses, and what the trace lacks. Says for each rule whether it met a tensor.
+  std::vector<bool> Finish();
+
+  // Null until a rank has begun, for this reason.
+  Trace* first_trace() { return ranks_.empty() ? nullptr : &ranks_.begin()->second->trace; }
+  const Error& why_waiting() const { return why_waiting_; }
+
+ private:
+  using StepOfAttempt = std::pair<int64_t, uint32_t>;
+  struct Rank {
+    Rank(Trace opened, const CheckOptions& options, CheckReport& report)
+        : trace(std::move(opened)), check(trace, options, report) {}
+
+    Trace trace;
+    RankCheck check;
+    std::vector<StepOfAttempt> checked;  // Of those that the trace still has.
+    std::optional<StepOfAttempt> last_checked;
+    std::optional<StepOfAttempt> newest_seen;
+  };
+  Status FindRanks();
+  Status CheckNewSteps(Rank& rank);
+
+  std::string path_;
+  const CheckOptions& options_;
+  CheckReport& report_;
+  std::map<uint32_t, std::unique_ptr<Rank>> ranks_;
+  std::vector<Diagnosis> settled_;  // From evicted steps, and from attempts that have been left behind.
+  std::set<std::tuple<Symptom, std::string, uint32_t>> announced_;
+  Error why_waiting_ = {ErrorCode::kNotFound, ""};
+};
+
+}  // namespace steptape

@@ -1,0 +1,37 @@
+#include "replayer/trace/attempt.h"
+
+#include <fmt/core.h>
+
+#include <array>
+
+namespace steptape {
+
+std::string_view Name(RunState state) {
+  constexpr std::array<std::string_view, 4> kNames = {"running", "finished", "died", "unknown"};
+  return kNames.at(static_cast<size_t>(state));
+}
+
+void Attempt::TakeJournal(const Journal& journal) {
+  for (auto lane = journal.lanes.rbegin(); lane != journal.lanes.rend(); ++lane) threads.push_back(lane->back());
+  if (!journal.status) return;
+  last_active_ns = journal.status->number;
+  write_error = journal.status->name;
+  if (journal.status->mark == Mark::kClosed) state = RunState::kFinished;
+}
+
+std::string_view NameOfPosition(Mark mark) {
+  if (mark == Mark::kStepBegan) return "step_began";
+  if (mark == Mark::kStepEnded) return "step_ended";
+  return mark == Mark::kOpBegan ? "inside_op" : "after_op";
+}
+
+std::string DescribePosition(const Cell& last) {
+  if (last.mark == Mark::kStepEnded) return fmt::format("between steps, after step {}", last.step);
+  const std::string step = last.step == kInitialStep ? "before the first step" : fmt::format("in step {}", last.step);
+  if (last.mark == Mark::kStepBegan) return step + ", before its first op";
+  return fmt::format("{}, {} {} ({}{} phase{})", step, last.mark == Mark::kOpBegan ? "inside" : "after", last.name,
+                     last.type.empty() ? "" : last.type + ", ", Name(last.phase),
+                     last.source.empty() ? "" : ", at " + last.source);
+}
+
+}  // namespace steptape

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/step_set.h"
+#include "schema/journal.h"
+#include "schema/model.h"
+
+namespace steptape {
+
+enum class RunState {
+  kRunning,
+  kFinished,  // Its recorder was closed.
+  kDied,      // Or this is a copy that was made while it ran.
+  kUnknown,   // Running or died: the file system has no locks to tell by.
+};
+std::string_view Name(RunState state);
+
+// One process's recording of one rank.
+struct Attempt {
+  uint32_t number = 0;
+  std::optional<SegmentInfo> info = {};
+  RunState state = RunState::kDied;
+  std::vector<int64_t> steps = {};         // All that it still has, including those that a later attempt replaces.
+  std::vector<StepRange> evicted = {};     // Where the ring has removed its steps.
+  std::optional<int64_t> first_step = {};  // Even if that is gone. It replaces earlier attempts from here on.
+
+  // These come from its journal, which an attempt that finished well does not leave.
+  std::vector<Cell> threads = {};  // What each did last, the most recent first.
+  std::optional<int64_t> last_active_ns = {};
+  std::string write_error = {};
+
+  bool finished() const { return state == RunState::kFinished; }
+  bool may_be_running() const { return state == RunState::kRunning || state == RunState::kUnknown; }
+  int64_t every() const { return info ? std::max<int64_t>(info->every, 1) : 1; }
+  void TakeJournal(const Journal& journal);
+};
+
+// "step_began", "inside_op", "after_op" or "step_ended".
+std::string_view NameOfPosition(Mark mark);
+// Like "in step 12, inside fc/mm-0 (mm, forward phase, at train.py:9)".
+std::string DescribePosition(const Cell& last);
+
+}  // namespace steptape

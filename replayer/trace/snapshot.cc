@@ -1,0 +1,59 @@
+#include "replayer/trace/snapshot.h"
+
+#include <algorithm>
+#include <thread>
+
+#include "core/errors.h"
+
+namespace steptape {
+namespace {
+
+Status Ask(FileSystem& disk, const std::string& request) {
+  const auto file = disk.Create(request);
+  if (file.ok()) return (*file)->Close();
+  return file.error().code == ErrorCode::kAlreadyExists ? Status() : file.error();  // Someone else is asking too.
+}
+
+Status ReadAnswer(const TraceFiles& files, bool answered, SnapshotAnswer& answer) {
+  if (const Result<Bytes> bytes = files.ReadJournal(answer.rank, answer.attempt.number); bytes.ok()) {
+    if (const Result<Journal> journal = DecodeJournal(*bytes); journal.ok()) answer.attempt.TakeJournal(*journal);
+  }
+  STEPTAPE_ASSIGN(const Ledger ledger, files.ReadLedger(answer.rank));
+  for (const Pin& pin : ledger.pins) {
+    if (answered && pin.attempt == answer.attempt.number && pin.reason == kSnapshotReason) answer.step = pin.step;
+  }
+  return {};
+}
+
+}  // namespace
+
+Result<std::vector<SnapshotAnswer>> RequestSnapshot(const std::string& path, const TraceOptions& options,
+                                                    std::chrono::milliseconds timeout) {
+  FileSystem& disk = options.disk();
+  STEPTAPE_ASSIGN(const auto files, TraceFiles::Find(disk, path));
+  STEPTAPE_TRY(files->ChooseRank(options.rank));
+  const auto request_of = [&](uint32_t rank) { return files->PathOf(SnapshotRequestName(rank)); };
+  std::vector<SnapshotAnswer> answers;
+  for (const uint32_t rank : options.rank ? std::vector{*options.rank} : files->ranks()) {
+    const uint32_t attempt = files->FilesOf(rank).back().name.id.attempt;
+    if (const Result<bool> running = files->IsRunning(rank, attempt); running.ok() && !*running) continue;
+    STEPTAPE_TRY(Ask(disk, request_of(rank)));
+    answers.push_back({rank, {.number = attempt, .state = RunState::kRunning}, std::nullopt});
+  }
+  if (answers.empty()) {
+    return Invalid("nothing is recording to '{}' now, so there is nothing to pin. steptape info says how it ended",
+                   path);
+  }
+  const auto deadline = std::chrono::steady_clock::now() + timeout;
+  for (SnapshotAnswer& answer : answers) {
+    const auto waiting = [&] { return disk.Open(request_of(answer.rank)).ok(); };
+    while (waiting() && std::chrono::steady_clock::now() < deadline)
+      std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    const bool answered = !waiting();
+    if (!answered) STEPTAPE_TRY(disk.Remove(request_of(answer.rank)));
+    STEPTAPE_TRY(ReadAnswer(*files, answered, answer));
+  }
+  return answers;
+}
+
+}  // namespace steptape

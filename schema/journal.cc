@@ -1,0 +1,108 @@
+#include "schema/journal.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+
+#include "core/errors.h"
+#include "core/hash.h"
+#include "core/text.h"
+#include "schema/limits.h"
+
+namespace steptape {
+namespace {
+
+// A cell is a checksum of the rest, this head, and the three texts. A checksum of 0 marks it as empty.
+struct Head {
+  uint64_t sequence;
+  int64_t step;
+  int64_t number;
+  Mark mark;
+  Phase phase;
+  uint16_t name_size, type_size, source_size;
+};
+static_assert(sizeof(Head) == 32);
+constexpr size_t kTextBytes = kCellBytes - sizeof(uint64_t) - sizeof(Head);
+constexpr size_t kMostNameBytes = 300, kMostTypeBytes = 64;
+
+size_t OffsetOf(size_t cell) { return sizeof(FileHeader) + cell * kCellBytes; }
+
+uint64_t CellChecksum(ByteSpan contents) { return std::max<uint64_t>(Checksum(contents), 1); }
+
+Result<std::vector<Cell>> DecodeCells(ByteSpan journal, size_t first, size_t count) {
+  std::vector<Cell> cells;
+  for (size_t index = first; index < first + count; ++index) {
+    const uint8_t* cell = &journal[OffsetOf(index)];
+    uint64_t checksum = 0;
+    Head head{};
+    std::memcpy(&checksum, cell, sizeof(checksum));
+    std::memcpy(&head, cell + sizeof(checksum), sizeof(head));
+    if (checksum == 0) continue;
+    const size_t text_size = size_t{head.name_size} + head.type_size + head.source_size;
+    if (text_size > kTextBytes || checksum != CellChecksum({cell + sizeof(checksum), sizeof(head) + text_size}) ||
+        head.step < kInitialStep || head.step > kMaxStep || head.number < 0) {
+      return MakeError(ErrorCode::kDamaged, "its cell at byte {} fails its checksum", OffsetOf(index));
+    }
+    const std::string_view text(reinterpret_cast<const char*>(cell) + sizeof(checksum) + sizeof(head), text_size);
+    cells.push_back({head.sequence, head.mark, head.step, head.number, head.phase,
+                     ValidUtf8(text.substr(0, head.name_size)), ValidUtf8(text.substr(head.name_size, head.type_size)),
+                     ValidUtf8(text.substr(head.name_size + head.type_size))});
+  }
+  std::ranges::sort(cells, {}, &Cell::sequence);
+  return cells;
+}
+
+}  // namespace
+
+Bytes EmptyJournal() {
+  Bytes journal(kJournalBytes);
+  std::ranges::copy(BytesOf(MakeFileHeader(FileKind::kJournal)), journal.begin());
+  return journal;
+}
+
+void StoreCell(std::span<uint8_t> journal, size_t index, const CellView& cell) {
+  const std::string_view name = cell.name.substr(0, kMostNameBytes), type = cell.type.substr(0, kMostTypeBytes);
+  const size_t room = kTextBytes - name.size() - type.size();
+  const std::string_view source = cell.source.substr(cell.source.size() - std::min(room, cell.source.size()));
+  const Head head = {cell.sequence,
+                     cell.step,
+                     cell.number,
+                     cell.mark,
+                     cell.phase,
+                     static_cast<uint16_t>(name.size()),
+                     static_cast<uint16_t>(type.size()),
+                     static_cast<uint16_t>(source.size())};
+  uint8_t* const start = &journal[OffsetOf(index)];
+  uint8_t* const contents = start + sizeof(uint64_t);
+  const auto publish = [start](uint64_t checksum) {
+    std::atomic_signal_fence(std::memory_order_seq_cst);
+    std::memcpy(start, &checksum, sizeof(checksum));
+    std::atomic_signal_fence(std::memory_order_seq_cst);
+  };
+  publish(0);
+  std::memcpy(contents, &head, sizeof(head));
+  uint8_t* end = contents + sizeof(head);
+  for (const std::string_view text : {name, type, source}) {
+    if (!text.empty()) std::memcpy(end, text.data(), text.size());
+    end += text.size();
+  }
+  publish(CellChecksum({contents, end}));
+}
+
+Result<Journal> DecodeJournal(ByteSpan bytes) {
+  Journal journal;
+  if (bytes.size() < kJournalBytes) return Error{ErrorCode::kDamaged, "its end is cut off"};
+  FileHeader header{};
+  std::memcpy(&header, bytes.data(), sizeof(header));
+  STEPTAPE_TRY(CheckFileHeader(header, FileKind::kJournal));
+  for (size_t lane = 0; lane < kJournalLanes; ++lane) {
+    STEPTAPE_ASSIGN(std::vector<Cell> cells, DecodeCells(bytes, lane * kCellsPerLane, kCellsPerLane));
+    if (!cells.empty()) journal.lanes.push_back(std::move(cells));
+  }
+  std::ranges::sort(journal.lanes, {}, [](const std::vector<Cell>& lane) { return lane.back().sequence; });
+  STEPTAPE_ASSIGN(std::vector<Cell> status, DecodeCells(bytes, kJournalLanes * kCellsPerLane, kStatusCells));
+  if (!status.empty()) journal.status = std::move(status.back());
+  return journal;
+}
+
+}  // namespace steptape

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/file_system.h"
+#include "schema/files.h"
+
+// A rank's ledger tells what the ring removed from what got lost, and carries pins from one attempt to the next. It is
+// the one file that is replaced instead of appended to. trace.fbs says what each field means.
+namespace steptape {
+
+struct FileRun {
+  FileKind kind;
+  uint32_t first;
+  uint32_t last;
+};
+
+struct AttemptEntry {
+  uint32_t attempt = 0;
+  int64_t first_step = kInitialStep;
+  int64_t last_step = kInitialStep;
+  bool closed = false;
+  uint32_t last_segment = 0;
+  std::vector<FileRun> evicted = {};
+  std::vector<uint32_t> cut_short = {};
+
+  // The run of evicted files that has this one, or null.
+  const FileRun* Eviction(FileKind kind, uint32_t segment) const;
+  void NoteEvicted(FileKind kind, uint32_t segment);
+};
+
+// The reason of a pin that `steptape snapshot` asked for.
+inline constexpr std::string_view kSnapshotReason = "snapshot";
+
+struct Pin {
+  uint32_t attempt = 0;
+  int64_t step = 0;
+  std::string reason;
+  std::string tensor;
+  uint32_t first_segment = 0;
+  uint32_t segment = 0;
+  uint32_t last_segment = 0;
+};
+
+struct Ledger {
+  std::vector<AttemptEntry> attempts;
+  std::vector<Pin> pins;
+
+  const AttemptEntry* Find(uint32_t attempt) const;
+  // Adds an entry if there is none.
+  AttemptEntry& Of(uint32_t attempt);
+  bool WasEvicted(const FileName& file) const;
+};
+
+// A ledger that does not exist is empty.
+Result<Ledger> ReadLedger(FileSystem& file_system, const std::string& path);
+Bytes LedgerFile(const Ledger& ledger);
+
+}  // namespace steptape

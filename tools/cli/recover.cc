@@ -1,0 +1,29 @@
+#include "replayer/integrity/recover.h"
+#include "core/errors.h"
+#include "core/text.h"
+#include "tools/cli/arguments.h"
+#include "tools/cli/json.h"
+#include "tools/cli/terminal.h"
+
+namespace steptape::cli {
+
+Result<Exit> Recover(const RecoverArguments& arguments) {
+  auto progress = std::make_optional<Progress>("MiB");
+  const auto show = [&](uint64_t done, uint64_t total) { progress->Update(done >> 20, total >> 20); };
+  STEPTAPE_ASSIGN(const Recovery copy, steptape::Recover(arguments.path, arguments.output, OptionsOf(arguments), show));
+  progress.reset();
+  if (arguments.json) {
+    PrintJson(
+        {{"gaps", GapsJson(copy.gaps)}, {"output", arguments.output}, {"steps", copy.steps}, {"bytes", copy.bytes}});
+  } else {
+    PrintLine(fmt::format(
+        "Wrote and verified {}: {}, {}. {}", arguments.output, Counted(copy.steps, "step"), FormatByteSize(copy.bytes),
+        copy.gaps.empty()
+            ? "The original is sound too."
+            : fmt::format("What lay in the original's {} reads as not recorded.", Counted(copy.gaps.size(), "gap"))));
+    PrintGaps(copy.gaps);
+  }
+  return copy.gaps.empty() ? Exit::kClean : Exit::kFindings;
+}
+
+}  // namespace steptape::cli

@@ -1,0 +1,36 @@
+#include "replayer/integrity/verify.h"
+#include "core/errors.h"
+#include "core/text.h"
+#include "tools/cli/arguments.h"
+#include "tools/cli/json.h"
+#include "tools/cli/terminal.h"
+
+namespace steptape::cli {
+
+Result<Exit> Verify(const TraceArguments& arguments) {
+  auto progress = std::make_optional<Progress>("MiB");
+  const auto show = [&](uint64_t done, uint64_t total) { progress->Update(done >> 20, total >> 20); };
+  STEPTAPE_ASSIGN(const Integrity found, steptape::Verify(arguments.path, OptionsOf(arguments), show));
+  progress.reset();
+  const std::string extent = fmt::format("{} in {}, {}{}", Counted(found.steps, "step"), Counted(found.files, "file"),
+                                         FormatByteSize(found.bytes),
+                                         found.ranks.size() > 1 ? ", over " + Counted(found.ranks.size(), "rank") : "");
+  if (arguments.json) {
+    PrintJson({{"gaps", GapsJson(found.gaps)},
+               {"steps", found.steps},
+               {"files", found.files},
+               {"bytes", found.bytes},
+               {"ranks", found.ranks}});
+  } else if (found.gaps.empty()) {
+    PrintLine(fmt::format("{} is sound: {}.", arguments.path, extent));
+  } else {
+    PrintLine(
+        fmt::format("{} has {}. The rest can be read: {}.", arguments.path, Counted(found.gaps.size(), "gap"), extent));
+    PrintGaps(found.gaps);
+    PrintLine();
+    PrintLine(fmt::format("For a clean copy: steptape recover {} -o OUT", ShellQuoted(arguments.path)));
+  }
+  return found.gaps.empty() ? Exit::kClean : Exit::kFindings;
+}
+
+}  // namespace steptape::cli
