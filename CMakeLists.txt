@@ -5,6 +5,8 @@ option(STEPTAPE_TOOLS "Build the debugger client and the steptape command, which
 option(STEPTAPE_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
 option(STEPTAPE_PYTHON "Build the Python extension" OFF)
 option(STEPTAPE_TESTS "Build the tests and benchmarks" OFF)
+option(STEPTAPE_FUZZ "Link the fuzzers, which needs Clang" OFF)
+set(STEPTAPE_SANITIZE "" CACHE STRING "What to pass to -fsanitize, such as address,undefined")
 option(STEPTAPE_WERROR "Treat compiler warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
@@ -22,6 +24,12 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 add_compile_options(-Wall -Wextra -Wshadow -ffp-contract=off $<$<BOOL:${STEPTAPE_WERROR}>:-Werror>)
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
   add_compile_options(-Wno-restrict)  # GCC 12 gives it for plain std::string concatenation.
+endif()
+
+if(STEPTAPE_SANITIZE)
+  add_compile_options(-fsanitize=${STEPTAPE_SANITIZE} -fno-sanitize-recover=all -O1 -gline-tables-only -D_GLIBCXX_ASSERTIONS
+    $<$<BOOL:${STEPTAPE_FUZZ}>:-fsanitize=fuzzer-no-link>)
+  add_link_options(-fsanitize=${STEPTAPE_SANITIZE})
 endif()
 
 include(cmake/layers.cmake)
@@ -45,5 +53,7 @@ endif()
 if(STEPTAPE_TESTS)
   enable_testing()
   add_subdirectory(tests)
-  add_subdirectory(bench)
+  if(NOT STEPTAPE_SANITIZE)
+    add_subdirectory(bench)
+  endif()
 endif()

@@ -3,6 +3,9 @@
 import argparse
 import json
 import subprocess
+import sys
+import tempfile
+from pathlib import Path
 from typing import Any
 
 SMALL, LARGE = 4_000_000, 256_000_000
@@ -22,20 +25,24 @@ def row(
         target = f"at least {at_least}: {'met' if measured >= at_least else 'MISSED'}"
     if at_most is not None:
         target = f"at most {at_most}: {'met' if measured <= at_most else 'MISSED'}"
-    print(f"{what:<50}{measured:>8.3f} {unit:<4}{target:<24}{detail}".rstrip(), flush=True)
+    print(f"{what:<50}{measured:>8.3f} {unit:<5}{target:<24}{detail}".rstrip(), flush=True)
 
 
-def native(executable: str) -> None:
-    command = [
-        executable,
+def run_benchmarks(*command: str | Path) -> dict[str, Any]:
+    """The median of each benchmark's repetitions, by name."""
+    flags = [
         "--benchmark_format=json",
         "--benchmark_repetitions=9",
         "--benchmark_min_time=0.3",
         "--benchmark_enable_random_interleaving=true",
         "--benchmark_report_aggregates_only=true",
     ]
-    runs = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)["benchmarks"]
-    medians: dict[str, Any] = {run["run_name"]: run for run in runs if run["aggregate_name"] == "median"}
+    runs = json.loads(subprocess.run([*command, *flags], check=True, stdout=subprocess.PIPE).stdout)["benchmarks"]
+    return {run["run_name"]: run for run in runs if run["aggregate_name"] == "median"}
+
+
+def native(programs: Path) -> None:
+    medians = run_benchmarks(programs / "steptape_bench")
 
     def speed(what: str, name: str, baseline: str, at_least: float | None = None) -> None:
         ours, theirs = (medians[key]["bytes_per_second"] / 1e9 for key in (name, baseline))
@@ -52,6 +59,34 @@ def native(executable: str) -> None:
         detail = f"{run['cpu_time']:.0f} ns of CPU with the writer, {run['bytes_per_op']:.0f} bytes"
         row(f"an op with {size} floats, C++", run["real_time"], "ns", detail, at_most=300)
     row("an op, disabled recorder", medians["DisabledOp/16"]["real_time"], "ns", at_most=2)
+
+
+def storage(programs: Path) -> None:
+    import trained_tensors
+
+    with tempfile.TemporaryDirectory() as directory:
+        first, last = trained_tensors.save_trained_tensors(Path(directory))
+        print(f"The GPT's loss fell from {first:.2f} to {last:.2f} in {trained_tensors.TRAINING_STEPS} steps")
+        medians = run_benchmarks(programs / "steptape_codec_bench", directory)
+    for case, ratio, speed in (
+        ("float32 weights", 1.16, 1.5),
+        ("bfloat16 weights", 1.38, 1.5),
+        ("float32 gradients", None, None),
+        ("float32 activations", None, None),
+        ("float32 weights, every step", 1.4, None),
+        ("bfloat16 weights, every step", 2.6, None),
+    ):
+        ours, peers = (
+            medians[f"{case}/steptape"],
+            {p: medians[f"{case}/{p}"] for p in ("lz4", "blosc-bytes", "blosc-bits")},
+        )
+        ratios = ", ".join(f"{name} {run['ratio']:.3f}" for name, run in peers.items())
+        speeds = ", ".join(f"{name} {run['bytes_per_second'] / 1e9:.2f}" for name, run in peers.items())
+        row(f"{case}: raw / stored", ours["ratio"], "x", ratios, at_least=ratio)
+        row("  on one core", ours["bytes_per_second"] / 1e9, "GB/s", speeds, at_least=speed)
+    memory = json.loads(subprocess.check_output([sys.executable, Path(__file__).with_name("memory.py")]))
+    detail = f"{memory['taken']:.0f} of {memory['allowed']} MiB"
+    row("memory with a full queue / what the manual names", memory["taken"] / memory["allowed"], "x", detail, at_most=1)
 
 
 def pytorch() -> None:
@@ -98,10 +133,12 @@ def pytorch() -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("executable", help="the Google Benchmark program")
-    parser.add_argument("--only", choices=["native", "pytorch"])
+    parser.add_argument("programs", type=Path, help="the directory of the Google Benchmark programs")
+    parser.add_argument("--only", choices=["native", "storage", "pytorch"])
     arguments = parser.parse_args()
-    if arguments.only != "pytorch":
-        native(arguments.executable)
-    if arguments.only != "native":
+    if arguments.only in (None, "native"):
+        native(arguments.programs)
+    if arguments.only in (None, "storage"):
+        storage(arguments.programs)
+    if arguments.only in (None, "pytorch"):
         pytorch()

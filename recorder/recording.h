@@ -59,6 +59,7 @@ class Recording {
   struct Triggered {
     std::vector<Event> events;      // One for each that fired, which counts its hits.
     bool wants_parameters = false;  // As they began if that can still be had, and otherwise as they end.
+    bool by_request = false;        // Then the run may want to go on from either, so it gets both if there is room.
     bool updated = false;           // A parameter has been recorded, so it is too late for the former.
     std::set<std::string, std::less<>> kept_before;
     std::set<std::pair<int32_t, int64_t>> early_overflows;  // Reports whose op has not been recorded yet.

@@ -128,9 +128,11 @@ bool Recording::ClaimParameter(Slot& slot, const OpRecord& op) {
   if (!triggered.wants_parameters) return false;
   std::string_view name = op.name;
   if (op.kind == Kind::kBefore && name.ends_with(kBeforeSuffix)) name.remove_suffix(kBeforeSuffix.size());
-  if (triggered.kept_before.contains(name)) return false;
+  const bool has_one = triggered.kept_before.contains(name);
+  if (has_one && (op.kind == Kind::kBefore || !triggered.by_request)) return false;
   const uint64_t bytes = BytesIn(op.outputs[0]);
   if (triggered.parameter_bytes + bytes > budget_ / 16 * kSixteenthsForParameters) {
+    if (has_one) return false;
     if (op.kind == Kind::kParameter) slot.step->NoteLostValue(kTooLargeForTrigger);
     triggered.parameters_too_large = true;
     return false;
@@ -169,7 +171,10 @@ bool Recording::Fire(std::string_view reason) {
   Triggers fired;
   NoteHit(slot, {std::string(reason.empty() ? "unnamed" : reason.substr(0, kMostReasonBytes)), step}, fired, lock);
   if (fired.empty()) return false;
-  if (slot != nullptr) KeepShadows(*slot, lock);
+  if (slot != nullptr) {
+    slot->triggered.by_request = true;
+    KeepShadows(*slot, lock);
+  }
   lock.unlock();
   faults().Warn(writer_.writer().announcer().OfReason(fired[0].rule, step));
   return true;

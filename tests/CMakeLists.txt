@@ -9,10 +9,12 @@ target_link_libraries(steptape_test_support PUBLIC steptape_recorder steptape_re
 # Tests spend their time compiling, not running.
 target_compile_options(steptape_test_support PUBLIC -O1 -UNDEBUG)
 
+add_custom_target(cpp_tests)
 function(steptape_test name)
   cmake_parse_arguments(PARSE_ARGV 1 test "" "" "SOURCES;LIBRARIES")
   add_executable(${name} ${test_SOURCES})
   target_link_libraries(${name} PRIVATE steptape_test_support ${test_LIBRARIES})
+  add_dependencies(cpp_tests ${name})
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} PROPERTIES TIMEOUT 300)
 endfunction()
 
@@ -31,3 +33,4 @@ if(STEPTAPE_TOOLS)
     SOURCES replayer/mindspore_cases_test.cc replayer/replay_test.cc
     LIBRARIES steptape_debugger steptape_protocol nlohmann_json::nlohmann_json)
 endif()
+add_subdirectory(fuzz)

@@ -46,6 +46,7 @@ void CallPython(nb::handle function, Arguments... arguments) noexcept {
 
 constexpr probe::Host kHost = {
     .begin_op = steptape_begin_op,
+    .end_op = steptape_end_op,
     .op = steptape_op,
     .report_fault = steptape_report_fault,
     .last_error = steptape_last_error,

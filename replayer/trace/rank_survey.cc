@@ -123,7 +123,8 @@ Status RankSurvey::ReadSegments(TraceFiles& files) {
 Status RankSurvey::ReadLedger(const TraceFiles& files) {
   Result<Ledger> ledger = files.ReadLedger(rank_);
   if (!ledger.ok() && ledger.error().code != ErrorCode::kDamaged) return ledger.error();
-  if (!ledger.ok()) gaps_.push_back({files.PathOf(LedgerName(rank_)), 0, 0, {}, ledger.error().message, 0, false, false});
+  if (!ledger.ok())
+    gaps_.push_back({files.PathOf(LedgerName(rank_)), 0, 0, {}, ledger.error().message, 0, false, false});
   ledger_ = ledger.ok() ? *std::move(ledger) : Ledger();
   return {};
 }
@@ -205,6 +206,8 @@ void RankSurvey::NoteCutFiles(const TraceFiles& files, const Attempt& attempt, c
   const bool closed = entry.closed || std::ranges::any_of(segments, ClosesRecording);
   const auto later = std::ranges::find_if(
       attempts_, [&](const Attempt& other) { return other.number > attempt.number && other.first_step; });
+  const int64_t highest_known = std::max(attempt.steps.empty() ? kInitialStep : attempt.steps.back(),
+                                         attempt.evicted.empty() ? kInitialStep : attempt.evicted.back().last);
   for (const Segment& segment : segments) {
     const bool end_is_a_gap =
         !segment.gaps.empty() && segment.gaps.back().offset + segment.gaps.back().size >= segment.size;
@@ -217,10 +220,11 @@ void RankSurvey::NoteCutFiles(const TraceFiles& files, const Attempt& attempt, c
     const int64_t resumed = following != attempt.steps.end() ? *following
                             : later != attempts_.end()       ? later->first_step.value_or(reached)
                                                              : reached;
+    // A writer leaves no segment for another before something is in it.
+    const bool left_empty = !is_last && segment.index.commits.empty() && segment.index.events.empty();
     std::string cause;
-    if (closed || (!is_last && segment.index.commits.empty() && segment.index.events.empty()) ||
-        (is_last && !evicted_next && entry.last_step > (attempt.steps.empty() ? kInitialStep : attempt.steps.back()))) {
-      cause = "its end is cut off";
+    if (closed || left_empty || (is_last && entry.last_step > highest_known)) {
+      cause = segment.size == 0 ? "the file is empty" : "its end is cut off";
     } else if (steps && !evicted_next && resumed - reached > attempt.every()) {
       cause = fmt::format("it ends early, and the steps between {} and {} are missing", reached, resumed);
     } else {

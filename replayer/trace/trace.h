@@ -21,6 +21,8 @@ class Trace {
 
   const std::string& path() const { return files_->directory(); }
   const std::vector<TraceFiles::File>& files() const { return files_->files(); }
+  // Of all ranks.
+  uint64_t bytes() const { return files_->bytes(); }
   uint32_t rank() const { return survey_.rank(); }
   std::vector<uint32_t> ranks() const { return files_->ranks(); }
   const std::vector<Attempt>& attempts() const { return survey_.attempts(); }

@@ -33,8 +33,11 @@ Status TraceFiles::Refresh() {
   const Result<std::vector<DirectoryEntry>> entries = file_system_.List(directory_);
   if (!entries.ok()) return NotATrace(directory_, entries.error());
   std::vector<File> files;
+  bytes_ = 0;
   for (const DirectoryEntry& entry : *entries) {
-    if (const std::optional<FileName> name = ParseFileName(entry.name)) files.push_back({*name, entry.size});
+    const std::optional<FileName> name = ParseFileName(entry.name);
+    if (name) files.push_back({*name, entry.size});
+    if (name || entry.name.ends_with(".ledger")) bytes_ += entry.size;
   }
   if (std::ranges::none_of(files, [](const File& file) { return file.name.kind == FileKind::kSteps; })) {
     return Invalid("'{}' is not a trace: it holds no file like {}", directory_, Format(FileName()));

@@ -30,6 +30,8 @@ class TraceFiles {
   const std::string& directory() const { return directory_; }
   // By rank, attempt and segment.
   const std::vector<File>& files() const { return files_; }
+  // Of those, and of the ledgers.
+  uint64_t bytes() const { return bytes_; }
   std::span<const File> FilesOf(uint32_t rank) const;
   std::vector<uint32_t> ranks() const;
   // The rank asked for, or the lowest. Fails if there is no such rank.
@@ -54,6 +56,7 @@ class TraceFiles {
   FileSystem& file_system_;
   std::string directory_;
   std::vector<File> files_;
+  uint64_t bytes_ = 0;
   std::list<std::pair<FileName, std::shared_ptr<const FrameReader>>> open_;  // Most recently used first.
   BlockReader blocks_;
   std::map<uint32_t, Ledger> ledgers_;  // A cache: what has been evicted stays so.

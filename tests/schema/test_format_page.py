@@ -19,7 +19,28 @@ def bytes_after(label):
     return bytes.fromhex(re.search(f"{label}: `([0-9A-F ]+)`", PAGE)[1])
 
 
-def frames(file, file_kind):
+def unzigzag(codes):
+    return (codes >> 1) ^ (0 - (codes & 1))
+
+
+def from_planes(stored, raw_size, width, center, base):
+    count = raw_size // width // 64 * 64
+    byte_planes = 0 if base else width - 1
+    sizes = [count] * byte_planes + [count // 8] * 8 * (width - byte_planes)
+    planes, at = [], 4 * len(sizes)
+    for size, stored_size in zip(sizes, struct.unpack_from(f"<{len(sizes)}I", stored), strict=True):
+        plane, at = stored[at : at + stored_size], at + stored_size
+        planes.append(np.frombuffer(plane if stored_size == size else lz4.block.decompress(plane, size), np.uint8))
+    bits = np.unpackbits(np.array(planes[byte_planes:]), axis=1, bitorder="little").reshape(-1, 8, count)
+    rows = [*planes[:byte_planes], *np.packbits(bits, axis=1, bitorder="little")[:, 0]]
+    if not base:
+        rows[-1] = unzigzag(rows[-1]) + np.uint8(center)
+    codes = np.array(rows).T.copy().view(f"<u{width}").ravel()
+    items = unzigzag(codes) + np.frombuffer(base, codes.dtype, count) if base else codes >> 1 | codes << 8 * width - 1
+    return items.tobytes() + stored[at:]
+
+
+def frames(file, file_kind, filters_seen=None):
     data = file.read_bytes()
     assert struct.unpack_from("<8sHHIQQ", data) == (
         bytes_after("Magic"),
@@ -29,22 +50,41 @@ def frames(file, file_kind):
         0,
         xxhash.xxh3_64_intdigest(data[:24]),
     )
-    offset = 32
+    offset, payloads = 32, {}
     while offset < len(data):
-        sync, kind, codec, shuffled, width, stored, raw, step, checksum, reserved, seal = struct.unpack_from(
+        sync, kind, codec, filter_, width, stored, raw, step, checksum, argument, seal = struct.unpack_from(
             "<4s4BIIqQII", data, offset
         )
         payload = data[offset + 40 : offset + 40 + stored]
-        assert (sync, reserved, checksum) == (bytes_after("Sync word"), 0, xxhash.xxh3_64_intdigest(payload))
+        assert (sync, checksum) == (bytes_after("Sync word"), xxhash.xxh3_64_intdigest(payload))
         assert seal == xxhash.xxh3_64_intdigest(data[offset : offset + 36], seed=offset) % 2**32
-        if codec:
+        if codec == 1:
             payload = lz4.block.decompress(payload, uncompressed_size=raw)
-        if shuffled:
+        if codec == 2:
+            payload = from_planes(payload, raw, width, argument, filter_ == 3 and payloads[offset - 8 * argument])
+        if filter_ == 1:
             whole = raw - raw % width
             payload = np.frombuffer(payload[:whole], np.uint8).reshape(width, -1).T.tobytes() + payload[whole:]
         assert len(payload) == raw
+        if filters_seen is not None:
+            filters_seen.append(filter_)
+        payloads[offset] = payload
         yield offset, kind, step, payload
         offset += 40 + -(-stored // 8) * 8
+
+
+@pytest.mark.parametrize("dtype", ["float8_e5m2", "bfloat16", "float32", "float64"])
+def test_the_filters_are_as_the_page_says(path, dtype):
+    first = np.random.default_rng(0).normal(0, 0.02, 5003).astype(steptape._arrays.numpy_dtype(dtype))
+    second = first.copy()
+    second.view(f"u{first.itemsize}")[::3] -= 1
+    with steptape.Recorder(path, keep="*") as rec:
+        for values in (first, second):
+            with rec.step():
+                rec.parameter("w", values)
+    filters = []
+    stored = [payload for *_, payload in frames(path / "rank0-attempt0-000000.values", 2, filters)]
+    assert (stored, filters) == ([first.tobytes(), second.tobytes()], [2, 3])
 
 
 def test_the_bytes_are_as_the_page_says(path):

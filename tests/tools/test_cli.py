@@ -170,11 +170,10 @@ def test_a_cut_trace_reads_and_a_damaged_one_is_never_clean(trace, tmp_path):
     steps_file.write_bytes(whole[: len(whole) * 6 // 10])
     info = steptape_json("info", trace)
     assert 0 < info["steps"] < 4
-    assert not info["finished"]
-    assert "unfinished" in steptape_command("check", trace, "--watch", "nan").stdout
+    assert "cut off" in steptape_command("check", trace, "--watch", "nan", status=3).stdout
 
     steps_file.write_bytes(whole[: len(whole) // 2] + b"x" * 16 + whole[len(whole) // 2 + 16 :])
-    assert steptape_json("info", trace, status=1)["gaps"][0]["file"] == str(steps_file)
+    assert steptape_json("info", trace)["gaps"][0]["file"] == str(steps_file)
     assert steps_file.name in steptape_command("check", trace, "--watch", "nan", status=3).stdout
 
 
@@ -194,7 +193,7 @@ def test_output_is_the_same_wherever_the_trace_lies(demo_trace, tmp_path):
     assert reports[0] == reports[1]
 
 
-@pytest.mark.parametrize("verb", [verb[0] for verb in READING_VERBS])
+@pytest.mark.parametrize("verb", [*(verb[0] for verb in READING_VERBS), "snapshot", "verify", "recover"])
 def test_help_has_examples(verb):
     assert f"\n  steptape {verb} run" in steptape_command(verb, "--help").stdout
 

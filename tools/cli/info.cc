@@ -14,7 +14,6 @@ namespace {
 
 struct Overview {
   std::map<FileKind, uint64_t> bytes;
-  uint64_t total_bytes = 0;
   size_t ops = 0;  // In the last step, like the next three.
   size_t tensors = 0;
   size_t tensors_kept = 0;
@@ -27,10 +26,7 @@ struct Overview {
 
 Overview Survey(Trace& trace) {
   Overview overview;
-  for (const TraceFiles::File& file : trace.files()) {
-    overview.bytes[file.name.kind] += file.size;
-    overview.total_bytes += file.size;
-  }
+  for (const TraceFiles::File& file : trace.files()) overview.bytes[file.name.kind] += file.size;
   if (const auto last = trace.Load(trace.steps().empty() ? kInitialStep : trace.steps().back()); last.ok()) {
     overview.ops = (*last)->layout->ops().size();
     overview.tensors = (*last)->layout->rows();
@@ -122,7 +118,7 @@ void PrintAsJson(const Trace& trace, const Overview& overview) {
              {"ranks", trace.ranks()},
              {"ops", overview.ops},
              {"tensors", overview.tensors},
-             {"bytes", overview.total_bytes},
+             {"bytes", trace.bytes()},
              {"logged", logged},
              {"overflows", overview.overflows},
              {"skipped_steps", overview.skipped_steps},
@@ -172,7 +168,7 @@ void PrintForPeople(const Trace& trace, Overview& overview) {
   }
   facts.emplace_back("last step", fmt::format("{}, {}, {} with values kept", Counted(overview.ops, "op"),
                                               Counted(overview.tensors, "tensor"), overview.tensors_kept));
-  facts.emplace_back("size", fmt::format("{}, of which values {}", FormatByteSize(overview.total_bytes),
+  facts.emplace_back("size", fmt::format("{}, of which values {}", FormatByteSize(trace.bytes()),
                                          FormatByteSize(overview.bytes[FileKind::kValues])));
   for (const Attempt& attempt : trace.attempts()) {
     facts.emplace_back(

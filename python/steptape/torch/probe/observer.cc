@@ -122,6 +122,10 @@ void Observer::Begin(const at::RecordFunction& call) {
 }
 
 void Observer::End(const at::RecordFunction& call) {
+  if (foreign_.call == &call) {
+    foreign_.call = nullptr;
+    if (Tape::Lock tape(*tape_); tape) tape.EndUnrecorded(foreign_.entry);
+  }
   if (op_.call != nullptr) {
     if (op_.call == &call) EndOp(call);
   } else if (call.scope() == at::RecordScope::BACKWARD_FUNCTION) {
@@ -150,6 +154,8 @@ void Observer::BeginRange(const at::RecordFunction& call) {
   }
   const auto node = static_cast<uint64_t>(call.seqNr());
   tape.NoteForward(node, node + 1, tape.Record(entry, {}));
+  foreign_ = {&call, std::move(entry)};
+  tape.Begin(foreign_.entry);
 }
 
 void Observer::BeginBackwardNode(const at::RecordFunction& call) {
@@ -180,6 +186,10 @@ void Observer::BeginBackwardNode(const at::RecordFunction& call) {
     const std::string_view type = std::string_view(call.name()).substr(kBackwardRange.size());
     scope.name = &tape.names().Get(std::string("backward/").append(type.substr(type.rfind(':') + 1)), "");
   }
+  if (!scope.foreign) return;
+  foreign_ = {&call,
+              {scope.name, call.name() + kBackwardRange.size(), scope.source, "", STEPTAPE_OUTPUT, STEPTAPE_BACKWARD}};
+  tape.Begin(foreign_.entry);
 }
 
 void Observer::EndBackwardNode() {
@@ -319,6 +329,7 @@ void Observer::Join(std::shared_ptr<Tape> tape, bool evaluating) {
   if (thread_ == 0) KnownThreads::Get().Add(thread_ = at::RecordFunction::currentThreadId());
   if (op_.call != nullptr) return;  // A custom op is calling a model, and that is part of the op.
   if (backward_depth_ == 0 || tape != tape_) PopTo(0);
+  if (tape != tape_) foreign_.call = nullptr;
   tape_ = std::move(tape);
   graph_ = evaluating ? "evaluation" : "";
 }

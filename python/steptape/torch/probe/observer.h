@@ -90,6 +90,11 @@ class Observer {
     Entry entry;
     std::vector<std::pair<at::Tensor, const char*>> written;  // With why it must not be read.
   } op_;
+  // The custom autograd function that began last. It may hang in code that calls no op.
+  struct {
+    const at::RecordFunction* call = nullptr;
+    Entry entry;
+  } foreign_;
 };
 
 }  // namespace steptape::probe

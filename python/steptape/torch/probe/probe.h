@@ -17,6 +17,7 @@ struct TensorHandles {
 // The extension's side. Any thread may call these, with or without the GIL.
 struct Host {
   decltype(&steptape_begin_op) begin_op;
+  decltype(&steptape_end_op) end_op;
   decltype(&steptape_op) op;
   decltype(&steptape_report_fault) report_fault;
   decltype(&steptape_last_error) last_error;

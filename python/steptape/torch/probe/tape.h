@@ -87,11 +87,9 @@ class Tape::Lock {
   // The name of a declared parameter's gradient, or null.
   Name* GradientOf(const c10::TensorImpl* parameter) const;
 
-  // Says that its op is about to run.
-  void Begin(const Entry& entry) {
-    Check(tape_.host_.begin_op(tape_.settings_.recorder, entry.name->text.c_str(), entry.type, entry.phase,
-                               entry.source));
-  }
+  // These two tell the journal alone.
+  void Begin(const Entry& entry) { Announce(tape_.host_.begin_op, entry); }
+  void EndUnrecorded(const Entry& entry) { Announce(tape_.host_.end_op, entry); }
   // Hands the entry to the recorder, and returns its first output.
   Producer Record(const Entry& entry, std::span<const Output> outputs);
   // Notes that the outputs were written by what `Record` returned.
@@ -114,6 +112,9 @@ class Tape::Lock {
   // Where it can, an edge says "the latest call", so that a loop's iterations are all the same to the recorder.
   int32_t CallOf(const Producer& producer);
   void Check(steptape_status status);
+  void Announce(decltype(Host::begin_op) call, const Entry& entry) {
+    Check(call(tape_.settings_.recorder, entry.name->text.c_str(), entry.type, entry.phase, entry.source));
+  }
 
   Tape& tape_;
   std::unique_lock<std::mutex> lock_;

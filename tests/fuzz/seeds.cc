@@ -1,0 +1,44 @@
+// seeds TRACE COPY OUT: packs a trace into the fuzzer's input OUT.original, and without compression into OUT.raw. COPY
+// is a directory for it to use.
+#include <cstdio>
+#include <fstream>
+#include <span>
+
+#include "core/errors.h"
+#include "replayer/integrity/recover.h"
+#include "tests/fuzz/trace_input.h"
+
+// Compression would hide the FlatBuffers from the fuzzer's mutations, so in this program it never succeeds.
+extern "C" int LZ4_compress_default(const char*, char*, int, int) {
+  return 0;
+}  // NOLINT(readability-identifier-naming)
+
+namespace steptape::testing {
+namespace {
+
+Status Pack(const std::string& trace, const std::string& output) {
+  std::ofstream out(output, std::ios::binary);
+  STEPTAPE_ASSIGN(const std::vector<DirectoryEntry> entries, LocalFileSystem().List(trace));
+  for (const DirectoryEntry& entry : entries) {
+    STEPTAPE_ASSIGN(std::string bytes, ReadSmallFile(trace + "/" + entry.name, entry.size));
+    if (entry.name.ends_with(".journal")) bytes.resize(sizeof(FileHeader) + 2 * kCellBytes);
+    out << kFileMarker << entry.name << '\n' << bytes;
+  }
+  return {};
+}
+
+Status PackBoth(const std::string& trace, const std::string& copy, const std::string& output) {
+  STEPTAPE_TRY(Pack(trace, output + ".original"));
+  STEPTAPE_TRY(Recover(trace, copy));
+  return Pack(copy, output + ".raw");
+}
+
+}  // namespace
+}  // namespace steptape::testing
+
+int main(int argc, char** argv) {
+  if (argc != 4) return 2;
+  const steptape::Status status = steptape::testing::PackBoth(argv[1], argv[2], argv[3]);
+  if (!status.ok()) std::puts(status.error().message.c_str());
+  return status.ok() ? 0 : 1;
+}
