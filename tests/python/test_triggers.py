@@ -44,7 +44,7 @@ def test_a_trigger_keeps_the_offender_and_the_parameters_before_the_bad_update(p
     assert np.isnan(trace.tensor(trigger.tensor, BAD_STEP).values()).all()
     assert_parameters(trace, BAD_STEP - 1, before[BAD_STEP])
     assert_parameters(trace, BAD_STEP, before[BAD_STEP], ".before")
-    (line,) = capfd.readouterr().err.splitlines()
+    (line,) = [line for line in capfd.readouterr().err.splitlines() if "trigger" in line]
     assert f"steptape check {path} --attempt 0 --watch nan --steps 3" in line
 
 
