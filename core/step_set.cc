@@ -136,7 +136,10 @@ std::string FormatSteps(std::span<const int64_t> steps) {
 
 std::string FormatRanges(std::span<const StepRange> ranges) {
   std::vector<std::string> runs;
-  for (const auto& [first, last] : ranges) runs.push_back(FormatRun(first, last));
+  for (size_t first = 0, last = 0; first < ranges.size(); first = ++last) {
+    while (last + 1 < ranges.size() && ranges[last + 1].first - 1 == ranges[last].last) ++last;
+    runs.push_back(FormatRun(ranges[first].first, ranges[last].last));
+  }
   return runs.empty() ? "none" : Abridged(std::move(runs));
 }
 

@@ -65,7 +65,7 @@ class Recording {
     std::set<std::pair<int32_t, int64_t>> early_overflows;  // Reports whose op has not been recorded yet.
     uint64_t offender_bytes = 0;
     uint64_t parameter_bytes = 0;
-    bool parameters_too_large = false;
+    uint64_t refused_bytes = 0;  // Of parameters.
   };
 
   struct Slot {

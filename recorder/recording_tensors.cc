@@ -87,6 +87,7 @@ void Recording::RecordFiltered(const OpRecord& op) {
   const int64_t number = slot->number;
   Triggers fired;
   const bool added = Add(*slot, op, rows, fired, lock);
+  if (!fired.empty()) KeepShadows(*slot, lock);
   lock.unlock();
   if (!added) Lose("limit", Full(number, kMaxTensorsPerStep, "tensors"));
   if (!fired.empty()) Announce(fired);
@@ -124,7 +125,6 @@ bool Recording::Add(Slot& slot, const OpRecord& op, std::span<const TensorRow> r
     }
     if (i < op.receipts.size()) op.receipts[i] = {slot.number, row, owed};
   }
-  if (!fired.empty()) KeepShadows(slot, lock);
   return true;
 }
 

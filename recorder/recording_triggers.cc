@@ -2,6 +2,7 @@
 
 #include "core/errors.h"
 #include "core/strided.h"
+#include "core/text.h"
 #include "recorder/recording.h"
 #include "schema/limits.h"
 
@@ -16,6 +17,12 @@ constexpr std::string_view kTooLargeForTrigger = "the parameters are too large f
 constexpr size_t kMostReasonBytes = 200;
 
 uint64_t BytesIn(const TensorView& value) { return ElementCount(value.shape).value_or(0) * ElementSize(value.dtype); }
+
+// "loss 21.5" and "loss 30" are one reason.
+std::string WithoutNumbers(std::string reason) {
+  std::erase_if(reason, [](char letter) { return (letter >= '0' && letter <= '9') || letter == '.' || letter == '-'; });
+  return reason;
+}
 
 }  // namespace
 
@@ -91,10 +98,11 @@ bool Recording::NoteHit(Slot* slot, Trigger trigger, Triggers& fired, Lock& lock
       return true;
     }
   }
-  if (!cooldown_.Fires(trigger.rule, trigger.step)) return false;
+  if (!cooldown_.Fires(trigger.tensor.empty() ? WithoutNumbers(trigger.rule) : trigger.rule, trigger.step))
+    return false;
   ++stats_.triggers;
-  Job pin = PinRequest{trigger.step, trigger.rule, trigger.tensor};
-  std::ignore = writer_.queue().Push(pin, Priority::kOrder);  // Were the queue full, its step would be lost too.
+  // It is refused only by a disk so far behind that steps are being dropped, which is reported.
+  std::ignore = writer_.queue().PushNote(PinRequest{trigger.step, trigger.rule, trigger.tensor});
   Event event = {.kind = EventKind::kTrigger, .name = trigger.rule, .count = 1, .detail = trigger.tensor};
   if (slot != nullptr) {
     slot->triggered.events.push_back(std::move(event));
@@ -133,8 +141,10 @@ bool Recording::ClaimParameter(Slot& slot, const OpRecord& op) {
   const uint64_t bytes = BytesIn(op.outputs[0]);
   if (triggered.parameter_bytes + bytes > budget_ / 16 * kSixteenthsForParameters) {
     if (has_one) return false;
-    if (op.kind == Kind::kParameter) slot.step->NoteLostValue(kTooLargeForTrigger);
-    triggered.parameters_too_large = true;
+    if (op.kind == Kind::kParameter) {
+      slot.step->NoteLostValue(kTooLargeForTrigger);
+      triggered.refused_bytes += bytes;
+    }
     return false;
   }
   triggered.parameter_bytes += bytes;
@@ -149,15 +159,16 @@ void Recording::CloseTriggers(Slot& slot, Triggers& fired, Lock& lock) {
   }
   for (Event& event : triggered.events) std::ignore = slot.step->Add(std::move(event));
   if (!triggered.kept_before.empty() && slot.number != kInitialStep) {
-    Job mark =
-        LateEvent{slot.step->previous(), {.kind = EventKind::kStateKept, .count = static_cast<uint64_t>(slot.number)}};
-    std::ignore = writer_.queue().Push(mark, Priority::kOrder);  // They are in this step all the same.
+    const Event mark = {.kind = EventKind::kStateKept, .count = static_cast<uint64_t>(slot.number)};
+    std::ignore =
+        writer_.queue().PushNote(LateEvent{slot.step->previous(), mark});  // They are in this step all the same.
   }
-  if (triggered.parameters_too_large && !std::exchange(warned_of_parameters_, true)) {
+  if (triggered.refused_bytes > 0 && !std::exchange(warned_of_parameters_, true)) {
     const Borrowed borrowed(*this, slot, lock);
-    faults().Warn(
-        fmt::format("the trigger in step {} could not keep all parameters. That takes a budget of 16/{} of their size",
-                    slot.number, kSixteenthsForParameters));
+    faults().Warn(fmt::format("the trigger in step {} could not keep all parameters. That takes a budget of {}",
+                              slot.number,
+                              FormatByteSize((triggered.parameter_bytes + triggered.refused_bytes) /
+                                             kSixteenthsForParameters * 16 * 21 / 20)));
   }
   if (!policy_.rules().empty()) live_rules_.ForgetBefore(slots_.front().number - 1);
 }

@@ -1,6 +1,6 @@
 add_library(steptape_replayer STATIC
-  trace/attempt.cc trace/block_reader.cc trace/layout.cc trace/rank_survey.cc trace/segment.cc
-  trace/snapshot.cc trace/step.cc trace/step_loader.cc trace/trace.cc trace/trace_files.cc
+  trace/attempt.cc trace/block_reader.cc trace/layout.cc trace/rank_status.cc trace/rank_survey.cc
+  trace/segment.cc trace/snapshot.cc trace/step.cc trace/step_loader.cc trace/trace.cc trace/trace_files.cc
   integrity/recover.cc integrity/verify.cc
   watch/engine.cc watch/recorded_evidence.cc
   timeline/timeline.cc

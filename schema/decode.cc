@@ -267,7 +267,8 @@ Result<RollUp> DecodeRollUp(ByteSpan bytes) {
     return Malformed("roll-up");
   }
   TextReader text;
-  RollUp rollup = {Copy(stored->steps()), stored->event_frames(), stored->overflows(), stored->losses(), {}};
+  RollUp rollup = {Copy(stored->steps()), stored->event_frames(), stored->overflows(), stored->losses(), {},
+                   stored->late_frames()};
   for (uint32_t i = 0; i < count; ++i) {
     rollup.rows.push_back(
         {.name = text(stored->names()->Get(i)),
@@ -308,20 +309,28 @@ Result<Ledger> DecodeLedger(ByteSpan bytes) {
   const auto* stored = VerifiedRoot<fb::Ledger>(bytes);
   if (stored == nullptr) return Malformed("ledger");
   Ledger ledger;
-  uint64_t numbers = 0;  // Entries may share a vector, which would multiply it.
-  for (uint32_t i = 0; i < SizeOf(stored->attempts()); ++i) {
-    const fb::AttemptEntry& from = *stored->attempts()->Get(i);
-    numbers += 3 * uint64_t{SizeOf(from.evicted())} + SizeOf(from.cut_short());
-    if (numbers > bytes.size() || !IsStep(from.first_step()) || !IsStep(from.last_step())) return Malformed("ledger");
-    AttemptEntry entry = {from.attempt(),        from.first_step(),   from.last_step(),
-                          from.closed(),         from.last_segment(), {},
-                          Copy(from.cut_short())};
-    for (uint32_t j = 0; j < SizeOf(from.evicted()); ++j) {
-      const fb::FileRun run = At(from.evicted(), j);
-      entry.evicted.push_back({static_cast<FileKind>(run.kind()), run.first(), run.last()});
+  uint64_t entries = uint64_t{SizeOf(stored->attempts())} + SizeOf(stored->pins());
+  bool ok = entries <= kMaxLedgerEntries;
+  const auto runs_of = [&](const auto* from) {
+    FileRuns files;
+    for (uint32_t i = 0; i < SizeOf(from); ++i) {
+      const FileRun run = {static_cast<FileKind>(At(from, i).kind()), At(from, i).first(), At(from, i).last()};
+      ok = ok && run.first <= run.last &&
+           (i == 0 || std::pair(files.runs.back().kind, files.runs.back().last) < std::pair(run.kind, run.first));
+      files.runs.push_back(run);
     }
-    ledger.attempts.push_back(std::move(entry));
+    return files;
+  };
+  for (uint32_t i = 0; ok && i < SizeOf(stored->attempts()); ++i) {
+    const fb::AttemptEntry& from = *stored->attempts()->Get(i);
+    entries += uint64_t{SizeOf(from.evicted())} + SizeOf(from.cut_short()) + SizeOf(from.lost());
+    ok = entries <= kMaxLedgerEntries && IsStep(from.first_step()) && IsStep(from.last_step()) &&
+         (i == 0 || ledger.attempts.back().attempt < from.attempt());
+    if (!ok) break;
+    ledger.attempts.push_back({from.attempt(), from.first_step(), from.last_step(), from.closed(), from.last_segment(),
+                               runs_of(from.evicted()), Copy(from.cut_short()), runs_of(from.lost())});
   }
+  if (!ok) return Malformed("ledger");
   TextReader text;
   for (uint32_t i = 0; i < SizeOf(stored->pins()); ++i) {
     const fb::Pin& pin = *stored->pins()->Get(i);

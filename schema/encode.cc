@@ -187,10 +187,10 @@ Bytes Encode(const RollUp& rollup) {
   const auto first_non_finite = Column<int64_t>(builder, rows, &RollUpRow::first_non_finite_step);
   const auto min = extreme(&RollUpRow::min), max = extreme(&RollUpRow::max);
   const auto lowest = extreme(&RollUpRow::lowest_abs_mean), highest = extreme(&RollUpRow::highest_abs_mean);
-  return Finish(builder,
-                fb::CreateRollUp(builder, steps, rollup.event_frames, rollup.overflows, rollup.losses, names, slots,
-                                 kinds, samples, skipped, nan, inf, first_non_finite, min.first, min.second, max.first,
-                                 max.second, lowest.first, lowest.second, highest.first, highest.second));
+  return Finish(builder, fb::CreateRollUp(builder, steps, rollup.event_frames, rollup.overflows, rollup.losses, names,
+                                          slots, kinds, samples, skipped, nan, inf, first_non_finite, min.first,
+                                          min.second, max.first, max.second, lowest.first, lowest.second, highest.first,
+                                          highest.second, rollup.late_frames));
 }
 
 Bytes Encode(const SegmentIndex& index) {
@@ -207,13 +207,16 @@ Bytes Encode(const SegmentIndex& index) {
 
 Bytes Encode(const Ledger& ledger) {
   Builder builder;
-  const auto attempts = Tables(builder, ledger.attempts, [&](const AttemptEntry& entry) {
+  const auto runs_of = [&](const FileRuns& files) {
     std::vector<fb::FileRun> runs;
-    runs.reserve(entry.evicted.size());
-    for (const FileRun& run : entry.evicted) runs.emplace_back(static_cast<uint32_t>(run.kind), run.first, run.last);
-    const auto evicted = builder.CreateVectorOfStructs(runs);
+    runs.reserve(files.runs.size());
+    for (const FileRun& run : files.runs) runs.emplace_back(static_cast<uint32_t>(run.kind), run.first, run.last);
+    return builder.CreateVectorOfStructs(runs);
+  };
+  const auto attempts = Tables(builder, ledger.attempts, [&](const AttemptEntry& entry) {
+    const auto evicted = runs_of(entry.evicted), lost = runs_of(entry.lost);
     return fb::CreateAttemptEntry(builder, entry.attempt, entry.first_step, entry.last_step, entry.closed,
-                                  entry.last_segment, evicted, builder.CreateVector(entry.cut_short));
+                                  entry.last_segment, evicted, builder.CreateVector(entry.cut_short), lost);
   });
   const auto pins = Tables(builder, ledger.pins, [&](const Pin& pin) {
     const auto reason = builder.CreateString(pin.reason);

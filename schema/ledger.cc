@@ -9,36 +9,53 @@
 
 namespace steptape {
 
-const FileRun* AttemptEntry::Eviction(FileKind kind, uint32_t segment) const {
-  const auto found = std::ranges::find_if(
-      evicted, [&](const FileRun& run) { return run.kind == kind && run.first <= segment && segment <= run.last; });
-  return found == evicted.end() ? nullptr : &*found;
+const FileRun* FileRuns::From(FileKind kind, uint32_t segment) const {
+  const auto end_of = [](const FileRun& run) { return std::pair(run.kind, run.last); };
+  const auto found = std::ranges::lower_bound(runs, std::pair(kind, segment), {}, end_of);
+  return found != runs.end() && found->kind == kind ? &*found : nullptr;
+}
+
+bool FileRuns::Has(FileKind kind, uint32_t segment) const {
+  const FileRun* run = From(kind, segment);
+  return run != nullptr && run->first <= segment;
+}
+
+void FileRuns::Add(FileRun run) {
+  std::erase_if(runs, [&](const FileRun& other) {
+    if (other.kind != run.kind || other.last + uint64_t{1} < run.first || other.first > run.last + uint64_t{1})
+      return false;
+    run = {run.kind, std::min(run.first, other.first), std::max(run.last, other.last)};
+    return true;
+  });
+  const auto start_of = [](const FileRun& other) { return std::pair(other.kind, other.first); };
+  runs.insert(std::ranges::lower_bound(runs, start_of(run), {}, start_of), run);
 }
 
 void AttemptEntry::NoteEvicted(FileKind kind, uint32_t segment) {
-  FileRun merged = {kind, segment, segment};
-  std::erase_if(evicted, [&](const FileRun& run) {
-    if (run.kind != kind || run.last + uint64_t{1} < segment || run.first > segment + uint64_t{1}) return false;
-    merged = {kind, std::min(merged.first, run.first), std::max(merged.last, run.last)};
-    return true;
+  if (kind != FileKind::kSteps && kind != FileKind::kValues) return;
+  evicted.Add({kind, segment, segment});
+  if (kind != FileKind::kSteps) return;
+  std::erase(cut_short, segment);
+  const FileRun steps = *evicted.From(kind, segment);
+  std::erase_if(evicted.runs, [&](const FileRun& run) {
+    return run.kind == FileKind::kValues && steps.first <= run.first && run.last <= steps.last;
   });
-  evicted.push_back(merged);
-  if (kind == FileKind::kSteps) std::erase(cut_short, segment);
 }
 
 const AttemptEntry* Ledger::Find(uint32_t attempt) const {
-  const auto found = std::ranges::find(attempts, attempt, &AttemptEntry::attempt);
-  return found == attempts.end() ? nullptr : &*found;
+  const auto found = std::ranges::lower_bound(attempts, attempt, {}, &AttemptEntry::attempt);
+  return found != attempts.end() && found->attempt == attempt ? &*found : nullptr;
 }
 
 AttemptEntry& Ledger::Of(uint32_t attempt) {
-  const auto found = std::ranges::find(attempts, attempt, &AttemptEntry::attempt);
-  return found == attempts.end() ? attempts.emplace_back(AttemptEntry{attempt}) : *found;
+  const auto found = std::ranges::lower_bound(attempts, attempt, {}, &AttemptEntry::attempt);
+  return found != attempts.end() && found->attempt == attempt ? *found : *attempts.insert(found, AttemptEntry{attempt});
 }
 
 bool Ledger::WasEvicted(const FileName& file) const {
   const AttemptEntry* entry = Find(file.id.attempt);
-  return entry != nullptr && entry->Eviction(file.kind, file.id.segment) != nullptr;
+  return entry != nullptr &&
+         (entry->evicted.Has(file.kind, file.id.segment) || entry->evicted.Has(FileKind::kSteps, file.id.segment));
 }
 
 Result<Ledger> ReadLedger(FileSystem& file_system, const std::string& path) {

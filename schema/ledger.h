@@ -16,17 +16,27 @@ struct FileRun {
   uint32_t last;
 };
 
+// A set of one attempt's files.
+struct FileRuns {
+  std::vector<FileRun> runs = {};  // Sorted, and apart.
+
+  // The run that has this file, or else the next of its kind, or null.
+  const FileRun* From(FileKind kind, uint32_t segment) const;
+  bool Has(FileKind kind, uint32_t segment) const;
+  void Add(FileRun run);
+};
+
 struct AttemptEntry {
   uint32_t attempt = 0;
   int64_t first_step = kInitialStep;
   int64_t last_step = kInitialStep;
   bool closed = false;
   uint32_t last_segment = 0;
-  std::vector<FileRun> evicted = {};
+  FileRuns evicted = {};
   std::vector<uint32_t> cut_short = {};
+  FileRuns lost = {};
 
-  // The run of evicted files that has this one, or null.
-  const FileRun* Eviction(FileKind kind, uint32_t segment) const;
+  // Keeps only what a reader needs, so that the list is no longer than that of the files which remain.
   void NoteEvicted(FileKind kind, uint32_t segment);
 };
 
@@ -44,12 +54,13 @@ struct Pin {
 };
 
 struct Ledger {
-  std::vector<AttemptEntry> attempts;
+  std::vector<AttemptEntry> attempts;  // By number.
   std::vector<Pin> pins;
 
   const AttemptEntry* Find(uint32_t attempt) const;
   // Adds an entry if there is none.
   AttemptEntry& Of(uint32_t attempt);
+  // For steps and values files.
   bool WasEvicted(const FileName& file) const;
 };
 

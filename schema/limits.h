@@ -15,5 +15,7 @@ inline constexpr uint32_t kValueBlockBytes = 1 << 20;
 // How many differences may lie between a block and one that stands alone. It bounds a read, and the reach of damage.
 inline constexpr uint32_t kMaxDifferences = 15;
 inline constexpr uint32_t kMaxLedgerBytes = 16 << 20;
+// Attempts, pins, and runs of files together.
+inline constexpr uint32_t kMaxLedgerEntries = 1 << 16;
 
 }  // namespace steptape

@@ -174,6 +174,7 @@ struct RollUp {
   uint64_t overflows = 0;
   uint64_t losses = 0;
   std::vector<RollUpRow> rows;
+  uint64_t late_frames = 0;
 };
 
 struct FrameRef {

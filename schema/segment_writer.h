@@ -36,6 +36,7 @@ class SegmentWriter {
 
   uint32_t number() const { return number_; }
   uint64_t size() const { return steps_.size() + values_.file().size(); }
+  uint64_t steps_size() const { return steps_.size(); }
   bool empty() const { return index_.commits.empty() && index_.events.empty(); }
 
  private:

@@ -18,9 +18,8 @@ namespace steptape {
 namespace {
 
 bool IsOnLocalDisk(const Descriptor& file) {
-  constexpr uint32_t kZfs = 0x2FC12FC1;
-  constexpr std::array<uint32_t, 7> kLocal = {
-      EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC, BTRFS_SUPER_MAGIC, F2FS_SUPER_MAGIC, TMPFS_MAGIC, OVERLAYFS_SUPER_MAGIC, kZfs};
+  // Not those that copy on write, where a store needs room that a full disk lacks.
+  constexpr std::array<uint32_t, 4> kLocal = {EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC, TMPFS_MAGIC, OVERLAYFS_SUPER_MAGIC};
   struct statfs system {};
   return fstatfs(file.get(), &system) == 0 && std::ranges::count(kLocal, static_cast<uint32_t>(system.f_type)) > 0;
 }

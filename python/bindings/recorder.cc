@@ -108,11 +108,13 @@ class TriggerInbox {
     const std::lock_guard lock(mutex_);
     if (waiting_.size() < kMostWaiting) waiting_.push_back(trigger);
   }
-  nb::object Take() {
+  // The first that fired before this step, or None.
+  nb::object Take(int64_t before) {
     std::unique_lock lock(mutex_);
-    if (waiting_.empty()) return nb::none();
-    const Trigger first = std::move(waiting_.front());
-    waiting_.pop_front();
+    const auto found = std::ranges::find_if(waiting_, [&](const Trigger& trigger) { return trigger.step < before; });
+    if (found == waiting_.end()) return nb::none();
+    const Trigger first = std::move(*found);
+    waiting_.erase(found);
     lock.unlock();
     return nb::make_tuple(ValidUtf8(first.rule), first.step, ValidUtf8(first.tensor), ValidUtf8(first.op_type),
                           ValidUtf8(first.source));

@@ -130,7 +130,7 @@ def steps_text(steps: Steps) -> str:
 
 def _byte_size(name: str, value: int | str) -> int:
     if not isinstance(value, str):
-        return whole_number(name, value)
+        return whole_number(name, int(value) if isinstance(value, float) and value.is_integer() else value)
     try:
         return _native.parse_byte_size(value)
     except InvalidArgument as error:

@@ -23,8 +23,8 @@ class Callback:
             action = _stop
         return Callback(action, native.collect_triggers()) if callable(action) else None
 
-    def deliver(self, attempt: int) -> None:
-        while (fired := self._inbox.take()) is not None:
+    def deliver(self, attempt: int, before: int | None) -> None:
+        while (fired := self._inbox.take(sys.maxsize if before is None else before)) is not None:
             rule, step, tensor, op_type, source = fired
             self._action(Trigger(rule, step_number(step), tensor, attempt, op_type, source))
 

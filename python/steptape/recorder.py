@@ -14,7 +14,7 @@ from . import _arrays, _native, _options, _triggers
 from ._kinds import Kind
 from ._options import RecorderOptions
 from ._signals import raise_if_from_handler
-from .errors import RecordingError, Triggered
+from .errors import RecordingError
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -106,6 +106,10 @@ class BaseRecorder:
 
     def log(self, name: str, value: object) -> None:
         """Logs a number, or a tensor, whose values are then kept. A number may come after its step has ended."""
+        self._log(name, value)
+        self._deliver_triggers()
+
+    def _log(self, name: str, value: object) -> None:
         if not self._native.active:
             return
         try:
@@ -117,7 +121,6 @@ class BaseRecorder:
                 self._native.log_scalar(name, scalar)
         except Exception as error:
             self._fault(f"{name!r} is not recorded", error)
-        self._deliver_triggers()
 
     def trigger(self, reason: str = "manual") -> bool:
         """Pins the steps around the current one and keeps its parameters. False if this reason is cooling down."""
@@ -149,9 +152,9 @@ class BaseRecorder:
         finally:
             self._close(interrupted=kind is not None)
 
-    def _deliver_triggers(self) -> None:
+    def _deliver_triggers(self, before_step: int | None = None) -> None:
         if self._callback:
-            self._callback.deliver(self._native.attempt)
+            self._callback.deliver(self._native.attempt, before_step)
 
     def _close(self, *, interrupted: bool) -> None:
         try:
@@ -173,7 +176,7 @@ class BaseRecorder:
         return OpenStep(native, self._open_steps)
 
     def _fault(self, what: str, error: Exception) -> None:
-        if isinstance(error, RecordingError | Triggered):
+        if isinstance(error, RecordingError):
             raise error
         raise_if_from_handler(error)
         wrong_type = isinstance(error, TypeError) and "incompatible function arguments" in str(error)

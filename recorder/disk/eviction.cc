@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <deque>
 
 namespace steptape {
 namespace {
@@ -13,7 +14,7 @@ struct Tier {
   uint64_t spared_one_in;
 };
 constexpr std::array<Tier, 4> kTiers = {
-    {{FileKind::kValues, 8}, {FileKind::kSteps, 4}, {FileKind::kFineRollUps, 64}, {FileKind::kCoarseRollUps, 16}}};
+    {{FileKind::kValues, 8}, {FileKind::kSteps, 4}, {FileKind::kFineRollUps, 16}, {FileKind::kCoarseRollUps, 16}}};
 
 // Those that exist, the most telling first: the trigger's own, then the other steps and the other values, each by
 // their distance.
@@ -31,25 +32,22 @@ std::vector<FileName> FilesOf(const Pin& pin, uint32_t rank, const RingFiles& fi
   return names;
 }
 
-std::optional<FileName> NextVictim(const RingFiles& files, const std::set<FileName>& pinned, uint64_t limit) {
+// The files of one kind that are not pinned.
+struct Candidates {
+  uint64_t bytes = 0;
+  std::deque<FileName> closed;  // Oldest first.
+};
+using CandidatesByTier = std::array<Candidates, kTiers.size()>;
+
+size_t TierOf(FileKind kind) { return std::ranges::find(kTiers, kind, &Tier::kind) - kTiers.begin(); }
+
+Candidates* NextToGo(CandidatesByTier& tiers, uint64_t limit) {
   for (const bool sparing : {true, false}) {
-    for (const auto& [kind, spared_one_in] : kTiers) {
-      std::optional<FileName> oldest;
-      uint64_t bytes = 0;
-      for (const auto& [name, file] : files) {
-        if (name.kind != kind || pinned.contains(name)) continue;
-        bytes += file.cost;
-        if (!oldest && !file.open) oldest = name;
-      }
-      if (oldest && (!sparing || bytes > limit / spared_one_in)) return oldest;
+    for (size_t i = 0; i < tiers.size(); ++i) {
+      if (!tiers[i].closed.empty() && (!sparing || tiers[i].bytes > limit / kTiers[i].spared_one_in)) return &tiers[i];
     }
   }
-  return std::nullopt;
-}
-
-bool HasSteps(const RingFiles& files, uint32_t attempt) {
-  return std::ranges::any_of(
-      files, [&](const auto& file) { return file.first.kind == FileKind::kSteps && file.first.id.attempt == attempt; });
+  return nullptr;
 }
 
 }  // namespace
@@ -57,33 +55,51 @@ bool HasSteps(const RingFiles& files, uint32_t attempt) {
 std::set<FileName> PinnedFiles(const RingFiles& files, const std::vector<Pin>& pins, uint32_t rank,
                                uint64_t most_bytes) {
   std::set<FileName> pinned;
-  for (size_t i = 0; i < pins.size(); ++i) {
-    for (const FileName& name : FilesOf(pins[i == 0 ? 0 : pins.size() - i], rank, files)) {
+  const auto serve = [&](const Pin& pin, const auto& wanted) {
+    for (const FileName& name : FilesOf(pin, rank, files)) {
       const uint64_t cost = files.at(name).cost;
       const bool readable = name.kind == FileKind::kSteps || pinned.contains({name.id, FileKind::kSteps});
-      if (cost <= most_bytes && readable && pinned.insert(name).second) most_bytes -= cost;
+      if (wanted(name, name.id.segment == pin.segment) && cost <= most_bytes && readable && pinned.insert(name).second)
+        most_bytes -= cost;
     }
-  }
+  };
+  if (pins.empty()) return pinned;
+  serve(pins.front(), [](const FileName& name, bool own) { return own || name.kind == FileKind::kSteps; });
+  serve(pins.back(), [](const FileName&, bool own) { return own; });
+  for (size_t i = 0; i < pins.size(); ++i)
+    serve(pins[i == 0 ? 0 : pins.size() - i], [](const FileName&, bool) { return true; });
   return pinned;
 }
 
-std::vector<FileName> ChooseVictims(RingFiles files, const std::set<FileName>& pinned, uint64_t limit, uint64_t bytes) {
+std::vector<FileName> ChooseVictims(const RingFiles& files, const std::set<FileName>& pinned, uint64_t limit,
+                                    uint64_t bytes) {
+  CandidatesByTier tiers;
+  std::map<uint32_t, size_t> steps_files;  // By attempt.
+  for (const auto& [name, file] : files) {
+    if (name.kind == FileKind::kSteps) ++steps_files[name.id.attempt];
+    if (name.kind == FileKind::kJournal || pinned.contains(name)) continue;
+    tiers.at(TierOf(name.kind)).bytes += file.cost;
+    if (!file.open) tiers.at(TierOf(name.kind)).closed.push_back(name);
+  }
   std::vector<FileName> victims;
+  std::set<FileName> taken;
   uint64_t freed = 0;
   const auto take = [&](const FileName& name) {
     const auto file = files.find(name);
-    if (file == files.end() || file->second.open) return;
+    if (file == files.end() || file->second.open || !taken.insert(name).second) return;
+    if (name.kind != FileKind::kJournal) tiers.at(TierOf(name.kind)).bytes -= file->second.cost;
     freed += file->second.cost;
     victims.push_back(name);
-    files.erase(file);
   };
   while (freed < bytes) {
-    const std::optional<FileName> victim = NextVictim(files, pinned, limit);
-    if (!victim) return {};
-    if (victim->kind == FileKind::kSteps) take({victim->id, FileKind::kValues});
-    take(*victim);
-    if (victim->kind == FileKind::kSteps && !HasSteps(files, victim->id.attempt)) {
-      take({{victim->id.rank, victim->id.attempt, 0}, FileKind::kJournal});
+    Candidates* tier = NextToGo(tiers, limit);
+    if (tier == nullptr) return {};
+    const FileName victim = tier->closed.front();
+    tier->closed.pop_front();
+    if (victim.kind == FileKind::kSteps) take({victim.id, FileKind::kValues});
+    take(victim);
+    if (victim.kind == FileKind::kSteps && --steps_files[victim.id.attempt] == 0) {
+      take({{victim.id.rank, victim.id.attempt, 0}, FileKind::kJournal});
     }
   }
   return victims;

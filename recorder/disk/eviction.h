@@ -16,11 +16,13 @@ struct RingFile {
 };
 using RingFiles = std::map<FileName, RingFile>;
 
-// The files that `pins` hold, up to `most_bytes`. The first pin is served first, and then the newest.
+// The files that `pins` hold, up to `most_bytes`. The first pin is served first, and then the newest. Only the values
+// of the steps around the first wait, until the newest has its own step.
 std::set<FileName> PinnedFiles(const RingFiles& files, const std::vector<Pin>& pins, uint32_t rank,
                                uint64_t most_bytes);
 
 // Files that free at least `bytes` together, or none if that cannot be done.
-std::vector<FileName> ChooseVictims(RingFiles files, const std::set<FileName>& pinned, uint64_t limit, uint64_t bytes);
+std::vector<FileName> ChooseVictims(const RingFiles& files, const std::set<FileName>& pinned, uint64_t limit,
+                                    uint64_t bytes);
 
 }  // namespace steptape

@@ -82,6 +82,17 @@ void JobQueue::PushAnyway(Job job) {
   Append(std::move(job), size, lock);
 }
 
+bool JobQueue::PushNote(Job job) {
+  constexpr size_t kMostNotes = 1024;
+  const uint64_t size = SizeOf(job);
+  std::unique_lock lock(mutex_);
+  while (!notes_.empty() && notes_.front() < finished_) notes_.pop_front();
+  if (notes_.size() == kMostNotes) return false;
+  notes_.push_back(added_);
+  Append(std::move(job), size, lock);
+  return true;
+}
+
 void JobQueue::Append(Job job, uint64_t size, std::unique_lock<std::mutex>& lock) {
   if (closed_) return;
   jobs_.emplace_back(std::move(job), size);

@@ -38,7 +38,7 @@ class JobQueue {
     kValues,
     kTriggerValues,  // It waits ten times as long.
     kSummaries,
-    kOrder,  // It never waits: its job has waited already, or is tiny.
+    kOrder,  // It never waits: its job has waited already.
   };
 
   JobQueue(uint64_t capacity_bytes, std::chrono::milliseconds max_stall);
@@ -47,6 +47,8 @@ class JobQueue {
   [[nodiscard]] bool Push(Job& job, Priority priority);
   // Takes the job even if the queue is full. The caller bounds how many of these there can be.
   void PushAnyway(Job job);
+  // For a trigger's tiny jobs, which cannot wait. It refuses only when many of them are held up.
+  [[nodiscard]] bool PushNote(Job job);
   // Whether all jobs that are queued now were finished by the deadline.
   bool WaitUntilWritten(Clock::time_point deadline);
   // Lets the writer finish. Later jobs are discarded.
@@ -70,6 +72,7 @@ class JobQueue {
   StallAllowance allowance_;
   StallAllowance trigger_allowance_;
   uint64_t used_ = 0;
+  std::deque<uint64_t> notes_;  // Their places in the order of all jobs.
   uint64_t added_ = 0;
   uint64_t finished_ = 0;
   uint64_t finished_bytes_ = 0;

@@ -57,4 +57,14 @@ bool Pins::NoteWritten(int64_t step, uint32_t segment) {
   return changed;
 }
 
+bool Pins::NoteLateEvent(int64_t step, uint32_t segment) {
+  bool changed = false;
+  for (Pin& pin : pins_) {
+    const auto last = pin.attempt == attempt_ ? last_pinned_.find(pin.step) : last_pinned_.end();
+    if (last == last_pinned_.end() || step > last->second || step < pin.step - StepsAway(before_)) continue;
+    changed |= std::exchange(pin.last_segment, std::max(pin.last_segment, segment)) < segment;
+  }
+  return changed;
+}
+
 }  // namespace steptape

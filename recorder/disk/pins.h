@@ -17,6 +17,8 @@ class Pins {
   void Add(const PinRequest& request, uint32_t open_segment, int64_t least_after = 0);
   // Whether the pins have changed.
   [[nodiscard]] bool NoteWritten(int64_t step, uint32_t segment);
+  // Likewise, for an event that came after its step was written, and so lies in a later segment.
+  [[nodiscard]] bool NoteLateEvent(int64_t step, uint32_t segment);
 
  private:
   struct Range {

@@ -174,9 +174,7 @@ Status Ring::MakeRoom(uint64_t bytes) {
 }
 
 Status Ring::Evict(const std::vector<FileName>& victims) {
-  for (const FileName& name : victims) {
-    if (name.kind != FileKind::kJournal) claim_.ledger.Of(name.id.attempt).NoteEvicted(name.kind, name.id.segment);
-  }
+  for (const FileName& name : victims) claim_.ledger.Of(name.id.attempt).NoteEvicted(name.kind, name.id.segment);
   // A full disk has no room for the ledger until they are gone. Nor has the budget, after it was lowered.
   const bool noted = used_ <= budget_ && WriteLedger().ok();
   for (const FileName& name : victims) STEPTAPE_TRY(Remove(name));

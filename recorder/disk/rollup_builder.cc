@@ -73,6 +73,12 @@ void RollUpBuilder::AddEvents(int64_t step, const std::vector<Event>& events) {
   }
 }
 
+void RollUpBuilder::AddLateEvents(int64_t step, const std::vector<Event>& events) {
+  const uint64_t before = rollup_.event_frames;
+  AddEvents(step, events);
+  rollup_.late_frames += rollup_.event_frames - before;
+}
+
 void RollUpBuilder::AddRollUp(const RollUp& finer) {
   if (empty()) first_rows_ = finer.rows.size();
   rollup_.steps.insert(rollup_.steps.end(), finer.steps.begin(), finer.steps.end());

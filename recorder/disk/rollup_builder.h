@@ -26,6 +26,8 @@ class RollUpBuilder {
   void AddRollUp(const RollUp& finer);
   // Takes in one frame of events, if it is for a step that has been added.
   void AddEvents(int64_t step, const std::vector<Event>& events);
+  // The same, for a step that came with a finer roll-up.
+  void AddLateEvents(int64_t step, const std::vector<Event>& events);
 
   // Leaves the builder empty.
   RollUp Finish();

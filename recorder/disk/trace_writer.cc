@@ -61,7 +61,7 @@ RecorderStats TraceWriter::stats() const {
           .triggers = snapshots_};
 }
 
-bool TraceWriter::Attempt(const std::function<Status()>& write) {
+bool TraceWriter::TryWrite(const std::function<Status()>& write) {
   if (stopped() || (segment_ == nullptr && Clock::now() < retry_at_)) return false;
   Status status;
   try {
@@ -164,7 +164,7 @@ void TraceWriter::Take(CapturedBlock& block) {
   PendingStep& pending = pending_[block.step];
   if (hurried_) pending.lost_rows.emplace(block.row, kDiskTooSlow);
   if (pending.lost_rows.contains(block.row)) return;
-  const bool handled = Attempt([&]() -> Status {
+  const bool handled = TryWrite([&]() -> Status {
     STEPTAPE_ASSIGN(SegmentWriter * segment, SegmentOf(block.step));
     const bool first = !pending.blocks_by_row.contains(block.row);
     if (first && !ring_.HasRoomForValues(segment->values().file().buffered() + block.bytes_left)) {
@@ -183,8 +183,8 @@ void TraceWriter::Take(CapturedBlock& block) {
 
 void TraceWriter::Take(std::unique_ptr<CapturedStep>& step) {
   const Arrangement arrangement(*step);
-  if (Attempt([&] { return WriteStep(*step, arrangement); })) {
-    Attempt([&] { return NoteWritten(*step, arrangement); });
+  if (TryWrite([&] { return WriteStep(*step, arrangement); })) {
+    TryWrite([&] { return NoteWritten(*step, arrangement); });
     return;
   }
   ++steps_dropped_;
@@ -198,7 +198,7 @@ void TraceWriter::Take(std::unique_ptr<CapturedStep>& step) {
 }
 
 void TraceWriter::Take(LateEvent& late) {
-  if (Attempt([&] { return WriteLateEvent(late.step, std::move(late.event)); })) return;
+  if (TryWrite([&] { return WriteLateEvent(late.step, std::move(late.event)); })) return;
   // The steps since the last that was written are lost themselves.
   if (late.step <= last_written_ && steps_with_lost_events_.size() < kMaxEventsPerStep) {
     steps_with_lost_events_.insert(late.step);
@@ -208,11 +208,11 @@ void TraceWriter::Take(LateEvent& late) {
 void TraceWriter::Take(PinRequest& request) {
   pins_.Add(request, segment_ != nullptr ? segment_->number() : info_.id.segment);
   retry_at_ = {};  // Its step matters most.
-  Attempt([&] { return ring_.SaveLedger(); });
+  TryWrite([&] { return ring_.SaveLedger(); });
 }
 
 void TraceWriter::Take(FlushRequest&) {
-  Attempt([&] { return Sync(); });
+  TryWrite([&] { return Sync(); });
   retry_at_ = {};
 }
 
@@ -276,11 +276,13 @@ Status TraceWriter::NoteWritten(const CapturedStep& step, const Arrangement& arr
 
 Status TraceWriter::WriteLateEvent(int64_t step, Event event) {
   const std::vector<Event> events = {std::move(event)};
-  if (segment_->size() >= 2 * ring_.limit() / kLeastSegmentsInBudget && pending_.empty()) STEPTAPE_TRY(OpenSegment());
+  // It stays with its step if it can, so that the two are evicted together.
+  if (segment_->steps_size() >= 2 * ring_.limit() / kLeastSegmentsInBudget && pending_.empty())
+    STEPTAPE_TRY(OpenSegment());
   STEPTAPE_TRY(segment_->WriteLateEvents(step, events));
   fine_.AddEvents(step, events);
-  coarse_.AddEvents(step, events);
-  return {};
+  coarse_.AddLateEvents(step, events);
+  return pins_.NoteLateEvent(step, segment_->number()) ? ring_.SaveLedger() : Status();
 }
 
 Status TraceWriter::FinishFineRollUp() {
@@ -308,9 +310,12 @@ Status TraceWriter::TakeSnapshot() {
   STEPTAPE_TRY(ring_.SaveLedger());
   STEPTAPE_TRY(WriteLateEvent(last_written_, {.kind = EventKind::kTrigger, .name = std::string(kSnapshotReason)}));
   STEPTAPE_TRY(Sync());
-  STEPTAPE_TRY(ring_.AcknowledgeSnapshot());
   ++snapshots_;
   snapshot_taken_ = true;
+  if (const Status removed = ring_.AcknowledgeSnapshot(); !removed.ok()) {
+    takes_snapshots_ = false;
+    faults_.Warn(removed.error().message + ". No more snapshots are taken");
+  }
   faults_.Warn(announcer_.OfReason(kSnapshotReason, last_written_));
   return {};
 }
@@ -319,8 +324,8 @@ void TraceWriter::Tick() {
   if (stopped()) return;
   if (ring_.vanished()) return Fail({ErrorCode::kIo, "the trace has been removed"});
   std::ignore = journal_->Update(Mark::kOpen, failure_.ok() ? "" : failure_.error().message);  // It is tried again.
-  if (segment_ != nullptr) Attempt([&] { return Sync(); });
-  if (ring_.SnapshotIsRequested()) Attempt([&] { return TakeSnapshot(); });
+  if (segment_ != nullptr) TryWrite([&] { return Sync(); });
+  if (takes_snapshots_ && ring_.SnapshotIsRequested()) TryWrite([&] { return TakeSnapshot(); });
 }
 
 Status TraceWriter::Finish() {
@@ -342,7 +347,7 @@ Status TraceWriter::Finish() {
 
 void TraceWriter::Close() {
   retry_at_ = {};
-  if (!Attempt([this] { return Finish(); }) && !stopped()) {
+  if (!TryWrite([this] { return Finish(); }) && !stopped()) {
     std::ignore = ring_.SaveLedger();
     std::ignore = journal_->Update(Mark::kClosed, failure_.error().message);
   }

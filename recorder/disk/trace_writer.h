@@ -54,7 +54,7 @@ class TraceWriter {
   };
 
   // Whether `write` ran and succeeded.
-  bool Attempt(const std::function<Status()>& write);
+  bool TryWrite(const std::function<Status()>& write);
   void Fail(const Error& error);
   void AbandonSegments();
   Status OpenSegment();
@@ -95,6 +95,7 @@ class TraceWriter {
   RollUpBuilder fine_{kFineRollUpSpan};
   RollUpBuilder coarse_{kCoarseRollUpSpan};
   int64_t last_written_ = kInitialStep;
+  bool takes_snapshots_ = true;
 
   Status failure_;  // Since the last step that was written.
   Clock::time_point retry_at_;

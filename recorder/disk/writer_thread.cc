@@ -60,6 +60,7 @@ void WriterThread::ReportTimeout(std::string_view kind, std::string_view consequ
 }
 
 void WriterThread::Flush() {
+  if (given_up_) return;
   const Clock::time_point deadline = DeadlineAfter(timeout_);
   if (queue_->WaitUntilWritten(deadline)) {
     queue_->PushAnyway(FlushRequest());
@@ -77,6 +78,7 @@ void WriterThread::Stop() {
     if (!finishes()) writer_->Hurry();
     if (finishes()) return thread_.join();
     thread_.detach();
+    given_up_ = true;
     ReportTimeout("close", "the trace is left unfinished");
     writer_->faults().Silence();
   });

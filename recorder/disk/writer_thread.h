@@ -31,6 +31,7 @@ class WriterThread {
   const std::shared_ptr<JobQueue> queue_;
   const std::chrono::milliseconds timeout_;
   std::once_flag stopped_;
+  std::atomic<bool> given_up_ = false;
   std::future<void> finished_;
   std::thread thread_;
 };

@@ -132,6 +132,8 @@ Result<CheckReport> Check(const std::string& path, CheckOptions options) {
     check.Diagnose(report.diagnoses, report.notes);
     for (size_t rule = 0; rule < evaluated.size(); ++rule)
       evaluated[rule] = evaluated[rule] || check.WasEvaluated(rule);
+    std::ranges::stable_sort(std::span(report.hits).subspan(listed_before), {},
+                             &Finding::when);  // Evicted steps came first.
     std::ranges::inplace_merge(report.hits, report.hits.begin() + listed_before, {}, &Finding::when);
     if (report.hits.size() > options.max_hits) report.hits.resize(options.max_hits);
     return status;
@@ -146,9 +148,11 @@ Result<CheckReport> Follow(const std::string& path, CheckOptions options, const 
   report.rules = std::move(options.rules);
   report.hit_counts.resize(report.rules.size());
   LiveCheck live(path, options, report);
-  bool names_checked = false;
+  bool names_checked = false, said_waiting = false;
   do {
     STEPTAPE_TRY(live.Poll());
+    if (live.first_trace() == nullptr && !std::exchange(said_waiting, true))
+      follower.warn("waiting: " + live.why_waiting().message);
     if (!report.hits.empty() || !report.diagnoses.empty()) follower.on_news(report);
     report.hits.clear();
     report.diagnoses.clear();

@@ -49,6 +49,11 @@ struct Unfinished {
   std::vector<Cell> threads;
 };
 
+struct Fired {
+  uint32_t rank = 0;
+  Pin trigger;
+};
+
 struct CheckReport {
   std::vector<Rule> rules;
   std::vector<uint64_t> hit_counts;  // For each rule.
@@ -63,6 +68,7 @@ struct CheckReport {
   uint64_t steps_checked = 0;    // Over all ranks.
   uint64_t steps_rolled_up = 0;  // Of those, the ones that roll-ups cleared without reading them.
   std::vector<Unfinished> unfinished;
+  std::vector<Fired> triggers;  // Also those of steps that a later attempt replaced.
 
   uint64_t hit_count() const;
 };
@@ -95,7 +101,7 @@ struct Follower {
   // Waits a moment. False to stop following.
   std::function<bool()> wait;
 };
-// Checks a run as it is recorded, until no rank is running. The directory may still be empty. The final report counts
+// Checks a run as it is recorded, until no rank is running. The trace need not exist yet. The final report counts
 // all hits, and lists none.
 Result<CheckReport> Follow(const std::string& path, CheckOptions options, const Follower& follower);
 

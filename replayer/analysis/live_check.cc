@@ -10,7 +10,8 @@ Status LiveCheck::FindRanks() {
   const auto files = TraceFiles::Find(options_.trace.disk(), path_);
   if (!files.ok()) {
     why_waiting_ = files.error();
-    return ranks_.empty() && options_.trace.disk().List(path_).ok() ? Status() : files.error();
+    const bool may_yet_come = files.error().code == ErrorCode::kNotFound || options_.trace.disk().List(path_).ok();
+    return ranks_.empty() && may_yet_come ? Status() : files.error();
   }
   for (const uint32_t number : options_.trace.rank ? std::vector{*options_.trace.rank} : (*files)->ranks()) {
     if (ranks_.contains(number)) continue;
@@ -24,24 +25,38 @@ Status LiveCheck::FindRanks() {
   return {};
 }
 
-Status LiveCheck::CheckNewSteps(Rank& rank) {
-  const Trace& trace = rank.trace;
+Result<bool> LiveCheck::CheckNews(Rank& rank) {
+  Trace& trace = rank.trace;
   std::vector<StepOfAttempt> present, fresh;
   for (const int64_t step : trace.steps()) present.emplace_back(step, trace.AttemptOf(step));
-  // What is logged between two steps belongs to the first, so the newest waits for one more poll.
+  // What is logged between two steps belongs to the first, and trends need it, so the newest waits for one more poll.
   if (!present.empty() && std::exchange(rank.newest_seen, present.back()) != present.back() &&
       trace.attempts().back().may_be_running()) {
     present.pop_back();
   }
   std::ranges::set_difference(present, rank.checked, std::back_inserter(fresh));
+  rank.check.ListMore();
+  bool any = !fresh.empty();
+  for (size_t i = 0; i < rank.checked.size(); ++i) {
+    const auto [step, attempt] = rank.checked[i];
+    if (trace.EventFrameCount(step) <= rank.event_frames[i] || trace.AttemptOf(step) != attempt) continue;
+    STEPTAPE_TRY(rank.check.CheckLateEvents(step, trace.EventsFromFrame(step, rank.event_frames[i])));
+    any = true;
+  }
   rank.checked = std::move(present);
-  if (fresh.empty()) return {};
+  rank.event_frames.clear();
+  for (const auto& [step, attempt] : rank.checked) rank.event_frames.push_back(trace.EventFrameCount(step));
+  if (!fresh.empty()) STEPTAPE_TRY(CheckNewSteps(rank, fresh));
+  return any;
+}
+
+Status LiveCheck::CheckNewSteps(Rank& rank, const std::vector<StepOfAttempt>& fresh) {
   if (rank.last_checked && fresh.front().second != rank.last_checked->second &&
       fresh.front().first <= rank.last_checked->first) {
     rank.check.Diagnose(settled_, report_.notes);
     rank.check.BeginAnew();
   } else if (rank.last_checked) {
-    for (const StepRange& range : trace.evicted()) {
+    for (const StepRange& range : rank.trace.evicted()) {
       const int64_t first = std::max(range.first, rank.last_checked->first + 1);
       if (first > range.last || !options_.steps.ContainsAnyOf(first, range.last)) continue;
       rank.check.NoteDamage(first, "steps were removed to stay within the budget before they could be checked");
@@ -50,7 +65,6 @@ Status LiveCheck::CheckNewSteps(Rank& rank) {
   rank.last_checked = fresh.back();
   std::vector<int64_t> steps;
   for (const auto& [step, attempt] : fresh) steps.push_back(step);
-  rank.check.ListMore();
   return rank.check.CheckSteps(std::move(steps));
 }
 
@@ -59,10 +73,9 @@ Status LiveCheck::Poll() {
   STEPTAPE_TRY(FindRanks());
   settled_.insert(settled_.end(), report_.diagnoses.begin(), report_.diagnoses.end());
   for (auto& [number, rank] : ranks_) {
-    const uint64_t before = report_.steps_checked;
-    STEPTAPE_TRY(CheckNewSteps(*rank));
+    STEPTAPE_ASSIGN(const bool has_news, CheckNews(*rank));
     std::vector<std::string> notes;  // They are for the end.
-    if (report_.steps_checked > before) rank->check.Diagnose(report_.diagnoses, notes);
+    if (has_news) rank->check.Diagnose(report_.diagnoses, notes);
   }
   std::ranges::stable_sort(report_.hits, {}, &Finding::when);
   Prioritize(report_.diagnoses);

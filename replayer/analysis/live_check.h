@@ -14,7 +14,7 @@ class LiveCheck {
   LiveCheck(std::string path, const CheckOptions& options, CheckReport& report)
       : path_(std::move(path)), options_(options), report_(report) {}
 
-  // Adds the hits and diagnoses that are new to the report. Fails if the directory is gone.
+  // Adds the hits and diagnoses that are new to the report. Fails if the trace is gone.
   Status Poll();
   // Whether a rank is running, or none has begun.
   bool expects_more() const;
@@ -34,11 +34,14 @@ class LiveCheck {
     Trace trace;
     RankCheck check;
     std::vector<StepOfAttempt> checked;  // Of those that the trace still has.
+    std::vector<size_t> event_frames;    // That each had then.
     std::optional<StepOfAttempt> last_checked;
     std::optional<StepOfAttempt> newest_seen;
   };
   Status FindRanks();
-  Status CheckNewSteps(Rank& rank);
+  // Says whether there was anything to check.
+  Result<bool> CheckNews(Rank& rank);
+  Status CheckNewSteps(Rank& rank, const std::vector<StepOfAttempt>& fresh);
 
   std::string path_;
   const CheckOptions& options_;

@@ -1,6 +1,7 @@
 #include "replayer/analysis/rank_check.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/errors.h"
 #include "replayer/analysis/rollups.h"
@@ -20,6 +21,12 @@ bool HasUpdates(const Trace& trace) {
 }
 
 bool Is(const Rule& rule, Condition condition) { return rule.evaluator.condition() == condition; }
+
+bool Reports(const std::vector<Event>& events, int32_t stream, int64_t task) {
+  return std::ranges::any_of(events, [&](const Event& event) {
+    return event.kind == EventKind::kOverflow && event.stream == stream && event.task == task;
+  });
+}
 
 }  // namespace
 
@@ -98,7 +105,57 @@ void RankCheck::NoteWhatTheTraceLacks() {
     // The recorder was most likely told to leave them out, so they are worth a word and no more.
     Note(std::nullopt, "", std::nullopt, "the trace lacks steps " + holes);
   }
+  NoteHowAttemptsEnded();
   if (!latest.finished()) report_.unfinished.push_back({trace_.rank(), latest.state, latest.threads});
+}
+
+void RankCheck::NoteHowAttemptsEnded() {
+  const auto counts = [this](int64_t step, uint32_t attempt) { return trace_.AttemptOf(step) <= attempt; };
+  for (const Attempt& attempt : trace_.attempts()) {
+    const std::optional<StepRange> unwritten = attempt.Unwritten();
+    if (unwritten && counts(unwritten->first, attempt.number) &&
+        options_.steps.ContainsAnyOf(unwritten->first, unwritten->last)) {
+      NoteDamage(std::nullopt, fmt::format("steps {} had ended, but were not written yet when the run died",
+                                           FormatRanges({&*unwritten, 1})));
+    }
+    if (attempt.lost_in_recovery && options_.steps.is_all() && counts(attempt.first_step.value_or(0), attempt.number)) {
+      NoteDamage(std::nullopt,
+                 fmt::format("files of attempt {} were lost before this trace was recovered", attempt.number));
+    }
+  }
+  for (const Pin& pin : trace_.pins()) {
+    if (!options_.steps.Contains(pin.step)) continue;
+    report_.triggers.push_back({trace_.rank(), pin});
+    const auto attempt = std::ranges::find(trace_.attempts(), pin.attempt, &Attempt::number);
+    if (!pin.tensor.empty() && attempt->state == RunState::kDied && counts(pin.step, pin.attempt) &&
+        (attempt->steps.empty() || attempt->steps.back() < pin.step)) {
+      NoteDamage(pin.step, fmt::format("trigger '{}' fired in {}, but the run died before the step was written",
+                                       pin.reason, pin.tensor));
+    }
+  }
+}
+
+Status RankCheck::CheckLateEvents(int64_t number, const std::vector<Event>& events) {
+  const Result<std::shared_ptr<const Step>> step = trace_.Load(number);
+  if (!step.ok() || !options_.steps.Contains(number)) return {};
+  now_ = number;
+  if (diagnoser_) {
+    const auto is_bad = [](const Event& event) {
+      return event.kind == EventKind::kOverflow || !std::isfinite(event.value);
+    };
+    if (std::ranges::any_of(events, is_bad)) diagnoser_->AddAgain(*step);
+    for (const std::string& loss : LossesOf(**step)) NoteDamage(number, loss);
+    return {};
+  }
+  STEPTAPE_ASSIGN(std::vector<Hit> hits, timeline_.RunWholeStep(number));
+  const uint32_t first_new_row = (*step)->layout->rows() - std::ranges::count(events, EventKind::kScalar, &Event::kind);
+  std::erase_if(hits, [&](const Hit& hit) {
+    return Is(report_.rules[hit.watchpoint], Condition::kOverflow)
+               ? !Reports(events, hit.tensor.node().stream, hit.tensor.node().task)
+               : hit.tensor.entry().first_row < first_new_row;
+  });
+  Collect(**step, hits, &events);
+  return {};
 }
 
 void RankCheck::CheckStateBefore(int64_t first_step) {
@@ -140,7 +197,8 @@ Status RankCheck::CheckStep(int64_t number) {
   Status status = Evaluate(number);
   if (status.ok() || (status.error().code != ErrorCode::kDamaged && status.error().code != ErrorCode::kNotRecorded))
     return status;
-  NoteDamage(number, status.error().message);
+  NoteDamage(number, status.error().code == ErrorCode::kDamaged ? status.error().message
+                                                                : "its file was removed during the check");
   return {};
 }
 
@@ -167,7 +225,7 @@ void RankCheck::AddToDiagnoser(const std::shared_ptr<const Step>& step) {
   }
 }
 
-void RankCheck::Collect(const Step& step, const std::vector<Hit>& hits) {
+void RankCheck::Collect(const Step& step, const std::vector<Hit>& hits, const std::vector<Event>* only_of) {
   for (const Hit& hit : hits) {
     const auto rule = static_cast<size_t>(hit.watchpoint);
     if (hit.verdict.error_code != kErrorNotRecorded) {
@@ -179,19 +237,25 @@ void RankCheck::Collect(const Step& step, const std::vector<Hit>& hits) {
   }
   for (const std::string& loss : LossesOf(step)) NoteDamage(step.number, loss);
   for (size_t rule = 0; rule < report_.rules.size(); ++rule) {
-    if (Is(report_.rules[rule], Condition::kOverflow)) CollectUnclaimedOverflows(rule, step);
+    if (Is(report_.rules[rule], Condition::kOverflow)) CollectUnclaimedOverflows(rule, step, only_of);
   }
 }
 
 // A report that no tensor stands for is still an overflow: its op has no outputs, or was not recorded.
-void RankCheck::CollectUnclaimedOverflows(size_t rule, const Step& step) {
+void RankCheck::CollectUnclaimedOverflows(size_t rule, const Step& step, const std::vector<Event>* only_of) {
+  const auto is_old = [&](int32_t stream, int64_t task) {
+    return only_of != nullptr && !Reports(*only_of, stream, task);
+  };
   const Selector& selector = report_.rules[rule].selector;
   for (const uint32_t position : step.overflowed) {
     const Entry& op = step.layout->entries()[position];
-    if (op.node->outputs > 0 || !selector.Matches(op.node->name, 0, op.node->kind)) continue;
+    if (op.node->outputs > 0 || is_old(op.node->stream, op.node->task) ||
+        !selector.Matches(op.node->name, 0, op.node->kind))
+      continue;
     AddFinding({rule, Tensor(step, op, 0).place(), {}, {.hit = true}});
   }
   for (const Event& report : step.unmatched_overflows) {
+    if (is_old(report.stream, report.task)) continue;
     if (selector.text() != "*") {
       NoteUndecided(rule, UnrecordedOpName(report), step.number, "it overflowed, and may be one that the rule watches");
       continue;

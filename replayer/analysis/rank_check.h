@@ -21,6 +21,8 @@ class RankCheck {
   void NoteWhatTheTraceLacks();
   void CheckEvicted();
   Status CheckSteps(std::vector<int64_t> steps);
+  // For a step that has been checked, and has got these events since.
+  Status CheckLateEvents(int64_t number, const std::vector<Event>& events);
   // Adds the default findings from all steps so far. It may be called again after more.
   void Diagnose(std::vector<Diagnosis>& diagnoses, std::vector<std::string>& notes) const;
   // For steps that follow no earlier one, as after a restart.
@@ -34,13 +36,15 @@ class RankCheck {
   bool WasEvaluated(size_t rule);
 
  private:
+  void NoteHowAttemptsEnded();
   void CheckStateBefore(int64_t first_step);
   void NoteParametersWithoutInitialValue(size_t rule, const Step& first, const Step* initial);
   Status CheckStep(int64_t number);
   Status Evaluate(int64_t number);
   void AddToDiagnoser(const std::shared_ptr<const Step>& step);
-  void Collect(const Step& step, const std::vector<Hit>& hits);
-  void CollectUnclaimedOverflows(size_t rule, const Step& step);
+  // With `only_of`, the overflow reports of other events have been collected before.
+  void Collect(const Step& step, const std::vector<Hit>& hits, const std::vector<Event>* only_of = nullptr);
+  void CollectUnclaimedOverflows(size_t rule, const Step& step, const std::vector<Event>* only_of);
   void AddFinding(Finding finding);
 
   // What one rule could not see.

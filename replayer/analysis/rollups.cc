@@ -69,13 +69,34 @@ class EvictedCheck {
                                               : rollup.losses > 0 ? "records were dropped"
                                                                   : "the device reported overflows");
       }
+      if (doubt != nullptr) FindCertainHits(i, rollup, steps);
       for (const int64_t step : steps) {
-        // A fine roll-up, which comes later, settles what a coarse one left open. But it may lack a late overflow
-        // report.
+        // A fine roll-up, which comes later, settles what a coarse one left open, unless that one knows of more events.
         const auto [entry, added] = doubts_[i].try_emplace(step, doubt);
-        if (!added && entry->second != nullptr && condition != Condition::kOverflow) entry->second = doubt;
+        if (!added && entry->second != nullptr && !has_late_events_.contains(step)) entry->second = doubt;
       }
     }
+    if (rollup.late_frames > 0) has_late_events_.insert(steps.begin(), steps.end());
+  }
+
+  // A roll-up knows the first step in which a tensor was not finite, and if it saw only one of NaN and Inf, which.
+  void FindCertainHits(size_t index, const RollUp& rollup, const std::vector<int64_t>& steps) {
+    const Rule& rule = report_.rules[index];
+    const Condition condition = rule.evaluator.condition();
+    if (condition != Condition::kNan && condition != Condition::kInf) return;
+    for (const RollUpRow& row : rollup.rows) {
+      const int64_t step = row.first_non_finite_step;
+      const bool certain = condition == Condition::kNan ? row.nan > 0 && row.inf == 0 : row.inf > 0 && row.nan == 0;
+      if (!certain || !std::ranges::binary_search(steps, step) || !Watches(rule, row)) continue;
+      if (!hit_.emplace(index, NameOf(row)).second) continue;  // One stands for the tensor's later ones.
+      ++report_.hit_counts[index];
+      report_.hits.push_back({index, PlaceOf(row), {}, {.hit = true}, step});
+    }
+  }
+
+  Place PlaceOf(const RollUpRow& row) const {
+    const int64_t step = row.first_non_finite_step;
+    return {step, trace_.AttemptOf(step), trace_.rank(), NameOf(row), 0, "", "", Phase::kForward, ""};
   }
 
   // Without the ops' edges a harmless NaN looks like any other, so this goes by those that reached a parameter.
@@ -88,20 +109,24 @@ class EvictedCheck {
       if (ruined.kind != Kind::kParameter || !nan_in(ruined) || (nan_ && nan_->when < step)) continue;
       const RollUpRow& first = *std::ranges::find_if(
           rollup.rows, [&](const RollUpRow& row) { return nan_in(row) && row.first_non_finite_step == step; });
-      nan_ = {Symptom::kNan,
-              {step, trace_.AttemptOf(step), trace_.rank(), NameOf(first), 0, "", "", Phase::kForward, ""},
-              fmt::format("That step was {}, so this comes from its roll-up: {} turned bad in it. To keep such a step, "
-                          "record with the trigger nan.",
-                          kEvicted, ruined.name)};
+      const bool maybe_earlier = step == rollup.steps.front();
+      nan_ = {Symptom::kNan, PlaceOf(first),
+              fmt::format("That step was {}, so this comes from its roll-up: {} {}.", kEvicted, ruined.name,
+                          maybe_earlier ? "was bad from that roll-up's first step on, and may have been before"
+                                        : "turned bad in it")};
+      nan_->may_be_aftermath = maybe_earlier;
     }
   }
 
   void FinishFindings(const std::vector<StepRange>& ranges) {
     if (nan_) report_.diagnoses.push_back(*nan_);
-    Note(std::nullopt, std::nullopt, 0,
-         fmt::format(
-             "steps {} were {}{}", FormatRanges(ranges), kEvicted,
-             covered_.empty() ? "" : ". Their roll-ups were checked for NaN parameters, and steptape show lists them"));
+    std::string reason = fmt::format("steps {} were {}", FormatRanges(ranges), kEvicted);
+    if (!covered_.empty()) {
+      reason += ". Their roll-ups were checked for NaN parameters, and steptape show lists them";
+      const std::vector<StepRange> uncovered = Uncovered(ranges);
+      if (!uncovered.empty()) reason += fmt::format(", but steps {} have none", FormatRanges(uncovered));
+    }
+    Note(std::nullopt, std::nullopt, 0, std::move(reason));
     report_.incomplete |= !wanted_.is_all();
   }
 
@@ -154,6 +179,8 @@ class EvictedCheck {
   CheckReport& report_;
   std::vector<bool>& evaluated_;
   std::set<int64_t> covered_;
+  std::set<int64_t> has_late_events_;
+  std::set<std::pair<size_t, std::string>> hit_;
   // For each rule and step, why the rule may hit there. Null if it cannot.
   std::vector<std::map<int64_t, std::shared_ptr<const std::string>>> doubts_;
   std::optional<Diagnosis> nan_;

@@ -87,14 +87,19 @@ class AttemptCopy {
     entry_.closed = attempt_.finished() && attempt_.write_error.empty() && !segments.empty();
     uint32_t next = 0;
     for (const Segment& segment : segments) {
-      if (segment.id.segment > next) entry_.evicted.push_back({FileKind::kSteps, next, segment.id.segment - 1});
+      if (segment.id.segment > next) NoteLostUnlessEvicted(next, segment.id.segment - 1);
       next = segment.id.segment + 1;
       SegmentInfo info = segment.info.value_or(attempt_.info.value_or(SegmentInfo()));
       info.id = segment.id;
       STEPTAPE_ASSIGN(const auto writer, SegmentWriter::Create(output_, info, kMemoryForBases));
+      const size_t steps_before = copied_.size();
       STEPTAPE_TRY(CopySegment(segment, *writer));
+      const auto in_it = [&](const Gap& gap) { return gap.name() == FileName{segment.id, FileKind::kSteps}; };
+      if (copied_.size() == steps_before && std::ranges::any_of(gaps, in_it))
+        NoteLostUnlessEvicted(segment.id.segment, segment.id.segment);
       const bool is_last = &segment == &segments.back();
       if (is_last) STEPTAPE_TRY(WriteLosses(gaps, *writer));
+      if (is_last && entry_.last_segment > segment.id.segment) NoteLostUnlessEvicted(next, entry_.last_segment);
       if (is_last) entry_.last_segment = segment.id.segment;
       if (is_last && !entry_.closed) {  // Without an end, it still reads as a run that died.
         entry_.cut_short.push_back(segment.id.segment);
@@ -103,7 +108,7 @@ class AttemptCopy {
         STEPTAPE_TRY(writer->Finish(is_last));
       }
     }
-    if (segments.empty()) entry_.evicted.push_back({FileKind::kSteps, 0, entry_.last_segment});
+    if (segments.empty() && attempt_.first_step) NoteLostUnlessEvicted(0, entry_.last_segment);
     for (const auto& [name, size] : files_.FilesOf(survey_.rank())) {
       if (name.id.attempt != attempt_.number) continue;
       if (name.kind == FileKind::kFineRollUps || name.kind == FileKind::kCoarseRollUps) STEPTAPE_TRY(CopyRollUps(name));
@@ -113,6 +118,12 @@ class AttemptCopy {
   }
 
  private:
+  void NoteLostUnlessEvicted(uint32_t first, uint32_t last) {
+    const FileRun* evicted = entry_.evicted.From(FileKind::kSteps, first);
+    if (evicted == nullptr || evicted->first > first || evicted->last < last)
+      entry_.lost.Add({FileKind::kSteps, first, last});
+  }
+
   Status CopySegment(const Segment& segment, SegmentWriter& writer) {
     const auto file = files_.Open({segment.id, FileKind::kSteps});
     if (!file.ok()) return UnlessLost(file);
@@ -206,7 +217,8 @@ class AttemptCopy {
         losses_[next != copied_.end() ? *next : *copied_.rbegin()].push_back(
             LossEvent(kLostSteps, lost.size(), kDamage));
       }
-      const std::optional<int64_t> before = gap.one_frame ? std::nullopt : StepBefore(name->id, gap.offset);
+      const std::optional<int64_t> before =
+          gap.one_frame || (gap.offset == 0 && !gap.steps.empty()) ? std::nullopt : StepBefore(name->id, gap.offset);
       if (before) losses_[*before].push_back(LossEvent(kLostRecords, 1, kDamage));  // It may have held its late events.
     }
     for (const auto& [step, events] : losses_) STEPTAPE_TRY(writer.AddEvents(step, events));

@@ -56,14 +56,16 @@ class AttemptAudit {
     if (!name || name->kind != FileKind::kSteps || gap.one_frame) return;
     const AttemptEntry* entry = survey_.ledger().Find(attempt_.number);
     std::optional<int64_t> before, after;
-    for (const Segment& segment : segments_) {
-      for (const FrameRef& commit : segment.index.commits) {
-        if (std::tie(segment.id, commit.offset) < std::tie(name->id, gap.offset)) {
-          before = commit.step;
-        } else if (!after) {
-          after = commit.step;
-        }
-      }
+    const auto own = std::ranges::lower_bound(segments_, name->id, {}, &Segment::id);
+    for (auto segment = own; segment != segments_.end() && !after; ++segment) {
+      const std::vector<FrameRef>& commits = segment->index.commits;
+      const auto next =
+          std::ranges::lower_bound(commits, segment->id == name->id ? gap.offset : 0, {}, &FrameRef::offset);
+      if (next != commits.begin()) before = (next - 1)->step;
+      if (next != commits.end()) after = next->step;
+    }
+    for (auto segment = own; segment != segments_.begin() && !before;) {
+      if (!(--segment)->index.commits.empty()) before = segment->index.commits.back().step;
     }
     const int64_t first = std::max(before.value_or(kInitialStep) + 1, attempt_.first_step.value_or(0));
     const int64_t last = after ? *after - 1 : entry != nullptr ? entry->last_step : kInitialStep;
@@ -77,6 +79,7 @@ class AttemptAudit {
   // Charges the step to the gap at this place, which it adds if there is none yet.
   void Blame(int64_t step, Gap place) {
     const auto same = [&](const Gap& gap) { return gap.file == place.file && gap.offset == place.offset; };
+    if (!gaps_.empty() && same(gaps_.back())) return gaps_.back().AddStep(step);
     Gap* gap = GapAt(gaps_, place.file, place.offset);
     if (const auto found = std::ranges::find_if(gaps_, same); gap == nullptr && found != gaps_.end()) gap = &*found;
     (gap != nullptr ? *gap : gaps_.emplace_back(std::move(place))).AddStep(step);

@@ -19,6 +19,16 @@ void Attempt::TakeJournal(const Journal& journal) {
   if (journal.status->mark == Mark::kClosed) state = RunState::kFinished;
 }
 
+std::optional<StepRange> Attempt::Unwritten() const {
+  if (state != RunState::kDied || threads.empty()) return std::nullopt;
+  const int64_t ended = threads.front().step - (threads.front().mark == Mark::kStepEnded ? 0 : 1);
+  const int64_t written =
+      std::max(steps.empty() ? kInitialStep : steps.back(), evicted.empty() ? kInitialStep : evicted.back().last);
+  const int64_t last = ended - ended % every();
+  if (written == kInitialStep || last <= written) return std::nullopt;
+  return StepRange{written - written % every() + every(), last};
+}
+
 std::string_view NameOfPosition(Mark mark) {
   if (mark == Mark::kStepBegan) return "step_began";
   if (mark == Mark::kStepEnded) return "step_ended";

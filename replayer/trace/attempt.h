@@ -26,6 +26,7 @@ struct Attempt {
   std::vector<int64_t> steps = {};         // All that it still has, including those that a later attempt replaces.
   std::vector<StepRange> evicted = {};     // Where the ring has removed its steps.
   std::optional<int64_t> first_step = {};  // Even if that is gone. It replaces earlier attempts from here on.
+  bool lost_in_recovery = false;           // This is a recovered copy, and whole files of it were gone.
 
   // These come from its journal, which an attempt that finished well does not leave.
   std::vector<Cell> threads = {};  // What each did last, the most recent first.
@@ -35,6 +36,8 @@ struct Attempt {
   bool finished() const { return state == RunState::kFinished; }
   bool may_be_running() const { return state == RunState::kRunning || state == RunState::kUnknown; }
   int64_t every() const { return info ? std::max<int64_t>(info->every, 1) : 1; }
+  // The steps that ended, by its journal, and that its process did not live to write.
+  std::optional<StepRange> Unwritten() const;
   void TakeJournal(const Journal& journal);
 };
 

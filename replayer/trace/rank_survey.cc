@@ -3,12 +3,15 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <limits>
 #include <set>
 
 #include "core/errors.h"
 
 namespace steptape {
 namespace {
+
+constexpr uint64_t kLastSegment = std::numeric_limits<uint32_t>::max();
 
 bool ClosesRecording(const Segment& segment) { return segment.end && segment.end->closed != 0; }
 
@@ -23,9 +26,10 @@ std::optional<StepRange> StepsOf(const Segment& segment) {
 }
 
 bool EvictedBetween(const AttemptEntry& entry, uint64_t first_segment, uint64_t end_segment) {
-  return std::ranges::any_of(entry.evicted, [&](const FileRun& run) {
-    return run.kind == FileKind::kSteps && run.last >= first_segment && run.first < end_segment;
-  });
+  const FileRun* run = first_segment < end_segment && first_segment <= kLastSegment
+                           ? entry.evicted.From(FileKind::kSteps, first_segment)
+                           : nullptr;
+  return run != nullptr && run->first < end_segment;
 }
 
 // The stretches between the steps that are left, where the ring removed segments.
@@ -57,8 +61,7 @@ Status RankSurvey::Update(TraceFiles& files) {
   if (files.FilesOf(rank_).empty())
     return MakeError(ErrorCode::kNotFound, "rank {} of '{}' has been removed", rank_, files.directory());
   const uint32_t newest = files.FilesOf(rank_).back().name.id.attempt;
-  const Result<bool> running = files.IsRunning(rank_, newest);
-  const RunState newest_state = !running.ok() ? RunState::kUnknown : *running ? RunState::kRunning : RunState::kDied;
+  const RunState newest_state = files.StateUnlessClosed(rank_, newest);
   if (newest_state == RunState::kDied) STEPTAPE_TRY(files.Refresh());
   gaps_.clear();
   attempts_.clear();
@@ -145,6 +148,7 @@ Status RankSurvey::AddAttempt(const TraceFiles& files, const AttemptEntry& entry
   }
   std::ranges::sort(attempt.steps);
   attempt.steps.erase(std::unique(attempt.steps.begin(), attempt.steps.end()), attempt.steps.end());
+  attempt.lost_in_recovery = !entry.lost.runs.empty();
   if (entry.first_step != kInitialStep) attempt.first_step = entry.first_step;
   if (!attempt.steps.empty())
     attempt.first_step = std::min(attempt.steps[0], attempt.first_step.value_or(attempt.steps[0]));
@@ -170,15 +174,14 @@ Status RankSurvey::ReadJournal(const TraceFiles& files, Attempt& attempt) {
 void RankSurvey::NoteMissingFiles(const TraceFiles& files, const AttemptEntry& entry) {
   uint64_t next = 0;
   const auto expect_up_to = [&](uint64_t end) {
-    while (next < end) {
-      if (const FileRun* run = entry.Eviction(FileKind::kSteps, next)) {
-        next = run->last + uint64_t{1};
-        continue;
+    while (next < std::min(end, kLastSegment + 1)) {
+      uint64_t stop = end, excused_to = next;
+      for (const FileRuns* excused : {&entry.evicted, &entry.lost}) {
+        const FileRun* run = excused->From(FileKind::kSteps, next);
+        if (run != nullptr && run->first <= next) excused_to = run->last + uint64_t{1};
+        if (run != nullptr) stop = std::min<uint64_t>(stop, run->first);
       }
-      uint64_t stop = end;
-      for (const FileRun& run : entry.evicted) {
-        if (run.kind == FileKind::kSteps && run.first > next) stop = std::min<uint64_t>(stop, run.first);
-      }
+      if (std::exchange(next, excused_to) != excused_to) continue;
       gaps_.push_back({files.PathOf({{rank_, entry.attempt, static_cast<uint32_t>(next)}, FileKind::kSteps}),
                        0,
                        0,
@@ -200,7 +203,7 @@ void RankSurvey::NoteMissingFiles(const TraceFiles& files, const AttemptEntry& e
 }
 
 // A file without an end is no damage in itself: its writer may have died. It is when the steps that should follow are
-// known of, or when the run went on without them.
+// known of, or when the run went on without them and no journal says that it died there.
 void RankSurvey::NoteCutFiles(const TraceFiles& files, const Attempt& attempt, const AttemptEntry& entry) {
   const std::span<const Segment> segments = SegmentsOf(attempt.number);
   const bool closed = entry.closed || std::ranges::any_of(segments, ClosesRecording);
@@ -215,11 +218,11 @@ void RankSurvey::NoteCutFiles(const TraceFiles& files, const Attempt& attempt, c
     const bool is_last = &segment == &segments.back();
     const std::optional<StepRange> steps = StepsOf(segment);
     const int64_t reached = steps ? steps->last : attempt.steps.empty() ? kInitialStep : attempt.steps.back();
-    const bool evicted_next = entry.Eviction(FileKind::kSteps, segment.id.segment + 1) != nullptr;
+    const bool evicted_next = entry.evicted.Has(FileKind::kSteps, segment.id.segment + 1);
     const auto following = std::ranges::upper_bound(attempt.steps, reached);
-    const int64_t resumed = following != attempt.steps.end() ? *following
-                            : later != attempts_.end()       ? later->first_step.value_or(reached)
-                                                             : reached;
+    const int64_t resumed = following != attempt.steps.end()                      ? *following
+                            : later != attempts_.end() && attempt.threads.empty() ? later->first_step.value_or(reached)
+                                                                                  : reached;
     // A writer leaves no segment for another before something is in it.
     const bool left_empty = !is_last && segment.index.commits.empty() && segment.index.events.empty();
     std::string cause;

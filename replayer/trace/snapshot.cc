@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "core/errors.h"
+#include "replayer/trace/rank_status.h"
 
 namespace steptape {
 namespace {
@@ -14,15 +15,13 @@ Status Ask(FileSystem& disk, const std::string& request) {
   return file.error().code == ErrorCode::kAlreadyExists ? Status() : file.error();  // Someone else is asking too.
 }
 
-Status ReadAnswer(const TraceFiles& files, bool answered, SnapshotAnswer& answer) {
-  if (const Result<Bytes> bytes = files.ReadJournal(answer.rank, answer.attempt.number); bytes.ok()) {
-    if (const Result<Journal> journal = DecodeJournal(*bytes); journal.ok()) answer.attempt.TakeJournal(*journal);
+SnapshotAnswer ReadAnswer(const TraceFiles& files, uint32_t rank, bool answered) {
+  const RankStatus status = ReadRankStatus(files, rank);
+  SnapshotAnswer answer = {rank, status.attempt, std::nullopt};
+  for (const Pin& pin : status.pins) {
+    if (answered && pin.attempt == status.attempt.number && pin.reason == kSnapshotReason) answer.step = pin.step;
   }
-  STEPTAPE_ASSIGN(const Ledger ledger, files.ReadLedger(answer.rank));
-  for (const Pin& pin : ledger.pins) {
-    if (answered && pin.attempt == answer.attempt.number && pin.reason == kSnapshotReason) answer.step = pin.step;
-  }
-  return {};
+  return answer;
 }
 
 }  // namespace
@@ -35,10 +34,9 @@ Result<std::vector<SnapshotAnswer>> RequestSnapshot(const std::string& path, con
   const auto request_of = [&](uint32_t rank) { return files->PathOf(SnapshotRequestName(rank)); };
   std::vector<SnapshotAnswer> answers;
   for (const uint32_t rank : options.rank ? std::vector{*options.rank} : files->ranks()) {
-    const uint32_t attempt = files->FilesOf(rank).back().name.id.attempt;
-    if (const Result<bool> running = files->IsRunning(rank, attempt); running.ok() && !*running) continue;
+    if (!ReadRankStatus(*files, rank).attempt.may_be_running()) continue;
     STEPTAPE_TRY(Ask(disk, request_of(rank)));
-    answers.push_back({rank, {.number = attempt, .state = RunState::kRunning}, std::nullopt});
+    answers.push_back({rank, {}, std::nullopt});
   }
   if (answers.empty()) {
     return Invalid("nothing is recording to '{}' now, so there is nothing to pin. steptape info says how it ended",
@@ -51,7 +49,7 @@ Result<std::vector<SnapshotAnswer>> RequestSnapshot(const std::string& path, con
       std::this_thread::sleep_for(std::chrono::milliseconds(20));
     const bool answered = !waiting();
     if (!answered) STEPTAPE_TRY(disk.Remove(request_of(answer.rank)));
-    STEPTAPE_TRY(ReadAnswer(*files, answered, answer));
+    answer = ReadAnswer(*files, answer.rank, answered);
   }
   return answers;
 }

@@ -170,6 +170,20 @@ Result<Tensor> Trace::Find(const Step& step, std::string_view name, std::optiona
                    FormatStep(step.number), FormatStep(*elsewhere));
 }
 
+size_t Trace::EventFrameCount(int64_t step) const {
+  const FrameLocation* commit = Locate(step);
+  return commit == nullptr ? 0 : EventFrames(*commit).size();
+}
+
+std::vector<Event> Trace::EventsFromFrame(int64_t step, size_t first_frame) {
+  std::vector<Event> all;
+  for (size_t i = first_frame; i < EventFrameCount(step); ++i) {
+    const Result<std::vector<Event>> events = loader_.ReadEvents(EventFrames(*Locate(step))[i]);
+    if (events.ok()) all.insert(all.end(), events->begin(), events->end());
+  }
+  return all;
+}
+
 void Trace::ForEachEvent(const std::function<void(int64_t, const Event&)>& visit) {
   const auto visit_step = [&](const FrameLocation& commit) {
     for (const FrameLocation& frame : EventFrames(commit)) {

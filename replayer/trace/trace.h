@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "replayer/trace/rank_status.h"
 #include "replayer/trace/rank_survey.h"
 #include "replayer/trace/step_loader.h"
 
@@ -28,6 +29,7 @@ class Trace {
   const std::vector<Attempt>& attempts() const { return survey_.attempts(); }
   // The triggers whose steps are held against the budget, oldest first.
   std::vector<Pin> pins() const;
+  RankStatus StatusOf(uint32_t rank) const { return ReadRankStatus(*files_, rank); }
   // The damage that opening found.
   const std::vector<Gap>& gaps() const { return survey_.gaps(); }
   // Whether a later attempt replaces all that the gap may have held.
@@ -57,6 +59,9 @@ class Trace {
   // FindTensor, with errors that know the whole trace: kNotRecorded for a name that other steps have, and kNotFound
   // with the nearest names for one that none has.
   Result<Tensor> Find(const Step& step, std::string_view name, std::optional<uint32_t> call);
+  // A step gets more of these as events come after its end.
+  size_t EventFrameCount(int64_t step) const;
+  std::vector<Event> EventsFromFrame(int64_t step, size_t first_frame);
   // Reads no summaries, and skips damaged frames.
   void ForEachEvent(const std::function<void(int64_t step, const Event& event)>& visit);
 

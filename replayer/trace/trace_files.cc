@@ -96,8 +96,9 @@ bool TraceFiles::WasEvicted(const FileName& name) {
   return ledger.WasEvicted(name);
 }
 
-Result<bool> TraceFiles::IsRunning(uint32_t rank, uint32_t attempt) const {
-  return file_system_.IsLocked(PathOf(LockName(rank)), AttemptLock(attempt));
+RunState TraceFiles::StateUnlessClosed(uint32_t rank, uint32_t attempt) const {
+  const Result<bool> locked = file_system_.IsLocked(PathOf(LockName(rank)), AttemptLock(attempt));
+  return !locked.ok() ? RunState::kUnknown : *locked ? RunState::kRunning : RunState::kDied;
 }
 
 Result<Ledger> TraceFiles::ReadLedger(uint32_t rank) const {

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "replayer/trace/attempt.h"
 #include "replayer/trace/block_reader.h"
 #include "schema/journal.h"
 #include "schema/ledger.h"
@@ -45,8 +46,8 @@ class TraceFiles {
   // As the ledger has it now. False if that cannot be read.
   bool WasEvicted(const FileName& name);
 
-  // These three ask the disk each time. The first fails on a file system without locks.
-  Result<bool> IsRunning(uint32_t rank, uint32_t attempt) const;
+  // These three ask the disk each time.
+  RunState StateUnlessClosed(uint32_t rank, uint32_t attempt) const;
   Result<Ledger> ReadLedger(uint32_t rank) const;
   Result<Bytes> ReadJournal(uint32_t rank, uint32_t attempt) const;
 

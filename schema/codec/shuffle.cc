@@ -8,7 +8,9 @@ namespace {
 // The width is a constant so that the compiler vectorises the loop.
 template <size_t kWidth, bool kGroup>
 void Transpose(const uint8_t* __restrict in, size_t items, uint8_t* __restrict out) {
+#ifndef __clang__
 #pragma GCC ivdep
+#endif
   for (size_t item = 0; item < items; ++item) {
     for (size_t byte = 0; byte < kWidth; ++byte) {
       const size_t interleaved = item * kWidth + byte, grouped = byte * items + item;

@@ -16,11 +16,11 @@ BAD_STEP = 3
 LEVELS = pytest.mark.parametrize("level", ["ops", "modules"])
 
 
-def train(model, optimizer, before, steps=6):
-    """The batch of BAD_STEP has a NaN. `before` gets the parameters that each step began with."""
+def train(model, optimizer, before, steps=6, *, in_batch=False):
+    """BAD_STEP has a NaN, in its loss or its batch. `before` gets the parameters that each step began with."""
     for step in range(steps):
         before.append({name: value.detach().clone() for name, value in model.named_parameters()})
-        batch = torch.randn(5, 3)
+        batch = torch.randn(5, 3) * (math.nan if in_batch and step == BAD_STEP else 1)
         optimizer.zero_grad()
         loss = (model(batch) * (math.nan if step == BAD_STEP else 1)).square().mean()
         loss.backward()
@@ -77,6 +77,30 @@ def test_a_callback_may_skip_the_batch_and_the_run_goes_on(path):
 
 
 @LEVELS
+def test_a_callback_waits_for_the_optimizer(path, level):
+    model, optimizer = small_model()
+    with steptape.torch.record(
+        path, model, optimizer, level=level, trigger="nan", on_trigger=lambda _: optimizer.zero_grad()
+    ):
+        train(model, optimizer, [], in_batch=True)
+    assert all(value.isfinite().all() for value in model.parameters())
+
+
+def test_what_a_callback_raises_reaches_the_run_when_a_scaler_skips(path):
+    (model, optimizer), scaler = small_model(), torch.amp.GradScaler("cpu")
+
+    def run():
+        for _ in range(3):
+            scaler.scale(model(torch.full((1, 3), math.nan)).sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+    recording = steptape.torch.record(path, model, optimizer, trigger="nan", on_trigger=lambda _: 1 / 0)
+    with recording, pytest.raises(ZeroDivisionError):
+        run()
+
+
+@LEVELS
 def test_triggers_change_no_bits(tmp_path, level):
     results = []
     for enabled in (False, True):
@@ -120,11 +144,11 @@ def test_a_trigger_from_the_api_outlives_the_ring(path):
         for step in range(2000):
             with rec.step():
                 if step in (100, 101):
-                    assert rec.trigger("odd batch") == (step == 100)
+                    assert rec.trigger(f"odd batch {step}") == (step == 100)
                 rec.op("x", outputs=np.random.default_rng(step).random(200))
     assert sum(file.stat().st_size for file in path.iterdir()) <= 1 << 20
     trace = steptape.open(path)
-    assert trace.triggers == [steptape.Trigger("odd batch", 100, "", 0)]
+    assert trace.triggers == [steptape.Trigger("odd batch 100", 100, "", 0)]
     assert (trace.tensor("x", 98).values() == np.random.default_rng(98).random(200)).all()
     assert any(500 in steps for steps in trace.evicted)
     with pytest.raises(steptape.NotRecorded, match="budget"):

@@ -178,6 +178,29 @@ TEST_F(CrashTest, ASecondWriterIsRefusedUntilTheFirstHasDied) {
   EXPECT_EQ(trace.attempts().at(1).state, RunState::kFinished);
 }
 
+TEST_F(CrashTest, ResumingAfterTheUnfinishedStepIsNoDamage) {
+  HangInStepThree();
+  Kill();
+  std::ignore = Record({.start_step = 4}).BeginStep();
+  EXPECT_THAT(Gaps(), IsEmpty());
+}
+
+TEST_F(CrashTest, StepsThatDiedInTheQueueAreNotCalledClean) {
+  UnreliableDisk disk;
+  Start({.file_system = &disk}, [&](Recorder& recorder) {
+    run_.RecordSteps(recorder, 3);
+    recorder.Flush();
+    disk.stall.lock();
+    run_.RecordSteps(recorder, 4);
+    progress_->ops_announced = 1;
+  });
+  WaitUntilAnnounced();
+  Kill();
+  const CheckReport report = CheckRules({"nan"});
+  EXPECT_TRUE(report.incomplete);
+  EXPECT_THAT(report.not_recorded.at(0).reason, HasSubstr("steps 3-6 had ended"));
+}
+
 TEST_F(CrashTest, AnOrphanedWorkerDoesNotKeepTheRunAlive) {
   HangInStepThree([this] {
     const pid_t worker = fork();

@@ -165,6 +165,31 @@ TEST_F(DiskFaultsTest, AStalledDiskCostsValuesThenSummariesThenSteps) {
   EXPECT_TRUE(CheckRules({}).incomplete);
 }
 
+TEST_F(DiskFaultsTest, AFullQueueStillTakesAPin) {
+  Recorder recorder = RecordOn(disk_, {.queue_bytes = 1 << 20, .max_stall = 1ms});
+  {
+    const std::lock_guard stalled(disk_.stall);
+    while (recorder.stats().steps_dropped == 0) run_.RecordStep(recorder);
+    for (const char* reason : {"a", "b", "c", "d", "e", "f", "g", "h"}) recorder.Fire(reason);
+  }
+  std::ignore = recorder.Close();
+  EXPECT_EQ(Open().pins().size(), 8);
+}
+
+TEST_F(DiskFaultsTest, ASnapshotRequestThatCannotBeRemovedCostsNothing) {
+  std::atomic<bool> started = false;
+  disk_.before = [&](std::string_view, const std::string& path) {
+    return started && path.ends_with(".snapshot") ? Error{ErrorCode::kIo, "Operation not permitted"} : Status();
+  };
+  Recorder recorder = RecordOn(disk_, {});
+  started = true;
+  WriteFile(path_ + "/" + SnapshotRequestName(0), "");
+  while (recorder.stats().triggers == 0) std::this_thread::sleep_for(5ms);
+  run_.RecordSteps(recorder, 5);
+  EXPECT_TRUE(recorder.Close().ok());
+  EXPECT_THAT(logged_, Contains(HasSubstr("No more snapshots")));
+}
+
 TEST_F(DiskFaultsTest, AFrozenDiskDoesNotKeepTheRunFromEnding) {
   Recorder recorder = RecordOn(disk_, {.close_timeout = 100ms});
   {

@@ -77,10 +77,11 @@ TEST_F(RingTest, RollUpsClearEvictedStepsOrLeaveThemOpen) {
   const CheckReport clean = CheckRules({"inf"});
   EXPECT_EQ(clean.steps_checked, 3000);
   EXPECT_FALSE(clean.incomplete);
-  const CheckReport open = CheckRules({"nan"});
+  EXPECT_THAT(HitsOf(CheckRules({"nan"})), ElementsAre("100 act"));
+  const CheckReport open = CheckRules({"max_lt(param=30) on loss"}, {.steps = Must(StepSet::Parse("0-63"))});
   EXPECT_EQ(open.hit_count(), 0);
   EXPECT_TRUE(open.incomplete);
-  EXPECT_THAT(open.not_recorded.at(0).reason, HasSubstr("act was not finite in step 100"));
+  EXPECT_THAT(open.not_recorded.at(0).reason, HasSubstr("loss ranged from 0 (step 0) to"));
   EXPECT_FALSE(CheckRules({"nan"}, {.steps = Must(StepSet::Parse("0-99"))}).incomplete);
   EXPECT_FALSE(CheckRules({}).incomplete);
   EXPECT_TRUE(CheckRules({}, {.steps = Must(StepSet::Parse("0-99"))}).incomplete);
@@ -103,6 +104,55 @@ TEST_F(RingTest, ANanThatRuinedTheModelOutlivesItsStep) {
   std::ignore = recorder.Close();
   ASSERT_GT(Open().steps().front(), 70);
   EXPECT_EQ(HitsOf(CheckRules({})).at(0), "70 log");
+}
+
+TEST_F(RingTest, TheAftermathOfAPinnedNanIsNoSecondFinding) {
+  Recorder recorder = Begin({.trigger = {"nan"}, .trigger_cooldown = 100'000});
+  for (int i = 0; i < 4000; ++i) {
+    const auto step = recorder.BeginStep();
+    const Floats value = {i < 70 ? static_cast<float>(i) : NAN};
+    recorder.Op({.name = "log", .inputs = {"w"}, .outputs = {value}});
+    recorder.Parameter("w", value);
+  }
+  std::ignore = recorder.Close();
+  EXPECT_THAT(HitsOf(CheckRules({})), ElementsAre("70 log"));
+}
+
+TEST_F(RingTest, AnEventThatOnlyTheCoarseRollUpSawIsNotCleared) {
+  Recorder recorder = Begin();
+  run_.RecordSteps(recorder, 70);
+  recorder.Log("validation", 5, /*step=*/10);
+  run_.RecordSteps(recorder, 3000);
+  std::ignore = recorder.Close();
+  EXPECT_TRUE(CheckRules({"max_gt(param=4) on validation"}).incomplete);
+}
+
+TEST_F(RingTest, APinnedStepKeepsWhatWasLoggedAfterIt) {
+  run_.size = 20'000;
+  Recorder recorder = Begin({.trigger = {"nan"}, .pin_before = 0, .pin_after = 0});
+  for (int i = 0; i < 300; ++i) {
+    run_.RecordStep(recorder);
+    recorder.Log("validation", i == 5 ? NAN : 0);
+  }
+  std::ignore = recorder.Close();
+  EXPECT_THAT(HitsOf(CheckRules({"nan"}, {.steps = Must(StepSet::Parse("5"))})), ElementsAre("5 validation"));
+  Trace trace = Open();
+  EXPECT_EQ(run_.Check(trace, 5), Workload::kFactsPerStep);
+}
+
+TEST_F(RingTest, TheFirstTriggersNeighboursDoNotStarveTheNewest) {
+  run_ = {.size = 8000, .bad_steps = {20, 200}};
+  Run(400, {.trigger = {"nan"}});
+  Trace trace = Open();
+  for (const int64_t step : {20, 200}) EXPECT_EQ(run_.Check(trace, step), Workload::kFactsPerStep) << step;
+  EXPECT_GE(run_.Check(trace, 10), 3);
+}
+
+TEST_F(RingTest, TheLedgerDoesNotGrowWithTheRun) {
+  disk_.after_write = {};
+  run_.size = 2;
+  Run(20'000, {.keep_steps = "every 100", .budget_bytes = 256 << 10});
+  EXPECT_LT(std::filesystem::file_size(path_ + "/" + LedgerName(0)), 512);
 }
 
 TEST_F(RingTest, TheBudgetCoversAllAttempts) {

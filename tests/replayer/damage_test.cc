@@ -161,6 +161,22 @@ TEST_F(DamageTest, AnotherRunsValuesAreNotTakenForItsOwn) {
   EXPECT_THAT(Gaps(), ElementsAre(HasSubstr("other data than was recorded")));
 }
 
+TEST_F(DamageTest, ALostFileIsNeitherCleanNorEvictedInTheCopy) {
+  for (const bool whole_attempt : {false, true}) {
+    for (const bool removed : {false, true}) {
+      const std::string copy = directory_ + "/copy", file = File("steps", whole_attempt ? 0 : 1);
+      for (const std::string& path : {path_, copy}) std::filesystem::remove_all(path);
+      RecordSteps(10, whole_attempt ? 1 << 20 : 3000);
+      std::ignore = Record({.start_step = 10}).BeginStep();
+      WriteFile(file, std::string(500, 'x'));
+      if (removed) std::filesystem::remove(file);
+      ASSERT_FALSE(Must(Recover(path_, copy)).gaps.empty());
+      EXPECT_THAT(Must(Trace::Open(copy)).evicted(), IsEmpty());
+      EXPECT_TRUE(Must(Check(copy, {})).incomplete) << whole_attempt << removed;
+    }
+  }
+}
+
 TEST_F(DamageTest, RecoverTouchesNothingElseAndLeavesNoHalfCopy) {
   RecordSteps();
   EXPECT_THAT(MessageOf(Recover(path_, path_)), HasSubstr("is not empty"));

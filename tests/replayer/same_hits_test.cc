@@ -161,12 +161,30 @@ TEST_F(SameHitsTest, AFollowerWaitsForTheRunAndSaysEachFindingOnce) {
     return true;
   };
   const Follower follower = {
-      [&](const CheckReport& report) { std::ranges::copy(HitsOf(report), std::back_inserter(news)); }, {}, record_more};
-  EXPECT_THAT(MessageOf(Follow(path_, {}, follower)), HasSubstr("does not exist"));
-  ASSERT_TRUE(LocalFileSystem().CreateDirectories(path_).ok());
+      [&](const CheckReport& report) { std::ranges::copy(HitsOf(report), std::back_inserter(news)); },
+      [](const std::string& warning) { EXPECT_THAT(warning, HasSubstr("waiting")); }, record_more};
   const CheckReport followed = Must(Follow(path_, {}, follower));
   EXPECT_EQ(HitsOf(followed), HitsOf(CheckRules({})));
   EXPECT_THAT(news, ElementsAre("3 op"));
+}
+
+TEST_F(SameHitsTest, AFollowerSeesWhatIsLoggedLongAfterAStep) {
+  for (const bool with_rules : {true, false}) {
+    Recorder recorder = Record();
+    Workload{.bad_steps = with_rules ? std::set<int64_t>{1} : std::set<int64_t>()}.RecordSteps(recorder, 2);
+    int polls = 0;
+    std::vector<std::string> news;
+    const auto log_later = [&] {
+      if (++polls == 5) recorder.Log("loss", NAN);
+      recorder.Flush();
+      if (polls == 7) std::ignore = recorder.Close();
+      return true;
+    };
+    const auto gather = [&](const CheckReport& report) { std::ranges::copy(HitsOf(report), std::back_inserter(news)); };
+    Must(Follow(path_, {.rules = std::vector(with_rules ? 1 : 0, Must(ParseRule("nan")))}, {gather, {}, log_later}));
+    EXPECT_EQ(news, HitsOf(CheckRules(std::vector<std::string>(with_rules ? 1 : 0, "nan"))));
+    EXPECT_EQ(news.back(), "1 loss");
+  }
 }
 
 }  // namespace

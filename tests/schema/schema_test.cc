@@ -96,7 +96,7 @@ TEST(Payloads, RoundTripAndRefuseNonsense) {
   ExpectMutantsAreDecodedOrRefused(RollUp{{1, 2}, 3, 4, 5, {{.name = "fc", .nan = 1}}}, DecodeRollUp);
   ExpectMutantsAreDecodedOrRefused(SegmentIndex{{{1, 2}}, {{3, 4}}, {}}, DecodeIndex);
   ExpectMutantsAreDecodedOrRefused(
-      Ledger{{{1, 2, 3, true, 4, {{FileKind::kValues, 0, 2}}, {3}}}, {{1, 2, "nan", "fc", 1, 2, 3}}}, DecodeLedger);
+      Ledger{{{1, 2, 3, true, 4, {{{FileKind::kValues, 0, 2}}}, {3}}}, {{1, 2, "nan", "fc", 1, 2, 3}}}, DecodeLedger);
 }
 
 }  // namespace

@@ -77,7 +77,7 @@ def test_a_hung_run_shows_where_and_then_where_it_was_killed(start, path, level,
     job.wait()
     info = steptape_json("info", path)
     assert (info["state"], info["steps"], info["threads"][0]["where"]) == ("died", 2, "inside_op")
-    assert info["triggers"] == [{"step": 1, "attempt": 0, "reason": "snapshot", "tensor": None}]
+    assert info["triggers"] == [{"step": 1, "attempt": 0, "rank": 0, "reason": "snapshot", "tensor": None}]
     assert f"The run died in step 2, inside {op}" in steptape_command("check", path).stdout
     assert "nothing is recording" in steptape_command("snapshot", path, status=2).stderr
     assert steptape_json("verify", path)["gaps"] == []
@@ -126,6 +126,26 @@ def test_an_unchanged_script_is_stopped_by_a_trigger_or_fires_one_by_crashing(st
     assert trace.attempts[0].steps == [0, 1]
     assert (trace.triggers[-1].rule, trace.triggers[-1].attempt) == ("uncaught MemoryError", 1)
     assert trace.tensor("0.weight", 0).has_values
+
+
+def test_a_run_that_is_killed_in_the_step_of_a_trigger_is_not_clean(start, path):
+    job = train(start, ["step", "nan", "loader"], "--trigger", "nan")
+    steptape_command("snapshot", path)  # Its answer shows that the writer has caught up.
+    job.kill()
+    job.wait()
+    assert "fired in input.0, but the run died before" in steptape_command("check", path, status=3).stdout
+
+
+def test_info_speaks_of_every_rank(path):
+    ranks = [steptape.Recorder(path, rank=rank, world_size=4) for rank in range(4)]
+    for rank, rec in enumerate(ranks):
+        rec.step()
+        rec.begin_op("load" if rank == 2 else "all_reduce")
+    lines = [line.split(None, 2) for line in steptape_command("info", path).stdout.splitlines() if "  rank " in line]
+    assert [line[1] for line in lines] == ["2", "1,"]
+    assert "inside load" in lines[0][2]
+    for rec in ranks:
+        rec.close()
 
 
 def test_verify_and_recover(demo_trace, tmp_path):

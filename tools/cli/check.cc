@@ -56,12 +56,15 @@ void PrintAsJson(const CheckReport& report, uint64_t listed) {
                             {"steps", missing.steps},
                             {"reason", missing.reason}});
   }
+  Json triggers = Json::array();
+  for (const auto& [rank, pin] : report.triggers) triggers.push_back(TriggerJson(pin, rank));
   PrintJson({{"hit_count", report.hit_count()},
              {"steps", report.steps_checked},
              {"finished", report.unfinished.empty()},
              {"rules", rules},
              {"hits", hits},
              {"notes", report.notes},
+             {"triggers", triggers},
              {"not_recorded", not_recorded}});
 }
 
@@ -70,6 +73,8 @@ std::string Evidence(const Finding& hit, const Rule& rule) {
   const Condition condition = rule.evaluator.condition();
   const std::string non_finite = DescribeNonFinite(hit.summary);
   if (condition == Condition::kOverflow) return "the device reported an overflow";
+  if (hit.summary.count == 0 && (condition == Condition::kNan || condition == Condition::kInf))
+    return "from the roll-up of an evicted step";
   if (hit.verdict.error_code == kErrorNoPrevious) return "no previous value to compare with";
   if (!non_finite.empty() && !(condition == Condition::kNotChanged && hit.verdict.hit)) {
     return fmt::format("{} of {}", non_finite, Counted(hit.summary.count, "number"));
@@ -176,6 +181,16 @@ void PrintNotRecorded(const CheckReport& report) {
     PrintLine(fmt::format("  and {} more (see --json)", report.not_recorded.size() - kLinesForPeople));
 }
 
+void PrintTriggers(const CheckReport& report) {
+  constexpr size_t kMostLines = 3;
+  for (const auto& [rank, pin] : std::span(report.triggers).first(std::min(kMostLines, report.triggers.size()))) {
+    PrintLine(fmt::format("Trigger '{}' fired in step {} of attempt {}{}{}.", pin.reason, FormatStep(pin.step),
+                          pin.attempt, report.ranks.size() > 1 ? fmt::format(" on rank {}", rank) : "",
+                          pin.tensor.empty() ? "" : ", in " + pin.tensor));
+  }
+  if (report.triggers.size() > kMostLines) PrintLine("steptape info lists more triggers.");
+}
+
 void PrintForPeople(const CheckReport& report, const CheckArguments& arguments, uint64_t listed) {
   if (!report.diagnoses.empty()) {
     PrintDiagnoses(report, arguments, listed);
@@ -195,6 +210,7 @@ void PrintForPeople(const CheckReport& report, const CheckArguments& arguments, 
     PrintLine("Checked: " + Join(checked, report.rules.empty() ? ", " : "; "));
   }
   for (const std::string& note : report.notes) PrintLine(note);
+  PrintTriggers(report);
   if (!report.not_recorded.empty()) PrintNotRecorded(report);
   for (const auto& [rank, state, threads] :
        std::span(report.unfinished).first(std::min<size_t>(kLinesForPeople, report.unfinished.size()))) {

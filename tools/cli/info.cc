@@ -1,5 +1,6 @@
 #include <fmt/chrono.h>
 
+#include <algorithm>
 #include <map>
 
 #include "core/errors.h"
@@ -22,6 +23,7 @@ struct Overview {
   uint64_t overflows = 0;
   std::vector<int64_t> skipped_steps;
   std::map<std::string, uint64_t> dropped;
+  std::vector<RankStatus> other_ranks;
 };
 
 Overview Survey(Trace& trace) {
@@ -32,6 +34,9 @@ Overview Survey(Trace& trace) {
     overview.tensors = (*last)->layout->rows();
     overview.interrupted = (*last)->facts.interrupted;
     overview.tensors_kept = (*last)->values.size();
+  }
+  for (const uint32_t rank : trace.ranks()) {
+    if (rank != trace.rank()) overview.other_ranks.push_back(trace.StatusOf(rank));
   }
   Progress progress("steps");
   trace.ForEachEvent([&](int64_t step, const Event& event) {
@@ -93,11 +98,11 @@ void PrintAsJson(const Trace& trace, const Overview& overview) {
   Json attempts = Json::array(), evicted = Json::array(), triggers = Json::array(), logged = Json::object();
   for (const Attempt& attempt : trace.attempts()) attempts.push_back(AttemptJson(attempt));
   for (const auto& [first, last] : trace.evicted()) evicted.push_back({first, last});
-  for (const Pin& pin : trace.pins()) {
-    triggers.push_back({{"step", StepJson(pin.step)},
-                        {"attempt", pin.attempt},
-                        {"reason", pin.reason},
-                        {"tensor", pin.tensor.empty() ? Json() : Json(pin.tensor)}});
+  for (const Pin& pin : trace.pins()) triggers.push_back(TriggerJson(pin, trace.rank()));
+  Json others = Json::array();
+  for (const auto& [rank, attempt, pins] : overview.other_ranks) {
+    others.push_back({{"rank", rank}, {"state", Name(attempt.state)}, {"threads", ThreadsJson(attempt.threads)}});
+    for (const Pin& pin : pins) triggers.push_back(TriggerJson(pin, rank));
   }
   const Attempt& latest = trace.attempts().back();
   const std::optional<int64_t> idle = IdleSeconds(latest);
@@ -116,6 +121,7 @@ void PrintAsJson(const Trace& trace, const Overview& overview) {
              {"interrupted", overview.interrupted},
              {"rank", trace.rank()},
              {"ranks", trace.ranks()},
+             {"other_ranks", others},
              {"ops", overview.ops},
              {"tensors", overview.tensors},
              {"bytes", trace.bytes()},
@@ -136,6 +142,24 @@ void PrintKeyValues(std::string_view title, const KeyValues& pairs) {
   table.Print("  ");
 }
 
+// Ranks that say the same share a line.
+void DescribeOtherRanks(const std::vector<RankStatus>& ranks, KeyValues& facts) {
+  constexpr size_t kMostLines = 16;
+  std::map<std::string, std::vector<int64_t>> by_text;
+  for (const auto& [rank, attempt, pins] : ranks) {
+    const std::string trigger =
+        pins.empty() ? "" : fmt::format("; trigger {} in step {}", pins[0].reason, FormatStep(pins[0].step));
+    by_text[Verdict(attempt, false) + trigger].push_back(rank);
+  }
+  std::vector<std::pair<std::string, std::vector<int64_t>>> groups(by_text.begin(), by_text.end());
+  std::ranges::stable_sort(groups, {},
+                           [](const auto& group) { return group.second.size(); });  // The odd one out first.
+  for (const auto& [text, numbers] : std::span(groups).first(std::min(kMostLines, groups.size()))) {
+    facts.emplace_back("rank " + FormatSteps(numbers), text);
+  }
+  if (groups.size() > kMostLines) facts.emplace_back("other ranks", "see --json");
+}
+
 void PrintForPeople(const Trace& trace, Overview& overview) {
   const Attempt& latest = trace.attempts().back();
   PrintLine(fmt::format("{}: {} ({}), {}{}", trace.path(), Counted(trace.steps().size(), "step"),
@@ -144,7 +168,7 @@ void PrintForPeople(const Trace& trace, Overview& overview) {
   KeyValues facts;
   for (size_t i = 1; i < latest.threads.size(); ++i)
     facts.emplace_back("other thread", DescribePosition(latest.threads[i]));
-  if (!latest.write_error.empty()) facts.emplace_back("cannot write", latest.write_error);
+  if (!latest.write_error.empty()) facts.emplace_back("fault", latest.write_error);
   for (const Pin& pin : trace.pins()) {
     facts.emplace_back("trigger",
                        fmt::format("{} in step {}{}{}", pin.reason, FormatStep(pin.step),
@@ -155,7 +179,7 @@ void PrintForPeople(const Trace& trace, Overview& overview) {
     facts.emplace_back("evicted", fmt::format("steps {}, to stay within the budget", FormatRanges(trace.evicted())));
   }
   for (const Gap& gap : trace.gaps()) facts.emplace_back("damage", gap.Describe());
-  for (const auto& [what, count] : overview.dropped) facts.emplace_back("dropped", fmt::format("{} {}", count, what));
+  for (const auto& [what, count] : overview.dropped) facts.emplace_back("dropped", fmt::format("{}: {}", what, count));
   if (overview.overflows > 0)
     facts.emplace_back("overflows", Counted(overview.overflows, "report") + " from the device");
   if (!overview.skipped_steps.empty()) {
@@ -166,6 +190,7 @@ void PrintForPeople(const Trace& trace, Overview& overview) {
         "ranks", fmt::format("{} (this is rank {})", FormatSteps(std::vector<int64_t>(ranks.begin(), ranks.end())),
                              trace.rank()));
   }
+  DescribeOtherRanks(overview.other_ranks, facts);
   facts.emplace_back("last step", fmt::format("{}, {}, {} with values kept", Counted(overview.ops, "op"),
                                               Counted(overview.tensors, "tensor"), overview.tensors_kept));
   facts.emplace_back("size", fmt::format("{}, of which values {}", FormatByteSize(trace.bytes()),

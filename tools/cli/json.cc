@@ -57,6 +57,14 @@ Json TensorJson(const Tensor& tensor) {
   return json;
 }
 
+Json TriggerJson(const Pin& pin, uint32_t rank) {
+  return {{"step", StepJson(pin.step)},
+          {"attempt", pin.attempt},
+          {"rank", rank},
+          {"reason", pin.reason},
+          {"tensor", pin.tensor.empty() ? Json() : Json(pin.tensor)}};
+}
+
 Json GapsJson(const std::vector<Gap>& gaps) {
   Json json = Json::array();
   for (const Gap& gap : gaps) {

@@ -16,6 +16,7 @@ Json StepJson(int64_t step);
 Json PlaceJson(const Place& place);
 // Its place, kind, dtype, shape, summary and change, and whether its values are kept.
 Json TensorJson(const Tensor& tensor);
+Json TriggerJson(const Pin& pin, uint32_t rank);
 Json GapsJson(const std::vector<Gap>& gaps);
 // What each thread did last.
 Json ThreadsJson(const std::vector<Cell>& threads);

@@ -43,7 +43,7 @@ class Recording(BaseRecorder):
         if type(value) is torch.Tensor and value.dtype is torch.float32 and value.is_cpu and not value.dim():
             with contextlib.suppress(RuntimeError):  # The usual case, kept short. What has no number is marked below.
                 value = value.item()
-        super().log(name, value)
+        self._log(name, value)  # A callback waits for the optimizer, where it can still do something about it.
 
     @contextlib.contextmanager
     def tags(self, **tags: object) -> Iterator[None]:

@@ -166,8 +166,8 @@ class Stepper(_hooks.Listener):
             self._guarded(self._enter_model, module, args, caller)
         if thread.capture:
             thread.capture.enter(named)
-        if len(calls) == 1:
-            self._deliver_triggers()
+        if len(calls) == 1 and self._recorder._callback:
+            self._deliver_earlier_triggers()
 
     def after_call(self, module: nn.Module, args: tuple[object, ...], output: object, caller: FrameType) -> None:
         thread = self._thread
@@ -192,7 +192,7 @@ class Stepper(_hooks.Listener):
         if not thread.calls and not self._in_update(sys._getframe()) and self.names.has_any_parameter(inputs):
             thread.in_graph = True
             self._guarded(self._enter_outermost, evaluating=not torch.is_grad_enabled())
-            self._deliver_triggers()
+            self._deliver_earlier_triggers()
 
     def after_graph(self) -> None:
         if self._thread.in_graph:
@@ -361,9 +361,14 @@ class Stepper(_hooks.Listener):
             for name, scope, parameter in self.names.parameters():
                 self._sink.record(f"{name}.before", [parameter], Kind.BEFORE, scope=scope)
 
-    def _deliver_triggers(self) -> None:
+    def _deliver_earlier_triggers(self) -> None:
+        """Those of the step at hand wait for its optimizer."""
+        step = self._thread.step
+        self._deliver_triggers(step.handle.number if step and not step.ending else None)
+
+    def _deliver_triggers(self, before_step: int | None = None) -> None:
         if self._recorder._callback and self._attached and os.getpid() == self._process and not _hooks.in_backward():
-            self._recorder._deliver_triggers()
+            self._recorder._deliver_triggers(before_step)
 
     def _deliver_before_update(self) -> None:
         """A callback that raises here keeps the update from running."""

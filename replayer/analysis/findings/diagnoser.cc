@@ -22,6 +22,13 @@ void Diagnoser::Add(std::shared_ptr<const Step> step, int64_t when) {
   if (const std::optional<StepView::Loss> loss = view_.loss()) loss_name_ = loss->entry->node->name;
 }
 
+void Diagnoser::AddAgain(std::shared_ptr<const Step> step) {
+  StepView again;
+  const int64_t when = step->number;
+  again.Show(std::move(step));
+  non_finite_.Add(again, when);
+}
+
 void Diagnoser::Finish(std::vector<Diagnosis>& diagnoses, std::vector<std::string>& notes) {
   non_finite_.Finish(diagnoses);
   scale_.Finish(diagnoses, notes);
@@ -52,7 +59,9 @@ void Prioritize(std::vector<Diagnosis>& diagnoses) {
     return std::pair(IsNonFinite(diagnosis.symptom) ? Symptom::kOverflow : diagnosis.symptom, diagnosis.when);
   });
   std::map<std::pair<Symptom, std::string>, uint32_t> first_rank;
+  const int64_t earliest = diagnoses.empty() ? 0 : diagnoses.front().when;
   std::erase_if(diagnoses, [&](const Diagnosis& diagnosis) {
+    if (diagnosis.may_be_aftermath && diagnosis.when > earliest) return true;
     const auto entry = first_rank.try_emplace({diagnosis.symptom, diagnosis.place.tensor}, diagnosis.place.rank).first;
     return entry->second != diagnosis.place.rank;
   });

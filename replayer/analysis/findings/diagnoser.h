@@ -14,6 +14,8 @@ class Diagnoser {
 
   // Steps come in order. `when` is the step's number, or for an initial state that of the step that began with it.
   void Add(std::shared_ptr<const Step> step, int64_t when);
+  // For a step that has since got a logged number that is not finite.
+  void AddAgain(std::shared_ptr<const Step> step);
   void Finish(std::vector<Diagnosis>& diagnoses, std::vector<std::string>& notes);
 
   // The few steps that stand for all of a roll-up's, or nothing if all must be read. It goes by the steps added so far

@@ -64,7 +64,8 @@ struct Diagnosis {
   Place place;
   std::string message;  // Sentences, which do not repeat the place.
   std::vector<Measure> measures = {};
-  int64_t when = place.step;  // Its step, or for an initial state the step that began with it.
+  int64_t when = place.step;      // Its step, or for an initial state the step that began with it.
+  bool may_be_aftermath = false;  // If so, an earlier NaN or Inf explains it.
 };
 
 }  // namespace steptape
