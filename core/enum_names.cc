@@ -13,7 +13,8 @@ using Names = std::array<std::string_view, static_cast<size_t>(kLast) + 1>;
 constexpr Names<kLastDType> kDTypeNames = {
     "unknown", "bool",    "int8",    "int16",   "int32",    "int64",         "uint8",       "uint16",    "uint32",
     "uint64",  "float16", "float32", "float64", "bfloat16", "float8_e4m3fn", "float8_e5m2", "complex64", "complex128"};
-constexpr Names<kLastKind> kKindNames = {"output", "parameter", "gradient", "input", "state", "logged", "before"};
+constexpr Names<kLastKind> kKindNames = {"output", "parameter", "gradient", "input",
+                                         "state",  "logged",    "before",   "rerun"};
 constexpr Names<kLastPhase> kPhaseNames = {"forward", "backward", "recompute", "optimizer"};
 
 template <typename Enum, size_t N>

@@ -49,6 +49,12 @@ Status CheckNumbers(const RecorderOptions& options) {
     return Invalid("the budget is {}, and must be at least {}", FormatByteSize(options.budget_bytes),
                    FormatByteSize(kSmallestBudget));
   }
+  if (options.budget_bytes / 2 < options.snapshot_bytes) {
+    return Invalid(
+        "the budget is {}, and rerunnable steps need at least {}: two snapshots of the model and its optimizer. Raise "
+        "it, or set snapshot_every=0 and rerun from your own checkpoints",
+        FormatByteSize(options.budget_bytes), FormatByteSize(2 * options.snapshot_bytes));
+  }
   STEPTAPE_TRY(CheckWait("max_stall", options.max_stall));
   STEPTAPE_TRY(CheckWait("close_timeout", options.close_timeout));
   STEPTAPE_TRY(CheckStepCount("pin_before", options.pin_before));

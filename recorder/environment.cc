@@ -1,32 +1,14 @@
 #include "recorder/environment.h"
 
-#include <hwy/targets.h>
-#include <sys/utsname.h>
-
 #include <array>
-#include <cstdlib>
 #include <limits>
-#include <thread>
 
 #include "core/errors.h"
+#include "core/machine.h"
 #include "core/text.h"
 
 namespace steptape {
 namespace {
-
-// The only variables that are stored. They affect results, and hold no secrets.
-constexpr std::array kAllowedVariables = {"ATEN_CPU_CAPABILITY",  "CUBLAS_WORKSPACE_CONFIG",
-                                          "CUDA_LAUNCH_BLOCKING", "CUDA_VISIBLE_DEVICES",
-                                          "LOCAL_RANK",           "MKL_CBWR",
-                                          "MKL_NUM_THREADS",      "NCCL_ALGO",
-                                          "NVIDIA_TF32_OVERRIDE", "OMP_NUM_THREADS",
-                                          "ONEDNN_MAX_CPU_ISA",   "OPENBLAS_NUM_THREADS",
-                                          "PYTHONHASHSEED"};
-
-std::string_view Variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
-}
 
 struct Launcher {
   const char* rank;
@@ -52,21 +34,6 @@ std::string LauncherRunId() {
     if (const std::string_view id = Variable(name); !id.empty() && id != "none") return std::string(id);
   }
   return "";
-}
-
-KeyValues DescribeMachine() {
-  KeyValues facts;
-  if (utsname system{}; uname(&system) == 0) {
-    facts.emplace_back("host", system.nodename);
-    facts.emplace_back("system", fmt::format("{} {} {}", system.sysname, system.release, system.machine));
-  }
-  const int64_t targets = hwy::SupportedTargets();
-  facts.emplace_back("cpu.vectors", hwy::TargetName(targets & -targets));
-  facts.emplace_back("cpu.count", std::to_string(std::thread::hardware_concurrency()));
-  for (const char* name : kAllowedVariables) {
-    if (!Variable(name).empty()) facts.emplace_back(fmt::format("env.{}", name), Variable(name));
-  }
-  return facts;
 }
 
 }  // namespace

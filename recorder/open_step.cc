@@ -33,6 +33,7 @@ OpenStep::OpenStep(int64_t number, StepFacts facts, std::shared_ptr<NodeTable> t
   captured_->nodes.reserve(expected.nodes);
   captured_->tensors.rows.reserve(expected.rows);
   captured_->tensors.dimensions.reserve(expected.dimensions);
+  captured_->tensors.arguments.reserve(expected.arguments);
 }
 
 OpenStep::Added OpenStep::Add(const OpRecord& op, std::span<const TensorRow> rows) {
@@ -42,7 +43,14 @@ OpenStep::Added OpenStep::Add(const OpRecord& op, std::span<const TensorRow> row
   PrefetchForAppending(table.dimensions);
   PrefetchForAppending(captured_->nodes);
   const Added added = {&captured_->table->Intern(op), static_cast<uint32_t>(table.rows.size())};
+  const size_t arguments_size = table.arguments.size();
   try {
+    if (!IsHeld(op.kind)) {
+      if (!op.arguments.empty()) {
+        table.arguments += op.arguments.substr(0, std::min<size_t>(op.arguments.find('\0'), kMaxArgumentBytes));
+      }
+      table.arguments.push_back('\0');
+    }
     for (uint32_t slot = 0; slot < rows.size(); ++slot) {
       TensorRow& row = table.rows.emplace_back(rows[slot]);
       row.first_dimension = table.dimensions.size();
@@ -52,6 +60,7 @@ OpenStep::Added OpenStep::Add(const OpRecord& op, std::span<const TensorRow> row
     captured_->nodes.push_back({added.known, op.task, op.stream, added.first_row});
   } catch (const std::bad_alloc&) {  // Rows without their node would shift all later ones.
     table.rows.resize(added.first_row);
+    table.arguments.resize(arguments_size);
     std::erase_if(table.skip_reasons, [&](const auto& reason) { return reason.first >= added.first_row; });
     throw;
   }
@@ -116,7 +125,8 @@ void OpenStep::NoteLostRecord(std::string_view cause) {
 }
 
 StepSize OpenStep::size() const {
-  return {captured_->nodes.size(), captured_->tensors.rows.size(), captured_->tensors.dimensions.size()};
+  const TensorTable& table = captured_->tensors;
+  return {captured_->nodes.size(), table.rows.size(), table.dimensions.size(), table.arguments.size()};
 }
 
 std::unique_ptr<CapturedStep> OpenStep::Finish(bool interrupted) {

@@ -15,6 +15,7 @@ struct StepSize {
   size_t nodes = 0;
   size_t rows = 0;
   size_t dimensions = 0;
+  size_t arguments = 0;
 };
 
 // Collects one step until it ends. Not thread-safe.

@@ -18,7 +18,7 @@ namespace steptape {
 namespace {
 
 static_assert(STEPTAPE_COMPLEX128 == static_cast<int>(kLastDType) &&
-              STEPTAPE_OPTIMIZER == static_cast<int>(kLastPhase) && STEPTAPE_BEFORE == static_cast<int>(kLastKind));
+              STEPTAPE_OPTIMIZER == static_cast<int>(kLastPhase) && STEPTAPE_RERUN == static_cast<int>(kLastKind));
 
 std::string& LastError() {
   thread_local std::string message;
@@ -113,6 +113,7 @@ RecorderOptions ToOptions(const steptape_options& from) {
                              .shadow_bytes = from.shadow_bytes,
                              .segment_bytes = from.segment_bytes,
                              .budget_bytes = from.budget_bytes,
+                             .snapshot_bytes = from.snapshot_bytes,
                              .sync = from.sync != 0,
                              .close_timeout = std::chrono::milliseconds(from.close_timeout_ms),
                              .trigger = ToPatterns(from.trigger, from.trigger_count),
@@ -165,7 +166,9 @@ void RecordOp(Recorder& recorder, const steptape_op_record& op) {
                .origin = ToOrigin(op.origin),
                .kind = static_cast<Kind>(std::min<uint32_t>(op.kind, 255)),
                .receipts = receipts,
-               .same_as = op.same_as == nullptr ? nullptr : &same_as});
+               .same_as = op.same_as == nullptr ? nullptr : &same_as,
+               .arguments = Text(op.arguments),
+               .keep = op.keep != 0});
   std::ranges::transform(receipts, op.receipts,
                          [](const Receipt& receipt) { return std::bit_cast<steptape_receipt>(receipt); });
 }

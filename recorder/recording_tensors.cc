@@ -112,18 +112,18 @@ bool Recording::Add(Slot& slot, const OpRecord& op, std::span<const TensorRow> r
     Receipt::Owed owed = Receipt::Owed::kNothing;
     if (!rows[i].skipped()) {
       const bool offends = !known->watches.empty() && !value.deferred && WatchTensor(slot, row, &value, fired, lock);
-      const bool for_trigger =
-          offends || op.kind == Kind::kBefore || (op.kind == Kind::kParameter && ClaimParameter(slot, op));
-      const bool kept = for_trigger || op.kind == Kind::kLogged ||
-                        (slot.keeps_values && std::ranges::binary_search(known->kept_slots, i));
+      const bool needed =
+          offends || op.keep || op.kind == Kind::kBefore || (op.kind == Kind::kParameter && ClaimParameter(slot, op));
+      const bool kept =
+          needed || op.kind == Kind::kLogged || (slot.keeps_values && std::ranges::binary_search(known->kept_slots, i));
       if (value.deferred) {
         slot.step->NoteOwed(row);
         owed = kept ? Receipt::Owed::kValues : Receipt::Owed::kSummary;
       } else if (kept) {
-        KeepValues(slot, row, value, for_trigger ? Priority::kTriggerValues : Priority::kValues, lock);
+        KeepValues(slot, row, value, needed ? Priority::kTriggerValues : Priority::kValues, lock);
       }
     }
-    if (i < op.receipts.size()) op.receipts[i] = {slot.number, row, owed};
+    if (i < op.receipts.size()) op.receipts[i] = {slot.number, row, owed, rows[i].summary.fingerprint};
   }
   return true;
 }

@@ -133,12 +133,12 @@ void Recording::KeepShadows(Slot& slot, Lock& lock) {
 
 bool Recording::ClaimParameter(Slot& slot, const OpRecord& op) {
   Triggered& triggered = slot.triggered;
-  if (!triggered.wants_parameters) return false;
+  if (!triggered.wants_parameters && !op.keep) return false;
   std::string_view name = op.name;
   if (op.kind == Kind::kBefore && name.ends_with(kBeforeSuffix)) name.remove_suffix(kBeforeSuffix.size());
   const bool has_one = triggered.kept_before.contains(name);
   if (has_one && (op.kind == Kind::kBefore || !triggered.by_request)) return false;
-  const uint64_t bytes = BytesIn(op.outputs[0]);
+  const uint64_t bytes = op.keep ? 0 : BytesIn(op.outputs[0]);  // The budget has room for a snapshot.
   if (triggered.parameter_bytes + bytes > budget_ / 16 * kSixteenthsForParameters) {
     if (has_one) return false;
     if (op.kind == Kind::kParameter) {

@@ -1,12 +1,15 @@
 add_library(steptape_replayer STATIC
   trace/attempt.cc trace/block_reader.cc trace/layout.cc trace/rank_status.cc trace/rank_survey.cc
   trace/segment.cc trace/snapshot.cc trace/step.cc trace/step_loader.cc trace/trace.cc trace/trace_files.cc
-  integrity/recover.cc integrity/verify.cc
+  integrity/copying.cc integrity/recover.cc integrity/verify.cc
+  rerun/extract.cc rerun/plan.cc rerun/recomputer.cc rerun/worker.cc
   watch/engine.cc watch/recorded_evidence.cc
   timeline/timeline.cc
   analysis/check.cc analysis/live_check.cc analysis/rank_check.cc analysis/rollups.cc
-  analysis/findings/diagnoser.cc analysis/findings/non_finite.cc analysis/findings/series.cc
-  analysis/findings/step_view.cc analysis/findings/tensor_trends.cc)
+  analysis/diff/alignment.cc analysis/diff/cause.cc analysis/diff/closeness.cc analysis/diff/diff.cc
+  analysis/findings/diagnoser.cc analysis/findings/lineage.cc analysis/findings/non_finite.cc
+  analysis/findings/series.cc analysis/findings/step_view.cc analysis/findings/tensor_trends.cc
+  analysis/why/non_finite_walk.cc analysis/why/surge_walk.cc analysis/why/walk.cc analysis/why/why.cc)
 steptape_layer(steptape_replayer PUBLIC)
 target_link_libraries(steptape_replayer PUBLIC steptape_schema)
 

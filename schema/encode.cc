@@ -1,46 +1,13 @@
 #include <algorithm>
-#include <functional>
 #include <unordered_map>
 
 #include "schema/payloads.h"
-#include "trace_generated.h"
+#include "schema/table_writing.h"
 
 namespace steptape {
 namespace {
 
-using Builder = flatbuffers::FlatBufferBuilder;
-template <typename T>
-using VectorOffset = flatbuffers::Offset<flatbuffers::Vector<T>>;
-
-// One field of every item, as a vector of T.
-template <typename T, typename Item, typename Field>
-VectorOffset<T> Column(Builder& builder, const std::vector<Item>& items, const Field& field) {
-  T* column = nullptr;
-  const auto offset = builder.CreateUninitializedVector(items.size(), &column);
-  for (const Item& item : items) *column++ = static_cast<T>(std::invoke(field, item));
-  return offset;
-}
-
-template <typename Item, typename Make>
-auto Tables(Builder& builder, const std::vector<Item>& items, const Make& make) {
-  std::vector<decltype(make(items[0]))> offsets;
-  offsets.reserve(items.size());
-  for (const Item& item : items) offsets.push_back(make(item));
-  return builder.CreateVector(offsets);
-}
-
-auto EncodeKeyValues(Builder& builder, const KeyValues& pairs) {
-  return Tables(builder, pairs, [&](const auto& pair) {
-    const auto key = builder.CreateString(pair.first);
-    return fb::CreateKeyValue(builder, key, builder.CreateString(pair.second));
-  });
-}
-
-template <typename T>
-Bytes Finish(Builder& builder, flatbuffers::Offset<T> root) {
-  builder.Finish(root);
-  return {builder.GetBufferPointer(), builder.GetBufferPointer() + builder.GetSize()};
-}
+using namespace tables;
 
 class StringPool {
  public:
@@ -132,9 +99,11 @@ Bytes Encode(const TensorTable& table) {
   const auto skips = Tables(builder, table.skip_reasons, [&](const auto& skip) {
     return fb::CreateSkip(builder, skip.first, builder.CreateSharedString(skip.second));
   });
+  const bool any_arguments = table.arguments.find_first_not_of('\0') != std::string::npos;
+  const auto arguments = any_arguments ? EncodeTexts(builder, table.arguments) : VectorOffset<uint8_t>();
   return Finish(builder, fb::CreateSummaries(builder, dtypes, ranks, dimensions, nan, positive_inf, negative_inf, zero,
                                              negative, min, max, mean, abs_mean, deviation, fingerprint, change_rows,
-                                             change_mean, change_max, skips));
+                                             change_mean, change_max, skips, /*shards=*/0, arguments));
 }
 
 Bytes Encode(const Commit& commit) {

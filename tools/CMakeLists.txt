@@ -2,11 +2,17 @@ find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
 add_executable(steptape
-  cli/arguments.cc cli/check.cc cli/info.cc cli/json.cc cli/ls.cc cli/main.cc cli/record.cc cli/recover.cc
-  cli/replay.cc cli/show.cc cli/slice.cc cli/snapshot.cc cli/terminal.cc cli/values.cc cli/verify.cc)
+  cli/arguments.cc cli/check.cc cli/diff.cc cli/extract.cc cli/info.cc cli/json.cc cli/ls.cc cli/main.cc cli/record.cc
+  cli/recover.cc cli/replay.cc cli/rerun.cc cli/show.cc cli/slice.cc cli/snapshot.cc cli/terminal.cc cli/values.cc
+  cli/verify.cc cli/why.cc)
 steptape_layer(steptape PRIVATE)
 target_link_libraries(steptape PRIVATE steptape_debugger CLI11::CLI11 nlohmann_json::nlohmann_json Threads::Threads)
 set_source_files_properties(cli/main.cc PROPERTIES COMPILE_DEFINITIONS STEPTAPE_VERSION="${PROJECT_VERSION}")
+# A checkout's command executes steps with the checkout's Python. An installed one finds that beside itself.
+if(STEPTAPE_PYTHON AND NOT SKBUILD)
+  set(build_python ${Python_EXECUTABLE})
+endif()
+set_source_files_properties(cli/arguments.cc PROPERTIES COMPILE_DEFINITIONS STEPTAPE_BUILD_PYTHON="${build_python}")
 
 # `steptape record` finds this relative to itself, in the build tree as in an installation.
 configure_file(startup/sitecustomize.py ${PROJECT_BINARY_DIR}/share/steptape/startup/sitecustomize.py COPYONLY)

@@ -35,4 +35,6 @@ NB_MODULE(_native, module) {
   python::BindRecorder(module);
   python::BindProbe(module);
   python::BindReader(module);
+  python::BindAnalysis(module);
+  python::BindRerun(module);
 }

@@ -8,8 +8,13 @@
 #include <nanobind/stl/vector.h>
 
 #include "core/errors.h"
+#include "core/strided.h"
+#include "core/summary/summary.h"
+#include "core/text.h"
 #include "python/bindings/bindings.h"
 #include "python/bindings/source_lines.h"
+#include "python/bindings/torch_threads.h"
+#include "schema/recipe.h"
 #include "steptape/recorder.h"
 
 namespace steptape::python {
@@ -20,6 +25,7 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 // Set once, and never freed: torch may call the probe until the process ends.
 const probe::Probe* the_probe = nullptr;
+const ParallelFor* torch_threads = nullptr;
 nb::handle on_defer;
 nb::handle on_backward;
 
@@ -44,12 +50,42 @@ void CallPython(nb::handle function, Arguments... arguments) noexcept {
   }
 }
 
+uint64_t FingerprintOf(const steptape_tensor* tensor) {
+  const auto rank = static_cast<size_t>(tensor->rank);
+  const TensorView view = {tensor->data,
+                           static_cast<DType>(tensor->dtype),
+                           {tensor->shape, rank},
+                           {tensor->strides, tensor->strides == nullptr ? 0 : rank}};
+  return Validate(view).ok() ? Summarize(view, {.parallel_for = torch_threads}).fingerprint : 0;
+}
+
+steptape_status RecordRecipe(steptape_recorder* recorder, const char* settings, const recipe::Parts* parts) {
+  KeyValues pairs;
+  for (const std::string_view line : Split(settings, "\n")) {
+    if (const size_t sign = line.find('='); sign != std::string_view::npos) {
+      pairs.emplace_back(line.substr(0, sign), line.substr(sign + 1));
+    }
+  }
+  const Bytes bytes = EncodeRecipe("torch", pairs, *parts);
+  const int64_t size = std::ssize(bytes);
+  const steptape_tensor tensor = {bytes.data(), STEPTAPE_UINT8, 1, &size, nullptr, nullptr, 0, nullptr};
+  steptape_op_record op = STEPTAPE_OP_INIT;
+  op.name = kRecipeName.data();
+  op.outputs = &tensor;
+  op.output_count = 1;
+  op.kind = STEPTAPE_RERUN;
+  op.keep = 1;
+  return steptape_op(recorder, &op);
+}
+
 constexpr probe::Host kHost = {
     .begin_op = steptape_begin_op,
     .end_op = steptape_end_op,
     .op = steptape_op,
     .report_fault = steptape_report_fault,
     .last_error = steptape_last_error,
+    .fingerprint = FingerprintOf,
+    .recipe = RecordRecipe,
     .source_line = NearestSourceLine,
     .defer =
         [](int64_t owner, probe::TensorHandle tensor, steptape_receipt receipt) {
@@ -65,6 +101,7 @@ void Load(const nb::bytes& path, std::vector<std::string> library_prefixes, nb::
       library == nullptr ? nullptr : reinterpret_cast<probe::LoadProbe*>(dlsym(library, probe::kLoadProbeSymbol));
   if (load == nullptr) throw Failure{MakeError(ErrorCode::kIo, "{}", dlerror())};
   SetLibraryPrefixes(std::move(library_prefixes));
+  torch_threads = new ParallelFor(TorchThreads());
   on_defer = defer.inc_ref();
   on_backward = backward.inc_ref();
   the_probe = load(&kHost);
@@ -133,21 +170,35 @@ struct ProbeStep {
   const char* update_source = "";
 };
 
+template <auto kEntryPoint>
+void WithMembers(ProbeStep& self, const MemberNames& names, const nb::list& values) {
+  names.With(values,
+             [&](const probe::Member* members, size_t count) { (the_probe->*kEntryPoint)(self.step, members, count); });
+}
+
 void BindStep(nb::module_& module) {
   using probe::Member;
   nb::class_<ProbeStep>(module, "ProbeStep")
       .def(nb::init<const Session&>(), nb::keep_alive<1, 2>())
       .def("listen", [](ProbeStep& self, bool on) { the_probe->listen(self.step, on); })
-      .def("declare",
-           [](ProbeStep& self, const MemberNames& names, const nb::list& values) {
-             names.With(values,
-                        [&](const Member* members, size_t count) { the_probe->declare(self.step, members, count); });
+      .def("declare", WithMembers<&probe::Probe::declare>)
+      .def("begin_recipe",
+           [](ProbeStep& self, const MemberNames& names, const nb::list& values, int32_t trained, int32_t buffers,
+              bool just_recorded, const char* settings) {
+             const probe::StateRequest request = {static_cast<probe::Keep>(trained), static_cast<probe::Keep>(buffers),
+                                                  just_recorded, settings};
+             names.With(values, [&](const Member* members, size_t count) {
+               the_probe->begin_recipe(self.step, members, count, request);
+             });
            })
+      .def("keep_untouched", WithMembers<&probe::Probe::keep_untouched>)
+      .def("seal_parameters", WithMembers<&probe::Probe::seal_parameters>)
       .def("record_update",
-           [](ProbeStep& self, const MemberNames& names, const nb::list& values, const char* name, const char* type) {
+           [](ProbeStep& self, const MemberNames& names, const nb::list& values, const char* name, const char* type,
+              const char* arguments) {
              self.update_source = NearestSourceLine();
              names.With(values, [&](const Member* members, size_t count) {
-               the_probe->record_update(self.step, members, count, name, type, self.update_source);
+               the_probe->record_update(self.step, members, count, name, type, arguments, self.update_source);
              });
            })
       .def("record_members",

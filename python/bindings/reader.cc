@@ -10,9 +10,10 @@
 
 #include "core/selector.h"
 #include "core/text.h"
-#include "python/bindings/bindings.h"
+#include "python/bindings/reader.h"
 #include "replayer/analysis/check.h"
 #include "replayer/analysis/rollups.h"
+#include "replayer/rerun/recomputer.h"
 #include "schema/limits.h"
 
 namespace steptape::python {
@@ -20,18 +21,7 @@ namespace {
 
 using namespace nb::literals;
 
-// A tensor with the step that it needs.
-struct OwnedTensor {
-  std::shared_ptr<const Step> step;
-  Tensor tensor;
-};
-
-nb::tuple Fields(const Place& place) {
-  return nb::make_tuple(place.step, place.attempt, place.rank, place.tensor, place.call, place.op_type, place.scope,
-                        Name(place.phase), place.source);
-}
-
-nb::tuple Fields(const Summary& s) {
+nb::tuple SummaryFields(const Summary& s) {
   return nb::make_tuple(s.count, s.nan, s.positive_inf, s.negative_inf, s.zero, s.negative, s.min, s.max, s.mean,
                         s.abs_mean, s.deviation, s.l2(), s.fingerprint);
 }
@@ -52,7 +42,7 @@ void BindTensor(nb::module_& module) {
   nb::class_<OwnedTensor>(module, "Tensor")
       .def("place", [](const OwnedTensor& t) { return Fields(t.tensor.place()); })
       .def("kind", [](const OwnedTensor& t) { return Name(t.tensor.node().kind); })
-      .def("summary", [](const OwnedTensor& t) { return Fields(SummaryOf(t.tensor)); })
+      .def("summary", [](const OwnedTensor& t) { return SummaryFields(SummaryOf(t.tensor)); })
       .def("layout",
            [](const OwnedTensor& t) {
              SummaryOf(t.tensor);
@@ -66,6 +56,7 @@ void BindTensor(nb::module_& module) {
            })
       .def("has_summary", [](const OwnedTensor& t) { return t.tensor.summary() != nullptr; })
       .def("has_values", [](const OwnedTensor& t) { return t.tensor.has_values(); })
+      .def("is_kept", [](const OwnedTensor& t) { return t.tensor.is_kept(); })
       .def("read_bytes", [](const OwnedTensor& t) { return ToArray(t.tensor.ReadValues()); })
       .def("read_block", [](const OwnedTensor& t, uint64_t index) { return ToArray(t.tensor.ReadBlock(index)); });
 }
@@ -86,6 +77,7 @@ std::vector<OwnedTensor> SelectTensors(Trace& trace, int64_t number, std::string
 nb::tuple DescribeStep(Trace& trace, int64_t number) {
   const std::shared_ptr<const Step> step = ValueOf(trace.Load(number));
   const auto id = [](int64_t value) { return value == kNoId ? std::nullopt : std::optional(value); };
+  const std::vector<std::string_view> arguments = Split(step->tensors.arguments, {"\0", 1});  // The last is empty.
   nb::list ops;
   for (const Entry& entry : step->layout->ops()) {
     const Node& node = *entry.node;
@@ -95,7 +87,8 @@ nb::tuple DescribeStep(Trace& trace, int64_t number) {
                               step->layout->SourceOf(entry), *entry.graph, node.device, id(node.stream), id(node.task),
                               nb::tuple(inputs), node.outputs,
                               std::ranges::binary_search(step->overflowed, entry.position),
-                              node.forward.tensor.empty() ? nb::none() : nb::cast(node.forward.tensor)));
+                              node.forward.tensor.empty() ? nb::none() : nb::cast(node.forward.tensor),
+                              ValidUtf8(arguments.at(std::min<size_t>(entry.position, arguments.size() - 1)))));
   }
   return nb::make_tuple(step->segment.attempt, step->facts.begin_ns, step->facts.end_ns, step->facts.interrupted,
                         step->facts.tags, ops, LoggedNumber(*step, kLossScale),
@@ -148,15 +141,14 @@ nb::list ListEvents(Trace& trace) {
   return events;
 }
 
-nb::tuple RunCheck(const nb::bytes& path, const std::vector<std::string>& rules, std::string_view steps,
-                   std::optional<uint32_t> rank, std::optional<uint32_t> attempt, uint64_t max_hits) {
-  CheckOptions options = {
-      .steps = ValueOf(StepSet::Parse(steps)), .trace = {.rank = rank, .attempt = attempt}, .max_hits = max_hits};
+nb::tuple RunCheck(const Source& source, const std::vector<std::string>& rules, std::string_view steps,
+                   uint64_t max_hits) {
+  CheckOptions options = {.steps = ValueOf(StepSet::Parse(steps)),
+                          .trace = source.options,
+                          .max_hits = max_hits,
+                          .progress = RaisePendingSignal};
   for (const std::string& rule : rules) options.rules.push_back(ValueOf(ParseRule(rule)));
-  options.progress = [](uint64_t, uint64_t) {
-    if (PyErr_CheckSignals() != 0) throw nb::python_error();
-  };
-  const CheckReport report = ValueOf(Check({path.c_str(), path.size()}, std::move(options)));
+  const CheckReport report = ValueOf(Check(source.path, std::move(options)));
   nb::list hits, not_recorded;
   for (const ListedHit& hit : ListHits(report, max_hits)) {
     nb::list params;
@@ -172,18 +164,44 @@ nb::tuple RunCheck(const nb::bytes& path, const std::vector<std::string>& rules,
   return nb::make_tuple(report.hit_count(), hits, not_recorded, report.notes);
 }
 
+void BindSource(nb::module_& module) {
+  const auto text = [](const nb::bytes& bytes) { return std::string(bytes.c_str(), bytes.size()); };
+  nb::class_<Source>(module, "Source")
+      .def(
+          "__init__",
+          [text](Source* self, const nb::bytes& path, std::optional<uint32_t> rank, std::optional<uint32_t> attempt) {
+            new (self) Source{text(path), {.rank = rank, .attempt = attempt}, {}};
+          },
+          "path"_a, "rank"_a.none(), "attempt"_a.none())
+      .def("set_worker",
+           [text](Source& self, const nb::bytes& python, const nb::bytes& package_directory,
+                  const std::vector<nb::bytes>& checkpoints) {
+             self.worker = {text(python), text(package_directory), self.path, {}, RaisePendingSignal};
+             for (const nb::bytes& checkpoint : checkpoints) self.worker.checkpoints.push_back(text(checkpoint));
+           })
+      .def("recompute", [](Source& self) { self.options.value_source = MakeRecomputer(self.worker); })
+      .def("of_rank", [](Source copy, uint32_t rank) {
+        copy.options.rank = rank;
+        return copy;
+      });
+}
+
 }  // namespace
+
+nb::tuple Fields(const Place& place) {
+  return nb::make_tuple(place.step, place.attempt, place.rank, place.tensor, place.call, place.op_type, place.scope,
+                        Name(place.phase), place.source);
+}
 
 void BindReader(nb::module_& module) {
   BindTensor(module);
+  BindSource(module);
+  nb::class_<StepSet>(module, "StepSet")
+      .def("__init__", [](StepSet* self, std::string_view text) { new (self) StepSet(ValueOf(StepSet::Parse(text))); })
+      .def("contains", &StepSet::Contains);
   module.attr("BLOCK_BYTES") = kValueBlockBytes;
   nb::class_<Trace>(module, "Trace")
-      .def_static(
-          "open",
-          [](const nb::bytes& path, std::optional<uint32_t> rank, std::optional<uint32_t> attempt) {
-            return ValueOf(Trace::Open({path.c_str(), path.size()}, {.rank = rank, .attempt = attempt}));
-          },
-          "path"_a, "rank"_a.none(), "attempt"_a.none())
+      .def_static("open", [](const Source& source) { return ValueOf(Trace::Open(source.path, source.options)); })
       .def_prop_ro("rank", &Trace::rank)
       .def("ranks", &Trace::ranks)
       .def("steps", &Trace::steps)
@@ -208,7 +226,7 @@ void BindReader(nb::module_& module) {
             return OwnedTensor{step, ValueOf(trace.Find(*step, name, call))};
           },
           "name"_a, "step"_a, "call"_a.none());
-  module.def("check", RunCheck, "path"_a, "rules"_a, "steps"_a, "rank"_a.none(), "attempt"_a.none(), "max_hits"_a);
+  module.def("check", RunCheck);
 }
 
 }  // namespace steptape::python

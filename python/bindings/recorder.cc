@@ -14,6 +14,9 @@
 #include <mutex>
 
 #include "core/errors.h"
+#include "core/machine.h"
+#include "core/strided.h"
+#include "core/summary/summary.h"
 #include "core/text.h"
 #include "core/watch/rule.h"
 #include "python/bindings/bindings.h"
@@ -60,7 +63,7 @@ Phase PhaseOf(std::string_view name) {
 std::vector<ReceiptFields> RecordOp(Recorder& recorder, std::string_view name, std::string_view type,
                                     const std::vector<Reference>& inputs, const std::vector<Memory>& outputs,
                                     int32_t stream, int64_t task, std::string_view phase, const Reference& forward,
-                                    const Where& where, uint8_t kind) {
+                                    const Where& where, uint8_t kind, std::string_view arguments) {
   std::vector<TensorRef> references;
   std::vector<TensorView> views;
   references.reserve(inputs.size());
@@ -78,7 +81,9 @@ std::vector<ReceiptFields> RecordOp(Recorder& recorder, std::string_view name, s
                {forward.first, forward.second},
                ToOrigin(where),
                static_cast<Kind>(kind),
-               receipts});
+               receipts,
+               /*same_as=*/nullptr,
+               arguments});
   std::vector<ReceiptFields> fields;
   fields.reserve(receipts.size());
   for (const Receipt& receipt : receipts)
@@ -147,6 +152,7 @@ void BindOptions(nb::module_& module) {
       .def_rw("segment_bytes", &Options::segment_bytes)
       .def_rw("strict", &Options::strict)
       .def_rw("budget_bytes", &Options::budget_bytes)
+      .def_rw("snapshot_bytes", &Options::snapshot_bytes)
       .def_rw("sync", &Options::sync)
       .def_rw("trigger", &Options::trigger)
       .def_rw("pin_before", &Options::pin_before)
@@ -172,6 +178,12 @@ void BindOptions(nb::module_& module) {
 
 void BindRecorder(nb::module_& module) {
   BindOptions(module);
+  module.def("fingerprint", [](const Memory& memory) {
+    static const ParallelFor threads = TorchThreads();
+    ValueOf(Validate(ToView(memory)));
+    return Summarize(ToView(memory), {.parallel_for = &threads}).fingerprint;
+  });
+  module.def("describe_machine", DescribeMachine);
   module.def("check_rule", [](std::string_view text) { ValueOf(ParseRule(text)); });
   nb::class_<Recorder::Step>(module, "OpenStep")
       .def_prop_ro("number", &Recorder::Step::number)

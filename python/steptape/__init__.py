@@ -19,7 +19,8 @@ from .records import (
     Trigger,
     Unchecked,
 )
-from .trace import Tensor, Trace, open
+from .reports import Closeness, DiffReport, Explanation, Extraction, Link, OpError, OpScript, RerunReport, UnsupportedOp
+from .trace import Tensor, Trace, diff, open
 
 __version__ = _VERSION
 
@@ -27,13 +28,20 @@ __all__ = [
     "Attempt",
     "Change",
     "CheckReport",
+    "Closeness",
     "DamagedTrace",
+    "DiffReport",
     "Error",
     "Event",
+    "Explanation",
+    "Extraction",
     "Hit",
+    "Link",
     "NotFound",
     "NotRecorded",
     "Op",
+    "OpError",
+    "OpScript",
     "OpenStep",
     "Param",
     "Place",
@@ -42,6 +50,7 @@ __all__ = [
     "RecorderOptions",
     "RecorderStats",
     "RecordingError",
+    "RerunReport",
     "RollUp",
     "Step",
     "Summary",
@@ -50,6 +59,8 @@ __all__ = [
     "Trigger",
     "Triggered",
     "Unchecked",
+    "UnsupportedOp",
     "UnsupportedTrace",
+    "diff",
     "open",
 ]

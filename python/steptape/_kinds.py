@@ -5,6 +5,10 @@ class Kind:
     OUTPUT, PARAMETER, GRADIENT, INPUT, STATE, LOGGED, BEFORE = range(7)
 
 
+class Keep:
+    NONE, CHANGED, SMALL, ALL = range(4)
+
+
 class Phase:
     FORWARD, BACKWARD, RECOMPUTE, OPTIMIZER = range(4)
 

@@ -57,11 +57,11 @@ def to_native(options: RecorderOptions) -> _native.RecorderOptions:
     native.world_size = optional_id("world_size", options.get("world_size"))
     native.run_id = None if options.get("run_id") is None else str(options["run_id"])
     native.environment = text_pairs({"python": platform.python_version(), **options.get("environment", {})})
-    native.queue_bytes = _byte_size("queue", options.get("queue", native.queue_bytes))
-    native.shadow_bytes = _byte_size("shadow", options.get("shadow", native.shadow_bytes))
-    native.segment_bytes = _byte_size("segment", options.get("segment", native.segment_bytes))
+    native.queue_bytes = byte_size("queue", options.get("queue", native.queue_bytes))
+    native.shadow_bytes = byte_size("shadow", options.get("shadow", native.shadow_bytes))
+    native.segment_bytes = byte_size("segment", options.get("segment", native.segment_bytes))
     native.strict = bool(options.get("strict", False))
-    native.budget_bytes = _byte_size("budget", options.get("budget", native.budget_bytes))
+    native.budget_bytes = byte_size("budget", options.get("budget", native.budget_bytes))
     native.sync = bool(options.get("sync", False))
     if "max_stall" in options:
         native.set_max_stall_ms(_milliseconds("max_stall", options["max_stall"]))
@@ -128,7 +128,7 @@ def steps_text(steps: Steps) -> str:
     return "|".join(map(str, steps)) if isinstance(steps, Iterable) else str(steps)
 
 
-def _byte_size(name: str, value: int | str) -> int:
+def byte_size(name: str, value: int | str) -> int:
     if not isinstance(value, str):
         return whole_number(name, int(value) if isinstance(value, float) and value.is_integer() else value)
     try:

@@ -78,8 +78,16 @@ class OpenStep:
 class BaseRecorder:
     """What every recorder has, whoever decides where its steps begin and end."""
 
-    def __init__(self, path: str | os.PathLike[str], options: RecorderOptions, *, torch_threads: bool = False) -> None:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        options: RecorderOptions,
+        *,
+        torch_threads: bool = False,
+        snapshot_bytes: int = 0,
+    ) -> None:
         native_options = _options.to_native(options)
+        native_options.snapshot_bytes = snapshot_bytes
         if torch_threads:
             native_options.use_torch_threads()
         self.path = os.fspath(path)
@@ -224,8 +232,12 @@ class Recorder(BaseRecorder):
         source: str | None = None,
         graph: str = "",
         device: str = "",
+        arguments: str = "",
     ) -> None:
-        """Records an op that has just run. `outputs` is a list of tensors, or one. `source` defaults to this call."""
+        """Records an op that has just run. `outputs` is a list of tensors, or one. `source` defaults to this call.
+
+        `arguments` says what else the result depends on, as in "eps=1e-05". `diff` compares it.
+        """
         if not self._native.active:
             return
         try:
@@ -241,6 +253,7 @@ class Recorder(BaseRecorder):
                 _with_call(forward),
                 (scope, _caller() if source is None else source, graph, device),
                 Kind.OUTPUT,
+                arguments,
             )
         except Exception as error:
             self._fault(f"{name!r} is not recorded", error)

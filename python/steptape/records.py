@@ -1,7 +1,7 @@
 """The plain values that reading a trace gives."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 StepNumber = int | Literal["initial"]
 
@@ -55,6 +55,10 @@ class Place:
     source: str
 
 
+def place_of(fields: tuple[Any, ...]) -> Place:
+    return Place(step_number(fields[0]), *fields[1:])
+
+
 @dataclass(frozen=True)
 class Op:
     name: str
@@ -72,6 +76,7 @@ class Op:
     outputs: int
     overflowed: bool
     forward: str | None  # The op that a backward op differentiates.
+    arguments: str  # What else its result depended on, as in "dim=1, eps=1e-05".
 
 
 @dataclass(frozen=True)

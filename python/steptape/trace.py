@@ -1,13 +1,16 @@
 """Reads traces."""
 
+import json
 import os
+import sys
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy.typing as npt
 
-from . import _arrays, _native, _options, _slices
+from . import _arrays, _native, _options, _slices, reports
 from .errors import InvalidArgument, NotFound, TraceNotFound
 from .records import (
     INITIAL,
@@ -26,20 +29,24 @@ from .records import (
     Summary,
     Trigger,
     Unchecked,
+    place_of,
     step_number,
 )
+
+_Path = str | os.PathLike[str]
+Checkpoints = _Path | Iterable[_Path] | None
 
 
 class Tensor:
     """One tensor in one step. What the trace does not have raises NotRecorded."""
 
-    def __init__(self, native: _native.Tensor) -> None:
+    def __init__(self, native: _native.Tensor, trace: "Trace | None" = None) -> None:
         self._native = native
+        self._trace = trace
 
     @cached_property
     def place(self) -> Place:
-        step, *rest = self._native.place()
-        return Place(step_number(step), *rest)
+        return place_of(self._native.place())
 
     @property
     def name(self) -> str:
@@ -74,10 +81,17 @@ class Tensor:
 
     @property
     def has_values(self) -> bool:
+        """In a trace that was opened with `recompute`, asking this recomputes them."""
         return self._native.has_values()
 
-    def values(self) -> npt.NDArray[Any]:
-        """The recorded bits, in a new array. bfloat16 and fp8 have the dtypes of ml_dtypes."""
+    def values(self, *, recompute: bool = False) -> npt.NDArray[Any]:
+        """The recorded bits, in a new array. bfloat16 and fp8 have the dtypes of ml_dtypes.
+
+        With `recompute`, here or in `open`, its step is executed if they were not kept.
+        """
+        if recompute and self._trace and not self._trace._recomputes and not self._native.is_kept():
+            place = self.place
+            return self._trace._recomputing.tensor(place.tensor, place.step, call=place.call, rank=place.rank).values()
         return self._native.read_bytes().view(_arrays.numpy_dtype(self.dtype)).reshape(self.shape)
 
     def __getitem__(self, index: Any) -> Any:
@@ -94,12 +108,25 @@ class Tensor:
 class Trace:
     """A trace, as it was when it was opened. `open` makes one."""
 
-    def __init__(self, path: str | os.PathLike[str], *, rank: int | None = None, attempt: int | None = None) -> None:
+    def __init__(
+        self,
+        path: _Path,
+        *,
+        rank: int | None = None,
+        attempt: int | None = None,
+        recompute: bool = False,
+        state: Checkpoints = None,
+    ) -> None:
         self.path = os.path.abspath(path)
         self._rank = _options.optional_id("rank", rank)
         self._attempt = _options.optional_id("attempt", attempt)
+        self._state = _checkpoint_paths(state)
+        self._recomputes = recompute or bool(self._state)
+        self._source = self._source_with(None)
+        if self._recomputes:
+            self._source.recompute()
         try:
-            self._native = _native.Trace.open(os.fsencode(self.path), self._rank, self._attempt)
+            self._native = _native.Trace.open(self._source)
         except NotFound as error:
             raise (error if os.path.exists(path) else TraceNotFound(str(error))) from None
         self._other_ranks: dict[int, _native.Trace] = {}
@@ -142,11 +169,11 @@ class Trace:
 
     def tensor(self, name: str, step: StepNumber, *, call: int | None = None, rank: int | None = None) -> Tensor:
         """Finds NAME or NAME:SLOT. `call` picks a repeat: by default the first, or for a gradient the last."""
-        return Tensor(self._of_rank(rank).tensor(name, _to_native(step), _options.optional_id("call", call)))
+        return Tensor(self._of_rank(rank).tensor(name, _to_native(step), _options.optional_id("call", call)), self)
 
     def tensors(self, step: StepNumber, pattern: str = "*", *, rank: int | None = None) -> list[Tensor]:
         """The step's tensors that match a glob or a kind, in execution order."""
-        return [Tensor(native) for native in self._of_rank(rank).tensors(_to_native(step), pattern)]
+        return [Tensor(native, self) for native in self._of_rank(rank).tensors(_to_native(step), pattern)]
 
     def rollups(self, name: str, *, rank: int | None = None) -> list[RollUp]:
         """What is left of a tensor's summaries in the evicted steps."""
@@ -165,17 +192,60 @@ class Trace:
     ) -> CheckReport:
         """Does what `steptape check` does, on the files as they are now. Without rules: the default findings."""
         count, hits, unchecked, notes = _native.check(
-            os.fsencode(self.path),
+            self._source,
             _options.texts("rules", rules),
             _options.steps_text(steps),
-            self._rank,
-            self._attempt,
             _options.whole_number("max_hits", max_hits),
         )
         return CheckReport(count, [_hit(*hit) for hit in hits], [_unchecked(*item) for item in unchecked], notes)
 
+    def why(
+        self, tensor: str | None = None, step: StepNumber | None = None, *, call: int | None = None
+    ) -> reports.Explanation:
+        """Follows a bad value back to its birth. By default it starts from the first finding."""
+        number = None if step is None else _to_native(step)
+        return reports.explanation_of(*_native.why(self._source, tensor, number, _options.optional_id("call", call)))
+
+    def rerun(
+        self, step: _options.Steps | None = None, *, dtype: Literal["float64"] | None = None, state: Checkpoints = None
+    ) -> reports.RerunReport:
+        """Executes steps in a new process, and verifies every output. By default the first trigger's, or the last."""
+        if dtype is not None and str(dtype).removeprefix("torch.") != "float64":
+            raise InvalidArgument(f"dtype is {dtype!r}, and must be 'float64' or None")
+        self._of_rank(None)
+        steps = None if step is None else _options.steps_text(step)
+        return reports.rerun_report_of(
+            json.loads(_native.rerun(self._source_with(state), steps, "float64" if dtype else ""))
+        )
+
+    def extract(self, step: _options.Steps, output: _Path, *, state: Checkpoints = None) -> reports.Extraction:
+        """Writes one file that holds these steps and what reruns them. `open` reads it."""
+        self._of_rank(None)
+        steps, size, obstacle, discloses = _native.extract(
+            self._source_with(state), _options.steps_text(step), os.fsencode(output)
+        )
+        return reports.Extraction(os.fspath(output), steps, size, not obstacle, obstacle or None, discloses)
+
+    def extract_op(
+        self, op: str, step: int, output: _Path, *, call: int | None = None, state: Checkpoints = None
+    ) -> reports.OpScript:
+        """Writes one op as a PyTorch script, OUTPUT.py, and its inputs as OUTPUT.pt."""
+        tensor = self.tensor(op, step, call=call)._native
+        return reports.OpScript(**json.loads(_native.extract_op(self._source_with(state), tensor, os.fsencode(output))))
+
     def __repr__(self) -> str:
         return f"<steptape.Trace {self.path!r}: {len(self.steps)} steps>"
+
+    def _source_with(self, state: Checkpoints) -> _native.Source:
+        source = _native.Source(os.fsencode(self.path), self._rank, self._attempt)
+        python = os.environ.get("STEPTAPE_RERUN_PYTHON") or sys.executable
+        checkpoints = [os.fsencode(path) for path in (*self._state, *_checkpoint_paths(state))]
+        source.set_worker(os.fsencode(python), os.fsencode(Path(__file__).parents[1]), checkpoints)
+        return source
+
+    @cached_property
+    def _recomputing(self) -> "Trace":
+        return Trace(self.path, rank=self._rank, attempt=self._attempt, recompute=True)
 
     def _of_rank(self, rank: int | None) -> _native.Trace:
         if rank is None and self._rank is None and len(self.ranks) > 1:
@@ -183,15 +253,54 @@ class Trace:
         if rank is None or rank == self._native.rank:
             return self._native
         if rank not in self._other_ranks:
-            self._other_ranks[rank] = _native.Trace.open(
-                os.fsencode(self.path), _options.optional_id("rank", rank), self._attempt
-            )
+            of_rank = self._source.of_rank(_options.whole_number("rank", rank, limit=2**31 - 1))
+            self._other_ranks[rank] = _native.Trace.open(of_rank)
         return self._other_ranks[rank]
 
 
-def open(path: str | os.PathLike[str], *, rank: int | None = None, attempt: int | None = None) -> Trace:
-    """Opens a trace. Each attempt replaces the earlier ones from its first step on, unless `attempt` picks one."""
-    return Trace(path, rank=rank, attempt=attempt)
+def open(
+    path: _Path,
+    *,
+    rank: int | None = None,
+    attempt: int | None = None,
+    recompute: bool = False,
+    state: Checkpoints = None,
+) -> Trace:
+    """Opens a trace. Each attempt replaces the earlier ones from its first step on, unless `attempt` picks one.
+
+    With `recompute`, rerunnable steps are executed to get the values that were not kept. `state` implies it, and names
+    checkpoints whose tensors stand in for snapshots.
+    """
+    return Trace(path, rank=rank, attempt=attempt, recompute=recompute, state=state)
+
+
+def diff(
+    a: Trace | _Path,
+    b: Trace | _Path,
+    *,
+    steps: _options.Steps = "all",
+    include: str | Iterable[str] = (),
+    exclude: str | Iterable[str] = (),
+    close: bool = False,
+    rtol: float | None = None,
+    atol: float | None = None,
+    recompute: bool = False,
+) -> reports.DiffReport:
+    """Finds where two runs first diverge, and why. It compares bits, unless `close` or a tolerance is given."""
+    traces = [run if isinstance(run, Trace) else Trace(run) for run in (a, b)]
+    first, second = ((t._recomputing if recompute and not t._recomputes else t)._source for t in traces)
+    patterns = _options.texts("include", include), _options.texts("exclude", exclude)
+    return reports.diff_report_of(
+        _native.diff(first, second, _options.steps_text(steps), *patterns, bool(close), rtol, atol)
+    )
+
+
+def _checkpoint_paths(state: Checkpoints) -> list[str]:
+    paths = [state] if isinstance(state, str | os.PathLike) else list(state or ())
+    for path in paths:
+        if not os.path.exists(path):
+            raise TraceNotFound(f"there is no checkpoint at {os.fspath(path)!r}")
+    return [os.path.abspath(path) for path in paths]
 
 
 def _to_native(step: StepNumber) -> int:

@@ -41,10 +41,12 @@ using CandidatesByTier = std::array<Candidates, kTiers.size()>;
 
 size_t TierOf(FileKind kind) { return std::ranges::find(kTiers, kind, &Tier::kind) - kTiers.begin(); }
 
-Candidates* NextToGo(CandidatesByTier& tiers, uint64_t limit) {
+Candidates* NextToGo(CandidatesByTier& tiers, uint64_t limit, uint64_t snapshot_bytes) {
   for (const bool sparing : {true, false}) {
     for (size_t i = 0; i < tiers.size(); ++i) {
-      if (!tiers[i].closed.empty() && (!sparing || tiers[i].bytes > limit / kTiers[i].spared_one_in)) return &tiers[i];
+      const uint64_t for_snapshots = kTiers[i].kind == FileKind::kValues ? 2 * snapshot_bytes : 0;
+      const uint64_t spared = limit / kTiers[i].spared_one_in + for_snapshots;
+      if (!tiers[i].closed.empty() && (!sparing || tiers[i].bytes > spared)) return &tiers[i];
     }
   }
   return nullptr;
@@ -72,7 +74,7 @@ std::set<FileName> PinnedFiles(const RingFiles& files, const std::vector<Pin>& p
 }
 
 std::vector<FileName> ChooseVictims(const RingFiles& files, const std::set<FileName>& pinned, uint64_t limit,
-                                    uint64_t bytes) {
+                                    uint64_t snapshot_bytes, uint64_t bytes) {
   CandidatesByTier tiers;
   std::map<uint32_t, size_t> steps_files;  // By attempt.
   for (const auto& [name, file] : files) {
@@ -92,7 +94,7 @@ std::vector<FileName> ChooseVictims(const RingFiles& files, const std::set<FileN
     victims.push_back(name);
   };
   while (freed < bytes) {
-    Candidates* tier = NextToGo(tiers, limit);
+    Candidates* tier = NextToGo(tiers, limit, snapshot_bytes);
     if (tier == nullptr) return {};
     const FileName victim = tier->closed.front();
     tier->closed.pop_front();

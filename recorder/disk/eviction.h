@@ -21,8 +21,8 @@ using RingFiles = std::map<FileName, RingFile>;
 std::set<FileName> PinnedFiles(const RingFiles& files, const std::vector<Pin>& pins, uint32_t rank,
                                uint64_t most_bytes);
 
-// Files that free at least `bytes` together, or none if that cannot be done.
+// Files that free at least `bytes` together, or none if that cannot be done. Values are spared room for two snapshots.
 std::vector<FileName> ChooseVictims(const RingFiles& files, const std::set<FileName>& pinned, uint64_t limit,
-                                    uint64_t bytes);
+                                    uint64_t snapshot_bytes, uint64_t bytes);
 
 }  // namespace steptape

@@ -27,7 +27,7 @@ uint64_t SizeOf(const Job& job) {
   const CapturedStep& step = *std::get<std::unique_ptr<CapturedStep>>(job);
   uint64_t size = kOverhead + BytesHeld(step.nodes) + BytesHeld(step.tensors.rows) +
                   BytesHeld(step.tensors.dimensions) + BytesHeld(step.tensors.skip_reasons) +
-                  BytesHeld(step.kept_rows) + BytesHeld(step.events);
+                  step.tensors.arguments.capacity() + BytesHeld(step.kept_rows) + BytesHeld(step.events);
   for (const Event& event : step.events) size += SizeOf(event);
   return size;
 }

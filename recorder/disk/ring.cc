@@ -59,6 +59,7 @@ Ring::Ring(RankClaim claim, const RecorderOptions& options, FaultLog& faults)
       file_system_(*claim_.file_system),
       faults_(faults),
       budget_(options.budget_bytes),
+      snapshot_bytes_(options.snapshot_bytes),
       sync_(options.sync),
       limit_(budget_) {
   uint64_t found = 0;
@@ -163,8 +164,8 @@ Status Ring::MakeRoom(uint64_t bytes) {
       faults_.Warn(fmt::format("the disk of '{}' is short of room, so the trace is held to {} instead of {}",
                                claim_.directory, FormatByteSize(limit_), FormatByteSize(budget_)));
     }
-    const std::vector<FileName> victims =
-        ChooseVictims(files_, PinnedFiles(files_, pins(), claim_.rank, limit_ / 2), limit_, used_ + bytes - limit_);
+    const std::vector<FileName> victims = ChooseVictims(files_, PinnedFiles(files_, pins(), claim_.rank, limit_ / 2),
+                                                        limit_, snapshot_bytes_, used_ + bytes - limit_);
     if (victims.empty()) {
       return MakeError(ErrorCode::kNoSpace, "a budget of {} has no room for one step of this run. Raise it",
                        FormatByteSize(limit_));

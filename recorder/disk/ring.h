@@ -66,6 +66,7 @@ class Ring final : public Destination {
   FileSystem& file_system_;
   FaultLog& faults_;
   const uint64_t budget_;
+  const uint64_t snapshot_bytes_;
   const bool sync_;
   uint64_t limit_;
   RingFiles files_;

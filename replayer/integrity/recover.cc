@@ -4,6 +4,7 @@
 #include <set>
 
 #include "core/errors.h"
+#include "replayer/integrity/copying.h"
 #include "replayer/trace/step_loader.h"
 #include "schema/payloads.h"
 #include "schema/segment_writer.h"
@@ -11,56 +12,7 @@
 namespace steptape {
 namespace {
 
-constexpr uint64_t kMemoryForBases = 256 << 20;
 constexpr std::string_view kDamage = "damage to the trace that this one was recovered from";
-
-class Output final : public Destination {
- public:
-  Output(FileSystem& file_system, std::string directory)
-      : file_system_(file_system), directory_(std::move(directory)) {}
-
-  Status Prepare() {
-    STEPTAPE_TRY(file_system_.CreateDirectories(directory_));
-    STEPTAPE_ASSIGN(const std::vector<DirectoryEntry> entries, file_system_.List(directory_));
-    if (entries.empty()) return {};
-    return MakeError(ErrorCode::kAlreadyExists, "'{}' is not empty. Name a new directory for the copy", directory_);
-  }
-  Result<std::unique_ptr<WritableFile>> Create(const FileName& name) override { return Create(Format(name)); }
-  Status Write(const std::string& name, ByteSpan contents) {
-    STEPTAPE_ASSIGN(const std::unique_ptr<WritableFile> file, Create(name));
-    STEPTAPE_TRY(file->Append(contents));
-    return file->Close();
-  }
-  void Discard() {
-    for (const std::string& path : created_) std::ignore = file_system_.Remove(path);
-  }
-
- private:
-  // The original may be deleted next, so a file is on the disk when it is closed.
-  class Synced final : public WritableFile {
-   public:
-    explicit Synced(std::unique_ptr<WritableFile> file) : file_(std::move(file)) {}
-    Result<size_t> Write(ByteSpan bytes) override { return file_->Write(bytes); }
-    Status Sync() override { return file_->Sync(); }
-    Status Close() override {
-      STEPTAPE_TRY(Sync());
-      return file_->Close();
-    }
-
-   private:
-    std::unique_ptr<WritableFile> file_;
-  };
-
-  Result<std::unique_ptr<WritableFile>> Create(const std::string& name) {
-    STEPTAPE_ASSIGN(std::unique_ptr<WritableFile> file, file_system_.Create(directory_ + "/" + name));
-    created_.push_back(directory_ + "/" + name);
-    return {std::make_unique<Synced>(std::move(file))};
-  }
-
-  FileSystem& file_system_;
-  std::string directory_;
-  std::vector<std::string> created_;
-};
 
 // Damage and eviction cost the thing that was being read. Any other error ends the recovery.
 template <typename T>
@@ -74,7 +26,7 @@ Status UnlessLost(const Result<T>& read) {
 class AttemptCopy {
  public:
   AttemptCopy(const std::shared_ptr<TraceFiles>& files, const RankSurvey& survey, const Attempt& attempt,
-              Output& output)
+              CopyDirectory& output)
       : files_(*files), loader_(files), survey_(survey), attempt_(attempt), output_(output) {
     const AttemptEntry* entry = survey.ledger().Find(attempt.number);
     entry_ = entry != nullptr ? *entry : AttemptEntry{attempt.number};
@@ -91,7 +43,7 @@ class AttemptCopy {
       next = segment.id.segment + 1;
       SegmentInfo info = segment.info.value_or(attempt_.info.value_or(SegmentInfo()));
       info.id = segment.id;
-      STEPTAPE_ASSIGN(const auto writer, SegmentWriter::Create(output_, info, kMemoryForBases));
+      STEPTAPE_ASSIGN(const auto writer, SegmentWriter::Create(output_, info, kMemoryForBasesOfCopy));
       const size_t steps_before = copied_.size();
       STEPTAPE_TRY(CopySegment(segment, *writer));
       const auto in_it = [&](const Gap& gap) { return gap.name() == FileName{segment.id, FileKind::kSteps}; };
@@ -169,7 +121,7 @@ class AttemptCopy {
     // References into a file that the ring removed stay, and still say so.
     if (step.removed_rows.empty() || !files_.WasEvicted({at.segment, FileKind::kValues})) {
       const size_t had = commit.values.size();
-      STEPTAPE_ASSIGN(commit.values, CopyValues(step, writer.values()));
+      STEPTAPE_ASSIGN(commit.values, CopyKeptValues(step, writer.values()));
       if (commit.values.size() < had)
         losses_[at.step].push_back(LossEvent(kLostValues, had - commit.values.size(), kDamage));
     } else {
@@ -179,23 +131,15 @@ class AttemptCopy {
     return writer.WriteCommit(at.step, commit);
   }
 
-  static Result<std::vector<StoredValue>> CopyValues(const Step& step, ValueWriter& writer) {
+  static Result<std::vector<StoredValue>> CopyKeptValues(const Step& step, ValueWriter& writer) {
     std::vector<StoredValue> values;
-    for (const Entry& entry : step.layout->entries()) {
+    for (const Entry& entry : step.layout->all()) {
       for (uint32_t slot = 0; slot < entry.node->outputs; ++slot) {
         const Tensor tensor(step, entry, slot);
-        if (!tensor.has_values() || tensor.kept_value() == nullptr) continue;
-        StoredValue value = {tensor.kept_value()->row, {}};
-        for (uint64_t i = 0; i < tensor.block_count() && value.blocks.size() == i; ++i) {
-          const Result<Bytes> bytes = tensor.ReadBlock(i);
-          STEPTAPE_TRY(UnlessLost(bytes));
-          if (!bytes.ok()) continue;
-          ValueBlock block = {tensor.row().dtype, static_cast<uint32_t>(bytes->size()),
-                              std::make_unique_for_overwrite<uint8_t[]>(bytes->size()), SeriesOf(tensor.node(), i)};
-          std::ranges::copy(*bytes, block.bytes.get());
-          STEPTAPE_ASSIGN(value.blocks.emplace_back(), writer.Write(step.number, std::move(block)));
-        }
-        if (value.blocks.size() == tensor.block_count()) values.push_back(std::move(value));
+        if (!tensor.is_kept() || tensor.kept_value() == nullptr) continue;
+        Result<std::vector<BlockRef>> blocks = CopyValues(tensor, step.number, writer);
+        STEPTAPE_TRY(UnlessLost(blocks));
+        if (blocks.ok()) values.push_back({tensor.kept_value()->row, *std::move(blocks)});
       }
     }
     std::ranges::sort(values, {}, &StoredValue::row);
@@ -263,14 +207,14 @@ class AttemptCopy {
   StepLoader loader_;
   const RankSurvey& survey_;
   const Attempt& attempt_;
-  Output& output_;
+  CopyDirectory& output_;
   AttemptEntry entry_;
   std::set<int64_t> copied_;
   std::map<int64_t, std::vector<Event>> losses_;
 };
 
 Status CopyRanks(const std::shared_ptr<TraceFiles>& files, const TraceOptions& options, const ByteProgress& progress,
-                 Output& output, std::vector<Gap>& all_gaps) {
+                 CopyDirectory& output, std::vector<Gap>& all_gaps) {
   uint64_t done = 0, total = 0;
   for (const TraceFiles::File& file : files->files()) total += file.size;
   const auto advance = [&](uint64_t bytes) {
@@ -297,7 +241,7 @@ Result<Recovery> Recover(const std::string& path, const std::string& output, con
                          const ByteProgress& progress) {
   STEPTAPE_ASSIGN(const auto files, TraceFiles::Find(options.disk(), path));
   STEPTAPE_TRY(files->ChooseRank(options.rank));
-  Output directory(options.disk(), output);
+  CopyDirectory directory(options.disk(), output);
   STEPTAPE_TRY(directory.Prepare());
   Recovery recovery;
   const auto copy = [&]() -> Status {

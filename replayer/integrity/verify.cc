@@ -147,7 +147,7 @@ class AttemptAudit {
     if (!(*step)->removed_rows.empty() && !files_.WasEvicted(values)) {
       Blame(at.step, {files_.PathOf(values), 0, 0, {}, "the file is missing"});
     }
-    for (const Entry& entry : (*step)->layout->entries()) {
+    for (const Entry& entry : (*step)->layout->all()) {
       for (uint32_t slot = 0; slot < entry.node->outputs; ++slot)
         STEPTAPE_TRY(CheckValues(Tensor(**step, entry, slot)));
     }
@@ -155,7 +155,7 @@ class AttemptAudit {
   }
 
   Status CheckValues(const Tensor& tensor) {
-    const KeptValue* kept = tensor.has_values() ? tensor.kept_value() : nullptr;
+    const KeptValue* kept = tensor.is_kept() ? tensor.kept_value() : nullptr;
     for (size_t i = 0; kept != nullptr && i < kept->blocks.size(); ++i) {
       const BlockRef& ref = kept->blocks[i];
       if (const auto read = values_.read.find(ref.offset); read != values_.read.end() && read->second == ref.id)

@@ -49,13 +49,16 @@ Result<std::shared_ptr<const Layout>> Layout::Make(std::vector<std::shared_ptr<c
   add_nodes(layout->scalar_program_);
 
   layout->entries_.reserve(stored.size());  // calls_ points into it.
-  for (const bool held : {false, true}) {
-    layout->op_count_ = layout->entries_.size();
+  const auto append_if = [&](bool (*wanted)(Kind)) {
     for (size_t i = 0; i < stored.size(); ++i) {
       const Entry& entry = stored[i < ordered ? layout->order_[i] : i];
-      if (IsHeld(entry.node->kind) == held) layout->Append(entry);
+      if (wanted(entry.node->kind)) layout->Append(entry);
     }
-  }
+    return layout->entries_.size();
+  };
+  layout->op_count_ = append_if([](Kind kind) { return !IsHeld(kind); });
+  layout->listed_count_ = append_if([](Kind kind) { return IsHeld(kind) && kind != Kind::kRerun; });
+  append_if([](Kind kind) { return kind == Kind::kRerun; });
   return {std::move(layout)};
 }
 
@@ -90,7 +93,7 @@ std::pair<std::span<const Entry* const>, uint32_t> Layout::CallsAndSlot(std::str
 
 const Entry* Layout::Resolve(const Edge& edge, const Entry& user) const {
   const std::span<const Entry* const> calls = CallsAndSlot(edge.tensor).first;
-  if (calls.empty()) return nullptr;
+  if (calls.empty() || calls.back()->position >= listed_count_) return nullptr;
   if (edge.call != kLatestCall) return static_cast<size_t>(edge.call) < calls.size() ? calls[edge.call] : nullptr;
   const auto later = std::ranges::lower_bound(calls, user.position, {}, &Entry::position);
   if (later != calls.begin()) return *(later - 1);

@@ -15,7 +15,7 @@ namespace steptape {
 struct Entry {
   const Node* node;
   const std::string* graph;
-  uint32_t position;       // In Layout::entries().
+  uint32_t position;       // In Layout::all().
   uint32_t first_row;      // Of its outputs, in the step's table of tensors.
   uint32_t call;           // How many entries of this name came before it.
   uint32_t call_in_graph;  // The same, counting only its own graph.
@@ -30,8 +30,13 @@ class Layout {
   bool IsMadeOf(const std::vector<std::shared_ptr<const Program>>& programs, const std::vector<uint32_t>& order,
                 const std::vector<std::string>& scalars) const;
 
+  const std::vector<std::shared_ptr<const Program>>& programs() const { return programs_; }
+  const std::vector<uint32_t>& order() const { return order_; }
+
   // What ran, in order; then the logged scalars; then the held tensors.
-  std::span<const Entry> entries() const { return entries_; }
+  std::span<const Entry> entries() const { return all().first(listed_count_); }
+  // Those, and then the ones of Kind::kRerun.
+  std::span<const Entry> all() const { return entries_; }
   std::span<const Entry> ops() const { return entries().first(op_count_); }
   std::span<const Entry> held() const { return entries().subspan(op_count_); }
   // The rows of the stored summaries. Those of the logged scalars follow them.
@@ -56,6 +61,7 @@ class Layout {
   Program scalar_program_;
   std::vector<Entry> entries_;
   size_t op_count_ = 0;
+  size_t listed_count_ = 0;
   uint32_t rows_ = 0;
   std::unordered_map<std::string_view, std::vector<const Entry*>, Hasher> calls_;
 };

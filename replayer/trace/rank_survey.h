@@ -17,6 +17,8 @@ struct TraceOptions {
   // Smaller files are checked in full when the trace is opened, and larger ones as they are read.
   uint64_t trust_index_from = 8 << 20;
   FileSystem* file_system = nullptr;
+  // Asked for the values that were not kept.
+  std::shared_ptr<ValueSource> value_source = {};
 
   FileSystem& disk() const { return file_system != nullptr ? *file_system : LocalFileSystem(); }
 };

@@ -9,6 +9,7 @@
 #include "core/step_set.h"
 #include "core/text.h"
 #include "schema/limits.h"
+#include "schema/recipe.h"
 
 namespace steptape {
 namespace {
@@ -53,8 +54,21 @@ const KeptValue* Tensor::kept_value() const {
   return found != step_->values.end() && found->row == row_index() ? &*found : nullptr;
 }
 
-bool Tensor::has_values() const {
+bool Tensor::Equals(const Tensor& other) const {
+  return !row().skipped() && row().dtype == other.row().dtype &&
+         row().summary.fingerprint == other.row().summary.fingerprint && std::ranges::equal(shape(), other.shape());
+}
+
+bool Tensor::is_kept() const {
   return !row().skipped() && (is_logged_scalar() || byte_size() == 0 || kept_value() != nullptr);
+}
+
+bool Tensor::has_values() const { return is_kept() || Recomputed().ok(); }
+
+Result<std::shared_ptr<const Bytes>> Tensor::Recomputed() const {
+  ValueSource* source = step_->files->value_source();
+  if (source == nullptr || row().skipped()) return Error{ErrorCode::kNotRecorded, ""};
+  return source->Fetch(*this);
 }
 
 std::string Tensor::WhyNotRecorded() const {
@@ -65,10 +79,15 @@ std::string Tensor::WhyNotRecorded() const {
     return found != reasons.end() && found->first == row_index() ? "it was skipped: " + found->second
                                                                  : step_->incomplete;
   }
+  if (const auto recomputed = Recomputed(); !recomputed.ok() && !recomputed.error().message.empty()) {
+    return "its values were not kept, and cannot be recomputed: " + recomputed.error().message;
+  }
   if (std::ranges::binary_search(step_->removed_rows, row_index())) return step_->why_removed;
   const auto dropped = std::ranges::find_if(
       step_->events, [](const Event& event) { return event.kind == EventKind::kLoss && event.name == kLostValues; });
   if (dropped != step_->events.end()) return "its values were not kept, or were dropped: " + dropped->detail;
+  if (!step_->layout->Calls(kRecipeName).empty())
+    return "its values were not kept. --recompute or recompute=True gives them";
   return "its values were not kept. Select it with keep, and the step with keep_steps";
 }
 
@@ -80,7 +99,12 @@ Error Tensor::NotRecorded() const {
 uint64_t Tensor::block_count() const { return DivideRoundingUp(byte_size(), kValueBlockBytes); }
 
 Result<Bytes> Tensor::ReadBlock(uint64_t index) const {
-  if (!has_values()) return NotRecorded();
+  if (!is_kept()) {
+    const Result<std::shared_ptr<const Bytes>> all = Recomputed();
+    if (!all.ok()) return NotRecorded();
+    const ByteSpan rest = ByteSpan(**all).subspan(std::min<uint64_t>(index * kValueBlockBytes, (*all)->size()));
+    return Bytes(rest.begin(), rest.begin() + std::min<ptrdiff_t>(std::ssize(rest), kValueBlockBytes));
+  }
   if (is_logged_scalar()) {
     const double value = LoggedScalar(*step_, row_index() - step_->layout->stored_rows());
     return Bytes(BytesOf(value).begin(), BytesOf(value).end());
@@ -137,6 +161,14 @@ std::optional<Tensor> SameTensorIn(const Step& step, const Tensor& tensor) {
     return std::nullopt;
   }
   return Tensor(step, *calls[call], tensor.slot());
+}
+
+std::string ArgumentsOf(const Step& step, const Entry& entry) {
+  std::string_view rest = IsHeld(entry.node->kind) ? "" : std::string_view(step.tensors.arguments);
+  for (uint32_t i = 0; i < entry.position && !rest.empty(); ++i) {
+    rest.remove_prefix(std::min(rest.find('\0'), rest.size() - 1) + 1);
+  }
+  return ValidUtf8(rest.substr(0, rest.find('\0')));
 }
 
 std::string DescribeNonFinite(const Summary& summary) {

@@ -10,11 +10,12 @@
 
 namespace steptape {
 
-// Where a tensor's values are. That may be with a later step, whose trigger kept them.
+// Where a tensor's values are. That may be with a later step, whose trigger or snapshot kept them.
 struct KeptValue {
   uint32_t row = 0;
   SegmentId segment;
   std::vector<BlockRef> blocks;
+  bool borrowed = false;
 };
 
 // One step of one rank, as it was recorded.
@@ -70,12 +71,18 @@ class Tensor {
   std::string name() const;
   Place place() const;
 
+  // Whether both have the same dtype, shape and fingerprint.
+  bool Equals(const Tensor& other) const;
+
   const TensorRow& row() const { return step_->tensors.rows[row_index()]; }
   Span<int64_t> shape() const { return step_->tensors.shape(row()); }
   uint64_t byte_size() const { return row().summary.count * ElementSize(NumberType(row().dtype)); }
   // Null if the tensor was skipped or its summary is lost.
   const Summary* summary() const { return row().skipped() ? nullptr : &row().summary; }
 
+  // Whether its values are in the trace.
+  bool is_kept() const;
+  // Whether they are, or the trace's ValueSource gives them. Finding that out may take as long as recomputing them.
   bool has_values() const;
   // Why there is no summary, or else why there are no values and how to get them.
   std::string WhyNotRecorded() const;
@@ -91,6 +98,7 @@ class Tensor {
   uint32_t row_index() const { return entry_->first_row + slot_; }
   bool is_logged_scalar() const { return row_index() >= step_->layout->stored_rows(); }
   Error NotRecorded() const;
+  Result<std::shared_ptr<const Bytes>> Recomputed() const;
 
   const Step* step_;
   const Entry* entry_;
@@ -106,6 +114,9 @@ std::optional<double> LoggedNumber(const Step& step, std::string_view name);
 
 // The counterpart of `tensor` in another step.
 std::optional<Tensor> SameTensorIn(const Step& step, const Tensor& tensor);
+
+// What else an op's result depended on, as in "dim=1, eps=1e-05", or "".
+std::string ArgumentsOf(const Step& step, const Entry& entry);
 
 // "2 NaN, 1 +Inf", or "" if all are finite.
 std::string DescribeNonFinite(const Summary& summary);

@@ -65,17 +65,15 @@ void NoteRemovedValues(Step& step) {
 }
 
 // What `later` began with is what `step` ended with, unless something changed it in between.
-void BorrowParameters(const Step& later, Step& step) {
+void BorrowHeldValues(const Step& later, Step& step) {
   std::vector<KeptValue> borrowed;
   for (const Entry& entry : step.layout->held()) {
     const std::span<const Entry* const> calls = later.layout->Calls(entry.node->name + std::string(kBeforeSuffix));
-    if (entry.node->kind != Kind::kParameter || calls.empty() || calls.back()->node->kind != Kind::kBefore) continue;
+    if (entry.node->kind == Kind::kBefore || calls.empty() || calls.back()->node->kind != Kind::kBefore) continue;
     const Tensor ours(step, entry, 0), theirs(later, *calls.back(), 0);
-    if (ours.has_values() || ours.summary() == nullptr || theirs.summary() == nullptr || theirs.kept_value() == nullptr)
-      continue;
-    if (ours.row().dtype == theirs.row().dtype && std::ranges::equal(ours.shape(), theirs.shape()) &&
-        ours.summary()->fingerprint == theirs.summary()->fingerprint) {
-      borrowed.emplace_back(*theirs.kept_value()).row = entry.first_row;
+    if (!ours.is_kept() && theirs.kept_value() != nullptr && ours.Equals(theirs)) {
+      borrowed.push_back(
+          {entry.first_row, theirs.kept_value()->segment, theirs.kept_value()->blocks, /*borrowed=*/true});
     }
   }
   step.values.insert(step.values.end(), borrowed.begin(), borrowed.end());
@@ -182,7 +180,7 @@ Result<std::shared_ptr<const Step>> StepLoader::Load(
   const auto kept = std::ranges::find(step->events, EventKind::kStateKept, &Event::kind);
   if (kept != step->events.end()) {
     if (const std::shared_ptr<const Step> later = read_later(static_cast<int64_t>(kept->count)))
-      BorrowParameters(*later, *step);
+      BorrowHeldValues(*later, *step);
   }
   if (recent_.size() >= kMostRecentSteps) recent_.pop_back();
   return recent_.emplace_front(at, std::move(step)).second;

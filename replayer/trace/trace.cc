@@ -24,6 +24,7 @@ std::span<const FrameLocation> FramesOf(int64_t step, const std::vector<FrameLoc
 Result<Trace> Trace::Open(const std::string& path, const TraceOptions& options) {
   STEPTAPE_ASSIGN(auto files, TraceFiles::Find(options.disk(), path));
   STEPTAPE_ASSIGN(const uint32_t rank, files->ChooseRank(options.rank));
+  files->set_value_source(options.value_source);
   Trace trace(std::move(files), RankSurvey(rank, options));
   STEPTAPE_TRY(trace.Survey());
   const auto says_something = [](const Attempt& attempt) {
@@ -158,6 +159,15 @@ std::vector<int64_t> Trace::StepsWithInitial() const {
   std::vector<int64_t> all(initial_ ? 1 : 0, kInitialStep);
   all.insert(all.end(), steps_.begin(), steps_.end());
   return all;
+}
+
+Result<std::vector<int64_t>> Trace::Select(const StepSet& wanted) const {
+  std::vector<int64_t> chosen = steps_;
+  std::erase_if(chosen, [&](int64_t step) { return !wanted.Contains(step); });
+  const std::string missing = wanted.MissingFrom(steps_);
+  if (missing.empty() && !chosen.empty()) return chosen;
+  return MakeError(ErrorCode::kNotRecorded, "'{}' lacks {}. Its steps are: {}", path(),
+                   missing.empty() ? "those steps" : "step " + missing, FormatSteps(steps_));
 }
 
 Result<Tensor> Trace::Find(const Step& step, std::string_view name, std::optional<uint32_t> call) {

@@ -43,6 +43,8 @@ class Trace {
   bool has_initial() const { return initial_.has_value(); }
 
   std::vector<int64_t> StepsWithInitial() const;
+  // Fails with kNotRecorded unless it has some of them, and all that are named.
+  Result<std::vector<int64_t>> Select(const StepSet& wanted) const;
   // Whether the step is the first of these that its attempt recorded.
   bool BeginsAttempt(int64_t step) const;
   // The attempt that has this step, or had it.

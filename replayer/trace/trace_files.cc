@@ -5,6 +5,7 @@
 
 #include "core/errors.h"
 #include "core/step_set.h"
+#include "schema/packed_trace.h"
 
 namespace steptape {
 namespace {
@@ -16,7 +17,7 @@ Error NotATrace(const std::string& path, const Error& listing) {
   if (ParseFileName(std::filesystem::path(path).filename().string())) {
     return Invalid("'{}' is one file of a trace. Give the directory that holds it", path);
   }
-  return Invalid("'{}' is not a trace: a trace is a directory", path);
+  return Invalid("'{}' is not a trace: a trace is a directory, or a file that steptape extract wrote", path);
 }
 
 }  // namespace
@@ -24,13 +25,15 @@ Error NotATrace(const std::string& path, const Error& listing) {
 Result<std::shared_ptr<TraceFiles>> TraceFiles::Find(FileSystem& file_system, const std::string& directory) {
   std::string trimmed = directory;
   while (trimmed.size() > 1 && trimmed.ends_with('/')) trimmed.pop_back();
-  auto files = std::make_shared<TraceFiles>(file_system, std::move(trimmed));
+  std::shared_ptr<FileSystem> holder = OpenPackedTrace(file_system, trimmed);
+  if (holder == nullptr) holder = {std::shared_ptr<void>(), &file_system};  // The caller owns it.
+  auto files = std::make_shared<TraceFiles>(std::move(holder), std::move(trimmed));
   STEPTAPE_TRY(files->Refresh());
   return files;
 }
 
 Status TraceFiles::Refresh() {
-  const Result<std::vector<DirectoryEntry>> entries = file_system_.List(directory_);
+  const Result<std::vector<DirectoryEntry>> entries = file_system_->List(directory_);
   if (!entries.ok()) return NotATrace(directory_, entries.error());
   std::vector<File> files;
   bytes_ = 0;
@@ -74,7 +77,7 @@ Result<std::shared_ptr<const FrameReader>> TraceFiles::Open(const FileName& name
     open_.splice(open_.begin(), open_, found);
     return open_.front().second;
   }
-  Result<std::shared_ptr<const FrameReader>> reader = FrameReader::Open(file_system_, PathOf(name), name.kind);
+  Result<std::shared_ptr<const FrameReader>> reader = FrameReader::Open(*file_system_, PathOf(name), name.kind);
   if (!reader.ok() && reader.error().code == ErrorCode::kNotFound) {
     return MakeError(ErrorCode::kNotRecorded, "'{}' {}", PathOf(name),
                      WasEvicted(name) ? "was removed to stay within the budget" : "is missing");
@@ -97,19 +100,19 @@ bool TraceFiles::WasEvicted(const FileName& name) {
 }
 
 RunState TraceFiles::StateUnlessClosed(uint32_t rank, uint32_t attempt) const {
-  const Result<bool> locked = file_system_.IsLocked(PathOf(LockName(rank)), AttemptLock(attempt));
+  const Result<bool> locked = file_system_->IsLocked(PathOf(LockName(rank)), AttemptLock(attempt));
   return !locked.ok() ? RunState::kUnknown : *locked ? RunState::kRunning : RunState::kDied;
 }
 
 Result<Ledger> TraceFiles::ReadLedger(uint32_t rank) const {
-  return steptape::ReadLedger(file_system_, PathOf(LedgerName(rank)));
+  return steptape::ReadLedger(*file_system_, PathOf(LedgerName(rank)));
 }
 
 Result<Bytes> TraceFiles::ReadJournal(uint32_t rank, uint32_t attempt) const {
   // A running writer may be in the middle of a cell.
   constexpr int kTries = 16;
   for (int tries = 1;; ++tries) {
-    Result<Bytes> bytes = file_system_.Read(PathOf({{rank, attempt, 0}, FileKind::kJournal}), kJournalBytes);
+    Result<Bytes> bytes = file_system_->Read(PathOf({{rank, attempt, 0}, FileKind::kJournal}), kJournalBytes);
     if (!bytes.ok() || tries == kTries || DecodeJournal(*bytes).ok()) return bytes;
   }
 }

@@ -8,6 +8,7 @@
 
 #include "replayer/trace/attempt.h"
 #include "replayer/trace/block_reader.h"
+#include "replayer/trace/value_source.h"
 #include "schema/journal.h"
 #include "schema/ledger.h"
 
@@ -21,10 +22,10 @@ class TraceFiles {
     uint64_t size = 0;
   };
 
-  // Fails, saying what the path is instead, unless it is a directory with at least one steps file.
+  // Fails, saying what the path is instead, unless it is a directory or a packed file with a steps file in it.
   static Result<std::shared_ptr<TraceFiles>> Find(FileSystem& file_system, const std::string& directory);
-  TraceFiles(FileSystem& file_system, std::string directory)
-      : file_system_(file_system), directory_(std::move(directory)) {}
+  TraceFiles(std::shared_ptr<FileSystem> file_system, std::string directory)
+      : file_system_(std::move(file_system)), directory_(std::move(directory)) {}
   // Sees the files as they are now.
   Status Refresh();
 
@@ -46,6 +47,10 @@ class TraceFiles {
   // As the ledger has it now. False if that cannot be read.
   bool WasEvicted(const FileName& name);
 
+  // May be null.
+  ValueSource* value_source() const { return value_source_.get(); }
+  void set_value_source(std::shared_ptr<ValueSource> source) { value_source_ = std::move(source); }
+
   // These three ask the disk each time.
   RunState StateUnlessClosed(uint32_t rank, uint32_t attempt) const;
   Result<Ledger> ReadLedger(uint32_t rank) const;
@@ -54,7 +59,8 @@ class TraceFiles {
  private:
   static constexpr size_t kMostOpen = 8;
 
-  FileSystem& file_system_;
+  std::shared_ptr<FileSystem> file_system_;
+  std::shared_ptr<ValueSource> value_source_;
   std::string directory_;
   std::vector<File> files_;
   uint64_t bytes_ = 0;

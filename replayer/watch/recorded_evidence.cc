@@ -3,39 +3,10 @@
 #include <algorithm>
 
 #include "core/errors.h"
+#include "replayer/trace/number_stream.h"
 
 namespace steptape {
 namespace {
-
-// Reads a tensor's numbers as doubles, a piece at a time.
-class NumberStream {
- public:
-  static constexpr size_t kPiece = 4096;  // It divides a block's numbers, whatever their width.
-
-  explicit NumberStream(const Tensor& tensor)
-      : tensor_(tensor), type_(NumberType(tensor.row().dtype)), width_(ElementSize(type_)) {}
-
-  // Empty at the end.
-  Result<std::span<const double>> Next() {
-    if (used_ == block_.size() && next_block_ < tensor_.block_count()) {
-      STEPTAPE_ASSIGN(block_, tensor_.ReadBlock(next_block_++));
-      used_ = 0;
-    }
-    numbers_.resize(std::min(kPiece, (block_.size() - used_) / width_));
-    ToDoubles(type_, block_.data() + used_, numbers_.size(), numbers_.data());
-    used_ += numbers_.size() * width_;
-    return std::span<const double>(numbers_);
-  }
-
- private:
-  const Tensor& tensor_;
-  DType type_;
-  size_t width_;
-  uint64_t next_block_ = 0;
-  Bytes block_;
-  size_t used_ = 0;
-  std::vector<double> numbers_;
-};
 
 Status VisitPieces(const Tensor& tensor, const Tensor* previous, const Evidence::Visitor& visit) {
   NumberStream numbers(tensor);

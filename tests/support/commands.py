@@ -15,8 +15,8 @@ def steptape_command(*arguments, status=0, **options):
     return done
 
 
-def steptape_json(*arguments, status=0):
+def steptape_json(*arguments, **options):
     def refuse(constant):
         raise AssertionError(f"{constant} is not JSON")
 
-    return json.loads(steptape_command(*arguments, "--json", status=status).stdout, parse_constant=refuse)
+    return json.loads(steptape_command(*arguments, "--json", **options).stdout, parse_constant=refuse)

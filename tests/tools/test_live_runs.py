@@ -156,7 +156,7 @@ def test_verify_and_recover(demo_trace, tmp_path):
     file = next(whole.glob("*.steps"))
     contents = bytearray(file.read_bytes())
     middle = len(contents) // 2
-    contents[middle : middle + 4096] = bytes(4096)
+    contents[middle : middle + 4096] = bytes(byte ^ 0xFF for byte in contents[middle : middle + 4096])
     file.write_bytes(contents)
     gaps = steptape_json("verify", whole, status=1)["gaps"]
     assert gaps[0]["file"] == str(file)

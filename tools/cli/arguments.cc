@@ -1,17 +1,57 @@
 #include "tools/cli/arguments.h"
 
+#include <sys/auxv.h>
+#include <unistd.h>
+
+#include <filesystem>
+
 #include "core/errors.h"
 #include "core/text.h"
+#include "replayer/rerun/recomputer.h"
 #include "tools/cli/terminal.h"
 
 namespace steptape::cli {
 
-TraceOptions OptionsOf(const TraceArguments& arguments) {
-  return {.rank = arguments.rank, .attempt = arguments.attempt};
+namespace {
+
+// That of the environment that this command was installed into, which a link may lead out of.
+std::string FindPython() {
+  if (const char* chosen = std::getenv("STEPTAPE_RERUN_PYTHON"); chosen != nullptr && *chosen != '\0') return chosen;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): it is an address.
+  const auto* command = reinterpret_cast<const char*>(getauxval(AT_EXECFN));
+  const std::string beside = std::filesystem::path(command != nullptr ? command : "").replace_filename("python3");
+  for (const std::string& candidate : {beside, std::string(STEPTAPE_BUILD_PYTHON)}) {
+    if (candidate.find('/') != std::string::npos && access(candidate.c_str(), X_OK) == 0) return candidate;
+  }
+  return "python3";
 }
 
-Result<Trace> OpenTrace(const TraceArguments& arguments) {
-  STEPTAPE_ASSIGN(Trace trace, Trace::Open(arguments.path, OptionsOf(arguments)));
+}  // namespace
+
+WorkerOptions WorkerFor(const std::string& path, const std::vector<std::string>& checkpoints) {
+  const auto progress = std::make_shared<std::optional<Progress>>();
+  const auto show = [progress](uint64_t done, uint64_t total) {
+    if (done == total) return progress->reset();
+    (progress->has_value() ? **progress : progress->emplace("steps executed")).Update(done, total);
+  };
+  return {.python = FindPython(), .trace = path, .checkpoints = checkpoints, .progress = show};
+}
+
+TraceOptions OptionsOf(const TraceArguments& arguments, const RecomputeArguments& values) {
+  TraceOptions options = {.rank = arguments.rank, .attempt = arguments.attempt};
+  if (values.recompute || !values.checkpoints.empty()) {
+    options.value_source = MakeRecomputer(WorkerFor(arguments.path, values.checkpoints));
+  }
+  return options;
+}
+
+std::string Selection(const TraceArguments& arguments) {
+  return (arguments.rank ? fmt::format(" --rank {}", *arguments.rank) : "") +
+         (arguments.attempt ? fmt::format(" --attempt {}", *arguments.attempt) : "");
+}
+
+Result<Trace> OpenTrace(const TraceArguments& arguments, const RecomputeArguments& values) {
+  STEPTAPE_ASSIGN(Trace trace, Trace::Open(arguments.path, OptionsOf(arguments, values)));
   if (!arguments.rank && trace.ranks().size() > 1) {
     Warn(fmt::format("this is rank {} of {}. Choose another with --rank", trace.rank(),
                      Counted(trace.ranks().size(), "rank")));

@@ -116,17 +116,16 @@ void PrintDiagnoses(const CheckReport& report, const CheckArguments& arguments, 
     PrintLine(fmt::format("{} {} in {}, in {}{}.", i == 0 ? "Found" : "Also", Title(all[i].symptom),
                           When(place, all[i].when, report), place.tensor,
                           place.call > 0 ? fmt::format(" (call {})", place.call) : ""));
-    if (!place.op_type.empty() || !place.source.empty()) {
-      PrintLine(fmt::format("  {}{} phase{}", place.op_type.empty() ? "" : place.op_type + ", ", Name(place.phase),
-                            place.source.empty() ? "" : ", at " + place.source));
-    }
+    if (const std::string op = DescribeOp(place); !op.empty()) PrintLine("  " + op);
     PrintLine("  " + all[i].message);
   }
   if (all.size() > std::max<uint64_t>(listed, 1)) {
     PrintLine();
     PrintLine(fmt::format("And {} more (see --max-hits).", all.size() - std::max<uint64_t>(listed, 1)));
   }
-  if (!all.front().place.tensor.starts_with('(')) SuggestShow(all.front().place, report, arguments);
+  if (all.front().place.tensor.starts_with('(')) return;
+  SuggestShow(all.front().place, report, arguments);
+  PrintLine(fmt::format("To follow it back:  steptape why {}{}", ShellQuoted(arguments.path), Selection(arguments)));
 }
 
 void PrintHits(const CheckReport& report, const CheckArguments& arguments, uint64_t listed) {
@@ -264,7 +263,7 @@ Result<CheckReport> FollowRun(const CheckArguments& arguments, CheckOptions opti
 }  // namespace
 
 Result<Exit> Check(const CheckArguments& arguments) {
-  CheckOptions options = {.trace = OptionsOf(arguments)};
+  CheckOptions options = {.trace = OptionsOf(arguments, arguments)};
   STEPTAPE_ASSIGN(options.rules, GatherRules(arguments));
   STEPTAPE_ASSIGN(options.steps, StepSet::Parse(arguments.steps));
   const uint64_t listed = arguments.max_hits.value_or(arguments.json ? options.max_hits : kLinesForPeople);

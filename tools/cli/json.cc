@@ -52,7 +52,7 @@ Json TensorJson(const Tensor& tensor) {
   json["summary"] = recorded ? SummaryJson(*tensor.summary()) : Json();
   json["change"] =
       change ? Json{{"abs_mean", NumberJson(change->abs_mean)}, {"abs_max", NumberJson(change->abs_max)}} : Json();
-  json["has_values"] = tensor.has_values();
+  json["has_values"] = tensor.is_kept();
   if (!recorded) json["not_recorded"] = tensor.WhyNotRecorded();
   return json;
 }

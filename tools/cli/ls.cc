@@ -90,7 +90,7 @@ void PrintForPeople(const Step& step, const std::vector<Match>& matches) {
         if (Overflowed(step, *entry)) note += note.empty() ? "overflow" : ", overflow";
         row.insert(row.end(),
                    {std::string(Name(tensor.row().dtype)), FormatShape(tensor.shape()), FormatNumber(summary->min),
-                    FormatNumber(summary->max), FormatNumber(summary->mean), tensor.has_values() ? "kept" : "", note});
+                    FormatNumber(summary->max), FormatNumber(summary->mean), tensor.is_kept() ? "kept" : "", note});
       } else {
         row.insert(row.end(), {"", "", "", "", "", "", "not recorded: " + tensor.WhyNotRecorded()});
       }

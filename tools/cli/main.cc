@@ -17,12 +17,28 @@ std::pair<CLI::App*, Arguments*> AddVerb(CLI::App& app, Action& action, Result<E
                                          const char* name, const char* description, const std::string& examples) {
   auto arguments = std::make_shared<Arguments>();
   CLI::App* verb = app.add_subcommand(name, description)->footer("Examples:\n" + examples);
-  verb->add_option("TRACE", arguments->path, "The trace's directory")->required()->type_name("");
+  verb->add_option("TRACE", arguments->path, "The trace's directory, or a file that extract wrote")
+      ->required()
+      ->type_name("");
   verb->add_option("--rank", arguments->rank, "The rank to read")->type_name("N");
   verb->add_option("--attempt", arguments->attempt, "Read this attempt alone")->type_name("N");
   verb->add_flag("--json", arguments->json, "Print JSON");
   verb->callback([&action, run, arguments] { action = [run, arguments] { return run(*arguments); }; });
   return {verb, arguments.get()};
+}
+
+void AddState(CLI::App& verb, RecomputeArguments& to) {
+  verb.add_option("--state", to.checkpoints, "A checkpoint whose tensors stand in for a snapshot; may be repeated")
+      ->type_name("FILE")
+      ->allow_extra_args(false)
+      ->check(CLI::Validator(CLI::ExistingPath).description(""));
+}
+
+constexpr const char* kRecompute = "Execute rerunnable steps to get the values that were not kept";
+
+void AddRecompute(CLI::App& verb, RecomputeArguments& to) {
+  verb.add_flag("--recompute", to.recompute, kRecompute);
+  AddState(verb, to);
 }
 
 void AddRecord(CLI::App& app, Action& action) {
@@ -34,6 +50,7 @@ void AddRecord(CLI::App& app, Action& action) {
               "  steptape record -- python train.py --lr 3e-4\n"
               "  steptape record -o run --keep gradients --keep-steps 'every 100' -- python train.py\n"
               "  steptape record -o run --trigger nan --budget 2GiB -- python train.py\n"
+              "  steptape record -o run --rerunnable -- python train.py\n"
               "  steptape record -o run -- torchrun --nproc-per-node 4 train.py\n\n"
               "The command takes over this process, so signals and the exit status are its own.\n"
               "Options also come from STEPTAPE_* variables, such as STEPTAPE_KEEP_STEPS, and from steptape.toml.");
@@ -45,7 +62,7 @@ void AddRecord(CLI::App& app, Action& action) {
   };
   const auto add_switch = [&](const char* flag, const char* option, const char* description) {
     verb->add_flag_callback(
-        flag, [to, option] { to->options[option] = {"1"}; }, description);
+        flag, [to, option] { to->options[option] = {"true"}; }, description);
   };
   add_one("-o,--output", "output", "TRACE", "The trace's directory (default: steptape-trace)");
   add_one("--config", "config", "FILE", "A TOML file of options (default: steptape.toml, if there is one)");
@@ -62,6 +79,10 @@ void AddRecord(CLI::App& app, Action& action) {
   add_one("--on-trigger", "on_trigger", "ACTION", "continue (default), or stop the script");
   add_switch("--trigger-sync", "trigger_sync",
              "Wait for the accelerator before each update, so that triggers fire in time");
+  add_switch("--rerunnable", "rerunnable", "Record what it takes to execute each step again");
+  add_one("--rerunnable-steps", "rerunnable", "STEPS", "The same for some steps, like 100-200, or from a 'trigger' on");
+  add_one("--snapshot-every", "snapshot_every", "N",
+          "Keep the state every Nth rerunnable step, or never for 0 (default: 50)");
   add_switch("--sync", "sync", "Make written steps survive a power cut");
   add_switch("--optimizer-temporaries", "optimizer_temporaries", "Record the optimizer op by op");
   add_switch("--strict", "strict", "Raise an error in the script if recording fails");
@@ -102,6 +123,7 @@ void AddShow(CLI::App& app, Action& action) {
   verb->add_option("--call", to->call, "Which repeat within a step, from 0")->type_name("N");
   verb->add_flag("--values", to->values, "Print every value")->needs(step);
   verb->add_option("--slice", to->slice, "Print these values, written as for NumPy")->type_name("SLICE")->needs(step);
+  AddRecompute(*verb, *to);
 }
 
 void AddCheck(CLI::App& app, Action& action) {
@@ -125,6 +147,72 @@ void AddCheck(CLI::App& app, Action& action) {
       ->type_name("N")
       ->check(CLI::Range(0, 100'000'000).description(""));
   verb->add_flag("--follow", to->follow, "Go on checking new steps until the run ends. JSON then comes line by line");
+  AddRecompute(*verb, *to);
+}
+
+void AddWhy(CLI::App& app, Action& action) {
+  const auto [verb, to] = AddVerb(app, action, Why, "why", "Follow a bad value back to where it was born",
+                                  "  steptape why run\n"
+                                  "  steptape why run loss\n"
+                                  "  steptape why run fc.weight.grad --step 41200");
+  CLI::Option* tensor =
+      verb->add_option("TENSOR", to->tensor, "Where to start (default: at the first finding)")->type_name("");
+  verb->add_option("--step", to->step, "The step to start in (default: the first in which it is not finite)")
+      ->type_name("N");
+  verb->add_option("--call", to->call, "Which repeat within a step, from 0")->type_name("N")->needs(tensor);
+  verb->add_flag("--all", to->all, "List every link");
+}
+
+void AddDiff(CLI::App& app, Action& action) {
+  const auto [verb, to] = AddVerb(app, action, Diff, "diff", "Find where two runs first diverge, and why",
+                                  "  steptape diff good bad\n"
+                                  "  steptape diff run run --attempt-a 0 --attempt-b 1\n"
+                                  "  steptape diff cpu gpu --rtol 1e-3 --atol 1e-5 --include gradients\n\n"
+                                  "TRACE is called A, and OTHER is called B.");
+  verb->add_option("OTHER", to->other_path, "The trace to compare it with")->required()->type_name("");
+  verb->add_option("--attempt-a", to->attempt_a, "Read this attempt of A alone")->type_name("N");
+  verb->add_option("--attempt-b", to->attempt_b, "Read this attempt of B alone")->type_name("N");
+  verb->add_option("--steps", to->steps, "The steps to compare, like 0|5-8, 100- or 'every 50'")->type_name("STEPS");
+  verb->add_option("--include", to->include, "Compare only these tensors; may be repeated")
+      ->type_name("PATTERN")
+      ->allow_extra_args(false);
+  verb->add_option("--exclude", to->exclude, "Do not compare these tensors; may be repeated")
+      ->type_name("PATTERN")
+      ->allow_extra_args(false);
+  verb->add_flag("--close", to->close, "Allow each dtype's default tolerances (default: compare bits)");
+  verb->add_option("--rtol", to->rtol, "The relative tolerance, which implies --close")->type_name("X");
+  verb->add_option("--atol", to->atol, "The absolute tolerance, which implies --close")->type_name("X");
+  verb->add_flag("--recompute", to->recompute, kRecompute);
+}
+
+void AddRerun(CLI::App& app, Action& action) {
+  const auto [verb, to] =
+      AddVerb(app, action, Rerun, "rerun", "Execute a step again from the trace alone, and verify every output",
+              "  steptape rerun run --step 41200\n"
+              "  steptape rerun run --step 41200 --dtype float64\n"
+              "  steptape rerun run --step 41200 --state checkpoint-41000.pt");
+  verb->add_option("--step,--steps", to->steps,
+                   "One, or several like 5-8 or all (default: the first trigger's, or the last)")
+      ->type_name("STEPS");
+  verb->add_option("--dtype", to->dtype,
+                   "float64 also executes it in that, and ranks the ops by the error that each adds")
+      ->type_name("DTYPE")
+      ->check(CLI::IsMember({"float64"}).description(""));
+  AddState(*verb, *to);
+}
+
+void AddExtract(CLI::App& app, Action& action) {
+  const auto [verb, to] =
+      AddVerb(app, action, Extract, "extract", "Write one file for a bug report: a step, and what reruns it",
+              "  steptape extract run --step 41200 -o bug.tape\n"
+              "  steptape extract run --step 41200 --op blocks.0.mlp/gelu-0 -o repro.py");
+  verb->add_option("--step,--steps", to->steps, "One, or several like 5-8")->required()->type_name("STEPS");
+  verb->add_option("-o,--output", to->output, "The file to write, which must be new")->required()->type_name("FILE");
+  CLI::Option* op =
+      verb->add_option("--op", to->op, "Write this op as a PyTorch script, FILE.py, with its inputs in FILE.pt")
+          ->type_name("NAME");
+  verb->add_option("--call", to->call, "Which repeat of the op, from 0")->type_name("N")->needs(op);
+  AddState(*verb, *to);
 }
 
 void AddSnapshot(CLI::App& app, Action& action) {
@@ -173,6 +261,7 @@ void AddReplay(CLI::App& app, Action& action) {
       ->check(CLI::Range(0.0, 1e6).description(""));
   verb->add_option("--heartbeat", to->heartbeat_seconds, "The heartbeat's period, or 0 for none (default: 5)")
       ->type_name("SECONDS");
+  AddRecompute(*verb, *to);
 }
 
 std::string UsageError(const CLI::App& app, const CLI::ParseError& error, std::string_view first_argument) {
@@ -192,7 +281,8 @@ Exit Main(int argc, char** argv) {
       "Each command's --help has examples. Start with: steptape check TRACE");
   app.require_subcommand(1);
   Action action;
-  for (const auto add : {AddRecord, AddInfo, AddLs, AddShow, AddCheck, AddSnapshot, AddVerify, AddRecover, AddReplay})
+  for (const auto add : {AddRecord, AddInfo, AddLs, AddShow, AddCheck, AddWhy, AddDiff, AddRerun, AddExtract,
+                         AddSnapshot, AddVerify, AddRecover, AddReplay})
     add(app, action);
   if (argc < 2) {
     std::fputs(app.help().c_str(), stderr);

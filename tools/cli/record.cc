@@ -31,9 +31,9 @@ Status Validate(const std::string& option, const std::string& value) {
     STEPTAPE_TRY(ParseByteSize(value));
   } else if (option == "on_trigger" && value != "continue" && value != "stop") {
     return refuse("continue or stop");
-  } else if (option == "keep_steps") {
+  } else if (option == "keep_steps" || (option == "rerunnable" && value != "true" && value != "trigger")) {
     STEPTAPE_TRY(StepSet::Parse(value));
-  } else if (option == "every" || option == "start_step") {
+  } else if (option == "every" || option == "start_step" || option == "snapshot_every") {
     const int64_t least = option == "every" ? 1 : 0;
     if (ParseInteger(value).value_or(-1) < least) return refuse(fmt::format("a whole number from {} on", least));
   } else if (option == "level" && value != "ops" && value != "modules") {
@@ -87,7 +87,10 @@ Result<Exit> Record(const RecordArguments& arguments) {
     for (const std::string& value : values) {
       if (const Status status = Validate(option, value); !status.ok()) return Within(flag, status.error());
     }
-    if (!values.empty()) SetVariable("steptape_" + option, Join(values, option == "trigger" ? ";" : ","));
+    // A lone 1 would read as "true".
+    const bool one_step = option == "rerunnable" && !values.empty() && ParseInteger(values[0]);
+    const std::string joined = one_step ? values[0] + "-" + values[0] : Join(values, option == "trigger" ? ";" : ",");
+    if (!values.empty()) SetVariable("steptape_" + option, joined);
   }
   STEPTAPE_ASSIGN(const fs::path startup, StartupDirectory());
   const char* path = std::getenv("PYTHONPATH");

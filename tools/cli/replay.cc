@@ -52,7 +52,7 @@ Result<Exit> Replay(const ReplayArguments& arguments) {
   if (arguments.start_step) {
     STEPTAPE_ASSIGN(options.start_step, ParseStep(*arguments.start_step));
   }
-  STEPTAPE_ASSIGN(Trace trace, OpenTrace(arguments));
+  STEPTAPE_ASSIGN(Trace trace, OpenTrace(arguments, arguments));
   const StopOnSignal signals;
   options.stop = signals.token();
   STEPTAPE_ASSIGN(const ReplayResult result, steptape::Replay(trace, options));

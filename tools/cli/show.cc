@@ -37,6 +37,8 @@ void PrintSummary(const Tensor& tensor) {
   }
   std::vector<std::string> inputs;
   for (const Edge& edge : tensor.node().inputs) inputs.push_back(edge.tensor);
+  if (const std::string arguments = ArgumentsOf(tensor.step(), tensor.entry()); !arguments.empty())
+    table.Add({"arguments", arguments});
   if (!inputs.empty()) table.Add({"inputs", Join(inputs, ", ")});
   table.Add({"fingerprint", fmt::format("{:016x}", summary.fingerprint)});
   table.Print("  ");
@@ -55,8 +57,10 @@ Result<Exit> ShowStep(Trace& trace, const ShowArguments& arguments) {
   if (arguments.json) {
     constexpr uint64_t kMostValuesUnasked = 100'000;
     Json json = TensorJson(tensor);
-    if (wants_values || (tensor.has_values() && tensor.summary()->count <= kMostValuesUnasked)) {
+    if (wants_values || (tensor.summary()->count <= kMostValuesUnasked && tensor.has_values())) {
       STEPTAPE_ASSIGN(json["values"], ValuesJson(tensor, ranges));
+      json["has_values"] = true;
+      json["recomputed"] = !tensor.is_kept();
     }
     PrintJson(json);
     return Exit::kClean;
@@ -108,7 +112,7 @@ std::vector<std::string> HistoryRow(const Tensor& tensor) {
           FormatNumber(summary->deviation),
           std::to_string(summary->zero),
           change ? FormatNumber(change->abs_mean) : "",
-          tensor.has_values() ? "kept" : "",
+          tensor.is_kept() ? "kept" : "",
           DescribeNonFinite(*summary)};
 }
 
@@ -218,7 +222,7 @@ Result<Exit> ShowHistory(Trace& trace, const ShowArguments& arguments) {
 }  // namespace
 
 Result<Exit> Show(const ShowArguments& arguments) {
-  STEPTAPE_ASSIGN(Trace trace, OpenTrace(arguments));
+  STEPTAPE_ASSIGN(Trace trace, OpenTrace(arguments, arguments));
   return arguments.step ? ShowStep(trace, arguments) : ShowHistory(trace, arguments);
 }
 

@@ -10,7 +10,7 @@
 #include "core/step_set.h"
 #include "core/text.h"
 #include "core/watch/condition.h"
-#include "schema/frame_reader.h"
+#include "replayer/trace/step.h"
 
 namespace steptape::cli {
 namespace {
@@ -40,6 +40,19 @@ std::string DescribeConditions() {
     lines.push_back(fmt::format("  {}{}", Name(condition), parameters.empty() ? "" : "(" + parameters + ")"));
   }
   return Join(lines, "\n");
+}
+
+std::string DescribeWhere(const Place& place, bool with_rank) {
+  return fmt::format("{}{}, in {}{}",
+                     place.step == kInitialStep ? "the initial state" : fmt::format("step {}", place.step),
+                     with_rank ? fmt::format(" on rank {}", place.rank) : "", place.tensor,
+                     place.call > 0 ? fmt::format(" (call {})", place.call) : "");
+}
+
+std::string DescribeOp(const Place& place) {
+  if (place.op_type.empty() && place.source.empty()) return "";
+  return fmt::format("{}{} phase{}", place.op_type.empty() ? "" : place.op_type + ", ", Name(place.phase),
+                     place.source.empty() ? "" : ", at " + place.source);
 }
 
 void PrintGaps(const std::vector<Gap>& gaps) {

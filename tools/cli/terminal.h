@@ -7,7 +7,8 @@
 
 namespace steptape {
 struct Gap;
-}
+struct Place;
+}  // namespace steptape
 
 // Output for people. Text from a trace passes through here, and comes out with its control characters escaped.
 namespace steptape::cli {
@@ -20,6 +21,10 @@ void Warn(std::string_view message);
 std::string FormatNumber(double value);
 // A line for each condition, with its parameters.
 std::string DescribeConditions();
+
+// Like "step 3, in fc/mm-0 (call 1)", and then "aten::mm, forward phase, at train.py:9".
+std::string DescribeWhere(const Place& place, bool with_rank);
+std::string DescribeOp(const Place& place);
 
 // A table of the first few, after an empty line.
 void PrintGaps(const std::vector<Gap>& gaps);

@@ -21,6 +21,12 @@ struct TraceArguments {
   bool json = false;
 };
 
+// For the verbs that can execute steps to get the values that were not kept.
+struct RecomputeArguments {
+  bool recompute = false;
+  std::vector<std::string> checkpoints;
+};
+
 struct RecordArguments {
   std::vector<std::string> command;
   // By the names of steptape.torch.record's options, and "output". A repeated flag gives a list.
@@ -37,7 +43,7 @@ struct LsArguments : TraceArguments {
 };
 Result<Exit> Ls(const LsArguments& arguments);
 
-struct ShowArguments : TraceArguments {
+struct ShowArguments : TraceArguments, RecomputeArguments {
   std::string tensor;
   std::optional<std::string> step;
   std::string steps = "all";
@@ -47,7 +53,7 @@ struct ShowArguments : TraceArguments {
 };
 Result<Exit> Show(const ShowArguments& arguments);
 
-struct CheckArguments : TraceArguments {
+struct CheckArguments : TraceArguments, RecomputeArguments {
   std::vector<std::string> rules;
   std::vector<std::string> rules_files;
   std::string steps = "all";
@@ -55,6 +61,42 @@ struct CheckArguments : TraceArguments {
   bool follow = false;
 };
 Result<Exit> Check(const CheckArguments& arguments);
+
+struct WhyArguments : TraceArguments {
+  std::optional<std::string> tensor;
+  std::optional<std::string> step;
+  std::optional<uint32_t> call;
+  bool all = false;
+};
+Result<Exit> Why(const WhyArguments& arguments);
+
+struct DiffArguments : TraceArguments {
+  std::string other_path;
+  std::optional<uint32_t> attempt_a;
+  std::optional<uint32_t> attempt_b;
+  std::string steps = "all";
+  std::vector<std::string> include;
+  std::vector<std::string> exclude;
+  bool close = false;
+  std::optional<double> rtol;
+  std::optional<double> atol;
+  bool recompute = false;
+};
+Result<Exit> Diff(const DiffArguments& arguments);
+
+struct RerunArguments : TraceArguments, RecomputeArguments {
+  std::optional<std::string> steps;
+  std::string dtype;
+};
+Result<Exit> Rerun(const RerunArguments& arguments);
+
+struct ExtractArguments : TraceArguments, RecomputeArguments {
+  std::string steps;
+  std::string output;
+  std::optional<std::string> op;
+  uint32_t call = 0;
+};
+Result<Exit> Extract(const ExtractArguments& arguments);
 
 struct SnapshotArguments : TraceArguments {
   double timeout_seconds = 10;
@@ -68,7 +110,7 @@ struct RecoverArguments : TraceArguments {
 };
 Result<Exit> Recover(const RecoverArguments& arguments);
 
-struct ReplayArguments : TraceArguments {
+struct ReplayArguments : TraceArguments, RecomputeArguments {
   std::string address;
   std::optional<std::string> start_step;
   std::string backend = "GPU";

@@ -14,12 +14,13 @@ enum class Kind : uint8_t {
   kInput = 3,      // Enters the step from outside, as the batch does.
   kState = 4,      // Lives across steps and is not trained: buffers, optimizer state.
   kLogged = 5,
-  kBefore = 6,  // A parameter as its step began, which a trigger kept. Rules and patterns pass it by.
+  kBefore = 6,  // A parameter or state as its step began, kept by a trigger or snapshot. Rules and patterns pass it by.
+  kRerun = 7,   // A step's recipe, or something that only the recipe reads. Readers do not list it.
 };
-inline constexpr Kind kLastKind = Kind::kBefore;
+inline constexpr Kind kLastKind = Kind::kRerun;
 
 // Held tensors outlive a step. They have no place in its execution order, and one value: the one it ends with.
-constexpr bool IsHeld(Kind kind) { return kind == Kind::kParameter || kind == Kind::kState || kind == Kind::kBefore; }
+constexpr bool IsHeld(Kind kind) { return kind == Kind::kParameter || kind == Kind::kState || kind >= Kind::kBefore; }
 
 enum class Phase : uint8_t { kForward = 0, kBackward = 1, kRecompute = 2, kOptimizer = 3 };
 inline constexpr Phase kLastPhase = Phase::kOptimizer;

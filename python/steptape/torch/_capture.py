@@ -5,13 +5,16 @@ from __future__ import annotations
 from types import FrameType
 from typing import Protocol
 
+from torch.optim import Optimizer
+
 from ._names import NamedModule
 
 
 class Capture(Protocol):
     def initial_state(self) -> None: ...
 
-    def begin_step(self) -> StepCapture: ...
+    def begin_step(self, number: int, *, just_recorded: bool) -> StepCapture:
+        """`just_recorded` promises that nothing has run since the last step recorded its held tensors."""
 
     def watch(self, on: bool) -> None:
         """Whether a backward pass outside any step must be noticed."""
@@ -39,8 +42,11 @@ class StepCapture(Protocol):
     def leave(self, named: NamedModule, args: tuple[object, ...], output: object, caller: FrameType | None) -> None:
         """The output is recorded only if there is a `caller`."""
 
-    def enter_optimizer(self, name: str, type: str) -> None:
+    def enter_optimizer(self, name: str, optimizer: Optimizer) -> None:
         """Also records the gradients that no backward pass of this step produced."""
+
+    def keep_for_trigger(self) -> None:
+        """Keeps what a trigger wants from before the update."""
 
     def leave_optimizer(self) -> None: ...
 

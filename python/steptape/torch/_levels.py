@@ -5,40 +5,43 @@ from typing import Literal
 import torch
 
 from .._options import RecorderOptions
-from . import _probe, _settings
+from ..errors import InvalidArgument
+from . import _numerics, _probe, _settings
 from ._messages import warn_once
 from ._names import ModelNames
-from ._optimizers import OptimizerList
+from ._optimizers import OptimizerList, describe_settings
 
 Level = Literal["ops", "modules"]
 
 
-def choose(wanted: Level | None, names: ModelNames, *, probe_taken: bool) -> Level:
+def choose(wanted: Level | None, names: ModelNames, *, probe_taken: bool, rerunnable: bool) -> Level:
     on_accelerator = any(not (tensor.is_cpu or tensor.is_meta) for _, _, tensor in names.parameters())
-    if wanted == "modules" or (wanted is None and on_accelerator):
+    if wanted == "modules" or (wanted is None and on_accelerator and not rerunnable):
         return "modules"
     if probe_taken:
-        warn_once("recording modules, not ops: another recording is taking the ops. Close it, or give it both models")
-        return "modules"
-    if error := _probe.load():
-        warn_once(
-            f"recording modules, not ops: {error}. Install g++, or run 'python -m steptape.torch build' where there is "
-            "one. level='modules' silences this"
-        )
-        return "modules"
-    return "ops"
+        obstacle = "another recording is taking the ops. Close it, or give it both models"
+    elif error := _probe.load():
+        obstacle = f"{error}. Install g++, or run 'python -m steptape.torch build' where there is one"
+    else:
+        return "ops"
+    if rerunnable:
+        raise InvalidArgument(f"rerunnable needs level 'ops': {obstacle}")
+    warn_once(f"recording modules, not ops: {obstacle}. level='modules' silences this")
+    return "modules"
 
 
-def recorder_options(given: _settings.TorchOptions, level: Level, optimizers: OptimizerList) -> RecorderOptions:
+def recorder_options(
+    given: _settings.TorchOptions, level: Level, names: ModelNames, optimizers: OptimizerList
+) -> RecorderOptions:
     options = _settings.recorder_options(given)
+    tied = ", ".join(f"{alias}={name}" for alias, name in names.tied().items())
     options["environment"] = {
-        "torch": torch.__version__,
+        **_numerics.build(),
         "torch.level": level,
         "torch.optimizers": " ".join(type(optimizer).__name__ for optimizer in optimizers.items),
-        "torch.threads": torch.get_num_threads(),
-        "torch.cpu_capability": torch.backends.cpu.get_cpu_capability(),
-        "torch.deterministic": torch.are_deterministic_algorithms_enabled(),
-        "torch.default_dtype": str(torch.get_default_dtype()).removeprefix("torch."),
+        "torch.optimizer_settings": "; ".join(map(describe_settings, optimizers.items)),
+        **({"torch.tied": tied} if tied else {}),
+        **{f"torch.{name}": value for name, value in _numerics.settings().items()},
         **options.get("environment", {}),
     }
     if torch.distributed.is_available() and torch.distributed.is_initialized():

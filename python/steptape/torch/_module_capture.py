@@ -8,6 +8,7 @@ from collections.abc import Callable
 from types import FrameType
 
 import torch
+from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from .._kinds import Kind
@@ -38,7 +39,7 @@ class ModuleCapture:
         self.follow_parameters()
         self.held_tensors()
 
-    def begin_step(self) -> ModuleStep:
+    def begin_step(self, number: int, *, just_recorded: bool) -> ModuleStep:
         self.gradients_seen.clear()
         return ModuleStep(self)
 
@@ -138,10 +139,13 @@ class ModuleStep:
         )
         self._flow.add(named.name, tensors)
 
-    def enter_optimizer(self, name: str, type: str) -> None:
+    def enter_optimizer(self, name: str, optimizer: Optimizer) -> None:
         for parameter_name, scope, parameter in self._parameters:
             if parameter_name not in self._capture.gradients_seen and parameter.is_leaf:
                 self._capture.gradient(parameter_name, scope, parameter)
+
+    def keep_for_trigger(self) -> None:
+        self._capture.sink.parameters_before(self._capture.names.parameters())
 
     def leave_optimizer(self) -> None:
         pass

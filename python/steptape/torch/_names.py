@@ -110,6 +110,22 @@ class ModelNames:
     def buffers(self) -> list[Member]:
         return list(self._members("_buffers").values())
 
+    def tied(self) -> dict[str, str]:
+        """The later names of parameters that share their memory, each with the first."""
+        first_names: dict[int, str] = {}
+        tied = {}
+        for named in self._modules.values():
+            for key, tensor in named.module._parameters.items():
+                if tensor is not None:
+                    name, plain = (
+                        _joined(named.path, key),
+                        type(tensor) is nn.Parameter and tensor.layout is torch.strided,
+                    )
+                    place = (plain and tensor.numel() and tensor.data_ptr()) or id(tensor)
+                    if first_names.setdefault(place, name) != name:
+                        tied[name] = first_names[place]
+        return tied
+
     def held_values(self, *, with_optimizer_state: bool) -> list[object]:
         """Every parameter and buffer, as quickly as can be, among other values and repeats."""
         tables: list[Iterable[object]] = [table.values() for table in self._tables]

@@ -6,11 +6,14 @@ import itertools
 from types import FrameType
 
 import torch
+from torch.optim import Optimizer
 
 from .. import _native
 from .._kinds import Kind, Phase, ScopeKind
 from . import _compiled, _probe
 from ._names import ModelNames, NamedModule
+from ._optimizers import describe_settings
+from ._rerunnable import RerunPolicy
 from ._sink import Sink
 from ._tensors import named_inputs, tensors_in
 
@@ -60,7 +63,12 @@ class _Members:
 
 
 class OpCapture:
-    def __init__(self, sink: Sink, names: ModelNames, *, optimizer_temporaries: bool) -> None:
+    def __init__(
+        self, sink: Sink, names: ModelNames, rerun: RerunPolicy | None, *, optimizer_temporaries: bool
+    ) -> None:
+        self.sink = sink
+        self.names = names
+        self.rerun = rerun
         owner = next(_owners)
         _probe.sinks[owner] = sink
         self.session = _native.ProbeSession(sink.native, owner, sink.defers_cpu_tensors)
@@ -71,11 +79,14 @@ class OpCapture:
         _compiled.attach()
 
     def initial_state(self) -> None:
-        self.begin_step().end(with_held=True)
+        OpStep(self, None).end(with_held=True)
 
-    def begin_step(self) -> OpStep:
+    def begin_step(self, number: int, *, just_recorded: bool) -> OpStep:
         _compiled.refresh()
-        return OpStep(self)
+        return OpStep(self, self.rerun and self.rerun.begin_step(number, self.triggers(), just_recorded=just_recorded))
+
+    def triggers(self) -> int:
+        return self.sink.native.stats()[-1]
 
     def watch(self, on: bool) -> None:
         self._watcher.switch(on)
@@ -89,11 +100,15 @@ class OpCapture:
 
 
 class OpStep:
-    def __init__(self, capture: OpCapture) -> None:
+    def __init__(self, capture: OpCapture, rerun_request: tuple[int, int, bool, str] | None) -> None:
         self._capture = capture
         self._step = _native.ProbeStep(capture.session)
         self._listener = _Listener()
         self.follow_members()
+        self._state = capture.held.now() if rerun_request else None  # What a rerunnable step began with.
+        self._updated = False
+        if self._state and rerun_request:
+            self._step.begin_recipe(*self._state, *rerun_request)
         self._listener.switch(True)
 
     def join(self, *, evaluating: bool = False) -> None:
@@ -101,7 +116,7 @@ class OpStep:
 
     def listen(self, on: bool) -> None:
         self._step.listen(on)
-        self._listener.switch(on)
+        self._listener.switch(on or self._state is not None)
 
     def follow_members(self) -> None:
         self._began_with = self._capture.read_by_ops.now()
@@ -120,16 +135,31 @@ class OpStep:
             tensors = [output] if isinstance(output, torch.Tensor) else [tensor for _, tensor in tensors_in(output)]
             _native.record_tensors(Kind.OUTPUT, named.name, named.type, named.path, tensors, named.is_plain_layer)
 
-    def enter_optimizer(self, name: str, type: str) -> None:
-        self._step.record_update(*self._began_with, name, type)
+    def enter_optimizer(self, name: str, optimizer: Optimizer) -> None:
+        self._step.record_update(*self._began_with, name, type(optimizer).__name__, describe_settings(optimizer))
         self.listen(self._capture.optimizer_temporaries)
         self.join()
         _native.enter_scope(ScopeKind.OPTIMIZER, name, "")
 
+    def keep_for_trigger(self) -> None:
+        if not self._snapshot_for_trigger():
+            self._capture.sink.parameters_before(self._capture.names.parameters())
+
+    def _snapshot_for_trigger(self) -> bool:
+        if not self._state or not self._capture.rerun or not self._capture.rerun.serves(self._capture.triggers()):
+            return False
+        self._step.keep_untouched(*self._state)
+        return True
+
     def leave_optimizer(self) -> None:
         _native.leave_scope(ScopeKind.OPTIMIZER)
+        self._updated = True
+        if self._state:
+            self._step.seal_parameters(*self._state)
 
     def held_tensors(self) -> None:
+        if self._state and not self._updated and self._capture.sink.native.wants_parameters_before:
+            self._snapshot_for_trigger()
         self._step.record_members(*self._capture.held.now())
 
     def end(self, *, with_held: bool) -> None:

@@ -75,6 +75,25 @@ def optimizer_name(number: int) -> str:
     return f"optimizer{number or ''}"
 
 
+def describe_settings(optimizer: Optimizer) -> str:
+    """Like "lr=0.001, eps=1e-08". Groups that differ in a setting give it as "lr=0.1|0.01". Tensors are left out."""
+    settings = tuple(
+        (key, value)
+        for group in optimizer.param_groups
+        for key, value in group.items()
+        if isinstance(value, float | int) or (type(value) is tuple and type(value and value[0]) is float)
+    )
+    return _described(settings)
+
+
+@functools.lru_cache(maxsize=16)  # It runs in every step, and formatting floats is slow.
+def _described(settings: tuple[tuple[str, object], ...]) -> str:
+    texts: dict[str, dict[str, None]] = {}
+    for key, value in settings:
+        texts.setdefault(key, {})[str(value)] = None
+    return ", ".join(f"{key}={'|'.join(values)}" for key, values in texts.items() if [*values] != ["False"])
+
+
 def _unwrapped(optimizer: Optimizer) -> Optimizer:
     """Accelerate and Lightning hand out wrappers, whose own `step` runs no hooks."""
     inner = vars(optimizer).get("optimizer") or vars(optimizer).get("_optimizer")

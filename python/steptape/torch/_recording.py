@@ -15,6 +15,7 @@ from ..recorder import BaseRecorder
 from . import _hooks, _levels, _settings, _stepper
 from ._names import ModelNames, Models
 from ._optimizers import OptimizerList, Optimizers
+from ._rerunnable import RerunPolicy
 from ._settings import TorchOptions
 from ._stepper import Stepper
 
@@ -30,9 +31,16 @@ class Recording(BaseRecorder):
     ) -> None:
         names, enabled = ModelNames(model, optimizers.items), options.get("enabled", True)
         probe_taken = any(isinstance(other, Stepper) and other.level == "ops" for other in _hooks.listeners())
-        self.level = _levels.choose(options.get("level"), names, probe_taken=probe_taken) if enabled else "modules"
-        super().__init__(path, _levels.recorder_options(options, self.level, optimizers), torch_threads=True)
-        self._stepper = Stepper(self, names, optimizers, self.level, options) if enabled else None
+        rerun = RerunPolicy.of(options, names, optimizers.items)
+        wanted = options.get("level") if enabled else "modules"
+        self.level = _levels.choose(wanted, names, probe_taken=probe_taken, rerunnable=rerun is not None)
+        super().__init__(
+            path,
+            _levels.recorder_options(options, self.level, names, optimizers),
+            torch_threads=True,
+            snapshot_bytes=rerun.snapshot_bytes if rerun else 0,
+        )
+        self._stepper = Stepper(self, names, optimizers, self.level, options, rerun) if enabled else None
         atexit.register(self._close_at_exit)
 
     @_hooks.uncompiled

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal, cast
 
-from .. import _options
+from .. import _native, _options
 from .._options import RecorderOptions
 from ..errors import InvalidArgument
 from ._messages import warn_once
@@ -28,6 +28,8 @@ class TorchOptions(RecorderOptions, total=False):
 
     level: Literal["ops", "modules"] | None
     optimizer_temporaries: bool
+    rerunnable: bool | Literal["trigger"] | _options.Steps
+    snapshot_every: int
     evaluation_calls: int
     trigger_sync: bool
     force_device_path: bool
@@ -56,7 +58,7 @@ _SECONDS: _Form = (float, (int, float), "a number of seconds")
 _PATTERNS: _Form = (_patterns, (str, list), "a list of patterns")
 _FORMS: dict[str, _Form] = {
     **dict.fromkeys(["output", "level", "if_exists", "run_id", "on_trigger"], _TEXT),
-    **dict.fromkeys(["every", "start_step", "rank", "world_size", "evaluation_calls"], _NUMBER),
+    **dict.fromkeys(["every", "start_step", "rank", "world_size", "evaluation_calls", "snapshot_every"], _NUMBER),
     **dict.fromkeys(["pin_before", "pin_after", "trigger_cooldown"], _NUMBER),
     **dict.fromkeys(["queue", "shadow", "segment", "budget"], _SIZE),
     **dict.fromkeys(
@@ -64,6 +66,7 @@ _FORMS: dict[str, _Form] = {
     ),
     **dict.fromkeys(["keep", "include", "exclude"], _PATTERNS),
     "keep_steps": (str, (str, int, list), "steps, such as 0|5-8"),
+    "rerunnable": (lambda text: _TRUTHS.get(text.lower(), text), (bool, str, list), "true, trigger, or steps"),
     "trigger": (_rules, (str, list), "a list of rules"),
     **dict.fromkeys(["max_stall", "close_timeout"], _SECONDS),
 }
@@ -79,8 +82,26 @@ def resolve(given: TorchOptions, directory: Path | None = None) -> tuple[TorchOp
     if options.get("level") not in (None, "ops", "modules"):
         raise InvalidArgument(f"level is {options['level']!r}, and must be 'ops' or 'modules'")
     _options.whole_number("evaluation_calls", options.get("evaluation_calls", 0))
+    _options.whole_number("snapshot_every", options.get("snapshot_every", 0))
+    _check_rerunnable(options)
     _options.to_native(recorder_options(options))
     return options, output
+
+
+def _check_rerunnable(options: TorchOptions) -> None:
+    wanted = options.get("rerunnable", False)
+    if wanted is False and "snapshot_every" in options:
+        warn_once("snapshot_every has no effect without rerunnable")
+    if wanted is None or type(wanted) is int:  # 1 might mean True, or step 1.
+        raise InvalidArgument(f"rerunnable is {wanted!r}. Write True or False, or steps as text, such as '100-200'")
+    if not isinstance(wanted, bool) and wanted != "trigger":
+        options["rerunnable"] = text = _options.steps_text(wanted)
+        try:
+            _native.StepSet(text)
+        except InvalidArgument:
+            raise InvalidArgument(
+                f"rerunnable is {wanted!r}, and must be True, 'trigger', or steps such as '100-200'"
+            ) from None
 
 
 def recorder_options(options: TorchOptions) -> RecorderOptions:

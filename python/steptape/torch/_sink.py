@@ -6,8 +6,9 @@ import torch
 
 from .. import _native
 from .._kinds import Kind
+from ._names import Member
 from ._tensors import deferred_memory, torch_memory
-from ._transfers import Transfers, stream_id
+from ._transfers import Transfers, hidden, stream_id
 
 _NO_ID = -1
 _NO_FORWARD = ("", -1)
@@ -23,6 +24,11 @@ class Sink:
     def defers(self, tensor: torch.Tensor) -> bool:
         """Whether it is summarised where it lies. Devices without float64 or streams are not."""
         return (self.defers_cpu_tensors or not tensor.is_cpu) and tensor.device.type in self._devices
+
+    def parameters_before(self, parameters: Sequence[Member]) -> None:
+        with hidden():
+            for name, scope, parameter in parameters:
+                self.record(f"{name}.before", [parameter], Kind.BEFORE, scope=scope)
 
     def record(
         self,
@@ -47,7 +53,7 @@ class Sink:
                 memories.append(torch_memory(tensor))
             device = device or ("cpu" if tensor.is_cpu else str(tensor.device))
         where = (scope, source, graph, device)
-        receipts = self.native.op(name, type, inputs, memories, stream, _NO_ID, phase, forward, where, kind)
+        receipts = self.native.op(name, type, inputs, memories, stream, _NO_ID, phase, forward, where, kind, "")
         for tensor, receipt in zip(tensors, receipts, strict=False):
             if receipt[2]:
                 self.transfers.start(tensor, receipt)

@@ -8,7 +8,6 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
@@ -17,18 +16,20 @@ from torch import nn
 from torch.optim import Optimizer
 
 from .._kinds import Kind
-from ..recorder import BaseRecorder, OpenStep
+from ..recorder import BaseRecorder
 from . import _hooks
-from ._capture import Capture, StepCapture
+from ._capture import Capture
 from ._hooks import Closure
 from ._levels import Level
 from ._messages import warn_once
 from ._module_capture import ModuleCapture
-from ._names import ModelNames, NamedModule
+from ._names import ModelNames
 from ._op_capture import OpCapture
 from ._optimizers import OptimizerList, optimizer_name
+from ._rerunnable import RerunPolicy
 from ._settings import TorchOptions
 from ._sink import Sink
+from ._tracks import Step, ThreadState, Track
 from ._transfers import hidden
 
 _LOST = "part of a step is not recorded"
@@ -41,42 +42,17 @@ _HELD_BYTES_PER_INFERENCE_STEP = 16 << 20
 tags: contextvars.ContextVar[Mapping[str, object] | None] = contextvars.ContextVar("steptape.tags", default=None)
 
 
-@dataclass
-class _Step:
-    handle: OpenStep
-    capture: StepCapture | None  # None if the step is only counted.
-    model_calls: int = 0
-    evaluation_calls: int = 0
-    stepped: list[int] = field(default_factory=list)  # The numbers of optimizers.
-    ending: bool = False  # It closes at the next forward call, so that what is logged until then belongs to it.
-    wants_held: bool = True
-
-
-@dataclass
-class _Track:
-    """A line of steps: the one of training, or without an optimizer one for each thread."""
-
-    thread: threading.Thread | None = None
-    step: _Step | None = None
-    lock: threading.RLock = field(default_factory=threading.RLock)
-
-
-class _ThreadState(threading.local):
-    def __init__(self) -> None:
-        self.calls: list[NamedModule] = []  # The modules that are running, outermost first.
-        self.outermost: FrameType | None = None  # The frame that runs the first of them.
-        self.step: _Step | None = None  # The one that the outermost belongs to.
-        self.capture: StepCapture | None = None  # Its capture, if this call is recorded.
-        self.in_graph = False  # Whether a compiled graph stands for the outermost call.
-        self.update: FrameType | None = None  # The frame that runs an optimizer's step.
-        self.track: _Track | None = None
-
-
 class Stepper(_hooks.Listener):
     """Follows a run for one recording. Its methods keep their faults from the run, unless the recorder is strict."""
 
     def __init__(
-        self, recorder: BaseRecorder, names: ModelNames, optimizers: OptimizerList, level: Level, options: TorchOptions
+        self,
+        recorder: BaseRecorder,
+        names: ModelNames,
+        optimizers: OptimizerList,
+        level: Level,
+        options: TorchOptions,
+        rerun: RerunPolicy | None,
     ) -> None:
         self.level = level
         self.names = names
@@ -85,20 +61,20 @@ class Stepper(_hooks.Listener):
         self._sink = Sink(recorder._native, force_device_path=bool(options.get("force_device_path")))
         self._most_evaluation_calls = options.get("evaluation_calls", _EVALUATION_CALLS)
         self._trigger_sync = bool(options.get("trigger_sync"))
-        self._training = _Track() if optimizers.items else None
-        self._tracks: list[_Track] = []
-        self._thread = _ThreadState()
+        self._training = Track() if optimizers.items else None
+        self._tracks: list[Track] = []
+        self._thread = ThreadState()
         self._process = os.getpid()
         self._attached = True
         self._paused = False
         self._last_step: int | None = None
-        self._newest: _Step | None = None
+        self._newest: Step | None = None
         self._called_in_steps: set[int] = set()
         self._held_bytes_due = 0
         self._capture: Capture
         if level == "ops":
             self._capture = OpCapture(
-                self._sink, names, optimizer_temporaries=bool(options.get("optimizer_temporaries"))
+                self._sink, names, rerun, optimizer_temporaries=bool(options.get("optimizer_temporaries"))
             )
         else:
             self._capture = ModuleCapture(self._sink, names, self._before_gradient, self._guarded)
@@ -270,7 +246,7 @@ class Stepper(_hooks.Listener):
         else:
             self._capture.leave_steps()
 
-    def _step_to_evaluate_in(self, track: _Track) -> _Step | None:
+    def _step_to_evaluate_in(self, track: Track) -> Step | None:
         """The first calls of an evaluation are recorded in the step before it."""
         if (step := track.step) and step.evaluation_calls < self._most_evaluation_calls:
             step.evaluation_calls += 1
@@ -281,10 +257,12 @@ class Stepper(_hooks.Listener):
         self._close_step(track)
         return None
 
-    def _step_to_call_in(self, track: _Track) -> _Step:
-        if track.step is not None and track.step.ending:
+    def _step_to_call_in(self, track: Track) -> Step:
+        last = track.step
+        just_recorded = last is not None and last.ending and last.wants_held and track is self._training
+        if last is not None and last.ending:
             self._close_step(track)
-        step = track.step or self._open_step(track)
+        step = track.step or self._open_step(track, just_recorded=just_recorded)
         step.model_calls += 1
         if step.model_calls == _SUSPICIOUSLY_MANY_CALLS:
             number = step.handle.number
@@ -313,7 +291,7 @@ class Stepper(_hooks.Listener):
         step = self._step_of_backward()
         return bool(step and step.capture and not self._paused)
 
-    def _step_of_backward(self) -> _Step | None:
+    def _step_of_backward(self) -> Step | None:
         """On an accelerator the backward pass runs on a thread of autograd's, which has no steps of its own."""
         if self._training:
             return self._ensure_training_step()
@@ -326,7 +304,7 @@ class Stepper(_hooks.Listener):
             step.capture.join()
             step.capture.listen(True)
 
-    def _ensure_training_step(self, optimizer: int | None = None) -> _Step | None:
+    def _ensure_training_step(self, optimizer: int | None = None) -> Step | None:
         """Where the forward pass cannot be seen, a step begins with its backward pass or its optimizer."""
         if (track := self._training) is None:
             return None
@@ -349,17 +327,12 @@ class Stepper(_hooks.Listener):
     def _enter_optimizer(self, number: int) -> None:
         if (step := self._track().step) and step.capture and not self._paused:
             name, kind = self._optimizer_op(number)
-            step.capture.enter_optimizer(name, kind)
+            step.capture.enter_optimizer(name, self.optimizers.items[number])
             if self._trigger_sync and not step.stepped:
                 self._sink.transfers.send(wait=True)
             if self._sink.native.wants_parameters_before and not step.stepped:
-                self._keep_parameters_before()
+                step.capture.keep_for_trigger()
             self._sink.native.begin_op(name, kind, "optimizer", "")
-
-    def _keep_parameters_before(self) -> None:
-        with hidden():
-            for name, scope, parameter in self.names.parameters():
-                self._sink.record(f"{name}.before", [parameter], Kind.BEFORE, scope=scope)
 
     def _deliver_earlier_triggers(self) -> None:
         """Those of the step at hand wait for its optimizer."""
@@ -433,13 +406,13 @@ class Stepper(_hooks.Listener):
         between_steps = self._training is not None and (not step or step.ending)
         self._capture.watch(between_steps and not self._paused)
 
-    def _open_step(self, track: _Track) -> _Step:
+    def _open_step(self, track: Track, *, just_recorded: bool = False) -> Step:
         if track is not self._training:
             self._close_steps_of_ended_threads()
         handle = self._recorder._begin_step(tags=tags.get())
-        step = self._newest = track.step = _Step(handle, None)
+        step = self._newest = track.step = Step(handle, None)
         if handle.recorded:
-            step.capture = self._capture.begin_step()
+            step.capture = self._capture.begin_step(handle.number, just_recorded=just_recorded)
         self._update_watch()
         return step
 
@@ -450,7 +423,7 @@ class Stepper(_hooks.Listener):
                     self._tracks.remove(track)
                     self._close_step(track)
 
-    def _close_step(self, track: _Track, *, interrupted: bool = False) -> None:
+    def _close_step(self, track: Track, *, interrupted: bool = False) -> None:
         with track.lock:
             step, track.step = track.step, None
             if step is None:
@@ -466,14 +439,14 @@ class Stepper(_hooks.Listener):
                 self._sink.transfers.send(lambda: step.handle.end(interrupted=interrupted and not step.ending))
         self._update_watch()
 
-    def _track(self) -> _Track:
+    def _track(self) -> Track:
         if track := self._training or self._thread.track:
             return track
-        track = self._thread.track = _Track(threading.current_thread())
+        track = self._thread.track = Track(threading.current_thread())
         self._tracks.append(track)
         return track
 
-    def _all_tracks(self) -> list[_Track]:
+    def _all_tracks(self) -> list[Track]:
         return [self._training] if self._training else list(self._tracks)
 
     def _guarded(self, action: Callable[..., object], *args: Any, **kwargs: Any) -> None:

@@ -78,6 +78,9 @@ struct RecorderOptions {
   // The most that this rank's files may take, over all its attempts. Old values go first, then old steps, then
   // roll-ups.
   uint64_t budget_bytes = uint64_t{4} << 30;
+  // For an adapter that makes steps rerunnable: the size of a snapshot. The budget must hold two, and the ring then
+  // removes old steps before it leaves values less room than that.
+  uint64_t snapshot_bytes = 0;
   // Makes written steps survive a power cut too: several times a second, and before Flush and Close return.
   bool sync = false;
   // How long Flush and Close wait for the disk.
@@ -129,6 +132,7 @@ struct Receipt {
   int64_t step = kInitialStep;
   uint32_t row = 0;
   Owed owed = Owed::kNothing;
+  uint64_t fingerprint = 0;  // Unless it is deferred or skipped.
 };
 
 // An op that has just finished.
@@ -149,6 +153,10 @@ struct OpRecord {
   std::span<Receipt> receipts = {};
   // A promise that the only output holds the same elements as this earlier tensor of the step, which spares reading it.
   const Receipt* same_as = nullptr;
+  // What else the result depends on, as in "dim=1, eps=1e-05". `diff` compares it. The first 256 bytes are stored.
+  std::string_view arguments = {};
+  // Keeps the outputs' values, whatever the options select.
+  bool keep = false;
 };
 
 // An op that is about to run.

@@ -53,7 +53,8 @@ enum {
   STEPTAPE_INPUT = 3,
   STEPTAPE_STATE = 4,
   STEPTAPE_LOGGED = 5,
-  STEPTAPE_BEFORE = 6
+  STEPTAPE_BEFORE = 6,
+  STEPTAPE_RERUN = 7
 };
 enum { STEPTAPE_OWES_NOTHING = 0, STEPTAPE_OWES_SUMMARY = 1, STEPTAPE_OWES_VALUES = 2 };
 /* In place of a stream, task, call, rank or step number. */
@@ -74,6 +75,7 @@ typedef struct {
   int64_t step;
   uint32_t row;
   int32_t owed;
+  uint64_t fingerprint;
 } steptape_receipt;
 
 typedef struct {
@@ -135,12 +137,13 @@ typedef struct {
   int64_t pin_before;
   int64_t pin_after;
   int64_t trigger_cooldown;
+  uint64_t snapshot_bytes;
 } steptape_options;
 
 #define STEPTAPE_OPTIONS_INIT                                                                                          \
   {                                                                                                                    \
     sizeof(steptape_options), NULL, 0, NULL, 1, 0, 0, 0, STEPTAPE_NONE, STEPTAPE_NONE, NULL, NULL, 0, 268435456, 2000, \
-        268435456, 268435456, NULL, NULL, NULL, NULL, 0, NULL, 0, 4294967296, 0, 30000, NULL, 0, NULL, 10, 10, 100     \
+        268435456, 268435456, NULL, NULL, NULL, NULL, 0, NULL, 0, 4294967296, 0, 30000, NULL, 0, NULL, 10, 10, 100, 0  \
   }
 
 typedef struct {
@@ -169,12 +172,14 @@ typedef struct {
   int32_t kind;
   steptape_receipt* receipts; /* NULL, or room for an entry per output. */
   const steptape_receipt* same_as;
+  const char* arguments;
+  int32_t keep;
 } steptape_op_record;
 
 #define STEPTAPE_OP_INIT                                                                                            \
   {                                                                                                                 \
     sizeof(steptape_op_record), NULL, NULL, NULL, NULL, 0, NULL, 0, STEPTAPE_NONE, STEPTAPE_FORWARD, STEPTAPE_NONE, \
-        NULL, STEPTAPE_NONE, NULL, STEPTAPE_OUTPUT, NULL, NULL                                                      \
+        NULL, STEPTAPE_NONE, NULL, STEPTAPE_OUTPUT, NULL, NULL, NULL, 0                                             \
   }
 
 typedef struct {

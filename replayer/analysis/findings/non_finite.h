@@ -5,7 +5,7 @@
 
 #include "core/hash.h"
 #include "replayer/analysis/findings/diagnosis.h"
-#include "replayer/analysis/findings/step_view.h"
+#include "replayer/analysis/findings/lineage.h"
 
 namespace steptape {
 
@@ -19,20 +19,6 @@ class NonFiniteFinder {
   bool IsKnownMask(std::string_view name) const { return masks_.contains(name); }
   // Where the gradients first overflowed in the last step, if a scaler skipped it for that.
   const std::optional<Place>& routine_overflow() const { return routine_overflow_; }
-
-  // A NaN or Inf that no other explains.
-  struct Birth {
-    enum class Grade { kDeliberate, kTolerable, kBad };
-    Place place;
-    Summary summary;
-    Grade grade;
-    const Entry* entry = nullptr;  // Null for a held tensor that had it before this step.
-    uint32_t slot = 0;
-    bool reported_by_device = false;
-    bool absorbed = false;  // An op has read it, or what came of it, and given finite results.
-    bool harmful = false;
-    bool explained = false;  // It is part of a finding already.
-  };
 
  private:
   struct Found {

@@ -69,6 +69,16 @@ std::optional<StepView::Loss> StepView::loss() const {
   return Loss{largest, sum / count / (logged ? 1 : loss_scale().value_or(1))};
 }
 
+const Entry* UpdateOf(const Step& step) {
+  const auto ops = step.layout->ops();
+  const auto update = std::find_if(ops.rbegin(), ops.rend(), [](const Entry& entry) {
+    const Node& node = *entry.node;
+    return node.phase == Phase::kOptimizer && node.outputs == 0 && node.inputs.empty() &&
+           !node.type.starts_with("aten::");
+  });
+  return update == ops.rend() ? nullptr : &*update;
+}
+
 double LimitOf(DType dtype) {
   switch (NumberType(dtype)) {
     case DType::kFloat16:

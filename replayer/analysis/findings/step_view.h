@@ -57,6 +57,9 @@ class StepView {
   std::vector<const Entry*> differentiated_;
 };
 
+// The entry that stands for the optimizer's step, or null.
+const Entry* UpdateOf(const Step& step);
+
 // The largest magnitude among the finite numbers, or NaN if there are none.
 inline double Peak(const Summary& summary) { return std::max(-summary.min, summary.max); }
 // The largest finite number of a floating dtype, or 0.

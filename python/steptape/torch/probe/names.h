@@ -5,6 +5,7 @@
 
 #include <deque>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -26,6 +27,9 @@ struct Name {
   Name* backward = nullptr;                                   // An op's backward scope, or a parameter's gradient.
   uint64_t step = 0;                                          // The one that `calls` counts in.
   int32_t calls = 0;
+  uint64_t arguments_digest = 0;  // Of the op's last arguments, so that their text is made only when they change.
+  std::string arguments = {};
+  std::optional<uint64_t> held_fingerprint = {};  // As a rerunnable step last saw it; 0 on a device.
 };
 
 // How many ops of each family one run of a scope has had.

@@ -19,6 +19,8 @@ constexpr std::string_view kBackwardRange = "autograd::engine::evaluate_function
 // An op that gathers from a data set reads little of it, and summarising all of it would cost far more than the op.
 constexpr int64_t kLargestIntroduction = int64_t{64} << 20;
 
+constexpr const char* kCompiled = "it is a compiled region";
+
 const Host* host = nullptr;
 
 // The threads that have had to do with a recording. The backward passes of others are none of its business.
@@ -47,13 +49,6 @@ class KnownThreads {
   std::mutex mutex_;
   std::unordered_set<uint64_t> ids_;
 };
-
-template <typename Visit>
-void ForEachTensor(const c10::IValue& value, const Visit& visit) {
-  if (value.isTensor()) return visit(value.toTensor());
-  if (!value.isList()) return;
-  for (const c10::IValue& item : value.toListRef()) ForEachTensor(item, visit);
-}
 
 // A boxed call shows its whole stack.
 template <typename Stack>
@@ -112,19 +107,22 @@ Observer::~Observer() {
 
 void Observer::Begin(const at::RecordFunction& call) {
   if (op_.call != nullptr || call.scope() != at::RecordScope::FUNCTION) return;
-  if (!IsRecording()) {
+  const OpTraits* traits = IsRecording() || IsFollowing() ? traits_.Of(call) : nullptr;
+  if (traits == nullptr) {
+    if (IsRecording()) return BeginRange(call);
     if (opaque_ == 0 && std::string_view(call.name()).starts_with(kBackwardRange)) BeginBackwardNode(call);
     return;
   }
-  const OpTraits* traits = traits_.Of(call);
-  if (traits == nullptr) return BeginRange(call);
   if (traits->effect != Effect::kHidden && !AutocastIntervenes(call, *traits)) BeginOp(call, *traits);
 }
 
 void Observer::End(const at::RecordFunction& call) {
   if (foreign_.call == &call) {
     foreign_.call = nullptr;
-    if (Tape::Lock tape(*tape_); tape) tape.EndUnrecorded(foreign_.entry);
+    if (Tape::Lock tape(*tape_); tape) {
+      tape.EndUnrecorded(foreign_.entry);
+      tape.Distrust();
+    }
   }
   if (op_.call != nullptr) {
     if (op_.call == &call) EndOp(call);
@@ -150,7 +148,8 @@ void Observer::BeginRange(const at::RecordFunction& call) {
   if (!tape) return;
   NameOp(call.name(), tape, entry);
   for (const c10::IValue& argument : call.inputs()) {
-    ForEachTensor(argument, [&](const at::Tensor& input) { Link(*input.unsafeGetTensorImpl(), false, tape, entry); });
+    ForEachTensor(argument,
+                  [&](const at::Tensor& input) { Link(*input.unsafeGetTensorImpl(), Unknown::kIgnore, tape, entry); });
   }
   const auto node = static_cast<uint64_t>(call.seqNr());
   tape.NoteForward(node, node + 1, tape.Record(entry, {}));
@@ -205,31 +204,54 @@ void Observer::EndBackwardNode() {
 void Observer::BeginOp(const at::RecordFunction& call, const OpTraits& traits) {
   op_.call = &call;
   op_.traits = nullptr;  // Until it is ready to be recorded.
+  op_.has_entry = IsRecording();
+  if (!op_.has_entry && (traits.effect == Effect::kViews || traits.effect == Effect::kAllocates)) return;
   op_.exceptions = std::uncaught_exceptions();
   op_.first_node = at::sequence_number::peek();
-  op_.written.clear();
-  Entry& entry = op_.entry;
-  Locate(traits.type.c_str(), entry);
-  const bool computes = traits.effect == Effect::kComputes;
-
-  // Torch may take the GIL when a tensor gains a reference, so that comes before the lock.
-  const auto arguments = Last(traits.arguments.size(), call.inputs());
-  for (size_t i = 0; i < arguments.size(); ++i) {
-    if (traits.arguments[i] != Use::kUpdated && traits.arguments[i] != Use::kOverwritten) continue;
-    ForEachTensor(arguments[i], [&](const at::Tensor& tensor) { op_.written.emplace_back(tensor, nullptr); });
-  }
+  op_.stretch = CurrentStretch();
+  if (op_.has_entry) Locate(traits.type.c_str(), op_.entry);
+  // Torch may take the GIL when a tensor or a generator gains a reference, so that comes before the lock.
+  const Values arguments = Last(traits.arguments.size(), call.inputs());
+  HoldWritten(traits, arguments);
+  op_.pending.draw = Draw::Of(traits, arguments);
+  op_.pending.fate = PendingCall::Fate::kIgnored;
 
   Tape::Lock tape(*tape_);
   if (!tape) return;
+  RecipeBuilder* recipe = tape.recipe();
+  if (recipe != nullptr) recipe->Plan(tape, traits, arguments, op_.stretch, op_.pending);
+  if (op_.has_entry) BeginEntry(traits, arguments, tape);
+  if (recipe != nullptr) recipe->Prepare(tape, traits, arguments, op_.pending);
+  op_.traits = &traits;
+}
+
+void Observer::HoldWritten(const OpTraits& traits, Values arguments) {
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const Use use = traits.arguments[i];
+    if (use == Use::kUpdated || use == Use::kOverwritten) {
+      ForEachTensor(arguments[i], [&](const at::Tensor& tensor) { op_.written.emplace_back(tensor, nullptr); });
+    } else if (use == Use::kReadAndUpdated && tape_->rerunnable()) {
+      ForEachTensor(arguments[i], [&](const at::Tensor& tensor) { op_.updated_unsaid.push_back(tensor); });
+    }
+  }
+}
+
+void Observer::BeginEntry(const OpTraits& traits, Values arguments, Tape::Lock& tape) {
+  Entry& entry = op_.entry;
   tape.writers().DropFreed();
   NameOp(traits.label, tape, entry);
+  DescribeArguments(traits, arguments, op_.pending.draw ? &*op_.pending.draw : nullptr, *entry.name);
+  entry.arguments = op_.arguments.assign(entry.name->arguments).c_str();  // Another thread may run an op of this name.
+  const Unknown unknown = op_.pending.fate == PendingCall::Fate::kExecuted ? Unknown::kIntroduceAndKeep
+                          : traits.effect == Effect::kComputes             ? Unknown::kIntroduce
+                                                                           : Unknown::kIgnore;
   auto written = op_.written.begin();
   for (size_t i = 0; i < arguments.size(); ++i) {
     const Use use = traits.arguments[i];
     ForEachTensor(arguments[i], [&](const at::Tensor& tensor) {
-      if (use == Use::kRead) Link(*tensor.unsafeGetTensorImpl(), computes, tape, entry);
-      if (use == Use::kUpdated &&
-          Link(*tensor.unsafeGetTensorImpl(), false, tape, entry) == Writers::Contents::kUninitialised) {
+      c10::TensorImpl& input = *tensor.unsafeGetTensorImpl();
+      if (use == Use::kRead || use == Use::kReadAndUpdated) Link(input, unknown, tape, entry);
+      if (use == Use::kUpdated && Link(input, Unknown::kIgnore, tape, entry) == Writers::Contents::kUninitialised) {
         written->second = "part of it may still be uninitialised";
       }
       if (use == Use::kUpdated || use == Use::kOverwritten) ++written;
@@ -243,19 +265,22 @@ void Observer::BeginOp(const at::RecordFunction& call, const OpTraits& traits) {
     entry.phase = STEPTAPE_OPTIMIZER;
   }
   tape.Begin(entry);
-  op_.traits = &traits;
 }
 
 void Observer::EndOp(const at::RecordFunction& call) {
   const auto finish = c10::make_scope_exit([this] {
     op_.written.clear();
+    op_.updated_unsaid.clear();
+    op_.pending.draw.reset();
     op_.call = nullptr;
   });
   if (op_.traits == nullptr || tape_ == nullptr) return;
+  if (!op_.has_entry && op_.pending.fate == PendingCall::Fate::kIgnored) return;
   const OpTraits& traits = *op_.traits;
+  const bool raised = std::uncaught_exceptions() != op_.exceptions;
+  const Values results = raised ? Values() : Last(traits.new_results.size(), call.outputs());
   c10::SmallVector<Output, 4> outputs;
-  if (traits.effect != Effect::kViews && std::uncaught_exceptions() == op_.exceptions) {
-    const auto results = Last(traits.new_results.size(), call.outputs());
+  if (traits.effect != Effect::kViews) {
     for (size_t i = 0; i < results.size(); ++i) {
       if (!traits.new_results[i]) continue;
       const char* skipped =
@@ -269,10 +294,28 @@ void Observer::EndOp(const at::RecordFunction& call) {
 
   Tape::Lock tape(*tape_);
   if (!tape) return;
-  const bool computes = traits.effect == Effect::kComputes;
-  const Producer op = tape.Record(op_.entry, std::span(outputs).first(computes ? outputs.size() : 0));
-  tape.NoteWrites(computes ? op : Producer(), outputs);
-  tape.NoteForward(op_.first_node, at::sequence_number::peek(), op);
+  RecipeBuilder* recipe = tape.recipe();
+  if (raised) {
+    if (recipe != nullptr) recipe->Forget(outputs);
+    op_.pending.fate = PendingCall::Fate::kIgnored;
+    outputs.clear();
+  }
+  RecipeBuilder::Reconsider(outputs, op_.pending);
+  Producer op;
+  if (op_.has_entry) {
+    const bool computes = traits.effect == Effect::kComputes;
+    op_.entry.keep = op_.pending.loads_outputs();
+    op = tape.Record(op_.entry, std::span(outputs).first(computes ? outputs.size() : 0));
+    tape.NoteWrites(computes ? op : Producer(), outputs);
+    tape.NoteForward(op_.first_node, at::sequence_number::peek(), op);
+  }
+  if (recipe == nullptr) return;
+  recipe->Finish(traits, results, outputs, op_.updated_unsaid, op_.has_entry ? &op : nullptr, op_.stretch, op_.pending);
+}
+
+Stretch Observer::CurrentStretch() const {
+  if (!op_.has_entry) return Phase() == STEPTAPE_OPTIMIZER ? Stretch::kOptimizer : Stretch::kBetween;
+  return Phase() == STEPTAPE_BACKWARD && !scopes_.back().foreign ? Stretch::kBackward : Stretch::kForward;
 }
 
 int32_t Observer::Phase() const {
@@ -305,22 +348,22 @@ void Observer::NameOp(std::string_view label, Tape::Lock& tape, Entry& entry) {
   entry.name = &names.NextOp(*scope.name, label, scope.ops);
 }
 
-Writers::Contents Observer::Link(c10::TensorImpl& tensor, bool introduce, Tape::Lock& tape, Entry& entry) const {
-  const bool is_number = &tensor == c10::UndefinedTensorImpl::singleton() || tensor.is_wrapped_number();
-  if (is_number || WhyUnreadable(tensor) != nullptr || tensor.numel() == 0) return Writers::Contents::kWritten;
+Writers::Contents Observer::Link(c10::TensorImpl& tensor, Unknown unknown, Tape::Lock& tape, Entry& entry) const {
+  if (IsNoTensor(tensor) || WhyUnreadable(tensor) != nullptr || tensor.numel() == 0) return Writers::Contents::kWritten;
   const Writers::Contents contents = tape.writers().Find(tensor, entry.inputs);
-  if (contents == Writers::Contents::kWritten || !introduce) return contents;
+  if (contents == Writers::Contents::kWritten || unknown == Unknown::kIgnore) return contents;
 
   const Entry input = {.name = &tape.names().Numbered(*entry.name, "input", entry.inputs.size()),
                        .source = entry.source,
                        .graph = entry.graph,
                        .kind = STEPTAPE_INPUT,
-                       .phase = entry.phase};
+                       .phase = entry.phase,
+                       .keep = unknown == Unknown::kIntroduceAndKeep};
   Output output[] = {{&tensor}};
-  if (tensor.numel() > kLargestIntroduction / static_cast<int64_t>(tensor.itemsize())) {
+  if (!input.keep && tensor.numel() > kLargestIntroduction / static_cast<int64_t>(tensor.itemsize())) {
     output->skipped = "it comes from outside the step, and is larger than 64 MiB";
   }
-  entry.inputs.push_back(tape.Record(input, output));
+  entry.inputs.push_back(input.keep ? tape.Show(input, output) : tape.Record(input, output));
   tape.writers().Note(tensor, entry.inputs.back());
   return Writers::Contents::kWritten;
 }
@@ -364,16 +407,26 @@ void Observer::LeaveAsOp(const char* type, TensorHandles inputs, TensorHandles r
   if (op_.call != nullptr || scopes_.empty() || scopes_.back().kind != ScopeKind::kOpaque) return;
   const uint64_t first_node = scopes_.back().first_node;
   Leave(ScopeKind::kOpaque);
-  if (!IsRecording()) return;
+  if (!IsRecording()) {
+    if (!IsFollowing()) return;
+    if (Tape::Lock tape(*tape_); tape && tape.recipe() != nullptr) {
+      tape.Distrust();
+      if (Phase() == STEPTAPE_OPTIMIZER) tape.recipe()->Bridge(type, kCompiled, ToOutputs(results), nullptr);
+    }
+    return;
+  }
   Entry entry;
   Locate(type, entry);
-  const auto outputs = ToOutputs(results);
+  auto outputs = ToOutputs(results);
   const Unobserved unobserved(*this);
   Tape::Lock tape(*tape_);
   if (!tape) return;
   NameOp(type, tape, entry);
-  for (const Output& input : ToOutputs(inputs)) Link(*input.tensor, true, tape, entry);
+  for (const Output& input : ToOutputs(inputs)) Link(*input.tensor, Unknown::kIntroduce, tape, entry);
+  entry.keep = tape.recipe() != nullptr;
   const Producer op = tape.Record(entry, outputs);
+  tape.Distrust();
+  if (entry.keep) tape.recipe()->Bridge(type, kCompiled, outputs, &op);
   tape.NoteWrites(op, outputs);
   tape.NoteForward(first_node, at::sequence_number::peek(), op);
 }
@@ -388,13 +441,14 @@ void Observer::Record(int32_t kind, const char* name, const char* type, const ch
                  .kind = kind,
                  .phase = phase,
                  .unchanged = unchanged && left_scope_had_ops_};
-  const auto outputs = ToOutputs(tensors);
+  auto outputs = ToOutputs(tensors);
   const Unobserved unobserved(*this);
   Tape::Lock tape(*tape_);
   if (!tape) return;
   entry.name = &tape.names().Get(name, scope);
-  for (const Output& output : outputs) Link(*output.tensor, false, tape, entry);
-  const Producer recorded = tape.Record(entry, outputs);
+  for (const Output& output : outputs) Link(*output.tensor, Unknown::kIgnore, tape, entry);
+  entry.keep = kind == STEPTAPE_INPUT && tape.recipe() != nullptr;
+  const Producer recorded = tape.Show(entry, outputs);
   if (kind == STEPTAPE_INPUT && entry.inputs.empty()) tape.NoteWrites(recorded, outputs);
 }
 

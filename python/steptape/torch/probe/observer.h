@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "op_traits.h"
+#include "recipe_builder.h"
 #include "tape.h"
 
 namespace steptape::probe {
@@ -56,20 +57,27 @@ class Observer {
   };
 
   bool IsRecording() const { return opaque_ == 0 && tape_ != nullptr && tape_->listening(); }
+  // The ops of a rerunnable step go into its recipe even while they get no entries.
+  bool IsFollowing() const { return opaque_ == 0 && tape_ != nullptr && tape_->rerunnable(); }
   int32_t Phase() const;
+  Stretch CurrentStretch() const;
   void PopTo(size_t size);
 
   void BeginRange(const at::RecordFunction& call);
   void BeginBackwardNode(const at::RecordFunction& call);
   void BeginOp(const at::RecordFunction& call, const OpTraits& traits);
+  void HoldWritten(const OpTraits& traits, Values arguments);
+  void BeginEntry(const OpTraits& traits, Values arguments, Tape::Lock& tape);
   void EndOp(const at::RecordFunction& call);
   void EndBackwardNode();
 
   // Where the next op is. It may need the GIL, so it comes before the lock.
   void Locate(const char* type, Entry& entry) const;
   void NameOp(std::string_view label, Tape::Lock& tape, Entry& entry);
-  // Adds the edges for one input. If no recorded op wrote it, `introduce` records it as an input of the step.
-  Writers::Contents Link(c10::TensorImpl& tensor, bool introduce, Tape::Lock& tape, Entry& entry) const;
+  // What to do about an input that no recorded op wrote.
+  enum class Unknown { kIgnore, kIntroduce, kIntroduceAndKeep };
+  // Adds the edges for one input.
+  Writers::Contents Link(c10::TensorImpl& tensor, Unknown unknown, Tape::Lock& tape, Entry& entry) const;
 
   std::shared_ptr<Tape> tape_;
   TraitsCache traits_;
@@ -87,8 +95,13 @@ class Observer {
     const OpTraits* traits = nullptr;
     int exceptions = 0;
     uint64_t first_node = 0;
+    bool has_entry = false;
     Entry entry;
+    std::string arguments;                                    // The entry's.
     std::vector<std::pair<at::Tensor, const char*>> written;  // With why it must not be read.
+    std::vector<at::Tensor> updated_unsaid;
+    Stretch stretch = Stretch::kForward;
+    PendingCall pending;
   } op_;
   // The custom autograd function that began last. It may hang in code that calls no op.
   struct {

@@ -23,6 +23,16 @@ bool IgnoresWhatItOverwrites(std::string_view label) {
                          "log_normal_", "normal_", "random_", "uniform_", "_foreach_copy_", "_foreach_zero_"});
 }
 
+bool UpdatesUnsaid(std::string_view label, std::string_view argument) {
+  return label.find("batch_norm") != std::string_view::npos && label.find("backward") == std::string_view::npos &&
+         argument.starts_with("running_");
+}
+
+bool HoldsTensors(const c10::Argument& result) {
+  const auto is_tensor = [](const c10::TypePtr& type) { return type->kind() == c10::TypeKind::TensorType; };
+  return is_tensor(result.type()) || std::ranges::any_of(result.type()->containedTypes(), is_tensor);
+}
+
 int WorkspaceOf(std::string_view label) {
   if (IsOneOf(label, {"_ctc_loss", "_scaled_dot_product_efficient_attention"})) return 1;
   return IsOneOf(label, {"mkldnn_rnn_layer", "_cudnn_rnn", "cudnn_batch_norm"}) ? 3 : -1;
@@ -59,6 +69,14 @@ OpTraits Describe(const c10::OperatorHandle& op) {
   traits.label = traits.type.substr(traits.type.rfind(':') + 1);
   const std::string_view builtin = traits.type.starts_with("aten::") ? std::string_view(traits.label) : "";
   traits.effect = EffectOf(op, traits.type, builtin);
+  traits.overload = traits.type + '.' + (op.schema().overload_name().empty() ? "default" : op.schema().overload_name());
+  traits.schema = op.schema().arguments();
+  traits.builtin = !builtin.empty();
+  if (!traits.builtin) traits.why_not_rerun = "it is a custom op";
+  if (IsOneOf(builtin, {"from_file", "_pin_memory"})) traits.why_not_rerun = "it is not a pure tensor op";
+  traits.writes = op.schema().is_mutable() || std::ranges::any_of(op.schema().returns(), HoldsTensors);
+  traits.gathers = IsOneOf(builtin, {"index", "index_select", "gather", "take", "embedding"});
+  traits.draws = op.hasTag(at::Tag::nondeterministic_seeded) && builtin.find("backward") == std::string_view::npos;
   traits.workspace = WorkspaceOf(builtin);
   traits.has_cpu_autocast = op.hasKernelForDispatchKey(c10::DispatchKey::AutocastCPU);
   traits.has_cuda_autocast = op.hasKernelForDispatchKey(c10::DispatchKey::AutocastCUDA);
@@ -68,6 +86,8 @@ OpTraits Describe(const c10::OperatorHandle& op) {
       traits.arguments.push_back(kRead);
     } else if (argument.alias_info() != nullptr && argument.alias_info()->isWrite()) {
       traits.arguments.push_back(argument.is_out() || IgnoresWhatItOverwrites(builtin) ? kOverwritten : kUpdated);
+    } else if (UpdatesUnsaid(builtin, argument.name())) {
+      traits.arguments.push_back(kReadAndUpdated);
     } else {
       const bool not_there_yet = traits.label == "wait_tensor";
       traits.arguments.push_back(first && (OnlyBorrowsShape(builtin) || not_there_yet) ? kNone : kRead);

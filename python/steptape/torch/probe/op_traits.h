@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ATen/core/function_schema.h>
 #include <ATen/record_function.h>
 #include <c10/util/SmallVector.h>
 #include <c10/util/flat_hash_map.h>
@@ -21,16 +22,24 @@ struct OpTraits {
   enum class Use : uint8_t {
     kNone,  // No tensor, or one that only lends its shape.
     kRead,
+    kReadAndUpdated,  // The schema says that it is only read, so it is no output.
     kUpdated,
     kOverwritten,
   };
 
-  std::string type;   // "aten::addmm".
-  std::string label;  // "addmm".
+  std::string type;                   // "aten::addmm".
+  std::string label;                  // "addmm".
+  std::string overload;               // "aten::addmm.default".
+  std::vector<c10::Argument> schema;  // Of its arguments.
   Effect effect = Effect::kComputes;
   c10::SmallVector<Use, 16> arguments;
   c10::SmallVector<bool, 8> new_results;  // For each result, whether it is none of the arguments.
   int workspace = -1;                     // The result that is only partly written.
+  const char* why_not_rerun = nullptr;
+  bool builtin = false;
+  bool writes = false;   // To a result or an argument.
+  bool gathers = false;  // It reads only the elements of its first argument that the others choose.
+  bool draws = false;    // From a generator.
   bool has_cpu_autocast = false;
   bool has_cuda_autocast = false;
 };

@@ -40,6 +40,11 @@ void WithTape(Step* step, const Action& action) noexcept {
   });
 }
 
+template <typename Action>
+void WithRecipe(Step* step, const Action& action) noexcept {
+  WithTape(step, [&](Tape::Lock& tape) { tape.recipe() != nullptr ? action(tape) : void(); });
+}
+
 std::unique_ptr<at::ObserverContext> OnBegin(const at::RecordFunction& call) {
   Contained([&](Observer& observer) { observer.Begin(call); });
   return nullptr;
@@ -79,7 +84,7 @@ void Declare(Step* step, const Member* members, size_t count) {
 }
 
 void RecordUpdate(Step* step, const Member* members, size_t count, const char* name, const char* type,
-                  const char* source) {
+                  const char* arguments, const char* source) {
   WithTape(step, [&](Tape::Lock& tape) {
     for (const Member& member : std::span(members, count)) {
       const auto* tensor = static_cast<const c10::TensorImpl*>(member.tensor);
@@ -87,7 +92,12 @@ void RecordUpdate(Step* step, const Member* members, size_t count, const char* n
       if (gradient != nullptr && tape.names().CallsOf(*gradient) == 0)
         tape.RecordGradient(*tensor, "", /*unchanged=*/false);
     }
-    tape.Record({.name = &tape.names().Get(name, ""), .type = type, .source = source, .phase = STEPTAPE_OPTIMIZER}, {});
+    tape.Record({.name = &tape.names().Get(name, ""),
+                 .type = type,
+                 .source = source,
+                 .phase = STEPTAPE_OPTIMIZER,
+                 .arguments = arguments},
+                {});
   });
 }
 
@@ -99,8 +109,8 @@ void RecordMembers(Step* step, const Member* members, size_t count, const char* 
       entry.kind = member.kind;
       entry.phase = member.phase;
       entry.source = member.phase == STEPTAPE_OPTIMIZER ? update_source : "";
-      const Output output[] = {{static_cast<c10::TensorImpl*>(member.tensor)}};
-      tape.Record(entry, output);
+      Output output[] = {{static_cast<c10::TensorImpl*>(member.tensor)}};
+      tape.Show(entry, output);
     }
   });
 }
@@ -115,6 +125,18 @@ constexpr Probe kProbe = {
     .add_listeners = AddListeners,
     .begin_step = BeginStep,
     .declare = Declare,
+    .begin_recipe =
+        [](Step* step, const Member* members, size_t count, StateRequest request) {
+          WithTape(step, [&](Tape::Lock& tape) { tape.BeginRecipe({members, count}, request); });
+        },
+    .keep_untouched =
+        [](Step* step, const Member* members, size_t count) {
+          WithRecipe(step, [&](Tape::Lock& tape) { tape.recipe()->KeepUntouched(tape, {members, count}); });
+        },
+    .seal_parameters =
+        [](Step* step, const Member* members, size_t count) {
+          WithRecipe(step, [&](Tape::Lock& tape) { tape.recipe()->SealParameters({members, count}); });
+        },
     .listen = [](Step* step, bool on) { step != nullptr ? step->tape->Listen(on) : void(); },
     .record_update = RecordUpdate,
     .record_members = RecordMembers,

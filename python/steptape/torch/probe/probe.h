@@ -2,6 +2,7 @@
 // another compiler, so only plain structs cross. It needs neither Python's headers nor any library of Steptape's.
 #pragma once
 
+#include "recipe_parts.h"
 #include "recorder_c.h"
 
 namespace steptape::probe {
@@ -21,6 +22,9 @@ struct Host {
   decltype(&steptape_op) op;
   decltype(&steptape_report_fault) report_fault;
   decltype(&steptape_last_error) last_error;
+  uint64_t (*fingerprint)(const steptape_tensor* tensor);
+  // Records the current step's recipe. `settings` has a line "key=value" for each.
+  steptape_status (*recipe)(steptape_recorder* recorder, const char* settings, const recipe::Parts* parts);
   // The calling thread's nearest "file:line" outside PyTorch. The text is never freed.
   const char* (*source_line)();
   // These two run Python. `defer` starts the work that will pay a receipt of the step's `owner`.
@@ -44,6 +48,21 @@ struct Member {
   int32_t phase;
 };
 
+// Which members' values a rerunnable step keeps as it begins. Each includes those before it.
+enum class Keep : int32_t {
+  kNone,
+  kChanged,  // Since the last step recorded them.
+  kSmall,
+  kAll,
+};
+
+struct StateRequest {
+  Keep trained;  // Parameters and optimizer state.
+  Keep buffers;
+  bool just_recorded;    // Nothing has run since the last step recorded its members.
+  const char* settings;  // See Host::recipe.
+};
+
 enum class ScopeKind : int32_t {
   kModule,
   kOptimizer,
@@ -60,11 +79,16 @@ struct Probe {
   Step* (*begin_step)(StepSettings settings);
   // Gives names to the tensors that the step begins with.
   void (*declare)(Step* step, const Member* members, size_t count);
-  // While it does not listen, the ops of its threads are ignored.
+  // Makes the step rerunnable. Call it before its first op, and the next two only after it.
+  void (*begin_recipe)(Step* step, const Member* members, size_t count, StateRequest request);
+  // Keeps the members that nothing has written to in this step.
+  void (*keep_untouched)(Step* step, const Member* members, size_t count);
+  void (*seal_parameters)(Step* step, const Member* members, size_t count);
+  // While it does not listen, the ops of its threads get no entries.
   void (*listen)(Step* step, bool on);
   // Records that an optimizer's step begins, after the gradients that no backward pass of this step gave.
   void (*record_update)(Step* step, const Member* members, size_t count, const char* name, const char* type,
-                        const char* source);
+                        const char* arguments, const char* source);
   // Those of the optimizer's phase get `update_source` as their line.
   void (*record_members)(Step* step, const Member* members, size_t count, const char* update_source);
   // The first error that a strict recorder gave, or null. It lasts until the step is freed.

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "recipe_builder.h"
 #include "tensors.h"
 
 namespace steptape::probe {
@@ -53,6 +54,8 @@ Tape::Tape(const Host& host, const StepSettings& settings)
   memory_->names.BeginStep();
 }
 
+Tape::~Tape() = default;
+
 Tape::Lock::~Lock() {
   lock_.unlock();
   for (const auto& [tensor, receipt] : deferred_) tape_.host_.defer(tape_.settings_.owner, tensor, receipt);
@@ -65,6 +68,19 @@ void Tape::Lock::Declare(const Member& member) {
   if (WhyUnreadable(*tensor) == nullptr) writers().Note(*tensor, {.name = &name});
 }
 
+void Tape::Lock::BeginRecipe(std::span<const Member> members, const StateRequest& request) {
+  std::unique_ptr<RecipeBuilder>& builder = tape_.memory_->recipe;
+  if (builder == nullptr) builder = std::make_unique<RecipeBuilder>(tape_.host_, tape_.settings_.recorder);
+  tape_.recipe_settings_ = request.settings;
+  tape_.rerunnable_ = true;
+  builder->BeginWith(*this, members, request);
+}
+
+void Tape::Lock::Distrust() {
+  tape_.memory_->first_trusted_row = static_cast<int32_t>(tape_.memory_->last.row) + 1;
+  if (recipe() != nullptr) recipe()->Distrust();
+}
+
 Name* Tape::Lock::GradientOf(const c10::TensorImpl* parameter) const {
   const auto found = tape_.memory_->gradients.find(parameter);
   return found == tape_.memory_->gradients.end() ? nullptr : found->second;
@@ -74,7 +90,7 @@ int32_t Tape::Lock::CallOf(const Producer& producer) {
   return producer.call + 1 == names().CallsOf(*producer.name) ? STEPTAPE_NONE : producer.call;
 }
 
-Producer Tape::Lock::Record(const Entry& entry, std::span<const Output> outputs) {
+Producer Tape::Lock::Record(const Entry& entry, std::span<Output> outputs) {
   c10::SmallVector<const char*, 8> inputs;
   c10::SmallVector<int32_t, 8> calls;
   for (const Producer& input : entry.inputs) {
@@ -84,11 +100,11 @@ Producer Tape::Lock::Record(const Entry& entry, std::span<const Output> outputs)
 
   std::vector<Bytes> copies;
   c10::SmallVector<steptape_tensor, 4> views;
-  c10::SmallVector<steptape_receipt, 4> receipts(outputs.size(), steptape_receipt{STEPTAPE_NONE, 0, 0});
+  c10::SmallVector<steptape_receipt, 4> receipts(outputs.size(), steptape_receipt{STEPTAPE_NONE, 0, 0, 0});
   std::string device;
   steptape_origin origin = {entry.name->scope.c_str(), entry.source, entry.graph, "", nullptr};
   steptape_op_record op = STEPTAPE_OP_INIT;
-  for (const auto& [tensor, skipped] : outputs) {
+  for (const auto& [tensor, skipped, fingerprint] : outputs) {
     steptape_tensor& view = views.emplace_back();
     view.skipped = skipped;
     if (skipped == nullptr) view = ViewOf(*tensor, tape_.settings_.defer_cpu_tensors, copies);
@@ -112,6 +128,8 @@ Producer Tape::Lock::Record(const Entry& entry, std::span<const Output> outputs)
   op.outputs = views.data();
   op.output_count = views.size();
   op.receipts = receipts.data();
+  op.arguments = entry.arguments;
+  op.keep = entry.keep ? 1 : 0;
   Memory& memory = *tape_.memory_;
   steptape_receipt same_as = memory.last;
   if (entry.unchanged && views.size() == 1 && views[0].data != nullptr) {
@@ -126,6 +144,8 @@ Producer Tape::Lock::Record(const Entry& entry, std::span<const Output> outputs)
   Check(tape_.host_.op(tape_.settings_.recorder, &op));
   for (size_t slot = 0; slot < receipts.size(); ++slot) {
     if (receipts[slot].owed != STEPTAPE_OWES_NOTHING) deferred_.emplace_back(outputs[slot].tensor, receipts[slot]);
+    if (receipts[slot].step != STEPTAPE_NONE && views[slot].data != nullptr)
+      outputs[slot].fingerprint = receipts[slot].fingerprint;
   }
   ++memory.entries;
   const bool has_rows = !receipts.empty() && receipts[0].step != STEPTAPE_NONE;
@@ -137,8 +157,14 @@ Producer Tape::Lock::Record(const Entry& entry, std::span<const Output> outputs)
           .row = has_rows ? static_cast<int32_t>(receipts[0].row) : -1};
 }
 
+Producer Tape::Lock::Show(const Entry& entry, std::span<Output> outputs) {
+  const Producer recorded = Record(entry, outputs);
+  if (recipe() != nullptr) recipe()->Confirm(*this, entry, recorded, outputs);
+  return recorded;
+}
+
 void Tape::Lock::NoteWrites(Producer producer, std::span<const Output> outputs) {
-  for (const auto& [tensor, skipped] : outputs) {
+  for (const auto& [tensor, skipped, fingerprint] : outputs) {
     if (WhyUnreadable(*tensor) == nullptr) writers().Note(*tensor, skipped == nullptr ? producer : Producer());
     ++producer.slot;
     if (producer.row >= 0) ++producer.row;
@@ -152,10 +178,10 @@ void Tape::Lock::RecordGradient(const c10::TensorImpl& parameter, const char* gr
                  .phase = STEPTAPE_BACKWARD,
                  .unchanged = unchanged};
   if (entry.name == nullptr || !parameter.grad().defined()) return;
-  const Output gradient[] = {{parameter.grad().unsafeGetTensorImpl()}};
+  Output gradient[] = {{parameter.grad().unsafeGetTensorImpl()}};
   if (WhyUnreadable(*gradient->tensor) == nullptr) writers().Find(*gradient->tensor, entry.inputs);
   if (!entry.inputs.empty()) entry.source = entry.inputs.front().source;
-  NoteWrites(Record(entry, gradient), gradient);
+  NoteWrites(Show(entry, gradient), gradient);
 }
 
 void Tape::Lock::NoteForward(uint64_t first, uint64_t end, const Producer& op) {
@@ -186,6 +212,7 @@ void Tape::Lock::Check(steptape_status status) {
 
 const char* Tape::Lock::End() {
   tape_.Listen(false);
+  if (tape_.rerunnable_.exchange(false)) Check(tape_.memory_->recipe->Submit(tape_.recipe_settings_.c_str()));
   Spares::Get().Give(std::move(tape_.memory_));
   return tape_.error_.empty() ? nullptr : tape_.error_.c_str();
 }

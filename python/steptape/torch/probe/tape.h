@@ -5,6 +5,7 @@
 #include <atomic>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <span>
 
 #include "probe.h"
@@ -24,12 +25,17 @@ struct Entry {
   Producers inputs = {};
   // Its one output has not changed since an op wrote it, so it need not be read again.
   bool unchanged = false;
+  const char* arguments = "";
+  bool keep = false;
 };
 
 struct Output {
   c10::TensorImpl* tensor;
-  const char* skipped = nullptr;  // Why it must not be read. It then counts as uninitialised.
+  const char* skipped = nullptr;             // Why it must not be read. It then counts as uninitialised.
+  std::optional<uint64_t> fingerprint = {};  // Recording it sets this, unless it lies on a device.
 };
+
+class RecipeBuilder;
 
 // What the probe remembers during one step: names, who wrote what, and the forward op of each backward node. All access
 // goes through a Lock.
@@ -37,9 +43,11 @@ class Tape {
  public:
   class Lock;
   Tape(const Host& host, const StepSettings& settings);
+  ~Tape();
 
   const StepSettings& settings() const { return settings_; }
   bool listening() const { return listening_.load(std::memory_order_relaxed); }
+  bool rerunnable() const { return rerunnable_.load(std::memory_order_relaxed); }
   void Listen(bool on) { listening_.store(on, std::memory_order_relaxed); }
 
  private:
@@ -60,12 +68,15 @@ class Tape {
     size_t entries = 0;
     steptape_receipt last = {};
     int32_t first_trusted_row = 0;
+    std::unique_ptr<RecipeBuilder> recipe;
   };
   class Spares;
 
   const Host& host_;
   const StepSettings settings_;
   std::atomic<bool> listening_ = true;
+  std::atomic<bool> rerunnable_ = false;
+  std::string recipe_settings_;
   std::mutex mutex_;
   std::unique_ptr<Memory> memory_;  // Null once the step has ended.
   std::string error_;
@@ -82,8 +93,11 @@ class Tape::Lock {
   Names& names() { return tape_.memory_->names; }
   OpCounts& outside_modules() { return tape_.memory_->outside_modules; }
   Writers& writers() { return tape_.memory_->writers; }
+  // Null unless the step is rerunnable.
+  RecipeBuilder* recipe() { return tape_.rerunnable() ? tape_.memory_->recipe.get() : nullptr; }
 
   void Declare(const Member& member);
+  void BeginRecipe(std::span<const Member> members, const StateRequest& request);
   // The name of a declared parameter's gradient, or null.
   Name* GradientOf(const c10::TensorImpl* parameter) const;
 
@@ -91,14 +105,16 @@ class Tape::Lock {
   void Begin(const Entry& entry) { Announce(tape_.host_.begin_op, entry); }
   void EndUnrecorded(const Entry& entry) { Announce(tape_.host_.end_op, entry); }
   // Hands the entry to the recorder, and returns its first output.
-  Producer Record(const Entry& entry, std::span<const Output> outputs);
+  Producer Record(const Entry& entry, std::span<Output> outputs);
+  // The same for an entry that shows memory and is no op. A rerun checks it.
+  Producer Show(const Entry& entry, std::span<Output> outputs);
   // Notes that the outputs were written by what `Record` returned.
   void NoteWrites(Producer producer, std::span<const Output> outputs);
   // Records a parameter's gradient as it is now, if it has one.
   void RecordGradient(const c10::TensorImpl& parameter, const char* graph, bool unchanged);
 
   // Code has run that may have written to any tensor without an op, as a custom kernel does.
-  void Distrust() { tape_.memory_->first_trusted_row = static_cast<int32_t>(tape_.memory_->last.row) + 1; }
+  void Distrust();
 
   // The op made the backward nodes that this thread numbered from `first` to just before `end`.
   void NoteForward(uint64_t first, uint64_t end, const Producer& op);

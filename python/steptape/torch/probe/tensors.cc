@@ -7,6 +7,22 @@
 namespace steptape::probe {
 namespace {
 
+// The memory of a conjugate or negated view, with the signs that it stands for. Torch's ops may need the GIL, which
+// nothing may wait for while a tape is locked.
+Bytes Resolved(const c10::TensorImpl& tensor) {
+  const auto* first = static_cast<const uint8_t*>(tensor.data());
+  Bytes bytes(first, first + (EndOf(tensor) - tensor.storage_offset()) * tensor.itemsize());
+  const bool complex = c10::isComplexType(tensor.dtype().toScalarType());
+  const size_t width = tensor.itemsize() / (complex ? 2 : 1);
+  for (size_t number = 0; number < bytes.size() / width; ++number) {
+    const bool conjugated = complex && tensor.is_conj() && number % 2 == 1;
+    if (conjugated != tensor.is_neg()) bytes[(number + 1) * width - 1] ^= 0x80;
+  }
+  return bytes;
+}
+
+}  // namespace
+
 int32_t DTypeOf(const c10::TensorImpl& tensor) {
   switch (c10::typeMetaToScalarType(tensor.dtype())) {
     using enum c10::ScalarType;
@@ -33,21 +49,10 @@ int32_t DTypeOf(const c10::TensorImpl& tensor) {
   }
 }
 
-// The memory of a conjugate or negated view, with the signs that it stands for. Torch's ops may need the GIL, which
-// nothing may wait for while a tape is locked.
-Bytes Resolved(const c10::TensorImpl& tensor) {
-  const auto* first = static_cast<const uint8_t*>(tensor.data());
-  Bytes bytes(first, first + (EndOf(tensor) - tensor.storage_offset()) * tensor.itemsize());
-  const bool complex = c10::isComplexType(tensor.dtype().toScalarType());
-  const size_t width = tensor.itemsize() / (complex ? 2 : 1);
-  for (size_t number = 0; number < bytes.size() / width; ++number) {
-    const bool conjugated = complex && tensor.is_conj() && number % 2 == 1;
-    if (conjugated != tensor.is_neg()) bytes[(number + 1) * width - 1] ^= 0x80;
-  }
-  return bytes;
+Extent ExtentOf(const c10::TensorImpl& tensor) {
+  const auto width = static_cast<int64_t>(tensor.itemsize());
+  return {tensor.storage_offset() * width, EndOf(tensor) * width, tensor.is_non_overlapping_and_dense()};
 }
-
-}  // namespace
 
 int64_t EndOf(const c10::TensorImpl& tensor) {
   if (tensor.numel() == 0 || tensor.is_contiguous()) return tensor.storage_offset() + tensor.numel();

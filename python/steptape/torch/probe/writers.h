@@ -1,11 +1,8 @@
 #pragma once
 
-#include <c10/core/TensorImpl.h>
-
-#include <array>
-#include <vector>
-
 #include "names.h"
+#include "storage_map.h"
+#include "tensors.h"
 
 namespace steptape::probe {
 
@@ -34,44 +31,20 @@ class Writers {
   // Adds the producers of `tensor` that `found` lacks, newest first.
   Contents Find(const c10::TensorImpl& tensor, Producers& found);
   // The row that holds just the elements of `tensor`, in their order, or -1.
-  int32_t RowOf(const c10::TensorImpl& tensor) const;
+  int32_t RowOf(const c10::TensorImpl& tensor);
   // A producer without a name marks it as uninitialised.
   void Note(const c10::TensorImpl& tensor, const Producer& producer);
-  // Drops the storages that were used lately and have been freed since. What is left of one is small, but it lies
-  // between large blocks, and keeps malloc from joining them.
-  void DropFreed();
-  void Clear();
+  // Something that is no op has written to its storage.
+  void Forget(const c10::TensorImpl& tensor) { storages_.Get(tensor).clear(); }
+  void DropFreed() { storages_.DropFreed(); }
+  void Clear() { storages_.Clear(); }
 
  private:
-  // From the first byte of a tensor to its last. A dense one has no holes.
-  struct Extent {
-    int64_t begin;
-    int64_t end;
-    bool dense;
-
-    bool Overlaps(const Extent& other) const { return begin < other.end && other.begin < end; }
-    bool Covers(const Extent& other) const {
-      return dense ? begin <= other.begin && other.end <= end : begin == other.begin && end == other.end;
-    }
-  };
   struct Write {
     Extent extent;
     Producer producer;
   };
-  struct Storage {
-    // Keeps another storage from getting its address.
-    c10::weak_intrusive_ptr<c10::StorageImpl> identity{c10::intrusive_ptr<c10::StorageImpl>()};
-    c10::SmallVector<Write, 2> writes;
-    bool recent = false;
-  };
-  static Extent ExtentOf(const c10::TensorImpl& tensor);
-  void Touch(Storage& storage);
-
-  ska::flat_hash_map<const c10::StorageImpl*, Storage*> by_address_;
-  std::deque<Storage> storages_;
-  std::vector<Storage*> unused_;
-  std::array<Storage*, 16> recent_ = {};
-  size_t next_recent_ = 0;
+  StorageMap<c10::SmallVector<Write, 2>> storages_;
 };
 
 }  // namespace steptape::probe

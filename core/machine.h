@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace steptape {
+
+// An environment variable, or "".
+std::string_view Variable(const char* name);
+
+// The part of a run's environment that no framework gives, as keys and values.
+std::vector<std::pair<std::string, std::string>> DescribeMachine();
+
+}  // namespace steptape

@@ -1,0 +1,65 @@
+// why and diff.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "core/text.h"
+#include "python/bindings/reader.h"
+#include "replayer/analysis/diff/diff.h"
+#include "replayer/analysis/why/why.h"
+
+namespace steptape::python {
+namespace {
+
+using namespace nb::literals;
+
+nb::object FieldsOrNone(const std::optional<Place>& place) { return place ? nb::object(Fields(*place)) : nb::none(); }
+
+nb::object FieldsOrNone(const std::optional<Closeness>& c) {
+  if (!c) return nb::none();
+  return nb::make_tuple(c->count, c->mismatches, c->max_abs_error, c->max_rel_error, c->cosine, c->rtol, c->atol);
+}
+
+nb::tuple RunWhy(const Source& source, std::optional<std::string> tensor, std::optional<int64_t> step,
+                 std::optional<uint32_t> call) {
+  const Explanation found =
+      ValueOf(Why(source.path, {std::move(tensor), step, call, source.options, RaisePendingSignal}));
+  nb::list chain;
+  for (const Link& link : found.chain)
+    chain.append(nb::make_tuple(Fields(link.place), Name(link.kind), link.evidence, link.inferred));
+  return nb::make_tuple(chain, found.symptom, FieldsOrNone(found.forward), Name(found.outside),
+                        ValidUtf8(found.message));
+}
+
+nb::tuple RunDiff(const Source& a, const Source& b, std::string_view steps, const std::vector<std::string>& include,
+                  const std::vector<std::string>& exclude, bool close, std::optional<double> rtol,
+                  std::optional<double> atol) {
+  DiffOptions options = {
+      .a = a.options, .b = b.options, .steps = ValueOf(StepSet::Parse(steps)), .progress = RaisePendingSignal};
+  for (const std::string& pattern : include) options.include.push_back(ValueOf(Selector::Parse(pattern)));
+  for (const std::string& pattern : exclude) options.exclude.push_back(ValueOf(Selector::Parse(pattern)));
+  if (close || rtol || atol) options.tolerance = {rtol, atol};
+  const DiffReport report = ValueOf(Diff(a.path, b.path, options));
+  nb::object first = nb::none(), farthest = nb::none();
+  if (const std::optional<Divergence>& found = report.first) {
+    first = nb::make_tuple(FieldsOrNone(found->a), FieldsOrNone(found->b), Name(found->cause),
+                           ValidUtf8(found->message), found->evidence, FieldsOrNone(found->closeness));
+  }
+  if (report.farthest) farthest = nb::make_tuple(Fields(report.farthest->first), FieldsOrNone(report.farthest->second));
+  nb::list environment;
+  for (const auto& [key, ours, theirs] : report.environment) environment.append(nb::make_tuple(key, ours, theirs));
+  return nb::make_tuple(report.equal(), first, farthest, report.steps, report.tensors, report.undecided,
+                        ValidUtf8(report.why_undecided), environment, report.notes);
+}
+
+}  // namespace
+
+void BindAnalysis(nb::module_& module) {
+  module.def("why", RunWhy, "source"_a, "tensor"_a.none(), "step"_a.none(), "call"_a.none());
+  module.def("diff", RunDiff, "a"_a, "b"_a, "steps"_a, "include"_a, "exclude"_a, "close"_a, "rtol"_a.none(),
+             "atol"_a.none());
+}
+
+}  // namespace steptape::python

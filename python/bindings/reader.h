@@ -1,0 +1,30 @@
+#pragma once
+
+#include "python/bindings/bindings.h"
+#include "replayer/rerun/worker.h"
+#include "replayer/trace/trace.h"
+
+// What the bindings of the read side share.
+namespace steptape::python {
+
+// A tensor with the step that it needs.
+struct OwnedTensor {
+  std::shared_ptr<const Step> step;
+  Tensor tensor;
+};
+
+// Which trace to open, and how.
+struct Source {
+  std::string path;
+  TraceOptions options;
+  WorkerOptions worker;
+};
+
+nb::tuple Fields(const Place& place);
+
+// For long work's progress, so that Ctrl-C ends it.
+inline void RaisePendingSignal(uint64_t, uint64_t) {
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
+}  // namespace steptape::python

@@ -1,0 +1,166 @@
+"""What `why`, `diff`, `rerun` and `extract` give. docs/reproducing.md explains the fields."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from .records import Place, place_of
+
+
+@dataclass(frozen=True)
+class Link(Place):
+    kind: str
+    evidence: str
+    inferred: bool  # No recorded edge leads here from the link before, only the order of the step.
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Without an origin, nothing is wrong as far as the trace shows, and `message` says so."""
+
+    origin: Place | None
+    chain: list[Link]  # The bad value first, and its origin last.
+    symptom: str | None
+    forward: Place | None  # The op whose backward the origin is part of.
+    outside: Literal["input", "initial", "not_recorded"] | None
+    message: str
+
+    def __str__(self) -> str:
+        if self.origin is None:
+            return self.message
+        return f"{self.symptom} from {_describe(self.origin)}. {self.message}"
+
+
+@dataclass(frozen=True)
+class Closeness:
+    """The errors and the cosine cover the numbers that are finite in both runs."""
+
+    count: int
+    mismatches: int
+    max_abs_error: float
+    max_rel_error: float
+    cosine: float
+    rtol: float
+    atol: float
+
+    def __str__(self) -> str:
+        return (
+            f"{self.mismatches} of {self.count} numbers differ by more than rtol {self.rtol:g} and atol {self.atol:g}. "
+            f"The largest error is {self.max_abs_error:.3g}, or relatively {self.max_rel_error:.3g}, "
+            f"and the cosine is {self.cosine:.9g}."
+        )
+
+
+@dataclass(frozen=True)
+class DiffReport:
+    equal: bool | None  # None if no divergence is proven, but something could not be compared.
+    first: Place | None  # `b`, or `a` if only that run has it.
+    cause: Literal["input", "rng", "state", "program", "kernel"] | None
+    message: str | None
+    evidence: str | None
+    a: Place | None
+    b: Place | None
+    closeness: Closeness | None
+    farthest: tuple[Place, Closeness] | None  # Of the tensors that differ within the tolerance.
+    steps: int
+    tensors: int
+    not_recorded: int
+    why_not_recorded: str | None
+    environment: dict[str, tuple[str, str]]  # Where the runs differ.
+    notes: list[str]
+
+    def __str__(self) -> str:
+        lines = [f"No divergence in {self.tensors} tensors of {self.steps} steps."]
+        if self.first:
+            lines = [f"The runs diverge in {_describe(self.first)}. Cause: {self.cause}.", str(self.message)]
+            lines += [str(line) for line in (self.evidence, self.closeness) if line]
+        if self.not_recorded:
+            lines.append(f"{self.not_recorded} could not be compared. First: {self.why_not_recorded}")
+        lines += [f"{key} is {a!r} in A, and {b!r} in B." for key, (a, b) in self.environment.items()]
+        return "\n".join(lines + self.notes)
+
+
+@dataclass(frozen=True)
+class UnsupportedOp:
+    op_type: str
+    count: int
+    reason: str
+    bridged: bool  # Whether its recorded outputs stood in for it.
+
+
+@dataclass(frozen=True)
+class OpError(Place):
+    dtype: str
+    added: float
+    error: float
+
+
+@dataclass(frozen=True)
+class RerunReport:
+    steps: list[int]
+    from_step: int  # The first that was executed.
+    verified: int
+    mismatched: int
+    unverified: int
+    unsupported: int
+    unsupported_ops: list[UnsupportedOp]
+    first: Place | None
+    same_environment: bool
+    repeatable: bool | None  # Whether a second rerun gave the first mismatch the same bits.
+    message: str | None
+    environment: dict[str, tuple[str, str]]  # As recorded and as it is here, where those differ.
+    errors: list[OpError] | None  # With dtype="float64": the ops, by the error that each adds.
+
+
+@dataclass(frozen=True)
+class Extraction:
+    output: str
+    steps: list[int]
+    bytes: int
+    rerunnable: bool
+    why_not_rerunnable: str | None
+    discloses: list[str]
+
+
+@dataclass(frozen=True)
+class OpScript:
+    script: str
+    inputs: str
+    verified: bool  # Whether the op gave its recorded result when the files were made.
+    discloses: list[str]
+
+
+def explanation_of(links: list[Any], symptom: str, forward: Any, outside: Any, message: str) -> Explanation:
+    chain = [Link(*vars(place_of(place)).values(), *rest) for place, *rest in links]
+    origin = place_of(links[-1][0]) if links else None
+    return Explanation(origin, chain, symptom or None, forward and place_of(forward), outside or None, message)
+
+
+def diff_report_of(fields: tuple[Any, ...]) -> DiffReport:
+    equal, first, farthest, steps, tensors, undecided, why, environment, notes = fields
+    a, b, cause, message, evidence, closeness = first or [None] * 6
+    a, b = a and place_of(a), b and place_of(b)
+    return DiffReport(
+        *(equal, b or a, cause, message, evidence, a, b, closeness and Closeness(*closeness)),
+        farthest=farthest and (place_of(farthest[0]), Closeness(*farthest[1])),
+        steps=steps,
+        tensors=tensors,
+        not_recorded=undecided,
+        why_not_recorded=why or None,
+        environment={key: (ours, theirs) for key, ours, theirs in environment},
+        notes=notes,
+    )
+
+
+def rerun_report_of(answer: dict[str, Any]) -> RerunReport:
+    answer["unsupported_ops"] = [UnsupportedOp(**op) for op in answer["unsupported_ops"]]
+    answer["first"] = answer["first"] and Place(**answer["first"])
+    answer["environment"] = {fact["key"]: (fact["a"], fact["b"]) for fact in answer["environment"]}
+    for op in answer["errors"] or ():
+        op.update(added=float(op["added"]), error=float(op["error"]))
+    answer["errors"] = answer["errors"] and [OpError(**op) for op in answer["errors"]]
+    return RerunReport(**answer)
+
+
+def _describe(place: Place) -> str:
+    op = " at ".join(filter(None, (place.op_type, place.source)))
+    return f"step {place.step}, in {place.tensor}" + (f" ({op})" if op else "")

@@ -1,0 +1,75 @@
+"""Guards a model's numerics in a test suite, against a small golden trace that is checked in beside it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .reports import DiffReport
+from .trace import Trace, diff
+
+if TYPE_CHECKING:
+    from .torch import Recording
+
+_UPDATE = "STEPTAPE_UPDATE_GOLDEN"
+
+
+def assert_matches_golden(
+    trace: Trace | str | os.PathLike[str],
+    golden: str | os.PathLike[str],
+    *,
+    exact: bool = False,
+    rtol: float | None = None,
+    atol: float | None = None,
+    include: str | Iterable[str] = (),
+    exclude: str | Iterable[str] = (),
+) -> DiffReport:
+    """Fails with the first divergence and its cause. With STEPTAPE_UPDATE_GOLDEN=1 it writes the golden file instead.
+
+    Unless `exact`, numbers may differ by their dtype's tolerance. Tensors whose values both traces keep are compared
+    number by number, and the others by their summaries.
+    """
+    __tracebackhide__ = True
+    run, path = trace if isinstance(trace, Trace) else Trace(trace), Path(golden)
+    if os.environ.get(_UPDATE, "") not in ("", "0"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            os.replace(run.extract("all", Path(scratch, path.name)).output, path)
+    if not path.exists():
+        raise AssertionError(f"there is no golden trace at {str(path)!r}. Run the test with {_UPDATE}=1 to write it")
+    expected = Trace(path)
+    problem = f"The run has steps {run.steps}, and the golden trace has {expected.steps}."
+    if run.steps == expected.steps:
+        report = diff(expected, run, close=not exact, rtol=rtol, atol=atol, include=include, exclude=exclude)
+        if (
+            report.first is None
+            and report.tensors
+            and not (expected.gaps or run.gaps or (exact and report.not_recorded))
+        ):
+            return report
+        problem = f"A is the golden trace, and B is this run.\n{report}"
+    raise AssertionError(f"the run does not match {str(path)!r}. {problem}\nIf that is meant, set {_UPDATE}=1 once.")
+
+
+@contextlib.contextmanager
+def golden(
+    path: str | os.PathLike[str],
+    model: Any,
+    optimizer: Any = None,
+    *,
+    exact: bool = False,
+    rtol: float | None = None,
+    atol: float | None = None,
+    **options: Any,
+) -> Iterator[Recording]:
+    """Records the PyTorch steps inside the block, with these options, and then does `assert_matches_golden`."""
+    from .torch import record
+
+    with tempfile.TemporaryDirectory() as scratch:
+        with record(scratch, model, optimizer, **{"strict": True, "enabled": True, **options}) as recording:
+            yield recording
+        assert_matches_golden(scratch, path, exact=exact, rtol=rtol, atol=atol)

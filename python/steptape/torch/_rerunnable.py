@@ -1,0 +1,76 @@
+"""Decides which steps get a recipe, and what of their state they keep."""
+
+from __future__ import annotations
+
+import torch
+from torch.optim import Optimizer
+
+from .. import _native, _options
+from .._kinds import Keep
+from ..errors import InvalidArgument
+from . import _numerics
+from ._names import ModelNames
+from ._settings import TorchOptions
+
+SNAPSHOT_EVERY = 50
+
+
+class RerunPolicy:
+    def __init__(self, options: TorchOptions, names: ModelNames, optimizers: list[Optimizer]) -> None:
+        wanted = options["rerunnable"]
+        armed = wanted == "trigger"
+        self._steps = _native.StepSet("all" if wanted is True or armed else _options.steps_text(wanted))
+        self._every = options.get("snapshot_every", 0 if armed else SNAPSHOT_EVERY)
+        size = _snapshot_bytes(names, optimizers)
+        budget = _options.byte_size("budget", options.get("budget", _native.RecorderOptions().budget_bytes))
+        # What the budget must hold two of. Without snapshots of its own, a trigger takes one only if that is so.
+        self.snapshot_bytes = size if self._every or armed or 2 * size <= budget else 0
+        # A trigger fires after the forward pass has updated them.
+        self._buffers = Keep.SMALL if self.snapshot_bytes and (armed or options.get("trigger")) else Keep.CHANGED
+        self._last_step: int | None = None
+        self._triggers_served = 0
+
+    @staticmethod
+    def of(options: TorchOptions, names: ModelNames, optimizers: list[Optimizer]) -> RerunPolicy | None:
+        if options.get("rerunnable", False) is False or not options.get("enabled", True):
+            return None
+        if options.get("level") == "modules":
+            raise InvalidArgument("rerunnable needs level 'ops'")
+        if options.get("include") or options.get("exclude"):
+            raise InvalidArgument("rerunnable needs every tensor, so it cannot go with include or exclude")
+        return RerunPolicy(options, names, optimizers)
+
+    def begin_step(self, number: int, triggers: int, *, just_recorded: bool) -> tuple[int, int, bool, str] | None:
+        """The fields of the probe's StateRequest, or None if the step is not to be rerunnable."""
+        if not self._steps.contains(number):
+            return None
+        follows, self._last_step = self._last_step == number - 1, number
+        due = not follows or number % (self._every or SNAPSHOT_EVERY) == 0
+        missed_trigger, self._triggers_served = triggers > self._triggers_served, triggers
+        if (due and self._every) or (missed_trigger and self.snapshot_bytes):
+            trained, buffers = Keep.ALL, Keep.ALL
+        else:  # A checkpoint lacks the buffers that are not persistent.
+            trained, buffers = Keep.CHANGED if follows else Keep.NONE, Keep.ALL if due else self._buffers
+        settings = "\n".join(f"{key}={value}" for key, value in _numerics.settings().items())
+        return trained, buffers, just_recorded and follows, settings
+
+    def serves(self, triggers: int) -> bool:
+        """Whether the triggers that have fired in this step get a snapshot in it."""
+        self._triggers_served = triggers
+        return self.snapshot_bytes > 0
+
+
+def _snapshot_bytes(names: ModelNames, optimizers: list[Optimizer]) -> int:
+    """An optimizer that has not stepped yet is expected to be like Adam, unless it is one of torch's leaner ones."""
+    total = names.held_bytes() + sum(_size(state) for _, _, state in names.optimizer_state(names.parameters()))
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            fresh = sum(_size(p) for p in group["params"] if p.requires_grad and p not in optimizer.state)
+            momentum = 1 if group.get("momentum") else 0
+            copies = {"SGD": momentum, "RMSprop": 1 + momentum, "Adagrad": 1, "Muon": 1, "Adafactor": 0}
+            total += fresh * copies.get(type(optimizer).__name__, 2)
+    return total
+
+
+def _size(tensor: torch.Tensor) -> int:
+    return 0 if torch.nn.parameter.is_lazy(tensor) else tensor.numel() * tensor.itemsize

@@ -1,0 +1,1 @@
+../../../../schema/recipe_parts.h

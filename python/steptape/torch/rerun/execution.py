@@ -1,0 +1,125 @@
+"""Executes one recipe."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...errors import UnsupportedTrace
+from .. import _numerics
+from . import ops, recipe
+from .memory import Memory, device_for, write
+from .recipe import Call, Check, Key, Recipe, View
+
+_AUTOCAST_DTYPES = {5: torch.float16, 15: torch.bfloat16}  # By c10::ScalarType.
+
+
+class Watcher:
+    """Is told what an execution does. It must not change the memory."""
+
+    def begin(self, step: Recipe, memory: Memory) -> None:
+        pass
+
+    def loaded(self, view: View) -> None:
+        pass
+
+    def before_call(self, call: Call, op: ops.Op, arguments: list[Any]) -> None:
+        pass
+
+    def after_call(self, call: Call, op: ops.Op) -> None:
+        pass
+
+    def check(self, name: str, check: Check, tensor: torch.Tensor) -> None:
+        pass
+
+    def freed(self, storage: int) -> None:
+        pass
+
+    def unsupported(self, op_type: str, reason: str, *, bridged: bool) -> None:
+        pass
+
+
+# Fills a view with the values that a held tensor, given by its name and key, begins the step with.
+Restore = Callable[[Memory, View, str, Key], None]
+
+
+def execute(step: Recipe, restore: Restore, watchers: Sequence[Watcher]) -> None:
+    if step.framework != "torch":
+        raise UnsupportedTrace(f"step {step.step} was recorded from {step.framework!r}, which cannot be rerun")
+    _numerics.apply(dict(step.settings))
+    memory = Memory(step.storage_sizes)
+    for watcher in watchers:
+        watcher.begin(step, memory)
+    try:
+        for action, subject, operands, finished in step.instructions:
+            if action == recipe.CALL:
+                _call(Call(subject, *operands), memory, watchers)
+            elif action == recipe.CHECK:
+                check = Check(*operands)
+                for watcher in watchers:
+                    watcher.check(subject, check, memory.tensor(check.view))
+            elif action in (recipe.STATE, recipe.LOAD):
+                if action == recipe.STATE:
+                    restore(memory, operands[0], subject, operands[1])
+                else:
+                    write(memory.tensor(operands[0]), recipe.values_of(operands[1]))
+                for watcher in watchers:
+                    watcher.loaded(operands[0])
+            elif action == recipe.SKIP:
+                for watcher in watchers:
+                    watcher.unsupported(subject, operands[0], bridged=True)
+            elif action == recipe.SEED:
+                _seed(subject, *operands)
+            else:
+                _set_mode(*operands)
+            for storage in finished:
+                memory.free(storage)
+                for watcher in watchers:
+                    watcher.freed(storage)
+    finally:
+        _set_mode(False, None, None)
+
+
+def _call(call: Call, memory: Memory, watchers: Sequence[Watcher]) -> None:
+    try:
+        op = ops.find(call.op)
+        arguments = op.bind(call.arguments, memory.tensor)
+        for watcher in watchers:
+            watcher.before_call(call, op, arguments)
+        for view, tensor in pair_results(call, op(arguments)):
+            memory.take(view, tensor)
+    except (ops.Refused, RuntimeError, IndexError, TypeError, ValueError) as error:
+        reason = str(error) if isinstance(error, ops.Refused) else "it raised: " + str(error).partition("\n")[0]
+        for watcher in watchers:
+            watcher.unsupported(call.op.rpartition(".")[0], reason, bridged=False)
+        for view in recipe.views_in(call.results):
+            memory.tensor(view).zero_()
+    else:
+        for watcher in watchers:
+            watcher.after_call(call, op)
+
+
+def pair_results(call: Call, results: Sequence[Any]) -> list[tuple[View, torch.Tensor]]:
+    pairs: list[tuple[Any, Any]] = []
+    for views, result in zip(call.results, results, strict=True):
+        pairs += zip(views, result, strict=True) if type(views) is list else [(views, result)]
+    return [(view, tensor) for view, tensor in pairs if view is not None and isinstance(tensor, torch.Tensor)]
+
+
+def _seed(recorded_device: str, size: int, words: list[int]) -> None:
+    state = torch.from_numpy(np.array(words, np.int64).view(np.uint8)[:size])
+    device = device_for(recorded_device)
+    if recorded_device == "cpu":
+        torch.set_rng_state(state)
+    elif device.type != "cpu":
+        getattr(torch, device.type).set_rng_state(state, device)
+
+
+def _set_mode(grad: bool, cpu_autocast: int | None, cuda_autocast: int | None) -> None:
+    """No tensor here requires a gradient, but a few kernels look at these switches."""
+    torch._C._set_grad_enabled(grad)
+    for device, dtype in (("cpu", cpu_autocast), ("cuda", cuda_autocast)):
+        torch.set_autocast_enabled(device, dtype in _AUTOCAST_DTYPES)
+        if dtype in _AUTOCAST_DTYPES:
+            torch.set_autocast_dtype(device, _AUTOCAST_DTYPES[dtype])

@@ -1,0 +1,127 @@
+"""Executes a step in float64 beside its rerun, and measures what each op adds to the error.
+
+Integers, masks and random numbers come from the rerun, so both make the same choices.
+"""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ...trace import Tensor
+from . import ops
+from .execution import Watcher, pair_results
+from .memory import Memory, device_for, write
+from .recipe import Call, Check, Recipe, View, views_in
+
+_FLOATS = frozenset({"float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "float64"})
+_FLOAT_CODES = frozenset({5, 6, 15, 23, 24})  # As c10::ScalarType numbers them.
+_NEARLY_ZERO = 1e-6
+
+
+@dataclass
+class _Error:
+    total: float  # The norm of the difference, over the larger of the two norms.
+    added: float  # That, less the largest among the op's inputs.
+    of_zero: bool  # The right result is zero, so all that the rerun has is noise.
+    op: str
+
+
+class Precision(Watcher):
+    def __init__(self) -> None:
+        self.errors: list[dict[str, Any]] = []
+
+    def ranking(self) -> list[dict[str, Any]]:
+        return sorted(self.errors, key=lambda op: -op["added"])
+
+    def begin(self, step: Recipe, memory: Memory) -> None:
+        self._memory = memory
+        dtypes = defaultdict(set)
+        for _, storage, dtype, _, _, _, _, signs in step.views:
+            dtypes[storage].add("" if signs else dtype)
+        # A storage that is read as several dtypes cannot be widened.
+        self._lengths = {
+            storage: step.storage_sizes[storage] // getattr(torch, *names).itemsize
+            for storage, names in dtypes.items()
+            if len(names) == 1 and names <= _FLOATS
+        }
+        self._wide: dict[int, torch.Tensor] = {}
+        self._totals: dict[int, float] = {}
+        self._unnamed: dict[int, _Error] = {}  # By view, until a check says which tensor it is.
+
+    def freed(self, storage: int) -> None:
+        self._wide.pop(storage, None)
+
+    def loaded(self, view: View) -> None:
+        if view[1] in self._lengths:
+            write(self._widened(view), self._memory.tensor(view))
+
+    def before_call(self, call: Call, op: ops.Op, arguments: list[Any]) -> None:
+        self._inherited = max((self._totals.get(view[1], 0.0) for view in views_in(call.arguments)), default=0.0)
+        self._computed = False
+        if op.draws(call.arguments) or not any(view[1] in self._lengths for view in call.outputs()):
+            return
+        widened = op.bind(call.arguments, lambda view: self._argument(view, call))
+        for index, parameter in enumerate(op.parameters[: len(widened)]):
+            if parameter.name.endswith("dtype") and widened[index] in _FLOAT_CODES:
+                widened[index] = torch.float64
+        default = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float64)
+        try:
+            for view, result in pair_results(call, op(widened)):
+                if view[1] in self._lengths:
+                    write(self._widened(view), result)
+            self._computed = True
+        except (RuntimeError, TypeError):  # It has no kernel for float64.
+            pass
+        finally:
+            torch.set_default_dtype(default)
+
+    def after_call(self, call: Call, op: ops.Op) -> None:
+        for view in call.outputs():
+            if view[1] not in self._lengths:
+                continue
+            if not self._computed:
+                self.loaded(view)
+            total, of_zero = _compare(self._memory.tensor(view), self._widened(view))
+            added = total - self._inherited if total > self._inherited else 0.0
+            self._totals[view[1]] = total
+            # The optimizer writes a parameter several times, and the worst stands for them.
+            earlier = self._unnamed.get(view[0])
+            if earlier and earlier.added > added:
+                earlier.total = total
+            elif self._computed:
+                self._unnamed[view[0]] = _Error(total, added, of_zero, call.op.rpartition(".")[0])
+
+    def check(self, name: str, check: Check, tensor: torch.Tensor) -> None:
+        if error := self._unnamed.pop(check.view[0], None):
+            place = vars(Tensor(check.recorded).place)
+            # A bias before a normalisation has such a gradient, and it does no harm.
+            added = 0.0 if error.of_zero and place["phase"] != "forward" else error.added
+            self.errors.append(
+                {**place, "op_type": error.op, "dtype": check.view[2], "added": added, "error": error.total}
+            )
+
+    def _widened(self, view: View) -> torch.Tensor:
+        _, storage, _, offset, shape, strides, device, _ = view
+        if storage not in self._wide:
+            self._wide[storage] = torch.zeros(self._lengths[storage], dtype=torch.float64, device=device_for(device))
+        return self._wide[storage].as_strided(shape, strides, offset)
+
+    def _argument(self, view: View, call: Call) -> torch.Tensor:
+        if view[1] in self._lengths:
+            return self._widened(view)
+        tensor = self._memory.tensor(view)
+        return tensor.to(torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=view in call.written)
+
+
+def _compare(rerun: torch.Tensor, wide: torch.Tensor) -> tuple[float, bool]:
+    ours = rerun.double()
+    if not (finite := wide.isfinite()).all():
+        ours, wide = ours[finite], wide[finite]
+    if not ours.isfinite().all():
+        return math.inf, False
+    difference, size, right_size = (torch.linalg.vector_norm(x).item() for x in (ours - wide, ours, wide))
+    return (difference / max(size, right_size) if difference else 0.0), right_size < _NEARLY_ZERO * size

@@ -1,0 +1,146 @@
+"""Writes one op as a script that needs only PyTorch."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...errors import InvalidArgument, TraceExists
+from ...records import Place
+from . import ops
+from .execution import Watcher
+from .memory import Memory, write
+from .recipe import CALL, CHECK, Call, Recipe, views_in
+
+# By the numbers that c10 gives them.
+_CONSTANTS = {
+    "ScalarType": {
+        **dict(enumerate(["uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"])),
+        9: "complex64",
+        10: "complex128",
+        11: "bool",
+        15: "bfloat16",
+    },
+    "Layout": {0: "strided"},
+    "MemoryFormat": dict(enumerate(["contiguous_format", "preserve_format", "channels_last", "channels_last_3d"])),
+}
+
+
+def paths_for(output: str) -> tuple[Path, Path]:
+    stem = output.removesuffix(".py").removesuffix(".pt")
+    paths = Path(stem + ".py"), Path(stem + ".pt")
+    for path in paths:
+        if os.path.lexists(path):
+            raise TraceExists(f"{str(path)!r} exists. Name a new file")
+    if paths[0].stem == "torch":
+        raise InvalidArgument("a script called torch.py would import itself. Name it otherwise")
+    return paths
+
+
+class OpWriter(Watcher):
+    """Takes the inputs and outputs of the op at `place` as its step is executed."""
+
+    def __init__(self, place: Place) -> None:
+        self._place = place
+        self._saved: dict[str, Any] = {}
+        self._lines: list[str] = []
+
+    def begin(self, step: Recipe, memory: Memory) -> None:
+        self._memory, self._storage_sizes = memory, step.storage_sizes
+        last_call = None
+        for action, subject, operands, _ in step.instructions:
+            if action == CALL:
+                last_call = Call(subject, *operands)
+            elif action == CHECK and operands[1].place()[3:5] == (self._place.tensor, self._place.call):
+                if last_call and last_call.op.rpartition(".")[0] == self._place.op_type:
+                    self._wanted = last_call.arguments
+                    return
+                break
+        raise InvalidArgument(
+            f"{self._place.tensor} is no op that can be executed. A module's ops are named like MODULE/addmm-0, and "
+            "steptape ls lists them"
+        )
+
+    def before_call(self, call: Call, op: ops.Op, arguments: list[Any]) -> None:
+        if call.arguments is not self._wanted:
+            return
+        copies = Memory(self._storage_sizes)  # Only the elements that the op is given, in the layout that they have.
+        for view in views_in(call.arguments):
+            copies.tensor(view).untyped_storage().fill_(0)
+        for view in views_in(call.arguments):
+            write(copies.tensor(view), self._memory.tensor(view))
+        texts, self._names = [], {}
+        for parameter, operand, value in zip(
+            op.parameters, call.arguments, op.bind(call.arguments, copies.tensor), strict=False
+        ):
+            text = _literal(value, str(parameter.real_type))
+            if text is None:
+                self._saved[parameter.name], text = value, f"saved[{parameter.name!r}]"
+                items = enumerate(operand) if type(operand) is list else ()
+                self._names.update({item: f"{text}[{i}]" for i, item in items} or {operand: text} if operand else {})
+            if not parameter.kwarg_only:
+                texts.append(text)
+            elif value is not None:
+                texts.append(f"{parameter.name}={text}")
+        self._lines = [f"torch.set_num_threads({torch.get_num_threads()})"]
+        if op.draws(call.arguments):
+            device = next((self._memory.tensor(view).device.type for view in call.outputs()), "cpu")
+            module = "torch" if device == "cpu" else f"torch.{device}"
+            self._saved["generator_state"] = (torch if device == "cpu" else getattr(torch, device)).get_rng_state()
+            self._lines.append(f"{module}.set_rng_state(saved['generator_state'])")
+        self._lines.append(f"{'result = ' if op.result_count else ''}{op.path}({', '.join(texts)})")
+
+    def after_call(self, call: Call, op: ops.Op) -> None:
+        if call.arguments is not self._wanted:
+            return
+        got = {self._names[view]: view for view in call.written}
+        for number, views in enumerate(call.results):
+            result = "result" if op.result_count == 1 else f"result[{number}]"
+            items = {f"{result}[{i}]": view for i, view in enumerate(views)} if type(views) is list else {result: views}
+            got.update({text: view for text, view in items.items() if view is not None})  # type: ignore[misc]
+        self._saved["expected"] = [self._memory.tensor(view).clone() for view in got.values()]
+        self._lines += [
+            f"outputs = [{', '.join(got)}]",
+            "print(*outputs, sep='\\n')",
+            "torch.testing.assert_close(outputs, saved['expected'], rtol=0, atol=0, equal_nan=True)",
+        ]
+
+    def write(self, script: Path, inputs: Path) -> list[str]:
+        """Returns what the two files disclose."""
+        if "expected" not in self._saved:
+            raise InvalidArgument(f"{self._place.tensor} could not be executed. steptape rerun says why")
+        place = self._place
+        lines = [
+            f"# {place.tensor!a} in step {place.step}, at {place.source!a}, with PyTorch {torch.__version__}",
+            "import torch",
+            "",
+            "saved = torch.load(__file__.removesuffix('.py') + '.pt', weights_only=True)",
+            *self._lines,
+        ]
+        with inputs.open("xb") as file:
+            torch.save(self._saved, file)
+        with script.open("x", encoding="ascii") as file:
+            file.write("\n".join(lines) + "\n")
+        return [
+            f"the op's inputs and outputs, which may be weights or come from a batch: {inputs.stat().st_size:,} bytes",
+            "its name, its arguments, and its source line's path and number, but no code",
+        ]
+
+
+def _literal(value: Any, type_name: str) -> str | None:
+    """None for what has a tensor in it."""
+    if isinstance(value, torch.Tensor):
+        return None
+    if isinstance(value, list):
+        items = [_literal(item, "") for item in value]
+        return None if None in items else f"[{', '.join(map(str, items))}]"
+    if isinstance(value, complex):
+        return f"complex({_literal(value.real, '')}, {_literal(value.imag, '')})"
+    if isinstance(value, float) and not math.isfinite(value):
+        return f"float('{value}')"
+    for kind, names in _CONSTANTS.items():
+        if kind in type_name and value in names:
+            return f"torch.{names[value]}"
+    return ascii(str(value) if isinstance(value, torch.device) else value)

@@ -1,0 +1,128 @@
+"""Answers a worker's requests. Their fields come as text."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ... import _native
+from ...errors import NotRecorded
+from ...records import Place
+from ...trace import Tensor
+from . import checkpoints, script, verdict
+from .execution import Watcher
+from .precision import Precision
+from .recipe import Check, Key, bytes_of, key_of
+from .session import Progress, Session
+
+_MOST_CACHED_BYTES = 1 << 30
+
+_Name = tuple[str, int]  # A tensor's, and its call.
+
+
+class _Collector(Watcher):
+    """Copies a step's tensors from the wanted one on, as far as the cache has room. Those are asked for next."""
+
+    def __init__(self, wanted: _Name) -> None:
+        self.values: dict[_Name, memoryview] = {}
+        self._wanted = wanted
+        self._room = _MOST_CACHED_BYTES
+
+    def check(self, name: str, check: Check, tensor: torch.Tensor) -> None:
+        found = check.recorded.place()[3:5]
+        if found == self._wanted or (self.values and tensor.nbytes <= self._room):
+            self.values[found] = bytes_of(tensor)
+            self._room -= tensor.nbytes
+
+
+class _Repeat(Watcher):
+    """Takes the key of one tensor."""
+
+    def __init__(self, place: Place) -> None:
+        self.got: Key | None = None
+        self._wanted = (place.tensor, place.call)
+
+    def check(self, name: str, check: Check, tensor: torch.Tensor) -> None:
+        if check.recorded.place()[3:5] == self._wanted:
+            self.got = key_of(tensor)
+
+
+class Service:
+    def __init__(self, path: str, checkpoint_paths: Sequence[str], progress: Progress) -> None:
+        self._path = os.fsencode(path)
+        self._checkpoint = checkpoints.load(checkpoint_paths)
+        self._progress = progress
+        self._session: tuple[tuple[str, str], Session] | None = None
+        self._cached_step: tuple[str, str, str] | None = None
+        self._cache: dict[_Name, memoryview] = {}
+
+    def values(self, rank: str, attempt: str, step: str, name: str, call: str) -> memoryview:
+        wanted = (name, int(call))
+        if self._cached_step == (rank, attempt, step) and wanted in self._cache:
+            return self._cache[wanted]
+        if not self._session or self._session[0] != (rank, attempt) or int(step) > self._session[1].trace.steps()[-1]:
+            self._session = ((rank, attempt), self._new_session(rank, attempt))  # A live run has new steps.
+        session = self._session[1]
+        recorded = Tensor(session.trace.tensor(name, int(step), int(call)))
+        summary = recorded.summary
+        known = session.at_hand((_native.dtype_code(recorded.dtype), summary.count, summary.fingerprint))
+        if known is not None:
+            return bytes_of(known)
+        collector = _Collector(wanted)
+        self._cached_step, self._cache = None, {}
+        session.run(int(step), [collector], save=True)
+        if wanted not in collector.values:
+            raise NotRecorded("the step's recipe does not produce it")
+        self._cached_step, self._cache = (rank, attempt, step), collector.values
+        return self._cache[wanted]
+
+    def rerun(self, rank: str, attempt: str, dtype: str, *steps: str) -> dict[str, Any]:
+        session, verifier, precision = self._new_session(rank, attempt), verdict.Verifier(), Precision()
+        watchers = [verifier, precision] if dtype else [verifier]
+        first_steps = [session.run(int(step), watchers, [verdict.LeadUp(verifier)]) for step in steps]
+        first = verifier.first if verifier.mismatched else None
+        of_step = first.place.attempt if first else session.trace.step(int(steps[-1]))[0]
+        recorded = next(dict(fields[5]) for fields in session.trace.attempts() if fields[0] == of_step)
+        differences = verdict.environment_differences(recorded)
+        repeatable, message = None, None
+        if first:
+            repeat = _Repeat(first.place)
+            self._new_session(rank, attempt).run(int(first.place.step), [repeat])
+            repeatable = repeat.got == first.got
+            message = verdict.explain(same_environment=not differences, repeatable=repeatable)
+        return {
+            "steps": [int(step) for step in steps],
+            "from_step": first_steps[0],
+            "verified": verifier.verified,
+            "mismatched": verifier.mismatched,
+            "unverified": verifier.unverified,
+            "unsupported": verifier.unsupported_ops.total(),
+            "unsupported_ops": [
+                {"op_type": op_type, "count": count, "reason": reason, "bridged": bridged}
+                for (op_type, reason, bridged), count in verifier.unsupported_ops.items()
+            ],
+            "first": first and vars(first.place),
+            "same_environment": not differences,
+            "repeatable": repeatable,
+            "message": message,
+            "environment": differences,
+            "errors": precision.ranking() if dtype else None,
+        }
+
+    def script(self, rank: str, attempt: str, step: str, name: str, call: str, output: str) -> dict[str, Any]:
+        script_path, inputs_path = script.paths_for(output)
+        session = self._new_session(rank, attempt)
+        recorded = Tensor(session.trace.tensor(name, int(step), int(call)))
+        writer, repeat = script.OpWriter(recorded.place), _Repeat(recorded.place)
+        session.run(int(step), [writer, repeat])
+        return {
+            "script": str(script_path),
+            "inputs": str(inputs_path),
+            "verified": repeat.got is not None and repeat.got[2] == recorded.summary.fingerprint,
+            "discloses": writer.write(script_path, inputs_path),
+        }
+
+    def _new_session(self, rank: str, attempt: str) -> Session:
+        trace = _native.Trace.open(_native.Source(self._path, int(rank), int(attempt) if attempt else None))
+        return Session(trace, self._checkpoint, self._progress)

@@ -1,0 +1,126 @@
+#include "replayer/analysis/diff/alignment.h"
+
+#include <algorithm>
+
+namespace steptape {
+namespace {
+
+// How many more ops than the difference in their lengths one step may be ahead of the other.
+constexpr int64_t kSlack = 256;
+constexpr int64_t kMostCells = 200'000'000;
+
+// An op, as numbers that are quick to compare.
+struct Token {
+  const Entry* entry;
+  uint64_t name, type, source, results;
+  uint64_t form;  // What must be equal.
+};
+
+bool IsOrdered(const Entry& entry) { return !IsHeld(entry.node->kind) && entry.node->kind != Kind::kLogged; }
+
+std::vector<Token> TokensOf(const Step& step) {
+  const auto digest = [](const std::string& text) { return Hasher()(text); };
+  std::vector<Token> tokens;
+  for (const Entry& entry : step.layout->ops()) {
+    if (!IsOrdered(entry)) continue;
+    const Node& node = *entry.node;
+    uint64_t results = 0;
+    for (uint32_t slot = 0; slot < node.outputs; ++slot) {
+      const Summary& summary = step.tensors.rows[entry.first_row + slot].summary;
+      results = results * 31 + summary.fingerprint + summary.count;
+    }
+    tokens.push_back(
+        {&entry, digest(node.name), digest(node.type), digest(node.source), results,
+         uint64_t{node.outputs} << 16 | static_cast<uint64_t>(node.kind) << 8 | static_cast<uint64_t>(node.phase)});
+  }
+  return tokens;
+}
+
+// 0 if they cannot be the same op. An inserted op shifts names, so those count for less than lines and results.
+int Likeness(const Token& a, const Token& b) {
+  if (a.form != b.form || (a.type != b.type && a.name != b.name)) return 0;
+  return 1 + (a.type == b.type ? 2 : 0) + (a.name == b.name ? 2 : 0) + (a.source == b.source ? 3 : 0) +
+         (a.results == b.results ? 6 : 0);
+}
+
+// Needleman and Wunsch's, within a band of `width` diagonals from `lowest` on.
+template <typename Pair>
+void AlignInOrder(const std::vector<Token>& a, const std::vector<Token>& b, int64_t lowest, int64_t width,
+                  const Pair& pair) {
+  enum Move : uint8_t { kBoth, kOnlyA, kOnlyB };
+  std::vector<Move> moves(a.size() * width, kOnlyA);
+  std::vector<int> above(width + 2), row(width + 2);
+  for (int64_t i = 0; i < std::ssize(a); ++i, std::swap(above, row)) {
+    for (int64_t k = 0; k < width; ++k) {
+      const int64_t j = i + lowest + k;
+      if (j < 0 || j >= std::ssize(b)) {
+        row[k + 1] = 0;
+        continue;
+      }
+      const int likeness = Likeness(a[i], b[j]), both = likeness > 0 ? above[k + 1] + likeness : -1;
+      row[k + 1] = std::max({both, above[k + 2], row[k]});
+      moves[i * width + k] = row[k + 1] == above[k + 2] ? kOnlyA : row[k + 1] == row[k] ? kOnlyB : kBoth;
+    }
+  }
+  for (int64_t i = std::ssize(a) - 1, j = std::ssize(b) - 1; i >= 0 && j >= 0;) {
+    const int64_t k = j - i - lowest;
+    const Move move = k < 0 ? kOnlyA : k >= width ? kOnlyB : moves[i * width + k];
+    if (move == kBoth) pair(*a[i].entry, *b[j].entry);
+    i -= move != kOnlyB ? 1 : 0;
+    j -= move != kOnlyA ? 1 : 0;
+  }
+}
+
+}  // namespace
+
+Alignment::Alignment(const Step& a, const Step& b)
+    : a_(a.layout), b_(b.layout), in_b_(a_->entries().size()), in_a_(b_->entries().size()) {
+  PairOps(a, b);
+  PairByName(/*ops=*/false);
+  PairRenamed(a, b);
+}
+
+void Alignment::Pair(const Entry& a, const Entry& b) {
+  in_b_[a.position] = &b;
+  in_a_[b.position] = &a;
+}
+
+void Alignment::PairOps(const Step& a, const Step& b) {
+  const std::vector<Token> ours = TokensOf(a), theirs = TokensOf(b);
+  const auto identity = [](const Token& token) { return std::tie(token.name, token.type, token.form); };
+  certain_ = std::ranges::equal(ours, theirs, {}, identity, identity);
+  const int64_t longer_by = std::ssize(theirs) - std::ssize(ours), width = std::abs(longer_by) + 2 * kSlack + 1;
+  if (certain_ || width * std::ssize(ours) > kMostCells) return PairByName(/*ops=*/true);
+  AlignInOrder(ours, theirs, std::min<int64_t>(longer_by, 0) - kSlack, width,
+               [this](const Entry& x, const Entry& y) { Pair(x, y); });
+}
+
+void Alignment::PairByName(bool ops) {
+  for (const Entry& entry : a_->entries()) {
+    if (IsOrdered(entry) != ops || entry.node->kind == Kind::kBefore) continue;
+    const std::span<const Entry* const> calls = b_->Calls(entry.node->name);
+    const Entry* other = calls.empty()               ? nullptr
+                         : IsHeld(entry.node->kind)  ? calls.back()
+                         : entry.call < calls.size() ? calls[entry.call]
+                                                     : nullptr;
+    if (other != nullptr && other->node->kind == entry.node->kind && other->node->outputs == entry.node->outputs)
+      Pair(entry, *other);
+  }
+}
+
+void Alignment::PairRenamed(const Step& a, const Step& b) {
+  const std::span<const Entry> theirs = b_->held();
+  auto next = theirs.begin();
+  for (const Entry& entry : a_->held()) {
+    if (InB(entry) != nullptr || entry.node->kind == Kind::kBefore) continue;
+    const auto found = std::find_if(next, theirs.end(), [&](const Entry& other) {
+      return InA(other) == nullptr && other.node->kind == entry.node->kind && other.node->phase == entry.node->phase &&
+             std::ranges::equal(Tensor(a, entry, 0).shape(), Tensor(b, other, 0).shape());
+    });
+    if (found == theirs.end()) continue;
+    Pair(entry, *found);
+    next = found + 1;
+  }
+}
+
+}  // namespace steptape

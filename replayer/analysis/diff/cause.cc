@@ -1,0 +1,278 @@
+#include "replayer/analysis/diff/cause.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <map>
+
+#include "core/text.h"
+#include "replayer/analysis/findings/step_view.h"
+
+namespace steptape {
+namespace {
+
+constexpr std::string_view kGenerator = "generator=";
+
+std::string ValueIn(const KeyValues& pairs, std::string_view key) {
+  const auto found = std::find_if(pairs.rbegin(), pairs.rend(), [&](const auto& pair) { return pair.first == key; });
+  return found == pairs.rend() ? "" : found->second;
+}
+
+// For the ops whose generator is not recorded.
+bool SoundsRandom(const std::string& type) {
+  constexpr std::array<std::string_view, 10> kWords = {"dropout",  "rand",          "bernoulli", "multinomial",
+                                                       "uniform",  "normal_",       "poisson",   "shuffle",
+                                                       "gaussian", "standardnormal"};
+  const std::string lower = Lowercase(type);
+  return lower.find("backward") == std::string::npos && lower.find("grad") == std::string::npos &&
+         std::ranges::any_of(kWords, [&](std::string_view word) { return lower.find(word) != std::string::npos; });
+}
+
+// What `ours` has and `theirs` lacks, of "dim=1, size=[2, 3]".
+std::string OnlyIn(const std::string& ours, const std::string& theirs) {
+  const auto items = [](const std::string& text) {
+    std::vector<std::string> all;
+    for (const std::string_view piece : Split(text, ",")) {
+      if (all.empty() || piece.find('=') != std::string_view::npos) {
+        all.emplace_back(Trim(piece));
+      } else {
+        all.back().append(",").append(piece);
+      }
+    }
+    return all;
+  };
+  std::vector<std::string> own = items(ours);
+  std::erase_if(own, [others = items(theirs)](const std::string& item) {
+    return item.empty() || std::ranges::count(others, item) > 0;
+  });
+  return own.empty() ? "the default" : Join(own, ", ");
+}
+
+std::string TypeOf(const Entry& entry) { return entry.node->type.empty() ? entry.node->name : entry.node->type; }
+
+// One of the two steps.
+struct Side {
+  const Step& step;
+  const Alignment& alignment;
+  bool is_a;
+
+  const char* name() const { return is_a ? "A" : "B"; }
+  const Entry* Partner(const Entry& entry) const { return is_a ? alignment.InB(entry) : alignment.InA(entry); }
+  Place PlaceOf(const Entry& entry) const { return Tensor(step, entry, 0).place(); }
+  std::string Scalars(const Entry& entry) const {
+    const std::string all = ArgumentsOf(step, entry);
+    const std::string_view scalars = Trim(std::string_view(all).substr(0, all.rfind(kGenerator)));
+    return std::string(scalars.substr(0, scalars.size() - (scalars.ends_with(',') ? 1 : 0)));
+  }
+  std::vector<Tensor> InputsOf(const Entry& entry) const {
+    std::vector<Tensor> inputs;
+    for (const Edge& edge : entry.node->inputs) {
+      const Entry* producer = step.layout->Resolve(edge, entry);
+      const uint32_t slot = step.layout->CallsAndSlot(edge.tensor).second;
+      if (producer != nullptr && slot < producer->node->outputs) inputs.emplace_back(step, *producer, slot);
+    }
+    return inputs;
+  }
+  bool Reads(const Entry& op, const Entry& input) const {
+    return std::ranges::any_of(InputsOf(op), [&](const Tensor& read) { return &read.entry() == &input; });
+  }
+  bool IsExtraOp(const Entry& entry) const { return entry.node->kind == Kind::kOutput && Partner(entry) == nullptr; }
+
+  // The earliest op that only this run has, that `entry` comes from through such ops, and that changes a value.
+  const Entry* ExtraOpBehind(const Entry& entry) const {
+    std::map<uint32_t, const Entry*, std::greater<>> waiting = {{entry.position, &entry}};
+    const Entry* earliest = nullptr;
+    for (const auto& [position, next] : waiting) {  // It grows at its end.
+      const std::vector<Tensor> inputs = InputsOf(*next);
+      const auto is_result = [&, op = next](const Tensor& input) {
+        return op->node->outputs > 0 && input.Equals(Tensor(step, *op, 0));
+      };
+      if (next != &entry && std::ranges::none_of(inputs, is_result)) earliest = next;
+      for (const Tensor& input : inputs) {
+        if (input.entry().position < position && IsExtraOp(input.entry()))
+          waiting.emplace(input.entry().position, &input.entry());
+      }
+    }
+    return earliest;
+  }
+};
+
+class Inquiry {
+ public:
+  Inquiry(const Tensor& a, const Tensor& b, const Alignment& alignment, const Settings& settings)
+      : a_(a), b_(b), in_a_{a.step(), alignment, true}, in_b_{b.step(), alignment, false}, settings_(settings) {}
+
+  Divergence Run() const {
+    if (a_.node().kind == Kind::kInput && a_.node().inputs.empty() && b_.node().inputs.empty()) {
+      return Here(Cause::kInput, "It entered the step from outside, as a batch does, and all before it is equal.");
+    }
+    if (IsHeld(a_.node().kind)) return OfHeld();
+    if (auto found = OtherCall(a_.entry(), b_.entry())) return *found;
+    if (auto found = OtherInputs()) return *found;
+    if (auto found = OtherView()) return *found;
+    if (a_.row().dtype != b_.row().dtype || !std::ranges::equal(a_.shape(), b_.shape())) {
+      return Here(Cause::kProgram, "The same inputs gave a result of another dtype or shape.");
+    }
+    const std::string ours = ArgumentsOf(a_.step(), a_.entry()), theirs = ArgumentsOf(b_.step(), b_.entry());
+    const bool has_generator = ours.find(kGenerator) != std::string::npos;
+    if (has_generator ? ours != theirs : SoundsRandom(a_.node().type)) {
+      return Here(Cause::kRng,
+                  fmt::format("It draws random numbers{}. The seeds differ, or one run has drawn more before it.",
+                              has_generator ? ", and its generator was in another state" : " from the same inputs"));
+    }
+    const bool all_seen = a_.node().type.starts_with("aten::");
+    return Here(Cause::kKernel, all_seen ? "The same op, inputs and arguments gave another result: by another kernel, "
+                                           "a nondeterministic one, or faulty hardware."
+                                         : "Its recorded inputs are equal. What happens inside it is not recorded, so "
+                                           "it may also draw random numbers or read something else.");
+  }
+
+ private:
+  Divergence Here(Cause cause, std::string message) const {
+    return {a_.place(), b_.place(), cause, std::move(message)};
+  }
+
+  Divergence Extra(const Side& side, const Entry& op) const {
+    const std::string scalars = side.Scalars(op);
+    Divergence found = {{},
+                        {},
+                        Cause::kProgram,
+                        fmt::format("Only {} runs this {}{}, and {} differs after it.", side.name(), TypeOf(op),
+                                    scalars.empty() ? "" : " with " + scalars, b_.name())};
+    (side.is_a ? found.a : found.b) = side.PlaceOf(op);
+    return found;
+  }
+
+  std::optional<Divergence> OtherCall(const Entry& a, const Entry& b) const {
+    const std::string ours = in_a_.Scalars(a), theirs = in_b_.Scalars(b);
+    // A module's output is only handed on, whatever its class.
+    const bool other_type = a.node->type != b.node->type && !(HandsOn(in_a_, a) && HandsOn(in_b_, b));
+    if (!other_type && ours == theirs) return std::nullopt;
+    Divergence found = {in_a_.PlaceOf(a), in_b_.PlaceOf(b), Cause::kProgram,
+                        other_type ? fmt::format("A runs {} here, and B runs {}.", TypeOf(a), TypeOf(b))
+                                   : fmt::format("{} has {} in A, and {} in B.", TypeOf(a), OnlyIn(ours, theirs),
+                                                 OnlyIn(theirs, ours))};
+    if (&a == &a_.entry()) return Here(found.cause, found.message);
+    found.message += fmt::format(" {} differs after it.", b_.name());
+    return found;
+  }
+
+  static bool HandsOn(const Side& side, const Entry& entry) {
+    const std::vector<Tensor> inputs = side.InputsOf(entry);
+    return entry.node->outputs > 0 && !inputs.empty() && inputs[0].Equals(Tensor(side.step, entry, 0));
+  }
+
+  std::optional<Divergence> OtherInputs() const {
+    const std::vector<Tensor> ours = in_a_.InputsOf(a_.entry()), theirs = in_b_.InputsOf(b_.entry());
+    const auto same = [&](const Tensor& x, const Tensor& y) {
+      const bool paired = in_a_.Partner(x.entry()) == &y.entry() && x.slot() == y.slot();
+      return paired || (!IsHeld(x.node().kind) && x.Equals(y));
+    };
+    const auto [x, y] = std::ranges::mismatch(ours, theirs, same);
+    if (x == ours.end() && y == theirs.end()) return std::nullopt;
+    if (const Entry* extra = in_b_.ExtraOpBehind(b_.entry())) return Extra(in_b_, *extra);
+    if (const Entry* extra = in_a_.ExtraOpBehind(a_.entry())) return Extra(in_a_, *extra);
+    return Here(Cause::kProgram,
+                fmt::format("It reads {} in A, where it reads {} in B.", x == ours.end() ? "nothing" : x->name(),
+                            y == theirs.end() ? "nothing" : y->name()));
+  }
+
+  // A view has no result of its own, and an edge goes past it to what it shows.
+  std::optional<Divergence> OtherView() const {
+    for (const Side* side : {&in_b_, &in_a_}) {
+      const Entry& op = (side->is_a ? a_ : b_).entry();
+      const std::vector<Tensor> inputs = side->InputsOf(op);
+      for (uint32_t position = op.position; position-- > 0;) {
+        const Entry& view = side->step.layout->ops()[position];
+        const auto shows = [&](const Tensor& input) { return side->Reads(view, input.entry()); };
+        if (view.node->outputs > 0 || view.node->type == "aten::detach" || std::ranges::none_of(inputs, shows))
+          continue;
+        const Entry* partner = side->Partner(view);
+        if (partner == nullptr) return Extra(*side, view);
+        if (auto found = side->is_a ? std::nullopt : OtherCall(*partner, view)) return found;
+      }
+    }
+    return std::nullopt;
+  }
+
+  Divergence OfHeld() const {
+    for (const Side* side : {&in_b_, &in_a_}) {
+      const Tensor& held = side->is_a ? a_ : b_;
+      const bool trained = held.node().kind == Kind::kParameter || held.node().phase == Phase::kOptimizer;
+      for (const Entry& op : side->step.layout->ops()) {
+        const bool is_update = &op == UpdateOf(side->step);
+        const bool may_write = trained ? op.node->phase == Phase::kOptimizer : side->Reads(op, held.entry());
+        if (!may_write || (op.node->outputs == 0 && !is_update)) continue;
+        const Entry* partner = side->Partner(op);
+        if (partner == nullptr) return Extra(*side, op);
+        if (auto found = side->is_a ? std::nullopt : OtherCall(*partner, op)) return *found;
+      }
+    }
+    if (UpdateOf(a_.step()) == nullptr &&
+        (settings_.Differ("torch.optimizers") || settings_.Differ("torch.optimizer_settings"))) {
+      return Here(Cause::kProgram, "The gradients are equal, but the optimizers or their settings are not.");
+    }
+    if (settings_.Differ("torch.tied")) {
+      return Here(Cause::kState, "The runs tie other parameters together, so an update reaches other tensors.");
+    }
+    constexpr std::array<std::string_view, 4> kChooseKernels = {"torch", "torch.cpu_capability", "torch.gpu",
+                                                                "cpu.vectors"};
+    if (std::ranges::any_of(kChooseKernels, [&](std::string_view key) { return settings_.Differ(key); })) {
+      return Here(Cause::kKernel, "All else in the step is equal, and its update ran on another build or processor.");
+    }
+    return Here(Cause::kState,
+                "All else in the step is equal. Something that is not recorded wrote to it: the optimizer, from other "
+                "state, or code that ran before the next step.");
+  }
+
+  const Tensor &a_, &b_;
+  const Side in_a_, in_b_;
+  const Settings& settings_;
+};
+
+}  // namespace
+
+std::string_view Name(Cause cause) {
+  constexpr std::array<std::string_view, 5> kNames = {"input", "rng", "state", "program", "kernel"};
+  return kNames.at(static_cast<size_t>(cause));
+}
+
+bool Settings::Differ(std::string_view key) const { return ValueIn(a, key) != ValueIn(b, key); }
+
+std::vector<DiffReport::Setting> Settings::Differences() const {
+  std::vector<DiffReport::Setting> differences;
+  for (const KeyValues* side : {&a, &b}) {
+    for (const auto& [key, value] : *side) {
+      if (Differ(key) && std::ranges::count(differences, key, &DiffReport::Setting::key) == 0) {
+        differences.push_back({key, ValueIn(a, key), ValueIn(b, key)});
+      }
+    }
+  }
+  return differences;
+}
+
+Divergence ExplainPair(const Tensor& a, const Tensor& b, const Alignment& alignment, const Settings& settings) {
+  return Inquiry(a, b, alignment, settings).Run();
+}
+
+Divergence ExplainStart(const Tensor& a, const Tensor& b) {
+  return {a.place(), b.place(), Cause::kState,
+          "The runs began the first step that is compared with other values of it."};
+}
+
+Divergence ExplainUnpaired(const Tensor& held, bool in_a, const Settings& settings) {
+  const char *has = in_a ? "A" : "B", *lacks = in_a ? "B" : "A";
+  Divergence found = {{}, {}, Cause::kState, fmt::format("Only {} has it.", has)};
+  (in_a ? found.a : found.b) = held.place();
+  if (held.node().kind != Kind::kParameter)
+    found.message += fmt::format(" Did {} resume without its optimizer's state?", lacks);
+  const std::string ties = ValueIn(in_a ? settings.b : settings.a, "torch.tied"), prefix = held.node().name + "=";
+  for (const std::string_view tie : Split(ties, ", ")) {
+    if (!tie.starts_with(prefix)) continue;
+    found.message = fmt::format("In {} it is tied to {}. In {} it has come untied, and is a tensor of its own.", lacks,
+                                tie.substr(prefix.size()), has);
+  }
+  return found;
+}
+
+}  // namespace steptape

@@ -1,0 +1,91 @@
+#include "replayer/analysis/diff/closeness.h"
+
+#include <cmath>
+
+#include "replayer/analysis/findings/step_view.h"
+#include "replayer/trace/number_stream.h"
+
+namespace steptape {
+namespace {
+
+struct Bounds {
+  double rtol, atol;
+};
+
+// Those of torch.testing.assert_close. For fp8, one unit in the last place.
+Bounds DefaultsFor(DType dtype) {
+  switch (NumberType(dtype)) {
+    case DType::kFloat16:
+      return {1e-3, 1e-5};
+    case DType::kBFloat16:
+      return {1.6e-2, 1e-5};
+    case DType::kFloat32:
+      return {1.3e-6, 1e-5};
+    case DType::kFloat64:
+      return {1e-7, 1e-7};
+    case DType::kFloat8E4M3:
+      return {0x1p-3, 0x1p-9};
+    case DType::kFloat8E5M2:
+      return {0x1p-2, 0x1p-16};
+    default:
+      return {0, 0};
+  }
+}
+
+bool IsInteger(const Tensor& tensor) { return DefaultsFor(tensor.row().dtype).rtol == 0; }
+
+// Integers are indices and counts, so they must be equal.
+Bounds BoundsFor(const Tensor& a, const Tensor& b, const Tolerance& tolerance) {
+  if (IsInteger(a) && IsInteger(b)) return {0, 0};
+  const Bounds ours = DefaultsFor(a.row().dtype), theirs = DefaultsFor(b.row().dtype);
+  return {tolerance.rtol.value_or(std::max(ours.rtol, theirs.rtol)),
+          tolerance.atol.value_or(std::max(ours.atol, theirs.atol))};
+}
+
+}  // namespace
+
+Result<Closeness> MeasureCloseness(const Tensor& a, const Tensor& b, const Tolerance& tolerance) {
+  for (const Tensor* tensor : {&a, &b}) {
+    if (!tensor->has_values()) return tensor->ReadValues().error();
+  }
+  const auto [rtol, atol] = BoundsFor(a, b, tolerance);
+  Closeness result = {.count = a.row().summary.count, .rtol = rtol, .atol = atol};
+  long double dot = 0, a_squares = 0, b_squares = 0;
+  NumberStream a_numbers(a), b_numbers(b);
+  for (uint64_t done = 0; done < result.count;) {
+    STEPTAPE_ASSIGN(const std::span<const double> xs, a_numbers.Next());
+    STEPTAPE_ASSIGN(const std::span<const double> ys, b_numbers.Next());
+    if (xs.empty() || xs.size() != ys.size()) return Error{ErrorCode::kDamaged, "their values differ in number"};
+    for (size_t i = 0; i < xs.size(); ++i) {
+      const double x = xs[i], y = ys[i], error = std::abs(y - x);
+      if (!std::isfinite(x) || !std::isfinite(y)) {
+        result.mismatches += x == y || (std::isnan(x) && std::isnan(y)) ? 0 : 1;
+        continue;
+      }
+      result.mismatches += error > atol + rtol * std::abs(x) ? 1 : 0;
+      result.max_abs_error = std::max(result.max_abs_error, error);
+      if (error > 0) result.max_rel_error = std::max(result.max_rel_error, error / std::abs(x));
+      dot += static_cast<long double>(x) * y;
+      a_squares += static_cast<long double>(x) * x;
+      b_squares += static_cast<long double>(y) * y;
+    }
+    done += xs.size();
+  }
+  const long double norms = std::sqrt(a_squares) * std::sqrt(b_squares);
+  result.cosine = norms > 0 ? static_cast<double>(dot / norms) : a_squares == b_squares ? 1 : 0;
+  return result;
+}
+
+bool ProvenApart(const Tensor& a, const Tensor& b, const Tolerance& tolerance) {
+  constexpr double kErrorOfMeans = 2e-6;
+  const Summary &x = a.row().summary, &y = b.row().summary;
+  if (IsInteger(a) && a.row().dtype == b.row().dtype) return true;
+  if (x.nan != y.nan || x.positive_inf != y.positive_inf || x.negative_inf != y.negative_inf) return true;
+  const auto [rtol, atol] = BoundsFor(a, b, tolerance);
+  const double for_extremes = atol + rtol * Peak(x);
+  const double for_means = atol + rtol * x.abs_mean + kErrorOfMeans * std::max(x.abs_mean, y.abs_mean);
+  return std::abs(x.max - y.max) > for_extremes || std::abs(x.min - y.min) > for_extremes ||
+         std::abs(x.mean - y.mean) > for_means || std::abs(x.abs_mean - y.abs_mean) > for_means;
+}
+
+}  // namespace steptape

@@ -1,0 +1,295 @@
+#include "replayer/analysis/diff/diff.h"
+
+#include <algorithm>
+#include <cmath>
+#include <deque>
+#include <set>
+
+#include "core/errors.h"
+#include "core/text.h"
+#include "replayer/analysis/diff/cause.h"
+
+namespace steptape {
+namespace {
+
+constexpr size_t kMostAlignments = 8;
+constexpr size_t kMostNamesInNote = 3;
+
+const KeyValues& EnvironmentOf(const Trace& trace, const Step& step) {
+  static const KeyValues kNone;
+  const auto attempt = std::ranges::find(trace.attempts(), step.segment.attempt, &Attempt::number);
+  return attempt != trace.attempts().end() && attempt->info ? attempt->info->environment : kNone;
+}
+
+std::string Describe(const Tensor& tensor) {
+  const Summary& s = tensor.row().summary;
+  const std::string layout = fmt::format("{} {}", Name(tensor.row().dtype), FormatShape(tensor.shape()));
+  if (s.count == 1 && s.all_finite()) return fmt::format("{}, {:.9g}", layout, s.max);
+  return fmt::format("{} from {:.6g} to {:.6g}, mean {:.9g}{}{}", layout, s.min, s.max, s.mean,
+                     s.all_finite() ? "" : ", ", DescribeNonFinite(s));
+}
+
+std::string Listed(const std::set<std::string>& names) {
+  std::vector<std::string> first(names.begin(),
+                                 std::next(names.begin(), std::min(std::ssize(names), ptrdiff_t{kMostNamesInNote})));
+  return Join(first, ", ") +
+         (names.size() > first.size() ? fmt::format(" and {} more", names.size() - first.size()) : "");
+}
+
+// Compares one rank of two traces.
+class RankDiff {
+ public:
+  RankDiff(Trace& a, Trace& b, const DiffOptions& options, DiffReport& report)
+      : a_(a), b_(b), options_(options), report_(report) {}
+
+  // Up to `last_step`. Returns the step in which it found the divergence, if it did.
+  Result<std::optional<int64_t>> Run(int64_t last_step) {
+    std::vector<int64_t> shared;
+    std::ranges::set_intersection(a_.steps(), b_.steps(), std::back_inserter(shared));
+    std::erase_if(shared, [&](int64_t step) { return !options_.steps.Contains(step); });
+    if (shared.empty()) {
+      return MakeError(ErrorCode::kNotRecorded, "there is no step to compare. '{}' has steps {}, and '{}' has {}",
+                       a_.path(), FormatSteps(a_.steps()), b_.path(), FormatSteps(b_.steps()));
+    }
+    if (const std::string missing = options_.steps.MissingFrom(shared); !missing.empty())
+      Undecided("the runs do not both have steps " + missing);
+    for (const Trace* trace : {&a_, &b_}) {
+      if (!trace->gaps().empty()) Undecided(trace->gaps().front().Describe());
+    }
+    std::optional<int64_t> diverged;
+    for (size_t i = 0; i < shared.size() && shared[i] <= last_step && !diverged; ++i) {
+      if (options_.progress) options_.progress(i, shared.size());
+      if (CompareStep(shared[i])) diverged = shared[i];
+    }
+    AddNotes();
+    return diverged;
+  }
+
+ private:
+  enum class Verdict { kSame, kClose, kApart, kUndecided };
+
+  bool CompareStep(int64_t number) {
+    const Result<std::shared_ptr<const Step>> a = a_.Load(number), b = b_.Load(number);
+    if (!a.ok() || !b.ok()) {
+      Undecided((a.ok() ? b : a).error().message);
+      return false;
+    }
+    ++report_.steps;
+    for (const Step* step : {a->get(), b->get()}) {
+      if (!step->incomplete.empty()) Undecided(fmt::format("part of step {} is missing: {}", number, step->incomplete));
+    }
+    const Settings settings = {EnvironmentOf(a_, **a), EnvironmentOf(b_, **b)};
+    std::optional<Divergence> found;
+    if (last_compared_ != (*a)->facts.previous || last_compared_ != (*b)->facts.previous) {
+      report_.environment = settings.Differences();
+      const std::shared_ptr<const Step> a_before = a_.LoadPrevious(**a), b_before = b_.LoadPrevious(**b);
+      if (a_before != nullptr && b_before != nullptr)
+        found = CompareEntries(*a_before, *b_before, settings, /*starting=*/true);
+    }
+    if (!found) found = CompareEntries(**a, **b, settings, /*starting=*/false);
+    last_compared_ = number;
+    if (found) report_.first = found;
+    return found.has_value();
+  }
+
+  const Alignment& Align(const Step& a, const Step& b) {
+    const auto known =
+        std::ranges::find_if(alignments_, [&](const Alignment& alignment) { return alignment.Fits(a, b); });
+    if (known != alignments_.end() && (known->is_certain() || AllEqual(a, b, *known))) return *known;
+    if (known != alignments_.end()) alignments_.erase(known);
+    if (alignments_.size() == kMostAlignments) alignments_.pop_front();
+    const Alignment& made = alignments_.emplace_back(a, b);
+    for (const bool in_a : {true, false}) {
+      if (a.number != b.number || a.number == kInitialStep) break;
+      for (const Entry& entry : (in_a ? a : b).layout->ops()) {
+        if (entry.node->outputs > 0 && (in_a ? made.InB(entry) : made.InA(entry)) == nullptr)
+          (in_a ? only_a_ : only_b_).insert(entry.node->name);
+      }
+    }
+    return made;
+  }
+
+  static bool AllEqual(const Step& a, const Step& b, const Alignment& alignment) {
+    return std::ranges::all_of(a.layout->ops(), [&](const Entry& entry) {
+      const Entry* other = alignment.InB(entry);
+      return other == nullptr || entry.node->outputs == 0 || entry.node->kind == Kind::kLogged ||
+             Tensor(a, entry, 0).row().summary.fingerprint == Tensor(b, *other, 0).row().summary.fingerprint;
+    });
+  }
+
+  bool IsWanted(const Tensor& tensor) const {
+    const auto matches = [&](const Selector& selector) {
+      return selector.Matches(tensor.node().name, tensor.slot(), tensor.node().kind);
+    };
+    return (options_.include.empty() || std::ranges::any_of(options_.include, matches)) &&
+           std::ranges::none_of(options_.exclude, matches);
+  }
+
+  // Times and rates differ in every run, so a logged number counts only if it is a loss, asked for, or all there is.
+  bool Counts(const Tensor& tensor) const {
+    return tensor.node().kind != Kind::kLogged || !options_.include.empty() ||
+           tensor.step().layout->stored_rows() == 0 || Lowercase(tensor.node().name).find("loss") != std::string::npos;
+  }
+
+  // With `starting`, these are the steps before the two that are compared.
+  std::optional<Divergence> CompareEntries(const Step& a, const Step& b, const Settings& settings, bool starting) {
+    const Alignment& alignment = Align(a, b);
+    if (auto unpaired = FindUnpaired(a, b, alignment, settings, /*parameters=*/true)) return unpaired;
+    for (const Entry& entry : starting ? a.layout->held() : a.layout->entries()) {
+      const Entry* other = alignment.InB(entry);
+      for (uint32_t slot = 0; other != nullptr && slot < entry.node->outputs; ++slot) {
+        const Tensor ours(a, entry, slot), theirs(b, *other, slot);
+        if (!IsWanted(ours) || !IsWanted(theirs)) continue;
+        ++report_.tensors;
+        if (ours.Equals(theirs)) continue;
+        if (!Counts(ours)) {
+          uncounted_.insert(entry.node->name);
+          continue;
+        }
+        const auto explain = [&] {
+          return starting ? ExplainStart(ours, theirs) : ExplainPair(ours, theirs, alignment, settings);
+        };
+        std::optional<Closeness> closeness;
+        const Verdict verdict = Judge(ours, theirs, closeness);
+        if (verdict == Verdict::kApart) return Completed(explain(), ours, theirs, closeness);
+        if (verdict != Verdict::kSame && !first_rounding_) first_rounding_ = explain();
+      }
+    }
+    return FindUnpaired(a, b, alignment, settings, /*parameters=*/false);
+  }
+
+  // Among the parameters, or else among the optimizer's state.
+  std::optional<Divergence> FindUnpaired(const Step& a, const Step& b, const Alignment& alignment,
+                                         const Settings& settings, bool parameters) const {
+    if (a.layout->held().empty() || b.layout->held().empty() || (!parameters && settings.Differ("torch.level")))
+      return std::nullopt;
+    for (const bool in_a : {false, true}) {
+      for (const Entry& entry : (in_a ? a : b).layout->held()) {
+        const Node& node = *entry.node;
+        const bool looked_for =
+            parameters ? node.kind == Kind::kParameter : node.kind == Kind::kState && node.phase == Phase::kOptimizer;
+        const Tensor held(in_a ? a : b, entry, 0);
+        if (looked_for && (in_a ? alignment.InB(entry) : alignment.InA(entry)) == nullptr && IsWanted(held))
+          return ExplainUnpaired(held, in_a, settings);
+      }
+    }
+    return std::nullopt;
+  }
+
+  // For two that are not known to be equal.
+  Verdict Judge(const Tensor& a, const Tensor& b, std::optional<Closeness>& closeness) {
+    if (a.summary() == nullptr || b.summary() == nullptr) {
+      if (a.summary() == b.summary() && a.step().incomplete.empty() && b.step().incomplete.empty()) {
+        skipped_.insert(a.name());
+      } else {
+        Undecided(fmt::format("{} in step {}: {}", a.name(), FormatStep(a.step().number),
+                              (a.summary() == nullptr ? a : b).WhyNotRecorded()));
+      }
+      return Verdict::kSame;
+    }
+    if (!std::ranges::equal(a.shape(), b.shape()) || a.summary()->count != b.summary()->count) return Verdict::kApart;
+    const Result<Closeness> measured = MeasureCloseness(a, b, options_.tolerance.value_or(Tolerance{0.0, 0.0}));
+    if (measured.ok()) closeness = *measured;
+    if (!options_.tolerance || (measured.ok() && measured->mismatches > 0) || ProvenApart(a, b, *options_.tolerance))
+      return Verdict::kApart;
+    if (!measured.ok()) {
+      Undecided("their bits differ, and " + measured.error().message);
+      return Verdict::kUndecided;
+    }
+    if (!report_.farthest || measured->max_abs_error > report_.farthest->second.max_abs_error)
+      report_.farthest = {b.place(), *measured};
+    return Verdict::kClose;
+  }
+
+  Divergence Completed(Divergence found, const Tensor& a, const Tensor& b,
+                       const std::optional<Closeness>& closeness) const {
+    // Its inputs were only close, so an op that has no fault of its own has let that difference grow.
+    if (first_rounding_ && (found.cause == Cause::kKernel || (found.cause == Cause::kState && IsHeld(a.node().kind)))) {
+      const Place& place = first_rounding_->place();
+      found.cause = first_rounding_->cause;
+      found.message = fmt::format("It has grown from a smaller difference, in {} in step {}. {}", place.tensor,
+                                  FormatStep(place.step), first_rounding_->message);
+    }
+    found.closeness = closeness;
+    found.evidence = fmt::format("{} is {} in A, and {} in B.", b.name(), Describe(a), Describe(b));
+    return found;
+  }
+
+  void Undecided(std::string why) {
+    if (report_.undecided++ == 0) report_.why_undecided = std::move(why);
+  }
+
+  void AddNotes() {
+    const auto note = [&](std::string text) {
+      if (std::ranges::count(report_.notes, text) == 0) report_.notes.push_back(std::move(text));
+    };
+    for (const bool in_a : {true, false}) {
+      std::vector<int64_t> own;
+      std::ranges::set_difference((in_a ? a_ : b_).steps(), (in_a ? b_ : a_).steps(), std::back_inserter(own));
+      std::erase_if(own, [&](int64_t step) { return !options_.steps.Contains(step); });
+      if (!own.empty())
+        note(fmt::format("Only {} has step{} {}.", in_a ? "A" : "B", own.size() > 1 ? "s" : "", FormatSteps(own)));
+      const std::set<std::string>& ops = in_a ? only_a_ : only_b_;
+      if (!ops.empty()) note(fmt::format("Only {} has {}.", in_a ? "A" : "B", Listed(ops)));
+    }
+    if (!skipped_.empty()) note(fmt::format("Neither run could read {}.", Listed(skipped_)));
+    if (!uncounted_.empty())
+      note(fmt::format("These logged values differ, and count only if --include names them: {}.", Listed(uncounted_)));
+  }
+
+  Trace &a_, &b_;
+  const DiffOptions& options_;
+  DiffReport& report_;
+  std::deque<Alignment> alignments_;
+  std::optional<int64_t> last_compared_;
+  std::optional<Divergence> first_rounding_;  // The first difference that the tolerance let pass.
+  std::set<std::string> only_a_, only_b_, skipped_, uncounted_;
+};
+
+Status CheckOptions(Trace& a, Trace& b, const DiffOptions& options) {
+  const Tolerance tolerance = options.tolerance.value_or(Tolerance());
+  for (const double bound : {tolerance.rtol.value_or(0), tolerance.atol.value_or(0)}) {
+    if (!std::isfinite(bound) || bound < 0) return Invalid("a tolerance is {}, and must be a number from 0 on", bound);
+  }
+  for (const Selector& selector : options.include) {
+    const auto has_match = [&](const Step& step) {
+      return std::ranges::any_of(step.layout->entries(), [&](const Entry& entry) {
+        return selector.MatchesAnySlot(entry.node->name, entry.node->outputs, entry.node->kind);
+      });
+    };
+    for (Trace* trace : {&a, &b}) {
+      if (!trace->FindStep(has_match)) return trace->UnknownName(selector.text());
+    }
+  }
+  return {};
+}
+
+}  // namespace
+
+Result<DiffReport> Diff(const std::string& a_path, const std::string& b_path, const DiffOptions& options) {
+  STEPTAPE_ASSIGN(Trace a, Trace::Open(a_path, options.a));
+  STEPTAPE_ASSIGN(Trace b, Trace::Open(b_path, options.b));
+  STEPTAPE_TRY(CheckOptions(a, b, options));
+  std::vector<uint32_t> ranks;
+  if (!options.a.rank) std::ranges::set_intersection(a.ranks(), b.ranks(), std::back_inserter(ranks));
+  DiffReport report;
+  if (!options.a.rank && a.ranks() != b.ranks() && a.ranks().size() + b.ranks().size() > 2) {
+    report.notes.push_back(fmt::format("A has {}, and B has {}.", Counted(a.ranks().size(), "rank"), b.ranks().size()));
+  }
+  int64_t last_step = std::numeric_limits<int64_t>::max();
+  for (size_t i = 0; i < std::max<size_t>(ranks.size(), 1); ++i) {
+    for (const auto& [trace, chosen] : {std::pair(&a, &options.a), std::pair(&b, &options.b)}) {
+      if (ranks.empty() || trace->rank() == ranks[i]) continue;
+      TraceOptions of_rank = *chosen;
+      of_rank.rank = ranks[i];
+      STEPTAPE_ASSIGN(*trace, Trace::Open(std::string(trace->path()), of_rank));
+    }
+    STEPTAPE_ASSIGN(const std::optional<int64_t> diverged, RankDiff(a, b, options, report).Run(last_step));
+    if (diverged) last_step = *diverged - 1;
+  }
+  if (report.tensors == 0 && !report.first && report.undecided++ == 0)
+    report.why_undecided = "the runs have no tensor in common";
+  return report;
+}
+
+}  // namespace steptape

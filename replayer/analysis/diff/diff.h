@@ -1,0 +1,70 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/selector.h"
+#include "replayer/analysis/diff/closeness.h"
+#include "replayer/trace/trace.h"
+
+namespace steptape {
+
+struct DiffOptions {
+  // Without a rank it compares every rank that both have.
+  TraceOptions a = {};
+  TraceOptions b = {};
+  StepSet steps = StepSet::All();
+  std::vector<Selector> include = {};
+  std::vector<Selector> exclude = {};
+  // Without one, tensors must have the same bits.
+  std::optional<Tolerance> tolerance = {};
+  std::function<void(uint64_t steps_done, uint64_t steps)> progress = {};
+};
+
+enum class Cause {
+  kInput,    // What entered the step from outside.
+  kRng,      // The state of a generator.
+  kState,    // Parameters, buffers or optimizer state, with nothing in the step to explain it.
+  kProgram,  // Other ops, arguments or wiring.
+  kKernel,   // The same op on the same inputs.
+};
+std::string_view Name(Cause cause);
+
+struct Divergence {
+  // Only one run may have the op or tensor.
+  std::optional<Place> a;
+  std::optional<Place> b;
+  Cause cause = Cause::kKernel;
+  std::string message;
+  std::optional<Closeness> closeness = {};  // Of the first tensor that differs, if both runs have its values.
+  std::string evidence = {};                // A sentence on that tensor.
+
+  const Place& place() const { return b ? *b : *a; }  // NOLINT(bugprone-unchecked-optional-access)
+};
+
+struct DiffReport {
+  struct Setting {
+    std::string key, a, b;
+  };
+  std::optional<Divergence> first;
+  uint64_t steps = 0;  // That were compared.
+  uint64_t tensors = 0;
+  // Tensors and steps that could not be told equal or not, and why the first could not.
+  uint64_t undecided = 0;
+  std::string why_undecided;
+  std::optional<std::pair<Place, Closeness>> farthest;  // Of those that differ within the tolerance.
+  std::vector<Setting> environment;                     // Where the two differ.
+  std::vector<std::string> notes;                       // On what one run alone has.
+
+  // Nothing if it is not known.
+  std::optional<bool> equal() const {
+    return first ? std::optional(false) : undecided > 0 ? std::nullopt : std::optional(true);
+  }
+};
+
+// Finds the first divergence of two runs, in the steps that both have. Fails with kNotRecorded if there are none.
+Result<DiffReport> Diff(const std::string& a, const std::string& b, const DiffOptions& options);
+
+}  // namespace steptape

@@ -1,0 +1,259 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "core/text.h"
+#include "replayer/analysis/findings/lineage.h"
+#include "replayer/analysis/rollups.h"
+#include "replayer/analysis/why/walk.h"
+
+namespace steptape {
+namespace {
+
+using Grade = Birth::Grade;
+using Outside = Explanation::Outside;
+
+// A buffer that is a mask, or starts at Inf, is not yet what it will be when it holds NaN.
+bool IsAsBadAs(const Tensor& earlier, const Tensor& later) {
+  const bool trained = later.node().kind == Kind::kParameter || later.node().phase == Phase::kOptimizer;
+  return IsBad(earlier) && (trained || earlier.summary()->nan > 0 || later.summary()->nan == 0);
+}
+
+// Each move goes to an earlier entry of the step, or to an earlier step, so the walk ends.
+class NonFiniteWalk {
+ public:
+  explicit NonFiniteWalk(Trace& trace) : trace_(trace) {}
+
+  Explanation From(std::shared_ptr<const Step> step, const Tensor& start) && {
+    Enter(std::move(step));
+    const Birth* birth = IsHeld(start.node().kind) ? nullptr : lineage_->Of(start.entry(), start.slot());
+    if (birth != nullptr && birth->grade == Grade::kDeliberate) {
+      return {.message = fmt::format("Its {} is deliberate, as a mask's is. It comes from {}.",
+                                     DescribeNonFinite(*start.summary()), birth->place.tensor)};
+    }
+    std::optional<Tensor> last;
+    for (std::optional<Tensor> next = start; next;) {
+      if (IsHeld(next->node().kind)) next = Onset(*next);
+      const Summary& summary = *next->summary();
+      AddLink(
+          *next, last ? &*last : nullptr,
+          {.place = next->place(),
+           .evidence = DescribeNonFinite(summary) + (summary.count > 1 ? fmt::format(" among {}", summary.count) : ""),
+           .inferred = std::exchange(inferred_, false)},
+          result_);
+      last = next;
+      next = IsHeld(last->node().kind) ? WriterOf(*last) : SourceOf(*last);
+      if (next && IsHeld(last->node().kind) && next->node().kind == Kind::kGradient) AddUpdate();
+      if (!next) result_.message = IsHeld(last->node().kind) ? DescribeHeld(*last) : DescribeOp(*last);
+    }
+    result_.symptom = last->summary()->nan > 0 ? "nan" : "inf";
+    return std::move(result_);
+  }
+
+ private:
+  // The latest recorded state before the step.
+  std::shared_ptr<const Step> Before(const Step& step) {
+    if (std::shared_ptr<const Step> previous = trace_.LoadPrevious(step);
+        previous && !previous->layout->held().empty()) {
+      return previous;
+    }
+    for (auto earlier = std::ranges::lower_bound(trace_.steps(), step.number); earlier != trace_.steps().begin();) {
+      const Result<std::shared_ptr<const Step>> loaded = trace_.Load(*--earlier);
+      if (loaded.ok() && (*loaded)->segment.attempt != step.segment.attempt) break;
+      if (loaded.ok() && !(*loaded)->layout->held().empty()) return *loaded;
+    }
+    return step.number == kInitialStep ? nullptr : trace_.LoadInitialOf(step);
+  }
+
+  void Enter(std::shared_ptr<const Step> step) {
+    lineage_.reset();
+    before_ = Before(*step);
+    follows_ = before_ != nullptr && (before_->number == step->facts.previous || trace_.LoadPrevious(*step) != nullptr);
+    entered_.push_back(step);
+    view_.Show(std::move(step));
+    held_.clear();
+    for (const Entry& entry : before_ != nullptr ? before_->layout->held() : std::span<const Entry>()) {
+      const Tensor tensor(*before_, entry, 0);
+      if (!IsBad(tensor) || entry.node->kind == Kind::kBefore) continue;
+      const bool is_mask =
+          OnlyNegativeInf(*tensor.summary()) &&
+          (before_->number == kInitialStep || LooksLikeMask(*tensor.summary()) || entry.node->kind == Kind::kState);
+      held_.emplace(entry.node->name,
+                    Birth{tensor.place(), *tensor.summary(), is_mask ? Grade::kDeliberate : Grade::kBad});
+    }
+    lineage_.emplace(view_, held_);
+  }
+
+  // The same tensor, in the step since which it has been bad. It belongs to the current step or the one before.
+  Tensor Onset(Tensor held) {
+    std::shared_ptr<const Step> step = &held.step() == before_.get() ? before_ : entered_.back();
+    while (std::shared_ptr<const Step> earlier = Before(*step)) {
+      const std::optional<Tensor> then = SameTensorIn(*earlier, held);
+      if (!then || !IsAsBadAs(*then, held)) break;
+      held = *then;
+      step = std::move(earlier);
+    }
+    if (step != entered_.back()) Enter(step);
+    return held;
+  }
+
+  template <typename Wanted>
+  std::optional<Tensor> LastBad(uint32_t before_position, const Wanted& wanted) const {
+    for (uint32_t position = std::min<size_t>(before_position, view_.step().layout->ops().size()); position-- > 0;) {
+      const Entry& entry = view_.step().layout->ops()[position];
+      for (uint32_t slot = 0; slot < entry.node->outputs && *entry.graph != "evaluation"; ++slot) {
+        const Birth* birth = lineage_->Of(entry, slot);
+        if (birth != nullptr && birth->grade != Grade::kDeliberate && wanted(view_.At(entry, slot)))
+          return view_.At(entry, slot);
+      }
+    }
+    return std::nullopt;
+  }
+
+  std::optional<Tensor> SourceOf(const Tensor& tensor) {
+    const Entry& entry = tensor.entry();
+    const Birth* birth = lineage_->Of(entry, tensor.slot());
+    bool reads_ops = false;
+    for (const StepView::Input& input : view_.InputsOf(entry)) {
+      if (input.slot >= input.entry->node->outputs) continue;
+      const Tensor read = view_.At(*input.entry, input.slot);
+      const bool held = IsHeld(read.node().kind), inherited = lineage_->Of(*input.entry, input.slot) == birth;
+      reads_ops |= !held;
+      if (held && inherited) {
+        if (const std::optional<Tensor> began_as = SameTensorIn(*before_, read); began_as && IsBad(*began_as))
+          return began_as;
+      }
+      if (held && *entry.graph == "evaluation" && IsBad(read)) return read;  // It ran after the update.
+      if (!held && inherited && input.entry->position < entry.position && IsBad(read)) return read;
+    }
+    if (reads_ops || entry.node->kind == Kind::kInput || entry.node->type.starts_with("aten::")) return std::nullopt;
+    if (entry.node->kind == Kind::kOutput && !entry.node->inputs.empty()) return std::nullopt;
+    // What it was computed from is not recorded.
+    std::optional<Tensor> likely;
+    if (entry.node->kind == Kind::kLogged) {
+      likely = LastBad(entry.position, [](const Tensor& op) {
+        return op.node().kind == Kind::kOutput && IsForward(op.node()) && op.summary()->count == 1;
+      });
+    }
+    const Birth* culprit = lineage_->Culprit();
+    for (const bool forward_only : {true, false}) {
+      if (likely || culprit == birth) break;
+      likely = LastBad(entry.position, [&](const Tensor& op) {
+        return lineage_->Of(op.entry(), op.slot()) == culprit && (!forward_only || IsForward(op.node()));
+      });
+    }
+    inferred_ = likely.has_value();
+    return likely;
+  }
+
+  std::optional<Tensor> WriterOf(const Tensor& held) {
+    const uint32_t end = held.entry().position;
+    const bool trained = held.node().kind == Kind::kParameter || held.node().phase == Phase::kOptimizer;
+    const auto reads_it = [&](const Tensor& op) {
+      return std::ranges::count(view_.InputsOf(op.entry()), &held.entry(), &StepView::Input::entry) > 0;
+    };
+    if (!trained) return LastBad(end, reads_it);
+    const auto updates = [](const Tensor& op) {
+      return op.node().phase == Phase::kOptimizer && op.node().kind == Kind::kOutput;
+    };
+    if (const auto in_place = LastBad(end, [&](const Tensor& op) { return updates(op) && reads_it(op); }))
+      return in_place;
+    if (const std::optional<Tensor> gradient = GradientFor(held); gradient && IsBad(*gradient)) return gradient;
+    // Clipping takes one gradient's NaN to all, whether or not its ops are recorded.
+    std::optional<Tensor> likely = LastBad(end, updates);
+    if (!likely) likely = LastBad(end, [](const Tensor& op) { return op.node().kind == Kind::kGradient; });
+    inferred_ = likely.has_value();
+    return likely || held.node().kind != Kind::kParameter ? likely : BadOptimizerState(held);
+  }
+
+  // State that was bad before the update. What turned bad with the parameter says no more than it does.
+  std::optional<Tensor> BadOptimizerState(const Tensor& parameter) const {
+    for (const Entry& entry : before_ != nullptr ? before_->layout->held() : std::span<const Entry>()) {
+      const Tensor state(*before_, entry, 0);
+      const bool its_own =
+          entry.node->kind == Kind::kState && entry.node->name.starts_with(parameter.node().name + ".opt.");
+      if (its_own && IsBad(state)) return state;
+    }
+    return std::nullopt;
+  }
+
+  void AddUpdate() {
+    if (const Entry* update = UpdateOf(view_.step())) {
+      result_.chain.push_back({.place = view_.At(*update).place(), .evidence = "the update"});
+    }
+  }
+
+  std::string DescribeHeld(const Tensor& held) {
+    if (held.step().number == kInitialStep) {
+      result_.outside = Outside::kInitial;
+      return "It was like that before the first step, so the cause lies outside the trace: in how it was made or "
+             "loaded.";
+    }
+    if (!follows_) return Unrecorded(held);
+    const Entry* update = UpdateOf(view_.step());
+    if (held.node().kind != Kind::kParameter && held.node().phase != Phase::kOptimizer) {
+      return "It was finite when the step began, and no recorded op that read it went bad. Other code wrote to it.";
+    }
+    std::string message =
+        "It was finite when the step began, and so were the gradients, so the update made it, or code that ran before "
+        "the next step.";
+    if (update != nullptr) {
+      result_.chain.back().place.op_type = update->node->type;
+      const std::string settings = ArgumentsOf(view_.step(), *update);
+      if (!settings.empty()) message += fmt::format(" {} had {}.", update->node->type, settings);
+    }
+    if (const std::optional<Tensor> gradient = GradientFor(held); gradient && gradient->summary() != nullptr) {
+      message += fmt::format(" {} held {}, and reached {:.6g}.", gradient->name(),
+                             Counted(gradient->summary()->zero, "zero"), Peak(*gradient->summary()));
+    }
+    return message;
+  }
+
+  std::string DescribeOp(const Tensor& origin) {
+    if (origin.node().kind == Kind::kInput) {
+      result_.outside = Outside::kInput;
+      return "No recorded op wrote it, so the cause lies outside the trace: in the batch, or in code that ran without "
+             "an op.";
+    }
+    for (const StepView::Input& input : view_.InputsOf(origin.entry())) {
+      const bool may_have_been_bad = !follows_ && IsHeld(input.entry->node->kind) && IsBad(view_.At(*input.entry));
+      if (may_have_been_bad && IsForward(origin.node())) return Unrecorded(view_.At(*input.entry));
+    }
+    std::string message = DescribeOperands(origin, view_, before_.get(), result_);
+    const Birth* birth = lineage_->Of(origin.entry(), origin.slot());
+    if (origin.summary()->nan == 0 && birth != nullptr && birth->entry != nullptr) message += LeadUp(*birth, view_);
+    if (origin.node().inputs.empty() && !origin.node().type.starts_with("aten::")) {
+      message += " What it was computed from is not recorded, and nothing before it in the step went bad.";
+    }
+    return std::string(Trim(message));
+  }
+
+  std::string Unrecorded(const Tensor& held) {
+    result_.outside = Outside::kNotRecorded;
+    std::string message = fmt::format(
+        "{} is bad, and the step before is not recorded, so the cause may lie outside the trace.", held.name());
+    for (const auto& [steps, row] : EvictedHistory(trace_, held.name(), StepSet::Between(0, held.step().number))) {
+      if (row.nan + row.inf > 0)
+        return message + fmt::format(" A roll-up shows it bad from step {} on.", row.first_non_finite_step);
+    }
+    return message;
+  }
+
+  Trace& trace_;
+  std::vector<std::shared_ptr<const Step>> entered_;  // The last is the current one.
+  std::shared_ptr<const Step> before_;
+  bool follows_ = false;  // No step is missing between `before_` and the current one.
+  StepView view_;
+  StringMap<Birth> held_;
+  std::optional<Lineage> lineage_;
+  bool inferred_ = false;
+  Explanation result_;
+};
+
+}  // namespace
+
+Explanation WalkNonFinite(Trace& trace, std::shared_ptr<const Step> step, const Tensor& start) {
+  return NonFiniteWalk(trace).From(std::move(step), start);
+}
+
+}  // namespace steptape

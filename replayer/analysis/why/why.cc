@@ -1,0 +1,147 @@
+#include "replayer/analysis/why/why.h"
+
+#include <algorithm>
+
+#include "core/errors.h"
+#include "core/text.h"
+#include "replayer/analysis/check.h"
+#include "replayer/analysis/why/walk.h"
+
+namespace steptape {
+namespace {
+
+constexpr double kLeastSurge = 4;  // For a tensor that was asked about.
+constexpr double kLeastSurgeOfFinding = 1.5;
+
+// Users know the trouble by the loss, which may show it only in the step after it began.
+std::optional<Explanation> FromTheLoss(Trace& trace, const Diagnosis& finding) {
+  auto number = std::ranges::lower_bound(trace.steps(), finding.when);
+  for (int tries = 0; tries < 2 && number != trace.steps().end(); ++tries, ++number) {
+    const Result<std::shared_ptr<const Step>> step = trace.Load(*number);
+    if (!step.ok()) continue;
+    StepView view;
+    view.Show(*step);
+    const std::optional<StepView::Loss> loss = view.loss();
+    if (!loss || !IsBad(view.At(*loss->entry))) continue;
+    Explanation explanation = WalkNonFinite(trace, *step, view.At(*loss->entry));
+    const Place* origin = explanation.chain.empty() ? nullptr : &explanation.chain.back().place;
+    if (origin != nullptr && origin->step == finding.place.step && origin->tensor == finding.place.tensor)
+      return explanation;
+  }
+  return std::nullopt;
+}
+
+Explanation FromFinding(Trace& trace, const Diagnosis& finding) {
+  Explanation explanation;
+  const Place& place = finding.place;
+  const Result<std::shared_ptr<const Step>> began = trace.Load(finding.when);
+  const std::shared_ptr<const Step> step = !began.ok()                  ? nullptr
+                                           : place.step == kInitialStep ? trace.LoadInitialOf(**began)
+                                                                        : *began;
+  const Result<Tensor> tensor =
+      step != nullptr ? FindTensor(*step, place.tensor, place.call) : Error{ErrorCode::kNotRecorded, ""};
+  const bool surged = finding.symptom == Symptom::kLossSpike || finding.symptom == Symptom::kExplodingGradients;
+  if (tensor.ok() && IsNonFinite(finding.symptom) && IsBad(*tensor)) {
+    std::optional<Explanation> of_loss = FromTheLoss(trace, finding);
+    explanation = of_loss ? *std::move(of_loss) : WalkNonFinite(trace, step, *tensor);
+  } else if (tensor.ok() && surged) {
+    explanation = WalkSurge(trace, step, *tensor, kLeastSurgeOfFinding);
+  }
+  if (explanation.chain.empty()) {
+    explanation = {.chain = {{place, tensor.ok() ? tensor->node().kind : Kind::kOutput}}, .message = finding.message};
+    if (!began.ok()) explanation.outside = Explanation::Outside::kNotRecorded;
+  }
+  if (explanation.symptom != "nan" && explanation.symptom != "inf") explanation.symptom = Name(finding.symptom);
+  return explanation;
+}
+
+Result<Explanation> FromFirstFinding(const std::string& path, const WhyOptions& options) {
+  CheckOptions check = {.trace = options.trace, .progress = options.progress};
+  if (options.step) {
+    STEPTAPE_ASSIGN(check.steps, StepSet::Parse(FormatStep(*options.step)));
+  }
+  STEPTAPE_ASSIGN(const CheckReport report, Check(path, std::move(check)));
+  if (report.diagnoses.empty()) {
+    return Explanation{.message = fmt::format("There is no finding in {}{}.", Counted(report.steps_checked, "step"),
+                                              report.incomplete ? ", but not everything was recorded" : ""),
+                       .incomplete = report.incomplete};
+  }
+  const Diagnosis& finding = report.diagnoses.front();
+  TraceOptions of_rank = options.trace;
+  of_rank.rank = finding.place.rank;
+  STEPTAPE_ASSIGN(Trace trace, Trace::Open(path, of_rank));
+  return FromFinding(trace, finding);
+}
+
+// The first of its calls that is not finite.
+std::optional<Tensor> BadCallOf(const Step& step, const std::string& name, std::optional<uint32_t> call) {
+  const auto [calls, slot] = step.layout->CallsAndSlot(name);
+  for (const Entry* entry : calls) {
+    const bool wanted = call.value_or(entry->call) == entry->call && slot < entry->node->outputs;
+    if (wanted && IsBad(Tensor(step, *entry, slot))) return Tensor(step, *entry, slot);
+  }
+  return std::nullopt;
+}
+
+Result<Explanation> FromTensorIn(Trace& trace, int64_t number, const std::string& name, std::optional<uint32_t> call) {
+  STEPTAPE_ASSIGN(const std::shared_ptr<const Step> step, trace.Load(number));
+  STEPTAPE_ASSIGN(const Tensor tensor, trace.Find(*step, name, call));
+  if (const std::optional<Tensor> bad = BadCallOf(*step, name, call)) return WalkNonFinite(trace, step, *bad);
+  if (tensor.summary() == nullptr) return tensor.ReadValues().error();
+  Explanation explanation = WalkSurge(trace, step, tensor, kLeastSurge);
+  if (explanation.chain.empty()) {
+    explanation.message =
+        fmt::format("{} is finite in step {}, and is not known to have grown {} times since the step before.",
+                    tensor.name(), FormatStep(number), kLeastSurge);
+  }
+  return explanation;
+}
+
+Result<Explanation> FromTensor(Trace& trace, const std::string& name, const WhyOptions& options) {
+  if (!trace.FindStep([&](const Step& step) { return !step.layout->CallsAndSlot(name).first.empty(); })) {
+    return trace.UnknownName(name);
+  }
+  std::optional<Explanation> harmless;
+  bool incomplete = !trace.gaps().empty() || !trace.evicted().empty();
+  const std::vector<int64_t> numbers = trace.StepsWithInitial();
+  for (size_t i = 0; i < numbers.size(); ++i) {
+    if (options.progress) options.progress(i, numbers.size());
+    const Result<std::shared_ptr<const Step>> step = trace.Load(numbers[i]);
+    incomplete |= !step.ok() || !(*step)->incomplete.empty();
+    if (!step.ok()) continue;
+    const Result<Tensor> tensor = FindTensor(**step, name, options.call);
+    incomplete |= tensor.ok() && tensor->summary() == nullptr;
+    const std::optional<Tensor> bad = BadCallOf(**step, name, options.call);
+    // A scaler overflows the gradients on purpose now and then.
+    const bool routine = bad && bad->node().phase != Phase::kForward &&
+                         LoggedNumber(**step, kUpdateSkipped).value_or(0) != 0 && !IsHeld(bad->node().kind);
+    if (!bad || routine || (harmless && bad->summary()->nan == 0)) continue;
+    Explanation explanation = WalkNonFinite(trace, *step, *bad);
+    if (!explanation.chain.empty()) return explanation;
+    harmless = std::move(explanation);
+  }
+  if (harmless) return *harmless;
+  return Explanation{
+      .message = fmt::format("{} is finite in {}{}. Name a --step to follow a leap in its size.", name,
+                             Counted(trace.steps().size(), "step"), incomplete ? ", as far as it is recorded" : ""),
+      .incomplete = incomplete};
+}
+
+}  // namespace
+
+std::string_view Name(Explanation::Outside outside) {
+  constexpr std::array<std::string_view, 4> kNames = {"", "input", "initial", "not_recorded"};
+  return kNames.at(static_cast<size_t>(outside));
+}
+
+Result<Explanation> Why(const std::string& path, const WhyOptions& options) {
+  if (!options.tensor) return FromFirstFinding(path, options);
+  STEPTAPE_ASSIGN(Trace trace, Trace::Open(path, options.trace));
+  if (!options.trace.rank && trace.ranks().size() > 1) {
+    return Invalid("'{}' has {}. Choose one with --rank", path, Counted(trace.ranks().size(), "rank"));
+  }
+  return options.step ? FromTensorIn(trace, *options.step, *options.tensor, options.call)
+                      : FromTensor(trace, *options.tensor, options);
+}
+
+}  // namespace steptape

@@ -1,0 +1,68 @@
+#include "replayer/rerun/extract.h"
+
+#include "core/errors.h"
+#include "core/text.h"
+#include "replayer/rerun/plan.h"
+#include "tools/cli/arguments.h"
+#include "tools/cli/json.h"
+#include "tools/cli/terminal.h"
+
+namespace steptape::cli {
+namespace {
+
+void PrintDisclosure(const std::vector<std::string>& phrases) {
+  PrintLine();
+  PrintLine("Whoever gets it can read:");
+  for (const std::string& phrase : phrases) PrintLine("  - " + phrase);
+}
+
+Result<Exit> ExtractOp(Trace& trace, const ExtractArguments& arguments, const std::string& op) {
+  STEPTAPE_ASSIGN(const int64_t number, ParseStep(arguments.steps));
+  STEPTAPE_ASSIGN(const std::shared_ptr<const Step> step, trace.Load(number));
+  STEPTAPE_ASSIGN(const Tensor tensor, trace.Find(*step, op, arguments.call));
+  STEPTAPE_TRY(LoadRecipe(*step));
+  Worker worker(WorkerFor(arguments.path, arguments.checkpoints));
+  STEPTAPE_ASSIGN(const Bytes answer, worker.WriteScript(tensor, arguments.output));
+  const Json written = Json::parse(answer);
+  if (arguments.json) {
+    PrintJson(written);
+    return Exit::kClean;
+  }
+  const std::string script = written["script"], inputs = written["inputs"];
+  PrintLine(fmt::format("Wrote {} and {}. They need only PyTorch: python {}", script, inputs, ShellQuoted(script)));
+  if (!written["verified"])
+    PrintLine("The step did not rerun bit for bit up to this op, so they may not show what the run saw.");
+  PrintDisclosure(written["discloses"]);
+  return Exit::kClean;
+}
+
+}  // namespace
+
+Result<Exit> Extract(const ExtractArguments& arguments) {
+  STEPTAPE_ASSIGN(Trace trace, OpenTrace(arguments, {.recompute = true, .checkpoints = arguments.checkpoints}));
+  if (arguments.op) return ExtractOp(trace, arguments, *arguments.op);
+  STEPTAPE_ASSIGN(const StepSet steps, StepSet::Parse(arguments.steps));
+  STEPTAPE_ASSIGN(const Extraction file, steptape::Extract(trace, steps, arguments.output));
+  const bool rerunnable = file.why_not_rerunnable.empty();
+  if (arguments.json) {
+    PrintJson({{"output", arguments.output},
+               {"steps", file.steps},
+               {"bytes", file.bytes},
+               {"rerunnable", rerunnable},
+               {"why_not_rerunnable", rerunnable ? Json() : Json(file.why_not_rerunnable)},
+               {"discloses", file.discloses}});
+    return Exit::kClean;
+  }
+  PrintLine(fmt::format("Wrote {}: step{} {}, {}.", arguments.output, file.steps.size() > 1 ? "s" : "",
+                        FormatSteps(file.steps), FormatByteSize(file.bytes)));
+  if (!steps.Contains(file.steps.front())) {
+    PrintLine("Its state could not be recomputed here, so the steps that lead up to it from a snapshot are in it too.");
+  }
+  PrintLine(rerunnable ? fmt::format("It needs no other file: steptape rerun {} --step {}",
+                                     ShellQuoted(arguments.output), file.steps.back())
+                       : "It can be read, checked and compared, but " + file.why_not_rerunnable);
+  PrintDisclosure(file.discloses);
+  return Exit::kClean;
+}
+
+}  // namespace steptape::cli

@@ -1,0 +1,88 @@
+// The work is that of steptape/torch/rerun/, which answers in JSON.
+#include "core/errors.h"
+#include "core/text.h"
+#include "replayer/rerun/plan.h"
+#include "tools/cli/arguments.h"
+#include "tools/cli/json.h"
+#include "tools/cli/terminal.h"
+
+namespace steptape::cli {
+namespace {
+
+constexpr size_t kErrorsForPeople = 10;
+
+Place PlaceOf(const Json& json) {
+  return {json["step"],  json["attempt"],
+          json["rank"],  json["tensor"],
+          json["call"],  json["op_type"],
+          json["scope"], PhaseNamed(json["phase"].get<std::string>()).value_or(Phase::kForward),
+          json["source"]};
+}
+
+std::string FormatError(const Json& number) {
+  return number.is_string() ? number.get<std::string>() : fmt::format("{:.2e}", number.get<double>());
+}
+
+void PrintErrors(const Json& errors) {
+  PrintLine();
+  PrintLine("The ops that add the most error, relative to the step in float64:");
+  Table table({">ADDS", ">TOTAL", ">STEP", "TENSOR", "OP", "DTYPE", "SOURCE"});
+  for (size_t i = 0; i < std::min(errors.size(), kErrorsForPeople); ++i) {
+    const Json& op = errors[i];
+    table.Add({FormatError(op["added"]), FormatError(op["error"]), op["step"].dump(), op["tensor"], op["op_type"],
+               op["dtype"], op["source"]});
+  }
+  table.Print("  ");
+}
+
+void PrintForPeople(const Json& report) {
+  const std::vector<int64_t> steps = report["steps"];
+  const uint64_t verified = report["verified"], mismatched = report["mismatched"], unverified = report["unverified"];
+  const std::string subject = fmt::format("{} {}", steps.size() > 1 ? "Steps" : "Step", FormatSteps(steps));
+  if (mismatched > 0) {
+    PrintLine(fmt::format("{} did not rerun bit for bit: {} of {} differ.", subject, mismatched,
+                          Counted(verified + mismatched + unverified, "output")));
+    const Place first = PlaceOf(report["first"]);
+    PrintLine(fmt::format("  The first is in {}.", DescribeWhere(first, false)));
+    if (const std::string op = DescribeOp(first); !op.empty()) PrintLine("  " + op);
+    PrintLine("  " + report["message"].get<std::string>());
+  } else if (unverified > 0) {
+    PrintLine(fmt::format("{} could be rerun only in part: {} verified, and {} not.", subject,
+                          Counted(verified, "output"), unverified));
+  } else {
+    PrintLine(fmt::format("{} reran bit for bit: {} verified.", subject, Counted(verified, "output")));
+  }
+  if (const int64_t from = report["from_step"]; from < steps.front()) {
+    PrintLine(fmt::format("Its state was recomputed from step {} on.", from));
+  }
+  if (!report["unsupported_ops"].empty()) {
+    PrintLine();
+    PrintLine(fmt::format("{} could not be executed:", Counted(report["unsupported"], "op")));
+    Table table({">COUNT", "OP", "OUTPUTS", "WHY"});
+    for (const Json& op : report["unsupported_ops"]) {
+      table.Add({op["count"].dump(), op["op_type"], op["bridged"] ? "as recorded" : "missing", op["reason"]});
+    }
+    table.Print("  ");
+  }
+  if (!report["environment"].empty()) {
+    PrintLine();
+    Table table({"ENVIRONMENT", "RECORDED", "HERE"});
+    for (const Json& fact : report["environment"]) table.Add({fact["key"], fact["a"], fact["b"]});
+    table.Print("  ");
+  }
+  if (!report["errors"].is_null()) PrintErrors(report["errors"]);
+}
+
+}  // namespace
+
+Result<Exit> Rerun(const RerunArguments& arguments) {
+  STEPTAPE_ASSIGN(Trace trace, OpenTrace(arguments));
+  STEPTAPE_ASSIGN(const std::vector<int64_t> steps, ChooseStepsToRerun(trace, arguments.steps));
+  Worker worker(WorkerFor(arguments.path, arguments.checkpoints));
+  STEPTAPE_ASSIGN(const Bytes answer, worker.Rerun(trace.rank(), arguments.attempt, steps, arguments.dtype));
+  const Json report = Json::parse(answer);
+  arguments.json ? PrintJson(report) : PrintForPeople(report);
+  return report["mismatched"] > 0 ? Exit::kFindings : report["unverified"] > 0 ? Exit::kNotRecorded : Exit::kClean;
+}
+
+}  // namespace steptape::cli
