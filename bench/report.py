@@ -131,14 +131,41 @@ def pytorch() -> None:
     )
 
 
+def rerun(programs: Path) -> None:
+    import torch
+
+    import reproduction
+    import torch_overhead
+    import workloads
+
+    for threads in (1, 2):
+        torch.set_num_threads(threads)
+        cost = torch_overhead.of_rerunnable(workloads.gpt, pairs=60, steps=5)
+        detail = (
+            f"quartiles {cost.quartiles[0]:.3f}-{cost.quartiles[1]:.3f}; plain step {cost.plain_seconds * 1e3:.1f} ms"
+        )
+        row(f"GPT on {threads} of 2 cores: rerunnable / plain", cost.ratio, "x", detail, at_most=1.15)
+    with tempfile.TemporaryDirectory() as directory:
+        run = reproduction.of_rerunnable(Path(directory))
+    detail = f"{run.tensor_bytes / 1e9:.1f} GB and {run.trace_bytes / 1e6:.1f} MB"
+    row("300 GPT steps: tensors / trace", run.tensor_bytes / run.trace_bytes, "x", detail, at_least=200)
+    wait, detail = run.slowest_tensor_seconds / run.plain_step_seconds, f"{run.slowest_tensor_seconds:.1f} s"
+    row("  the slowest tensor to recompute / a plain step", wait, "x", detail, at_most=100)
+    with tempfile.TemporaryDirectory() as directory:
+        for what, seconds in reproduction.of_analyses(Path(directory), programs / "steptape").items():
+            row(f"steptape {what}, 1,000 steps", seconds, "s", at_most=1)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("programs", type=Path, help="the directory of the Google Benchmark programs")
-    parser.add_argument("--only", choices=["native", "storage", "pytorch"])
+    parser.add_argument("--only", choices=["native", "storage", "rerun", "pytorch"])
     arguments = parser.parse_args()
     if arguments.only in (None, "native"):
         native(arguments.programs)
     if arguments.only in (None, "storage"):
         storage(arguments.programs)
+    if arguments.only in (None, "rerun"):
+        rerun(arguments.programs)
     if arguments.only in (None, "pytorch"):
         pytorch()

@@ -21,13 +21,13 @@ endfunction()
 steptape_test(core_test
   SOURCES core/reference_summary.cc core/rule_test.cc core/summary_test.cc core/text_test.cc
   LIBRARIES rapidcheck PkgConfig::HWY)
-steptape_test(schema_test SOURCES schema/codec_test.cc schema/schema_test.cc LIBRARIES PkgConfig::HWY)
+steptape_test(schema_test SOURCES schema/codec_test.cc schema/recipe_test.cc schema/schema_test.cc LIBRARIES PkgConfig::HWY)
 steptape_test(recorder_test
   SOURCES recorder/c_client.c recorder/crash_test.cc recorder/disk_faults_test.cc recorder/faults_test.cc
     recorder/receipts_test.cc recorder/recorder_test.cc recorder/ring_test.cc recorder/triggers_test.cc)
 steptape_test(replayer_test
-  SOURCES replayer/check_test.cc replayer/damage_test.cc replayer/same_hits_test.cc replayer/timeline_test.cc
-    replayer/values_test.cc)
+  SOURCES replayer/check_test.cc replayer/damage_test.cc replayer/diff_test.cc replayer/same_hits_test.cc
+    replayer/timeline_test.cc replayer/values_test.cc)
 if(STEPTAPE_TOOLS)
   steptape_test(debugger_test
     SOURCES replayer/mindspore_cases_test.cc replayer/replay_test.cc

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import sys
 
 import torch
 
@@ -20,7 +21,7 @@ def test_the_readme(tmp_path, monkeypatch):
     exec(blocks("README.md", "python")[0], loop | {"loader": [(torch.randn(4, 2), torch.randn(4, 1))] * 3})
     commands = [shlex.split(line, comments=True) for line in blocks("README.md", "sh")[1].splitlines()]
     outputs = [steptape_command(*command[1:]).stdout for command in commands if command[1] != "replay"]
-    assert [output.split(maxsplit=1)[0] for output in outputs] == ["No", "No", "loss:"]
+    assert [output.split(maxsplit=1)[0] for output in outputs] == ["No", "There", "No", "loss:"]
 
 
 def test_recording_then_reading(tmp_path, monkeypatch, capsys):
@@ -28,6 +29,22 @@ def test_recording_then_reading(tmp_path, monkeypatch, capsys):
     for page in ("docs/recording.md", "docs/reading.md"):
         exec(blocks(page, "python")[0], {})
     assert capsys.readouterr().out.startswith("(4, 2) ")
+
+
+def test_reproducing(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.py").write_text(
+        "import torch\n"
+        "model = torch.nn.Sequential(torch.nn.Linear(2, 1))\n"
+        "optimizer = torch.optim.Adam(model.parameters())\n"
+        "for _ in range(5):\n"
+        "    model(torch.randn(4, 2)).sum().backward()\n"
+        "    optimizer.step()\n"
+    )
+    for line in blocks("docs/reproducing.md", "sh")[0].splitlines():
+        steptape_command(*[sys.executable if word == "python" else word for word in shlex.split(line)[1:]])
+    exec(blocks("docs/reproducing.md", "python")[0], {})
+    assert capsys.readouterr().out.startswith("There is no finding in 5 steps")
 
 
 def test_every_link_leads_somewhere():

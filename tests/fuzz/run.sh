@@ -3,7 +3,7 @@
 set -euo pipefail
 readonly bin=$1 work=$2 seconds=$3
 shift 3
-(($#)) || set -- reader sealed_reader rules
+(($#)) || set -- reader sealed_reader rerun rules
 here=$(dirname "$0")
 
 for target in "$@"; do
@@ -11,8 +11,14 @@ for target in "$@"; do
   mkdir -p "$corpus"
   if [[ $target == rules ]]; then
     split --lines 1 "$here/rules.txt" "$corpus/seed-"
+  elif [[ $target == rerun ]]; then
+    for trace in "$here"/../golden/*/rerunnable.tape; do
+      seed=$corpus/$(basename "$(dirname "$trace")")
+      cp "$trace" "$seed.tape"
+      "$bin/fuzz_seeds" "$trace" "$seed.recipe"
+    done
   else
-    for trace in "$here"/../golden/*/{mixed,ring}; do
+    for trace in "$here"/../golden/*/{mixed,ring,rerunnable.tape}; do
       rm -rf "$corpus.copy"
       "$bin/fuzz_seeds" "$trace" "$corpus.copy" "$corpus/$(basename "$(dirname "$trace")")-$(basename "$trace")"
     done

@@ -1,11 +1,14 @@
 // seeds TRACE COPY OUT: packs a trace into the fuzzer's input OUT.original, and without compression into OUT.raw. COPY
 // is a directory for it to use.
+// seeds TRACE OUT: writes the recipe of its last step.
 #include <cstdio>
 #include <fstream>
 #include <span>
 
 #include "core/errors.h"
 #include "replayer/integrity/recover.h"
+#include "replayer/trace/trace.h"
+#include "schema/recipe.h"
 #include "tests/fuzz/trace_input.h"
 
 // Compression would hide the FlatBuffers from the fuzzer's mutations, so in this program it never succeeds.
@@ -28,17 +31,27 @@ Status Pack(const std::string& trace, const std::string& output) {
 }
 
 Status PackBoth(const std::string& trace, const std::string& copy, const std::string& output) {
-  STEPTAPE_TRY(Pack(trace, output + ".original"));
+  if (!trace.ends_with(".tape")) STEPTAPE_TRY(Pack(trace, output + ".original"));
   STEPTAPE_TRY(Recover(trace, copy));
   return Pack(copy, output + ".raw");
+}
+
+Status WriteRecipe(const std::string& path, const std::string& output) {
+  STEPTAPE_ASSIGN(Trace trace, Trace::Open(path));
+  STEPTAPE_ASSIGN(const auto step, trace.Load(trace.steps().back()));
+  STEPTAPE_ASSIGN(const Tensor recipe, FindTensor(*step, kRecipeName));
+  STEPTAPE_ASSIGN(const Bytes bytes, recipe.ReadValues());
+  std::ofstream(output, std::ios::binary) << std::string(bytes.begin(), bytes.end());
+  return {};
 }
 
 }  // namespace
 }  // namespace steptape::testing
 
 int main(int argc, char** argv) {
-  if (argc != 4) return 2;
-  const steptape::Status status = steptape::testing::PackBoth(argv[1], argv[2], argv[3]);
+  using namespace steptape::testing;
+  if (argc != 3 && argc != 4) return 2;
+  const steptape::Status status = argc == 3 ? WriteRecipe(argv[1], argv[2]) : PackBoth(argv[1], argv[2], argv[3]);
   if (!status.ok()) std::puts(status.error().message.c_str());
   return status.ok() ? 0 : 1;
 }

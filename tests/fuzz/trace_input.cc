@@ -4,8 +4,11 @@
 #include <cstddef>
 #include <cstdlib>
 
+#include "replayer/analysis/diff/diff.h"
 #include "replayer/analysis/rollups.h"
+#include "replayer/analysis/why/why.h"
 #include "replayer/integrity/recover.h"
+#include "replayer/rerun/plan.h"
 
 namespace steptape::testing {
 namespace {
@@ -47,7 +50,8 @@ void ReadSteps(Trace& trace) {
   for (const int64_t number : trace.StepsWithInitial()) {
     const auto step = trace.Load(number);
     if (!step.ok()) continue;
-    for (const Entry& entry : (*step)->layout->entries()) {
+    std::ignore = PlanRerun(trace, number);
+    for (const Entry& entry : (*step)->layout->all()) {
       for (uint32_t slot = 0; slot < std::min(entry.node->outputs, 8U); ++slot) {
         const Tensor tensor(**step, entry, slot);
         std::ignore = tensor.place();
@@ -100,6 +104,11 @@ void ReadEverything(MemoryDisk& disk) {
   if (Result<Trace> trace = Trace::Open(kFuzzedTrace, options); trace.ok()) ReadSteps(*trace);
   std::ignore = Check(kFuzzedTrace, {.trace = options});
   std::ignore = Check(kFuzzedTrace, {.rules = rules, .trace = options});
+  std::ignore = Why(kFuzzedTrace, {.trace = options});
+  std::ignore = Why(kFuzzedTrace, {.tensor = "w", .trace = options});
+  TraceOptions first_attempt = options;
+  first_attempt.attempt = 0;
+  std::ignore = Diff(kFuzzedTrace, kFuzzedTrace, {.a = first_attempt, .b = options, .tolerance = Tolerance()});
   const Result<Recovery> copy = Recover(kFuzzedTrace, "copy", options);
   if (!copy.ok() && copy.error().message.starts_with("the copy is not sound")) {
     std::fprintf(stderr, "%s\n", copy.error().message.c_str());

@@ -7,6 +7,7 @@ import os
 import shutil
 import signal
 import sys
+import tempfile
 from pathlib import Path
 
 import ml_dtypes
@@ -88,11 +89,47 @@ def record_ring(path):
                 rec.log("loss", step.number / 2)
 
 
+# Its numbers are small and whole, so every processor gives the same bits. The name keeps paths out of the trace.
+EXACT_TRAINING = compile(
+    """
+for step in range(3):
+    loss = (model(torch.arange(6.0).view(2, 3) + step) * torch.randint(4, (2, 4))).t()[1:].sum()
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+""",
+    "t.py",
+    "exec",
+)
+
+
+def train_exactly(recording):
+    """`recording` gets the model and the optimizer, and gives a context. Returns the last weight."""
+    import torch
+
+    torch.manual_seed(0)
+    model = torch.nn.Linear(3, 4, bias=False)
+    model.weight.data = torch.arange(12.0).view(4, 3)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.5)
+    with recording(model, optimizer):
+        exec(EXACT_TRAINING, {"torch": torch, "model": model, "optimizer": optimizer})
+    return model.weight.detach().numpy()
+
+
+def record_rerunnable(path):
+    import steptape.torch
+
+    with tempfile.TemporaryDirectory() as scratch:
+        train_exactly(lambda *trained: steptape.torch.record(scratch, *trained, rerunnable=True))
+        steptape.open(scratch).extract("1-2", path)
+
+
 if __name__ == "__main__":
     folder = HERE / sys.argv[1]
     folder.mkdir()
     record_mixed(folder / "mixed")
     record_ring(folder / "ring")
+    record_rerunnable(folder / "rerunnable.tape")
     shutil.copy(HERE / "../../schema/trace.fbs", folder)
     for lock in folder.glob("*/*.lock"):
         lock.unlink()

@@ -1,5 +1,6 @@
 """Every format version's traces open whole, and today's schema still describes them."""
 
+import contextlib
 import re
 import subprocess
 
@@ -56,6 +57,16 @@ def test_the_ring_trace(version):
     assert trace.steps == list(range(trace.steps[0], end))
     assert trace.rollups("loss")
     assert all(rollup.max == rollup.last_step / 2 for rollup in trace.rollups("loss"))
+
+
+@every_version
+def test_the_rerunnable_file(version):
+    trace = steptape.open(version / "rerunnable.tape", recompute=True)
+    report = trace.rerun("all")
+    assert (report.steps, report.mismatched, report.unverified, report.unsupported) == ([1, 2], 0, 0, 0)
+    weight = runs.train_exactly(lambda *_: contextlib.nullcontext())
+    np.testing.assert_array_equal(trace.tensor("weight", 2).values(), weight)
+    assert {op.type: op.arguments for op in trace.step(1).ops}["aten::slice"].startswith("start=1")
 
 
 def declarations(schema):

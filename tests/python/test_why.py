@@ -139,7 +139,7 @@ def test_running_statistics_stay_bad_after_one_batch(path):
     def forward(self, x, step):
         self.norm.train(step < 4)
         with torch.no_grad():
-            logs = (self.fc(x).abs() - (step == 1)).log()
+            logs = (self.fc(x).abs() - int(step == 1)).log()
             watched = self.norm(logs)
         return healthy(self, x, step) + (watched.mean() if step == 5 else 0)
 

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from .. import _native
 from .._kinds import Kind, Phase, ScopeKind
 from . import _compiled, _probe
+from ._custom_ops import CustomOps
 from ._names import ModelNames, NamedModule
 from ._optimizers import describe_settings
 from ._rerunnable import RerunPolicy
@@ -76,6 +77,7 @@ class OpCapture:
         self.read_by_ops = _Members(names, with_optimizer_state=optimizer_temporaries)
         self.held = _Members(names, with_optimizer_state=True)
         self._watcher = _Listener()
+        self._custom_ops = CustomOps()
         _compiled.attach()
 
     def initial_state(self) -> None:
@@ -83,6 +85,7 @@ class OpCapture:
 
     def begin_step(self, number: int, *, just_recorded: bool) -> OpStep:
         _compiled.refresh()
+        self._custom_ops.refresh()
         return OpStep(self, self.rerun and self.rerun.begin_step(number, self.triggers(), just_recorded=just_recorded))
 
     def triggers(self) -> int:
@@ -96,6 +99,7 @@ class OpCapture:
 
     def close(self) -> None:
         self.watch(False)
+        self._custom_ops.restore()
         _compiled.detach()
 
 

@@ -78,8 +78,9 @@ class NonFiniteWalk {
       const bool is_mask =
           OnlyNegativeInf(*tensor.summary()) &&
           (before_->number == kInitialStep || LooksLikeMask(*tensor.summary()) || entry.node->kind == Kind::kState);
-      held_.emplace(entry.node->name,
-                    Birth{tensor.place(), *tensor.summary(), is_mask ? Grade::kDeliberate : Grade::kBad});
+      Birth birth = {tensor.place(), *tensor.summary(), is_mask ? Grade::kDeliberate : Grade::kBad};
+      birth.harmful = !is_mask && entry.node->kind == Kind::kParameter;
+      held_.emplace(entry.node->name, std::move(birth));
     }
     lineage_.emplace(view_, held_);
   }
