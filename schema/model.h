@@ -73,7 +73,7 @@ struct TensorTable {
   std::vector<TensorRow> rows;
   std::vector<int64_t> dimensions;
   std::vector<std::pair<uint32_t, std::string>> skip_reasons;  // By row, ascending.
-  std::string arguments;  // Those of each op, in execution order, each ended by a NUL. Empty if no op has any.
+  std::string arguments = {};  // Those of each op, in execution order, each ended by a NUL. Empty if no op has any.
 
   Span<int64_t> shape(const TensorRow& row) const { return {dimensions.data() + row.first_dimension, row.rank}; }
 };

@@ -44,13 +44,14 @@ struct Operand {
 
 // Each has a text for its subject, and then these operands.
 enum class Action : uint8_t {
-  kState,  // A held tensor that the step begins with: view, and fingerprint. Without one, see StartingState.
-  kLoad,   // A tensor of the step whose kept values are written to memory: view, call, slot.
-  kCheck,  // A tensor of the step that memory must now equal: view, call, slot.
-  kCall,   // An op and its overload: a list of arguments, one of results, and one of the arguments that it writes.
-  kSkip,   // The type of an op that cannot be executed: why. Loads bring what it wrote.
-  kSeed,   // A device, whose generator is set: the size of its state, and a list of that, 8 bytes each.
-  kMode,   // Nothing. For the calls that follow: whether autograd is on, and autocast's dtype on the CPU and on CUDA.
+  kState,    // A held tensor that the step begins with: view, and fingerprint. Without one, see StartingState.
+  kLoad,     // A tensor of the step whose kept values are written to memory: view, call, slot.
+  kCheck,    // A tensor of the step that memory must now equal: view, call, slot.
+  kCall,     // An op and its overload: a list of arguments, one of results, and one of the arguments that it writes.
+  kSkip,     // The type of an op that cannot be executed: why. Loads bring what it wrote.
+  kSeed,     // A device, whose generator is set: the size of its state, and a list of that, 8 bytes each.
+  kMode,     // Nothing. For the calls that follow: whether autograd is on, and autocast's dtype on the CPU and on CUDA.
+  kChanged,  // A tensor of the step, or the op that reads one: no operands. Something that is no op has written to it.
 };
 
 struct Instruction {

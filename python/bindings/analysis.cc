@@ -30,7 +30,7 @@ nb::tuple RunWhy(const Source& source, std::optional<std::string> tensor, std::o
   for (const Link& link : found.chain)
     chain.append(nb::make_tuple(Fields(link.place), Name(link.kind), link.evidence, link.inferred));
   return nb::make_tuple(chain, found.symptom, FieldsOrNone(found.forward), Name(found.outside),
-                        ValidUtf8(found.message));
+                        ValidUtf8(found.message), found.incomplete);
 }
 
 nb::tuple RunDiff(const Source& a, const Source& b, std::string_view steps, const std::vector<std::string>& include,
@@ -51,7 +51,7 @@ nb::tuple RunDiff(const Source& a, const Source& b, std::string_view steps, cons
   nb::list environment;
   for (const auto& [key, ours, theirs] : report.environment) environment.append(nb::make_tuple(key, ours, theirs));
   return nb::make_tuple(report.equal(), first, farthest, report.steps, report.tensors, report.undecided,
-                        ValidUtf8(report.why_undecided), environment, report.notes);
+                        ValidUtf8(report.why_undecided), report.alike, environment, report.notes);
 }
 
 }  // namespace

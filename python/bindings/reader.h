@@ -24,6 +24,7 @@ nb::tuple Fields(const Place& place);
 
 // For long work's progress, so that Ctrl-C ends it.
 inline void RaisePendingSignal(uint64_t, uint64_t) {
+  const nb::gil_scoped_acquire gil;
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 

@@ -61,7 +61,7 @@ class RecipeReader {
       if (action == Action::kState) {
         operands.append(KeyTuple(starting++->key));
       } else if (action == Action::kLoad || action == Action::kCheck) {
-        AppendTensor(recipe_.texts[subject], rest_[0].number, rest_[1].number, operands);
+        AppendTensor(ValueOf(TensorOf(*step_, recipe_, i)), operands);
       } else {
         while (!rest_.empty()) operands.append(Next());
       }
@@ -105,19 +105,10 @@ class RecipeReader {
     return items;
   }
 
-  // The tensor, its key or None, and whether it is held.
-  void AppendTensor(const std::string& name, uint64_t call, uint64_t slot, nb::list& operands) const {
-    const std::span<const Entry* const> calls = step_->layout->Calls(name);
-    const bool held = !calls.empty() && IsHeld(calls.back()->node->kind);
-    const Entry* entry = held ? calls.back() : call < calls.size() ? calls[call] : nullptr;
-    if (entry == nullptr || slot >= entry->node->outputs) {
-      throw Failure{
-          MakeError(ErrorCode::kDamaged, "the recipe of step {} names {}, which the step lacks", step_->number, name)};
-    }
-    const Tensor tensor(*step_, *entry, slot);
+  void AppendTensor(const Tensor& tensor, nb::list& operands) const {
     operands.append(OwnedTensor{step_, tensor});
     operands.append(tensor.summary() != nullptr ? nb::object(KeyTuple(KeyOf(tensor))) : nb::none());
-    operands.append(held);
+    operands.append(IsHeld(tensor.node().kind));
   }
 
   std::shared_ptr<const Step> step_;
@@ -143,22 +134,38 @@ nb::tuple Plan(Trace& trace, int64_t number, const std::vector<KeyFields>& at_ha
   return nb::make_tuple(plan.steps, kept, plan.obstacle);
 }
 
-nb::bytes ToBytes(Result<Bytes> answer) {
-  const Bytes bytes = ValueOf(std::move(answer));
-  return nb::bytes(bytes.data(), bytes.size());
+// The rest use a trace and a worker of their own, so other threads may run meanwhile.
+template <typename Work>
+auto WithoutGil(const Work& work) {
+  const nb::gil_scoped_release no_gil;
+  return ValueOf(work());
 }
 
+nb::bytes ToBytes(const Bytes& bytes) { return nb::bytes(bytes.data(), bytes.size()); }
+
 nb::bytes Rerun(const Source& source, const std::optional<std::string>& wanted, const std::string& dtype) {
-  Trace trace = ValueOf(Trace::Open(source.path, source.options));
-  const std::vector<int64_t> steps = ValueOf(ChooseStepsToRerun(trace, wanted));
-  return ToBytes(Worker(source.worker).Rerun(trace.rank(), source.options.attempt, steps, dtype));
+  return ToBytes(WithoutGil([&]() -> Result<Bytes> {
+    STEPTAPE_ASSIGN(Trace trace, Trace::Open(source.path, source.options));
+    STEPTAPE_ASSIGN(const std::vector<int64_t> steps, ChooseStepsToRerun(trace, wanted));
+    return Worker(source.worker).Rerun(trace.rank(), source.options.attempt, steps, dtype);
+  }));
 }
 
 nb::tuple ExtractSteps(Source source, std::string_view steps, const nb::bytes& output) {
+  const std::string path(output.c_str(), output.size());
   source.options.value_source = MakeRecomputer(source.worker);
-  Trace trace = ValueOf(Trace::Open(source.path, source.options));
-  const Extraction file = ValueOf(Extract(trace, ValueOf(StepSet::Parse(steps)), {output.c_str(), output.size()}));
+  const Extraction file = WithoutGil([&]() -> Result<Extraction> {
+    STEPTAPE_ASSIGN(Trace trace, Trace::Open(source.path, source.options));
+    STEPTAPE_ASSIGN(const StepSet wanted, StepSet::Parse(steps));
+    return Extract(trace, wanted, path);
+  });
   return nb::make_tuple(file.steps, file.bytes, file.why_not_rerunnable, file.discloses);
+}
+
+nb::bytes ExtractOp(const Source& source, const OwnedTensor& output, const nb::bytes& script) {
+  const std::string path(script.c_str(), script.size());
+  ValueOf(LoadRecipe(*output.step));
+  return ToBytes(WithoutGil([&] { return Worker(source.worker).WriteScript(output.tensor, path); }));
 }
 
 }  // namespace
@@ -168,10 +175,7 @@ void BindRerun(nb::module_& module) {
   module.def("plan_rerun", Plan);
   module.def("rerun", Rerun, "source"_a, "steps"_a.none(), "dtype"_a);
   module.def("extract", ExtractSteps);
-  module.def("extract_op", [](const Source& source, const OwnedTensor& output, const nb::bytes& path) {
-    ValueOf(LoadRecipe(*output.step));
-    return ToBytes(Worker(source.worker).WriteScript(output.tensor, {path.c_str(), path.size()}));
-  });
+  module.def("extract_op", ExtractOp);
 }
 
 }  // namespace steptape::python

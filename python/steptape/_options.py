@@ -128,7 +128,7 @@ def steps_text(steps: Steps) -> str:
     return "|".join(map(str, steps)) if isinstance(steps, Iterable) else str(steps)
 
 
-def byte_size(name: str, value: int | str) -> int:
+def byte_size(name: str, value: float | str) -> int:
     if not isinstance(value, str):
         return whole_number(name, int(value) if isinstance(value, float) and value.is_integer() else value)
     try:

@@ -31,7 +31,7 @@ def main() -> None:
             verb, *fields = requests.read(*struct.unpack("<Q", head)).decode(errors="surrogateescape").split("\0")[:-1]
             try:
                 service = service or _service_class()(sys.argv[1], sys.argv[2:], progress)
-                answer = {"values": service.values, "rerun": service.rerun, "script": service.script}[verb](*fields)
+                answer = getattr(service, verb)(*fields)
             except Exception as error:
                 reply(_code_of(error), _describe(error).encode(errors="replace"))
             else:

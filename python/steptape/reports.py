@@ -23,6 +23,7 @@ class Explanation:
     forward: Place | None  # The op whose backward the origin is part of.
     outside: Literal["input", "initial", "not_recorded"] | None
     message: str
+    not_recorded: bool  # It found no origin, but could not look at everything.
 
     def __str__(self) -> str:
         if self.origin is None:
@@ -65,6 +66,7 @@ class DiffReport:
     tensors: int
     not_recorded: int
     why_not_recorded: str | None
+    alike: int  # Those of `not_recorded` that lack values, and whose summaries are within the tolerance.
     environment: dict[str, tuple[str, str]]  # Where the runs differ.
     notes: list[str]
 
@@ -103,6 +105,7 @@ class RerunReport:
     unverified: int
     unsupported: int
     unsupported_ops: list[UnsupportedOp]
+    written_without_op: dict[str, int]  # What was taken from the trace for that, by its name or the op that read it.
     first: Place | None
     same_environment: bool
     repeatable: bool | None  # Whether a second rerun gave the first mismatch the same bits.
@@ -129,14 +132,14 @@ class OpScript:
     discloses: list[str]
 
 
-def explanation_of(links: list[Any], symptom: str, forward: Any, outside: Any, message: str) -> Explanation:
-    chain = [Link(*vars(place_of(place)).values(), *rest) for place, *rest in links]
+def explanation_of(links: list[Any], symptom: str, forward: Any, outside: Any, *rest: Any) -> Explanation:
+    chain = [Link(*vars(place_of(place)).values(), *more) for place, *more in links]
     origin = place_of(links[-1][0]) if links else None
-    return Explanation(origin, chain, symptom or None, forward and place_of(forward), outside or None, message)
+    return Explanation(origin, chain, symptom or None, forward and place_of(forward), outside or None, *rest)
 
 
 def diff_report_of(fields: tuple[Any, ...]) -> DiffReport:
-    equal, first, farthest, steps, tensors, undecided, why, environment, notes = fields
+    equal, first, farthest, steps, tensors, undecided, why, alike, environment, notes = fields
     a, b, cause, message, evidence, closeness = first or [None] * 6
     a, b = a and place_of(a), b and place_of(b)
     return DiffReport(
@@ -146,6 +149,7 @@ def diff_report_of(fields: tuple[Any, ...]) -> DiffReport:
         tensors=tensors,
         not_recorded=undecided,
         why_not_recorded=why or None,
+        alike=alike,
         environment={key: (ours, theirs) for key, ours, theirs in environment},
         notes=notes,
     )

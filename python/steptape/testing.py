@@ -45,11 +45,7 @@ def assert_matches_golden(
     problem = f"The run has steps {run.steps}, and the golden trace has {expected.steps}."
     if run.steps == expected.steps:
         report = diff(expected, run, close=not exact, rtol=rtol, atol=atol, include=include, exclude=exclude)
-        if (
-            report.first is None
-            and report.tensors
-            and not (expected.gaps or run.gaps or (exact and report.not_recorded))
-        ):
+        if report.first is None and report.not_recorded == report.alike:
             return report
         problem = f"A is the golden trace, and B is this run.\n{report}"
     raise AssertionError(f"the run does not match {str(path)!r}. {problem}\nIf that is meant, set {_UPDATE}=1 once.")

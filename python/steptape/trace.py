@@ -91,7 +91,8 @@ class Tensor:
         """
         if recompute and self._trace and not self._trace._recomputes and not self._native.is_kept():
             place = self.place
-            return self._trace._recomputing.tensor(place.tensor, place.step, call=place.call, rank=place.rank).values()
+            trace = self._trace._recomputing(place.attempt)
+            return trace.tensor(place.tensor, place.step, call=place.call, rank=place.rank).values()
         return self._native.read_bytes().view(_arrays.numpy_dtype(self.dtype)).reshape(self.shape)
 
     def __getitem__(self, index: Any) -> Any:
@@ -129,6 +130,7 @@ class Trace:
             self._native = _native.Trace.open(self._source)
         except NotFound as error:
             raise (error if os.path.exists(path) else TraceNotFound(str(error))) from None
+        self._with_recompute: dict[int | None, Trace] = {}
         self._other_ranks: dict[int, _native.Trace] = {}
 
     @cached_property
@@ -243,9 +245,10 @@ class Trace:
         source.set_worker(os.fsencode(python), os.fsencode(Path(__file__).parents[1]), checkpoints)
         return source
 
-    @cached_property
-    def _recomputing(self) -> "Trace":
-        return Trace(self.path, rank=self._rank, attempt=self._attempt, recompute=True)
+    def _recomputing(self, attempt: int | None) -> "Trace":
+        if attempt not in self._with_recompute:
+            self._with_recompute[attempt] = Trace(self.path, rank=self._rank, attempt=attempt, recompute=True)
+        return self._with_recompute[attempt]
 
     def _of_rank(self, rank: int | None) -> _native.Trace:
         if rank is None and self._rank is None and len(self.ranks) > 1:
@@ -288,7 +291,7 @@ def diff(
 ) -> reports.DiffReport:
     """Finds where two runs first diverge, and why. It compares bits, unless `close` or a tolerance is given."""
     traces = [run if isinstance(run, Trace) else Trace(run) for run in (a, b)]
-    first, second = ((t._recomputing if recompute and not t._recomputes else t)._source for t in traces)
+    first, second = ((t._recomputing(t._attempt) if recompute and not t._recomputes else t)._source for t in traces)
     patterns = _options.texts("include", include), _options.texts("exclude", exclude)
     return reports.diff_report_of(
         _native.diff(first, second, _options.steps_text(steps), *patterns, bool(close), rtol, atol)

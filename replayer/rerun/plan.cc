@@ -75,7 +75,26 @@ Result<Recipe> LoadRecipe(const Step& step) {
   const Result<Bytes> bytes = tensor.ReadValues();
   Result<Recipe> recipe = bytes.ok() ? DecodeRecipe(*bytes) : bytes.error();
   if (!recipe.ok()) return Within(context, recipe.error());
+  for (size_t i = 0; i < recipe->instructions.size(); ++i) {
+    if (recipe->instructions[i].action != recipe::Action::kLoad) continue;
+    STEPTAPE_ASSIGN(const Tensor loaded, TensorOf(step, *recipe, i));
+    if (!loaded.is_kept()) {
+      return MakeError(ErrorCode::kNotRecorded, "{}: the values of {}, which entered it from outside, were dropped",
+                       context, loaded.name());
+    }
+  }
   return recipe;
+}
+
+Result<Tensor> TensorOf(const Step& step, const Recipe& recipe, size_t instruction) {
+  const std::string& name = recipe.texts[recipe.instructions[instruction].subject];
+  const auto call = static_cast<uint64_t>(recipe.OperandsOf(instruction)[1].number);
+  const auto slot = static_cast<uint64_t>(recipe.OperandsOf(instruction)[2].number);
+  const std::span<const Entry* const> calls = step.layout->Calls(name);
+  const bool held = !calls.empty() && IsHeld(calls.back()->node->kind);
+  const Entry* entry = held ? calls.back() : call < calls.size() ? calls[call] : nullptr;
+  if (entry != nullptr && slot < entry->node->outputs) return Tensor(step, *entry, slot);
+  return MakeError(ErrorCode::kDamaged, "the recipe of step {} names {}, which the step lacks", step.number, name);
 }
 
 Result<std::vector<int64_t>> ChooseStepsToRerun(Trace& trace, const std::optional<std::string>& wanted) {

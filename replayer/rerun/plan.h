@@ -11,6 +11,8 @@ namespace steptape {
 
 // Fails with kNotRecorded, saying why, unless the step is rerunnable.
 Result<Recipe> LoadRecipe(const Step& step);
+// The one that a kLoad or kCheck instruction names.
+Result<Tensor> TensorOf(const Step& step, const Recipe& recipe, size_t instruction);
 
 // Held tensors are told apart by their contents, so it does not matter where, or under which name, they are found.
 struct StateKey {

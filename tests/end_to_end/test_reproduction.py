@@ -41,6 +41,7 @@ VARIANTS = {
     "fused, checkpointing": {"optimizer": {"fused": True}, "reentrant": False},
     "reentrant checkpointing, autocast": {"optimizer": {}, "reentrant": True, "autocast": True},
 }
+# Reentrant checkpointing takes no keyword arguments, and distilgpt2's blocks get some.
 CASES = [(make, variant) for make in (gpt, cnn, distilgpt2) for variant in VARIANTS][:-1]
 
 

@@ -135,6 +135,54 @@ def test_a_resume_that_goes_wrong(good, path, bug, step, tensor, cause):
     assert (report["first"]["step"], report["first"]["tensor"], report["cause"]) == (step, tensor, cause)
 
 
+def test_the_cause_is_found_behind_what_is_not_compared(good, path, tmp_path):
+    train(path, "constant")
+    for pattern in ("gradients", "parameters"):
+        report = steptape.diff(good[0], path, include=pattern)
+        assert (report.first.step, report.cause) == (3, "program"), report
+    for name, bug in (("a", None), ("b", "lr")):
+        train(tmp_path / name, bug, every=5)
+    assert steptape.diff(tmp_path / "a", tmp_path / "b").cause == "state"
+
+
+def test_an_update_in_the_middle_of_a_step(tmp_path):
+    for name, rate in (("a", 0.1), ("b", 0.2)):
+        torch.manual_seed(0)
+        maker, critic = nn.Linear(2, 2), nn.Linear(2, 1)
+        optimizers = [torch.optim.SGD(critic.parameters(), lr=rate), torch.optim.SGD(maker.parameters())]
+        with steptape.torch.record(tmp_path / name, {"maker": maker, "critic": critic}, optimizers):
+            fake = maker(torch.randn(4, 2))
+            critic(fake.detach()).sum().backward()
+            if name == "b":
+                with torch.no_grad():
+                    critic.weight.grad.norm()
+            optimizers[0].step()
+            critic(fake).sum().backward()
+            optimizers[1].step()
+    report = steptape.diff(tmp_path / "a", tmp_path / "b")
+    assert (report.cause, line_of(report.first)) == ("program", "optimizers[0].step()")
+
+
+def test_a_layer_that_shifts_the_names_of_the_others(tmp_path):
+    for name, front in (("a", []), ("b", [nn.Identity()])):
+        torch.manual_seed(0)
+        model = nn.Sequential(*front, nn.Linear(3, 3), nn.Linear(3, 3), nn.LayerNorm(3))
+        optimizer = torch.optim.Adam(model.parameters())
+        with steptape.torch.record(tmp_path / name, model, optimizer):
+            train_step(model, optimizer)
+    assert steptape.diff(tmp_path / "a", tmp_path / "b").equal
+
+
+def test_what_could_not_be_read_or_paired_is_not_equal(tmp_path):
+    unread = [record_values(tmp_path / name, torch.eye(2).to_sparse()) for name in "ab"]
+    assert steptape.diff(*unread).equal is None
+    for name, values in (("Relu", np.ones(2)), ("Tanh", np.zeros(2))):
+        with steptape.Recorder(tmp_path / name) as recorder, recorder.step():
+            recorder.input("x", np.ones(2))
+            recorder.op(name, type=name, inputs="x", outputs=values)
+    assert steptape.diff(tmp_path / "Relu", tmp_path / "Tanh").cause == "program"
+
+
 def test_the_attempts_of_one_trace_are_compared(path):
     train(path, steps=range(3, 6), resume=train(path))
     said = steptape_command("diff", path, path, "--attempt-a", 0, "--attempt-b", 1).stdout

@@ -203,7 +203,9 @@ def test_views_aliases_and_what_enters_from_outside(path):
             if step == 3:
                 model.fc.bias.detach().numpy()[0] += 1
             model.fc.weight.data.clamp_(-0.4, 0.4)
-    assert_exact(steptape.open(path).rerun("all"))
+    report = steptape.open(path).rerun("all")
+    assert_exact(report)
+    assert {"aten::cumsum", "aten::clamp_", "fc.bias"} <= report.written_without_op.keys()
     assert sum(file.stat().st_size for file in path.iterdir()) < table.nbytes / 10
 
 
@@ -224,6 +226,38 @@ def test_what_happens_between_steps_is_followed(path):
 
     train(path, 8, between)
     assert_exact(steptape.open(path).rerun("all"))
+
+
+def test_weights_that_are_swapped_for_an_evaluation_come_back(path):
+    def between(step, model, optimizer):
+        trained = model[0].weight.detach().clone()
+        with torch.no_grad():
+            model.eval()(torch.randn(2, 3))
+            model[0].weight.mul_(0.5)
+            for _ in range(5):
+                model(torch.randn(2, 3))
+            model.train()[0].weight.copy_(trained)
+
+    train(path, 3, between)
+    assert_exact(steptape.open(path).rerun(2))
+
+
+def test_a_long_loop_after_the_update_is_not_followed_to_its_end(path, tmp_path):
+    def sample(count):
+        def between(step, model, optimizer):
+            with torch.no_grad():
+                for _ in range(count):
+                    model[0].weight.mul_(1.0001)
+
+        return between
+
+    for where, count in ((tmp_path / "short", 1000), (path, 20_000)):
+        train(where, 2, sample(count))
+    short, long = (sum(file.stat().st_size for file in where.iterdir()) for where in (tmp_path / "short", path))
+    assert long < 1.1 * short
+    report = steptape.open(path).rerun(1)
+    assert_exact(report)
+    assert report.written_without_op == {"0.weight": 1}
 
 
 def test_inference_reruns_from_the_first_snapshot_at_once(path):
@@ -282,6 +316,7 @@ def test_only_pure_tensor_ops_are_found():
         "aten::from_file.default aten::from_file.out aten::save.default aten::_print.default aten::manual_seed.default"
     )
     refused += " aten::set_.source_Storage aten::_backward.default aten::__class__.__init__ prim::Print.default"
+    refused += " aten::_reshape_alias.default aten::resize_.default"
     refused += " c10d::allreduce_.default profiler::_record_function_enter.default os.system"
     for name in refused.split():
         with pytest.raises(ops.Refused):

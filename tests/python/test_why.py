@@ -169,6 +169,38 @@ def test_it_says_when_the_step_of_birth_is_not_recorded(path):
     assert found.outside == "not_recorded"
 
 
+def test_a_weight_that_another_optimizer_spoiled_earlier_in_the_step(path):
+    models = {"maker": nn.Linear(2, 2), "critic": nn.Linear(2, 1)}
+    maker, critic = models.values()
+    optimizers = [torch.optim.SGD(critic.parameters(), lr=torch.inf), torch.optim.SGD(maker.parameters())]
+    with steptape.torch.record(path, models, optimizers, strict=True) as recording:
+        fake = maker(torch.randn(4, 2))
+        critic(fake.detach()).sum().backward()
+        optimizers[0].step()
+        (loss := critic(fake).sum()).backward()
+        optimizers[1].step()
+        recording.log("loss", loss)
+    origin = steptape.open(path).why("loss").origin
+    assert (origin.tensor, line_of(origin)) == ("critic.bias", "optimizers[0].step()")
+
+
+def test_a_gradient_that_only_a_scaler_s_skipped_steps_spoil(path):
+    with steptape.Recorder(path) as recorder, recorder.step():
+        recorder.gradient("w", np.array([np.inf]))
+        recorder.log("scaler.skipped", 1.0)
+    found = steptape.open(path).why("w.grad")
+    assert found.origin.tensor == "w.grad"
+    assert "scaler skipped" in found.message
+
+
+def test_an_input_that_was_not_read_may_be_the_origin(path):
+    with steptape.Recorder(path, exclude="table") as recorder, recorder.step():
+        recorder.input("table", np.array([1, np.nan]))
+        recorder.op("pick", inputs="table", outputs=np.array([np.nan]))
+    assert steptape.open(path).why("pick").outside == "not_recorded"
+    assert steptape.open(path).why("table").not_recorded
+
+
 def test_a_healthy_run_has_no_origin(path):
     trace = train(path, healthy)
     assert trace.why().origin is None

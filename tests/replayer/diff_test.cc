@@ -30,15 +30,19 @@ struct Chain {
     std::string last = "x";
     float value = 1;
     recorder.Input(last, Floats{value});
-    const auto add = [&](int type) {
+    const auto add = [&](int type, const char* source) {
       const std::string name = fmt::format("{}/op{}-{}", scope, type, counts[type]++);
-      recorder.Op({.name = name, .type = fmt::format("op{}", type), .inputs = {last}, .outputs = {Floats{value}}});
+      recorder.Op({.name = name,
+                   .type = fmt::format("op{}", type),
+                   .inputs = {last},
+                   .outputs = {Floats{value}},
+                   .origin = {.source = source}});
       last = name;
     };
     for (size_t i = 0; i < types.size(); ++i) {
-      if (copies_before.contains(i)) add(types[i]);
+      if (copies_before.contains(i)) add(types[i], "net.py:1");
       value += bent == i ? 0.5F : 1.0F;
-      add(types[i]);
+      add(types[i], "net.py:2");
       names.push_back(last);
     }
     return names;

@@ -40,6 +40,7 @@ void PrintAsJson(const DiffReport& report) {
              {"tensors", report.tensors},
              {"not_recorded", report.undecided},
              {"why_not_recorded", report.undecided > 0 ? Json(report.why_undecided) : Json()},
+             {"alike", report.alike},
              {"environment", environment},
              {"notes", report.notes}});
 }

@@ -205,7 +205,8 @@ void AddExtract(CLI::App& app, Action& action) {
   const auto [verb, to] =
       AddVerb(app, action, Extract, "extract", "Write one file for a bug report: a step, and what reruns it",
               "  steptape extract run --step 41200 -o bug.tape\n"
-              "  steptape extract run --step 41200 --op blocks.0.mlp/gelu-0 -o repro.py");
+              "  steptape extract run --step 41200 --op blocks.0.mlp/gelu-0 -o repro.py\n\n"
+              "To get the state that a rerunnable step began with, it executes the steps since the last snapshot.");
   verb->add_option("--step,--steps", to->steps, "One, or several like 5-8")->required()->type_name("STEPS");
   verb->add_option("-o,--output", to->output, "The file to write, which must be new")->required()->type_name("FILE");
   CLI::Option* op =

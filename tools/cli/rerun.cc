@@ -10,6 +10,7 @@ namespace steptape::cli {
 namespace {
 
 constexpr size_t kErrorsForPeople = 10;
+constexpr size_t kMostChangedForPeople = 3;
 
 Place PlaceOf(const Json& json) {
   return {json["step"],  json["attempt"],
@@ -54,6 +55,15 @@ void PrintForPeople(const Json& report) {
   }
   if (const int64_t from = report["from_step"]; from < steps.front()) {
     PrintLine(fmt::format("Its state was recomputed from step {} on.", from));
+  }
+  std::vector<std::string> changed;
+  for (const auto& [name, count] : report["written_without_op"].items()) {
+    if (changed.size() < kMostChangedForPeople)
+      changed.push_back(name.starts_with("aten::") ? "an input of " + name : name);
+  }
+  if (!changed.empty()) {
+    PrintLine(fmt::format("Something that is no op wrote to these, so they are as recorded: {}{}", Join(changed, ", "),
+                          report["written_without_op"].size() > changed.size() ? " and more (see --json)" : "."));
   }
   if (!report["unsupported_ops"].empty()) {
     PrintLine();

@@ -22,6 +22,7 @@ void PrintAsJson(const Explanation& found) {
              {"symptom", or_null(found.symptom)},
              {"forward", found.forward ? PlaceJson(*found.forward) : Json()},
              {"outside", or_null(Name(found.outside))},
+             {"not_recorded", found.incomplete},
              {"message", found.message}});
 }
 

@@ -44,6 +44,10 @@ def _switches() -> dict[str, _Switch]:
         "cudnn.benchmark": _attribute(backends.cudnn, "benchmark"),
         "cudnn.deterministic": _attribute(backends.cudnn, "deterministic"),
         "cudnn.conv_precision": _attribute(backends.cudnn.conv, "fp32_precision", str),
+        "cudnn.rnn_precision": _attribute(backends.cudnn.rnn, "fp32_precision", str),
+        "mkldnn.rnn_precision": _attribute(backends.mkldnn.rnn, "fp32_precision", str),
+        "cuda.fp16_reduction": _attribute(backends.cuda.matmul, "allow_fp16_reduced_precision_reduction"),
+        "cuda.bf16_reduction": _attribute(backends.cuda.matmul, "allow_bf16_reduced_precision_reduction"),
         "cuda.matmul_precision": _attribute(backends.cuda.matmul, "fp32_precision", str),
     }
 

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from .. import _native
 from .._kinds import Kind, Phase, ScopeKind
+from ..recorder import RecorderStats
 from . import _compiled, _probe
 from ._custom_ops import CustomOps
 from ._names import ModelNames, NamedModule
@@ -86,10 +87,12 @@ class OpCapture:
     def begin_step(self, number: int, *, just_recorded: bool) -> OpStep:
         _compiled.refresh()
         self._custom_ops.refresh()
-        return OpStep(self, self.rerun and self.rerun.begin_step(number, self.triggers(), just_recorded=just_recorded))
+        if self.rerun is None:
+            return OpStep(self, None)
+        return OpStep(self, self.rerun.begin_step(number, self.stats(), just_recorded=just_recorded))
 
-    def triggers(self) -> int:
-        return self.sink.native.stats()[-1]
+    def stats(self) -> RecorderStats:
+        return RecorderStats(*self.sink.native.stats())
 
     def watch(self, on: bool) -> None:
         self._watcher.switch(on)
@@ -112,7 +115,8 @@ class OpStep:
         self._state = capture.held.now() if rerun_request else None  # What a rerunnable step began with.
         self._updated = False
         if self._state and rerun_request:
-            self._step.begin_recipe(*self._state, *rerun_request)
+            names, values = self._state
+            self._step.begin_recipe(names, values, *rerun_request)
         self._listener.switch(True)
 
     def join(self, *, evaluating: bool = False) -> None:
@@ -150,7 +154,7 @@ class OpStep:
             self._capture.sink.parameters_before(self._capture.names.parameters())
 
     def _snapshot_for_trigger(self) -> bool:
-        if not self._state or not self._capture.rerun or not self._capture.rerun.serves(self._capture.triggers()):
+        if not self._state or not self._capture.rerun or not self._capture.rerun.serves(self._capture.stats().triggers):
             return False
         self._step.keep_untouched(*self._state)
         return True

@@ -8,11 +8,13 @@ from torch.optim import Optimizer
 from .. import _native, _options
 from .._kinds import Keep
 from ..errors import InvalidArgument
+from ..recorder import RecorderStats
 from . import _numerics
 from ._names import ModelNames
 from ._settings import TorchOptions
 
 SNAPSHOT_EVERY = 50
+_REST = 10  # Steps between a snapshot and one that mends a loss.
 
 
 class RerunPolicy:
@@ -28,7 +30,8 @@ class RerunPolicy:
         # A trigger fires after the forward pass has updated them.
         self._buffers = Keep.SMALL if self.snapshot_bytes and (armed or options.get("trigger")) else Keep.CHANGED
         self._last_step: int | None = None
-        self._triggers_served = 0
+        self._last_snapshot: int | None = None
+        self._triggers_served = self._losses = 0
 
     @staticmethod
     def of(options: TorchOptions, names: ModelNames, optimizers: list[Optimizer]) -> RerunPolicy | None:
@@ -40,14 +43,20 @@ class RerunPolicy:
             raise InvalidArgument("rerunnable needs every tensor, so it cannot go with include or exclude")
         return RerunPolicy(options, names, optimizers)
 
-    def begin_step(self, number: int, triggers: int, *, just_recorded: bool) -> tuple[int, int, bool, str] | None:
+    def begin_step(
+        self, number: int, stats: RecorderStats, *, just_recorded: bool
+    ) -> tuple[int, int, bool, str] | None:
         """The fields of the probe's StateRequest, or None if the step is not to be rerunnable."""
         if not self._steps.contains(number):
             return None
         follows, self._last_step = self._last_step == number - 1, number
         due = not follows or number % (self._every or SNAPSHOT_EVERY) == 0
-        missed_trigger, self._triggers_served = triggers > self._triggers_served, triggers
-        if (due and self._every) or (missed_trigger and self.snapshot_bytes):
+        missed_trigger, self._triggers_served = stats.triggers > self._triggers_served, stats.triggers
+        # A loss breaks the chain. A snapshot mends it, but may be what a slow disk cannot take.
+        losses = stats.values_dropped + stats.summaries_dropped + stats.steps_dropped
+        mends = self._last_snapshot is not None and losses > self._losses and number >= self._last_snapshot + _REST
+        if (due and self._every) or (missed_trigger and self.snapshot_bytes) or mends:
+            self._last_snapshot, self._losses = number, losses
             trained, buffers = Keep.ALL, Keep.ALL
         else:  # A checkpoint lacks the buffers that are not persistent.
             trained, buffers = Keep.CHANGED if follows else Keep.NONE, Keep.ALL if due else self._buffers
@@ -57,6 +66,8 @@ class RerunPolicy:
     def serves(self, triggers: int) -> bool:
         """Whether the triggers that have fired in this step get a snapshot in it."""
         self._triggers_served = triggers
+        if self.snapshot_bytes:
+            self._last_snapshot = self._last_step
         return self.snapshot_bytes > 0
 
 

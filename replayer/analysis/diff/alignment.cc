@@ -1,6 +1,7 @@
 #include "replayer/analysis/diff/alignment.h"
 
 #include <algorithm>
+#include <unordered_set>
 
 namespace steptape {
 namespace {
@@ -14,6 +15,7 @@ struct Token {
   const Entry* entry;
   uint64_t name, type, source, results;
   uint64_t form;  // What must be equal.
+  bool repeats;   // It gave what an earlier op of its step did, as a copy does.
 };
 
 bool IsOrdered(const Entry& entry) { return !IsHeld(entry.node->kind) && entry.node->kind != Kind::kLogged; }
@@ -21,6 +23,7 @@ bool IsOrdered(const Entry& entry) { return !IsHeld(entry.node->kind) && entry.n
 std::vector<Token> TokensOf(const Step& step) {
   const auto digest = [](const std::string& text) { return Hasher()(text); };
   std::vector<Token> tokens;
+  std::unordered_set<uint64_t> earlier;
   for (const Entry& entry : step.layout->ops()) {
     if (!IsOrdered(entry)) continue;
     const Node& node = *entry.node;
@@ -31,7 +34,8 @@ std::vector<Token> TokensOf(const Step& step) {
     }
     tokens.push_back(
         {&entry, digest(node.name), digest(node.type), digest(node.source), results,
-         uint64_t{node.outputs} << 16 | static_cast<uint64_t>(node.kind) << 8 | static_cast<uint64_t>(node.phase)});
+         uint64_t{node.outputs} << 16 | static_cast<uint64_t>(node.kind) << 8 | static_cast<uint64_t>(node.phase),
+         !earlier.insert(results).second && node.kind == Kind::kOutput});
   }
   return tokens;
 }
@@ -39,8 +43,9 @@ std::vector<Token> TokensOf(const Step& step) {
 // 0 if they cannot be the same op. An inserted op shifts names, so those count for less than lines and results.
 int Likeness(const Token& a, const Token& b) {
   if (a.form != b.form || (a.type != b.type && a.name != b.name)) return 0;
-  return 1 + (a.type == b.type ? 2 : 0) + (a.name == b.name ? 2 : 0) + (a.source == b.source ? 3 : 0) +
-         (a.results == b.results ? 6 : 0);
+  if (a.results != b.results && a.repeats != b.repeats) return 1;
+  return 2 + (a.type == b.type ? 2 : 0) + (a.name == b.name ? 2 : 0) + (a.source == b.source ? 3 : 0) +
+         (a.results == b.results ? 12 : 0);
 }
 
 // Needleman and Wunsch's, within a band of `width` diagonals from `lowest` on.
@@ -87,7 +92,7 @@ void Alignment::Pair(const Entry& a, const Entry& b) {
 
 void Alignment::PairOps(const Step& a, const Step& b) {
   const std::vector<Token> ours = TokensOf(a), theirs = TokensOf(b);
-  const auto identity = [](const Token& token) { return std::tie(token.name, token.type, token.form); };
+  const auto identity = [](const Token& token) { return std::tie(token.name, token.type, token.source, token.form); };
   certain_ = std::ranges::equal(ours, theirs, {}, identity, identity);
   const int64_t longer_by = std::ssize(theirs) - std::ssize(ours), width = std::abs(longer_by) + 2 * kSlack + 1;
   if (certain_ || width * std::ssize(ours) > kMostCells) return PairByName(/*ops=*/true);
@@ -109,16 +114,30 @@ void Alignment::PairByName(bool ops) {
 }
 
 void Alignment::PairRenamed(const Step& a, const Step& b) {
-  const std::span<const Entry> theirs = b_->held();
+  const auto held_of = [](const Step& step) {
+    std::vector<Tensor> tensors;
+    for (const Entry& entry : step.layout->held()) {
+      if (entry.node->kind != Kind::kBefore) tensors.emplace_back(step, entry, 0);
+    }
+    return tensors;
+  };
+  const auto alike = [](const Tensor& x, const Tensor& y) {
+    return x.node().kind == y.node().kind && x.node().phase == y.node().phase &&
+           std::ranges::equal(x.shape(), y.shape());
+  };
+  const std::vector<Tensor> ours = held_of(a), theirs = held_of(b);
+  const auto is_paired = [&](const Tensor& x) { return InB(x.entry()) != nullptr; };
+  if (std::ranges::all_of(ours, is_paired)) return;
+  // A module that is inserted into a list takes the name of the next.
+  const bool all_in_order = std::ranges::equal(ours, theirs, alike);
   auto next = theirs.begin();
-  for (const Entry& entry : a_->held()) {
-    if (InB(entry) != nullptr || entry.node->kind == Kind::kBefore) continue;
-    const auto found = std::find_if(next, theirs.end(), [&](const Entry& other) {
-      return InA(other) == nullptr && other.node->kind == entry.node->kind && other.node->phase == entry.node->phase &&
-             std::ranges::equal(Tensor(a, entry, 0).shape(), Tensor(b, other, 0).shape());
+  for (const Tensor& x : ours) {
+    if (!all_in_order && is_paired(x)) continue;
+    const auto found = all_in_order ? next : std::find_if(next, theirs.end(), [&](const Tensor& y) {
+      return InA(y.entry()) == nullptr && alike(x, y);
     });
     if (found == theirs.end()) continue;
-    Pair(entry, *found);
+    Pair(x.entry(), found->entry());
     next = found + 1;
   }
 }

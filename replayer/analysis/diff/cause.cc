@@ -99,8 +99,23 @@ struct Side {
 
 class Inquiry {
  public:
-  Inquiry(const Tensor& a, const Tensor& b, const Alignment& alignment, const Settings& settings)
-      : a_(a), b_(b), in_a_{a.step(), alignment, true}, in_b_{b.step(), alignment, false}, settings_(settings) {}
+  Inquiry(const Tensor& a, const Tensor& b, const Comparison& comparison)
+      : a_(a),
+        b_(b),
+        in_a_{a.step(), comparison.alignment, true},
+        in_b_{b.step(), comparison.alignment, false},
+        settings_(comparison.settings),
+        same_start_(comparison.same_start) {}
+
+  // Where the op is the same in both, a paired input that differs, and that the step has computed.
+  std::optional<std::pair<Tensor, Tensor>> DifferingInput() const {
+    if (IsHeld(a_.node().kind) || OtherCall(a_.entry(), b_.entry())) return std::nullopt;
+    for (const auto& [x, y] : PairedInputs()) {
+      const bool computed = IsHeld(x.node().kind) ? IsUpdatedBefore(x) : x.entry().position < a_.entry().position;
+      if (computed && x.summary() != nullptr && y.summary() != nullptr && !x.Equals(y)) return std::pair(x, y);
+    }
+    return std::nullopt;
+  }
 
   Divergence Run() const {
     if (a_.node().kind == Kind::kInput && a_.node().inputs.empty() && b_.node().inputs.empty()) {
@@ -120,6 +135,16 @@ class Inquiry {
                   fmt::format("It draws random numbers{}. The seeds differ, or one run has drawn more before it.",
                               has_generator ? ", and its generator was in another state" : " from the same inputs"));
     }
+    for (const auto& [x, y] : PairedInputs()) {
+      if (x.summary() == nullptr || y.summary() == nullptr) {
+        return Here(Cause::kInput, fmt::format("It reads {}, which is not recorded and may differ.", y.name()));
+      }
+      if (!same_start_ && IsHeld(x.node().kind) && !x.Equals(y)) {
+        return Here(
+            Cause::kState,
+            fmt::format("It reads {}, which differs as the step ends. How it began is not compared.", y.name()));
+      }
+    }
     const bool all_seen = a_.node().type.starts_with("aten::");
     return Here(Cause::kKernel, all_seen ? "The same op, inputs and arguments gave another result: by another kernel, "
                                            "a nondeterministic one, or faulty hardware."
@@ -131,6 +156,19 @@ class Inquiry {
   Divergence Here(Cause cause, std::string message) const {
     return {a_.place(), b_.place(), cause, std::move(message)};
   }
+
+  std::vector<std::pair<Tensor, Tensor>> PairedInputs() const {
+    std::vector<std::pair<Tensor, Tensor>> pairs;
+    for (const Tensor& x : in_a_.InputsOf(a_.entry())) {
+      const Entry* partner = in_a_.Partner(x.entry());
+      if (partner != nullptr && in_b_.Reads(b_.entry(), *partner))
+        pairs.emplace_back(x, Tensor(b_.step(), *partner, x.slot()));
+    }
+    return pairs;
+  }
+
+  // As with a GAN's two optimizers.
+  bool IsUpdatedBefore(const Tensor& held) const { return UpdateOf(held, a_.entry().position) != nullptr; }
 
   Divergence Extra(const Side& side, const Entry& op) const {
     const std::string scalars = side.Scalars(op);
@@ -200,9 +238,11 @@ class Inquiry {
       const Tensor& held = side->is_a ? a_ : b_;
       const bool trained = held.node().kind == Kind::kParameter || held.node().phase == Phase::kOptimizer;
       for (const Entry& op : side->step.layout->ops()) {
-        const bool is_update = &op == UpdateOf(side->step);
-        const bool may_write = trained ? op.node->phase == Phase::kOptimizer : side->Reads(op, held.entry());
-        if (!may_write || (op.node->outputs == 0 && !is_update)) continue;
+        const bool in_place =
+            op.node->outputs > 0 && (op.node->type.ends_with('_') || !op.node->type.starts_with("aten::"));
+        const bool may_write = trained ? IsUpdate(op) || (op.node->phase == Phase::kOptimizer && in_place)
+                                       : op.node->outputs > 0 && side->Reads(op, held.entry());
+        if (!may_write) continue;
         const Entry* partner = side->Partner(op);
         if (partner == nullptr) return Extra(*side, op);
         if (auto found = side->is_a ? std::nullopt : OtherCall(*partner, op)) return *found;
@@ -228,6 +268,7 @@ class Inquiry {
   const Tensor &a_, &b_;
   const Side in_a_, in_b_;
   const Settings& settings_;
+  bool same_start_;
 };
 
 }  // namespace
@@ -251,8 +292,37 @@ std::vector<DiffReport::Setting> Settings::Differences() const {
   return differences;
 }
 
-Divergence ExplainPair(const Tensor& a, const Tensor& b, const Alignment& alignment, const Settings& settings) {
-  return Inquiry(a, b, alignment, settings).Run();
+Divergence ExplainPair(const Tensor& a, const Tensor& b, const Comparison& comparison) {
+  std::pair root(a, b);
+  while (const auto input = Inquiry(root.first, root.second, comparison).DifferingInput()) root = *input;
+  Divergence found = Inquiry(root.first, root.second, comparison).Run();
+  // A held tensor is compared only after the step's ops, though it may have differed before them.
+  if (&root.first.entry() == &a.entry() || (IsHeld(root.first.node().kind) && comparison.same_start)) return found;
+  return Inherited({a.place(), b.place(), {}, ""}, found);
+}
+
+Divergence Inherited(Divergence later, const Divergence& earlier) {
+  later.cause = earlier.cause;
+  later.message = fmt::format("It comes from a difference in {}, in step {}. {}", earlier.place().tensor,
+                              FormatStep(earlier.place().step), earlier.message);
+  return later;
+}
+
+std::optional<Divergence> ExplainEndings(const Step& a, const Step& b, const Alignment& alignment) {
+  const auto last_result = [](const Step& step) -> const Entry* {
+    const auto ops = step.layout->ops();
+    const auto last = std::find_if(ops.rbegin(), ops.rend(), [](const Entry& entry) {
+      return entry.node->outputs > 0 && entry.node->kind != Kind::kLogged;
+    });
+    return last == ops.rend() ? nullptr : &*last;
+  };
+  const Entry *ours = last_result(a), *theirs = last_result(b);
+  if (ours == nullptr || theirs == nullptr || alignment.InB(*ours) != nullptr || alignment.InA(*theirs) != nullptr)
+    return std::nullopt;
+  const Tensor x(a, *ours, 0), y(b, *theirs, 0);
+  if (x.summary() == nullptr || y.summary() == nullptr || x.Equals(y)) return std::nullopt;
+  return Divergence{x.place(), y.place(), Cause::kProgram,
+                    fmt::format("A ends in {}, and B in {}.", TypeOf(*ours), TypeOf(*theirs))};
 }
 
 Divergence ExplainStart(const Tensor& a, const Tensor& b) {

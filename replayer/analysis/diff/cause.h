@@ -3,7 +3,7 @@
 #include "replayer/analysis/diff/alignment.h"
 #include "replayer/analysis/diff/diff.h"
 
-// Names the cause of a divergence, given that all before it is equal.
+// Names the cause of a divergence, as far as two steps show it.
 namespace steptape {
 
 // The environments of two attempts.
@@ -15,8 +15,19 @@ struct Settings {
   bool Differ(std::string_view key) const;
 };
 
-// For two tensors that the alignment pairs, in steps that have been compared up to them.
-Divergence ExplainPair(const Tensor& a, const Tensor& b, const Alignment& alignment, const Settings& settings);
+// What is known of two steps.
+struct Comparison {
+  const Alignment& alignment;
+  const Settings& settings;
+  bool same_start;  // They are known to begin with the same state.
+};
+
+// For two tensors that the alignment pairs, and that differ.
+Divergence ExplainPair(const Tensor& a, const Tensor& b, const Comparison& comparison);
+// `later`, with the cause of what it comes from.
+Divergence Inherited(Divergence later, const Divergence& earlier);
+// If each step ends in an op of its own, whose results differ. Nothing after those could show that.
+std::optional<Divergence> ExplainEndings(const Step& a, const Step& b, const Alignment& alignment);
 // For held tensors that differ as two steps begin.
 Divergence ExplainStart(const Tensor& a, const Tensor& b);
 // For a held tensor that the other run lacks.

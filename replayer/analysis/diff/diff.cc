@@ -66,8 +66,6 @@ class RankDiff {
   }
 
  private:
-  enum class Verdict { kSame, kClose, kApart, kUndecided };
-
   bool CompareStep(int64_t number) {
     const Result<std::shared_ptr<const Step>> a = a_.Load(number), b = b_.Load(number);
     if (!a.ok() || !b.ok()) {
@@ -83,38 +81,38 @@ class RankDiff {
     if (last_compared_ != (*a)->facts.previous || last_compared_ != (*b)->facts.previous) {
       report_.environment = settings.Differences();
       const std::shared_ptr<const Step> a_before = a_.LoadPrevious(**a), b_before = b_.LoadPrevious(**b);
-      if (a_before != nullptr && b_before != nullptr)
-        found = CompareEntries(*a_before, *b_before, settings, /*starting=*/true);
+      start_is_compared_ = a_before != nullptr && b_before != nullptr;
+      if (start_is_compared_) found = Compare(*a_before, *b_before, settings, /*starting=*/true);
     }
-    if (!found) found = CompareEntries(**a, **b, settings, /*starting=*/false);
+    if (!found) found = Compare(**a, **b, settings, /*starting=*/false);
     last_compared_ = number;
+    start_is_compared_ = true;
     if (found) report_.first = found;
     return found.has_value();
   }
 
-  const Alignment& Align(const Step& a, const Step& b) {
-    const auto known =
-        std::ranges::find_if(alignments_, [&](const Alignment& alignment) { return alignment.Fits(a, b); });
-    if (known != alignments_.end() && (known->is_certain() || AllEqual(a, b, *known))) return *known;
-    if (known != alignments_.end()) alignments_.erase(known);
+  // With `starting`, these are the steps before the two that are compared.
+  std::optional<Divergence> Compare(const Step& a, const Step& b, const Settings& settings, bool starting) {
+    const auto fits = [&](const Alignment& alignment) { return alignment.Fits(a, b); };
+    if (const auto known = std::ranges::find_if(alignments_, fits); known != alignments_.end()) {
+      const auto counts = std::tuple(report_.tensors, report_.undecided, report_.alike, earlier_difference_);
+      std::optional<Divergence> found = CompareEntries(a, b, *known, settings, starting);
+      if (!found || known->is_certain()) return found;
+      // These results may pair the ops otherwise than an earlier step's did.
+      std::tie(report_.tensors, report_.undecided, report_.alike, earlier_difference_) = counts;
+      alignments_.erase(known);
+    }
     if (alignments_.size() == kMostAlignments) alignments_.pop_front();
-    const Alignment& made = alignments_.emplace_back(a, b);
+    const Alignment& alignment = alignments_.emplace_back(a, b);
     for (const bool in_a : {true, false}) {
-      if (a.number != b.number || a.number == kInitialStep) break;
-      for (const Entry& entry : (in_a ? a : b).layout->ops()) {
-        if (entry.node->outputs > 0 && (in_a ? made.InB(entry) : made.InA(entry)) == nullptr)
+      const Layout& layout = *(in_a ? a : b).layout;
+      for (const Entry& entry : starting ? layout.held() : layout.entries()) {
+        const bool alone = (in_a ? alignment.InB(entry) : alignment.InA(entry)) == nullptr;
+        if (alone && entry.node->outputs > 0 && entry.node->kind != Kind::kBefore)
           (in_a ? only_a_ : only_b_).insert(entry.node->name);
       }
     }
-    return made;
-  }
-
-  static bool AllEqual(const Step& a, const Step& b, const Alignment& alignment) {
-    return std::ranges::all_of(a.layout->ops(), [&](const Entry& entry) {
-      const Entry* other = alignment.InB(entry);
-      return other == nullptr || entry.node->outputs == 0 || entry.node->kind == Kind::kLogged ||
-             Tensor(a, entry, 0).row().summary.fingerprint == Tensor(b, *other, 0).row().summary.fingerprint;
-    });
+    return CompareEntries(a, b, alignment, settings, starting);
   }
 
   bool IsWanted(const Tensor& tensor) const {
@@ -131,31 +129,32 @@ class RankDiff {
            tensor.step().layout->stored_rows() == 0 || Lowercase(tensor.node().name).find("loss") != std::string::npos;
   }
 
-  // With `starting`, these are the steps before the two that are compared.
-  std::optional<Divergence> CompareEntries(const Step& a, const Step& b, const Settings& settings, bool starting) {
-    const Alignment& alignment = Align(a, b);
+  std::optional<Divergence> CompareEntries(const Step& a, const Step& b, const Alignment& alignment,
+                                           const Settings& settings, bool starting) {
     if (auto unpaired = FindUnpaired(a, b, alignment, settings, /*parameters=*/true)) return unpaired;
     for (const Entry& entry : starting ? a.layout->held() : a.layout->entries()) {
       const Entry* other = alignment.InB(entry);
       for (uint32_t slot = 0; other != nullptr && slot < entry.node->outputs; ++slot) {
         const Tensor ours(a, entry, slot), theirs(b, *other, slot);
-        if (!IsWanted(ours) || !IsWanted(theirs)) continue;
-        ++report_.tensors;
+        const bool wanted = IsWanted(ours) && IsWanted(theirs),
+                   readable = ours.summary() != nullptr && theirs.summary() != nullptr;
+        report_.tensors += wanted && readable ? 1 : 0;
         if (ours.Equals(theirs)) continue;
-        if (!Counts(ours)) {
-          uncounted_.insert(entry.node->name);
-          continue;
-        }
+        if (wanted && !readable) NoteUnreadable(ours, theirs);
+        if (wanted && !Counts(ours)) uncounted_.insert(entry.node->name);
+        if (!readable || !Counts(ours)) continue;
         const auto explain = [&] {
-          return starting ? ExplainStart(ours, theirs) : ExplainPair(ours, theirs, alignment, settings);
+          return starting
+                     ? ExplainStart(ours, theirs)
+                     : ExplainPair(ours, theirs, {alignment, settings, start_is_compared_ && !earlier_difference_});
         };
         std::optional<Closeness> closeness;
-        const Verdict verdict = Judge(ours, theirs, closeness);
-        if (verdict == Verdict::kApart) return Completed(explain(), ours, theirs, closeness);
-        if (verdict != Verdict::kSame && !first_rounding_) first_rounding_ = explain();
+        if (wanted && AreApart(ours, theirs, closeness)) return Completed(explain(), ours, theirs, closeness);
+        if (!earlier_difference_ && entry.node->kind != Kind::kLogged) earlier_difference_ = explain();
       }
     }
-    return FindUnpaired(a, b, alignment, settings, /*parameters=*/false);
+    if (auto unpaired = FindUnpaired(a, b, alignment, settings, /*parameters=*/false)) return unpaired;
+    return starting || !options_.include.empty() ? std::nullopt : ExplainEndings(a, b, alignment);
   }
 
   // Among the parameters, or else among the optimizer's state.
@@ -176,40 +175,37 @@ class RankDiff {
     return std::nullopt;
   }
 
-  // For two that are not known to be equal.
-  Verdict Judge(const Tensor& a, const Tensor& b, std::optional<Closeness>& closeness) {
-    if (a.summary() == nullptr || b.summary() == nullptr) {
-      if (a.summary() == b.summary() && a.step().incomplete.empty() && b.step().incomplete.empty()) {
-        skipped_.insert(a.name());
-      } else {
-        Undecided(fmt::format("{} in step {}: {}", a.name(), FormatStep(a.step().number),
-                              (a.summary() == nullptr ? a : b).WhyNotRecorded()));
-      }
-      return Verdict::kSame;
+  void NoteUnreadable(const Tensor& a, const Tensor& b) {
+    const std::string why = (a.summary() == nullptr ? a : b).WhyNotRecorded();
+    // What has no defined contents cannot differ, and what both users left out is not asked about.
+    const auto is_why = [&](std::string_view word) { return why.find(word) != std::string::npos; };
+    if (a.summary() == b.summary() &&
+        (is_why("workspace") || is_why("uninitialised") || is_why("include or exclude"))) {
+      skipped_.insert(a.name());
+    } else {
+      Undecided(fmt::format("{} in step {}: {}", a.name(), FormatStep(a.step().number), why));
     }
-    if (!std::ranges::equal(a.shape(), b.shape()) || a.summary()->count != b.summary()->count) return Verdict::kApart;
+  }
+
+  // For two whose bits differ.
+  bool AreApart(const Tensor& a, const Tensor& b, std::optional<Closeness>& closeness) {
+    if (!std::ranges::equal(a.shape(), b.shape()) || a.summary()->count != b.summary()->count) return true;
     const Result<Closeness> measured = MeasureCloseness(a, b, options_.tolerance.value_or(Tolerance{0.0, 0.0}));
     if (measured.ok()) closeness = *measured;
     if (!options_.tolerance || (measured.ok() && measured->mismatches > 0) || ProvenApart(a, b, *options_.tolerance))
-      return Verdict::kApart;
+      return true;
     if (!measured.ok()) {
+      report_.alike += measured.error().code == ErrorCode::kNotRecorded ? 1 : 0;
       Undecided("their bits differ, and " + measured.error().message);
-      return Verdict::kUndecided;
-    }
-    if (!report_.farthest || measured->max_abs_error > report_.farthest->second.max_abs_error)
+    } else if (!report_.farthest || measured->max_abs_error > report_.farthest->second.max_abs_error) {
       report_.farthest = {b.place(), *measured};
-    return Verdict::kClose;
+    }
+    return false;
   }
 
   Divergence Completed(Divergence found, const Tensor& a, const Tensor& b,
                        const std::optional<Closeness>& closeness) const {
-    // Its inputs were only close, so an op that has no fault of its own has let that difference grow.
-    if (first_rounding_ && (found.cause == Cause::kKernel || (found.cause == Cause::kState && IsHeld(a.node().kind)))) {
-      const Place& place = first_rounding_->place();
-      found.cause = first_rounding_->cause;
-      found.message = fmt::format("It has grown from a smaller difference, in {} in step {}. {}", place.tensor,
-                                  FormatStep(place.step), first_rounding_->message);
-    }
+    if (earlier_difference_ && found.cause == Cause::kState) found = Inherited(found, *earlier_difference_);
     found.closeness = closeness;
     found.evidence = fmt::format("{} is {} in A, and {} in B.", b.name(), Describe(a), Describe(b));
     return found;
@@ -242,7 +238,8 @@ class RankDiff {
   DiffReport& report_;
   std::deque<Alignment> alignments_;
   std::optional<int64_t> last_compared_;
-  std::optional<Divergence> first_rounding_;  // The first difference that the tolerance let pass.
+  bool start_is_compared_ = false;
+  std::optional<Divergence> earlier_difference_;  // The first that the tolerance or a pattern let pass.
   std::set<std::string> only_a_, only_b_, skipped_, uncounted_;
 };
 
@@ -274,7 +271,8 @@ Result<DiffReport> Diff(const std::string& a_path, const std::string& b_path, co
   if (!options.a.rank) std::ranges::set_intersection(a.ranks(), b.ranks(), std::back_inserter(ranks));
   DiffReport report;
   if (!options.a.rank && a.ranks() != b.ranks() && a.ranks().size() + b.ranks().size() > 2) {
-    report.notes.push_back(fmt::format("A has {}, and B has {}.", Counted(a.ranks().size(), "rank"), b.ranks().size()));
+    report.undecided = 1;
+    report.why_undecided = fmt::format("A has {}, and B has {}", Counted(a.ranks().size(), "rank"), b.ranks().size());
   }
   int64_t last_step = std::numeric_limits<int64_t>::max();
   for (size_t i = 0; i < std::max<size_t>(ranks.size(), 1); ++i) {

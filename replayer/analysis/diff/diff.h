@@ -54,6 +54,7 @@ struct DiffReport {
   // Tensors and steps that could not be told equal or not, and why the first could not.
   uint64_t undecided = 0;
   std::string why_undecided;
+  uint64_t alike = 0;  // Those of them that lack values, and whose summaries are within the tolerance.
   std::optional<std::pair<Place, Closeness>> farthest;  // Of those that differ within the tolerance.
   std::vector<Setting> environment;                     // Where the two differ.
   std::vector<std::string> notes;                       // On what one run alone has.

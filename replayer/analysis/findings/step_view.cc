@@ -69,14 +69,34 @@ std::optional<StepView::Loss> StepView::loss() const {
   return Loss{largest, sum / count / (logged ? 1 : loss_scale().value_or(1))};
 }
 
+bool IsUpdate(const Entry& entry) {
+  const Node& node = *entry.node;
+  return node.phase == Phase::kOptimizer && node.outputs == 0 && node.inputs.empty() &&
+         !node.type.starts_with("aten::");
+}
+
 const Entry* UpdateOf(const Step& step) {
   const auto ops = step.layout->ops();
-  const auto update = std::find_if(ops.rbegin(), ops.rend(), [](const Entry& entry) {
-    const Node& node = *entry.node;
-    return node.phase == Phase::kOptimizer && node.outputs == 0 && node.inputs.empty() &&
-           !node.type.starts_with("aten::");
-  });
+  const auto update = std::find_if(ops.rbegin(), ops.rend(), IsUpdate);
   return update == ops.rend() ? nullptr : &*update;
+}
+
+std::optional<Tensor> GradientFor(const Tensor& held, uint32_t before) {
+  const std::string& name = held.node().name;
+  const auto calls = held.step().layout->Calls(name.substr(0, name.rfind(".opt.")) + ".grad");
+  const auto last = std::find_if(calls.rbegin(), calls.rend(), [&](const Entry* call) {
+    return call->position < before && !IsHeld(call->node->kind) && call->node->outputs > 0;
+  });
+  return last == calls.rend() ? std::nullopt : std::optional(Tensor(held.step(), **last, 0));
+}
+
+const Entry* UpdateOf(const Tensor& held, uint32_t before) {
+  const std::optional<Tensor> gradient = GradientFor(held, before);
+  const auto ops = held.step().layout->ops();
+  const auto between = ops.first(std::min<size_t>(before, ops.size()));
+  const auto update =
+      gradient ? std::ranges::find_if(between.subspan(gradient->entry().position), IsUpdate) : between.end();
+  return update == between.end() ? nullptr : &*update;
 }
 
 double LimitOf(DType dtype) {

@@ -57,8 +57,14 @@ class StepView {
   std::vector<const Entry*> differentiated_;
 };
 
-// The entry that stands for the optimizer's step, or null.
+// Whether the entry stands for an optimizer's step.
+bool IsUpdate(const Entry& entry);
+// The last of those, or null.
 const Entry* UpdateOf(const Step& step);
+// The gradient of a parameter, or of optimizer state's parameter, as it was last recorded before a position.
+std::optional<Tensor> GradientFor(const Tensor& held, uint32_t before);
+// The first update after that gradient, if it too lies before the position.
+const Entry* UpdateOf(const Tensor& held, uint32_t before);
 
 // The largest magnitude among the finite numbers, or NaN if there are none.
 inline double Peak(const Summary& summary) { return std::max(-summary.min, summary.max); }

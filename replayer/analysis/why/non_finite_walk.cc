@@ -43,7 +43,7 @@ class NonFiniteWalk {
           result_);
       last = next;
       next = IsHeld(last->node().kind) ? WriterOf(*last) : SourceOf(*last);
-      if (next && IsHeld(last->node().kind) && next->node().kind == Kind::kGradient) AddUpdate();
+      if (next && IsHeld(last->node().kind) && next->node().kind == Kind::kGradient) AddUpdate(*last);
       if (!next) result_.message = IsHeld(last->node().kind) ? DescribeHeld(*last) : DescribeOp(*last);
     }
     result_.symptom = last->summary()->nan > 0 ? "nan" : "inf";
@@ -67,6 +67,7 @@ class NonFiniteWalk {
 
   void Enter(std::shared_ptr<const Step> step) {
     lineage_.reset();
+    horizon_ = step->layout->ops().size();
     before_ = Before(*step);
     follows_ = before_ != nullptr && (before_->number == step->facts.previous || trace_.LoadPrevious(*step) != nullptr);
     entered_.push_back(step);
@@ -102,7 +103,7 @@ class NonFiniteWalk {
   std::optional<Tensor> LastBad(uint32_t before_position, const Wanted& wanted) const {
     for (uint32_t position = std::min<size_t>(before_position, view_.step().layout->ops().size()); position-- > 0;) {
       const Entry& entry = view_.step().layout->ops()[position];
-      for (uint32_t slot = 0; slot < entry.node->outputs && *entry.graph != "evaluation"; ++slot) {
+      for (uint32_t slot = 0; slot < entry.node->outputs; ++slot) {
         const Birth* birth = lineage_->Of(entry, slot);
         if (birth != nullptr && birth->grade != Grade::kDeliberate && wanted(view_.At(entry, slot)))
           return view_.At(entry, slot);
@@ -124,7 +125,10 @@ class NonFiniteWalk {
         if (const std::optional<Tensor> began_as = SameTensorIn(*before_, read); began_as && IsBad(*began_as))
           return began_as;
       }
-      if (held && *entry.graph == "evaluation" && IsBad(read)) return read;  // It ran after the update.
+      if (held && IsBad(read) && (UpdateOf(read, entry.position) != nullptr || *entry.graph == "evaluation")) {
+        horizon_ = entry.position;
+        return read;
+      }
       if (!held && inherited && input.entry->position < entry.position && IsBad(read)) return read;
     }
     if (reads_ops || entry.node->kind == Kind::kInput || entry.node->type.starts_with("aten::")) return std::nullopt;
@@ -148,7 +152,7 @@ class NonFiniteWalk {
   }
 
   std::optional<Tensor> WriterOf(const Tensor& held) {
-    const uint32_t end = held.entry().position;
+    const uint32_t end = horizon_;
     const bool trained = held.node().kind == Kind::kParameter || held.node().phase == Phase::kOptimizer;
     const auto reads_it = [&](const Tensor& op) {
       return std::ranges::count(view_.InputsOf(op.entry()), &held.entry(), &StepView::Input::entry) > 0;
@@ -159,7 +163,7 @@ class NonFiniteWalk {
     };
     if (const auto in_place = LastBad(end, [&](const Tensor& op) { return updates(op) && reads_it(op); }))
       return in_place;
-    if (const std::optional<Tensor> gradient = GradientFor(held); gradient && IsBad(*gradient)) return gradient;
+    if (const std::optional<Tensor> gradient = GradientFor(held, end); gradient && IsBad(*gradient)) return gradient;
     // Clipping takes one gradient's NaN to all, whether or not its ops are recorded.
     std::optional<Tensor> likely = LastBad(end, updates);
     if (!likely) likely = LastBad(end, [](const Tensor& op) { return op.node().kind == Kind::kGradient; });
@@ -178,8 +182,13 @@ class NonFiniteWalk {
     return std::nullopt;
   }
 
-  void AddUpdate() {
-    if (const Entry* update = UpdateOf(view_.step())) {
+  const Entry* UpdateFor(const Tensor& held) const {
+    const Entry* update = UpdateOf(held, horizon_);
+    return update != nullptr ? update : UpdateOf(view_.step());
+  }
+
+  void AddUpdate(const Tensor& held) {
+    if (const Entry* update = UpdateFor(held)) {
       result_.chain.push_back({.place = view_.At(*update).place(), .evidence = "the update"});
     }
   }
@@ -191,7 +200,7 @@ class NonFiniteWalk {
              "loaded.";
     }
     if (!follows_) return Unrecorded(held);
-    const Entry* update = UpdateOf(view_.step());
+    const Entry* update = UpdateFor(held);
     if (held.node().kind != Kind::kParameter && held.node().phase != Phase::kOptimizer) {
       return "It was finite when the step began, and no recorded op that read it went bad. Other code wrote to it.";
     }
@@ -200,10 +209,12 @@ class NonFiniteWalk {
         "the next step.";
     if (update != nullptr) {
       result_.chain.back().place.op_type = update->node->type;
+      result_.chain.back().place.source = update->node->source;
       const std::string settings = ArgumentsOf(view_.step(), *update);
       if (!settings.empty()) message += fmt::format(" {} had {}.", update->node->type, settings);
     }
-    if (const std::optional<Tensor> gradient = GradientFor(held); gradient && gradient->summary() != nullptr) {
+    if (const std::optional<Tensor> gradient = GradientFor(held, horizon_);
+        gradient && gradient->summary() != nullptr) {
       message += fmt::format(" {} held {}, and reached {:.6g}.", gradient->name(),
                              Counted(gradient->summary()->zero, "zero"), Peak(*gradient->summary()));
     }
@@ -219,6 +230,11 @@ class NonFiniteWalk {
     for (const StepView::Input& input : view_.InputsOf(origin.entry())) {
       const bool may_have_been_bad = !follows_ && IsHeld(input.entry->node->kind) && IsBad(view_.At(*input.entry));
       if (may_have_been_bad && IsForward(origin.node())) return Unrecorded(view_.At(*input.entry));
+      if (input.slot >= input.entry->node->outputs || view_.SummaryOf(*input.entry, input.slot) != nullptr) continue;
+      result_.outside = Outside::kNotRecorded;
+      const Tensor unread = view_.At(*input.entry, input.slot);
+      return fmt::format("It may come from its input {}, which is not recorded: {}.", unread.name(),
+                         unread.WhyNotRecorded());
     }
     std::string message = DescribeOperands(origin, view_, before_.get(), result_);
     const Birth* birth = lineage_->Of(origin.entry(), origin.slot());
@@ -245,6 +261,7 @@ class NonFiniteWalk {
   std::shared_ptr<const Step> before_;
   bool follows_ = false;  // No step is missing between `before_` and the current one.
   StepView view_;
+  uint32_t horizon_ = 0;  // A held tensor is followed to what wrote it before this position.
   StringMap<Birth> held_;
   std::optional<Lineage> lineage_;
   bool inferred_ = false;

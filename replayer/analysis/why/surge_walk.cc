@@ -60,7 +60,7 @@ class SurgeWalk {
 
   std::optional<Grown> LargestCause(const Tensor& tensor) {
     if (IsHeld(tensor.node().kind)) {
-      const std::optional<Tensor> gradient = GradientFor(tensor);
+      const std::optional<Tensor> gradient = GradientFor(tensor, tensor.entry().position);
       return gradient ? Measure(*gradient, before_.get()) : std::nullopt;
     }
     if (tensor.node().kind == Kind::kLogged) return OpThatGave(tensor);

@@ -44,12 +44,6 @@ std::vector<std::string> DescribeInputs(const Entry& op, const StepView& view, c
 
 }  // namespace
 
-std::optional<Tensor> GradientFor(const Tensor& held) {
-  const std::string& name = held.node().name;
-  const Result<Tensor> gradient = FindTensor(held.step(), name.substr(0, name.rfind(".opt.")) + ".grad");
-  return gradient.ok() && !IsHeld(gradient->node().kind) ? std::optional(*gradient) : std::nullopt;
-}
-
 void AddLink(const Tensor& tensor, const Tensor* last, Link link, Explanation& explanation) {
   link.kind = tensor.node().kind;
   const bool copied = last != nullptr && last->node().kind == Kind::kOutput && explanation.chain.size() > 1 &&

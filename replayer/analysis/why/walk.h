@@ -12,8 +12,6 @@ Explanation WalkNonFinite(Trace& trace, std::shared_ptr<const Step> step, const 
 Explanation WalkSurge(Trace& trace, std::shared_ptr<const Step> step, const Tensor& start, double least_growth);
 
 inline bool IsBad(const Tensor& tensor) { return tensor.summary() != nullptr && !tensor.summary()->all_finite(); }
-// A parameter's or its optimizer state's gradient, after accumulation.
-std::optional<Tensor> GradientFor(const Tensor& held);
 // Adds a link, in place of the last one if that was a mere copy of it.
 void AddLink(const Tensor& tensor, const Tensor* last, Link link, Explanation& explanation);
 // Says what the op at the origin read, and sets `forward`. `before` has the state that its step began with, or is null.

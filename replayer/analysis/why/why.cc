@@ -102,6 +102,7 @@ Result<Explanation> FromTensor(Trace& trace, const std::string& name, const WhyO
     return trace.UnknownName(name);
   }
   std::optional<Explanation> harmless;
+  std::optional<int64_t> first_skipped;
   bool incomplete = !trace.gaps().empty() || !trace.evicted().empty();
   const std::vector<int64_t> numbers = trace.StepsWithInitial();
   for (size_t i = 0; i < numbers.size(); ++i) {
@@ -115,10 +116,16 @@ Result<Explanation> FromTensor(Trace& trace, const std::string& name, const WhyO
     // A scaler overflows the gradients on purpose now and then.
     const bool routine = bad && bad->node().phase != Phase::kForward &&
                          LoggedNumber(**step, kUpdateSkipped).value_or(0) != 0 && !IsHeld(bad->node().kind);
+    if (routine && !first_skipped) first_skipped = numbers[i];
     if (!bad || routine || (harmless && bad->summary()->nan == 0)) continue;
     Explanation explanation = WalkNonFinite(trace, *step, *bad);
     if (!explanation.chain.empty()) return explanation;
     harmless = std::move(explanation);
+  }
+  if (first_skipped) {
+    STEPTAPE_ASSIGN(Explanation explanation, FromTensorIn(trace, *first_skipped, name, options.call));
+    explanation.message += " A gradient scaler skipped every step in which it was not finite.";
+    return explanation;
   }
   if (harmless) return *harmless;
   return Explanation{

@@ -22,6 +22,9 @@ using recipe::Tag;
 // An op that picks from more than this outside the step is taken to read a data set.
 constexpr int64_t kLargestGatheredLoad = 4 << 20;
 constexpr int64_t kLargestLoadBetweenSteps = 4 << 10;
+// Enough for clipping or averaging every weight. A loop that samples or searches after the update is not followed.
+constexpr int64_t kMostCallsBetweenSteps = 256;
+constexpr int64_t kMostCallsBetweenStepsPerMember = 4;
 constexpr int64_t kSmallBuffer = 64 << 10;
 constexpr int64_t kOff = -1;
 
@@ -125,6 +128,7 @@ void RecipeBuilder::KeepAsItBegan(Tape::Lock& tape, const Member& member, int32_
 }
 
 void RecipeBuilder::BeginWith(Tape::Lock& tape, std::span<const Member> members, const StateRequest& request) {
+  calls_left_between_ = kMostCallsBetweenSteps + kMostCallsBetweenStepsPerMember * std::ssize(members);
   for (const Member& member : members) {
     const c10::TensorImpl& tensor = TensorOf(member);
     if (!IsMemory(tensor) || tensor.numel() == 0) continue;
@@ -193,6 +197,11 @@ void RecipeBuilder::Plan(Tape::Lock& tape, const OpTraits& traits, Values argume
   }
   if (traits.effect != OpTraits::Effect::kComputes || (!traits.writes && traits.builtin)) return;
   if (stretch == Stretch::kBetween && !ConcernsTheStep(traits, arguments)) return;
+  if (stretch == Stretch::kBetween && --calls_left_between_ < 0) {
+    return ForEachArgument(traits, arguments, [&](const c10::TensorImpl& tensor, OpTraits::Use use) {
+      if (use > OpTraits::Use::kRead) memory_.Forget(tensor);
+    });
+  }
 
   call.why_bridged = traits.why_not_rerun;
   for (size_t i = 0; i < arguments.size() && call.why_bridged == nullptr; ++i)
@@ -202,7 +211,10 @@ void RecipeBuilder::Plan(Tape::Lock& tape, const OpTraits& traits, Values argume
   if (call.fate != Fate::kExecuted) return;
   bool first = true;
   ForEachArgument(traits, arguments, [&](const c10::TensorImpl& tensor, OpTraits::Use use) {
-    if (Reads(use) && memory_.Inspect(tensor, stretch != Stretch::kBackward)) tape.writers().Forget(tensor);
+    if (Reads(use) && memory_.Inspect(tensor, stretch != Stretch::kBackward)) {
+      tape.writers().Forget(tensor);
+      Begin(Action::kChanged, SharedText(traits.type));
+    }
     if (std::exchange(first, false) && traits.gathers && BytesIn(tensor) > kLargestGatheredLoad &&
         !memory_.Covers(tensor)) {
       call.fate = Fate::kFromOutside;
@@ -331,7 +343,10 @@ void RecipeBuilder::Confirm(Tape::Lock& tape, const Entry& entry, const Producer
       memory_.NoteWritten(*tensor, view, fingerprint);
       continue;
     }
-    if (!covered) Load(tape, *tensor);
+    if (!covered) {
+      Begin(Action::kChanged, Text(entry.name->text));
+      Load(tape, *tensor);
+    }
     AddTensor(Action::kCheck, view, recorded, slot);
   }
 }

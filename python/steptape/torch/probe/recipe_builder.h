@@ -90,6 +90,7 @@ class RecipeBuilder {
   std::optional<std::array<int64_t, 3>> mode_;
   std::map<std::string, Bytes> generator_states_;  // By device, as a rerun will have them.
   size_t loads_ = 0;
+  int64_t calls_left_between_ = 0;
 };
 
 }  // namespace steptape::probe

@@ -21,8 +21,14 @@ class Watcher:
     def begin(self, step: Recipe, memory: Memory) -> None:
         pass
 
+    def began_with(self, name: str, key: Key, view: View) -> None:
+        self.loaded(view)
+
     def loaded(self, view: View) -> None:
         pass
+
+    def changed(self, name: str) -> None:
+        """Something that is no op wrote to this tensor, or to an input of this op."""
 
     def before_call(self, call: Call, op: ops.Op, arguments: list[Any]) -> None:
         pass
@@ -36,7 +42,10 @@ class Watcher:
     def freed(self, storage: int) -> None:
         pass
 
-    def unsupported(self, op_type: str, reason: str, *, bridged: bool) -> None:
+    def bridged(self, op_type: str, reason: str) -> None:
+        pass
+
+    def failed(self, call: Call, reason: str) -> None:
         pass
 
 
@@ -59,16 +68,20 @@ def execute(step: Recipe, restore: Restore, watchers: Sequence[Watcher]) -> None
                 check = Check(*operands)
                 for watcher in watchers:
                     watcher.check(subject, check, memory.tensor(check.view))
-            elif action in (recipe.STATE, recipe.LOAD):
-                if action == recipe.STATE:
-                    restore(memory, operands[0], subject, operands[1])
-                else:
-                    write(memory.tensor(operands[0]), recipe.values_of(operands[1]))
+            elif action == recipe.STATE:
+                restore(memory, operands[0], subject, operands[1])
+                for watcher in watchers:
+                    watcher.began_with(subject, operands[1], operands[0])
+            elif action == recipe.LOAD:
+                write(memory.tensor(operands[0]), recipe.values_of(operands[1]))
                 for watcher in watchers:
                     watcher.loaded(operands[0])
             elif action == recipe.SKIP:
                 for watcher in watchers:
-                    watcher.unsupported(subject, operands[0], bridged=True)
+                    watcher.bridged(subject, operands[0])
+            elif action == recipe.CHANGED:
+                for watcher in watchers:
+                    watcher.changed(subject)
             elif action == recipe.SEED:
                 _seed(subject, *operands)
             else:
@@ -92,7 +105,7 @@ def _call(call: Call, memory: Memory, watchers: Sequence[Watcher]) -> None:
     except (ops.Refused, RuntimeError, IndexError, TypeError, ValueError) as error:
         reason = str(error) if isinstance(error, ops.Refused) else "it raised: " + str(error).partition("\n")[0]
         for watcher in watchers:
-            watcher.unsupported(call.op.rpartition(".")[0], reason, bridged=False)
+            watcher.failed(call, reason)
         for view in recipe.views_in(call.results):
             memory.tensor(view).zero_()
     else:

@@ -1,7 +1,7 @@
 """Decides which ops a trace may have executed, and calls them.
 
 A trace is data from anyone. So an op must be one of PyTorch's own that the dispatcher knows, which leaves out all that
-TorchScript adds and whatever Python has registered, and must give or write a tensor. It gets nothing but tensors,
+TorchScript adds and whatever Python has registered, and must compute a tensor. It gets nothing but tensors,
 numbers, a device, and the short words that choose among a kernel's modes.
 """
 
@@ -40,6 +40,9 @@ _PLAIN_TYPES = frozenset(
     {"Tensor", "bool", "complex", "float", "int", "number", "str", "Device", "Generator", "List", "Optional"}
 )
 
+# The numbers that c10 gives to the dtypes of a trace, to the strided layout, and to memory formats.
+_ENUMS = {"ScalarType": {*range(8), 9, 10, 11, 15, 23, 24, 27, 28, 29}, "Layout": {0}, "MemoryFormat": {*range(4)}}
+
 
 class Refused(Exception):
     """Its text says why an op is not executed."""
@@ -61,12 +64,18 @@ class Op:
         types = {word for argument in self.parameters for word in re.findall(r"\w+", str(argument.type))}
         if not types <= _PLAIN_TYPES or not (schema.is_mutable or any("Tensor" in str(r.type) for r in schema.returns)):
             raise Refused("it is not a pure tensor op")
+        is_view = any(result.alias_info and not result.alias_info.is_write for result in schema.returns)
+        if is_view or torch.Tag.inplace_view in self._function.tags:
+            raise Refused("it is a view, which no recipe calls")
+        self._choices = [
+            next((c for name, c in _ENUMS.items() if name in str(a.real_type)), None) for a in self.parameters
+        ]
         self.path = f"torch.ops.aten.{label}.{overload}"
         self.result_count = len(schema.returns)
         self._keywords = [argument.name for argument in self.parameters if argument.kwarg_only]
         self._first_keyword = len(self.parameters) - len(self._keywords)
         self._draws = torch.Tag.nondeterministic_seeded in self._function.tags and "backward" not in label
-        takes_numbers = torch._C._should_allow_numbers_as_tensors(label)  # type: ignore[attr-defined]
+        takes_numbers = torch._C._should_allow_numbers_as_tensors(label)
         self._only_tensors = [not takes_numbers and str(argument.type) == "Tensor" for argument in self.parameters]
 
     def draws(self, operands: list[Any]) -> bool:
@@ -85,6 +94,8 @@ class Op:
                 operand = [tensor_of(item) if type(item) is tuple else _no_text(item) for item in operand]
             elif kind is str:
                 operand = self._text(index, operand)
+            elif operand is not None and (choices := self._choices[index]) and operand not in choices:
+                raise Refused(f"its {self.parameters[index].name} is unknown")
             elif operand is not None and self._only_tensors[index]:
                 operand = torch.tensor(operand, dtype={float: torch.float64, complex: torch.complex128}.get(kind))
             arguments.append(operand)

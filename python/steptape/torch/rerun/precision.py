@@ -93,7 +93,7 @@ class Precision(Watcher):
             if earlier and earlier.added > added:
                 earlier.total = total
             elif self._computed:
-                self._unnamed[view[0]] = _Error(total, added, of_zero, call.op.rpartition(".")[0])
+                self._unnamed[view[0]] = _Error(total, added, of_zero, call.op_type)
 
     def check(self, name: str, check: Check, tensor: torch.Tensor) -> None:
         if error := self._unnamed.pop(check.view[0], None):

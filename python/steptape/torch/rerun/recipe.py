@@ -14,7 +14,7 @@ View = tuple[int, int, str, int, tuple[int, ...], tuple[int, ...], str, int]
 # What a held tensor is known by: the code of its dtype, how many numbers it has, and its fingerprint.
 Key = tuple[int, int, int]
 
-STATE, LOAD, CHECK, CALL, SKIP, SEED, MODE = range(7)
+STATE, LOAD, CHECK, CALL, SKIP, SEED, MODE, CHANGED = range(8)
 CONJUGATED, NEGATED = 1, 2
 
 
@@ -34,6 +34,10 @@ class Call(NamedTuple):
     arguments: list[Any]  # A tuple among them is a view.
     results: list[View | list[View | None] | None]
     written: list[View]
+
+    @property
+    def op_type(self) -> str:
+        return self.op.rpartition(".")[0]
 
     def outputs(self) -> list[View]:
         return [*views_in(self.results), *self.written]

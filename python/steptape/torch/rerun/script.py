@@ -9,11 +9,13 @@ import torch
 
 from ...errors import InvalidArgument, TraceExists
 from ...records import Place
+from .. import _numerics
 from . import ops
 from .execution import Watcher
 from .memory import Memory, write
 from .recipe import CALL, CHECK, Call, Recipe, views_in
 
+_DEFAULTS = _numerics.settings()
 # By the numbers that c10 gives them.
 _CONSTANTS = {
     "ScalarType": {
@@ -54,13 +56,13 @@ class OpWriter(Watcher):
             if action == CALL:
                 last_call = Call(subject, *operands)
             elif action == CHECK and operands[1].place()[3:5] == (self._place.tensor, self._place.call):
-                if last_call and last_call.op.rpartition(".")[0] == self._place.op_type:
+                if last_call and last_call.op_type == self._place.op_type:
                     self._wanted = last_call.arguments
                     return
                 break
         raise InvalidArgument(
             f"{self._place.tensor} is no op that can be executed. A module's ops are named like MODULE/addmm-0, and "
-            "steptape ls lists them"
+            "steptape ls lists them. Those of the optimizer need optimizer_temporaries"
         )
 
     def before_call(self, call: Call, op: ops.Op, arguments: list[Any]) -> None:
@@ -68,7 +70,9 @@ class OpWriter(Watcher):
             return
         copies = Memory(self._storage_sizes)  # Only the elements that the op is given, in the layout that they have.
         for view in views_in(call.arguments):
-            copies.tensor(view).untyped_storage().fill_(0)
+            torch.empty(0, dtype=torch.uint8, device=copies.tensor(view).device).set_(
+                copies.tensor(view).untyped_storage()
+            ).zero_()
         for view in views_in(call.arguments):
             write(copies.tensor(view), self._memory.tensor(view))
         texts, self._names = [], {}
@@ -84,7 +88,11 @@ class OpWriter(Watcher):
                 texts.append(text)
             elif value is not None:
                 texts.append(f"{parameter.name}={text}")
-        self._lines = [f"torch.set_num_threads({torch.get_num_threads()})"]
+        others = [
+            f"{key}={value}" for key, value in _numerics.settings().items() - _DEFAULTS.items() if key != "threads"
+        ]
+        note = f"  # The run also had {', '.join(sorted(others))!a}." if others else ""
+        self._lines = [f"torch.set_num_threads({torch.get_num_threads()}){note}"]
         if op.draws(call.arguments):
             device = next((self._memory.tensor(view).device.type for view in call.outputs()), "cpu")
             module = "torch" if device == "cpu" else f"torch.{device}"

@@ -78,10 +78,14 @@ class Service:
         return self._cache[wanted]
 
     def rerun(self, rank: str, attempt: str, dtype: str, *steps: str) -> dict[str, Any]:
-        session, verifier, precision = self._new_session(rank, attempt), verdict.Verifier(), Precision()
+        session, verifier, precision = (
+            self._new_session(rank, attempt),
+            verdict.Verifier([*map(int, steps)]),
+            Precision(),
+        )
         watchers = [verifier, precision] if dtype else [verifier]
-        first_steps = [session.run(int(step), watchers, [verdict.LeadUp(verifier)]) for step in steps]
-        first = verifier.first if verifier.mismatched else None
+        first_steps = [session.run(int(step), watchers, [verifier]) for step in steps]
+        first = verifier.first
         of_step = first.place.attempt if first else session.trace.step(int(steps[-1]))[0]
         recorded = next(dict(fields[5]) for fields in session.trace.attempts() if fields[0] == of_step)
         differences = verdict.environment_differences(recorded)
@@ -90,7 +94,7 @@ class Service:
             repeat = _Repeat(first.place)
             self._new_session(rank, attempt).run(int(first.place.step), [repeat])
             repeatable = repeat.got == first.got
-            message = verdict.explain(same_environment=not differences, repeatable=repeatable)
+            message = verdict.explain(first, same_environment=not differences, repeatable=repeatable)
         return {
             "steps": [int(step) for step in steps],
             "from_step": first_steps[0],
@@ -102,6 +106,7 @@ class Service:
                 {"op_type": op_type, "count": count, "reason": reason, "bridged": bridged}
                 for (op_type, reason, bridged), count in verifier.unsupported_ops.items()
             ],
+            "written_without_op": dict(verifier.written_without_op),
             "first": first and vars(first.place),
             "same_environment": not differences,
             "repeatable": repeatable,

@@ -9,7 +9,7 @@ from ... import _native
 from ...errors import NotRecorded
 from .execution import Watcher, execute
 from .memory import Memory, write
-from .recipe import STATE, Check, Key, Recipe, View, key_of, values_of
+from .recipe import CALL, CHECK, LOAD, Check, Key, Recipe, View, key_of, values_of
 
 Progress = Callable[[int, int], None]
 
@@ -27,6 +27,7 @@ class Session(Watcher):
         self._held: dict[str, _Held] = {}
         self._began_with: dict[str, _Held] = {}
         self._adopted: set[int] = set()
+        self._written_later: set[str] = set()
         self._saved: dict[Key, torch.Tensor] = {}
         self._kept: dict[Key, _native.Tensor] = {}
 
@@ -58,9 +59,21 @@ class Session(Watcher):
             self._progress(0, 0)
         return steps[0]
 
+    def begin(self, step: Recipe, memory: Memory) -> None:
+        """An evaluation may follow the recording of the held tensors, and write to them."""
+        self._written_later.clear()
+        written: set[int] = set()
+        for action, name, operands, _ in reversed(step.instructions):
+            if action == CALL:
+                written.update(view[1] for view in operands[2])
+            elif action == LOAD:
+                written.add(operands[0][1])
+            elif action == CHECK and operands[3] and operands[0][1] in written:
+                self._written_later.add(name)
+
     def check(self, name: str, check: Check, tensor: torch.Tensor) -> None:
         if check.held and check.key:
-            self._held[name] = _Held(check.key, tensor)
+            self._held[name] = _Held(check.key, tensor.clone() if name in self._written_later else tensor)
 
     def _restore(self, memory: Memory, view: View, name: str, key: Key) -> None:
         held = self._began_with.get(name)
@@ -93,8 +106,6 @@ class _Saver(Watcher):
 
     def begin(self, step: Recipe, memory: Memory) -> None:
         self._memory = memory
-        self._keys = {operands[0][0]: operands[1] for action, _, operands, _ in step.instructions if action == STATE}
 
-    def loaded(self, view: View) -> None:
-        if key := self._keys.pop(view[0], None):
-            self.saved[key] = self._memory.tensor(view).clone()
+    def began_with(self, name: str, key: Key, view: View) -> None:
+        self.saved[key] = self._memory.tensor(view).clone()

@@ -1,7 +1,7 @@
 """Checks a rerun's outputs against their fingerprints, and says what a mismatch means."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,9 @@ from ...records import Place
 from ...trace import Tensor
 from .. import _numerics
 from .execution import Watcher
-from .recipe import Check, Key, key_of
+from .memory import Memory
+from .ops import Op
+from .recipe import Call, Check, Key, Recipe, View, key_of, views_in
 
 # What chooses kernels, and a rerun cannot set.
 _FACTS = (
@@ -23,44 +25,68 @@ _FACTS = (
 class Mismatch(NamedTuple):
     place: Place
     got: Key | None
+    held: bool
 
 
 class Verifier(Watcher):
-    def __init__(self) -> None:
+    """Counts in the wanted steps. The first mismatch may lie in one that only leads up to them."""
+
+    def __init__(self, wanted_steps: Collection[int]) -> None:
         self.verified = self.mismatched = self.unverified = 0
         self.first: Mismatch | None = None
         self.unsupported_ops: Counter[tuple[str, str, bool]] = Counter()
-        self.lacks_outputs = False  # Of an op that could not be executed. A mismatch then proves nothing.
+        self.written_without_op: Counter[str] = Counter()
+        self._wanted = set(wanted_steps)
+        self._suspect: Mismatch | None = None  # The first since a step began with the right state.
+        self._unknown_held: set[str] = set()
+
+    def begin(self, step: Recipe, memory: Memory) -> None:
+        self._memory, self._counts = memory, step.step in self._wanted
+        self._earlier, self._suspect = self._suspect, None
+        self._unknown: set[int] = set()  # The storages that depend on an op that could not be executed.
+        self._taken: str | None = None
+
+    def began_with(self, name: str, key: Key, view: View) -> None:
+        if (self._earlier or name in self._unknown_held) and key_of(self._memory.tensor(view)) != key:
+            if name in self._unknown_held:
+                self._unknown.add(view[1])
+            else:
+                self._suspect = self._earlier
+
+    def changed(self, name: str) -> None:
+        self._taken = name
+        if self._counts:
+            self.written_without_op[name] += 1
+
+    def after_call(self, call: Call, op: Op) -> None:
+        if self._unknown and any(view[1] in self._unknown for view in views_in(call.arguments)):
+            self._unknown.update(view[1] for view in call.outputs())
 
     def check(self, name: str, check: Check, tensor: torch.Tensor) -> None:
+        taken, self._taken = self._taken == name, None
+        if check.held:
+            (self._unknown_held.add if check.view[1] in self._unknown else self._unknown_held.discard)(name)
+        if taken or (self._suspect and not self._counts):
+            return
         got = key_of(tensor)
         if check.key is not None and got == check.key:
-            self.verified += 1
-        elif check.key is None or (self.lacks_outputs and not self.first):
-            self.unverified += 1
+            self.verified += self._counts
+        elif check.key is None or check.view[1] in self._unknown:
+            self.unverified += self._counts
         else:
-            self.mismatched += 1
-            self.first = self.first or Mismatch(Tensor(check.recorded).place, got)
+            self._suspect = self._suspect or Mismatch(Tensor(check.recorded).place, got, check.held)
+            if self._counts:
+                self.mismatched += 1
+                self.first = self.first or self._suspect
 
-    def unsupported(self, op_type: str, reason: str, *, bridged: bool) -> None:
-        self.unsupported_ops[op_type, reason, bridged] += 1
-        self.lacks_outputs |= not bridged
+    def bridged(self, op_type: str, reason: str) -> None:
+        if self._counts:
+            self.unsupported_ops[op_type, reason, True] += 1
 
-
-class LeadUp(Watcher):
-    """For the steps before those that were asked for: a mismatch in them can be the first, but nothing is counted."""
-
-    def __init__(self, verifier: Verifier) -> None:
-        self._verifier = verifier
-
-    def check(self, name: str, check: Check, tensor: torch.Tensor) -> None:
-        verifier = self._verifier
-        if check.key and not verifier.first and not verifier.lacks_outputs and (got := key_of(tensor)) != check.key:
-            verifier.first = Mismatch(Tensor(check.recorded).place, got)
-
-    def unsupported(self, op_type: str, reason: str, *, bridged: bool) -> None:
-        if not bridged:
-            self._verifier.unsupported(op_type, reason, bridged=False)
+    def failed(self, call: Call, reason: str) -> None:
+        self.unsupported_ops[call.op_type, reason, False] += 1
+        if not self._suspect:  # Otherwise it may have raised because of that.
+            self._unknown.update(view[1] for view in call.outputs())
 
 
 def environment_differences(recorded: Mapping[str, str]) -> list[dict[str, Any]]:
@@ -69,12 +95,15 @@ def environment_differences(recorded: Mapping[str, str]) -> list[dict[str, Any]]
     return [fact for fact in facts if fact["a"] != fact["b"]]
 
 
-def explain(*, same_environment: bool, repeatable: bool) -> str:
+def explain(first: Mismatch, *, same_environment: bool, repeatable: bool) -> str:
     if not repeatable:
-        return "Its inputs were verified, and a second rerun gave yet other bits: the kernel is nondeterministic."
-    if same_environment:
-        return (
-            "Its inputs were verified, and the environment is the same. The kernel is nondeterministic, or hardware is "
-            "faulty, or code wrote to a tensor through a pointer and was not noticed."
+        meaning = "A second rerun gave yet other bits: the kernel is nondeterministic."
+    elif same_environment:
+        meaning = (
+            "The environment is the same, and a second rerun agreed with the first. So the kernel is nondeterministic "
+            "or hardware was faulty, unless the run changed a precision switch or wrote through a pointer unnoticed."
         )
-    return "This is another environment, whose kernels may round differently. --dtype float64 shows how much that is."
+    else:
+        meaning = "This is another environment, whose kernels may round differently. --dtype float64 shows by how much."
+    hint = " Record with optimizer_temporaries to verify the update op by op." if first.held else ""
+    return f"All before it was verified. {meaning}{hint}"
