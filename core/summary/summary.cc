@@ -50,13 +50,14 @@ uint64_t ShardFingerprint(const TensorView& view, const Shard& shard, const uint
 
 class ChunkedTensor {
  public:
-  ChunkedTensor(const TensorView& view, const SummaryOptions& options)
+  ChunkedTensor(const TensorView& view, const SummaryOptions& options, bool only_fingerprint = false)
       : view_(view),
         options_(options),
         reader_(view),
         elements_(ElementCount(view.shape).value_or(0)),
         width_(ElementSize(view.dtype)),
-        chunk_elements_(kChunkBytes >> std::countr_zero(width_)) {}
+        chunk_elements_(kChunkBytes >> std::countr_zero(width_)),
+        only_fingerprint_(only_fingerprint) {}
 
   uint64_t chunks() const { return DivideRoundingUp(elements_ * width_, kChunkBytes); }
 
@@ -66,6 +67,9 @@ class ChunkedTensor {
     const uint8_t* bytes = RowMajorBytes(first, count);
     const DType type = NumberType(view_.dtype);
     const uint64_t each = NumbersPerElement(view_.dtype);
+    if (only_fingerprint_) {
+      return {.tally = {.fingerprint = kernels::Fingerprint(type, bytes, count * each, first * each)}, .distance = {}};
+    }
 
     ChunkResult result = {.tally = kernels::TallyNumbers(type, bytes, count * each, first * each), .distance = {}};
     if (options_.shard != nullptr) {
@@ -93,6 +97,7 @@ class ChunkedTensor {
   uint64_t elements_;
   uint64_t width_;
   uint64_t chunk_elements_;
+  bool only_fingerprint_;
 };
 
 // In double where that has the range, which is quicker.
@@ -158,6 +163,11 @@ Summary Summarize(const TensorView& view, const SummaryOptions& options) {
   if (options.change != nullptr)
     *options.change = {numbers == 0 ? 0 : static_cast<double>(distance.sum / numbers), distance.max};
   return ToSummary(tally, numbers);
+}
+
+uint64_t FingerprintOf(const TensorView& view, const ParallelFor* parallel_for) {
+  const SummaryOptions options;
+  return ReadAll(ChunkedTensor(view, options, /*only_fingerprint=*/true), parallel_for).tally.fingerprint;
 }
 
 void ToDoubles(DType dtype, const uint8_t* numbers, size_t count, double* out) {

@@ -36,6 +36,9 @@ struct SummaryOptions {
 // floating-point mode.
 Summary Summarize(const TensorView& view, const SummaryOptions& options = {});
 
+// The same fingerprint alone, in about half the time.
+uint64_t FingerprintOf(const TensorView& view, const ParallelFor* parallel_for = nullptr);
+
 // Converts `count` numbers of a real dtype.
 void ToDoubles(DType dtype, const uint8_t* numbers, size_t count, double* out);
 

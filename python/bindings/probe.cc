@@ -50,13 +50,13 @@ void CallPython(nb::handle function, Arguments... arguments) noexcept {
   }
 }
 
-uint64_t FingerprintOf(const steptape_tensor* tensor) {
+uint64_t Fingerprint(const steptape_tensor* tensor) {
   const auto rank = static_cast<size_t>(tensor->rank);
   const TensorView view = {tensor->data,
                            static_cast<DType>(tensor->dtype),
                            {tensor->shape, rank},
                            {tensor->strides, tensor->strides == nullptr ? 0 : rank}};
-  return Validate(view).ok() ? Summarize(view, {.parallel_for = torch_threads}).fingerprint : 0;
+  return Validate(view).ok() ? FingerprintOf(view, torch_threads) : 0;
 }
 
 steptape_status RecordRecipe(steptape_recorder* recorder, const char* settings, const recipe::Parts* parts) {
@@ -84,7 +84,7 @@ constexpr probe::Host kHost = {
     .op = steptape_op,
     .report_fault = steptape_report_fault,
     .last_error = steptape_last_error,
-    .fingerprint = FingerprintOf,
+    .fingerprint = Fingerprint,
     .recipe = RecordRecipe,
     .source_line = NearestSourceLine,
     .defer =

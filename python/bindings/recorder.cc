@@ -181,7 +181,7 @@ void BindRecorder(nb::module_& module) {
   module.def("fingerprint", [](const Memory& memory) {
     static const ParallelFor threads = TorchThreads();
     ValueOf(Validate(ToView(memory)));
-    return Summarize(ToView(memory), {.parallel_for = &threads}).fingerprint;
+    return FingerprintOf(ToView(memory), &threads);
   });
   module.def("describe_machine", DescribeMachine);
   module.def("check_rule", [](std::string_view text) { ValueOf(ParseRule(text)); });

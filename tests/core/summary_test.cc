@@ -260,6 +260,7 @@ TEST(Summary, FingerprintSeesBitFlipsSwapsAndPairedSignChanges) {
     if (trial % 3 == 1) std::swap(changed[i], changed[j]);
     if (trial % 3 == 2) std::tie(changed[i], changed[j]) = std::pair(-changed[i], -changed[j]);
     ASSERT_NE(fingerprint(changed), original) << trial;
+    ASSERT_EQ(FingerprintOf(ViewOf(changed.data(), {std::ssize(changed)})), fingerprint(changed));
   }
 }
 

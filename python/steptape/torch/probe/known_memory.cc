@@ -78,7 +78,8 @@ bool KnownMemory::Inspect(const c10::TensorImpl& tensor, bool check_unread) {
   for (size_t i = regions.size(); i-- > 0;) {
     Region& region = regions[i];
     if (!region.extent.Overlaps(wanted)) continue;
-    if (shared || region.epoch != epoch_ || (check_unread && !region.read && region.seal)) {
+    const bool unseen = composite_ != 0 && region.composite == composite_;
+    if (shared || region.epoch != epoch_ || (check_unread && !region.read && region.seal && !unseen)) {
       if (!region.seal || (shared && region.extent.size() / kLargestCheckOverRead > wanted.size())) {
         regions.erase(regions.begin() + i);
         continue;
@@ -145,7 +146,8 @@ void KnownMemory::Note(const c10::TensorImpl& tensor, uint32_t view, Seal seal, 
   auto& regions = storages_.Get(tensor).regions;
   if (regions.size() == kMostRegions) regions.erase(regions.begin());
   // A fingerprint is of the elements, and the memory of these views holds others.
-  regions.push_back({ExtentOf(tensor), view, SignsOf(tensor) == 0 ? seal : Seal(), epoch_, IsPlain(tensor), trusted});
+  regions.push_back(
+      {ExtentOf(tensor), view, SignsOf(tensor) == 0 ? seal : Seal(), epoch_, composite_, IsPlain(tensor), trusted});
 }
 
 void KnownMemory::NoteWritten(const c10::TensorImpl& tensor, uint32_t view, Seal seal) {

@@ -45,6 +45,9 @@ class KnownMemory {
   void SealLastWrite(const c10::TensorImpl& tensor, uint32_t view);
   // With `shared`, it may go on changing.
   void Forget(const c10::TensorImpl& tensor, bool shared = false);
+  // The ops that follow are part of this call of a composite op, or for 0 of none. No other code runs between its
+  // parts.
+  void SetComposite(uint64_t call) { composite_ = call; }
   void Distrust() { ++epoch_; }
 
   void DropFreed() { storages_.DropFreed(); }
@@ -56,6 +59,7 @@ class KnownMemory {
     uint32_t view;
     Seal seal;  // None once part of it is overwritten.
     uint32_t epoch;
+    uint64_t composite;
     bool plain;
     bool read;
   };
@@ -77,6 +81,7 @@ class KnownMemory {
   std::vector<int64_t> dimensions_;
   uint32_t storage_count_ = 0;
   uint32_t epoch_ = 0;
+  uint64_t composite_ = 0;
 };
 
 }  // namespace steptape::probe

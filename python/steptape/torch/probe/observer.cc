@@ -113,10 +113,15 @@ void Observer::Begin(const at::RecordFunction& call) {
     if (opaque_ == 0 && std::string_view(call.name()).starts_with(kBackwardRange)) BeginBackwardNode(call);
     return;
   }
+  if (traits->effect == Effect::kHidden && traits->builtin && composite_.call == nullptr && tape_->rerunnable()) {
+    static std::atomic<uint64_t> calls = 0;
+    composite_ = {&call, ++calls};
+  }
   if (traits->effect != Effect::kHidden && !AutocastIntervenes(call, *traits)) BeginOp(call, *traits);
 }
 
 void Observer::End(const at::RecordFunction& call) {
+  if (composite_.call == &call) composite_ = {};
   if (foreign_.call == &call) {
     foreign_.call = nullptr;
     if (Tape::Lock tape(*tape_); tape) {
@@ -215,6 +220,7 @@ void Observer::BeginOp(const at::RecordFunction& call, const OpTraits& traits) {
   HoldWritten(traits, arguments);
   op_.pending.draw = Draw::Of(traits, arguments);
   op_.pending.fate = PendingCall::Fate::kIgnored;
+  op_.pending.composite = composite_.number;
 
   Tape::Lock tape(*tape_);
   if (!tape) return;

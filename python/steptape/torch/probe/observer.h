@@ -103,6 +103,11 @@ class Observer {
     Stretch stretch = Stretch::kForward;
     PendingCall pending;
   } op_;
+  // The outermost of torch's composite ops that is running, and a number for this call of it.
+  struct {
+    const at::RecordFunction* call = nullptr;
+    uint64_t number = 0;
+  } composite_;
   // The custom autograd function that began last. It may hang in code that calls no op.
   struct {
     const at::RecordFunction* call = nullptr;

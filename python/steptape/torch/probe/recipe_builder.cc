@@ -191,6 +191,7 @@ void RecipeBuilder::Plan(Tape::Lock& tape, const OpTraits& traits, Values argume
                          PendingCall& call) {
   call.fate = Fate::kIgnored;
   memory_.DropFreed();
+  memory_.SetComposite(call.composite);
   if (traits.effect == OpTraits::Effect::kSends) {
     return ForEachArgument(traits, arguments,
                            [&](const c10::TensorImpl& tensor, auto) { memory_.Forget(tensor, /*shared=*/true); });
@@ -274,12 +275,14 @@ void RecipeBuilder::Finish(const OpTraits& traits, Values results, std::span<con
     if (call.fate == Fate::kBridged) memory_.Distrust();
     return Bridge(traits.type.c_str(), counts ? call.why_bridged : nullptr, outputs, op);
   }
+  memory_.SetComposite(call.composite);
   AddModeIfChanged();
   if (call.draw) AddSeedIfChanged(*call.draw);
   for (const auto& [operand, tensor] : call.resizable) {
     if (IsMemory(*tensor)) call.arguments[operand].number = ViewNumber(*tensor);
   }
-  Begin(Action::kCall, SharedText(traits.overload));
+  const auto known = op_texts_.find(&traits);
+  Begin(Action::kCall, known != op_texts_.end() ? known->second : op_texts_[&traits] = SharedText(traits.overload));
   operands_.insert(operands_.end(), call.arguments.begin(), call.arguments.end());
   Add(Tag::kList, std::ssize(results));
   size_t new_results = 0;
@@ -307,6 +310,7 @@ void RecipeBuilder::Finish(const OpTraits& traits, Values results, std::span<con
     memory_.NoteWritten(*tensor, view, fingerprint || !sealed ? fingerprint : memory_.FingerprintOf(*tensor));
     if (op != nullptr && slot < outputs.size() && skipped == nullptr) checks.emplace_back(view, slot);
   }
+  memory_.SetComposite(0);
   for (const auto& [view, slot] : checks) AddTensor(Action::kCheck, view, *op, slot);
 }
 
@@ -362,6 +366,7 @@ steptape_status RecipeBuilder::Submit(const char* settings) {
     memory_.Clear();
     texts_.clear();
     shared_texts_.clear();
+    op_texts_.clear();
     devices_.clear();
     instructions_.clear();
     operands_.clear();

@@ -18,6 +18,7 @@ struct PendingCall {
   };
   Fate fate = Fate::kIgnored;
   const char* why_bridged = "";
+  uint64_t composite = 0;  // See KnownMemory.
   std::optional<Draw> draw;
   std::vector<recipe::Operand> arguments;
   std::vector<std::pair<size_t, const c10::TensorImpl*>> resizable;  // The `out` arguments, by their operand.
@@ -84,6 +85,7 @@ class RecipeBuilder {
   std::string texts_;
   uint32_t text_count_ = 0;
   std::map<std::string, uint32_t, std::less<>> shared_texts_;
+  ska::flat_hash_map<const OpTraits*, uint32_t> op_texts_;
   std::vector<std::pair<c10::Device, uint32_t>> devices_;
   std::vector<recipe::Instruction> instructions_;
   std::vector<recipe::Operand> operands_;
