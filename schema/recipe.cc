@@ -40,6 +40,8 @@ class OperandChecker {
         return Take(Tag::kText);
       case Action::kSeed:
         return Take(Tag::kInteger) && List([&] { return Take(Tag::kInteger); });
+      case Action::kRaise:
+        return List([&] { return Any(1); });
       case Action::kChanged:
         return true;
       case Action::kMode:
@@ -173,7 +175,7 @@ Result<Recipe> DecodeRecipe(ByteSpan bytes) {
   OperandChecker checker(recipe);
   for (uint32_t i = 0; i < SizeOf(stored->actions()); ++i) {
     const recipe::Instruction instruction = {At(stored->subjects(), i), static_cast<Action>(At(stored->actions(), i))};
-    if (instruction.action > Action::kChanged) return newer;
+    if (instruction.action > Action::kRaise) return newer;
     recipe.instructions.push_back({instruction, static_cast<uint32_t>(checker.position())});
     if (instruction.subject >= recipe.texts.size() || !checker.Instruction(instruction.action))
       return Malformed("recipe");

@@ -52,6 +52,7 @@ enum class Action : uint8_t {
   kSeed,     // A device, whose generator is set: the size of its state, and a list of that, 8 bytes each.
   kMode,     // Nothing. For the calls that follow: whether autograd is on, and autocast's dtype on the CPU and on CUDA.
   kChanged,  // A tensor of the step, or the op that reads one: no operands. Something that is no op has written to it.
+  kRaise,    // An op and its overload, which raised an exception: a list of arguments.
 };
 
 struct Instruction {

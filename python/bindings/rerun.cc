@@ -67,7 +67,7 @@ class RecipeReader {
       }
       instructions.append(nb::make_tuple(static_cast<int>(action), texts_[subject], operands, nb::list()));
     }
-    for (size_t storage = 0; storage < last_use.size() && instructions.size() > 0; ++storage) {
+    for (size_t storage = 0; storage < last_use.size() && !recipe_.instructions.empty(); ++storage) {
       nb::cast<nb::list>(instructions[last_use[storage]][3]).append(storage);
     }
     return nb::make_tuple(step_->number, step_->segment.attempt, recipe_.framework, recipe_.settings, sizes, views_,

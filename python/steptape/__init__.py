@@ -19,7 +19,18 @@ from .records import (
     Trigger,
     Unchecked,
 )
-from .reports import Closeness, DiffReport, Explanation, Extraction, Link, OpError, OpScript, RerunReport, UnsupportedOp
+from .reports import (
+    Closeness,
+    DiffReport,
+    Explanation,
+    Extraction,
+    Link,
+    OpError,
+    OpScript,
+    Raised,
+    RerunReport,
+    UnsupportedOp,
+)
 from .trace import Tensor, Trace, diff, open
 
 __version__ = _VERSION
@@ -46,6 +57,7 @@ __all__ = [
     "Param",
     "Place",
     "Position",
+    "Raised",
     "Recorder",
     "RecorderOptions",
     "RecorderStats",

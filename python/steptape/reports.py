@@ -90,6 +90,15 @@ class UnsupportedOp:
 
 
 @dataclass(frozen=True)
+class Raised:
+    """An op that raised an exception in the run."""
+
+    step: int
+    op_type: str
+    message: str | None  # That of the rerun's exception, if it raised one too.
+
+
+@dataclass(frozen=True)
 class OpError(Place):
     dtype: str
     added: float
@@ -106,12 +115,15 @@ class RerunReport:
     unsupported: int
     unsupported_ops: list[UnsupportedOp]
     written_without_op: dict[str, int]  # What was taken from the trace for that, by its name or the op that read it.
+    raised: list[Raised]
+    interrupted: list[int]  # The steps that an exception cut short.
     first: Place | None
     same_environment: bool
     repeatable: bool | None  # Whether a second rerun gave the first mismatch the same bits.
     message: str | None
     environment: dict[str, tuple[str, str]]  # As recorded and as it is here, where those differ.
     errors: list[OpError] | None  # With dtype="float64": the ops, by the error that each adds.
+    without_float64: list[str]  # The types of the ops that are left out of those.
 
 
 @dataclass(frozen=True)
@@ -157,6 +169,7 @@ def diff_report_of(fields: tuple[Any, ...]) -> DiffReport:
 
 def rerun_report_of(answer: dict[str, Any]) -> RerunReport:
     answer["unsupported_ops"] = [UnsupportedOp(**op) for op in answer["unsupported_ops"]]
+    answer["raised"] = [Raised(**op) for op in answer["raised"]]
     answer["first"] = answer["first"] and Place(**answer["first"])
     answer["environment"] = {fact["key"]: (fact["a"], fact["b"]) for fact in answer["environment"]}
     for op in answer["errors"] or ():

@@ -35,6 +35,8 @@ def assert_matches_golden(
     """
     __tracebackhide__ = True
     run, path = trace if isinstance(trace, Trace) else Trace(trace), Path(golden)
+    if not run.steps:
+        raise AssertionError("no step was recorded, so there is nothing to compare")
     if os.environ.get(_UPDATE, "") not in ("", "0"):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
@@ -47,6 +49,10 @@ def assert_matches_golden(
         report = diff(expected, run, close=not exact, rtol=rtol, atol=atol, include=include, exclude=exclude)
         if report.first is None and report.not_recorded == report.alike:
             return report
+        if report.first is None:
+            raise AssertionError(
+                f"not all of the run can be compared with {str(path)!r}. Leave that out with exclude.\n{report}"
+            )
         problem = f"A is the golden trace, and B is this run.\n{report}"
     raise AssertionError(f"the run does not match {str(path)!r}. {problem}\nIf that is meant, set {_UPDATE}=1 once.")
 

@@ -64,6 +64,7 @@ Status LiveCheck::CheckNewSteps(Rank& rank, const std::vector<StepOfAttempt>& fr
   }
   rank.last_checked = fresh.back();
   std::vector<int64_t> steps;
+  steps.reserve(fresh.size());
   for (const auto& [step, attempt] : fresh) steps.push_back(step);
   return rank.check.CheckSteps(std::move(steps));
 }

@@ -82,9 +82,10 @@ class Disclosure {
 
   std::vector<std::string> Phrases() const {
     std::vector<std::string> phrases;
-    for (const auto& [amount, what] : {std::pair(state_, "weights, buffers and optimizer state"),
-                                       std::pair(inputs_, "the batch, and whatever else entered from outside"),
-                                       std::pair(others_, "the values of other tensors that were kept")}) {
+    for (const auto& [amount, what] :
+         {std::pair(state_, "weights, buffers and optimizer state"),
+          std::pair(inputs_, "the batch, and all else that an op read and none wrote, even uninitialised memory"),
+          std::pair(others_, "the values of other tensors that were kept")}) {
       if (amount.tensors == 0) continue;
       phrases.push_back(
           fmt::format("{}: {}, {}", what, Counted(amount.tensors, "tensor"), FormatByteSize(amount.bytes)));

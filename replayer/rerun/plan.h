@@ -48,6 +48,6 @@ struct RerunPlan {
   std::string obstacle;                 // Why there are no steps.
 };
 // The caller has the values of `at_hand`, from a checkpoint or an earlier rerun.
-Result<RerunPlan> PlanRerun(Trace& trace, int64_t step, const std::set<StateKey>& at_hand = {});
+Result<RerunPlan> PlanRerun(Trace& trace, int64_t number, const std::set<StateKey>& at_hand = {});
 
 }  // namespace steptape

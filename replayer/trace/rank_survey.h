@@ -27,7 +27,7 @@ struct TraceOptions {
 // at work meanwhile.
 class RankSurvey {
  public:
-  RankSurvey(uint32_t rank, const TraceOptions& options) : rank_(rank), options_(options) {}
+  RankSurvey(uint32_t rank, TraceOptions options) : rank_(rank), options_(std::move(options)) {}
   // A later call reads only what has been added.
   Status Update(TraceFiles& files);
 

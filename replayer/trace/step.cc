@@ -59,6 +59,11 @@ bool Tensor::Equals(const Tensor& other) const {
          row().summary.fingerprint == other.row().summary.fingerprint && std::ranges::equal(shape(), other.shape());
 }
 
+bool Tensor::is_undefined() const {
+  const std::string why = row().skipped() ? WhyNotRecorded() : "";
+  return why.find("is a workspace") != std::string::npos || why.find("be uninitialised") != std::string::npos;
+}
+
 bool Tensor::is_kept() const {
   return !row().skipped() && (is_logged_scalar() || byte_size() == 0 || kept_value() != nullptr);
 }

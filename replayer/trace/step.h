@@ -80,6 +80,8 @@ class Tensor {
   // Null if the tensor was skipped or its summary is lost.
   const Summary* summary() const { return row().skipped() ? nullptr : &row().summary; }
 
+  // Whether it was skipped as a workspace, or as partly uninitialised. There is then nothing to know of it.
+  bool is_undefined() const;
   // Whether its values are in the trace.
   bool is_kept() const;
   // Whether they are, or the trace's ValueSource gives them. Finding that out may take as long as recomputing them.

@@ -49,7 +49,8 @@ def train(path, bug=None, *, steps=range(6), resume=None, **options):
     model = Net(bug)
     if bug == "untied":
         model.head.weight = nn.Parameter(model.embed.weight.detach().clone())
-    optimizer, checkpoint = torch.optim.AdamW(model.parameters(), lr=0.01), None
+    optimizer, checkpoint = torch.optim.AdamW(model.parameters(), lr=0.01, amsgrad=bug == "amsgrad"), None
+    model.norm.bias.requires_grad_(bug != "frozen")
     if resume:
         model.load_state_dict(resume["model"])
         if bug != "no optimizer state":
@@ -109,6 +110,8 @@ def test_two_healthy_runs_with_one_seed_are_equal(good, path):
         ("no zero_grad", 3, "aten::add_", "", "program", "Only B"),
         ("clip", 3, "aten::", "nn.utils.clip_grad_value_(", "program", "Only B"),
         ("lr", 3, "AdamW", "optimizer.step()", "program", "lr=0.01 in A, and lr=0.02 in B"),
+        ("frozen", 0, "aten::native_batch_norm_backward", "y = self.norm(", "program", "output_mask"),
+        ("amsgrad", 0, "", "optimizer.step()", "program", "settings differ"),
         ("write", 3, "", "optimizer.step()", "state", "not recorded wrote to it"),
     ],
 )
@@ -194,7 +197,7 @@ def test_inserted_ops_and_renamed_scopes_are_tolerated(good, path, tmp_path):
     train(path, "harmless")
     report = steptape.diff(good[0], path)
     assert report.equal, report
-    assert "Only B has Net/" in report.notes[0]
+    assert "Only B has these ops or tensors: Net/" in report.notes[0]
 
     for name in ("old", "new"):
         model, optimizer = small_model()

@@ -260,6 +260,32 @@ def test_a_long_loop_after_the_update_is_not_followed_to_its_end(path, tmp_path)
     assert report.written_without_op == {"0.weight": 1}
 
 
+def test_an_lstm_s_workspace_is_neither_stored_nor_compared(path, tmp_path):
+    for where in (path, tmp_path / "again"):
+        torch.manual_seed(0)
+        model = Calls(lambda self, x: self.lstm(x)[0], lstm=nn.LSTM(3, 4, num_layers=2))
+        optimizer = torch.optim.Adam(model.parameters())
+        with record(where, model, optimizer):
+            for _ in range(3):
+                torch.rand(100_000).add_(np.random.rand())  # Freed memory differs between the two.
+                train_step(model, optimizer)
+    trace = steptape.open(path)
+    assert [tensor.name for tensor in trace.tensors(2, "inputs")] == ["input.0"]
+    assert_exact(trace.rerun(2))
+    assert steptape.diff(path, tmp_path / "again").equal
+
+
+def test_an_exception_is_reproduced(path):
+    model = nn.Sequential(nn.Embedding(4, 2))
+    with pytest.raises(IndexError) as raised, record(path, model, torch.optim.SGD(model.parameters())):
+        model(torch.tensor([1, 7]))
+    report = steptape.open(path).rerun()
+    assert report.interrupted == [0]
+    assert report.raised == [steptape.Raised(0, "aten::embedding", f"IndexError: {raised.value}")]
+    assert "so it does here" in steptape_command("rerun", path).stdout
+    assert "uncaught IndexError" in steptape.open(path).why().message
+
+
 def test_inference_reruns_from_the_first_snapshot_at_once(path):
     model = dropout_model()[0].eval()
     with record(path, model), torch.inference_mode():

@@ -201,6 +201,24 @@ def test_an_input_that_was_not_read_may_be_the_origin(path):
     assert steptape.open(path).why("table").not_recorded
 
 
+def test_a_gradient_that_numpy_spoiled(path):
+    def spoil(model, optimizer, step):
+        model.out.weight.grad.numpy()[0, 0] += np.nan if step == 2 else 0
+
+    origin = train(path, healthy, before_update=spoil, rerunnable=True).why().origin
+    assert (origin.step, origin.tensor, origin.call) == (2, "out.weight.grad", 1)
+
+
+def test_the_rank_that_made_it_comes_before_those_that_got_it(path):
+    for rank in range(3):
+        with steptape.Recorder(path, rank=rank, world_size=3) as recorder, recorder.step():
+            recorder.op("root", outputs=np.array([np.nan if rank == 1 else 1]), source="t.py:1")
+            recorder.input("reduced", np.array([np.nan]))
+            recorder.op("sum", inputs=["root", "reduced"], outputs=np.array([np.nan]))
+    for found in (steptape.open(path).why(), steptape.open(path).why("sum")):
+        assert (found.origin.rank, found.origin.tensor) == (1, "root")
+
+
 def test_a_healthy_run_has_no_origin(path):
     trace = train(path, healthy)
     assert trace.why().origin is None

@@ -19,6 +19,12 @@ void PrintDisclosure(const std::vector<std::string>& phrases) {
 Result<Exit> ExtractOp(Trace& trace, const ExtractArguments& arguments, const std::string& op) {
   STEPTAPE_ASSIGN(const int64_t number, ParseStep(arguments.steps));
   STEPTAPE_ASSIGN(const std::shared_ptr<const Step> step, trace.Load(number));
+  if (const auto calls = step->layout->Calls(op); !calls.empty() && calls.front()->node->outputs == 0) {
+    return Invalid(
+        "{} gave no tensor in step {}: it is a view or an optimizer, or it raised. Without --op, the whole step is "
+        "extracted",
+        op, number);
+  }
   STEPTAPE_ASSIGN(const Tensor tensor, trace.Find(*step, op, arguments.call));
   STEPTAPE_TRY(LoadRecipe(*step));
   Worker worker(WorkerFor(arguments.path, arguments.checkpoints));

@@ -56,6 +56,14 @@ void PrintForPeople(const Json& report) {
   if (const int64_t from = report["from_step"]; from < steps.front()) {
     PrintLine(fmt::format("Its state was recomputed from step {} on.", from));
   }
+  if (const std::vector<int64_t> cut = report["interrupted"]; !cut.empty()) {
+    PrintLine(fmt::format("An exception cut step {} short.", FormatSteps(cut)));
+  }
+  for (const Json& op : report["raised"]) {
+    PrintLine(fmt::format(
+        "In step {}, {} raised an exception, and {}", op["step"].dump(), op["op_type"].get<std::string>(),
+        op["message"].is_null() ? "here it does not." : "so it does here: " + op["message"].get<std::string>()));
+  }
   std::vector<std::string> changed;
   for (const auto& [name, count] : report["written_without_op"].items()) {
     if (changed.size() < kMostChangedForPeople)
@@ -81,6 +89,9 @@ void PrintForPeople(const Json& report) {
     table.Print("  ");
   }
   if (!report["errors"].is_null()) PrintErrors(report["errors"]);
+  if (const std::vector<std::string> types = report["without_float64"]; !types.empty()) {
+    PrintLine("These have no kernel for float64, and are left out: " + Join(types, ", "));
+  }
 }
 
 }  // namespace

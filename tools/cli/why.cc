@@ -63,7 +63,7 @@ void PrintForPeople(const Explanation& found, const WhyArguments& arguments) {
   std::ranges::replace(what, '_', ' ');
   PrintLine(fmt::format("The {} {} {}.", what,
                         found.outside == Explanation::Outside::kNo ? "was born in" : "enters the trace in",
-                        DescribeWhere(origin, origin.rank > 0)));
+                        DescribeWhere(origin, found.several_ranks)));
   if (const std::string op = DescribeOp(origin); !op.empty()) PrintLine("  " + op);
   PrintLine("  " + found.message);
   if (found.chain.size() == 1) return;

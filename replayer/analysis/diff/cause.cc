@@ -136,6 +136,7 @@ class Inquiry {
                               has_generator ? ", and its generator was in another state" : " from the same inputs"));
     }
     for (const auto& [x, y] : PairedInputs()) {
+      if (x.is_undefined()) continue;
       if (x.summary() == nullptr || y.summary() == nullptr) {
         return Here(Cause::kInput, fmt::format("It reads {}, which is not recorded and may differ.", y.name()));
       }
@@ -170,7 +171,9 @@ class Inquiry {
   // As with a GAN's two optimizers.
   bool IsUpdatedBefore(const Tensor& held) const { return UpdateOf(held, a_.entry().position) != nullptr; }
 
-  Divergence Extra(const Side& side, const Entry& op) const {
+  Divergence Extra(const Side& side, const Entry& found_op) const {
+    const Entry* forward = side.step.layout->Resolve(found_op.node->forward, found_op);
+    const Entry& op = forward != nullptr && side.IsExtraOp(*forward) ? *forward : found_op;
     const std::string scalars = side.Scalars(op);
     Divergence found = {{},
                         {},
@@ -237,6 +240,14 @@ class Inquiry {
     for (const Side* side : {&in_b_, &in_a_}) {
       const Tensor& held = side->is_a ? a_ : b_;
       const bool trained = held.node().kind == Kind::kParameter || held.node().phase == Phase::kOptimizer;
+      const std::optional<Tensor> gradient = GradientFor(held, held.entry().position);
+      if (gradient && side->Partner(gradient->entry()) == nullptr) {
+        const bool rewritten = gradient->entry().call > 0 && gradient->node().inputs.empty();
+        return rewritten ? Here(Cause::kInput,
+                                fmt::format("In {}, something that is no op wrote to its gradient.", side->name()))
+                         : Here(Cause::kProgram, fmt::format("Only {} computes this gradient for it: {}.", side->name(),
+                                                             gradient->name()));
+      }
       for (const Entry& op : side->step.layout->ops()) {
         const bool in_place =
             op.node->outputs > 0 && (op.node->type.ends_with('_') || !op.node->type.starts_with("aten::"));
@@ -284,7 +295,8 @@ std::vector<DiffReport::Setting> Settings::Differences() const {
   std::vector<DiffReport::Setting> differences;
   for (const KeyValues* side : {&a, &b}) {
     for (const auto& [key, value] : *side) {
-      if (Differ(key) && std::ranges::count(differences, key, &DiffReport::Setting::key) == 0) {
+      const bool withheld = key == "host" && (ValueIn(a, key).empty() || ValueIn(b, key).empty());  // By an extract.
+      if (Differ(key) && !withheld && std::ranges::count(differences, key, &DiffReport::Setting::key) == 0) {
         differences.push_back({key, ValueIn(a, key), ValueIn(b, key)});
       }
     }
@@ -336,6 +348,11 @@ Divergence ExplainUnpaired(const Tensor& held, bool in_a, const Settings& settin
   (in_a ? found.a : found.b) = held.place();
   if (held.node().kind != Kind::kParameter)
     found.message += fmt::format(" Did {} resume without its optimizer's state?", lacks);
+  if (held.node().kind != Kind::kParameter &&
+      (settings.Differ("torch.optimizers") || settings.Differ("torch.optimizer_settings"))) {
+    found.cause = Cause::kProgram;
+    found.message = fmt::format("Only {} has it, because the optimizers or their settings differ.", has);
+  }
   const std::string ties = ValueIn(in_a ? settings.b : settings.a, "torch.tied"), prefix = held.node().name + "=";
   for (const std::string_view tie : Split(ties, ", ")) {
     if (!tie.starts_with(prefix)) continue;

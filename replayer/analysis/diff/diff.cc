@@ -178,9 +178,7 @@ class RankDiff {
   void NoteUnreadable(const Tensor& a, const Tensor& b) {
     const std::string why = (a.summary() == nullptr ? a : b).WhyNotRecorded();
     // What has no defined contents cannot differ, and what both users left out is not asked about.
-    const auto is_why = [&](std::string_view word) { return why.find(word) != std::string::npos; };
-    if (a.summary() == b.summary() &&
-        (is_why("workspace") || is_why("uninitialised") || is_why("include or exclude"))) {
+    if (a.summary() == b.summary() && (a.is_undefined() || why.find("include or exclude") != std::string::npos)) {
       skipped_.insert(a.name());
     } else {
       Undecided(fmt::format("{} in step {}: {}", a.name(), FormatStep(a.step().number), why));
@@ -226,7 +224,7 @@ class RankDiff {
       if (!own.empty())
         note(fmt::format("Only {} has step{} {}.", in_a ? "A" : "B", own.size() > 1 ? "s" : "", FormatSteps(own)));
       const std::set<std::string>& ops = in_a ? only_a_ : only_b_;
-      if (!ops.empty()) note(fmt::format("Only {} has {}.", in_a ? "A" : "B", Listed(ops)));
+      if (!ops.empty()) note(fmt::format("Only {} has these ops or tensors: {}.", in_a ? "A" : "B", Listed(ops)));
     }
     if (!skipped_.empty()) note(fmt::format("Neither run could read {}.", Listed(skipped_)));
     if (!uncounted_.empty())
@@ -272,7 +270,8 @@ Result<DiffReport> Diff(const std::string& a_path, const std::string& b_path, co
   DiffReport report;
   if (!options.a.rank && a.ranks() != b.ranks() && a.ranks().size() + b.ranks().size() > 2) {
     report.undecided = 1;
-    report.why_undecided = fmt::format("A has {}, and B has {}", Counted(a.ranks().size(), "rank"), b.ranks().size());
+    report.why_undecided = fmt::format("A has {}, and B has {}. Choose one with --rank",
+                                       Counted(a.ranks().size(), "rank"), b.ranks().size());
   }
   int64_t last_step = std::numeric_limits<int64_t>::max();
   for (size_t i = 0; i < std::max<size_t>(ranks.size(), 1); ++i) {

@@ -205,8 +205,8 @@ class NonFiniteWalk {
       return "It was finite when the step began, and no recorded op that read it went bad. Other code wrote to it.";
     }
     std::string message =
-        "It was finite when the step began, and so were the gradients, so the update made it, or code that ran before "
-        "the next step.";
+        "It was finite when the step began, and so were the gradients that were recorded. So the update made it, or "
+        "code between this line and the next step.";
     if (update != nullptr) {
       result_.chain.back().place.op_type = update->node->type;
       result_.chain.back().place.source = update->node->source;
@@ -231,8 +231,9 @@ class NonFiniteWalk {
       const bool may_have_been_bad = !follows_ && IsHeld(input.entry->node->kind) && IsBad(view_.At(*input.entry));
       if (may_have_been_bad && IsForward(origin.node())) return Unrecorded(view_.At(*input.entry));
       if (input.slot >= input.entry->node->outputs || view_.SummaryOf(*input.entry, input.slot) != nullptr) continue;
-      result_.outside = Outside::kNotRecorded;
       const Tensor unread = view_.At(*input.entry, input.slot);
+      if (unread.is_undefined()) continue;
+      result_.outside = Outside::kNotRecorded;
       return fmt::format("It may come from its input {}, which is not recorded: {}.", unread.name(),
                          unread.WhyNotRecorded());
     }

@@ -55,22 +55,43 @@ Explanation FromFinding(Trace& trace, const Diagnosis& finding) {
   return explanation;
 }
 
+// A collective brings one rank's NaN to the others as an input, so of two in one step the one that an op made is first.
+void KeepEarlier(Explanation other, std::optional<Explanation>& earliest) {
+  const auto order = [](const Explanation& found) {
+    return std::tuple(found.chain.empty(), !found.incomplete, found.chain.empty() ? 0 : found.chain.back().place.step,
+                      found.outside == Explanation::Outside::kInput);
+  };
+  if (!earliest || order(other) < order(*earliest)) earliest = std::move(other);
+}
+
+Result<Trace> OpenRank(const std::string& path, TraceOptions options, uint32_t rank) {
+  options.rank = rank;
+  return Trace::Open(path, options);
+}
+
 Result<Explanation> FromFirstFinding(const std::string& path, const WhyOptions& options) {
   CheckOptions check = {.trace = options.trace, .progress = options.progress};
   if (options.step) {
     STEPTAPE_ASSIGN(check.steps, StepSet::Parse(FormatStep(*options.step)));
   }
   STEPTAPE_ASSIGN(const CheckReport report, Check(path, std::move(check)));
-  if (report.diagnoses.empty()) {
-    return Explanation{.message = fmt::format("There is no finding in {}{}.", Counted(report.steps_checked, "step"),
-                                              report.incomplete ? ", but not everything was recorded" : ""),
-                       .incomplete = report.incomplete};
+  std::optional<Explanation> earliest;
+  for (const Diagnosis& finding : report.diagnoses) {
+    if (earliest && (earliest->outside != Explanation::Outside::kInput || !IsNonFinite(finding.symptom) ||
+                     finding.when != report.diagnoses.front().when)) {
+      break;
+    }
+    STEPTAPE_ASSIGN(Trace trace, OpenRank(path, options.trace, finding.place.rank));
+    KeepEarlier(FromFinding(trace, finding), earliest);
   }
-  const Diagnosis& finding = report.diagnoses.front();
-  TraceOptions of_rank = options.trace;
-  of_rank.rank = finding.place.rank;
-  STEPTAPE_ASSIGN(Trace trace, Trace::Open(path, of_rank));
-  return FromFinding(trace, finding);
+  if (earliest) return *earliest;
+  std::string message = fmt::format("There is no finding in {}{}.", Counted(report.steps_checked, "step"),
+                                    report.incomplete ? ", but not everything was recorded" : "");
+  if (!report.triggers.empty()) {
+    const Pin& trigger = report.triggers.front().trigger;
+    message += fmt::format(" Trigger '{}' fired in step {}.", trigger.reason, FormatStep(trigger.step));
+  }
+  return Explanation{.message = message, .incomplete = report.incomplete};
 }
 
 // The first of its calls that is not finite.
@@ -142,13 +163,23 @@ std::string_view Name(Explanation::Outside outside) {
 }
 
 Result<Explanation> Why(const std::string& path, const WhyOptions& options) {
-  if (!options.tensor) return FromFirstFinding(path, options);
   STEPTAPE_ASSIGN(Trace trace, Trace::Open(path, options.trace));
-  if (!options.trace.rank && trace.ranks().size() > 1) {
-    return Invalid("'{}' has {}. Choose one with --rank", path, Counted(trace.ranks().size(), "rank"));
+  const std::vector<uint32_t> ranks = options.trace.rank ? std::vector{trace.rank()} : trace.ranks();
+  if (options.step && ranks.size() == 1) STEPTAPE_TRY(trace.Load(*options.step));
+  std::optional<Explanation> earliest;
+  if (!options.tensor) {
+    STEPTAPE_ASSIGN(earliest, FromFirstFinding(path, options));
   }
-  return options.step ? FromTensorIn(trace, *options.step, *options.tensor, options.call)
-                      : FromTensor(trace, *options.tensor, options);
+  for (size_t i = 0; options.tensor && i < ranks.size(); ++i) {
+    if (i > 0) {
+      STEPTAPE_ASSIGN(trace, OpenRank(path, options.trace, ranks[i]));
+    }
+    STEPTAPE_ASSIGN(Explanation found, options.step ? FromTensorIn(trace, *options.step, *options.tensor, options.call)
+                                                    : FromTensor(trace, *options.tensor, options));
+    KeepEarlier(std::move(found), earliest);
+  }
+  earliest->several_ranks = trace.ranks().size() > 1;
+  return *earliest;
 }
 
 }  // namespace steptape

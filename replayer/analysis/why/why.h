@@ -35,7 +35,8 @@ struct Explanation {
   std::optional<Place> forward = {};  // The op whose backward the origin is part of.
   Outside outside = Outside::kNo;     // Where the cause lies, if it is no op of the trace.
   std::string message = {};           // Sentences about the origin, or on why there is none.
-  bool incomplete = false;            // It found nothing, but could not look at everything.
+  bool several_ranks = false;
+  bool incomplete = false;  // It found nothing, but could not look at everything.
 };
 // "input", "initial" or "not_recorded", and "" for kNo.
 std::string_view Name(Explanation::Outside outside);

@@ -289,8 +289,7 @@ void Observer::EndOp(const at::RecordFunction& call) {
   if (traits.effect != Effect::kViews) {
     for (size_t i = 0; i < results.size(); ++i) {
       if (!traits.new_results[i]) continue;
-      const char* skipped =
-          std::cmp_equal(i, traits.workspace) ? "it is a workspace, and only partly written" : nullptr;
+      const char* skipped = std::cmp_equal(i, traits.workspace) ? kWorkspace : nullptr;
       ForEachTensor(results[i], [&](const at::Tensor& result) {
         outputs.push_back({result.unsafeGetTensorImpl(), skipped});
       });
@@ -302,7 +301,7 @@ void Observer::EndOp(const at::RecordFunction& call) {
   if (!tape) return;
   RecipeBuilder* recipe = tape.recipe();
   if (raised) {
-    if (recipe != nullptr) recipe->Forget(outputs);
+    if (recipe != nullptr) recipe->Raised(traits, outputs, op_.pending);
     op_.pending.fate = PendingCall::Fate::kIgnored;
     outputs.clear();
   }

@@ -89,8 +89,11 @@ void RecordUpdate(Step* step, const Member* members, size_t count, const char* n
     for (const Member& member : std::span(members, count)) {
       const auto* tensor = static_cast<const c10::TensorImpl*>(member.tensor);
       Name* gradient = tape.GradientOf(tensor);
-      if (gradient != nullptr && tape.names().CallsOf(*gradient) == 0)
-        tape.RecordGradient(*tensor, "", /*unchanged=*/false);
+      if (gradient == nullptr || !tensor->grad().defined()) continue;
+      const bool is_new =
+          tape.names().CallsOf(*gradient) == 0 ||
+          (tape.recipe() != nullptr && tape.recipe()->HasChanged(tape, *tensor->grad().unsafeGetTensorImpl()));
+      if (is_new) tape.RecordGradient(*tensor, "", /*unchanged=*/false);
     }
     tape.Record({.name = &tape.names().Get(name, ""),
                  .type = type,

@@ -212,8 +212,7 @@ void RecipeBuilder::Plan(Tape::Lock& tape, const OpTraits& traits, Values argume
   if (call.fate != Fate::kExecuted) return;
   bool first = true;
   ForEachArgument(traits, arguments, [&](const c10::TensorImpl& tensor, OpTraits::Use use) {
-    if (Reads(use) && memory_.Inspect(tensor, stretch != Stretch::kBackward)) {
-      tape.writers().Forget(tensor);
+    if (Reads(use) && HasChanged(tape, tensor, stretch != Stretch::kBackward)) {
       Begin(Action::kChanged, SharedText(traits.type));
     }
     if (std::exchange(first, false) && traits.gathers && BytesIn(tensor) > kLargestGatheredLoad &&
@@ -355,10 +354,21 @@ void RecipeBuilder::Confirm(Tape::Lock& tape, const Entry& entry, const Producer
   }
 }
 
-void RecipeBuilder::Forget(std::span<const Output> outputs) {
-  for (const Output& output : outputs) {
+void RecipeBuilder::Raised(const OpTraits& traits, std::span<const Output> written, const PendingCall& call) {
+  for (const Output& output : written) {
     if (IsMemory(*output.tensor)) memory_.Forget(*output.tensor);
   }
+  if (call.fate != Fate::kExecuted) return;
+  AddModeIfChanged();
+  generator_states_.clear();
+  Begin(Action::kRaise, SharedText(traits.overload));
+  operands_.insert(operands_.end(), call.arguments.begin(), call.arguments.end());
+}
+
+bool RecipeBuilder::HasChanged(Tape::Lock& tape, const c10::TensorImpl& tensor, bool check_unread) {
+  if (!IsMemory(tensor) || !memory_.Inspect(tensor, check_unread)) return false;
+  tape.writers().Forget(tensor);
+  return true;
 }
 
 steptape_status RecipeBuilder::Submit(const char* settings) {

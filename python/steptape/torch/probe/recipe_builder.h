@@ -59,7 +59,10 @@ class RecipeBuilder {
   // For an entry that shows memory and is no op: an input, a module's output, a gradient, a held tensor.
   void Confirm(Tape::Lock& tape, const Entry& entry, const Producer& recorded, std::span<const Output> outputs);
 
-  void Forget(std::span<const Output> outputs);
+  // In place of Finish. The op may have written to part of these.
+  void Raised(const OpTraits& traits, std::span<const Output> written, const PendingCall& call);
+  // Whether something that is no op has written to it. It then loses its writers.
+  bool HasChanged(Tape::Lock& tape, const c10::TensorImpl& tensor, bool check_unread = true);
   void Distrust() { memory_.Distrust(); }
   // Records the recipe, and is then ready for another step.
   steptape_status Submit(const char* settings);

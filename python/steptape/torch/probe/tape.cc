@@ -165,7 +165,8 @@ Producer Tape::Lock::Show(const Entry& entry, std::span<Output> outputs) {
 
 void Tape::Lock::NoteWrites(Producer producer, std::span<const Output> outputs) {
   for (const auto& [tensor, skipped, fingerprint] : outputs) {
-    if (WhyUnreadable(*tensor) == nullptr) writers().Note(*tensor, skipped == nullptr ? producer : Producer());
+    const bool written = skipped == nullptr || skipped == kWorkspace;
+    if (WhyUnreadable(*tensor) == nullptr) writers().Note(*tensor, written ? producer : Producer());
     ++producer.slot;
     if (producer.row >= 0) ++producer.row;
   }

@@ -35,6 +35,9 @@ struct Output {
   std::optional<uint64_t> fingerprint = {};  // Recording it sets this, unless it lies on a device.
 };
 
+// An op's own scratch memory, which its backward reads. It has a producer, but no contents to speak of.
+inline constexpr const char kWorkspace[] = "it is a workspace, and only partly written";
+
 class RecipeBuilder;
 
 // What the probe remembers during one step: names, who wrote what, and the forward op of each backward node. All access

@@ -45,6 +45,9 @@ class Watcher:
     def bridged(self, op_type: str, reason: str) -> None:
         pass
 
+    def raised(self, op_type: str, message: str | None) -> None:
+        """The run's op raised an exception. `message` is that of this one's, if it did so too."""
+
     def failed(self, call: Call, reason: str) -> None:
         pass
 
@@ -82,6 +85,11 @@ def execute(step: Recipe, restore: Restore, watchers: Sequence[Watcher]) -> None
             elif action == recipe.CHANGED:
                 for watcher in watchers:
                     watcher.changed(subject)
+            elif action == recipe.RAISE:
+                call = Call(subject, operands[0], [], [])
+                message = _message_of(call, memory)
+                for watcher in watchers:
+                    watcher.raised(call.op_type, message)
             elif action == recipe.SEED:
                 _seed(subject, *operands)
             else:
@@ -111,6 +119,17 @@ def _call(call: Call, memory: Memory, watchers: Sequence[Watcher]) -> None:
     else:
         for watcher in watchers:
             watcher.after_call(call, op)
+
+
+def _message_of(call: Call, memory: Memory) -> str | None:
+    try:
+        op = ops.find(call.op)
+        op(op.bind(call.arguments, memory.tensor))
+    except ops.Refused:
+        pass
+    except Exception as error:
+        return f"{type(error).__name__}: {error}".partition("\n")[0]
+    return None
 
 
 def pair_results(call: Call, results: Sequence[Any]) -> list[tuple[View, torch.Tensor]]:

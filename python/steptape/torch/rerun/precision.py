@@ -32,6 +32,7 @@ class _Error:
 class Precision(Watcher):
     def __init__(self) -> None:
         self.errors: list[dict[str, Any]] = []
+        self.left_out: set[str] = set()
 
     def ranking(self) -> list[dict[str, Any]]:
         return sorted(self.errors, key=lambda op: -op["added"])
@@ -75,7 +76,7 @@ class Precision(Watcher):
                     write(self._widened(view), result)
             self._computed = True
         except (RuntimeError, TypeError):  # It has no kernel for float64.
-            pass
+            self.left_out.add(call.op_type)
         finally:
             torch.set_default_dtype(default)
 

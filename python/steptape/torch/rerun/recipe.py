@@ -14,7 +14,7 @@ View = tuple[int, int, str, int, tuple[int, ...], tuple[int, ...], str, int]
 # What a held tensor is known by: the code of its dtype, how many numbers it has, and its fingerprint.
 Key = tuple[int, int, int]
 
-STATE, LOAD, CHECK, CALL, SKIP, SEED, MODE, CHANGED = range(8)
+STATE, LOAD, CHECK, CALL, SKIP, SEED, MODE, CHANGED, RAISE = range(9)
 CONJUGATED, NEGATED = 1, 2
 
 

@@ -107,12 +107,15 @@ class Service:
                 for (op_type, reason, bridged), count in verifier.unsupported_ops.items()
             ],
             "written_without_op": dict(verifier.written_without_op),
+            "raised": verifier.exceptions,
+            "interrupted": [int(step) for step in steps if session.trace.step(int(step))[3]],
             "first": first and vars(first.place),
             "same_environment": not differences,
             "repeatable": repeatable,
             "message": message,
             "environment": differences,
             "errors": precision.ranking() if dtype else None,
+            "without_float64": sorted(precision.left_out),
         }
 
     def script(self, rank: str, attempt: str, step: str, name: str, call: str, output: str) -> dict[str, Any]:

@@ -36,12 +36,13 @@ class Verifier(Watcher):
         self.first: Mismatch | None = None
         self.unsupported_ops: Counter[tuple[str, str, bool]] = Counter()
         self.written_without_op: Counter[str] = Counter()
+        self.exceptions: list[dict[str, Any]] = []
         self._wanted = set(wanted_steps)
         self._suspect: Mismatch | None = None  # The first since a step began with the right state.
         self._unknown_held: set[str] = set()
 
     def begin(self, step: Recipe, memory: Memory) -> None:
-        self._memory, self._counts = memory, step.step in self._wanted
+        self._memory, self._step, self._counts = memory, step.step, step.step in self._wanted
         self._earlier, self._suspect = self._suspect, None
         self._unknown: set[int] = set()  # The storages that depend on an op that could not be executed.
         self._taken: str | None = None
@@ -82,6 +83,10 @@ class Verifier(Watcher):
     def bridged(self, op_type: str, reason: str) -> None:
         if self._counts:
             self.unsupported_ops[op_type, reason, True] += 1
+
+    def raised(self, op_type: str, message: str | None) -> None:
+        if self._counts:
+            self.exceptions.append({"step": self._step, "op_type": op_type, "message": message})
 
     def failed(self, call: Call, reason: str) -> None:
         self.unsupported_ops[call.op_type, reason, False] += 1
