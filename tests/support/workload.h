@@ -19,7 +19,7 @@ struct Workload {
   // A step holds two summaries, two tensors' values, and a scalar.
   static constexpr int kFactsPerStep = 5;
   // How many of those can be read. Throws if one is wrong.
-  int Check(Trace& trace, int64_t step) const;
+  int Check(Trace& trace, int64_t number) const;
   int CheckAll(Trace& trace) const;
 };
 
