@@ -184,7 +184,8 @@ def test_names_stay_text(tmp_path):
     assert steptape_json("check", path, status=1)["hits"][0]["tensor"] == name
     for verb, status in (("ls", 0), ("check", 1)):
         assert "\x1b" not in (output := steptape_command(verb, path, status=status).stdout)
-    assert shlex.split(output.splitlines()[-1].partition(": ")[2])[:3] == ["steptape", "show", str(path)]
+    suggested = [shlex.split(line.partition(": ")[2])[:3] for line in output.splitlines()[-2:]]
+    assert suggested == [["steptape", "show", str(path)], ["steptape", "why", str(path)]]
 
 
 def test_output_is_the_same_wherever_the_trace_lies(demo_trace, tmp_path):
