@@ -183,7 +183,8 @@ def test_names_stay_text(tmp_path):
         rec.op(name, outputs=np.array([np.nan]))
     assert steptape_json("check", path, status=1)["hits"][0]["tensor"] == name
     for verb, status in (("ls", 0), ("check", 1)):
-        assert "\x1b" not in (output := steptape_command(verb, path, status=status).stdout)
+        output = steptape_command(verb, path, status=status).stdout
+        assert "\x1b" not in output
     suggested = [shlex.split(line.partition(": ")[2])[:3] for line in output.splitlines()[-2:]]
     assert suggested == [["steptape", "show", str(path)], ["steptape", "why", str(path)]]
 
