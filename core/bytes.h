@@ -3,6 +3,7 @@
 #include <bit>
 #include <cstdint>
 #include <span>
+#include <string_view>
 #include <vector>
 
 namespace steptape {
@@ -20,6 +21,10 @@ ByteSpan BytesOf(const T& object) {
 template <typename T>
 ByteSpan BytesOfElements(const std::vector<T>& elements) {
   return {reinterpret_cast<const uint8_t*>(elements.data()), elements.size() * sizeof(T)};
+}
+
+inline ByteSpan BytesOfText(std::string_view text) {
+  return {reinterpret_cast<const uint8_t*>(text.data()), text.size()};
 }
 
 constexpr uint64_t DivideRoundingUp(uint64_t value, uint64_t divisor) { return (value + divisor - 1) / divisor; }

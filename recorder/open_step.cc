@@ -135,7 +135,7 @@ std::unique_ptr<CapturedStep> OpenStep::Finish(bool interrupted) {
   for (const auto& [cause, count] : lost_values_) captured_->events.push_back(LossEvent(kLostValues, count, cause));
   if (lost_records_ > 0) captured_->events.push_back(LossEvent(kLostRecords, lost_records_, first_cause_));
   captured_->facts.interrupted = interrupted;
-  captured_->facts.end_ns = NowNs();
+  if (captured_->facts.end_ns == 0) captured_->facts.end_ns = NowNs();
   return std::move(captured_);
 }
 

@@ -64,13 +64,14 @@ void Recording::UpdateActive() {
   active_.store(wanted && !closed_ && !paused_, std::memory_order_relaxed);
 }
 
-void Recording::Open(int64_t number, int64_t previous, Tags tags) {
+void Recording::Open(int64_t number, int64_t previous, StepOptions options) {
   Slot slot = {.number = number, .thread = std::this_thread::get_id(), .keeps_values = policy_.KeepsValuesIn(number)};
   if (!paused_ && !writer_.writer().stopped() && (number == kInitialStep || policy_.Records(number))) {
     if (nodes_ == nullptr || nodes_->size() > 4 * last_size_.nodes + kNodeTableSlack) {
       nodes_ = std::make_shared<NodeTable>(policy_);
     }
-    slot.step.emplace(number, StepFacts{.previous = previous, .begin_ns = NowNs(), .tags = std::move(tags)}, nodes_,
+    const auto [begin_ns, end_ns] = options.times_ns.value_or(std::pair(NowNs(), int64_t{0}));
+    slot.step.emplace(number, StepFacts{previous, begin_ns, end_ns, false, std::move(options.tags)}, nodes_,
                       last_size_);
     slot.triggered.wants_parameters = writer_.writer().TakeSnapshotNotice();
   }
@@ -86,7 +87,7 @@ std::pair<int64_t, bool> Recording::BeginStep(StepOptions options) {
   const bool in_order = !options.number || (*options.number >= earliest && *options.number <= kMaxStep);
   const int64_t number = in_order ? options.number.value_or(next_number_) : next_number_;
   const bool first = last_begun_ == kInitialStep;
-  Open(number, first ? kInitialStep : number - 1, std::move(options.tags));
+  Open(number, first ? kInitialStep : number - 1, std::move(options));
   const bool recorded = slots_.back().step.has_value();
   last_begun_ = number;
   next_number_ = number + 1;

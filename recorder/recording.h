@@ -100,7 +100,7 @@ class Recording {
   Slot* CurrentSlot();
   // Null if it has ended.
   Slot* SlotOf(int64_t number);
-  void Open(int64_t number, int64_t previous, Tags tags);
+  void Open(int64_t number, int64_t previous, StepOptions options);
   void End(std::list<Slot>::iterator slot, bool interrupted, Lock& lock);
   void Submit(Slot& slot, bool interrupted, Lock& lock);
   // False if there have been too many since a step ended.

@@ -4,7 +4,7 @@ add_library(steptape_replayer STATIC
   integrity/copying.cc integrity/recover.cc integrity/verify.cc
   rerun/extract.cc rerun/plan.cc rerun/recomputer.cc rerun/worker.cc
   watch/engine.cc watch/recorded_evidence.cc
-  timeline/timeline.cc
+  timeline/moment.cc timeline/navigator.cc timeline/timeline.cc timeline/visible.cc
   analysis/check.cc analysis/live_check.cc analysis/rank_check.cc analysis/rollups.cc
   analysis/diff/alignment.cc analysis/diff/cause.cc analysis/diff/closeness.cc analysis/diff/diff.cc
   analysis/findings/diagnoser.cc analysis/findings/lineage.cc analysis/findings/non_finite.cc
@@ -16,7 +16,8 @@ target_link_libraries(steptape_replayer PUBLIC steptape_schema)
 # A target of its own, so that whatever only reads traces links neither gRPC nor protobuf.
 if(STEPTAPE_TOOLS)
   add_library(steptape_debugger STATIC
-    debugger/connection.cc debugger/debuggee.cc debugger/graph_messages.cc debugger/replay.cc
-    debugger/tensor_messages.cc debugger/wire_graph.cc debugger/wire_names.cc)
+    debugger/broadcast.cc debugger/debuggee.cc debugger/faults.cc debugger/graph_messages.cc debugger/grpc_connection.cc
+    debugger/position_report.cc debugger/replay.cc debugger/script.cc debugger/scripted_connection.cc
+    debugger/session.cc debugger/tensor_messages.cc debugger/transcript.cc debugger/wire_graph.cc debugger/wire_names.cc)
   target_link_libraries(steptape_debugger PUBLIC steptape_replayer PRIVATE steptape_protocol Threads::Threads)
 endif()

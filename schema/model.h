@@ -33,6 +33,9 @@ struct SegmentInfo {
   int64_t every = 1;
 };
 
+// The key in SegmentInfo::environment of a trace that no run made. Its value says where it came from.
+inline constexpr std::string_view kSyntheticKey = "synthetic";
+
 struct Edge {
   std::string tensor;
   int32_t call = kLatestCall;

@@ -1,10 +1,9 @@
 #include "core/watch/rule.h"
 
 #include <algorithm>
-#include <cmath>
 
+#include "core/clause.h"
 #include "core/errors.h"
-#include "core/file_system.h"
 #include "core/text.h"
 
 namespace steptape {
@@ -19,36 +18,6 @@ Result<Condition> ParseCondition(std::string_view name) {
   names.reserve(kConditionCount);
   for (int i = 0; i < kConditionCount; ++i) names.emplace_back(Name(static_cast<Condition>(i)));
   return Invalid("there is no condition '{}'.{}", name, Suggest(name, names));
-}
-
-Result<Parameter> ParseParameter(Condition condition, std::string_view text) {
-  const std::vector<std::string> names = ParameterNames(condition);
-  if (names.empty()) return Invalid("{} takes no parameters", Name(condition));
-  const size_t equals = text.find('=');
-  if (equals == std::string_view::npos) {
-    return Invalid("'{}' is not NAME=NUMBER. {} takes {}", text, Name(condition), Join(names, ", "));
-  }
-  const std::string name = Lowercase(Trim(text.substr(0, equals)));
-  if (std::ranges::find(names, name) == names.end()) {
-    return Invalid("{} has no parameter '{}'. It takes {}", Name(condition), name, Join(names, ", "));
-  }
-  const std::string_view number = Trim(text.substr(equals + 1));
-  const std::optional<double> value = ParseNumber(number);
-  if (!value || std::isnan(*value)) return Invalid("'{}' is not a number, for {}", number, name);
-  return Parameter{name, *value};
-}
-
-Result<std::vector<Parameter>> ParseParameters(Condition condition, std::string_view text) {
-  std::vector<Parameter> parameters;
-  if (Trim(text).empty()) return parameters;
-  for (const std::string_view piece : Split(text, ",")) {
-    STEPTAPE_ASSIGN(Parameter parameter, ParseParameter(condition, Trim(piece)));
-    if (std::ranges::count(parameters, parameter.name, &Parameter::name) > 0) {
-      return Invalid("{} is given twice", parameter.name);
-    }
-    parameters.push_back(std::move(parameter));
-  }
-  return parameters;
 }
 
 // Refuses parameters under which the rule would silently never hit, or always.
@@ -76,39 +45,22 @@ Status CheckMeaning(const Evaluator& evaluator) {
   return Invalid("it needs a threshold, as in {}({}=...)", Name(condition), Join(thresholds, "=... or "));
 }
 
-std::string_view Unquote(std::string_view text) {
-  const bool quoted = text.size() >= 2 && text.front() == text.back() && (text.front() == '"' || text.front() == '\'');
-  return quoted ? text.substr(1, text.size() - 2) : text;
-}
-
 Result<Rule> ParseTrimmedRule(std::string_view text) {
-  const size_t name_end = std::min(text.find_first_of("( \t"), text.size());
-  STEPTAPE_ASSIGN(const Condition condition, ParseCondition(text.substr(0, name_end)));
-  std::string_view rest = Trim(text.substr(name_end));
-
+  STEPTAPE_ASSIGN(const ClauseText parts, SplitClause(text));
+  STEPTAPE_ASSIGN(const Condition condition, ParseCondition(parts.word));
+  STEPTAPE_ASSIGN(const NamedNumbers given, ParseNumbers(Name(condition), ParameterNames(condition), parts.arguments));
   std::vector<Parameter> parameters;
-  if (rest.starts_with('(')) {
-    const size_t close = rest.find(')');
-    if (close == std::string_view::npos) return Invalid("its '(' is never closed");
-    STEPTAPE_ASSIGN(parameters, ParseParameters(condition, rest.substr(1, close - 1)));
-    rest = Trim(rest.substr(close + 1));
-  }
+  for (const auto& [name, value] : given) parameters.push_back({name, value});
   std::string_view pattern =
       NeedsPreviousValue(condition) || condition == Condition::kInitialization ? "parameters" : "*";
-  if (!rest.empty()) {
-    const size_t word_end = std::min(rest.find_first_of(" \t"), rest.size());
-    if (Lowercase(rest.substr(0, word_end)) != "on") return Invalid("expected 'on PATTERN', found '{}'", rest);
-    pattern = Unquote(Trim(rest.substr(word_end)));
+  if (const auto [word, after] = SplitWord(parts.rest); !word.empty()) {
+    if (Lowercase(word) != "on") return Invalid("expected 'on PATTERN', found '{}'", parts.rest);
+    pattern = Unquote(after);
   }
   STEPTAPE_ASSIGN(Selector selector, Selector::Parse(pattern));
   STEPTAPE_ASSIGN(Evaluator evaluator, Evaluator::Make(condition, std::move(parameters)));
   STEPTAPE_TRY(CheckMeaning(evaluator));
   return Rule{std::string(text), std::move(evaluator), std::move(selector)};
-}
-
-std::string_view WithoutComment(std::string_view line) {
-  if (line.starts_with('#')) return "";
-  return line.substr(0, std::min(line.find(" #"), line.find("\t#")));
 }
 
 }  // namespace
@@ -120,16 +72,12 @@ Result<Rule> ParseRule(std::string_view text) {
 }
 
 Result<std::vector<Rule>> ReadRulesFile(const std::string& path) {
-  STEPTAPE_ASSIGN(const std::string contents, ReadSmallFile(path, kLargestRulesFile));
-  const std::vector<std::string> lines = DecodeLines(contents);
   std::vector<Rule> rules;
-  for (size_t i = 0; i < lines.size(); ++i) {
-    const std::string_view line = Trim(WithoutComment(lines[i]));
-    if (line.empty()) continue;
-    Result<Rule> rule = ParseRule(line);
-    if (!rule.ok()) return Within(fmt::format("{}:{}", path, i + 1), rule.error());
-    rules.push_back(*std::move(rule));
-  }
+  STEPTAPE_TRY(ForEachLine(path, kLargestRulesFile, [&](std::string_view line, size_t) -> Status {
+    STEPTAPE_ASSIGN(Rule rule, ParseRule(WithoutComment(line)));
+    rules.push_back(std::move(rule));
+    return {};
+  }));
   if (rules.empty()) return Invalid("'{}' holds no rules. Write one a line, such as nan", path);
   return rules;
 }

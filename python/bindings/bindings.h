@@ -13,6 +13,7 @@ void BindRecorder(nb::module_& module);
 void BindProbe(nb::module_& module);
 void BindReader(nb::module_& module);
 void BindAnalysis(nb::module_& module);
+void BindTimeline(nb::module_& module);
 void BindRerun(nb::module_& module);
 
 // Thrown to raise the exception that steptape.errors has for the error's code.

@@ -36,5 +36,6 @@ NB_MODULE(_native, module) {
   python::BindProbe(module);
   python::BindReader(module);
   python::BindAnalysis(module);
+  python::BindTimeline(module);
   python::BindRerun(module);
 }

@@ -205,6 +205,7 @@ void BindReader(nb::module_& module) {
       .def_prop_ro("rank", &Trace::rank)
       .def("ranks", &Trace::ranks)
       .def("steps", &Trace::steps)
+      .def("is_synthetic", &Trace::is_synthetic)
       .def("names", &Trace::Names)
       .def("attempts", ListAttempts)
       .def("triggers", ListTriggers)

@@ -2,16 +2,10 @@
 
 #include "python/bindings/bindings.h"
 #include "replayer/rerun/worker.h"
-#include "replayer/trace/trace.h"
+#include "replayer/timeline/visible.h"
 
 // What the bindings of the read side share.
 namespace steptape::python {
-
-// A tensor with the step that it needs.
-struct OwnedTensor {
-  std::shared_ptr<const Step> step;
-  Tensor tensor;
-};
 
 // Which trace to open, and how.
 struct Source {

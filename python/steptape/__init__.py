@@ -31,12 +31,15 @@ from .reports import (
     RerunReport,
     UnsupportedOp,
 )
-from .trace import Tensor, Trace, diff, open
+from .tensor import Tensor
+from .timeline import Breakpoint, Neighbour, Stop, Timeline
+from .trace import Trace, diff, open
 
 __version__ = _VERSION
 
 __all__ = [
     "Attempt",
+    "Breakpoint",
     "Change",
     "CheckReport",
     "Closeness",
@@ -48,6 +51,7 @@ __all__ = [
     "Extraction",
     "Hit",
     "Link",
+    "Neighbour",
     "NotFound",
     "NotRecorded",
     "Op",
@@ -65,8 +69,10 @@ __all__ = [
     "RerunReport",
     "RollUp",
     "Step",
+    "Stop",
     "Summary",
     "Tensor",
+    "Timeline",
     "Trace",
     "Trigger",
     "Triggered",

@@ -9,7 +9,7 @@ from typing import Literal, SupportsIndex, TypedDict
 
 from . import _native
 from .errors import InvalidArgument
-from .records import Trigger
+from .records import INITIAL, StepNumber, Trigger
 
 Steps = str | int | Iterable[int]
 
@@ -143,3 +143,7 @@ def refuse_unknown(names: Iterable[str], known: Collection[str]) -> None:
             near = difflib.get_close_matches(name, known, n=1)
             hint = f"Did you mean {near[0]}?" if near else f"The options are {', '.join(known)}"
             raise TypeError(f"there is no option {name!r}. {hint}")
+
+
+def native_step(step: StepNumber) -> int:
+    return INITIAL if step == "initial" else whole_number("step", step)

@@ -205,3 +205,17 @@ class CheckReport:
     hits: list[Hit]
     not_recorded: list[Unchecked]
     notes: list[str]  # On what may look like trouble, and is none.
+
+
+def hit_of(
+    place: tuple[Any, ...], rule: str, condition: str, error_code: int, params: list[tuple[Any, ...]], message: str
+) -> Hit:
+    fields: tuple[Any, ...] = (
+        *place[1:],
+        rule,
+        condition,
+        error_code,
+        tuple(Param(*param) for param in params),
+        message,
+    )
+    return Hit(step_number(place[0]), *fields)

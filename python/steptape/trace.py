@@ -8,102 +8,27 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy.typing as npt
-
-from . import _arrays, _native, _options, _slices, reports
+from . import _native, _options, reports
 from .errors import InvalidArgument, NotFound, TraceNotFound
 from .records import (
-    INITIAL,
     Attempt,
-    Change,
     CheckReport,
     Event,
-    Hit,
     Op,
-    Param,
-    Place,
     Position,
     RollUp,
     Step,
     StepNumber,
-    Summary,
     Trigger,
     Unchecked,
-    place_of,
+    hit_of,
     step_number,
 )
+from .tensor import Tensor
+from .timeline import Timeline
 
 _Path = str | os.PathLike[str]
 Checkpoints = _Path | Iterable[_Path] | None
-
-
-class Tensor:
-    """One tensor in one step. What the trace does not have raises NotRecorded."""
-
-    def __init__(self, native: _native.Tensor, trace: "Trace | None" = None) -> None:
-        self._native = native
-        self._trace = trace
-
-    @cached_property
-    def place(self) -> Place:
-        return place_of(self._native.place())
-
-    @property
-    def name(self) -> str:
-        return self.place.tensor
-
-    @property
-    def kind(self) -> str:
-        """One of output, parameter, gradient, input, state, logged and before."""
-        return self._native.kind()
-
-    @property
-    def dtype(self) -> str:
-        return self._native.layout()[0]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self._native.layout()[1])
-
-    @cached_property
-    def summary(self) -> Summary:
-        return Summary(*self._native.summary())
-
-    @property
-    def change(self) -> Change | None:
-        """None unless this is a finite parameter whose last value fitted the recorder's `shadow` memory."""
-        change = self._native.change()
-        return None if change is None else Change(*change)
-
-    @property
-    def has_summary(self) -> bool:
-        return self._native.has_summary()
-
-    @property
-    def has_values(self) -> bool:
-        """In a trace that was opened with `recompute`, asking this recomputes them."""
-        return self._native.has_values()
-
-    def values(self, *, recompute: bool = False) -> npt.NDArray[Any]:
-        """The recorded bits, in a new array. bfloat16 and fp8 have the dtypes of ml_dtypes.
-
-        With `recompute`, here or in `open`, its step is executed if they were not kept.
-        """
-        if recompute and self._trace and not self._trace._recomputes and not self._native.is_kept():
-            place = self.place
-            trace = self._trace._recomputing(place.attempt)
-            return trace.tensor(place.tensor, place.step, call=place.call, rank=place.rank).values()
-        return self._native.read_bytes().view(_arrays.numpy_dtype(self.dtype)).reshape(self.shape)
-
-    def __getitem__(self, index: Any) -> Any:
-        """The same as `values()[index]`. With integers and slices it reads only the blocks that hold them."""
-        if not self.has_values or not _slices.is_basic(index):
-            return self.values()[index]
-        return _slices.read(self._native.read_block, self.shape, _arrays.numpy_dtype(self.dtype), index)
-
-    def __repr__(self) -> str:
-        layout = f"{self.dtype}{list(self.shape)}" if self.has_summary else "not recorded"
-        return f"<steptape.Tensor {self.name!r} in step {self.place.step}: {layout}>"
 
 
 class Trace:
@@ -166,16 +91,27 @@ class Trace:
         """The damage that opening found."""
         return self._native.gaps()
 
+    @cached_property
+    def synthetic(self) -> bool:
+        """Whether `steptape synth` made it, and no real run."""
+        return self._native.is_synthetic()
+
+    def timeline(self) -> Timeline:
+        """A new debugger's position at the start of the run, without breakpoints."""
+        return Timeline(self, self._of_rank(None))
+
     def events(self) -> list[Event]:
         return [Event(step_number(step), *rest) for step, *rest in self._native.events()]
 
     def tensor(self, name: str, step: StepNumber, *, call: int | None = None, rank: int | None = None) -> Tensor:
         """Finds NAME or NAME:SLOT. `call` picks a repeat: by default the first, or for a gradient the last."""
-        return Tensor(self._of_rank(rank).tensor(name, _to_native(step), _options.optional_id("call", call)), self)
+        return Tensor(
+            self._of_rank(rank).tensor(name, _options.native_step(step), _options.optional_id("call", call)), self
+        )
 
     def tensors(self, step: StepNumber, pattern: str = "*", *, rank: int | None = None) -> list[Tensor]:
         """The step's tensors that match a glob or a kind, in execution order."""
-        return [Tensor(native, self) for native in self._of_rank(rank).tensors(_to_native(step), pattern)]
+        return [Tensor(native, self) for native in self._of_rank(rank).tensors(_options.native_step(step), pattern)]
 
     def rollups(self, name: str, *, rank: int | None = None) -> list[RollUp]:
         """What is left of a tensor's summaries in the evicted steps."""
@@ -183,7 +119,7 @@ class Trace:
 
     def step(self, step: StepNumber, *, rank: int | None = None) -> Step:
         attempt, begin_ns, end_ns, interrupted, tags, ops, loss_scale, skipped = self._of_rank(rank).step(
-            _to_native(step)
+            _options.native_step(step)
         )
         return Step(
             step, attempt, begin_ns, end_ns, interrupted, dict(tags), [Op(*op) for op in ops], loss_scale, skipped
@@ -199,13 +135,13 @@ class Trace:
             _options.steps_text(steps),
             _options.whole_number("max_hits", max_hits),
         )
-        return CheckReport(count, [_hit(*hit) for hit in hits], [_unchecked(*item) for item in unchecked], notes)
+        return CheckReport(count, [hit_of(*hit) for hit in hits], [_unchecked(*item) for item in unchecked], notes)
 
     def why(
         self, tensor: str | None = None, step: StepNumber | None = None, *, call: int | None = None
     ) -> reports.Explanation:
         """Follows a bad value back to its birth. By default it starts from the first finding."""
-        number = None if step is None else _to_native(step)
+        number = None if step is None else _options.native_step(step)
         return reports.explanation_of(*_native.why(self._source, tensor, number, _options.optional_id("call", call)))
 
     def rerun(
@@ -306,28 +242,10 @@ def _checkpoint_paths(state: Checkpoints) -> list[str]:
     return [os.path.abspath(path) for path in paths]
 
 
-def _to_native(step: StepNumber) -> int:
-    return INITIAL if step == "initial" else _options.whole_number("step", step)
-
-
 def _attempt(fields: tuple[Any, ...]) -> Attempt:
     number, state, steps, run_id, world_size, environment, options, threads = fields
     positions = [Position(step_number(step), *rest) for step, *rest in threads]
     return Attempt(number, state, steps, run_id, world_size, dict(environment), dict(options), positions)
-
-
-def _hit(
-    place: tuple[Any, ...], rule: str, condition: str, error_code: int, params: list[tuple[Any, ...]], message: str
-) -> Hit:
-    fields: tuple[Any, ...] = (
-        *place[1:],
-        rule,
-        condition,
-        error_code,
-        tuple(Param(*param) for param in params),
-        message,
-    )
-    return Hit(step_number(place[0]), *fields)
 
 
 def _unchecked(rule: str, tensor: str, rank: int, step: int | None, steps: int, reason: str) -> Unchecked:

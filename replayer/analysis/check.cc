@@ -139,6 +139,7 @@ Result<CheckReport> Check(const std::string& path, CheckOptions options) {
     return status;
   }));
   Prioritize(report.diagnoses);
+  if (first.is_synthetic()) report.notes.emplace_back("This trace is synthetic.");
   STEPTAPE_TRY(NoteIdleRules(evaluated, first, options.trace, report));
   return report;
 }

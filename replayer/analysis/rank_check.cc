@@ -37,13 +37,8 @@ RankCheck::RankCheck(Trace& trace, const CheckOptions& options, CheckReport& rep
       timeline_(trace, PreviousValues::kAllTensors),
       seen_in_rollup_(report.rules.size()) {
   BeginAnew();
-  for (size_t i = 0; i < report.rules.size(); ++i) {
-    const Rule& rule = report.rules[i];
-    const auto watches = [&rule](const Entry& entry, uint32_t slot) {
-      return rule.selector.Matches(entry.node->name, slot, entry.node->kind);
-    };
-    timeline_.watchpoints().Set(static_cast<int>(i), {rule.evaluator, watches});
-  }
+  for (size_t i = 0; i < report.rules.size(); ++i)
+    timeline_.watchpoints().Set(static_cast<int>(i), WatchpointOf(report.rules[i]));
 }
 
 bool RankCheck::WasEvaluated(size_t rule) {

@@ -2,9 +2,8 @@
 
 #include <chrono>
 #include <functional>
-#include <memory>
-#include <stop_token>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "debug_grpc.pb.h"
@@ -12,40 +11,47 @@
 
 namespace steptape {
 
-// The calls of the debugger protocol. Thread-safe. A call fails with kUnavailable if the server is gone, and with
-// kInvalidArgument if it is there but refused.
+// The calls that stream messages to the server, apart from graphs.
+enum class Upload { kTensors, kTensorBases, kTensorStatistics, kHits };
+
+// The server's side of the debugger protocol, be it a real one or a script. A call fails with kUnavailable if the
+// server is gone, and with kInvalidArgument if it is there but refused.
 class Connection {
  public:
-  // Fills a stream by calling `write` for each message.
-  template <typename Message>
-  using Producer = std::function<void(const std::function<void(const Message&)>& write)>;
+  using Writer = std::function<void(const google::protobuf::Message&)>;
+  // Fills a stream by calling `write` for each message, which must be of the call's type.
+  using Producer = std::function<void(const Writer& write)>;
+  // A command of the server's, or a line typed at the prompt.
+  using Instruction = std::variant<debugger::EventReply, std::string>;
 
-  static Result<std::unique_ptr<Connection>> Open(const std::string& address, std::chrono::milliseconds timeout,
-                                                  const std::stop_token& stop);
-  ~Connection();
+  virtual ~Connection() = default;
 
-  Result<debugger::EventReply> SendMetadata(const debugger::Metadata& metadata, std::chrono::milliseconds timeout);
-  // Blocks without limit. A wait that fails cannot be retried: the server's handler lives on and swallows a command.
-  Result<debugger::EventReply> WaitForCommand(const debugger::Metadata& position);
+  // It ends all open waits.
+  virtual Result<debugger::EventReply> SendMetadata(const debugger::Metadata& metadata) = 0;
   // Takes serialized GraphProtos.
-  Status SendGraphs(const std::vector<std::string>& graphs);
-  Status SendTensors(const Producer<debugger::TensorProto>& produce);
-  Status SendTensorBases(const Producer<debugger::TensorBase>& produce);
-  Status SendTensorStatistics(const Producer<debugger::TensorSummary>& produce);
-  Status SendHits(const std::vector<debugger::WatchpointHit>& hits);
-  Status SendHeartbeat(std::chrono::seconds period);
+  virtual Status SendGraphs(const std::vector<std::string>& graphs) = 0;
+  // Hits, even none, cancel the rest of a run.
+  virtual Status Send(Upload upload, const Producer& produce) = 0;
 
-  // Makes the calls in progress, and all later ones, fail with `reason`.
-  void Abort(const Error& reason);
+  // WaitCMD in two halves. A wait cannot be taken back, because the server's handler would live on and swallow a
+  // command. So one that a typed line interrupts stays open, beside any that are announced later. A view ends one of
+  // them, and any other command all.
+  virtual Status Announce(const debugger::Metadata& position) = 0;
+  virtual Result<Instruction> Await() = 0;
+  // Gives the server time to take in what was announced, which it does not acknowledge.
+  virtual void Settle() {}
 
- private:
-  class Call;
-  struct State;
-  explicit Connection(std::unique_ptr<State> state);
-  template <typename Message, typename Method>
-  Status Stream(const char* what, Method method, std::chrono::milliseconds timeout, const Producer<Message>& produce);
-
-  std::unique_ptr<State> state_;
+  // Keeps telling the server that we are alive, while `wanted` says so on another thread, and notices if it is not.
+  virtual void StartHeartbeats(std::chrono::seconds /*period*/, std::function<bool()> /*wanted*/) {}
 };
+
+// The names of the calls on the wire.
+inline constexpr std::string_view kWaitCall = "WaitCMD";
+inline constexpr std::string_view kMetadataCall = "SendMetadata";
+constexpr std::string_view GraphCall(size_t graphs) { return graphs == 1 ? "SendGraph" : "SendMultiGraphs"; }
+constexpr std::string_view CallOf(Upload upload) {
+  constexpr std::string_view kNames[] = {"SendTensors", "SendTensorBase", "SendTensorStats", "SendWatchpointHits"};
+  return kNames[static_cast<size_t>(upload)];
+}
 
 }  // namespace steptape

@@ -35,12 +35,19 @@ std::map<uint32_t, std::string> WatchedNodes(const debugger::SetCMD& command, co
 
 }  // namespace
 
-Debuggee::Debuggee(Trace& trace, const WireGraph& graph, bool stops_inside_steps, Notify notify)
+Debuggee::Debuggee(Trace& trace, const WireGraph& graph, Faults faults, const ReplayOptions& options)
     : trace_(trace),
       graph_(graph),
-      stops_inside_steps_(stops_inside_steps),
-      notify_(std::move(notify)),
-      timeline_(trace, PreviousValues::kHeldTensors) {}
+      options_(options),
+      faults_(std::move(faults)),
+      timeline_(trace, PreviousValues::kHeldTensors),
+      has_pulse_(!faults_.LosesHeartbeatsIn(kInitialStep)) {}
+
+Status Debuggee::StartBefore(int64_t step) {
+  STEPTAPE_TRY(timeline_.SeekBefore(step));
+  has_pulse_ = !faults_.LosesHeartbeatsIn(timeline_.now().step);
+  return {};
+}
 
 int32_t Debuggee::wire_step() const {
   return static_cast<int32_t>(timeline_.at_start() ? trace_.steps().front() : timeline_.step()->number + 1);
@@ -58,12 +65,17 @@ void Debuggee::Apply(const debugger::SetCMD& command) {
   if (command.delete_()) return;
   Result<Evaluator> evaluator = ToEvaluator(command.watch_condition());
   if (!evaluator.ok())
-    return notify_(fmt::format("watchpoint {} is ignored: {}", command.id(), evaluator.error().message));
+    return options_.notify(fmt::format("watchpoint {} is ignored: {}", command.id(), evaluator.error().message));
   const Watch& watch = watches_[command.id()] = {command.watch_condition(), WatchedNodes(command, graph_), {}};
   timeline_.watchpoints().Set(command.id(), {*std::move(evaluator), [this, &watch](const Entry& entry, uint32_t) {
                                                const std::optional<uint32_t> index = graph_.IndexOf(entry);
                                                return index && watch.names.contains(*index);
                                              }});
+}
+
+void Debuggee::ForgetWatchpoints() {
+  timeline_.watchpoints().RemoveAll();
+  watches_.clear();
 }
 
 debugger::WatchpointHit Debuggee::Watch::ToMessage(int id, uint32_t node, uint32_t slot, const Verdict& verdict) const {
@@ -91,8 +103,8 @@ Debuggee::Hits Debuggee::ToWire(const std::vector<Hit>& hits) {
     if (hit.verdict.error_code == kErrorNotRecorded) {
       if (!watch.told_not_recorded.emplace(index, hit.tensor.slot()).second) continue;
       if (not_recorded++ == 0) {
-        notify_(fmt::format("watchpoint {} cannot be decided on {} in step {}: {}", hit.watchpoint, hit.tensor.name(),
-                            FormatStep(hit.step->number), hit.why_not_recorded));
+        options_.notify(fmt::format("watchpoint {} cannot be decided on {} in step {}: {}", hit.watchpoint,
+                                    hit.tensor.name(), FormatStep(hit.step->number), hit.why_not_recorded));
       }
     }
     messages.push_back(watch.ToMessage(hit.watchpoint, index, hit.tensor.slot(), hit.verdict));
@@ -101,9 +113,9 @@ Debuggee::Hits Debuggee::ToWire(const std::vector<Hit>& hits) {
 }
 
 void Debuggee::ReportLosses(const Step& step, Hits& messages) {
-  for (const std::string& loss : LossesOf(step)) notify_(fmt::format("step {}: {}", step.number, loss));
+  for (const std::string& loss : LossesOf(step)) options_.notify(fmt::format("step {}: {}", step.number, loss));
   for (const Event& report : step.unmatched_overflows)
-    notify_(fmt::format("step {}: {} overflowed", step.number, UnrecordedOpName(report)));
+    options_.notify(fmt::format("step {}: {} overflowed", step.number, UnrecordedOpName(report)));
   if (step.incomplete.empty()) return;
   // A watched node that an incomplete step lacks may have run all the same.
   for (auto& [id, watch] : watches_) {
@@ -114,33 +126,66 @@ void Debuggee::ReportLosses(const Step& step, Hits& messages) {
   }
 }
 
+Debuggee::Hits Debuggee::Arrive(const std::vector<Hit>& hits) {
+  has_pulse_ = !faults_.LosesHeartbeatsIn(timeline_.now().step);
+  Hits messages = ToWire(hits);
+  if (timeline_.current_op() == nullptr && !timeline_.at_start()) ReportLosses(*timeline_.step(), messages);
+  return messages;
+}
+
+bool Debuggee::BeginNextStep() {
+  const int64_t step = timeline_.next_step().value();
+  breakdown_ = faults_.BreakdownAt(step, nullptr);
+  if (!breakdown_) PauseUntil(After(faults_.DurationOf(trace_, step)), options_.stop);
+  return !breakdown_;
+}
+
 Debuggee::Hits Debuggee::Advance(bool one_op) {
-  while (!timeline_.at_end()) {
+  while (!timeline_.at_end() && (timeline_.current_op() != nullptr || BeginNextStep())) {
     const Result<std::vector<Hit>> hits = one_op ? timeline_.RunOp() : timeline_.RunStep();
     if (hits.ok()) {
-      Hits messages = ToWire(*hits);
-      if (timeline_.current_op() == nullptr) ReportLosses(*timeline_.step(), messages);
-      return messages;
+      if (const Entry* op = timeline_.current_op()) breakdown_ = faults_.BreakdownAt(timeline_.step()->number, op);
+      return Arrive(*hits);
     }
     ++steps_skipped_;
-    notify_(hits.error().message);
+    options_.notify(hits.error().message);
   }
   return {};
 }
 
 Debuggee::Hits Debuggee::Run(const debugger::RunCMD& command) {
+  breakdown_.reset();
   if (command.run_level() == "recheck") return ToWire(timeline_.Recheck());
   const bool by_node = command.run_level() == "node";
+  // On a GPU, MindSpore stops at the first op that hits.
+  const bool stops_at_ops = by_node || options_.backend == "GPU";
+  const bool one_op = stops_at_ops || faults_.strikes_at_ops();
+  Hits hits;
   // MindInsight counts for itself, and asks for one step or one node at a time. The protocol allows more.
   for (int32_t steps_left = std::max(command.run_steps(), 1);;) {
-    Hits hits = Advance(/*one_op=*/by_node || stops_inside_steps_);
+    std::ranges::move(Advance(one_op), std::back_inserter(hits));
+    if (breakdown_ || timeline_.at_end()) return hits;
+    if (timeline_.current_op() != nullptr && !stops_at_ops) continue;
     const bool arrived = by_node ? command.node_name().empty() || command.node_name() == wire_node()
                                  : timeline_.current_op() == nullptr && --steps_left == 0;
-    if (arrived || !hits.empty() || timeline_.at_end()) return hits;
+    if (arrived || !hits.empty() || options_.stop.stop_requested()) return hits;
   }
 }
 
-std::optional<Tensor> Debuggee::Find(const debugger::TensorProto& request) {
+Result<Debuggee::Hits> Debuggee::JumpTo(Moment moment) {
+  STEPTAPE_ASSIGN(const std::vector<Hit> hits, timeline_.RunUpTo(moment));
+  for (auto& [id, watch] : watches_) watch.told_not_recorded.clear();
+  return Arrive(hits);
+}
+
+Debuggee::Found Debuggee::Find(const debugger::TensorProto& request) {
+  const std::optional<Tensor> tensor = Lookup(request);
+  const int64_t step = timeline_.now().step;
+  if (!tensor || faults_.Hides(step, *tensor)) return {};
+  return {tensor, faults_.FalseSizeOf(step, *tensor)};
+}
+
+std::optional<Tensor> Debuggee::Lookup(const debugger::TensorProto& request) {
   const std::optional<uint32_t> index = graph_.IndexOf(request.node_name(), /*is_parameter=*/request.truncate());
   const std::optional<int64_t> slot = request.slot().empty() ? 0 : ParseInteger(request.slot());
   if (!index || !slot) return std::nullopt;

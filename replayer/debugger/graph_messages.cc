@@ -6,7 +6,6 @@
 
 #include "core/errors.h"
 #include "core/text.h"
-#include "debug_graph.pb.h"
 #include "replayer/debugger/tensor_messages.h"
 #include "replayer/debugger/wire_names.h"
 
@@ -126,22 +125,27 @@ std::vector<std::string> DescribeGraphs(const WireGraph& graph, bool old_server)
   return graphs;
 }
 
+Result<debugger::GraphProto> ReadGraphFile(const std::string& path) {
+  STEPTAPE_ASSIGN(const std::string contents, ReadSmallFile(path, kLargestGraphFile));
+  debugger::ModelProto model;
+  debugger::GraphProto& graph = *model.mutable_graph();
+  const google::protobuf::LogSilencer quiet;
+  if ((!graph.ParseFromString(contents) || graph.node().empty()) &&
+      (!model.ParseFromString(contents) || model.graph().node().empty())) {
+    return Invalid("'{}' is not a MindSpore graph file", path);
+  }
+  return std::move(*model.mutable_graph());
+}
+
 Result<std::vector<std::string>> ReadGraphFiles(const std::vector<std::string>& arguments) {
   std::vector<std::string> graphs;
   for (const std::string& argument : arguments) {
     const size_t equals = argument.find('=');
     const bool named = equals != std::string::npos && equals < argument.find('/');
     const std::string path = named ? argument.substr(equals + 1) : argument;
-    STEPTAPE_ASSIGN(const std::string contents, ReadSmallFile(path, kLargestGraphFile));
-    debugger::ModelProto model;
-    debugger::GraphProto& graph = *model.mutable_graph();
-    const google::protobuf::LogSilencer quiet;
-    if ((!graph.ParseFromString(contents) || graph.node().empty()) &&
-        (!model.ParseFromString(contents) || model.graph().node().empty())) {
-      return Invalid("'{}' is not a MindSpore graph file", path);
-    }
-    model.mutable_graph()->set_name(named ? argument.substr(0, equals) : fmt::format("kernel_graph_{}", graphs.size()));
-    graphs.push_back(model.graph().SerializeAsString());
+    STEPTAPE_ASSIGN(debugger::GraphProto graph, ReadGraphFile(path));
+    graph.set_name(named ? argument.substr(0, equals) : fmt::format("kernel_graph_{}", graphs.size()));
+    graphs.push_back(graph.SerializeAsString());
   }
   return graphs;
 }

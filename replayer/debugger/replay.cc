@@ -1,135 +1,98 @@
 #include "replayer/debugger/replay.h"
 
-#include <condition_variable>
+#include <cmath>
 #include <cstdlib>
+#include <filesystem>
 #include <limits>
-#include <thread>
 
 #include "core/errors.h"
 #include "core/text.h"
-#include "replayer/debugger/connection.h"
-#include "replayer/debugger/debuggee.h"
 #include "replayer/debugger/graph_messages.h"
-#include "replayer/debugger/tensor_messages.h"
+#include "replayer/debugger/grpc_connection.h"
+#include "replayer/debugger/scripted_connection.h"
+#include "replayer/debugger/session.h"
+#include "replayer/debugger/transcript.h"
 
 namespace steptape {
 namespace {
 
 using Ending = ReplayResult::Ending;
+using Deadline = std::chrono::steady_clock::time_point;
 using namespace std::chrono_literals;
 
-constexpr auto kHandshakeTimeout = 30s;
-constexpr auto kGoodbyeTimeout = 2s;
-constexpr auto kPauseAfterEmptyReply = 100ms;
-constexpr int kMissedBeatsAllowed = 3;
-
-// Tells the server that we are alive, and notices when it no longer is.
-void Beat(const std::stop_token& stop, Connection& connection, std::chrono::seconds period) {
-  std::mutex mutex;
-  std::unique_lock lock(mutex);
-  std::condition_variable_any never_notified;
-  for (int missed = 0; !stop.stop_requested();) {
-    const auto next = std::chrono::steady_clock::now() + period;
-    const Status status = connection.SendHeartbeat(period);
-    missed = !status.ok() && status.error().code == ErrorCode::kUnavailable ? missed + 1 : 0;
-    if (missed > kMissedBeatsAllowed) return connection.Abort(status.error());
-    never_notified.wait_until(lock, stop, next, [] { return false; });
-  }
-}
-
-// The conversation with one server.
-class Session {
+// One replay, over as many connections as it takes.
+class Replayer {
  public:
-  Session(Connection& connection, Debuggee& debuggee, const ReplayOptions& options, uint32_t rank)
-      : connection_(connection), debuggee_(debuggee), options_(options) {
-    identity_.set_device_name(fmt::format("{}:0", rank));
-    identity_.set_backend(options.backend);
-  }
+  Replayer(const ReplayOptions& options, Debuggee& debuggee, Session::Graphs graphs, Transcript& transcript,
+           std::string address, std::optional<Script> script)
+      : options_(options),
+        debuggee_(debuggee),
+        graphs_(std::move(graphs)),
+        transcript_(transcript),
+        address_(std::move(address)),
+        script_(std::move(script)) {}
 
-  // Returns the version that the server accepted.
-  Result<std::string> Handshake() {
-    // The step stays 0 here wherever the replay starts: another number breaks the server's reading of values.
-    debugger::Metadata hello = identity_;
-    for (const std::string& version : options_.versions) {
-      hello.set_ms_version(version);
-      STEPTAPE_ASSIGN(const debugger::EventReply reply, connection_.SendMetadata(hello, kHandshakeTimeout));
-      if (reply.status() == debugger::EventReply::OK && reply.version_matched()) return version;
-    }
-    return MakeError(ErrorCode::kUnsupported,
-                     "the debugger accepts none of the MindSpore versions {}. Name its own with --ms-version",
-                     Join(options_.versions, ", "));
-  }
-
-  Result<Ending> Serve() {
-    while (true) {
-      debugger::Metadata position = identity_;
-      position.set_cur_step(debuggee_.wire_step());
-      position.set_cur_node(debuggee_.wire_node());
-      STEPTAPE_ASSIGN(const debugger::EventReply reply, connection_.WaitForCommand(position));
-      if (reply.status() == debugger::EventReply::FAILED) {
-        return Error{ErrorCode::kUnavailable,
-                     "the debugger dropped the replay: it was reset, or another client took it over"};
+  Status Run(ReplayResult& result) {
+    for (Deadline deadline = After(options_.connect_timeout);;) {
+      bool began = false;
+      const Result<Ending> ending = Converse(deadline, result, began);
+      if (options_.stop.stop_requested()) return {};
+      if (ending.ok()) {
+        result.ending = *ending;
+        if (!IsDisconnect(*ending) || std::isinf(debuggee_.breakdown()->absence.count())) return {};
+        options_.notify(fmt::format("disconnected on purpose, for {:g} s", debuggee_.breakdown()->absence.count()));
+        PauseUntil(After(debuggee_.breakdown()->absence), options_.stop);
+        result.ending = Ending::kStopped;
+        deadline = After(options_.connect_timeout);
+      } else if (ending.error().code != ErrorCode::kUnavailable || (script_ && script_->empty())) {
+        return ending.error();
+      } else if (began && options_.reconnect_timeout > 0s) {
+        options_.notify(ending.error().message + "; waiting for it to come back");
+        deadline = After(options_.reconnect_timeout);
+      } else if (began || std::chrono::steady_clock::now() >= deadline) {
+        return ending.error();
+      } else if (!script_) {
+        PauseUntil(After(200ms), options_.stop);  // It took the connection, and is not ready or is going down.
       }
-      if (reply.has_exit()) return Ending::kDebuggerExited;
-      if (reply.has_set_cmd()) {
-        debuggee_.Apply(reply.set_cmd());
-      } else if (reply.has_view_cmd()) {
-        STEPTAPE_TRY(Tolerating(Answer(reply.view_cmd())));
-      } else if (reply.has_run_cmd()) {
-        // The server forgets everything when training ends, so the last step stays on show until it asks for more.
-        if (reply.run_cmd().run_level() != "recheck" && debuggee_.timeline().at_end()) return Ending::kRanToTheEnd;
-        const Debuggee::Hits hits = debuggee_.Run(reply.run_cmd());
-        hits_sent_ += hits.size();
-        if (!hits.empty()) STEPTAPE_TRY(Tolerating(connection_.SendHits(hits)));  // Even an empty stream cancels a run.
-      } else {
-        std::this_thread::sleep_for(kPauseAfterEmptyReply);
-      }
+      debuggee_.ForgetWatchpoints();
     }
   }
-
-  // Thread-safe. It also releases a wait for a command.
-  void SayGoodbye() const {
-    debugger::Metadata goodbye = identity_;
-    goodbye.set_training_done(true);
-    std::ignore = connection_.SendMetadata(goodbye, kGoodbyeTimeout);
-  }
-
-  uint64_t hits_sent() const { return hits_sent_; }
 
  private:
-  // The server fails some answers through faults of its own, and the session can go on.
-  Status Tolerating(const Status& sent) const {
-    if (sent.ok() || sent.error().code == ErrorCode::kUnavailable) return sent;
-    options_.notify(sent.error().message);
-    return {};
+  bool IsDisconnect(Ending ending) const {
+    return ending == Ending::kFault && debuggee_.breakdown()->kind == Faults::Breakdown::Kind::kDisconnect;
   }
 
-  Status Answer(const debugger::ViewCMD& view) {
-    if (view.level() == debugger::ViewCMD::base) {
-      return connection_.SendTensorBases([&](const auto& write) {
-        for (const auto& request : view.tensors()) write(BaseMessage(debuggee_.Find(request)));
-      });
-    }
-    if (view.level() == debugger::ViewCMD::statistics) {
-      return connection_.SendTensorStatistics([&](const auto& write) {
-        for (const auto& request : view.tensors()) write(StatisticsMessage(debuggee_.Find(request)));
-      });
-    }
-    return connection_.SendTensors([&](const auto& write) {
-      for (const auto& request : view.tensors()) {
-        const Status read = WriteValues(request, debuggee_.Find(request), write);
-        if (!read.ok() && read.error().message != last_unreadable_)
-          options_.notify(last_unreadable_ = read.error().message);
-      }
-    });
+  Result<Ending> Converse(Deadline deadline, ReplayResult& result, bool& began) {
+    STEPTAPE_ASSIGN(std::unique_ptr<Connection> connection,
+                    script_ ? ConnectToScript(*script_, options_.stop)
+                            : Connect(address_, deadline, options_.typed, options_.stop));
+    connection = transcript_.Observe(std::move(connection));
+    Session session(*connection, debuggee_, options_, graphs_, result);
+    const Status beginning = session.Begin();
+    began = beginning.ok();
+    if (began && !script_)
+      options_.notify(fmt::format("connected to {} as MindSpore {}; {}", address_, result.version, Whereabouts()));
+    Result<Ending> ending = began ? session.Serve() : beginning.error();
+    // After an error the server's session may belong to another client.
+    if (ending.ok() ? !IsDisconnect(*ending) : options_.stop.stop_requested() || transcript_.difference())
+      session.SayGoodbye();
+    return ending;
   }
 
-  Connection& connection_;
-  Debuggee& debuggee_;
+  std::string Whereabouts() const {
+    const Timeline& timeline = debuggee_.timeline();
+    if (timeline.current_op() != nullptr) return fmt::format("waiting in step {}", timeline.now().step);
+    return timeline.at_end() ? "waiting after the last step"
+                             : fmt::format("waiting before step {}", timeline.next_step().value_or(0));
+  }
+
   const ReplayOptions& options_;
-  debugger::Metadata identity_;
-  uint64_t hits_sent_ = 0;
-  std::string last_unreadable_;  // The server asks again and again.
+  Debuggee& debuggee_;
+  const Session::Graphs graphs_;
+  Transcript& transcript_;
+  const std::string address_;
+  std::optional<Script> script_;
 };
 
 Status CheckReplayable(const Trace& trace, const ReplayOptions& options) {
@@ -140,6 +103,10 @@ Status CheckReplayable(const Trace& trace, const ReplayOptions& options) {
     return Invalid("the backend is '{}', and must be GPU or Ascend", options.backend);
   if (options.heartbeat_period != 0s && (options.heartbeat_period < 5s || options.heartbeat_period > 1h)) {
     return Invalid("the heartbeat must be 0 for none, or 5 to 3600 seconds");
+  }
+  for (const std::string& input : {options.script, options.expected_transcript}) {
+    if (std::error_code absent; std::filesystem::equivalent(input, options.transcript, absent))
+      return Invalid("the transcript would overwrite '{}', which this replay reads. Name another file", input);
   }
   for (const std::string& version : options.versions) {
     const std::vector<std::string_view> parts = Split(version, ".");
@@ -181,41 +148,31 @@ Result<std::string> ResolveAddress(std::string_view given) {
 
 Result<ReplayResult> Replay(Trace& trace, const ReplayOptions& options) {
   STEPTAPE_TRY(CheckReplayable(trace, options));
-  STEPTAPE_ASSIGN(const std::string address, ResolveAddress(options.address));
+  std::string address;
+  if (options.script.empty()) {
+    STEPTAPE_ASSIGN(address, ResolveAddress(options.address));
+  }
+  STEPTAPE_ASSIGN(Faults faults, Faults::Parse(options.faults, options.seed, trace));
   STEPTAPE_ASSIGN(std::vector<std::string> graphs, ReadGraphFiles(options.graph_files));
   const WireGraph graph(trace, graphs.empty() ? Naming::kForServer : Naming::kAsRecorded);
-  Debuggee debuggee(trace, graph, /*stops_inside_steps=*/options.backend == "GPU", options.notify);
-  if (options.start_step) STEPTAPE_TRY(debuggee.timeline().SeekBefore(*options.start_step));
-
-  ReplayResult result;
-  STEPTAPE_ASSIGN(const std::unique_ptr<Connection> connection,
-                  Connection::Open(address, options.connect_timeout, options.stop));
-  Session session(*connection, debuggee, options, trace.rank());
-  const std::stop_callback on_stop(options.stop, [&] {
-    session.SayGoodbye();
-    connection->Abort({ErrorCode::kUnavailable, "the replay was stopped"});
-  });
-  const auto converse = [&]() -> Result<Ending> {
-    STEPTAPE_ASSIGN(result.version, session.Handshake());
-    const bool old_server = result.version.starts_with("1.");
-    if (graphs.empty()) graphs = DescribeGraphs(graph, old_server);
-    STEPTAPE_TRY(connection->SendGraphs(graphs));
-    options.notify(fmt::format("connected to {} as MindSpore {}; waiting before step {}", address, result.version,
-                               debuggee.timeline().next_step().value_or(0)));
-    std::jthread heart;
-    // Version 1.3 of the server fails every heartbeat.
-    if (options.heartbeat_period != 0s && !old_server)
-      heart = std::jthread(Beat, std::ref(*connection), options.heartbeat_period);
-    return session.Serve();
-  };
-  const Result<Ending> ending = converse();
-  if (!options.stop.stop_requested()) {
-    if (!ending.ok()) return ending.error();  // No goodbye: the session may belong to another client by now.
-    result.ending = *ending;
-    session.SayGoodbye();
+  Debuggee debuggee(trace, graph, std::move(faults), options);
+  if (options.start_step) STEPTAPE_TRY(debuggee.StartBefore(*options.start_step));
+  std::optional<Script> script;
+  if (!options.script.empty()) {
+    STEPTAPE_ASSIGN(script, ReadScript(options.script, trace, graph));
   }
+  STEPTAPE_ASSIGN(const auto transcript, Transcript::Open(options.transcript, options.expected_transcript));
+
+  const auto graphs_for = [&](bool old_server) -> const std::vector<std::string>& {
+    if (options.graph_files.empty()) graphs = DescribeGraphs(graph, old_server);
+    return graphs;
+  };
+  ReplayResult result;
+  const Status status = Replayer(options, debuggee, graphs_for, *transcript, address, std::move(script)).Run(result);
+  if (!transcript->difference()) STEPTAPE_TRY(status);
+  STEPTAPE_TRY(transcript->Close());
+  result.difference = transcript->difference();
   if (!debuggee.timeline().at_start()) result.last_step = debuggee.timeline().step()->number;
-  result.hits_sent = session.hits_sent();
   result.steps_skipped = debuggee.steps_skipped();
   return result;
 }

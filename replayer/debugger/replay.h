@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "replayer/trace/trace.h"
+#include "replayer/timeline/timeline.h"
 
 namespace steptape {
 
@@ -22,22 +22,38 @@ struct ReplayOptions {
   std::vector<std::string> versions = {"2.3.0", "1.3.0"};
   // "[NAME=]FILE": MindSpore graphs to show instead of the one made from the trace.
   std::vector<std::string> graph_files = {};
-  std::chrono::milliseconds connect_timeout{5000};
+  // How long to wait for a server, at first and after one has gone away. Either may be infinite.
+  std::chrono::duration<double> connect_timeout{5};
+  std::chrono::duration<double> reconnect_timeout{60};
   // Zero for no heartbeat, or 5 seconds to an hour.
   std::chrono::seconds heartbeat_period{5};
+
+  // Files, where not empty. A script plays the server's side, so that none is needed.
+  std::string script = {};
+  std::string transcript = {};
+  std::string expected_transcript = {};
+  // Like "disconnect at 3".
+  std::vector<std::string> faults = {};
+  uint64_t seed = 0;
+
   // Gets what a person watching should know.
   std::function<void(const std::string& message)> notify = [](const std::string&) {};
+  // The prompt. `typed` gives a line if there is one, without waiting. Each line but "quit" gets one `answer`.
+  std::function<std::optional<std::string>()> typed = {};
+  std::function<void(const Status& outcome, const Timeline& now)> answer = [](const Status&, const Timeline&) {};
   // Ends the session early, and tells the server so.
   std::stop_token stop = {};
 };
 
 struct ReplayResult {
-  enum class Ending { kRanToTheEnd, kDebuggerExited, kStopped };
+  enum class Ending { kRanToTheEnd, kDebuggerExited, kStopped, kFault };
   Ending ending = Ending::kStopped;
   std::string version;
   std::optional<int64_t> last_step;
   uint64_t hits_sent = 0;
   uint64_t steps_skipped = 0;  // Because they are damaged.
+  // Where the conversation left the expected one, which ended it.
+  std::optional<std::string> difference;
 };
 
 // Acts as the training process towards a MindInsight debugger, until either side ends the session.

@@ -53,20 +53,23 @@ std::vector<int64_t> WireShape(DType dtype, Span<int64_t> shape) {
   return dimensions;
 }
 
-debugger::TensorBase BaseMessage(const std::optional<Tensor>& tensor) {
+debugger::TensorBase BaseMessage(const std::optional<Tensor>& tensor, std::optional<uint64_t> false_size) {
   debugger::TensorBase base;
   if (!tensor || tensor->summary() == nullptr) return base;
   const DType dtype = tensor->row().dtype;
   base.set_data_type(WireType(dtype));
-  for (const int64_t size : WireShape(dtype, tensor->shape())) base.add_shape(size);
-  base.set_data_size(static_cast<int64_t>(tensor->summary()->count * ElementSize(TravelsAs(dtype))));
+  const uint64_t width = ElementSize(TravelsAs(dtype));
+  const uint64_t count = false_size ? *false_size / width : tensor->summary()->count;
+  for (const int64_t size : false_size ? std::vector{static_cast<int64_t>(count)} : WireShape(dtype, tensor->shape()))
+    base.add_shape(size);
+  base.set_data_size(static_cast<int64_t>(count * width));
   return base;
 }
 
-debugger::TensorSummary StatisticsMessage(const std::optional<Tensor>& tensor) {
+debugger::TensorSummary StatisticsMessage(const std::optional<Tensor>& tensor, std::optional<uint64_t> false_size) {
   debugger::TensorSummary message;
   if (!tensor || tensor->summary() == nullptr) return message;
-  *message.mutable_tensor_base() = BaseMessage(tensor);
+  *message.mutable_tensor_base() = BaseMessage(tensor, false_size);
   const Summary& summary = *tensor->summary();
   debugger::Statistics& statistics = *message.mutable_statistics();
   statistics.set_is_bool(tensor->row().dtype == DType::kBool);

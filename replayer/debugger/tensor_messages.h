@@ -17,8 +17,9 @@ inline constexpr size_t kLargestPayload = 3 << 20;
 debugger::DataType WireType(DType dtype);
 std::vector<int64_t> WireShape(DType dtype, Span<int64_t> shape);
 
-debugger::TensorBase BaseMessage(const std::optional<Tensor>& tensor);
-debugger::TensorSummary StatisticsMessage(const std::optional<Tensor>& tensor);
+// With `false_size` they make it out to be a vector of so many bytes.
+debugger::TensorBase BaseMessage(const std::optional<Tensor>& tensor, std::optional<uint64_t> false_size);
+debugger::TensorSummary StatisticsMessage(const std::optional<Tensor>& tensor, std::optional<uint64_t> false_size);
 
 // Answers one request for values, with one block in memory at a time. If they cannot be read the request is still
 // answered, as for a missing tensor, and the error comes back.

@@ -33,17 +33,30 @@ void Timeline::SeekToStart() {
   at_start_ = true;
 }
 
-Status Timeline::SeekBefore(int64_t step) {
-  if (step != kInitialStep) STEPTAPE_TRY(trace_.Load(step));
-  const auto found = std::ranges::lower_bound(trace_.steps(), step);
-  if (found == trace_.steps().begin()) {
+Moment Timeline::now() const {
+  if (at_start_) return {};
+  return {step_->number, inside_step_ ? static_cast<uint32_t>(ops_done_) : Moment::kEnded};
+}
+
+Status Timeline::Seek(Moment moment) {
+  if (moment.step == kInitialStep) {
     SeekToStart();
     return {};
   }
-  STEPTAPE_ASSIGN(step_, trace_.Load(*(found - 1)));
-  next_index_ = found - trace_.steps().begin();
-  inside_step_ = at_start_ = false;
+  STEPTAPE_ASSIGN(step_, trace_.Load(moment.step));
+  next_index_ = std::ranges::upper_bound(trace_.steps(), moment.step) - trace_.steps().begin();
+  at_start_ = false;
+  inside_step_ = moment.ops != Moment::kEnded;
+  ops_done_ = std::min<size_t>(moment.ops, step_->layout->ops().size());
+  engine_.BeginStep();
+  if (inside_step_) engine_.PassOver(*step_, ops_done());
   return {};
+}
+
+Status Timeline::SeekBefore(int64_t step) {
+  if (step != kInitialStep) STEPTAPE_TRY(trace_.Load(step));
+  const auto found = std::ranges::lower_bound(trace_.steps(), step);
+  return Seek(found == trace_.steps().begin() ? Moment() : Moment{*(found - 1)});
 }
 
 Status Timeline::EnterNextStep() {
@@ -85,6 +98,16 @@ Result<std::vector<Hit>> Timeline::RunWholeStep(int64_t step) {
   next_index_ = found - trace_.steps().begin();
   inside_step_ = false;
   return RunStep();
+}
+
+Result<std::vector<Hit>> Timeline::RunUpTo(Moment moment) {
+  STEPTAPE_TRY(Seek({moment.step, 0}));
+  if (at_start_) return Recheck();
+  if (moment.ops == Moment::kEnded) return RunStep();
+  std::vector<Hit> hits;
+  ops_done_ = std::min<size_t>(moment.ops, step_->layout->ops().size());
+  engine_.Evaluate(step_, ops_done(), Occasion::kAfterOp, hits);
+  return hits;
 }
 
 std::vector<Hit> Timeline::Recheck() {

@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "replayer/timeline/moment.h"
 #include "replayer/watch/engine.h"
 
 namespace steptape {
@@ -28,8 +29,11 @@ class Timeline {
   std::optional<int64_t> next_step() const;
   bool at_end() const { return !inside_step_ && !next_step(); }
 
+  Moment now() const;
+  // These three move without checking anything. What follows is as if it had run there with the present watchpoints.
   void SeekToStart();
-  // Moves without checking anything, to where `step` is the next to run: the end of the recorded step before it.
+  Status Seek(Moment moment);
+  // To where `step` is the next to run: the end of the recorded step before it.
   Status SeekBefore(int64_t step);
 
   // Each of these requires !at_end(). If the next step cannot be read, it fails and moves past that step.
@@ -40,6 +44,9 @@ class Timeline {
   Result<std::vector<Hit>> RunStep();
   // The same for any step, without reading the one before it. For callers that pass over steps.
   Result<std::vector<Hit>> RunWholeStep(int64_t step);
+
+  // Seeks by running the moment's step from its beginning, and returns the hits on the way.
+  Result<std::vector<Hit>> RunUpTo(Moment moment);
 
   // Evaluates the watchpoints again on what is visible here. At the start only tensor_initialization is evaluated.
   std::vector<Hit> Recheck();

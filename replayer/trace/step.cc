@@ -37,6 +37,15 @@ std::string UnrecordedOpName(const Event& report) {
   return fmt::format("(unrecorded op, stream {} task {})", report.stream, report.task);
 }
 
+std::vector<std::string> OverflowsWithoutTensor(const Step& step) {
+  std::vector<std::string> names;
+  for (const uint32_t position : step.overflowed) {
+    if (const Node& op = *step.layout->entries()[position].node; op.outputs == 0) names.push_back(op.name);
+  }
+  for (const Event& report : step.unmatched_overflows) names.push_back(UnrecordedOpName(report));
+  return names;
+}
+
 Place PlaceIn(const Step& step, std::string name) {
   return {step.number, step.segment.attempt, step.segment.rank, std::move(name), 0, "", "", Phase::kForward, ""};
 }

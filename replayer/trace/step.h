@@ -42,6 +42,8 @@ struct Step {
 std::vector<std::string> LossesOf(const Step& step);
 // What stands for the op of one of Step::unmatched_overflows.
 std::string UnrecordedOpName(const Event& report);
+// The ops that the device flagged, and that no tensor stands for: they have no outputs, or were not recorded.
+std::vector<std::string> OverflowsWithoutTensor(const Step& step);
 
 // Where in a run something is.
 struct Place {

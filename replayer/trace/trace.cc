@@ -85,6 +85,13 @@ void Trace::AddAttempt(const Attempt& attempt) {
   evicted_.insert(evicted_.end(), attempt.evicted.begin(), attempt.evicted.end());
 }
 
+bool Trace::is_synthetic() const {
+  return std::ranges::any_of(attempts(), [](const Attempt& attempt) {
+    return attempt.info &&
+           std::ranges::count(attempt.info->environment, kSyntheticKey, &KeyValues::value_type::first) > 0;
+  });
+}
+
 std::vector<Pin> Trace::pins() const {
   std::vector<Pin> pins = survey_.ledger().pins;
   std::erase_if(pins, [this](const Pin& pin) { return !frames_.contains(pin.attempt); });
@@ -244,6 +251,13 @@ std::optional<int64_t> Trace::FindStep(const std::function<bool(const Step&)>& h
     return !found;
   });
   return found;
+}
+
+bool Trace::Has(const Selector& pattern) {
+  const auto is_picked = [&](const Entry& entry) {
+    return pattern.MatchesAnySlot(entry.node->name, entry.node->outputs, entry.node->kind);
+  };
+  return FindStep([&](const Step& step) { return std::ranges::any_of(step.layout->entries(), is_picked); }).has_value();
 }
 
 std::vector<std::string> Trace::Names() {

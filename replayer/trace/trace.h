@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "core/selector.h"
 #include "replayer/trace/rank_status.h"
 #include "replayer/trace/rank_survey.h"
 #include "replayer/trace/step_loader.h"
@@ -27,6 +28,8 @@ class Trace {
   uint32_t rank() const { return survey_.rank(); }
   std::vector<uint32_t> ranks() const { return files_->ranks(); }
   const std::vector<Attempt>& attempts() const { return survey_.attempts(); }
+  // Whether `steptape synth` made it.
+  bool is_synthetic() const;
   // The triggers whose steps are held against the budget, oldest first.
   std::vector<Pin> pins() const;
   RankStatus StatusOf(uint32_t rank) const { return ReadRankStatus(*files_, rank); }
@@ -72,6 +75,8 @@ class Trace {
   void ForEachDistinctStep(const std::function<bool(const Step&)>& visit);
   // The first of those that has something.
   std::optional<int64_t> FindStep(const std::function<bool(const Step&)>& has);
+  // Whether any step has a node that the pattern picks.
+  bool Has(const Selector& pattern);
   // The name of every node.
   std::vector<std::string> Names();
   // An error that suggests the nearest names.

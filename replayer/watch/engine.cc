@@ -15,6 +15,12 @@ bool RunsOn(Occasion occasion, Condition condition) {
 
 }  // namespace
 
+Watchpoint WatchpointOf(const Rule& rule) {
+  return {rule.evaluator, [selector = rule.selector](const Entry& entry, uint32_t slot) {
+            return selector.Matches(entry.node->name, slot, entry.node->kind);
+          }};
+}
+
 void WatchEngine::Set(int id, Watchpoint watchpoint) {
   watchpoints_.insert_or_assign(id, Armed{std::move(watchpoint), nullptr, {}});
 }
@@ -25,6 +31,20 @@ void WatchEngine::SelectRows(Armed& armed, const std::shared_ptr<const Layout>& 
   for (const Entry& entry : layout->entries()) {
     for (uint32_t slot = 0; slot < entry.node->outputs; ++slot) {
       armed.watched_rows[entry.first_row + slot] = armed.watchpoint.watches(entry, slot);
+    }
+  }
+}
+
+void WatchEngine::PassOver(const Step& step, std::span<const Entry> ops) {
+  for (auto& [id, armed] : watchpoints_) {
+    if (!RunsOn(Occasion::kAfterOp, armed.watchpoint.evaluator.condition())) continue;
+    if (armed.layout != step.layout) SelectRows(armed, step.layout);
+    auto& evaluated = evaluated_[id];
+    evaluated.resize(step.layout->rows());
+    for (const Entry& op : ops) {
+      for (uint32_t row = op.first_row; row < op.first_row + op.node->outputs; ++row) {
+        if (armed.watched_rows[row]) evaluated[row] = true;
+      }
     }
   }
 }
@@ -59,8 +79,9 @@ void WatchEngine::Evaluate(const std::shared_ptr<const Step>& step, std::span<co
         const RecordedEvidence evidence(trace_, tensor, has_previous);
         const Verdict verdict = armed->watchpoint.evaluator.Evaluate(evidence);
         if (!verdict.reported()) continue;
-        hits.push_back(
-            {id, step, tensor, verdict, verdict.error_code == kErrorNotRecorded ? evidence.WhatIsMissing() : ""});
+        hits.push_back({id, step, tensor, verdict,
+                        verdict.error_code == kErrorNotRecorded ? evidence.WhatIsMissing() : "",
+                        occasion == Occasion::kAfterOp});
       }
     }
   }

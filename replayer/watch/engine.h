@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "core/watch/evaluator.h"
+#include "core/watch/rule.h"
 #include "replayer/trace/trace.h"
 
 namespace steptape {
@@ -17,6 +17,9 @@ struct Watchpoint {
   std::function<bool(const Entry& entry, uint32_t slot)> watches;
 };
 
+// A rule, as the engine takes it.
+Watchpoint WatchpointOf(const Rule& rule);
+
 // A watchpoint that was met on a tensor, or that could not be evaluated on it.
 struct Hit {
   int watchpoint;
@@ -24,6 +27,7 @@ struct Hit {
   Tensor tensor;
   Verdict verdict;
   std::string why_not_recorded;  // With kErrorNotRecorded.
+  bool with_its_op = false;      // It was met as soon as its op had run, and not only at the end of the step.
 };
 
 // Which tensors have a previous value. A live debugger keeps only those of held tensors.
@@ -44,11 +48,15 @@ class WatchEngine {
   // Replaces any watchpoint with this id. What that one has evaluated in the current step stays evaluated.
   void Set(int id, Watchpoint watchpoint);
   void Remove(int id) { watchpoints_.erase(id); }
+  void RemoveAll() { watchpoints_.clear(); }
   // Whether the watchpoint has been evaluated on any tensor, which a clean result means nothing without.
   bool WasEvaluated(int id) const { return watchpoints_.at(id).was_evaluated; }
 
   // Forgets which pairs have been evaluated.
   void BeginStep() { evaluated_.clear(); }
+
+  // Leaves the marks that Evaluate would after these ops, without evaluating anything.
+  void PassOver(const Step& step, std::span<const Entry> ops);
 
   // Appends hits in the order of `entries`, then by slot, then by watchpoint id.
   void Evaluate(const std::shared_ptr<const Step>& step, std::span<const Entry> entries, Occasion occasion,

@@ -29,12 +29,7 @@ class TimelineTest : public TraceTest {
     timeline_.emplace(*trace_, PreviousValues::kHeldTensors);
   }
 
-  void Watch(int id, const std::string& text) {
-    const Rule rule = Must(ParseRule(text));
-    timeline_->watchpoints().Set(id, {rule.evaluator, [rule](const Entry& entry, uint32_t slot) {
-                                        return rule.selector.Matches(entry.node->name, slot, entry.node->kind);
-                                      }});
-  }
+  void Watch(int id, const std::string& text) { timeline_->watchpoints().Set(id, WatchpointOf(Must(ParseRule(text)))); }
 
   // Each as "id tensor=actual value" or "id tensor!error code".
   static std::vector<std::string> Said(const std::vector<Hit>& hits) {

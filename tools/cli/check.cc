@@ -8,6 +8,7 @@
 #include "core/errors.h"
 #include "core/text.h"
 #include "tools/cli/arguments.h"
+#include "tools/cli/describe.h"
 #include "tools/cli/json.h"
 #include "tools/cli/terminal.h"
 
@@ -68,31 +69,7 @@ void PrintAsJson(const CheckReport& report, uint64_t listed) {
              {"not_recorded", not_recorded}});
 }
 
-// What the tensor showed, in a few words.
-std::string Evidence(const Finding& hit, const Rule& rule) {
-  const Condition condition = rule.evaluator.condition();
-  const std::string non_finite = DescribeNonFinite(hit.summary);
-  if (condition == Condition::kOverflow) return "the device reported an overflow";
-  if (hit.summary.count == 0 && (condition == Condition::kNan || condition == Condition::kInf))
-    return "from the roll-up of an evicted step";
-  if (hit.verdict.error_code == kErrorNoPrevious) return "no previous value to compare with";
-  if (!non_finite.empty() && !(condition == Condition::kNotChanged && hit.verdict.hit)) {
-    return fmt::format("{} of {}", non_finite, Counted(hit.summary.count, "number"));
-  }
-  std::vector<std::string> parts;
-  const std::vector<Parameter>& parameters = rule.evaluator.parameters();
-  for (size_t i = 0; i < parameters.size(); ++i) {
-    if (!hit.verdict.parameters.at(i).hit) continue;
-    const std::string_view name = IsSingleComparison(condition) ? Name(condition) : parameters[i].name;
-    parts.push_back(fmt::format("{} {} {} {}", name.substr(0, name.rfind('_')),
-                                FormatNumber(hit.verdict.parameters.at(i).actual_value),
-                                name.ends_with("gt")   ? ">"
-                                : name.ends_with("lt") ? "<"
-                                                       : ">=",
-                                FormatNumber(parameters[i].value)));
-  }
-  return parts.empty() ? "unchanged" : Join(parts, ", ");
-}
+std::string Evidence(const Finding& hit, const Rule& rule) { return DescribeHit(rule, hit.verdict, hit.summary); }
 
 std::string When(const Place& place, int64_t when, const CheckReport& report) {
   return (place.step == kInitialStep ? fmt::format("the state before step {}", when) : fmt::format("step {}", when)) +

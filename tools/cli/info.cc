@@ -112,6 +112,7 @@ void PrintAsJson(const Trace& trace, const Overview& overview) {
              {"first_step", trace.steps().empty() ? Json() : Json(trace.steps().front())},
              {"last_step", trace.steps().empty() ? Json() : Json(trace.steps().back())},
              {"has_initial", trace.has_initial()},
+             {"synthetic", trace.is_synthetic()},
              {"evicted", evicted},
              {"state", Name(latest.state)},
              {"finished", latest.finished()},
@@ -162,9 +163,9 @@ void DescribeOtherRanks(const std::vector<RankStatus>& ranks, KeyValues& facts) 
 
 void PrintForPeople(const Trace& trace, Overview& overview) {
   const Attempt& latest = trace.attempts().back();
-  PrintLine(fmt::format("{}: {} ({}), {}{}", trace.path(), Counted(trace.steps().size(), "step"),
+  PrintLine(fmt::format("{}: {} ({}), {}{}{}", trace.path(), Counted(trace.steps().size(), "step"),
                         FormatSteps(trace.steps()), Verdict(latest, overview.interrupted),
-                        trace.gaps().empty() ? "" : ", DAMAGED"));
+                        trace.is_synthetic() ? ", SYNTHETIC" : "", trace.gaps().empty() ? "" : ", DAMAGED"));
   KeyValues facts;
   for (size_t i = 1; i < latest.threads.size(); ++i)
     facts.emplace_back("other thread", DescribePosition(latest.threads[i]));

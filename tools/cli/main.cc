@@ -3,8 +3,10 @@
 #include <functional>
 
 #include "core/text.h"
+#include "replayer/debugger/faults.h"
 #include "tools/cli/terminal.h"
 #include "tools/cli/verbs.h"
+#include "tools/synth/scenario.h"
 
 namespace steptape::cli {
 namespace {
@@ -163,6 +165,26 @@ void AddWhy(CLI::App& app, Action& action) {
   verb->add_flag("--all", to->all, "List every link");
 }
 
+void AddDebug(CLI::App& app, Action& action) {
+  const auto [verb, to] = AddVerb(app, action, Debug, "debug", "Step through a run, forwards and backwards",
+                                  "  steptape debug run\n"
+                                  "  steptape debug run -e 'watch nan' -e continue\n"
+                                  "  steptape debug run -x commands.txt --batch\n\n"
+                                  "Type help at its prompt for the commands. They can also come from standard input.");
+  verb->remove_option(verb->get_option("--json"));
+  const auto add_input = [verb = verb, to = to](const char* flags, bool is_file, const char* description) {
+    const auto add = [=](const std::string& text) { to->inputs.push_back({is_file, text}); };
+    verb->add_option_function<std::string>(flags, add, description)
+        ->type_name(is_file ? "FILE" : "COMMAND")
+        ->trigger_on_parse();
+  };
+  add_input("-x,--command", true, "Carry out the commands in this file first; may be repeated");
+  add_input("-e,--eval-command", false, "Carry out this command first; may be repeated");
+  verb->add_flag("--batch", to->batch, "Leave after those, without reading more");
+  verb->add_flag("--echo", to->echo, "Print each command that was not typed at the prompt");
+  AddRecompute(*verb, *to);
+}
+
 void AddDiff(CLI::App& app, Action& action) {
   const auto [verb, to] = AddVerb(app, action, Diff, "diff", "Find where two runs first diverge, and why",
                                   "  steptape diff good bad\n"
@@ -245,10 +267,16 @@ void AddReplay(CLI::App& app, Action& action) {
       AddVerb(app, action, Replay, "replay", "Act as the training process towards a MindInsight debugger",
               "  mindinsight start --enable-debugger true --debugger-port 50051\n"
               "  steptape replay run --connect localhost:50051\n"
-              "  steptape replay run --start-step 41200");
-  verb->add_option("--connect", to->address,
-                   "The debugger (default: MS_DEBUGGER_HOST and MS_DEBUGGER_PORT, or localhost:50051)")
-      ->type_name("HOST:PORT");
+              "  steptape replay run --start-step 41200 --wait\n"
+              "  steptape replay run --transcript session.txt\n"
+              "  steptape replay run --script session.txt --expect session.txt\n"
+              "  steptape replay run --fault 'pace(speed=10)' --fault 'disconnect(seconds=20) at 3'\n\n"
+              "While it runs, type goto STEP to jump there, also backwards. The faults are:\n" +
+                  DescribeFaults());
+  CLI::Option* connect =
+      verb->add_option("--connect", to->address,
+                       "The debugger (default: MS_DEBUGGER_HOST and MS_DEBUGGER_PORT, or localhost:50051)")
+          ->type_name("HOST:PORT");
   verb->add_option("--start-step", to->start_step, "The first step to run")->type_name("N");
   verb->add_option("--backend", to->backend, "GPU stops at the op that hits (default); Ascend offers operator overflow")
       ->type_name("NAME");
@@ -260,9 +288,44 @@ void AddReplay(CLI::App& app, Action& action) {
   verb->add_option("--timeout", to->timeout_seconds, "How long to wait for the debugger to appear (default: 5)")
       ->type_name("SECONDS")
       ->check(CLI::Range(0.0, 1e6).description(""));
+  verb->add_option("--reconnect", to->reconnect_seconds, "How long to wait for it to come back (default: 60)")
+      ->type_name("SECONDS")
+      ->check(CLI::Range(0.0, 1e6).description(""));
+  verb->add_flag("--wait", to->wait, "Wait for both without limit")->excludes("--timeout")->excludes("--reconnect");
   verb->add_option("--heartbeat", to->heartbeat_seconds, "The heartbeat's period, or 0 for none (default: 5)")
       ->type_name("SECONDS");
+  verb->add_flag("--no-prompt", to->no_prompt, "Read no commands from standard input");
+  verb->add_option("--transcript", to->transcript, "Write every message to this file")->type_name("FILE");
+  verb->add_option("--script", to->script, "Play the debugger's side from commands or a transcript, with no server")
+      ->type_name("FILE")
+      ->excludes(connect);
+  verb->add_option("--expect", to->expected, "Stop with status 1 at the first difference from this transcript")
+      ->type_name("FILE");
+  verb->add_option("--fault", to->faults, "Something to go wrong on purpose; may be repeated")
+      ->type_name("FAULT")
+      ->allow_extra_args(false);
+  verb->add_option("--seed", to->seed, "Decides the faults' chances and jitter (default: 0)")->type_name("N");
   AddRecompute(*verb, *to);
+}
+
+void AddSynth(CLI::App& app, Action& action) {
+  auto to = std::make_shared<SynthArguments>();
+  CLI::App* verb = app.add_subcommand("synth", "Make a synthetic trace from a scenario, to test with")
+                       ->footer(
+                           "Examples:\n"
+                           "  steptape synth scenario.txt -o run\n\n"
+                           "A scenario has lines like these:\n"
+                           "  steps 20\n"
+                           "  graph net nodes=100 shape=4x8 dtype=float16\n"
+                           "  graph lenet file=lenet.pb\n"
+                           "  nan on net.layer2/add at 7\n\n"
+                           "The events are:\n" +
+                           synth::DescribeEvents());
+  verb->add_option("SCENARIO", to->scenario, "The scenario's file")->required()->type_name("");
+  verb->add_option("-o,--output", to->output, "The trace's directory, new or empty")->required()->type_name("TRACE");
+  verb->add_option("--seed", to->seed, "In place of the scenario's seed")->type_name("N");
+  verb->add_flag("--json", to->json, "Print JSON");
+  verb->callback([&action, to] { action = [to] { return Synth(*to); }; });
 }
 
 std::string UsageError(const CLI::App& app, const CLI::ParseError& error, std::string_view first_argument) {
@@ -282,8 +345,8 @@ Exit Main(int argc, char** argv) {
       "Each command's --help has examples. Start with: steptape check TRACE");
   app.require_subcommand(1);
   Action action;
-  for (const auto add : {AddRecord, AddInfo, AddLs, AddShow, AddCheck, AddWhy, AddDiff, AddRerun, AddExtract,
-                         AddSnapshot, AddVerify, AddRecover, AddReplay})
+  for (const auto add : {AddRecord, AddInfo, AddLs, AddShow, AddCheck, AddWhy, AddDebug, AddDiff, AddRerun, AddExtract,
+                         AddSnapshot, AddVerify, AddRecover, AddReplay, AddSynth})
     add(app, action);
   if (argc < 2) {
     std::fputs(app.help().c_str(), stderr);

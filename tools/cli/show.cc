@@ -6,43 +6,12 @@
 #include "core/text.h"
 #include "replayer/analysis/rollups.h"
 #include "tools/cli/arguments.h"
+#include "tools/cli/describe.h"
 #include "tools/cli/terminal.h"
 #include "tools/cli/values.h"
 
 namespace steptape::cli {
 namespace {
-
-std::string TypeAndSource(const Tensor& tensor) {
-  const Node& node = tensor.node();
-  const std::string& source = tensor.step().layout->SourceOf(tensor.entry());
-  return fmt::format("{}{}{}", node.type.empty() ? Name(node.kind) : node.type, source.empty() ? "" : " at ", source);
-}
-
-void PrintSummary(const Tensor& tensor) {
-  const Summary& summary = *tensor.summary();
-  const std::string non_finite = DescribeNonFinite(summary);
-  Table table({"", ""});
-  table.Add({"tensor", fmt::format("{} {}", Name(tensor.row().dtype), FormatShape(tensor.shape()))});
-  table.Add({"numbers", fmt::format("{} negative, {} zero, {} positive{}{}", summary.negative, summary.zero,
-                                    summary.positive(), non_finite.empty() ? "" : ", ", non_finite)});
-  if (summary.finite() > 0) {
-    table.Add({"range", fmt::format("{} to {}", FormatNumber(summary.min), FormatNumber(summary.max))});
-    table.Add({"mean", fmt::format("{} (std {}, abs mean {}, L2 {})", FormatNumber(summary.mean),
-                                   FormatNumber(summary.deviation), FormatNumber(summary.abs_mean),
-                                   FormatNumber(summary.l2()))});
-  }
-  if (const std::optional<Change>& change = tensor.row().change) {
-    table.Add({"change", fmt::format("{} on average, at most {}", FormatNumber(change->abs_mean),
-                                     FormatNumber(change->abs_max))});
-  }
-  std::vector<std::string> inputs;
-  for (const Edge& edge : tensor.node().inputs) inputs.push_back(edge.tensor);
-  if (const std::string arguments = ArgumentsOf(tensor.step(), tensor.entry()); !arguments.empty())
-    table.Add({"arguments", arguments});
-  if (!inputs.empty()) table.Add({"inputs", Join(inputs, ", ")});
-  table.Add({"fingerprint", fmt::format("{:016x}", summary.fingerprint)});
-  table.Print("  ");
-}
 
 Result<Exit> ShowStep(Trace& trace, const ShowArguments& arguments) {
   STEPTAPE_ASSIGN(const int64_t number, ParseStep(*arguments.step));

@@ -70,6 +70,17 @@ struct WhyArguments : TraceArguments {
 };
 Result<Exit> Why(const WhyArguments& arguments);
 
+struct DebugArguments : TraceArguments, RecomputeArguments {
+  struct Input {
+    bool is_file;
+    std::string text;
+  };
+  std::vector<Input> inputs;  // In the order given.
+  bool batch = false;
+  bool echo = false;
+};
+Result<Exit> Debug(const DebugArguments& arguments);
+
 struct DiffArguments : TraceArguments {
   std::string other_path;
   std::optional<uint32_t> attempt_a;
@@ -117,8 +128,24 @@ struct ReplayArguments : TraceArguments, RecomputeArguments {
   std::optional<std::string> version;
   std::vector<std::string> graph_files;
   double timeout_seconds = 5;
+  double reconnect_seconds = 60;
+  bool wait = false;
   int heartbeat_seconds = 5;
+  bool no_prompt = false;
+  std::string script;
+  std::string transcript;
+  std::string expected;
+  std::vector<std::string> faults;
+  uint64_t seed = 0;
 };
 Result<Exit> Replay(const ReplayArguments& arguments);
+
+struct SynthArguments {
+  std::string scenario;
+  std::string output;
+  std::optional<uint64_t> seed;
+  bool json = false;
+};
+Result<Exit> Synth(const SynthArguments& arguments);
 
 }  // namespace steptape::cli

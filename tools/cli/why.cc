@@ -3,6 +3,7 @@
 #include "core/errors.h"
 #include "core/text.h"
 #include "tools/cli/arguments.h"
+#include "tools/cli/describe.h"
 #include "tools/cli/json.h"
 #include "tools/cli/terminal.h"
 
@@ -26,51 +27,6 @@ void PrintAsJson(const Explanation& found) {
              {"message", found.message}});
 }
 
-// Of a long run of ops that only passed it on, the ends say enough.
-bool IsTelling(const std::vector<Link>& chain, size_t i) {
-  if (i < 2 || i + 3 >= chain.size() || chain[i].kind != Kind::kOutput) return true;
-  const auto is_like = [&](const Link& other) {
-    return other.kind == Kind::kOutput && other.place.phase == chain[i].place.phase;
-  };
-  return !is_like(chain[i - 1]) || !is_like(chain[i + 1]);
-}
-
-void PrintChain(const std::vector<Link>& chain, bool all) {
-  Table table({"", ">STEP", "TENSOR", "OP", "VALUES", "SOURCE"});
-  size_t hidden = 0;
-  for (size_t i = 0; i < chain.size(); ++i) {
-    if (!all && !IsTelling(chain, i) && (hidden > 0 || !IsTelling(chain, i + 1))) {
-      ++hidden;
-      continue;
-    }
-    if (hidden > 0) table.Add({"<-", "", fmt::format("({} more, see --all)", std::exchange(hidden, 0))});
-    const auto& [place, kind, evidence, inferred] = chain[i];
-    table.Add({i == 0     ? ""
-               : inferred ? "<~"
-                          : "<-",
-               FormatStep(place.step), place.tensor, place.op_type.empty() ? std::string(Name(kind)) : place.op_type,
-               evidence, place.source});
-  }
-  table.Print("  ");
-  if (std::ranges::any_of(chain, &Link::inferred))
-    PrintLine("  A link with <~ goes by the order of the step: no edge is recorded there.");
-}
-
-void PrintForPeople(const Explanation& found, const WhyArguments& arguments) {
-  if (found.chain.empty()) return PrintLine(found.message);
-  const Place& origin = found.chain.back().place;
-  std::string what = found.symptom == "nan" ? "NaN" : found.symptom == "inf" ? "Inf" : found.symptom;
-  std::ranges::replace(what, '_', ' ');
-  PrintLine(fmt::format("The {} {} {}.", what,
-                        found.outside == Explanation::Outside::kNo ? "was born in" : "enters the trace in",
-                        DescribeWhere(origin, found.several_ranks)));
-  if (const std::string op = DescribeOp(origin); !op.empty()) PrintLine("  " + op);
-  PrintLine("  " + found.message);
-  if (found.chain.size() == 1) return;
-  PrintLine();
-  PrintChain(found.chain, arguments.all);
-}
-
 }  // namespace
 
 Result<Exit> Why(const WhyArguments& arguments) {
@@ -84,7 +40,7 @@ Result<Exit> Why(const WhyArguments& arguments) {
   }
   STEPTAPE_ASSIGN(const Explanation found, steptape::Why(arguments.path, options));
   progress.reset();
-  arguments.json ? PrintAsJson(found) : PrintForPeople(found, arguments);
+  arguments.json ? PrintAsJson(found) : PrintExplanation(found, arguments.all);
   return !found.chain.empty() ? Exit::kFindings : found.incomplete ? Exit::kNotRecorded : Exit::kClean;
 }
 

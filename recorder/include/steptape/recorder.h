@@ -171,6 +171,8 @@ struct StepOptions {
   // By default one more than the last. Numbers must rise.
   std::optional<int64_t> number = {};
   Tags tags = {};
+  // For a step that is not happening now: when it began and ended, in nanoseconds since the Unix epoch.
+  std::optional<std::pair<int64_t, int64_t>> times_ns = {};
 };
 
 struct RecorderStats {

@@ -1,0 +1,84 @@
+#include "replayer/debugger/scripted_connection.h"
+
+#include "core/errors.h"
+
+namespace steptape {
+namespace {
+
+using Reply = debugger::EventReply;
+
+Result<Reply> OutcomeOf(const Cue& cue) {
+  if (cue.outcome == Cue::Outcome::kLost)
+    return MakeError(ErrorCode::kUnavailable, "the scripted debugger went away during {}", cue.call);
+  if (cue.outcome == Cue::Outcome::kRefused) return Invalid("the scripted debugger refused {}", cue.call);
+  return cue.reply;
+}
+
+class ScriptedConnection final : public Connection {
+ public:
+  ScriptedConnection(Script& script, std::stop_token stop) : script_(script), stop_(std::move(stop)) {}
+
+  Result<Reply> SendMetadata(const debugger::Metadata& metadata) override {
+    Reply usual;
+    if (!metadata.training_done()) usual.set_version_matched(!metadata.ms_version().starts_with("0."));
+    return Answer(kMetadataCall, usual);
+  }
+
+  Status SendGraphs(const std::vector<std::string>& graphs) override {
+    STEPTAPE_TRY(Answer(GraphCall(graphs.size())));
+    return {};
+  }
+
+  Status Send(Upload upload, const Producer& produce) override {
+    produce([](const google::protobuf::Message&) {});
+    if (upload == Upload::kHits) current_.times = 0;
+    STEPTAPE_TRY(Answer(CallOf(upload)));
+    return {};
+  }
+
+  Status Announce(const debugger::Metadata& position) override {
+    if (!current_.until_node.empty() && current_.until_node == position.cur_node()) current_.times = 0;
+    return {};
+  }
+
+  Result<Instruction> Await() override {
+    if (stop_.stop_requested()) return Instruction("quit");
+    // On the way it passes answers to calls that were not made this time.
+    while (current_.times == 0 || current_.call != kWaitCall) {
+      current_ = script_.empty() ? Exit() : TakeCue();
+    }
+    --current_.times;
+    if (current_.outcome == Cue::Outcome::kTyped) return Instruction(current_.typed);
+    STEPTAPE_ASSIGN(Reply command, OutcomeOf(current_));
+    return Instruction(std::move(command));
+  }
+
+ private:
+  static Cue Exit() {
+    Cue cue = {std::string(kWaitCall)};
+    cue.reply.set_exit(true);
+    return cue;
+  }
+
+  Cue TakeCue() {
+    Cue cue = std::move(script_.front());
+    script_.pop_front();
+    return cue;
+  }
+
+  Result<Reply> Answer(std::string_view call, const Reply& usual = {}) {
+    return script_.empty() || script_.front().call != call ? usual : OutcomeOf(TakeCue());
+  }
+
+  Script& script_;
+  const std::stop_token stop_;
+  Cue current_;
+};
+
+}  // namespace
+
+std::unique_ptr<Connection> ConnectToScript(Script& script, std::stop_token stop) {
+  return std::make_unique<ScriptedConnection>(script, std::move(stop));
+}
+
+}  // namespace steptape

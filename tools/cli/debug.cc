@@ -1,0 +1,86 @@
+#include <unistd.h>
+
+#include <csignal>
+#include <iostream>
+
+#include "core/errors.h"
+#include "core/text.h"
+#include "tools/cli/arguments.h"
+#include "tools/debug/commands.h"
+
+namespace steptape::cli {
+namespace {
+
+std::atomic<bool> interrupted = false;
+
+// The first Ctrl-C ends a move or discards a line. A second one, in a command that goes on, ends the process.
+void CatchOneInterrupt() {
+  interrupted = false;
+  struct sigaction action = {};
+  action.sa_handler = [](int) {
+    if (interrupted.exchange(true)) _exit(128 + SIGINT);
+  };
+  sigaction(SIGINT, &action, nullptr);
+}
+
+void IgnoreInterruptsWhileTyping() {
+  struct sigaction action = {};
+  action.sa_handler = [](int) {};
+  sigaction(SIGINT, &action, nullptr);
+}
+
+void Converse(Interpreter& interpreter) {
+  LineEditor editor(std::string(kDebugPrompt), [&](std::string_view text) { return interpreter.Complete(text); });
+  while (!interpreter.has_quit()) {
+    IgnoreInterruptsWhileTyping();
+    const std::optional<std::string> line = editor.Read();
+    if (!line) return;
+    CatchOneInterrupt();
+    if (const Status status = interpreter.RunTyped(*line); !status.ok()) Warn(status.error().message);
+  }
+}
+
+Status ReadStandardInput(Interpreter& interpreter) {
+  if (lseek(STDIN_FILENO, 0, SEEK_CUR) == 0) return interpreter.RunFile("/dev/stdin");
+  // The other end of a pipe may wait for each answer.
+  std::string received;
+  for (size_t number = 1; !interpreter.has_quit() && std::getline(std::cin, received); ++number) {
+    for (const std::string& line : DecodeLines(received)) {
+      const Status status = interpreter.RunScripted(line);
+      if (!status.ok()) return Within(fmt::format("line {}", number), status.error());
+    }
+    std::fflush(stdout);
+  }
+  return {};
+}
+
+}  // namespace
+
+Result<Exit> Debug(const DebugArguments& arguments) {
+  STEPTAPE_ASSIGN(Trace trace, OpenTrace(arguments, arguments));
+  DebugSession session(trace, OptionsOf(arguments), interrupted);
+  Interpreter interpreter(session, arguments.echo);
+  const bool interactive = !arguments.batch && isatty(STDIN_FILENO) != 0;
+  if (interactive) {
+    PrintLine(fmt::format("{}: {} ({}){}. Type help for the commands.", arguments.path,
+                          Counted(trace.steps().size(), "step"), FormatSteps(trace.steps()),
+                          trace.is_synthetic() ? ", synthetic" : ""));
+    PrintPosition(session.navigator.timeline());
+    CatchOneInterrupt();
+  }
+  for (const auto& [is_file, text] : arguments.inputs) {
+    const Status status = is_file ? interpreter.RunFile(text) : interpreter.RunScripted(text);
+    if (status.ok()) continue;
+    if (!interactive) return status.error();
+    Warn(status.error().message);
+    break;
+  }
+  if (interactive) {
+    Converse(interpreter);
+    return Exit::kClean;
+  }
+  if (!arguments.batch) STEPTAPE_TRY(ReadStandardInput(interpreter));
+  return session.incomplete ? Exit::kNotRecorded : Exit::kClean;
+}
+
+}  // namespace steptape::cli

@@ -1,0 +1,131 @@
+#include "tools/cli/describe.h"
+
+#include <algorithm>
+
+#include "core/errors.h"
+#include "core/step_set.h"
+#include "core/text.h"
+#include "tools/cli/terminal.h"
+
+namespace steptape::cli {
+namespace {
+
+// Of a long run of ops that only passed it on, the ends say enough.
+bool IsTelling(const std::vector<Link>& chain, size_t i) {
+  if (i < 2 || i + 3 >= chain.size() || chain[i].kind != Kind::kOutput) return true;
+  const auto is_like = [&](const Link& other) {
+    return other.kind == Kind::kOutput && other.place.phase == chain[i].place.phase;
+  };
+  return !is_like(chain[i - 1]) || !is_like(chain[i + 1]);
+}
+
+void PrintChain(const std::vector<Link>& chain, bool all) {
+  Table table({"", ">STEP", "TENSOR", "OP", "VALUES", "SOURCE"});
+  size_t hidden = 0;
+  for (size_t i = 0; i < chain.size(); ++i) {
+    if (!all && !IsTelling(chain, i) && (hidden > 0 || !IsTelling(chain, i + 1))) {
+      ++hidden;
+      continue;
+    }
+    if (hidden > 0) table.Add({"<-", "", fmt::format("({} more, see --all)", std::exchange(hidden, 0))});
+    const auto& [place, kind, evidence, inferred] = chain[i];
+    table.Add({i == 0     ? ""
+               : inferred ? "<~"
+                          : "<-",
+               FormatStep(place.step), place.tensor, place.op_type.empty() ? std::string(Name(kind)) : place.op_type,
+               evidence, place.source});
+  }
+  table.Print("  ");
+  if (std::ranges::any_of(chain, &Link::inferred))
+    PrintLine("  A link with <~ goes by the order of the step: no edge is recorded there.");
+}
+
+}  // namespace
+
+std::string TypeAndSource(const Tensor& tensor) {
+  const Node& node = tensor.node();
+  const std::string& source = tensor.step().layout->SourceOf(tensor.entry());
+  return fmt::format("{}{}{}", node.type.empty() ? Name(node.kind) : node.type, source.empty() ? "" : " at ", source);
+}
+
+void PrintSummary(const Tensor& tensor) {
+  const Summary& summary = *tensor.summary();
+  const std::string non_finite = DescribeNonFinite(summary);
+  Table table({"", ""});
+  table.Add({"tensor", fmt::format("{} {}", Name(tensor.row().dtype), FormatShape(tensor.shape()))});
+  table.Add({"numbers", fmt::format("{} negative, {} zero, {} positive{}{}", summary.negative, summary.zero,
+                                    summary.positive(), non_finite.empty() ? "" : ", ", non_finite)});
+  if (summary.finite() > 0) {
+    table.Add({"range", fmt::format("{} to {}", FormatNumber(summary.min), FormatNumber(summary.max))});
+    table.Add({"mean", fmt::format("{} (std {}, abs mean {}, L2 {})", FormatNumber(summary.mean),
+                                   FormatNumber(summary.deviation), FormatNumber(summary.abs_mean),
+                                   FormatNumber(summary.l2()))});
+  }
+  if (const std::optional<Change>& change = tensor.row().change) {
+    table.Add({"change", fmt::format("{} on average, at most {}", FormatNumber(change->abs_mean),
+                                     FormatNumber(change->abs_max))});
+  }
+  std::vector<std::string> inputs;
+  for (const Edge& edge : tensor.node().inputs) inputs.push_back(edge.tensor);
+  if (const std::string arguments = ArgumentsOf(tensor.step(), tensor.entry()); !arguments.empty())
+    table.Add({"arguments", arguments});
+  if (!inputs.empty()) table.Add({"inputs", Join(inputs, ", ")});
+  table.Add({"fingerprint", fmt::format("{:016x}", summary.fingerprint)});
+  table.Print("  ");
+}
+
+std::string Brief(const Tensor& tensor) {
+  const Summary* summary = tensor.summary();
+  if (summary == nullptr) return "not recorded: " + tensor.WhyNotRecorded();
+  const std::string_view dtype = Name(tensor.row().dtype);
+  const std::string non_finite = DescribeNonFinite(*summary);
+  if (tensor.shape().empty() && summary->count == 1)
+    return fmt::format("{} {}", dtype, non_finite.empty() ? FormatNumber(summary->max) : non_finite.substr(2));
+  std::string text = fmt::format("{} {}", dtype, FormatShape(tensor.shape()));
+  if (!non_finite.empty()) text += ", " + non_finite;
+  if (summary->finite() == 0) return text;
+  return fmt::format("{}, {} to {}, mean {}", text, FormatNumber(summary->min), FormatNumber(summary->max),
+                     FormatNumber(summary->mean));
+}
+
+std::string DescribeHit(const Rule& rule, const Verdict& verdict, const Summary& summary) {
+  const Condition condition = rule.evaluator.condition();
+  const std::string non_finite = DescribeNonFinite(summary);
+  if (condition == Condition::kOverflow) return "the device reported an overflow";
+  if (summary.count == 0 && (condition == Condition::kNan || condition == Condition::kInf))
+    return "from the roll-up of an evicted step";
+  if (verdict.error_code == kErrorNoPrevious) return "no previous value to compare with";
+  if (!non_finite.empty() && !(condition == Condition::kNotChanged && verdict.hit)) {
+    return fmt::format("{} of {}", non_finite, Counted(summary.count, "number"));
+  }
+  std::vector<std::string> parts;
+  const std::vector<Parameter>& parameters = rule.evaluator.parameters();
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    if (!verdict.parameters.at(i).hit) continue;
+    const std::string_view name = IsSingleComparison(condition) ? Name(condition) : parameters[i].name;
+    parts.push_back(fmt::format("{} {} {} {}", name.substr(0, name.rfind('_')),
+                                FormatNumber(verdict.parameters.at(i).actual_value),
+                                name.ends_with("gt")   ? ">"
+                                : name.ends_with("lt") ? "<"
+                                                       : ">=",
+                                FormatNumber(parameters[i].value)));
+  }
+  return parts.empty() ? "unchanged" : Join(parts, ", ");
+}
+
+void PrintExplanation(const Explanation& found, bool all_links) {
+  if (found.chain.empty()) return PrintLine(found.message);
+  const Place& origin = found.chain.back().place;
+  std::string what = found.symptom == "nan" ? "NaN" : found.symptom == "inf" ? "Inf" : found.symptom;
+  std::ranges::replace(what, '_', ' ');
+  PrintLine(fmt::format("The {} {} {}.", what,
+                        found.outside == Explanation::Outside::kNo ? "was born in" : "enters the trace in",
+                        DescribeWhere(origin, found.several_ranks)));
+  if (const std::string op = DescribeOp(origin); !op.empty()) PrintLine("  " + op);
+  PrintLine("  " + found.message);
+  if (found.chain.size() == 1) return;
+  PrintLine();
+  PrintChain(found.chain, all_links);
+}
+
+}  // namespace steptape::cli

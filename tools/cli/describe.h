@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string>
+
+#include "core/watch/rule.h"
+#include "replayer/analysis/why/why.h"
+
+// Tensors, hits and explanations in words, for the verbs and the terminal debugger alike.
+namespace steptape::cli {
+
+// Like "aten::mm at train.py:9".
+std::string TypeAndSource(const Tensor& tensor);
+// Requires a summary.
+void PrintSummary(const Tensor& tensor);
+// Like "float32 [4, 8], 2 NaN, -1.5 to 3, mean 0.25".
+std::string Brief(const Tensor& tensor);
+
+// What the tensor showed, in a few words.
+std::string DescribeHit(const Rule& rule, const Verdict& verdict, const Summary& summary);
+
+void PrintExplanation(const Explanation& found, bool all_links);
+
+}  // namespace steptape::cli

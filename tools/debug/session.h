@@ -1,0 +1,54 @@
+#pragma once
+
+#include <atomic>
+#include <optional>
+#include <string_view>
+
+#include "replayer/timeline/navigator.h"
+#include "tools/cli/terminal.h"
+
+// The terminal debugger's state, and its commands. Each takes the text after its name. commands.cc spells them.
+namespace steptape::cli {
+
+struct DebugSession {
+  // A signal handler may set `interrupted` to end a move.
+  DebugSession(Trace& opened, TraceOptions opened_with, std::atomic<bool>& interrupted);
+
+  Trace& trace;
+  const TraceOptions options;
+  Navigator navigator;
+  std::optional<Progress> progress;  // Of the move under way.
+  std::optional<Place> origin;       // What the last `why` found.
+  bool incomplete = false;           // Something that was asked for was not recorded.
+};
+
+// moving.cc
+Status Next(DebugSession& session, Direction direction, std::string_view count);
+Status NextStep(DebugSession& session, Direction direction, std::string_view count);
+Status Continue(DebugSession& session, Direction direction, std::string_view count);
+Status GoTo(DebugSession& session, std::string_view place);
+// Like "Step 3, op 4 of 20: fc/mm-0", with what that op is and gave.
+void PrintPosition(const Timeline& timeline);
+
+// breakpoints.cc
+Status Break(DebugSession& session, std::string_view where);
+Status Watch(DebugSession& session, std::string_view rule);
+Status Delete(DebugSession& session, std::string_view ids);
+Status Enable(DebugSession& session, std::string_view ids, bool enabled);
+Status InfoOn(DebugSession& session, std::string_view topic);
+void PrintHits(const DebugSession& session, std::span<const Hit> hits, size_t most);
+
+// looking.cc
+Status Print(DebugSession& session, std::string_view tensor);
+Status Summarize(DebugSession& session, std::string_view tensor);
+Status Histogram(DebugSession& session, std::string_view tensor);
+Status Previous(DebugSession& session, std::string_view tensor);
+Status Where(DebugSession& session, std::string_view op);
+Status List(DebugSession& session, std::string_view pattern);
+Status Inputs(DebugSession& session, std::string_view op);
+Status Users(DebugSession& session, std::string_view tensor);
+Status Explain(DebugSession& session, std::string_view tensor);
+// NAME, or NAME#CALL if the step has several.
+std::string NameWithCall(const Step& step, const Entry& entry, std::string name);
+
+}  // namespace steptape::cli

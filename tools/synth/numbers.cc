@@ -1,0 +1,82 @@
+#include "tools/synth/numbers.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <limits>
+
+namespace steptape::synth {
+namespace {
+
+template <typename Bits, int kExponentBits, int kMantissaBits, bool kHasInfinity = true>
+Bits ToSmallFloat(double number) {
+  constexpr int kBias = (1 << (kExponentBits - 1)) - 1;
+  constexpr int kAllOnes = (1 << (kExponentBits + kMantissaBits)) - 1;
+  constexpr int kLimit = kHasInfinity ? kAllOnes >> kMantissaBits << kMantissaBits : kAllOnes - 1;
+  if (std::isnan(number)) return kAllOnes;
+  int bits = kLimit;
+  if (std::isfinite(number)) {
+    const int exponent = std::max(std::ilogb(number), 1 - kBias);
+    // Its leading one, and any carry from rounding, add to the exponent.
+    const auto significand = static_cast<int>(std::nearbyint(std::ldexp(std::abs(number), kMantissaBits - exponent)));
+    bits = std::min(((exponent + kBias - 1) << kMantissaBits) + significand, kLimit);
+  }
+  return static_cast<Bits>(bits | (std::signbit(number) ? kAllOnes + 1 : 0));
+}
+
+template <typename Integer>
+Integer ToInteger(double number) {
+  using Limits = std::numeric_limits<Integer>;
+  if (number >= static_cast<double>(Limits::max())) return Limits::max();
+  return number > static_cast<double>(Limits::min()) ? static_cast<Integer>(std::nearbyint(number)) : Limits::min();
+}
+
+template <typename Convert>
+void EncodeWith(Convert convert, std::span<const double> numbers, Bytes& out) {
+  constexpr size_t kWidth = sizeof(convert(0.0));
+  out.resize(numbers.size() * kWidth);
+  for (size_t i = 0; i < numbers.size(); ++i) {
+    const auto converted = convert(numbers[i]);
+    std::memcpy(out.data() + i * kWidth, &converted, kWidth);
+  }
+}
+
+}  // namespace
+
+void Encode(std::span<const double> numbers, DType dtype, Bytes& out) {
+  const auto with = [&](auto convert) { EncodeWith(convert, numbers, out); };
+  switch (NumberType(dtype)) {
+    case DType::kBool:
+      return with([](double number) { return std::abs(number) > 0.5; });
+    case DType::kInt8:
+      return with(ToInteger<int8_t>);
+    case DType::kInt16:
+      return with(ToInteger<int16_t>);
+    case DType::kInt32:
+      return with(ToInteger<int32_t>);
+    case DType::kInt64:
+      return with(ToInteger<int64_t>);
+    case DType::kUInt8:
+      return with(ToInteger<uint8_t>);
+    case DType::kUInt16:
+      return with(ToInteger<uint16_t>);
+    case DType::kUInt32:
+      return with(ToInteger<uint32_t>);
+    case DType::kUInt64:
+      return with(ToInteger<uint64_t>);
+    case DType::kFloat16:
+      return with(ToSmallFloat<uint16_t, 5, 10>);
+    case DType::kBFloat16:
+      return with(ToSmallFloat<uint16_t, 8, 7>);
+    case DType::kFloat8E4M3:
+      return with(ToSmallFloat<uint8_t, 4, 3, /*kHasInfinity=*/false>);
+    case DType::kFloat8E5M2:
+      return with(ToSmallFloat<uint8_t, 5, 2>);
+    case DType::kFloat32:
+      return with([](double number) { return static_cast<float>(number); });
+    default:
+      return with([](double number) { return number; });
+  }
+}
+
+}  // namespace steptape::synth
