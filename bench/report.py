@@ -156,10 +156,23 @@ def rerun(programs: Path) -> None:
             row(f"steptape {what}, 1,000 steps", seconds, "s", at_most=1)
 
 
+def navigate(programs: Path) -> None:
+    import navigation
+
+    with tempfile.TemporaryDirectory() as directory:
+        run = navigation.of_long_trace(Path(directory), programs / "steptape")
+    row("100,000 steps of 1,000 tensors: opening", run.open_seconds * 1e3, "ms", at_most=100)
+    detail = f"median {run.median_seek_seconds * 1e3:.2f} ms"
+    row("  the slowest of 1,000 seeks", run.slowest_seek_seconds * 1e3, "ms", detail, at_most=20)
+    row("  steptape debug's memory over those", run.debugger_bytes / 1e6, "MB", at_most=500)
+    for what, rate in run.summaries_per_cpu_second.items():
+        row(f"  check, {what}", rate / 1e6, "M/s", at_least=20)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("programs", type=Path, help="the directory of the Google Benchmark programs")
-    parser.add_argument("--only", choices=["native", "storage", "rerun", "pytorch"])
+    parser.add_argument("--only", choices=["native", "storage", "rerun", "navigate", "pytorch"])
     arguments = parser.parse_args()
     if arguments.only in (None, "native"):
         native(arguments.programs)
@@ -167,5 +180,7 @@ if __name__ == "__main__":
         storage(arguments.programs)
     if arguments.only in (None, "rerun"):
         rerun(arguments.programs)
+    if arguments.only in (None, "navigate"):
+        navigate(arguments.programs)
     if arguments.only in (None, "pytorch"):
         pytorch()

@@ -157,6 +157,7 @@ std::string Counted(uint64_t count, std::string_view noun) {
 }
 
 std::string ValidUtf8(std::string_view text) {
+  if (std::ranges::all_of(text, [](char byte) { return static_cast<uint8_t>(byte) < 0x80; })) return std::string(text);
   std::string out;
   out.reserve(text.size());
   while (!text.empty()) {

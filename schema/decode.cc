@@ -18,55 +18,63 @@ decltype(kLast) KnownOrFirst(uint8_t stored) {
   return static_cast<decltype(kLast)>(stored <= static_cast<uint8_t>(kLast) ? stored : 0);
 }
 
-void SkipUnknownDTypes(TensorTable& table) {
-  for (uint32_t i = 0; i < table.rows.size(); ++i) {
-    if (table.rows[i].dtype <= kLastDType) continue;
-    table.rows[i] = {};
-    table.skip_reasons.emplace_back(i, "its dtype needs a newer Steptape");
-  }
-}
-
 bool IsStep(int64_t step) { return step >= kInitialStep && step <= kMaxStep; }
 
-// Fills in dtypes, shapes and counts of numbers.
-bool DecodeLayouts(const fb::Summaries& stored, TensorTable& table) {
-  table.dimensions = Copy(stored.dimensions());
-  uint32_t next_dimension = 0;
-  for (uint32_t i = 0; i < table.rows.size(); ++i) {
-    TensorRow& row = table.rows[i];
-    row.dtype = static_cast<DType>(At(stored.dtypes(), i));
-    row.rank = At(stored.ranks(), i);
-    row.first_dimension = next_dimension;
-    next_dimension += row.rank;
-    if (row.rank > kMaxDimensions || next_dimension > table.dimensions.size()) return false;
-    const std::optional<uint64_t> elements = ElementCount(table.shape(row));
-    if (!elements) return false;
-    // Two numbers for each element of an unknown dtype, in case it is complex.
-    row.summary.count = row.skipped() ? 0 : *elements * (row.dtype > kLastDType ? 2 : NumbersPerElement(row.dtype));
-  }
-  return next_dimension == table.dimensions.size();
+// A column of counts is left out when they are all zero.
+uint64_t CountAt(const flatbuffers::Vector<uint64_t>* column, size_t row) {
+  return column != nullptr ? At(column, row) : 0;
 }
 
-bool DecodeStatistics(const fb::Summaries& stored, std::vector<TensorRow>& rows) {
-  const auto fill = [&]<typename T>(const flatbuffers::Vector<T>* column, T Summary::*field) {
-    if (SizeOf(column) != rows.size()) return false;
-    for (size_t i = 0; i < rows.size(); ++i) rows[i].summary.*field = At(column, i);
-    return true;
-  };
-  const auto count = [&](const flatbuffers::Vector<uint64_t>* column, uint64_t Summary::*field) {
-    return column == nullptr || fill(column, field);
-  };
-  const auto counts_fit = [](const TensorRow& row) {
-    const Summary& s = row.summary;
-    return std::max({s.nan, s.positive_inf, s.negative_inf, s.zero, s.negative}) <= s.count &&
-           s.nan + s.inf() + s.zero + s.negative <= s.count;
-  };
-  return count(stored.nan(), &Summary::nan) && count(stored.positive_inf(), &Summary::positive_inf) &&
-         count(stored.negative_inf(), &Summary::negative_inf) && count(stored.zero(), &Summary::zero) &&
-         count(stored.negative(), &Summary::negative) && fill(stored.min(), &Summary::min) &&
-         fill(stored.max(), &Summary::max) && fill(stored.mean(), &Summary::mean) &&
-         fill(stored.abs_mean(), &Summary::abs_mean) && fill(stored.deviation(), &Summary::deviation) &&
-         fill(stored.fingerprint(), &Summary::fingerprint) && std::ranges::all_of(rows, counts_fit);
+// Row by row, and not column by column: a check of a long run spends much of its time here.
+bool DecodeRows(const fb::Summaries& stored, TensorTable& table) {
+  const auto *dtypes = stored.dtypes(), *ranks = stored.ranks();
+  const auto *nan = stored.nan(), *positive_inf = stored.positive_inf(), *negative_inf = stored.negative_inf(),
+             *zero = stored.zero(), *negative = stored.negative(), *fingerprint = stored.fingerprint();
+  const auto *min = stored.min(), *max = stored.max(), *mean = stored.mean(), *abs_mean = stored.abs_mean(),
+             *deviation = stored.deviation();
+  const uint32_t count = SizeOf(dtypes);
+  if (!AllHaveSize(count, ranks, min, max, mean, abs_mean, deviation, fingerprint)) return false;
+  for (const auto* counts : {nan, positive_inf, negative_inf, zero, negative}) {
+    if (counts != nullptr && counts->size() != count) return false;
+  }
+  table.dimensions = Copy(stored.dimensions());
+  table.rows.reserve(count);
+  uint32_t next_dimension = 0;
+  for (uint32_t i = 0; i < count; ++i) {
+    const auto dtype = static_cast<DType>(At(dtypes, i));
+    const uint8_t rank = At(ranks, i);
+    const uint32_t first_dimension = std::exchange(next_dimension, next_dimension + rank);
+    if (rank > kMaxDimensions || next_dimension > table.dimensions.size()) return false;
+    const std::optional<uint64_t> elements = ElementCount({table.dimensions.data() + first_dimension, rank});
+    if (!elements) return false;
+    // Two numbers for each element of an unknown dtype, in case it is complex.
+    const uint64_t numbers = dtype == DType::kUnknown ? 0 : *elements * (dtype > kLastDType ? 2 : NumbersPerElement(dtype));
+    TensorRow& row = table.rows.emplace_back();
+    row.first_dimension = first_dimension;
+    row.rank = rank;
+    row.dtype = dtype;
+    Summary& s = row.summary;
+    s.count = numbers;
+    s.nan = CountAt(nan, i);
+    s.positive_inf = CountAt(positive_inf, i);
+    s.negative_inf = CountAt(negative_inf, i);
+    s.zero = CountAt(zero, i);
+    s.negative = CountAt(negative, i);
+    s.min = At(min, i);
+    s.max = At(max, i);
+    s.mean = At(mean, i);
+    s.abs_mean = At(abs_mean, i);
+    s.deviation = At(deviation, i);
+    s.fingerprint = At(fingerprint, i);
+    if (std::max({s.nan, s.positive_inf, s.negative_inf, s.zero, s.negative}) > numbers ||
+        s.nan + s.inf() + s.zero + s.negative > numbers)
+      return false;
+    if (dtype > kLastDType) {
+      row = {};
+      table.skip_reasons.emplace_back(i, "its dtype needs a newer Steptape");
+    }
+  }
+  return next_dimension == table.dimensions.size();
 }
 
 bool DecodeChanges(const fb::Summaries& stored, std::vector<TensorRow>& rows) {
@@ -75,7 +83,7 @@ bool DecodeChanges(const fb::Summaries& stored, std::vector<TensorRow>& rows) {
   for (uint32_t i = 0; i < count; ++i) {
     const uint32_t row = At(stored.change_rows(), i);
     if (row >= rows.size()) return false;
-    rows[row].change = Change{At(stored.change_abs_mean(), i), At(stored.change_abs_max(), i)};
+    if (!rows[row].skipped()) rows[row].change = Change{At(stored.change_abs_mean(), i), At(stored.change_abs_max(), i)};
   }
   return true;
 }
@@ -143,17 +151,13 @@ Result<TensorTable> DecodeTensorTable(ByteSpan bytes) {
   const auto* stored = VerifiedRoot<fb::Summaries>(bytes);
   if (stored == nullptr || SizeOf(stored->dtypes()) > kMaxTensorsPerStep) return Malformed("table of summaries");
   TensorTable table;
-  table.rows.resize(SizeOf(stored->dtypes()));
   TextReader text;
   for (uint32_t i = 0; i < SizeOf(stored->skips()); ++i) {
     table.skip_reasons.emplace_back(stored->skips()->Get(i)->row(), text(stored->skips()->Get(i)->reason()));
   }
-  if (!text.ok() || SizeOf(stored->ranks()) != table.rows.size() || !DecodeLayouts(*stored, table) ||
-      !DecodeStatistics(*stored, table.rows) || !DecodeChanges(*stored, table.rows)) {
+  if (!text.ok() || !DecodeRows(*stored, table) || !DecodeChanges(*stored, table.rows))
     return Malformed("table of summaries");
-  }
   table.arguments = RawTexts(stored->arguments());
-  SkipUnknownDTypes(table);
   std::ranges::sort(table.skip_reasons);
   return table;
 }

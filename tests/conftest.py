@@ -7,6 +7,8 @@ from hypothesis import settings
 
 from support.commands import BIN, ROOT
 
+pytest_plugins = ["steptape.pytest_plugin"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 

@@ -119,9 +119,7 @@ uint32_t Evaluator::ErrorCodeFor(const Summary& summary, const Evidence::Previou
   return previous.summary->count != summary.count || non_finite(*previous.summary) != 0 ? kErrorNoPrevious : 0;
 }
 
-std::optional<double> Evaluator::Measure(Statistic statistic, const Evidence& evidence,
-                                         const Evidence::Previous& previous) const {
-  const Summary& summary = *evidence.summary();
+std::optional<double> Evaluator::Read(Statistic statistic, const Summary& summary) {
   switch (statistic) {
     case Statistic::kMax:
       return summary.max;
@@ -137,17 +135,22 @@ std::optional<double> Evaluator::Measure(Statistic statistic, const Evidence& ev
       return summary.abs_mean;
     case Statistic::kZeroPercentage:
       return Percentage(summary.zero, summary.count);
-    case Statistic::kRangePercentage: {
-      const auto inside = CountInRange(evidence, range_start_.value_or(-kInfinity), range_end_.value_or(kInfinity));
-      return inside ? std::optional(Percentage(*inside, summary.count)) : std::nullopt;
-    }
-    case Statistic::kUpdateRatio: {
-      const std::optional<double> change = MeanAbsoluteChange(evidence, previous);
-      if (!change || *change == 0) return change;
-      return *change / (previous.summary->abs_mean + epsilon_);
-    }
+    default:
+      return std::nullopt;
   }
-  return std::nullopt;
+}
+
+std::optional<double> Evaluator::Measure(Statistic statistic, const Evidence& evidence,
+                                         const Evidence::Previous& previous) const {
+  const Summary& summary = *evidence.summary();
+  if (statistic == Statistic::kRangePercentage) {
+    const auto inside = CountInRange(evidence, range_start_.value_or(-kInfinity), range_end_.value_or(kInfinity));
+    return inside ? std::optional(Percentage(*inside, summary.count)) : std::nullopt;
+  }
+  if (statistic != Statistic::kUpdateRatio) return Read(statistic, summary);
+  const std::optional<double> change = MeanAbsoluteChange(evidence, previous);
+  if (!change || *change == 0) return change;
+  return *change / (previous.summary->abs_mean + epsilon_);
 }
 
 // The mean change lies between the difference and the sum of the two abs means, give or take their error.
@@ -195,6 +198,14 @@ Verdict Evaluator::Evaluate(const Evidence& evidence) const {
     verdict.hit |= comparison.Holds(*value);
   }
   return undecided && !verdict.hit ? kNotRecorded : verdict;
+}
+
+bool Evaluator::IsClearedBy(const Summary& summary) const {
+  if (condition_ == Condition::kOverflow || NeedsPreviousValue(condition_) || !summary.all_finite()) return false;
+  return std::ranges::all_of(comparisons_, [&](const Comparison& comparison) {
+    const std::optional<double> value = Read(comparison.statistic, summary);
+    return value && !comparison.Holds(*value);
+  });
 }
 
 bool Evaluator::MayReport(const Envelope& envelope) const {

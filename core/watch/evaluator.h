@@ -65,6 +65,8 @@ class Evaluator {
   static Result<Evaluator> Make(Condition condition, std::vector<Parameter> parameters);
 
   Verdict Evaluate(const Evidence& evidence) const;
+  // True only if Evaluate would report nothing. It settles most tensors in a fraction of the time.
+  bool IsClearedBy(const Summary& summary) const;
   // False only if no tensor within `envelope` would be reported.
   bool MayReport(const Envelope& envelope) const;
 
@@ -90,6 +92,8 @@ class Evaluator {
   std::optional<Comparison> Bind(size_t parameter) const;
 
   uint32_t ErrorCodeFor(const Summary& summary, const Evidence::Previous& previous) const;
+  // Nothing for a statistic that needs more than the summary.
+  static std::optional<double> Read(Statistic statistic, const Summary& summary);
   // Nothing if the evidence does not decide it.
   std::optional<double> Measure(Statistic statistic, const Evidence& evidence,
                                 const Evidence::Previous& previous) const;

@@ -11,7 +11,7 @@ namespace {
 
 constexpr size_t kMostPrograms = 64;
 constexpr size_t kMostLayouts = 8;
-constexpr size_t kMostRecentSteps = 4;
+constexpr size_t kMostRecentSteps = 3;
 
 void NoteIncomplete(Step& step, const std::string& why) {
   if (step.incomplete.empty()) step.incomplete = why;
@@ -176,13 +176,14 @@ Result<std::shared_ptr<const Step>> StepLoader::Load(
   for (const auto& [location, step] : recent_) {
     if (location == at) return step;
   }
+  // First, so that the new step gets its memory while that is still in the processor's cache.
+  if (recent_.size() >= kMostRecentSteps) recent_.pop_back();
   STEPTAPE_ASSIGN(std::shared_ptr<Step> step, Build(at, event_frames));
   const auto kept = std::ranges::find(step->events, EventKind::kStateKept, &Event::kind);
   if (kept != step->events.end()) {
     if (const std::shared_ptr<const Step> later = read_later(static_cast<int64_t>(kept->count)))
       BorrowHeldValues(*later, *step);
   }
-  if (recent_.size() >= kMostRecentSteps) recent_.pop_back();
   return recent_.emplace_front(at, std::move(step)).second;
 }
 

@@ -1,5 +1,7 @@
 #include "replayer/watch/engine.h"
 
+#include <algorithm>
+
 #include "core/float_mode.h"
 #include "replayer/watch/recorded_evidence.h"
 
@@ -25,12 +27,17 @@ void WatchEngine::Set(int id, Watchpoint watchpoint) {
   watchpoints_.insert_or_assign(id, Armed{std::move(watchpoint), nullptr, {}});
 }
 
+void WatchEngine::BeginStep() {
+  evaluated_.clear();
+  for (auto& [id, armed] : watchpoints_) armed.ops_seen = 0;
+}
+
 void WatchEngine::SelectRows(Armed& armed, const std::shared_ptr<const Layout>& layout) {
   armed.layout = layout;
-  armed.watched_rows.assign(layout->rows(), false);
+  armed.watched_rows.assign(layout->rows(), 0);
   for (const Entry& entry : layout->entries()) {
     for (uint32_t slot = 0; slot < entry.node->outputs; ++slot) {
-      armed.watched_rows[entry.first_row + slot] = armed.watchpoint.watches(entry, slot);
+      armed.watched_rows[entry.first_row + slot] = armed.watchpoint.watches(entry, slot) ? 1 : 0;
     }
   }
 }
@@ -43,7 +50,7 @@ void WatchEngine::PassOver(const Step& step, std::span<const Entry> ops) {
     evaluated.resize(step.layout->rows());
     for (const Entry& op : ops) {
       for (uint32_t row = op.first_row; row < op.first_row + op.node->outputs; ++row) {
-        if (armed.watched_rows[row]) evaluated[row] = true;
+        evaluated[row] |= armed.watched_rows[row];
       }
     }
   }
@@ -54,7 +61,8 @@ void WatchEngine::Evaluate(const std::shared_ptr<const Step>& step, std::span<co
   struct Due {
     int id;
     Armed* armed;
-    std::vector<bool>* evaluated;  // Null on the occasions that evaluate again.
+    const uint8_t* watched;
+    uint8_t* evaluated;  // Null on the occasions that evaluate again.
   };
   std::vector<Due> due;
   for (auto& [id, armed] : watchpoints_) {
@@ -62,20 +70,27 @@ void WatchEngine::Evaluate(const std::shared_ptr<const Step>& step, std::span<co
     if (armed.layout != step->layout) SelectRows(armed, step->layout);
     const bool once = occasion == Occasion::kAfterOp || occasion == Occasion::kEndOfStep;
     if (once) evaluated_[id].resize(step->layout->rows());
-    due.push_back({id, &armed, once ? &evaluated_[id] : nullptr});
+    due.push_back({id, &armed, armed.watched_rows.data(), once ? evaluated_[id].data() : nullptr});
   }
   if (due.empty()) return;
+  const size_t ops = step->layout->ops().size();
+  if (occasion == Occasion::kAfterOp) {
+    for (const Due& each : due) each.armed->ops_seen += entries.size();
+  } else if (occasion == Occasion::kEndOfStep &&
+             std::ranges::all_of(due, [ops](const Due& each) { return each.armed->ops_seen == ops; })) {
+    entries = entries.subspan(ops);
+  }
 
   const DefaultFloatMode float_mode;
   for (const Entry& entry : entries) {
-    const bool has_previous = previous_values_ == PreviousValues::kAllTensors || IsHeld(entry.node->kind);
     for (uint32_t slot = 0; slot < entry.node->outputs; ++slot) {
       const uint32_t row = entry.first_row + slot;
       const Tensor tensor(*step, entry, slot);
-      for (const auto& [id, armed, evaluated] : due) {
-        if (!armed->watched_rows[row] || (evaluated != nullptr && (*evaluated)[row])) continue;
-        if (evaluated != nullptr) (*evaluated)[row] = true;
+      for (const auto& [id, armed, watched, evaluated] : due) {
+        if (watched[row] == 0 || (evaluated != nullptr && std::exchange(evaluated[row], 1) != 0)) continue;
         armed->was_evaluated = true;
+        if (tensor.summary() != nullptr && armed->watchpoint.evaluator.IsClearedBy(*tensor.summary())) continue;
+        const bool has_previous = previous_values_ == PreviousValues::kAllTensors || IsHeld(entry.node->kind);
         const RecordedEvidence evidence(trace_, tensor, has_previous);
         const Verdict verdict = armed->watchpoint.evaluator.Evaluate(evidence);
         if (!verdict.reported()) continue;

@@ -39,7 +39,7 @@ class WatchEngine {
   enum class Occasion {
     kInitial,    // Only tensor_initialization, which runs on no other occasion.
     kAfterOp,    // All but the conditions on change. Each pair of tensor and watchpoint once a step.
-    kEndOfStep,  // All pairs not yet evaluated in this step.
+    kEndOfStep,  // All pairs not yet evaluated in this step. It takes all the step's entries.
     kRecheck,    // All pairs.
   };
 
@@ -53,7 +53,7 @@ class WatchEngine {
   bool WasEvaluated(int id) const { return watchpoints_.at(id).was_evaluated; }
 
   // Forgets which pairs have been evaluated.
-  void BeginStep() { evaluated_.clear(); }
+  void BeginStep();
 
   // Leaves the marks that Evaluate would after these ops, without evaluating anything.
   void PassOver(const Step& step, std::span<const Entry> ops);
@@ -66,18 +66,20 @@ class WatchEngine {
                          std::vector<Hit>& hits);
 
  private:
+  using Flags = std::vector<uint8_t>;  // By row. Bits would slow a check down by a tenth.
   struct Armed {
     Watchpoint watchpoint;
     std::shared_ptr<const Layout> layout;
-    std::vector<bool> watched_rows;  // Of `layout`.
+    Flags watched_rows;  // Of `layout`.
     bool was_evaluated = false;
+    size_t ops_seen = 0;  // In this step, as they ran.
   };
   static void SelectRows(Armed& armed, const std::shared_ptr<const Layout>& layout);
 
   Trace& trace_;
   PreviousValues previous_values_;
   std::map<int, Armed> watchpoints_;
-  std::map<int, std::vector<bool>> evaluated_;
+  std::map<int, Flags> evaluated_;
 };
 
 }  // namespace steptape

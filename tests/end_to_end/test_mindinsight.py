@@ -161,7 +161,7 @@ def test_what_was_not_recorded_is_shown_as_such(server, path):
         assert reply["tensor_value"]["tensor_status"] != "cached"
         session.client.send_signal(signal.SIGINT)
         status, result, messages = session.finish()
-        assert (status, result["ended_by"]) == (0, "signal")
+        assert (status, result["ended_by"]) == (0, "stop")
         assert "values were not kept" in messages
     assert session.metadata()["state"] == "pending"
 
@@ -244,7 +244,7 @@ def test_another_client_takes_over(server, demo_trace):
     ("how", "message"), [(signal.SIGKILL, "went away"), (signal.SIGSTOP, "did not answer a heartbeat")]
 )
 def test_a_server_that_dies_or_freezes(doomed_server, demo_trace, how, message):
-    with doomed_server.replay(demo_trace) as session:
+    with doomed_server.replay(demo_trace, "--reconnect", 0) as session:
         doomed_server.signal(how)
         status, _, messages = session.finish()
         assert status == 2

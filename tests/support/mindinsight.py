@@ -35,9 +35,10 @@ def wait_for(attempt, what, seconds=180):
 
 
 class Server:
-    def __init__(self, workspace):
+    def __init__(self, workspace, debugger_port=None):
         assert "STEPTAPE_MINDINSIGHT" in os.environ, "run these tests through ./run test, which installs the server"
-        self.port, self.debugger_port = free_port(), free_port()
+        self.port, self.debugger_port = free_port(), debugger_port or free_port()
+        self.address = f"127.0.0.1:{self.debugger_port}"
         (workspace / "summaries").mkdir(parents=True)
         environment = os.environ | {
             "MINDINSIGHT_ENABLE_DEBUGGER": "True",
@@ -98,7 +99,7 @@ class Server:
         variables = {"MS_DEBUGGER_HOST": "127.0.0.1", "MS_DEBUGGER_PORT": str(self.debugger_port)}
         command = [BIN / "steptape", "replay", trace, "--json", "--timeout", "60", *map(str, arguments)]
         with subprocess.Popen(
-            command, env=os.environ | variables, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+            command, env=os.environ | variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
         ) as client:
             try:
                 first_line = client.stderr.readline()
@@ -111,7 +112,7 @@ class Server:
 
 
 class Session:
-    def __init__(self, server, client):
+    def __init__(self, server, client=None):
         self.server = server
         self.client = client
 
@@ -128,11 +129,20 @@ class Session:
         """Waits for the client to be suspended, and returns its step and node."""
 
         def waiting():
-            assert self.client.poll() is None, self.client.stderr.read()
+            assert not self.client or self.client.poll() is None, self.client.stderr.read()
             return (metadata := self.metadata())["state"] == "waiting" and metadata
 
         metadata = wait_for(waiting, "a suspension")
         return metadata["step"], metadata["node_name"]
+
+    def type(self, line):
+        """Types at the client's prompt, and returns its answer."""
+        print(line, file=self.client.stdin, flush=True)
+        return json.loads(self.client.stdout.readline())
+
+    def goto(self, place):
+        assert self.type(f"goto {place}")["error"] is None
+        return self.settle()
 
     def run_steps(self, steps=1):
         self.post("control", mode="continue", level="step", steps=steps)
