@@ -39,6 +39,7 @@ cat <<EOF
   $bin/steptape ls $trace --step $step
   $bin/steptape show $trace $worker/exp --step $step
   $bin/steptape check $trace --watch 'max_gt(param=10) on */logits'
+  $bin/steptape debug $trace -e 'watch overflow' -e continue   # then help, or reverse-step
   $bin/steptape replay $trace --connect localhost:50051   # to MindInsight: docs/debugger.md
   ./run build && .venv/bin/python examples/torch_training.py build/torch-demo
 EOF

@@ -26,11 +26,12 @@ steptape_test(recorder_test
   SOURCES recorder/c_client.c recorder/crash_test.cc recorder/disk_faults_test.cc recorder/faults_test.cc
     recorder/receipts_test.cc recorder/recorder_test.cc recorder/ring_test.cc recorder/triggers_test.cc)
 steptape_test(replayer_test
-  SOURCES replayer/check_test.cc replayer/damage_test.cc replayer/diff_test.cc replayer/same_hits_test.cc
-    replayer/timeline_test.cc replayer/values_test.cc)
+  SOURCES replayer/check_test.cc replayer/damage_test.cc replayer/diff_test.cc replayer/navigator_test.cc
+    replayer/same_hits_test.cc replayer/timeline_test.cc replayer/values_test.cc
+  LIBRARIES rapidcheck)
 if(STEPTAPE_TOOLS)
   steptape_test(debugger_test
-    SOURCES replayer/mindspore_cases_test.cc replayer/replay_test.cc
+    SOURCES replayer/broadcast_test.cc replayer/faults_test.cc replayer/mindspore_cases_test.cc replayer/replay_test.cc
     LIBRARIES steptape_debugger steptape_protocol nlohmann_json::nlohmann_json)
 endif()
 add_subdirectory(fuzz)

@@ -34,7 +34,7 @@ void PositionReport::NoteCommand(const debugger::EventReply& command) {
 
 bool PositionReport::NeedsDetour(const Position& position) const {
   if (position.step > reported_.step) return false;
-  return position.step == reported_.step || step_with_hits_ == reported_.step ||
+  return position.step == reported_.step || server_has_hits() ||
          (position.node == reported_.node && !position.node.empty());
 }
 

@@ -27,6 +27,7 @@ class PositionReport {
   Status Announce(const Position& position);
   void NoteCommand(const debugger::EventReply& command);
   void NoteHitsSent() { step_with_hits_ = kComing; }
+  bool server_has_hits() const { return step_with_hits_ == reported_.step; }
 
   // False when the server has too few threads left to hold more waits. Only a new handshake helps then.
   bool CanJumpTo(const Position& position) const;

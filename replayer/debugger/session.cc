@@ -168,6 +168,9 @@ Result<Outcome> Session::ObeyTyped(std::string_view line) {
 Status Session::Jump(Moment moment) {
   STEPTAPE_ASSIGN(Debuggee::Hits hits, debuggee_.JumpTo(moment));
   if (report_->CanJumpTo(Position())) {
+    // MindInsight's page asks for the hits only after a run, or when there are new ones.
+    if (hits.empty() && report_->server_has_hits() && options_.script.empty())
+      options_.notify("there are no hits here. MindInsight's page lists the old ones until you switch its left tab");
     STEPTAPE_TRY(report_->PrepareJump(Position()));
     STEPTAPE_TRY(SendHits(hits));
   } else {

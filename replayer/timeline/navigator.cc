@@ -32,6 +32,12 @@ ptrdiff_t IndexOf(const Trace& trace, int64_t step) {
 }
 int64_t StepAt(const Trace& trace, ptrdiff_t index) { return index < 0 ? kInitialStep : trace.steps()[index]; }
 
+// The steps between that one and the next, which were left out, dropped or damaged.
+std::optional<StepRange> HoleAfter(const Trace& trace, ptrdiff_t index) {
+  if (index < 0 || StepAt(trace, index) + 1 == StepAt(trace, index + 1)) return std::nullopt;
+  return StepRange{StepAt(trace, index) + 1, StepAt(trace, index + 1) - 1};
+}
+
 Moment LastMoment(const Trace& trace, Direction direction) {
   return {direction == Direction::kForward && !trace.steps().empty() ? trace.steps().back() : kInitialStep};
 }
@@ -63,9 +69,12 @@ class Navigator::Omissions {
     sentence = fmt::format("watchpoint {} cannot be decided on {} in step {}: {}", hit.watchpoint, hit.tensor.name(),
                            FormatStep(hit.step->number), hit.why_not_recorded);
   }
-  std::vector<std::string> Sentences() const {
+  void Add(StepRange hole) { holes_.push_back(hole); }
+  std::vector<std::string> Sentences() {
     std::vector<std::string> all = sentences_;
     if (losses_ > kMostLosses) all.push_back(fmt::format("and {} more like these", losses_ - kMostLosses));
+    std::ranges::sort(holes_, {}, &StepRange::first);
+    if (!holes_.empty()) all.push_back(fmt::format("on the way, the trace lacks step {}", FormatRanges(holes_)));
     for (const auto& [id, entry] : undecided_)
       all.push_back(entry.second + (entry.first > 1 ? fmt::format(" (and {} more)", entry.first - 1) : ""));
     return all;
@@ -75,6 +84,7 @@ class Navigator::Omissions {
   static constexpr uint64_t kMostLosses = 5;
   uint64_t losses_ = 0;
   std::vector<std::string> sentences_;
+  std::vector<StepRange> holes_;
   std::map<int, std::pair<uint64_t, std::string>> undecided_;  // By watchpoint: a count, and the first.
 };
 
@@ -146,10 +156,10 @@ void Navigator::Rearm() {
   }
 }
 
-bool Navigator::NeedsReading(int64_t step) const {
-  return std::ranges::any_of(breakpoints_, [step](const auto& entry) {
+bool Navigator::CouldStopIn(StepRange range) const {
+  return std::ranges::any_of(breakpoints_, [range](const auto& entry) {
     const StepSet* steps = std::get_if<StepSet>(&entry.second.what);
-    return entry.second.enabled && (steps == nullptr || steps->Contains(step));
+    return entry.second.enabled && (steps == nullptr || steps->ContainsAnyOf(range.first, range.last));
   });
 }
 
@@ -238,6 +248,8 @@ Stop Navigator::Move(Direction direction, Moment limit, Reason at_limit) {
       reason = Reason::kInterrupted;
       break;
     }
+    if (const auto hole = HoleAfter(trace_, std::min(index, index + stride)); hole && CouldStopIn(*hole))
+      omissions.Add(*hole);
   }
   // If that step is damaged, the nearest one on the way that is not stands in for it.
   Result<Stop> stop = GoTo(limit);

@@ -80,7 +80,8 @@ class Navigator {
   int Add(Breakpoint breakpoint);
   Status CheckKnown(int id) const;
   void Rearm();
-  bool NeedsReading(int64_t step) const;
+  bool CouldStopIn(StepRange range) const;
+  bool NeedsReading(int64_t step) const { return CouldStopIn({step, step}); }
   Result<const Scan*> ScanOf(int64_t step);
   void FindOps(const Step& step, Scan& scan);
   // `at_limit` is the reason to give if nothing stops it before `limit`.

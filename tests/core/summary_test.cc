@@ -1,6 +1,5 @@
 #include <gtest/gtest.h>
 #include <hwy/targets.h>
-#include <rapidcheck.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -13,6 +12,7 @@
 
 #include "core/summary/fingerprint.h"
 #include "tests/core/reference_summary.h"
+#include "tests/support/property.h"
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
@@ -49,21 +49,6 @@ std::string Mismatch(const Summary& got, const Summary& want) {
 std::string Mismatch(const TensorView& view) { return Mismatch(Summarize(view), ReferenceSummary(view)); }
 
 bool SameBits(const Summary& a, const Summary& b) { return std::ranges::equal(BytesOf(a), BytesOf(b)); }
-
-template <typename Property>
-void ForAll(int cases, const Property& property) {
-  rc::detail::TestParams params;
-  params.seed = 1;
-  params.maxSuccess = cases;
-  const rc::detail::TestResult result = rc::detail::checkTestable(property, rc::detail::TestMetadata(), params);
-  std::ostringstream message;
-  rc::detail::printResultMessage(result, message);
-  EXPECT_TRUE(result.is<rc::detail::SuccessResult>()) << message.str();
-}
-
-int64_t Between(int64_t low, int64_t high) {
-  return *rc::gen::resize(rc::kNominalSize, rc::gen::inRange(low, high + 1));
-}
 
 DType AnyDType() { return static_cast<DType>(Between(1, static_cast<int>(kLastDType))); }
 

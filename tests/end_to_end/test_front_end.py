@@ -87,7 +87,9 @@ def test_every_dtype_in_several_graphs(start, steptape_synth):
 @pytest.mark.parametrize("show_the_file", [False, True])
 def test_a_graph_from_a_mindspore_file(start, steptape_synth, outside_data, show_the_file):
     file = outside_data / "mindinsight/lenet.pb"
-    trace = steptape_synth(f"steps 3\ngraph lenet file={file}\nkeep parameters\nfreeze on fc2.bias at 1\nnan on */ReLU-op12 at 2")
+    trace = steptape_synth(
+        f"steps 3\ngraph lenet file={file}\nkeep parameters\nfreeze on fc2.bias at 1\nnan on */ReLU-op12 at 2"
+    )
     _, session = start(trace, backend="Ascend", graph=file if show_the_file else None)
     session.watch("weight_not_changed", rtol=1e-5)
     assert session.run_steps(-1) == (2, "")

@@ -1,6 +1,8 @@
-// Any text, as a rule, a file of rules, a choice of steps or a size.
+// Any text, as a rule, a file of rules, a fault or event, a choice of steps or a size.
+#include <array>
 #include <cstdlib>
 
+#include "core/clause.h"
 #include "core/step_set.h"
 #include "core/text.h"
 #include "core/watch/rule.h"
@@ -9,6 +11,9 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace steptape;
   const std::string text(reinterpret_cast<const char*>(data), size);
   for (const std::string& line : DecodeLines(text)) {
+    static const std::array forms = {ClauseForm{"slow", {{"seconds", 1, 0, 60}, {"chance", 1, 0, 1}}}};
+    const Result<Clause> clause = ParseClause(WithoutComment(line), forms, "fault");
+    if (clause.ok() && !(clause->settings.at(1) >= 0 && clause->settings.at(1) <= 1)) std::abort();
     const Result<Rule> rule = ParseRule(line);
     if (!rule.ok()) continue;
     rule->selector.Matches("blocks.0.fc/mm-0", 1, Kind::kOutput);

@@ -219,7 +219,7 @@ TEST_F(MindSporeCases, StatisticsOfProfiles15And16) {
     ++checked;
     std::optional<Tensor> tensor;
     if (!test["tensor"].is_null()) tensor = Must(FindTensor(*step, test["tensor"].get<std::string>()));
-    const debugger::TensorSummary message = StatisticsMessage(tensor);
+    const debugger::TensorSummary message = StatisticsMessage(tensor, std::nullopt);
     const debugger::Statistics& s = message.statistics();
     const Summary summary = tensor ? *tensor->summary() : Summary();
     // MindSpore's record spells "there is none" as the far end of double, where a summary has NaN.

@@ -132,7 +132,9 @@ TEST_F(SameHitsTest, LiveFollowedCheckedReplayedSoughtAndRecovered) {
   std::string bytes = ReadFile(File("steps", 1));
   std::fill_n(bytes.begin() + std::ssize(bytes) / 2, 3000, 'x');
   WriteFile(File("steps", 1), bytes);
-  const std::vector<int64_t> lost = Must(Recover(path_, directory_ + "/copy")).gaps.at(0).steps;
+  const auto recovery = Must(Recover(path_, directory_ + "/copy"));
+  std::vector<int64_t> lost;
+  for (const Gap& gap : recovery.gaps) lost.insert(lost.end(), gap.steps.begin(), gap.steps.end());
   ASSERT_FALSE(lost.empty());
   Hits recovered = Checked(directory_ + "/copy");
   // The step after a lost one has nothing to measure its change by.

@@ -99,7 +99,12 @@ class Server:
         variables = {"MS_DEBUGGER_HOST": "127.0.0.1", "MS_DEBUGGER_PORT": str(self.debugger_port)}
         command = [BIN / "steptape", "replay", trace, "--json", "--timeout", "60", *map(str, arguments)]
         with subprocess.Popen(
-            command, env=os.environ | variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+            command,
+            env=os.environ | variables,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
         ) as client:
             try:
                 first_line = client.stderr.readline()

@@ -80,7 +80,7 @@ Result<Exit> Debug(const DebugArguments& arguments) {
     return Exit::kClean;
   }
   if (!arguments.batch) STEPTAPE_TRY(ReadStandardInput(interpreter));
-  return session.incomplete ? Exit::kNotRecorded : Exit::kClean;
+  return session.incomplete || !trace.gaps().empty() ? Exit::kNotRecorded : Exit::kClean;
 }
 
 }  // namespace steptape::cli

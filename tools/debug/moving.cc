@@ -87,8 +87,10 @@ Status Continue(DebugSession& session, Direction direction, std::string_view cou
 
 Status GoTo(DebugSession& session, std::string_view place) {
   if (const auto [word, rest] = SplitWord(place); word == "step") place = rest;
-  STEPTAPE_ASSIGN(const Moment moment, place == "origin" ? MomentOfOrigin(session) : ParseMoment(session.trace, place));
-  STEPTAPE_ASSIGN(const Stop stop, session.navigator.GoTo(moment));
+  const Result<Moment> moment = place == "origin" ? MomentOfOrigin(session) : ParseMoment(session.trace, place);
+  // Whatever the cause, a script must not go on as if it stood there.
+  if (!moment.ok()) return Invalid("{}", moment.error().message);
+  STEPTAPE_ASSIGN(const Stop stop, session.navigator.GoTo(*moment));
   Report(session, stop);
   return {};
 }
