@@ -104,7 +104,7 @@ class Timeline:
     def goto(self, step: StepNumber | Place, op: str | None = None, *, call: int | None = None) -> Stop:
         """To the end of a step, to just after one of its ops, or to a place such as a hit. Nothing stops it."""
         if isinstance(step, Place):
-            step, op, call = step.step, step.tensor, step.call
+            return self.goto(step.step, step.tensor, call=step.call)
         return self._stop(*self._native.goto(_options.native_step(step), *_subject(op, call)))
 
     def tensor(self, name: str | None = None, *, call: int | None = None) -> Tensor:

@@ -21,7 +21,7 @@ def page():
 def photograph(page, name):
     if folder := os.environ.get("STEPTAPE_SCREENSHOTS"):
         expect(page.locator(".el-message")).to_have_count(0)
-        page.screenshot(path=Path(folder) / name)
+        page.screenshot(path=Path(folder) / name, animations="disabled")
 
 
 def test_it_shows_the_graph_a_hit_and_a_tensor(server, page, steptape_synth, steptape_replay):
@@ -43,6 +43,8 @@ def test_it_shows_the_graph_a_hit_and_a_tensor(server, page, steptape_synth, ste
 
     view = view_tensor()
     expect(view).to_contain_text("NAN: 3")
+    view.locator(".el-select").first.click()  # From a heat map to numbers.
+    page.locator(".el-select-dropdown__item:visible", has_text="Table").click()
     expect(view.locator(".slick-cell", has_text="NaN")).to_have_count(3)
     photograph(page, "mindinsight-tensor.png")
     view.locator(".close-btn").click()

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ...trace import Tensor
+from ...tensor import Tensor
 from . import ops
 from .execution import Watcher, pair_results
 from .memory import Memory, device_for, write

@@ -9,7 +9,7 @@ import torch
 from ... import _native
 from ...errors import NotRecorded
 from ...records import Place
-from ...trace import Tensor
+from ...tensor import Tensor
 from . import checkpoints, script, verdict
 from .execution import Watcher
 from .precision import Precision

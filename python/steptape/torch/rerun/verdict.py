@@ -8,7 +8,7 @@ import torch
 
 from ... import _native
 from ...records import Place
-from ...trace import Tensor
+from ...tensor import Tensor
 from .. import _numerics
 from .execution import Watcher
 from .memory import Memory
