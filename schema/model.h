@@ -34,7 +34,7 @@ struct SegmentInfo {
 };
 
 // The key in SegmentInfo::environment of a trace that no run made. Its value says where it came from.
-inline constexpr std::string_view kSyntheticKey = "synthetic";
+inline constexpr std::string_view kSyntheticKey = "steptape.synthetic";
 
 struct Edge {
   std::string tensor;

@@ -2,7 +2,7 @@
 
 #include "python/bindings/bindings.h"
 #include "replayer/rerun/worker.h"
-#include "replayer/timeline/visible.h"
+#include "replayer/trace/trace.h"
 
 // What the bindings of the read side share.
 namespace steptape::python {

@@ -6,6 +6,7 @@
 #include "core/text.h"
 #include "python/bindings/reader.h"
 #include "replayer/timeline/navigator.h"
+#include "replayer/timeline/visible.h"
 
 namespace steptape::python {
 namespace {
@@ -98,8 +99,10 @@ void BindTimeline(nb::module_& module) {
            [](Traveller& self, bool reverse, uint64_t steps) {
              return StopFields(self, self.navigator.MoveBySteps(DirectionOf(reverse), steps));
            })
-      .def("resume", [](Traveller& self,
-                        bool reverse) { return StopFields(self, self.navigator.Continue(DirectionOf(reverse))); })
+      .def("resume",
+           [](Traveller& self, bool reverse, uint64_t stops) {
+             return StopFields(self, self.navigator.Continue(DirectionOf(reverse), stops));
+           })
       .def(
           "goto",
           [](Traveller& self, int64_t step, std::string_view op, Call call) {
@@ -107,7 +110,7 @@ void BindTimeline(nb::module_& module) {
             return StopFields(self, ValueOf(self.navigator.GoTo(moment)));
           },
           "step"_a, "op"_a, "call"_a.none())
-      .def("hits", [](Traveller& self) { return HitFields(self.navigator, self.navigator.HitsInStep()); })
+      .def("step_so_far", [](Traveller& self) { return StopFields(self, self.navigator.StepSoFar()); })
       .def("tensor", ValueOfSubject<CurrentValue>, "name"_a, "call"_a.none())
       .def("previous", ValueOfSubject<PreviousValue>, "name"_a, "call"_a.none())
       .def("inputs", NeighboursOfSubject<InputsOf>, "name"_a, "call"_a.none())

@@ -21,6 +21,7 @@ from .records import StepNumber
 from .trace import Trace
 
 _Path = str | os.PathLike[str]
+_NOT_FOR_CALLERS = frozenset({"connect", "script", "wait", "no_prompt", "json"})
 
 
 class ReplayFailed(Error):
@@ -52,8 +53,10 @@ class Replayer:
         timeout: float = 60,
         **options: Any,
     ) -> None:
+        if taken := sorted(_NOT_FOR_CALLERS.intersection(options)):
+            raise InvalidArgument(f"a Replayer does not take {taken[0]}=: it connects, waits and prompts by itself")
         options |= {
-            "fault": faults if isinstance(faults, str) else list(faults),
+            "fault": [*_as_list(options.get("fault", ())), *_as_list(faults)],
             "connect": address,
             "timeout": timeout,
         }
@@ -177,6 +180,10 @@ def synth(scenario: str | os.PathLike[str], output: _Path, *, seed: int | None =
     if done.returncode != 0:
         raise InvalidArgument(done.stderr.strip().removeprefix("steptape: ").replace(text.name, "scenario"))
     return Trace(output)
+
+
+def _as_list(texts: str | Iterable[str]) -> list[str]:
+    return [texts] if isinstance(texts, str) else list(texts)
 
 
 def _flags(options: dict[str, Any]) -> list[str]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from . import _native, _options
+from .errors import InvalidArgument
 from .records import Hit, Place, StepNumber, hit_of, place_of, step_number
 from .reports import Explanation
 from .tensor import Tensor
@@ -64,7 +65,12 @@ class Timeline:
     @property
     def hits(self) -> list[Hit]:
         """Those of this step so far."""
-        return [hit_of(*hit) for hit in self._native.hits()]
+        return self._stop(*self._native.step_so_far()).hits
+
+    @property
+    def not_recorded(self) -> list[str]:
+        """What `hits` may lack: what could not be looked at in this step so far."""
+        return self._stop(*self._native.step_so_far()).not_recorded
 
     @property
     def breakpoints(self) -> list[Breakpoint]:
@@ -97,14 +103,22 @@ class Timeline:
         """To the end of a step. From inside one, that is its own end, or in reverse that of the step before."""
         return self._stop(*self._native.move_by_steps(bool(reverse), _options.whole_number("count", count)))
 
-    def resume(self, *, reverse: bool = False) -> Stop:
-        """To the nearest breakpoint or hit, or else as far as the trace goes."""
-        return self._stop(*self._native.resume(bool(reverse)))
+    def resume(self, count: int = 1, *, reverse: bool = False) -> Stop:
+        """To the nearest breakpoint or hit, or the `count`th, or else as far as the trace goes."""
+        return self._stop(*self._native.resume(bool(reverse), _options.whole_number("count", count)))
 
-    def goto(self, step: StepNumber | Place, op: str | None = None, *, call: int | None = None) -> Stop:
+    def goto(
+        self, step: StepNumber | Literal["start", "end"] | Place, op: str | None = None, *, call: int | None = None
+    ) -> Stop:
         """To the end of a step, to just after one of its ops, or to a place such as a hit. Nothing stops it."""
         if isinstance(step, Place):
+            self._check_own(step)
             return self.goto(step.step, step.tensor, call=step.call)
+        if step == "start" or step == "end":
+            steps = self._trace.steps
+            return self.goto(steps[-1] if step == "end" and steps else "initial", op, call=call)
+        if call is not None and op is None:
+            raise InvalidArgument("call picks a repeat of an op, so name the op too")
         return self._stop(*self._native.goto(_options.native_step(step), *_subject(op, call)))
 
     def tensor(self, name: str | None = None, *, call: int | None = None) -> Tensor:
@@ -132,6 +146,11 @@ class Timeline:
         op = self.op
         where = f"in step {self.step}, after {op.tensor!r}" if op else f"at the end of step {self.step}"
         return f"<steptape.Timeline {'at the start' if self.step == 'initial' else where}>"
+
+    def _check_own(self, place: Place) -> None:
+        own = self._trace.tensor(place.tensor, place.step, call=place.call).place
+        if (own.rank, own.attempt) != (place.rank, place.attempt):
+            raise InvalidArgument(f"that place is of rank {place.rank} and attempt {place.attempt}. Open those")
 
     def _stop(self, reason: Any, breakpoints: list[int], hits: list[Any], not_recorded: list[str]) -> Stop:
         return Stop(reason, self.step, self.op, breakpoints, [hit_of(*hit) for hit in hits], not_recorded)

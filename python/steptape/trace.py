@@ -188,7 +188,9 @@ class Trace:
 
     def _of_rank(self, rank: int | None) -> _native.Trace:
         if rank is None and self._rank is None and len(self.ranks) > 1:
-            raise InvalidArgument(f"{self.path!r} has {len(self.ranks)} ranks. Choose one with rank=")
+            raise InvalidArgument(
+                f"{self.path!r} has {len(self.ranks)} ranks. Choose one with rank=, which open takes too"
+            )
         if rank is None or rank == self._native.rank:
             return self._native
         if rank not in self._other_ranks:

@@ -36,8 +36,11 @@ class Connection {
   // WaitCMD in two halves. A wait cannot be taken back, because the server's handler would live on and swallow a
   // command. So one that a typed line interrupts stays open, beside any that are announced later. A view ends one of
   // them, and any other command all.
-  virtual Status Announce(const debugger::Metadata& position) = 0;
+  // While a command is at hand no wait is needed, and only a jump is announced.
+  virtual Status Announce(const debugger::Metadata& position, bool is_jump) = 0;
   virtual Result<Instruction> Await() = 0;
+  // Called for a typed line that is acted on, before that.
+  virtual Status NoteTyped(std::string_view /*line*/) { return {}; }
   // Gives the server time to take in what was announced, which it does not acknowledge.
   virtual void Settle() {}
 

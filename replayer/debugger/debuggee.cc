@@ -1,7 +1,6 @@
 #include "replayer/debugger/debuggee.h"
 
 #include "core/errors.h"
-#include "core/step_set.h"
 #include "core/text.h"
 
 namespace steptape {
@@ -102,10 +101,7 @@ Debuggee::Hits Debuggee::ToWire(const std::vector<Hit>& hits) {
     const uint32_t index = graph_.IndexOf(hit.tensor.entry()).value();
     if (hit.verdict.error_code == kErrorNotRecorded) {
       if (!watch.told_not_recorded.emplace(index, hit.tensor.slot()).second) continue;
-      if (not_recorded++ == 0) {
-        options_.notify(fmt::format("watchpoint {} cannot be decided on {} in step {}: {}", hit.watchpoint,
-                                    hit.tensor.name(), FormatStep(hit.step->number), hit.why_not_recorded));
-      }
+      if (not_recorded++ == 0) options_.notify(DescribeUndecided(hit));
     }
     messages.push_back(watch.ToMessage(hit.watchpoint, index, hit.tensor.slot(), hit.verdict));
   }
@@ -114,8 +110,8 @@ Debuggee::Hits Debuggee::ToWire(const std::vector<Hit>& hits) {
 
 void Debuggee::ReportLosses(const Step& step, Hits& messages) {
   for (const std::string& loss : LossesOf(step)) options_.notify(fmt::format("step {}: {}", step.number, loss));
-  for (const Event& report : step.unmatched_overflows)
-    options_.notify(fmt::format("step {}: {} overflowed", step.number, UnrecordedOpName(report)));
+  for (const std::string& op : OverflowsWithoutTensor(step))
+    options_.notify(fmt::format("step {}: {} overflowed", step.number, op));
   if (step.incomplete.empty()) return;
   // A watched node that an incomplete step lacks may have run all the same.
   for (auto& [id, watch] : watches_) {

@@ -76,6 +76,8 @@ Result<Faults> Faults::Parse(std::span<const std::string> texts, uint64_t seed, 
 
 bool Faults::mismatches_version() const { return std::ranges::count(faults_, kVersionMismatch, &Clause::form) > 0; }
 
+bool Faults::concerns_heartbeats() const { return std::ranges::count(faults_, kLostHeartbeats, &Clause::form) > 0; }
+
 bool Faults::strikes_at_ops() const {
   return std::ranges::any_of(faults_, [](const Clause& fault) { return IsBreakdown(fault) && fault.pattern; });
 }

@@ -29,6 +29,7 @@ class Faults {
   static Result<Faults> Parse(std::span<const std::string> texts, uint64_t seed, Trace& trace);
 
   bool mismatches_version() const;
+  bool concerns_heartbeats() const;
   bool strikes_at_ops() const;
   // Thread-safe.
   bool LosesHeartbeatsIn(int64_t step) const;

@@ -99,8 +99,8 @@ class GrpcConnection final : public Connection {
     return Stream("the watchpoint hits", &Stub::SendWatchpointHits, produce);
   }
 
-  Status Announce(const debugger::Metadata& position) override {
-    if (!commands_.empty()) return {};  // The server has given its answer already.
+  Status Announce(const debugger::Metadata& position, bool is_jump) override {
+    if (!commands_.empty() && !is_jump) return {};
     Wait& wait = waits_.emplace_back(*this);
     wait.reader = stub_->AsyncWaitCMD(&wait.call.context, position, &finished_waits_);
     wait.reader->Finish(&wait.call.reply, &wait.status, &wait);

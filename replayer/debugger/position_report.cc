@@ -19,13 +19,15 @@ Status PositionReport::Report(const Position& position) {
   message.set_cur_node(position.node);
   reported_ = position;
   ++open_waits_;
-  return connection_.Announce(message);
+  return connection_.Announce(message, jumping_);
 }
 
 Status PositionReport::Announce(const Position& position) {
   if (disguised_ != position) disguised_.reset();
   if (step_with_hits_ == kComing) step_with_hits_ = position.step;
-  return Report(disguised_ ? Position{position.step, std::string(kNoNode)} : position);
+  Status reported = Report(disguised_ ? Position{position.step, std::string(kNoNode)} : position);
+  jumping_ = false;
+  return reported;
 }
 
 void PositionReport::NoteCommand(const debugger::EventReply& command) {
@@ -51,6 +53,7 @@ Status PositionReport::CatchUp() {
 
 Status PositionReport::PrepareJump(const Position& position) {
   STEPTAPE_TRY(CatchUp());
+  jumping_ = true;
   disguised_.reset();
   if (NeedsDetour(position)) {
     STEPTAPE_TRY(Report({position.step - 1, std::string(kDetour)}));

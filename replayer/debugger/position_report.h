@@ -46,6 +46,7 @@ class PositionReport {
   std::optional<Position> disguised_;  // A position that is reported with a stand-in for its node.
   int64_t step_with_hits_ = kNone;
   int open_waits_ = 0;
+  bool jumping_ = false;
 };
 
 }  // namespace steptape

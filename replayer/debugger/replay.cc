@@ -39,6 +39,8 @@ class Replayer {
       if (options_.stop.stop_requested()) return {};
       if (ending.ok()) {
         result.ending = *ending;
+        if (script_ && !script_->empty() && *ending == Ending::kRanToTheEnd && script_->back().call == kWaitCall)
+          options_.notify("the run went past its last step, so the rest of the script was not played");
         if (!IsDisconnect(*ending) || std::isinf(debuggee_.breakdown()->absence.count())) return {};
         options_.notify(fmt::format("disconnected on purpose, for {:g} s", debuggee_.breakdown()->absence.count()));
         PauseUntil(After(debuggee_.breakdown()->absence), options_.stop);
@@ -47,7 +49,7 @@ class Replayer {
       } else if (ending.error().code != ErrorCode::kUnavailable || (script_ && script_->empty())) {
         return ending.error();
       } else if (began && options_.reconnect_timeout > 0s) {
-        options_.notify(ending.error().message + "; waiting for it to come back");
+        options_.notify(ending.error().message + "; waiting for it to come back. Ctrl-C gives up");
         deadline = After(options_.reconnect_timeout);
       } else if (began || std::chrono::steady_clock::now() >= deadline) {
         return ending.error();
@@ -104,7 +106,11 @@ Status CheckReplayable(const Trace& trace, const ReplayOptions& options) {
   if (options.heartbeat_period != 0s && (options.heartbeat_period < 5s || options.heartbeat_period > 1h)) {
     return Invalid("the heartbeat must be 0 for none, or 5 to 3600 seconds");
   }
-  for (const std::string& input : {options.script, options.expected_transcript}) {
+  std::vector<std::string> inputs = {options.script, options.expected_transcript, trace.path()};
+  inputs.push_back(std::filesystem::path(trace.path()) / std::filesystem::path(options.transcript).filename());
+  for (const std::string& file : options.graph_files)
+    inputs.insert(inputs.end(), {file, file.substr(file.find('=') + 1)});
+  for (const std::string& input : inputs) {
     if (std::error_code absent; std::filesystem::equivalent(input, options.transcript, absent))
       return Invalid("the transcript would overwrite '{}', which this replay reads. Name another file", input);
   }
@@ -153,6 +159,8 @@ Result<ReplayResult> Replay(Trace& trace, const ReplayOptions& options) {
     STEPTAPE_ASSIGN(address, ResolveAddress(options.address));
   }
   STEPTAPE_ASSIGN(Faults faults, Faults::Parse(options.faults, options.seed, trace));
+  if (options.heartbeat_period == 0s && faults.concerns_heartbeats())
+    return Invalid("with a heartbeat of 0 there are none to lose");
   STEPTAPE_ASSIGN(std::vector<std::string> graphs, ReadGraphFiles(options.graph_files));
   const WireGraph graph(trace, graphs.empty() ? Naming::kForServer : Naming::kAsRecorded);
   Debuggee debuggee(trace, graph, std::move(faults), options);

@@ -71,7 +71,7 @@ class Translator {
     if (word == "goto" || word == "back") return Typed(line);
     if (!rest.empty() && (word == "continue" || word == "recheck" || word == "exit"))
       return Invalid("{} takes nothing after it", word);
-    Cue cue = {std::string(kWaitCall)};
+    Cue cue = {.call = std::string(kWaitCall), .lasts = word == "watch" || word == "unwatch"};
     if (word == "watch") {
       STEPTAPE_TRY(Watch(Unquote(rest), *cue.reply.mutable_set_cmd()));
     } else if (word == "unwatch") {

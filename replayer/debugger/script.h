@@ -18,6 +18,7 @@ struct Cue {
   // The server sends a run again until it has gone so often, or has come to this node, or a hit cancels it.
   uint64_t times = 1;
   std::string until_node = {};
+  bool lasts = false;  // It is sent again after a new handshake, as a person would set a watchpoint again.
 };
 using Script = std::deque<Cue>;
 

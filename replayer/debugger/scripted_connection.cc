@@ -19,6 +19,7 @@ class ScriptedConnection final : public Connection {
   ScriptedConnection(Script& script, std::stop_token stop) : script_(script), stop_(std::move(stop)) {}
 
   Result<Reply> SendMetadata(const debugger::Metadata& metadata) override {
+    due_again_ = lasting_;
     Reply usual;
     if (!metadata.training_done()) usual.set_version_matched(!metadata.ms_version().starts_with("0."));
     return Answer(kMetadataCall, usual);
@@ -36,16 +37,18 @@ class ScriptedConnection final : public Connection {
     return {};
   }
 
-  Status Announce(const debugger::Metadata& position) override {
+  Status Announce(const debugger::Metadata& position, bool) override {
     if (!current_.until_node.empty() && current_.until_node == position.cur_node()) current_.times = 0;
     return {};
   }
 
   Result<Instruction> Await() override {
     if (stop_.stop_requested()) return Instruction("quit");
+    if (!due_again_.empty()) return Instruction(TakeFirst(due_again_).reply);
     // On the way it passes answers to calls that were not made this time.
     while (current_.times == 0 || current_.call != kWaitCall) {
-      current_ = script_.empty() ? Exit() : TakeCue();
+      current_ = script_.empty() ? Exit() : TakeFirst(script_);
+      if (current_.lasts) lasting_.push_back(current_);
     }
     --current_.times;
     if (current_.outcome == Cue::Outcome::kTyped) return Instruction(current_.typed);
@@ -60,19 +63,20 @@ class ScriptedConnection final : public Connection {
     return cue;
   }
 
-  Cue TakeCue() {
-    Cue cue = std::move(script_.front());
-    script_.pop_front();
+  static Cue TakeFirst(Script& cues) {
+    Cue cue = std::move(cues.front());
+    cues.pop_front();
     return cue;
   }
 
   Result<Reply> Answer(std::string_view call, const Reply& usual = {}) {
-    return script_.empty() || script_.front().call != call ? usual : OutcomeOf(TakeCue());
+    return script_.empty() || script_.front().call != call ? usual : OutcomeOf(TakeFirst(script_));
   }
 
   Script& script_;
   const std::stop_token stop_;
   Cue current_;
+  Script lasting_, due_again_;
 };
 
 }  // namespace

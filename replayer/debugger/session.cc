@@ -1,5 +1,7 @@
 #include "replayer/debugger/session.h"
 
+#include <map>
+
 #include "core/clause.h"
 #include "core/errors.h"
 #include "core/text.h"
@@ -86,12 +88,29 @@ Status Session::Tolerating(const Status& sent) const {
   return {};
 }
 
+Status Session::Transmit(const Debuggee::Hits& hits) {
+  return connection_.Send(Upload::kHits, [&](const Connection::Writer& write) { std::ranges::for_each(hits, write); });
+}
+
 Status Session::SendHits(const Debuggee::Hits& hits) {
   if (hits.empty()) return {};  // Even an empty stream cancels a run.
   result_.hits_sent += hits.size();
   report_->NoteHitsSent();
-  return Tolerating(
-      connection_.Send(Upload::kHits, [&](const Connection::Writer& write) { std::ranges::for_each(hits, write); }));
+  return Tolerating(Transmit(hits));
+}
+
+// The page may have deleted a watchpoint, which the server tells only with the next run. It refuses a whole stream for
+// a hit of that one, and each stream replaces the one before.
+Result<Debuggee::Hits> Session::WithoutDeleted(Debuggee::Hits hits) {
+  std::map<int32_t, bool> deleted;
+  for (const debugger::WatchpointHit& hit : hits) {
+    if (deleted.contains(hit.id())) continue;
+    const Status sent = Transmit({hit});
+    if (!sent.ok() && sent.error().code != ErrorCode::kInvalidArgument) return sent.error();
+    deleted[hit.id()] = !sent.ok();
+  }
+  std::erase_if(hits, [&](const debugger::WatchpointHit& hit) { return deleted.at(hit.id()); });
+  return hits;
 }
 
 Status Session::Answer(const debugger::ViewCMD& view) {
@@ -140,7 +159,10 @@ Result<Outcome> Session::Obey(const Reply& command) {
 Result<Outcome> Session::ObeyTyped(std::string_view line) {
   const auto [first, rest] = SplitWord(WithoutComment(line));
   const std::string word = Lowercase(first);
-  if (word == "quit" || word == "q" || word == "exit") return Outcome(Ending::kStopped);
+  if (word == "quit" || word == "q" || word == "exit") {
+    STEPTAPE_TRY(connection_.NoteTyped("quit"));
+    return Outcome(Ending::kStopped);
+  }
   Trace& trace = debuggee_.trace();
   Status status;
   if (word == "goto" || word == "g" || word == "back" || word == "b") {
@@ -153,6 +175,7 @@ Result<Outcome> Session::ObeyTyped(std::string_view line) {
     } else if (const auto step = trace.Load(moment->step); !step.ok() && moment->step != kInitialStep) {
       status = step.error();
     } else {
+      STEPTAPE_TRY(connection_.NoteTyped(line));
       STEPTAPE_TRY(Jump(*moment));
     }
   } else if (word == "where" || word == "w") {
@@ -168,13 +191,15 @@ Result<Outcome> Session::ObeyTyped(std::string_view line) {
 Status Session::Jump(Moment moment) {
   STEPTAPE_ASSIGN(Debuggee::Hits hits, debuggee_.JumpTo(moment));
   if (report_->CanJumpTo(Position())) {
+    STEPTAPE_ASSIGN(hits, WithoutDeleted(std::move(hits)));
     // MindInsight's page asks for the hits only after a run, or when there are new ones.
     if (hits.empty() && report_->server_has_hits() && options_.script.empty())
       options_.notify("there are no hits here. MindInsight's page lists the old ones until you switch its left tab");
     STEPTAPE_TRY(report_->PrepareJump(Position()));
     STEPTAPE_TRY(SendHits(hits));
   } else {
-    options_.notify("too many jumps without a run between them: the session starts anew, without its watchpoints");
+    if (options_.script.empty())
+      options_.notify("too many jumps without a run between them: the session starts anew, without its watchpoints");
     debuggee_.ForgetWatchpoints();
     STEPTAPE_TRY(Begin());
   }

@@ -26,7 +26,9 @@ class Session {
   PositionReport::Position Position() const { return {debuggee_.wire_step(), debuggee_.wire_node()}; }
   Result<bool> Handshake();
   Status Tolerating(const Status& sent) const;
+  Status Transmit(const Debuggee::Hits& hits);
   Status SendHits(const Debuggee::Hits& hits);
+  Result<Debuggee::Hits> WithoutDeleted(Debuggee::Hits hits);
   Status Answer(const debugger::ViewCMD& view);
   // Both say how the session ends, if it does.
   Result<std::optional<ReplayResult::Ending>> Obey(const debugger::EventReply& command);

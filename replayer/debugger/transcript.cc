@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <utility>
 
 #include "core/clause.h"
 #include "core/errors.h"
@@ -85,22 +86,23 @@ class ObservedConnection final : public Connection {
     return Received(CallOf(upload), status);
   }
 
-  Status Announce(const debugger::Metadata& position) override {
+  Status Announce(const debugger::Metadata& position, bool is_jump) override {
     Sent(kWaitCall, FieldsOf(position));
     STEPTAPE_TRY(transcript_.Flush());
-    return inner_->Announce(position);
+    return inner_->Announce(position, is_jump);
   }
 
   Result<Instruction> Await() override {
     Result<Instruction> instruction = inner_->Await();
     if (!instruction.ok()) return Received(kWaitCall, instruction.error()).error();
-    if (const auto* line = std::get_if<std::string>(&*instruction)) {
-      transcript_.Add("* " + Printable(*line));
-      STEPTAPE_TRY(transcript_.Flush());
-    } else {
-      STEPTAPE_TRY(Received(kWaitCall, {}, FieldsOf(std::get<debugger::EventReply>(*instruction))));
-    }
+    if (const auto* reply = std::get_if<debugger::EventReply>(&*instruction))
+      STEPTAPE_TRY(Received(kWaitCall, {}, FieldsOf(*reply)));
     return instruction;
+  }
+
+  Status NoteTyped(std::string_view line) override {
+    transcript_.Add("* " + Printable(line));
+    return transcript_.Flush();
   }
 
   void Settle() override { inner_->Settle(); }
@@ -151,8 +153,7 @@ Result<std::unique_ptr<Transcript>> Transcript::Open(const std::string& output, 
     if (transcript->expected_.empty()) return Invalid("'{}' holds no messages. Write it with --transcript", expected);
   }
   if (!output.empty()) {
-    transcript->output_.open(output, std::ios::binary);
-    transcript->output_ << "# Steptape transcript: > to the debugger, < from it, * typed at the prompt.\n";
+    transcript->output_.open(output, std::ios::app);  // An earlier one stays until there is something to write.
     STEPTAPE_TRY(transcript->Flush());
   }
   return transcript;
@@ -164,6 +165,10 @@ std::unique_ptr<Connection> Transcript::Observe(std::unique_ptr<Connection> conn
 }
 
 void Transcript::Add(const std::string& line) {
+  if (output_.is_open() && !std::exchange(began_, true)) {
+    output_ = std::ofstream(output_path_, std::ios::binary);
+    output_ << "# Steptape transcript: > to the debugger, < from it, * typed at the prompt.\n";
+  }
   if (output_.is_open()) output_ << line << '\n';
   if (expected_path_.empty() || difference_) return;
   if (lines_matched_ < expected_.size() && expected_[lines_matched_].line == line) {

@@ -42,6 +42,7 @@ class Transcript {
 
   std::string output_path_;
   std::ofstream output_;
+  bool began_ = false;
   std::string expected_path_;
   std::vector<Expected> expected_;
   size_t lines_matched_ = 0;

@@ -1,5 +1,7 @@
 #include "replayer/timeline/moment.h"
 
+#include <utility>
+
 #include "core/clause.h"
 #include "core/errors.h"
 #include "core/text.h"
@@ -12,8 +14,9 @@ Moment MomentAfter(int64_t step, const Entry& entry) {
 
 Result<Moment> MomentAfter(Trace& trace, int64_t step, std::string_view op, std::optional<uint32_t> call) {
   STEPTAPE_ASSIGN(const std::shared_ptr<const Step> loaded, trace.Load(step));
-  const std::span<const Entry* const> calls = loaded->layout->CallsAndSlot(op).first;
-  if (call.value_or(0) < calls.size()) return MomentAfter(step, *calls[call.value_or(0)]);
+  const auto [calls, slot] = loaded->layout->CallsAndSlot(op);
+  if (call.value_or(0) < calls.size() && (slot == 0 || slot < calls[call.value_or(0)]->node->outputs))
+    return MomentAfter(step, *calls[call.value_or(0)]);
   return trace.Find(*loaded, op, call).error();
 }
 
@@ -26,6 +29,11 @@ Result<Moment> ParseMoment(Trace& trace, std::string_view text) {
   if (!number || *number < 0) return Invalid("'{}' is not a place. Write STEP, STEP OP, start or end", Trim(text));
   STEPTAPE_ASSIGN(const std::shared_ptr<const Step> step, trace.Load(*number));
   if (op.empty()) return Moment{*number};
+  if (const auto place = ParseInteger(op); place && step->layout->Calls(op).empty()) {
+    const size_t ops = step->layout->ops().size();
+    if (*place < 1 || std::cmp_greater(*place, ops)) return Invalid("step {} has {}", *number, Counted(ops, "op"));
+    return Moment{*number, static_cast<uint32_t>(*place)};
+  }
   const auto [name, call] = SplitCall(op, step.get());
   return MomentAfter(trace, *number, name, call);
 }

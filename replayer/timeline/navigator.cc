@@ -19,7 +19,7 @@ bool IsAt(std::string_view source, std::string_view file_and_line) {
 bool StandsOn(const Selector& pattern, const Layout& layout, const Entry& op) {
   const Node& node = *op.node;
   return pattern.MatchesAnySlot(node.name, node.outputs, node.kind) || node.type == pattern.text() ||
-         IsAt(layout.SourceOf(op), pattern.text());
+         node.type.ends_with("::" + pattern.text()) || IsAt(layout.SourceOf(op), pattern.text());
 }
 
 Moment MomentOf(const Hit& hit) {
@@ -66,18 +66,20 @@ class Navigator::Omissions {
   void Add(const Hit& hit) {
     auto& [count, sentence] = undecided_[hit.watchpoint];
     if (count++ > 0) return;
-    sentence = fmt::format("watchpoint {} cannot be decided on {} in step {}: {}", hit.watchpoint, hit.tensor.name(),
-                           FormatStep(hit.step->number), hit.why_not_recorded);
+    sentence = DescribeUndecided(hit);
+  }
+  void AddLosses(const Scan& scan) {
+    for (const std::string& loss : scan.losses) Add(fmt::format("step {}: {}", scan.step, loss));
   }
   void Add(StepRange hole) { holes_.push_back(hole); }
-  std::vector<std::string> Sentences() {
-    std::vector<std::string> all = sentences_;
+  Stop AttachedTo(Stop stop) {
+    std::vector<std::string>& all = stop.not_recorded = sentences_;
     if (losses_ > kMostLosses) all.push_back(fmt::format("and {} more like these", losses_ - kMostLosses));
     std::ranges::sort(holes_, {}, &StepRange::first);
-    if (!holes_.empty()) all.push_back(fmt::format("on the way, the trace lacks step {}", FormatRanges(holes_)));
+    if (!holes_.empty()) all.push_back("steps on the way that the trace lacks: " + FormatRanges(holes_));
     for (const auto& [id, entry] : undecided_)
       all.push_back(entry.second + (entry.first > 1 ? fmt::format(" (and {} more)", entry.first - 1) : ""));
-    return all;
+    return stop;
   }
 
  private:
@@ -111,13 +113,14 @@ Result<int> Navigator::BreakAtOp(std::string_view pattern) {
 Result<int> Navigator::BreakAtStep(std::string_view steps) {
   STEPTAPE_ASSIGN(const StepSet wanted, StepSet::Parse(steps));
   if (std::ranges::none_of(trace_.steps(), [&](int64_t step) { return wanted.Contains(step); }))
-    return trace_.Select(wanted).error();
+    return Invalid("{}", trace_.Select(wanted).error().message);
   return Add({fmt::format("step {}", steps), wanted});
 }
 
 Result<int> Navigator::Watch(std::string_view rule) {
   STEPTAPE_ASSIGN(const Rule parsed, ParseRule(rule));
   if (!trace_.Has(parsed.selector)) return trace_.UnknownName(parsed.selector.text());
+  start_is_news_ = start_is_news_ || parsed.evaluator.condition() == Condition::kInitialization;
   return Add({parsed.text, parsed});
 }
 
@@ -148,6 +151,7 @@ Status Navigator::Enable(int id, bool enabled) {
 
 void Navigator::Rearm() {
   scan_ = {};
+  losses_told_ = kNoStep;
   matched_layout_ = nullptr;
   scout_.watchpoints().RemoveAll();
   for (const auto& [id, breakpoint] : breakpoints_) {
@@ -204,6 +208,10 @@ Result<const Navigator::Scan*> Navigator::ScanOf(int64_t step) {
   return &scan_;
 }
 
+void Navigator::TellLosses(const Scan& scan, Omissions& omissions) {
+  if (std::exchange(losses_told_, scan.step) != scan.step) omissions.AddLosses(scan);
+}
+
 std::optional<Moment> Navigator::FirstStopIn(int64_t step, Direction direction, Moment limit, Omissions& omissions) {
   if (!NeedsReading(step)) return std::nullopt;
   const Result<const Scan*> scan = ScanOf(step);
@@ -214,7 +222,8 @@ std::optional<Moment> Navigator::FirstStopIn(int64_t step, Direction direction, 
   const Moment from = timeline_.now();
   const bool forward = direction == Direction::kForward;
   const auto is_passed = [&](Moment moment) {
-    return forward ? from < moment && moment <= limit : limit <= moment && moment < from;
+    return forward ? (from < moment || (start_is_news_ && step == kInitialStep)) && moment <= limit
+                   : limit <= moment && moment < from;
   };
   std::optional<Moment> stop;
   for (const auto& [ops, found] : (*scan)->stops) {
@@ -223,16 +232,13 @@ std::optional<Moment> Navigator::FirstStopIn(int64_t step, Direction direction, 
   for (const Hit& hit : (*scan)->undecided) {
     if (is_passed(MomentOf(hit))) omissions.Add(hit);
   }
-  if (step != from.step) {
-    for (const std::string& loss : (*scan)->losses) omissions.Add(fmt::format("step {}: {}", step, loss));
-  }
+  TellLosses(**scan, omissions);
   return stop;
 }
 
-Stop Navigator::Move(Direction direction, Moment limit, Reason at_limit) {
+Stop Navigator::Move(Direction direction, Moment limit, Reason at_limit, Omissions& omissions) {
   const ptrdiff_t first = IndexOf(trace_, timeline_.now().step), last = IndexOf(trace_, limit.step);
   const ptrdiff_t stride = direction == Direction::kForward ? 1 : -1;
-  Omissions omissions;
   Reason reason = at_limit;
   ptrdiff_t index = first;
   for (;; index += stride) {
@@ -252,15 +258,15 @@ Stop Navigator::Move(Direction direction, Moment limit, Reason at_limit) {
       omissions.Add(*hole);
   }
   // If that step is damaged, the nearest one on the way that is not stands in for it.
-  Result<Stop> stop = GoTo(limit);
+  Result<Stop> stop = Arrive(limit, omissions);
   if (!stop.ok() && !NeedsReading(limit.step)) omissions.Add(stop.error().message);
   while (!stop.ok() && index != first) {
     index -= stride;
-    stop = GoTo(index == first && direction == Direction::kBackward ? timeline_.now() : Moment{StepAt(trace_, index)});
+    const bool stays = index == first && direction == Direction::kBackward;
+    stop = Arrive(stays ? timeline_.now() : Moment{StepAt(trace_, index)}, omissions);
   }
   Stop result = stop.ok() ? *std::move(stop) : Stop();
   result.reason = reason;
-  result.not_recorded = omissions.Sentences();
   return result;
 }
 
@@ -270,7 +276,8 @@ Stop Navigator::MoveByOps(Direction direction, uint64_t count) {
   ptrdiff_t index = IndexOf(trace_, from.step);
   uint64_t moments = MomentsIn(trace_, from.step);
   uint64_t place = std::min<uint64_t>(from.ops, moments);  // From 1.
-  while (forward ? count > moments - place : count >= place) {
+  for (uint64_t counted = 0; forward ? count > moments - place : count >= place; ++counted) {
+    if (counted > 1 && proceed_ && !proceed_(counted, trace_.steps().size())) return {Reason::kInterrupted};
     count -= forward ? moments - place : place;
     index += forward ? 1 : -1;
     if (index < -1 || index == std::ssize(trace_.steps())) return Continue(direction);
@@ -278,8 +285,9 @@ Stop Navigator::MoveByOps(Direction direction, uint64_t count) {
     place = forward ? 0 : moments;
   }
   place = forward ? place + count : place - count;
-  return Move(direction, {StepAt(trace_, index), place == moments ? Moment::kEnded : static_cast<uint32_t>(place)},
-              Reason::kArrived);
+  Omissions omissions;
+  const Moment limit = {StepAt(trace_, index), place == moments ? Moment::kEnded : static_cast<uint32_t>(place)};
+  return omissions.AttachedTo(Move(direction, limit, Reason::kArrived, omissions));
 }
 
 Stop Navigator::MoveBySteps(Direction direction, uint64_t count) {
@@ -288,46 +296,65 @@ Stop Navigator::MoveBySteps(Direction direction, uint64_t count) {
   const bool finishes_this_one = direction == Direction::kForward && from.ops != Moment::kEnded;
   ptrdiff_t index = IndexOf(trace_, from.step) - (finishes_this_one ? 1 : 0) +
                     stride * static_cast<ptrdiff_t>(std::min<uint64_t>(count, size + 1));
-  std::vector<std::string> damage;
+  Omissions omissions;
   for (; index >= 0 && index < size; index += stride) {
     const Result<std::shared_ptr<const Step>> step = trace_.Load(StepAt(trace_, index));
     if (step.ok()) break;
-    if (damage.empty() && !NeedsReading(StepAt(trace_, index))) damage.push_back(step.error().message);
+    if (!NeedsReading(StepAt(trace_, index))) omissions.Add(step.error().message);
   }
   if (index < -1 || index >= size) return Continue(direction);
-  Stop stop = Move(direction, count == 0 ? from : Moment{StepAt(trace_, index)}, Reason::kArrived);
-  stop.not_recorded.insert(stop.not_recorded.end(), damage.begin(), damage.end());
-  return stop;
+  const Moment limit = count == 0 ? from : Moment{StepAt(trace_, index)};
+  return omissions.AttachedTo(Move(direction, limit, Reason::kArrived, omissions));
 }
 
-Stop Navigator::Continue(Direction direction) {
-  return Move(direction, LastMoment(trace_, direction), ReasonAtLast(direction));
+Stop Navigator::Continue(Direction direction, uint64_t count) {
+  Omissions omissions;
+  const Moment last = count == 0 ? timeline_.now() : LastMoment(trace_, direction);
+  Stop stop = Move(direction, last, count == 0 ? Reason::kArrived : ReasonAtLast(direction), omissions);
+  for (uint64_t stops = 1; stops < count && stop.reason == Reason::kBreakpoint; ++stops) {
+    if (proceed_ && !proceed_(IndexOf(trace_, timeline_.now().step) + 1, trace_.steps().size())) {
+      stop.reason = Reason::kInterrupted;
+    } else {
+      stop = Move(direction, last, ReasonAtLast(direction), omissions);
+    }
+  }
+  return omissions.AttachedTo(std::move(stop));
 }
 
-Result<Stop> Navigator::GoTo(Moment moment) {
+Result<Stop> Navigator::Arrive(Moment moment, Omissions& omissions) {
   STEPTAPE_ASSIGN(const Scan* scan, ScanOf(moment.step));
   if (moment.step != kInitialStep && moment.ops > scout_.step()->layout->ops().size()) moment.ops = Moment::kEnded;
   STEPTAPE_TRY(timeline_.Seek(moment));
+  start_is_news_ = false;
+  TellLosses(*scan, omissions);
   const auto found = scan->stops.find(moment.ops);
-  Stop stop = found != scan->stops.end() ? found->second : Stop();
-  Omissions omissions;
-  for (const Hit& hit : scan->undecided) {
-    if (MomentOf(hit) == moment) omissions.Add(hit);
-  }
-  for (const std::string& loss : scan->losses) omissions.Add(fmt::format("step {}: {}", moment.step, loss));
-  stop.not_recorded = omissions.Sentences();
-  return stop;
+  return found != scan->stops.end() ? found->second : Stop();
 }
 
-std::vector<Hit> Navigator::HitsInStep() {
-  std::vector<Hit> hits;
+Result<Stop> Navigator::GoTo(Moment moment) {
+  Omissions omissions;
+  losses_told_ = kNoStep;
+  STEPTAPE_ASSIGN(Stop stop, Arrive(moment, omissions));
+  for (const Hit& hit : scan_.undecided) {
+    if (MomentOf(hit) == timeline_.now()) omissions.Add(hit);
+  }
+  return omissions.AttachedTo(std::move(stop));
+}
+
+Stop Navigator::StepSoFar() {
   const Moment now = timeline_.now();
   const Result<const Scan*> scan = ScanOf(now.step);
-  if (!scan.ok()) return hits;
+  if (!scan.ok()) return {.not_recorded = {scan.error().message}};
+  Stop found;
   for (const auto& [ops, stop] : (*scan)->stops) {
-    if (ops <= now.ops) hits.insert(hits.end(), stop.hits.begin(), stop.hits.end());
+    if (ops <= now.ops) found.hits.insert(found.hits.end(), stop.hits.begin(), stop.hits.end());
   }
-  return hits;
+  Omissions omissions;
+  omissions.AddLosses(**scan);
+  for (const Hit& hit : (*scan)->undecided) {
+    if (MomentOf(hit) <= now) omissions.Add(hit);
+  }
+  return omissions.AttachedTo(std::move(found));
 }
 
 }  // namespace steptape

@@ -60,12 +60,13 @@ class Navigator {
   Stop MoveByOps(Direction direction, uint64_t count);
   // To the end of a step. From inside a step, one forwards is its own end, and one backwards that of the step before.
   Stop MoveBySteps(Direction direction, uint64_t count);
-  Stop Continue(Direction direction);
+  // To the `count`th stop. After a rule on the initial state was added, the start is one that lies ahead.
+  Stop Continue(Direction direction, uint64_t count = 1);
   // Nothing stops it on the way.
   Result<Stop> GoTo(Moment moment);
 
-  // The hits of this step so far.
-  std::vector<Hit> HitsInStep();
+  // The hits of this step so far, and what could not be looked at in it.
+  Stop StepSoFar();
 
  private:
   // What the breakpoints find in one whole step.
@@ -85,7 +86,9 @@ class Navigator {
   Result<const Scan*> ScanOf(int64_t step);
   void FindOps(const Step& step, Scan& scan);
   // `at_limit` is the reason to give if nothing stops it before `limit`.
-  Stop Move(Direction direction, Moment limit, Stop::Reason at_limit);
+  Stop Move(Direction direction, Moment limit, Stop::Reason at_limit, Omissions& omissions);
+  Result<Stop> Arrive(Moment moment, Omissions& omissions);
+  void TellLosses(const Scan& scan, Omissions& omissions);
   std::optional<Moment> FirstStopIn(int64_t step, Direction direction, Moment limit, Omissions& omissions);
 
   Trace& trace_;
@@ -95,6 +98,8 @@ class Navigator {
   std::map<int, Breakpoint> breakpoints_;
   int next_id_ = 1;
   Scan scan_;
+  int64_t losses_told_ = kNoStep;  // So that moves within a step do not repeat them.
+  bool start_is_news_ = false;
   std::shared_ptr<const Layout> matched_layout_;
   std::vector<std::pair<uint32_t, int>> matched_ops_;  // Of that layout: Moment::ops and a breakpoint's id.
 };

@@ -10,12 +10,6 @@
 // What can be seen from where a timeline stands. Nothing here shows a value before it was computed.
 namespace steptape {
 
-// A tensor with the step that it needs.
-struct OwnedTensor {
-  std::shared_ptr<const Step> step;
-  Tensor tensor;
-};
-
 // NAME or NAME:SLOT, or with an empty name the op that has just run. Without `call` it is the latest that has run.
 struct Subject {
   std::string_view name = {};

@@ -109,6 +109,12 @@ class Tensor {
   uint32_t slot_;
 };
 
+// A tensor with the step that it needs.
+struct OwnedTensor {
+  std::shared_ptr<const Step> step;
+  Tensor tensor;
+};
+
 // Looks up NAME or NAME:SLOT. Without `call` it takes the first, or for a gradient the last, which has accumulated the
 // others. Fails with kNotFound.
 Result<Tensor> FindTensor(const Step& step, std::string_view name, std::optional<uint32_t> call = {});

@@ -1,8 +1,11 @@
 #include "replayer/watch/engine.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 
 #include "core/float_mode.h"
+#include "core/step_set.h"
 #include "replayer/watch/recorded_evidence.h"
 
 namespace steptape {
@@ -21,6 +24,11 @@ Watchpoint WatchpointOf(const Rule& rule) {
   return {rule.evaluator, [selector = rule.selector](const Entry& entry, uint32_t slot) {
             return selector.Matches(entry.node->name, slot, entry.node->kind);
           }};
+}
+
+std::string DescribeUndecided(const Hit& hit) {
+  return fmt::format("watchpoint {} cannot be decided on {} in step {}: {}", hit.watchpoint, hit.tensor.name(),
+                     FormatStep(hit.step->number), hit.why_not_recorded);
 }
 
 void WatchEngine::Set(int id, Watchpoint watchpoint) {

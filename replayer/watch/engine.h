@@ -30,6 +30,9 @@ struct Hit {
   bool with_its_op = false;      // It was met as soon as its op had run, and not only at the end of the step.
 };
 
+// A sentence on a hit with kErrorNotRecorded.
+std::string DescribeUndecided(const Hit& hit);
+
 // Which tensors have a previous value. A live debugger keeps only those of held tensors.
 enum class PreviousValues { kHeldTensors, kAllTensors };
 

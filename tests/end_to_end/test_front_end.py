@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from steptape.replayer import ReplayFailed
-from support.mindinsight import Session, free_port, unfolded, wait_for
+from support.commands import wait_for
+from support.mindinsight import Session, free_port, unfolded
 
 RELU = "Default/net/layer1/relu"
 LIMITS = {"range_start_inclusive": -2, "range_end_inclusive": 2, "range_percentage_lt": 100}
@@ -144,6 +145,21 @@ def test_a_missing_and_an_oversized_tensor(start, trace):
     assert wait_for(lambda: entry("Default/net/layer0/add").get("tensor_status"), "an answer") == "empty"
     session.run_steps()
     np.testing.assert_array_equal(session.values(RELU), trace.tensor("net.layer1/relu", 1).values())
+
+
+def test_the_servers_side_against_a_transcript(start, trace, tmp_path):
+    def converse(steps, questions, **options):
+        replayer, session = start(trace, **options)
+        session.run_steps(steps)
+        for _ in range(questions):
+            replayer.where()
+        session.post("control", mode="terminate")
+        return replayer.wait()
+
+    converse(2, 0, transcript=tmp_path / "golden.txt")
+    assert converse(2, 3, expect=tmp_path / "golden.txt").last_step == 1
+    with pytest.raises(ReplayFailed, match=r"(?s)expected: < WaitCMD run_cmd.*actual: +< WaitCMD exit"):
+        converse(1, 0, expect=tmp_path / "golden.txt")
 
 
 def test_the_fixture_says_why_it_cannot_start(server, steptape_replay, trace):

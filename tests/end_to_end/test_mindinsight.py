@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import steptape
-from support.commands import steptape_command, steptape_json
-from support.mindinsight import free_port, hits_of_check, unfolded, wait_for
+from support.commands import steptape_command, steptape_json, wait_for
+from support.mindinsight import free_port, hits_of_check, unfolded
 
 EXAMPLE = np.array([[1, 2, 3], [4, 5, 6]], np.float32)
 

@@ -2,12 +2,14 @@
 
 import random
 import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from support.commands import BIN, steptape_command
-from support.mindinsight import Server, Session, free_port, wait_for
+from support.commands import BIN, steptape_command, wait_for
+from support.mindinsight import Server, Session, free_port
 
 ADD, RELU, WEIGHT = "Default/net/layer1/add", "Default/net/layer1/relu", "Default/net/layer1/net.layer1.weight"
 
@@ -74,6 +76,32 @@ def test_a_walk_of_jumps_and_runs_never_shows_a_wrong_value(server, trace):
             session.watch("tensor_too_large", max_gt=1e30) if step < 2 else None
             session.run_steps()
             assert_shows_end_of(step + 1, session, trace)
+
+
+def test_a_jump_after_the_page_has_changed_its_watchpoints(server, trace):
+    with server.replay(trace.path, "--backend", "Ascend") as session:
+        deleted, kept = session.watch("tensor_overflow"), session.watch("tensor_overflow")
+        session.run_steps()
+        session.unwatch(deleted)
+        added = session.watch("tensor_overflow")
+        session.goto(3)
+        assert set(session.hits()) == {(kept, ADD, 0)}
+        assert set(session.recheck()) == {(kept, ADD, 0), (added, ADD, 0)}
+
+
+def test_a_jump_while_the_page_keeps_asking_for_tensors(server, trace):
+    with server.replay(trace.path, "--backend", "Ascend") as session, ThreadPoolExecutor(1) as keyboard:
+        session.watch("tensor_overflow")
+        for _ in range(3):
+            session.run_steps(-1)
+            assert nodes_hit(session)
+            jump = keyboard.submit(session.type, "goto 1")
+            while not jump.done():
+                session.post("tensor-history", name=ADD)
+                time.sleep(0.05)
+            wait_for(lambda: session.settle() == (2, ""), "the jump")
+            assert_shows_end_of(1, session, trace)
+            assert nodes_hit(session) == set()
 
 
 def test_more_jumps_than_the_server_has_threads_start_a_new_session(server, trace):

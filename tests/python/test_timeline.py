@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -22,6 +24,7 @@ def test_moves(trace):
     assert where(timeline.next_step(3)) == ("arrived", 2, None)
     assert where(timeline.next_step(reverse=True)) == ("arrived", 1, None)
     assert where(timeline.next_op(reverse=True)) == ("arrived", 1, "net.layer0/matmul-grad")
+    assert [timeline.goto(place).step for place in ("end", "start")] == [7, "initial"]
     assert where(timeline.resume()) == ("end", 7, None)
     assert where(timeline.resume(reverse=True)) == ("start", "initial", None)
 
@@ -67,6 +70,21 @@ def test_what_is_visible_inside_a_step(trace):
         timeline.tensor(ADD)
 
 
+def test_a_hit_in_the_initial_state_stops_the_first_move(steptape_synth):
+    timeline = steptape_synth(f"zero on {WEIGHT} at initial").timeline()
+    timeline.watch("tensor_initialization(zero_percentage_ge=100)")
+    assert [(hit.step, hit.tensor) for hit in timeline.resume().hits] == [("initial", WEIGHT)]
+    assert timeline.resume().reason == "end"
+
+
+def test_no_hits_is_not_the_same_as_clean(steptape_synth):
+    timeline = steptape_synth("keep none").timeline()
+    timeline.watch(f"tensor_range(range_start_inclusive=0.3, range_end_inclusive=9, range_percentage_gt=30) on {ADD}")
+    timeline.goto(1)
+    assert timeline.hits == []
+    assert [f"{ADD} in step 1" in sentence for sentence in timeline.not_recorded] == [True]
+
+
 def test_why(trace):
     timeline = trace.timeline()
     timeline.goto(5, "net/loss")
@@ -79,7 +97,8 @@ def test_a_refused_command_leaves_it_where_it_was(trace):
     for mistake in (
         lambda: timeline.goto(99),
         lambda: timeline.goto(2, "absent"),
-        lambda: timeline.goto(2, WEIGHT + "x"),
+        lambda: timeline.goto(2, call=1),
+        lambda: timeline.goto(dataclasses.replace(timeline.op, step=2, rank=1)),
         lambda: timeline.next_op(-1),
         lambda: timeline.watch("nan on absent"),
         lambda: timeline.delete(1),

@@ -6,6 +6,7 @@
 #include <array>
 #include <limits>
 #include <set>
+#include <utility>
 
 #include "replayer/timeline/visible.h"
 #include "tests/support/property.h"
@@ -92,6 +93,7 @@ struct Model {
   std::span<const Expected> places;
   std::set<int> enabled = {kNan, kLarge, kJump, kZeroAtFirst, kOnOp, kOnStep};
   ptrdiff_t at = 0;
+  bool has_moved = false;
 
   std::vector<std::string> FoundAt(ptrdiff_t index, bool by_rules) const {
     std::vector<std::string> said;
@@ -110,6 +112,7 @@ struct Model {
   }
 
   Reason Move(ptrdiff_t stride, int64_t count, bool by_steps) {
+    if (!std::exchange(has_moved, true) && stride > 0 && enabled.contains(kZeroAtFirst)) return Reason::kBreakpoint;
     while (count > 0) {
       if (at + stride < 0 || at + stride == std::ssize(places)) return stride > 0 ? Reason::kEnd : Reason::kStart;
       at += stride;
@@ -133,6 +136,7 @@ std::optional<Stop> AnyCommand(Navigator& navigator, Model& model) {
     return std::nullopt;
   }
   if (kind == 1) {
+    model.has_moved = true;
     model.at = Between(0, std::ssize(model.places) - 1);
     return Must(navigator.GoTo(model.places[model.at].moment));
   }
@@ -170,7 +174,7 @@ TEST_F(NavigatorTest, AnyWalkLeavesTheStateAndHitsOfRunningStraightThere) {
       const bool follows_the_hole = place.moment.step == 9 && !place.op.empty();
       RC_ASSERT(weight.ok() != follows_the_hole);
       if (weight.ok()) RC_ASSERT(weight->tensor.summary()->max == place.weight);
-      RC_ASSERT(Said(navigator.HitsInStep()) == model.HitsInStep());
+      RC_ASSERT(Said(navigator.StepSoFar().hits) == model.HitsInStep());
       if (!stop) continue;
       RC_ASSERT(Said(stop->hits) == model.FoundAt(model.at, true));
       RC_ASSERT(stop->breakpoints.size() == model.FoundAt(model.at, false).size());
@@ -199,12 +203,20 @@ TEST_F(NavigatorTest, AnInterruptedMoveGoesOnWithoutMissingAStop) {
   }
 }
 
+TEST_F(NavigatorTest, MovesWithLargeCountsCanBeInterrupted) {
+  Navigator navigator(*trace_, [](uint64_t, uint64_t) { return false; });
+  EXPECT_EQ(navigator.MoveByOps(Direction::kForward, 30).reason, Reason::kInterrupted);
+  Must(navigator.BreakAtStep("0-"));
+  EXPECT_EQ(navigator.Continue(Direction::kForward, 8).reason, Reason::kInterrupted);
+  EXPECT_EQ(navigator.timeline().now(), Moment{0});
+}
+
 TEST_F(NavigatorTest, AMoveNamesTheMissingStepsThatMightHaveStoppedIt) {
   Navigator navigator(*trace_);
   Must(navigator.BreakAtStep("12"));
   EXPECT_THAT(navigator.Continue(Direction::kForward).not_recorded, ::testing::IsEmpty());
   Must(navigator.BreakAtStep("2|7"));
-  EXPECT_THAT(navigator.Continue(Direction::kBackward).not_recorded, ::testing::ElementsAre(HasSubstr("step 6-8")));
+  EXPECT_THAT(navigator.Continue(Direction::kBackward).not_recorded, ::testing::ElementsAre(HasSubstr("lacks: 6-8")));
 }
 
 TEST_F(NavigatorTest, RefusesWhatCouldNeverStopIt) {

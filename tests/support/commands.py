@@ -1,6 +1,7 @@
 import json
 import os
 import subprocess
+import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -20,3 +21,11 @@ def steptape_json(*arguments, **options):
         raise AssertionError(f"{constant} is not JSON")
 
     return json.loads(steptape_command(*arguments, "--json", **options).stdout, parse_constant=refuse)
+
+
+def wait_for(attempt, what, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (result := attempt()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.01)
+    return result

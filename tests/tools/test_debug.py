@@ -5,13 +5,15 @@ import pty
 import re
 import select
 import subprocess
+import termios
+import tty
 
 import numpy as np
 import pytest
 import torch
 
 import steptape
-from support.commands import BIN, steptape_command
+from support.commands import BIN, steptape_command, wait_for
 from support.models import Calls, line_of, record
 
 GRID = np.arange(12, dtype=np.float32).reshape(3, 4)
@@ -65,6 +67,8 @@ def numbers_in(text):
         ("break act; c 3; rc", ["1 act#0", "0 act#1"]),
         ("b Log; c; b net.py:5; c; disable 2; c; enable; rc", ["0 log", "1 act#1", "1 log", "1 act#1"]),
         ("break step 1|3; c; c; rc; delete; rc", ["End of step 1", "End of step 3", "End of step 1", "Before step 0"]),
+        ("goto 2 3; ni; finish; tbreak log; run; c", ["2 act#1", "2 log", "End of step 2", "0 log", "End of step 3"]),
+        ("b fc; b act; b log; delete 1-2; c", ["0 log"]),
         ("break log; step; next 100", ["0 log", "1 log"]),
     ],
 )
@@ -97,6 +101,27 @@ def test_print(trace, place, command, expected):
     output = debug(trace, f"goto {place}", command, status=0).stdout
     values = output.split(debug(trace, f"goto {place}").stdout)[1].split("\n", 1)[1]
     assert numbers_in(re.sub(r"^\s*\[[^]]*\]\s(?=.*\d)", "", values, flags=re.M)) == list(expected)
+
+
+def test_display(trace):
+    commands = ["display fc.weight[0, 1]", "display log", "step", "next", "undisplay", "step"]
+    output = steptape_command("debug", trace, "-batch", *[word for each in commands for word in ("-ex", each)]).stdout
+    first, second, third = re.split(r"^(?:End of|Step).*\n", output, flags=re.M)[1:]
+    assert re.search(r"\b101\nlog in step 0: float64", first)
+    assert re.search(r"\b101\n.*log has not run yet", second)
+    assert third == ""
+
+
+def test_a_restart_and_a_condition_that_cannot_be_evaluated_are_named(trace):
+    with steptape.Recorder(trace, start_step=3) as rec:
+        rec.parameter("fc.weight", GRID)
+        with rec.step():
+            rec.op("fc", outputs=GRID)
+            rec.parameter("fc.weight", GRID)
+    output = debug(trace, "goto 2 act#1", "watch max_gt(param=9) on log", "n", "goto 3 fc", "summary fc.weight").stdout
+    assert "max_gt in log: cannot be evaluated, with 1 NaN" in output
+    assert "attempt 1.\nStep 3" in output
+    assert "fc.weight before the first step of attempt 1" in output
 
 
 def test_a_histogram_is_numpys(trace):
@@ -146,6 +171,12 @@ def test_from_a_nan_loss_to_its_line_in_pytorch(path):
         ("next many", "many"),
         ("goto 9", "0-3"),
         ("goto origin", "why"),
+        ("goto 1 6", "5 ops"),
+        ("watch log > 3", "watch nan on log"),
+        ("break log if max > 3", "watch max_gt"),
+        ("display fc.wieght", "fc.weight"),
+        ("goto 1 fc:7", "fc"),
+        ("break step 9", "0-3"),
         ("print fc.wieght", "fc.weight"),
         ("print fc.weight[9]", "9"),
         ("watch max_gt", "param"),
@@ -192,6 +223,23 @@ def test_what_was_not_recorded_is_said_and_the_script_goes_on(trace):
     assert re.search(r"^Not recorded: .*log.*\nEnd of step 1", done.stdout, re.M)
 
 
+def test_nothing_that_could_not_be_looked_at_passes_for_clean(path):
+    with steptape.Recorder(path) as rec:
+        for step in range(4):
+            with rec.step():
+                rec.op("a", outputs=np.array([0.0, 3.0]))
+                rec.op("silent", stream=0, task=0)
+                if step == 2:
+                    rec.overflow(stream=0, task=0)
+    undecidable = "watch tensor_range(range_start_inclusive=1, range_end_inclusive=2, range_percentage_gt=1)"
+    assert "silent overflowed" in debug(path, "goto 2 a", "watch overflow", "continue", status=3).stdout
+    assert "cannot be decided on a in step 1" in debug(path, undecidable, "goto 1", "info hits", status=3).stdout
+    both = debug(path, undecidable, "watch overflow", "break a", "continue 4", status=3).stdout
+    assert "silent overflowed" in both
+    assert "in step 0: " in both
+    assert "(and 3 more)" in both
+
+
 def test_moves_pass_over_a_damaged_step_in_both_directions(trace):
     file = next(trace.glob("*.steps"))
     data = bytearray(file.read_bytes())
@@ -201,7 +249,7 @@ def test_moves_pass_over_a_damaged_step_in_both_directions(trace):
             break
     output = debug(trace, "break log", "c", "c", "c", "rc", "rc", status=3).stdout
     assert [int(step) for step in re.findall(r"^Step (\d)", output, re.M)] == [*steps, steps[1], 0]
-    assert output.count(f"Not recorded: on the way, the trace lacks step {3 - steps[1]}\n") == 2
+    assert output.count(f"Not recorded: steps on the way that the trace lacks: {3 - steps[1]}\n") == 2
 
 
 class Terminal:
@@ -222,6 +270,8 @@ class Terminal:
         while not re.search(f"{re.escape(until)}.*\\(steptape\\) ", seen, re.S):
             assert select.select([self.master], [], [], 60)[0], seen
             seen += os.read(self.master, 4096).decode()
+        # The editor prints its prompt before it takes over the keys.
+        wait_for(lambda: not termios.tcgetattr(self.master)[tty.LFLAG] & termios.ICANON, "the editor")
         return seen
 
     def __enter__(self):

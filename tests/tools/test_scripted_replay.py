@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -119,11 +120,21 @@ def test_expect_fails_at_the_first_difference(play, trace, steptape_synth, tmp_p
         assert complaint in play(SESSION, "--expect", golden, status=1)[1]["difference"]
 
 
-def test_a_transcript_never_overwrites_its_script(trace, tmp_path):
-    script = tmp_path / "script"
+def test_a_transcript_overwrites_no_input_and_nothing_in_vain(trace, tmp_path):
+    script, part_of_trace = tmp_path / "script", next(Path(trace.path).glob("*.steps"))
     script.write_text("step")
-    steptape_command("replay", trace.path, "--script", script, "--transcript", script, status=2)
-    assert script.read_text() == "step"
+    before = part_of_trace.read_bytes()
+    for output in (script, part_of_trace):
+        steptape_command("replay", trace.path, "--script", script, "--transcript", output, status=2)
+    steptape_command("replay", trace.path, "--connect", "127.0.0.1:1", "--timeout", 0, "--transcript", script, status=2)
+    assert (script.read_text(), part_of_trace.read_bytes()) == ("step", before)
+
+
+def test_a_script_keeps_its_watchpoints_through_any_number_of_jumps(play):
+    lines, result = play(["watch inf", "watch nan", "unwatch 1", *["goto 1", "goto 0"] * 9, "continue"])
+    assert len(sent("SendMetadata", lines)) > 2
+    assert (result["last_step"], result["hits_sent"]) == (3, 1)
+    assert play(lines)[0] == lines
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,13 @@ def test_an_event_changes_its_tensor_and_no_other(steptape_synth, event, holds):
     assert holds(planted.tensor(ADD, 2).values(), healthy.tensor(ADD, 2).values())
 
 
+def test_a_nan_spreads_from_a_weight_to_what_reads_it_next(steptape_synth):
+    trace = steptape_synth(f"nan on {WEIGHT} at 1\nnan(spread=1) on {WEIGHT} at 1")
+    hits = [(hit.step, hit.tensor) for hit in trace.check("nan").hits]
+    assert hits[:3] == [(1, WEIGHT), (2, "net.layer1/matmul"), (2, ADD)]
+    assert hits[-1] == (2, "net.layer0/matmul-grad")
+
+
 def test_frozen_and_updated_weights(steptape_synth):
     trace = steptape_synth(f"steps 5\nfreeze on {WEIGHT} at 1-2\nupdate(ratio=0.25) on {WEIGHT} at 4")
     values = np.array([trace.tensor(WEIGHT, step).values() for step in range(5)])
@@ -102,6 +109,7 @@ def test_a_scenario_reads_alike_however_it_was_saved(steptape_synth, tmp_path, e
         ("graph nodes=100001", "11 to 100000"),
         ("graph dtype=float33", "float32"),
         ("graph shape=99999x99999x99999x99999", "elements"),
+        ("graph shape=9223372036854775807x2x0", "one axis"),
         ("graph file=absent.pb", "absent.pb"),
         ("graph file=scenario.txt", "graph"),
     ],

@@ -6,6 +6,7 @@
 #include "core/errors.h"
 #include "core/text.h"
 #include "tools/cli/arguments.h"
+#include "tools/cli/describe.h"
 #include "tools/debug/commands.h"
 
 namespace steptape::cli {

@@ -88,6 +88,30 @@ std::string Brief(const Tensor& tensor) {
                      FormatNumber(summary->mean));
 }
 
+std::string NameWithCall(const Step& step, const Entry& entry, std::string name) {
+  return step.layout->Calls(entry.node->name).size() > 1 ? fmt::format("{}#{}", name, entry.call) : std::move(name);
+}
+
+void PrintPosition(const Timeline& timeline) {
+  if (timeline.at_start()) {
+    const std::optional<int64_t> first = timeline.next_step();
+    return PrintLine(first ? fmt::format("Before step {}", *first) : "Before the first step");
+  }
+  const Step& step = *timeline.step();
+  const Entry* op = timeline.current_op();
+  if (op == nullptr)
+    return PrintLine(
+        fmt::format("End of step {}{}", step.number, step.facts.interrupted ? ", which was cut short" : ""));
+  PrintLine(fmt::format("Step {}, op {} of {}: {}", step.number, op->position + 1, step.layout->ops().size(),
+                        NameWithCall(step, *op, op->node->name)));
+  if (const std::string what = DescribeOp(Tensor(step, *op, 0).place()); !what.empty()) PrintLine("  " + what);
+  constexpr uint32_t kMostOutputs = 4;
+  const uint32_t outputs = op->node->outputs;
+  for (uint32_t slot = 0; slot < std::min(outputs, kMostOutputs); ++slot)
+    PrintLine(fmt::format("  {}{}", outputs > 1 ? fmt::format(":{} ", slot) : "", Brief(Tensor(step, *op, slot))));
+  if (outputs > kMostOutputs) PrintLine(fmt::format("  and {} more", outputs - kMostOutputs));
+}
+
 std::string DescribeHit(const Rule& rule, const Verdict& verdict, const Summary& summary) {
   const Condition condition = rule.evaluator.condition();
   const std::string non_finite = DescribeNonFinite(summary);
@@ -96,7 +120,8 @@ std::string DescribeHit(const Rule& rule, const Verdict& verdict, const Summary&
     return "from the roll-up of an evicted step";
   if (verdict.error_code == kErrorNoPrevious) return "no previous value to compare with";
   if (!non_finite.empty() && !(condition == Condition::kNotChanged && verdict.hit)) {
-    return fmt::format("{} of {}", non_finite, Counted(summary.count, "number"));
+    return fmt::format("{}{} of {}", verdict.error_code != 0 ? "cannot be evaluated, with " : "", non_finite,
+                       Counted(summary.count, "number"));
   }
   std::vector<std::string> parts;
   const std::vector<Parameter>& parameters = rule.evaluator.parameters();

@@ -1,4 +1,5 @@
 #include <CLI/CLI.hpp>
+#include <array>
 #include <cstdio>
 #include <functional>
 
@@ -337,6 +338,15 @@ std::string UsageError(const CLI::App& app, const CLI::ParseError& error, std::s
   return "'" + std::string(first_argument) + "' is not a command. The commands are " + Join(verbs, ", ");
 }
 
+// gdb's long flags have one dash.
+void RespellGdbFlags(std::span<char*> words) {
+  static std::array<std::string, 2> spelled = {"-e", "--batch"};
+  for (char*& word : words) {
+    if (word == std::string_view("-ex")) word = spelled[0].data();
+    if (word == std::string_view("-batch")) word = spelled[1].data();
+  }
+}
+
 Exit Main(int argc, char** argv) {
   CLI::App app("Steptape records machine-learning runs, and reads their traces.", "steptape");
   app.set_version_flag("--version", "steptape " STEPTAPE_VERSION);
@@ -352,6 +362,7 @@ Exit Main(int argc, char** argv) {
     std::fputs(app.help().c_str(), stderr);
     return Exit::kError;
   }
+  if (argv[1] == std::string_view("debug")) RespellGdbFlags({argv, static_cast<size_t>(argc)});
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& request) {

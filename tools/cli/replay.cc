@@ -64,6 +64,10 @@ Result<Exit> Replay(const ReplayArguments& arguments) {
   if (!arguments.no_prompt && arguments.script.empty()) {
     options.typed = [&] { return prompt.Poll(); };
     options.answer = [&](const Status& outcome, const Timeline& now) { prompt.Answer(outcome, now); };
+  } else {
+    options.answer = [](const Status& outcome, const Timeline&) {
+      if (!outcome.ok()) Warn(outcome.error().message);
+    };
   }
   if (arguments.version) options.versions = {*arguments.version};
   if (arguments.start_step) {

@@ -8,9 +8,9 @@
 
 #include "core/clause.h"
 #include "core/text.h"
+#include "tools/cli/describe.h"
 #include "tools/cli/json.h"
 #include "tools/cli/terminal.h"
-#include "tools/debug/session.h"
 
 namespace steptape::cli {
 namespace {

@@ -11,18 +11,25 @@ namespace {
 
 // All of them for no text. Nothing is done unless every one exists.
 Result<std::vector<int>> ParseIds(const Navigator& navigator, std::string_view text) {
+  if (const auto [word, rest] = SplitWord(text); word == "breakpoints") text = rest;
   std::vector<int> ids;
   if (text.empty()) {
     for (const auto& [id, breakpoint] : navigator.breakpoints()) ids.push_back(id);
   }
   for (const std::string_view word : Split(text, " \t,")) {
     if (word.empty()) continue;
-    const auto found = std::ranges::find_if(navigator.breakpoints(),
-                                            [&](const auto& entry) { return entry.first == ParseInteger(word); });
-    if (found == navigator.breakpoints().end())
+    const size_t dash = word.find('-');
+    const int64_t first = ParseInteger(word.substr(0, dash)).value_or(0);
+    const int64_t last = ParseInteger(word.substr(dash + 1)).value_or(0);
+    const size_t before = ids.size();
+    for (const auto& [id, breakpoint] : navigator.breakpoints()) {
+      if (first > 0 && first <= id && id <= last) ids.push_back(id);
+    }
+    if (ids.size() == before)
       return Invalid("there is no breakpoint or watchpoint {}. `info breakpoints` lists them", word);
-    if (std::ranges::count(ids, found->first) == 0) ids.push_back(found->first);
   }
+  std::ranges::sort(ids);
+  ids.erase(std::unique(ids.begin(), ids.end()), ids.end());
   return ids;
 }
 
@@ -52,13 +59,25 @@ Status Break(DebugSession& session, std::string_view where) {
     return Announce(session, "Breakpoint", navigator.BreakAtOp(op->node->name));
   }
   const auto [word, rest] = SplitWord(where);
+  if (rest.starts_with("if "))
+    return Invalid("a breakpoint has no condition. Write a rule, as in: watch max_gt(param=3) on {}", word);
   if (word == "step" && !rest.empty()) return Announce(session, "Breakpoint", navigator.BreakAtStep(Unquote(rest)));
   return Announce(session, "Breakpoint", navigator.BreakAtOp(Unquote(word == "op" && !rest.empty() ? rest : where)));
 }
 
+Status BreakOnce(DebugSession& session, std::string_view where) {
+  STEPTAPE_TRY(Break(session, where));
+  session.temporary.insert(session.navigator.breakpoints().rbegin()->first);
+  return {};
+}
+
 Status Watch(DebugSession& session, std::string_view rule) {
   if (rule.empty()) return Invalid("watch needs a rule, such as nan. `help watch` lists the conditions");
-  return Announce(session, "Watchpoint", session.navigator.Watch(Unquote(rule)));
+  const Result<int> id = session.navigator.Watch(Unquote(rule));
+  const std::string_view first = SplitWord(rule).first;
+  if (!id.ok() && std::ranges::count(session.trace.Names(), first) > 0)
+    return Invalid("a rule starts with its condition, as in: watch nan on {0}, or watch max_gt(param=3) on {0}", first);
+  return Announce(session, "Watchpoint", id);
 }
 
 Status Delete(DebugSession& session, std::string_view ids) {
@@ -78,9 +97,10 @@ Status InfoOn(DebugSession& session, std::string_view topic) {
   if (is("breakpoints") || is("watchpoints")) {
     PrintBreakpoints(session.navigator);
   } else if (is("hits")) {
-    const std::vector<Hit> hits = session.navigator.HitsInStep();
-    if (hits.empty()) PrintLine("No hits in this step so far.");
-    PrintHits(session, hits, hits.size());
+    const Stop found = session.navigator.StepSoFar();
+    PrintOmissions(session, found);
+    if (found.hits.empty() && found.not_recorded.empty()) PrintLine("No hits in this step so far.");
+    PrintHits(session, found.hits, found.hits.size());
   } else {
     return Invalid("write info breakpoints, or info hits");
   }

@@ -1,6 +1,7 @@
 #include "tools/debug/commands.h"
 
 #include <algorithm>
+#include <map>
 
 #include "core/clause.h"
 #include "core/errors.h"
@@ -53,9 +54,11 @@ std::span<const Interpreter::Command> Interpreter::Commands() {
       {"reverse-next", "rn", "[N]", "Go back one op", move(Next, kBack), true},
       {"reverse-step", "rs", "[N]", "Go back to the end of the step before", move(NextStep, kBack), true},
       {"reverse-continue", "rc", "[N]", "Go back to the last breakpoint or hit", move(Continue, kBack), true},
+      {"run", "r", "", "Continue from the start", on(Run)},
       {"goto", "g", "STEP [OP] | start | end | origin", "Go to a step's end, to an op, or to what why found", on(GoTo)},
       {"break", "b", "OP | TYPE | FILE:LINE | step STEPS", "Stop after these ops or steps. OP may be a glob",
        on(Break)},
+      {"tbreak", "", "...", "The same, once", on(BreakOnce)},
       {"watch", "", "RULE", "Stop where a rule hits", on(Watch)},
       {"delete", "d", "[ID...]", "Remove breakpoints and watchpoints, by default all", on(Delete)},
       {"disable", "", "[ID...]", "Pass them by", on(Enable, false)},
@@ -65,6 +68,8 @@ std::span<const Interpreter::Command> Interpreter::Commands() {
       {"summary", "", "[TENSOR]", "Show counts, range, mean and fingerprint", on(Summarize)},
       {"histogram", "", "[/BINS] [TENSOR]", "Show how the values are spread", on(Histogram)},
       {"previous", "", "[summary | histogram] [TENSOR]", "The same three, one step earlier", on(Previous)},
+      {"display", "", "TENSOR[[SLICE]]", "Show it after every move: in brief, or that slice", on(Display)},
+      {"undisplay", "", "[TENSOR]", "No longer do that, by default for all", on(Undisplay)},
       {"where", "bt", "[OP]", "Show an op's scope, source line and phase", on(Where)},
       {"list", "l", "[PATTERN]", "List the ops around here, or what matches", on(List)},
       {"inputs", "", "[OP]", "List what an op read", on(Inputs)},
@@ -83,7 +88,11 @@ std::span<const Interpreter::Command> Interpreter::Commands() {
 }
 
 Result<const Interpreter::Command*> Interpreter::Find(std::string_view word) {
-  const std::string wanted = word == "exit" ? "quit" : word == "backtrace" ? "where" : Lowercase(word);
+  static const std::map<std::string, std::string> kInGdb = {
+      {"exit", "quit"}, {"backtrace", "where"}, {"frame", "where"}, {"f", "where"},   {"finish", "step"},
+      {"ni", "next"},   {"nexti", "next"},      {"si", "next"},     {"stepi", "next"}};
+  std::string wanted = Lowercase(word);
+  if (kInGdb.contains(wanted)) wanted = kInGdb.at(wanted);
   std::vector<std::string> names, starting_so;
   const Command* found = nullptr;
   for (const Command& command : Commands()) {
@@ -175,7 +184,7 @@ LineEditor::Completions Interpreter::Complete(std::string_view before_cursor) {
     words = {"breakpoints", "hits"};
   } else if (name == "goto" && between.empty()) {
     words = {"start", "end", "origin"};
-  } else if (command.ok() && !(*command)->repeats) {
+  } else if (command.ok() && !(*command)->repeats && name != "source") {
     return Matching(typed, Names());
   }
   return Matching(typed, words);

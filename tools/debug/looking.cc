@@ -32,12 +32,16 @@ std::pair<std::string_view, std::optional<std::string_view>> SplitSlice(const De
   return {Trim(text.substr(0, open)), text.substr(open + 1, text.size() - open - 2)};
 }
 
+std::string OfAttempt(const Step& step) {
+  return step.segment.attempt > 0 ? fmt::format(" of attempt {}", step.segment.attempt) : "";
+}
+
 // Prints which value it is, and fails if nothing is known of it.
 Result<OwnedTensor> Introduce(DebugSession& session, Lookup lookup, std::string_view text, bool with_brief) {
   STEPTAPE_ASSIGN(OwnedTensor found, lookup(session.trace, TimelineOf(session), SubjectOf(session, text)));
   const auto& [step, tensor] = found;
   if (tensor.summary() == nullptr) return tensor.ReadValues().error();
-  const std::string when = step->number == kInitialStep ? "before the first step"
+  const std::string when = step->number == kInitialStep ? "before the first step" + OfAttempt(*step)
                            : IsHeld(tensor.node().kind) ? fmt::format("after step {}", step->number)
                                                         : fmt::format("in step {}", step->number);
   PrintLine(fmt::format("{} {}: {}", NameWithCall(*step, tensor.entry(), tensor.name()), when,
@@ -53,6 +57,11 @@ Status PrintValuesOf(DebugSession& session, Lookup lookup, std::string_view text
   if (ranges.empty() && tensor.summary()->count == 1) return {};  // The line above has its one number.
   if (!tensor.has_values()) return tensor.ReadValues().error();
   return PrintValues(tensor, ranges, /*abridge=*/!slice);
+}
+
+Status PrintBrief(DebugSession& session, std::string_view text) {
+  STEPTAPE_TRY(Introduce(session, CurrentValue, text, /*with_brief=*/true));
+  return {};
 }
 
 Status PrintSummaryOf(DebugSession& session, Lookup lookup, std::string_view text) {
@@ -100,10 +109,6 @@ std::string BriefIfVisible(DebugSession& session, const Entry& entry) {
 
 }  // namespace
 
-std::string NameWithCall(const Step& step, const Entry& entry, std::string name) {
-  return step.layout->Calls(entry.node->name).size() > 1 ? fmt::format("{}#{}", name, entry.call) : std::move(name);
-}
-
 Status Print(DebugSession& session, std::string_view tensor) { return PrintValuesOf(session, CurrentValue, tensor); }
 
 Status Summarize(DebugSession& session, std::string_view tensor) {
@@ -120,6 +125,28 @@ Status Previous(DebugSession& session, std::string_view tensor) {
   if (word == "histogram" || word.starts_with("histogram/"))
     return PrintHistogramOf(session, PreviousValue, Trim(tensor.substr(std::string_view("histogram").size())));
   return PrintValuesOf(session, PreviousValue, word == "print" ? rest : tensor);
+}
+
+Status Display(DebugSession& session, std::string_view tensor) {
+  if (tensor.empty()) return Invalid("display needs a tensor's name");
+  const auto name = SubjectOf(session, SplitSlice(session, tensor).first).name;
+  STEPTAPE_ASSIGN(const Selector selector, Selector::Parse(name));
+  if (!session.trace.Has(selector)) return session.trace.UnknownName(name);
+  session.displays.emplace_back(tensor);
+  return {};
+}
+
+Status Undisplay(DebugSession& session, std::string_view tensor) {
+  const auto is_meant = [tensor](const std::string& each) { return tensor.empty() || each == tensor; };
+  if (std::erase_if(session.displays, is_meant) > 0 || tensor.empty()) return {};
+  return Invalid("'{}' is not on display", tensor);
+}
+
+void PrintDisplays(DebugSession& session) {
+  for (const std::string& tensor : session.displays) {
+    const Status status = SplitSlice(session, tensor).second ? Print(session, tensor) : PrintBrief(session, tensor);
+    if (!status.ok()) PrintLine(status.error().message);
+  }
 }
 
 Status Where(DebugSession& session, std::string_view op) {

@@ -11,21 +11,32 @@ constexpr size_t kMostHitsAtAStop = 10;
 
 void Report(DebugSession& session, const Stop& stop) {
   session.progress.reset();
-  for (const std::string& sentence : stop.not_recorded) PrintLine("Not recorded: " + sentence);
-  session.incomplete = session.incomplete || !stop.not_recorded.empty();
+  PrintOmissions(session, stop);
   if (stop.reason == Stop::Reason::kEnd) PrintLine("The trace ends here.");
   if (stop.reason == Stop::Reason::kStart) PrintLine("The trace starts here.");
   if (stop.reason == Stop::Reason::kInterrupted) PrintLine("Interrupted.");
   for (const int id : stop.breakpoints)
     PrintLine(fmt::format("Breakpoint {}, {}", id, session.navigator.breakpoints().at(id).text));
   PrintHits(session, stop.hits, kMostHitsAtAStop);
-  PrintPosition(session.navigator.timeline());
+  const Timeline& timeline = session.navigator.timeline();
+  if (const auto& step = timeline.step()) {
+    const uint32_t attempt = step->segment.attempt;
+    if (std::exchange(session.attempt, attempt).value_or(0) != attempt)
+      PrintLine(fmt::format("The job was restarted, and this is its attempt {}.", attempt));
+  }
+  PrintPosition(timeline);
+  PrintDisplays(session);
+  for (const int id : stop.breakpoints) {
+    if (session.temporary.erase(id) > 0) std::ignore = session.navigator.Delete(id);
+  }
 }
 
 Result<Moment> MomentOfOrigin(DebugSession& session) {
   if (!session.origin) return Invalid("there is no origin to go to until `why` has found one");
   const Place& origin = *session.origin;
   if (origin.step == kInitialStep) return Moment();
+  if (const auto step = session.trace.Load(origin.step); step.ok() && (*step)->segment.attempt != origin.attempt)
+    return Invalid("the origin lies in attempt {}. Open that with --attempt", origin.attempt);
   return MomentAfter(session.trace, origin.step, origin.tensor, origin.call);
 }
 
@@ -39,24 +50,9 @@ DebugSession::DebugSession(Trace& opened, TraceOptions opened_with, std::atomic<
         return !interrupted;
       }) {}
 
-void PrintPosition(const Timeline& timeline) {
-  if (timeline.at_start()) {
-    const std::optional<int64_t> first = timeline.next_step();
-    return PrintLine(first ? fmt::format("Before step {}", *first) : "Before the first step");
-  }
-  const Step& step = *timeline.step();
-  const Entry* op = timeline.current_op();
-  if (op == nullptr)
-    return PrintLine(
-        fmt::format("End of step {}{}", step.number, step.facts.interrupted ? ", which was cut short" : ""));
-  PrintLine(fmt::format("Step {}, op {} of {}: {}", step.number, op->position + 1, step.layout->ops().size(),
-                        NameWithCall(step, *op, op->node->name)));
-  if (const std::string what = DescribeOp(Tensor(step, *op, 0).place()); !what.empty()) PrintLine("  " + what);
-  constexpr uint32_t kMostOutputs = 4;
-  const uint32_t outputs = op->node->outputs;
-  for (uint32_t slot = 0; slot < std::min(outputs, kMostOutputs); ++slot)
-    PrintLine(fmt::format("  {}{}", outputs > 1 ? fmt::format(":{} ", slot) : "", Brief(Tensor(step, *op, slot))));
-  if (outputs > kMostOutputs) PrintLine(fmt::format("  and {} more", outputs - kMostOutputs));
+void PrintOmissions(DebugSession& session, const Stop& stop) {
+  for (const std::string& sentence : stop.not_recorded) PrintLine("Not recorded: " + sentence);
+  session.incomplete = session.incomplete || !stop.not_recorded.empty();
 }
 
 Status Next(DebugSession& session, Direction direction, std::string_view count) {
@@ -74,15 +70,15 @@ Status NextStep(DebugSession& session, Direction direction, std::string_view cou
 }
 
 Status Continue(DebugSession& session, Direction direction, std::string_view count) {
-  STEPTAPE_ASSIGN(uint64_t stops_left, ParseCount(count));
-  Stop stop = session.navigator.Continue(direction);
-  while (--stops_left > 0 && stop.reason == Stop::Reason::kBreakpoint) {
-    std::vector<std::string> on_the_way = std::move(stop.not_recorded);
-    stop = session.navigator.Continue(direction);
-    if (!on_the_way.empty()) stop.not_recorded = std::move(on_the_way);
-  }
-  Report(session, stop);
+  STEPTAPE_ASSIGN(const uint64_t stops, ParseCount(count));
+  Report(session, session.navigator.Continue(direction, stops));
   return {};
+}
+
+Status Run(DebugSession& session, std::string_view nothing) {
+  if (!nothing.empty()) return Invalid("run takes nothing after it");
+  if (!session.navigator.timeline().at_start()) STEPTAPE_TRY(session.navigator.GoTo({}));
+  return Continue(session, Direction::kForward, "");
 }
 
 Status GoTo(DebugSession& session, std::string_view place) {

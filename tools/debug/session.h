@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <optional>
+#include <set>
 #include <string_view>
 
 #include "replayer/timeline/navigator.h"
@@ -19,19 +20,23 @@ struct DebugSession {
   Navigator navigator;
   std::optional<Progress> progress;  // Of the move under way.
   std::optional<Place> origin;       // What the last `why` found.
-  bool incomplete = false;           // Something that was asked for was not recorded.
+  std::set<int> temporary;           // Breakpoints that go once they have stopped a move.
+  std::vector<std::string> displays;
+  std::optional<uint32_t> attempt;  // Of the last stop.
+  bool incomplete = false;          // Something that was asked for was not recorded.
 };
 
 // moving.cc
 Status Next(DebugSession& session, Direction direction, std::string_view count);
 Status NextStep(DebugSession& session, Direction direction, std::string_view count);
 Status Continue(DebugSession& session, Direction direction, std::string_view count);
+Status Run(DebugSession& session, std::string_view nothing);
 Status GoTo(DebugSession& session, std::string_view place);
-// Like "Step 3, op 4 of 20: fc/mm-0", with what that op is and gave.
-void PrintPosition(const Timeline& timeline);
+void PrintOmissions(DebugSession& session, const Stop& stop);
 
 // breakpoints.cc
 Status Break(DebugSession& session, std::string_view where);
+Status BreakOnce(DebugSession& session, std::string_view where);
 Status Watch(DebugSession& session, std::string_view rule);
 Status Delete(DebugSession& session, std::string_view ids);
 Status Enable(DebugSession& session, std::string_view ids, bool enabled);
@@ -43,12 +48,13 @@ Status Print(DebugSession& session, std::string_view tensor);
 Status Summarize(DebugSession& session, std::string_view tensor);
 Status Histogram(DebugSession& session, std::string_view tensor);
 Status Previous(DebugSession& session, std::string_view tensor);
+Status Display(DebugSession& session, std::string_view tensor);
+Status Undisplay(DebugSession& session, std::string_view tensor);
+void PrintDisplays(DebugSession& session);
 Status Where(DebugSession& session, std::string_view op);
 Status List(DebugSession& session, std::string_view pattern);
 Status Inputs(DebugSession& session, std::string_view op);
 Status Users(DebugSession& session, std::string_view tensor);
 Status Explain(DebugSession& session, std::string_view tensor);
-// NAME, or NAME#CALL if the step has several.
-std::string NameWithCall(const Step& step, const Entry& entry, std::string name);
 
 }  // namespace steptape::cli

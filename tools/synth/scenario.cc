@@ -50,6 +50,7 @@ Result<std::vector<int64_t>> ParseShape(std::string_view text) {
   for (const std::string_view part : Split(text, "x")) {
     const std::optional<int64_t> size = ParseInteger(part);
     if (!size || *size < 0) return Invalid("'{}' is not a shape like 4x8, or scalar", text);
+    if (*size > kMostElements) return Invalid("a tensor has at most {} elements, also along one axis", kMostElements);
     shape.push_back(*size);
   }
   return shape;
@@ -210,10 +211,14 @@ class Reader {
   }
 
   Status CheckPossible(const Event& event) const {
-    STEPTAPE_TRY(CheckMatches(event.pattern));
+    if (const Status matches = CheckMatches(event.pattern); !matches.ok()) {
+      if (event.pattern.text() != "gradients") return matches;
+      return Invalid("these graphs mark no tensor as a gradient. Say where, as in: on Gradients/*");
+    }
     if (!AnyOutput([&](const GraphNode& node, uint32_t slot) { return event.Strikes(node, slot); })) {
-      const char* need = event.type == Type::kOverflow                          ? "an op"
-                         : event.type == Type::kNan || event.type == Type::kInf ? "a tensor whose dtype can hold it"
+      const char* need = event.type == Type::kOverflow ? "an op"
+                         : event.type == Type::kNan || event.type == Type::kInf
+                             ? "a tensor with elements whose dtype can hold it"
                          : event.type == Type::kFreeze || event.type == Type::kUpdate ? "a parameter"
                                                                                       : "a tensor with elements";
       return Invalid("it needs {}, and '{}' matches none", need, event.pattern.text());

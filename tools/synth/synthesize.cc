@@ -41,6 +41,12 @@ class Series {
     return found != events_.end() ? *found : nullptr;
   }
 
+  const Event* Spreading(int64_t step) const {
+    const auto found =
+        std::ranges::find_if(events_, [&](const Event* event) { return event->spreads && event->HappensIn(step); });
+    return found != events_.end() ? *found : nullptr;
+  }
+
   // For each step in turn. `inherited` is a NaN or Inf that has spread to it.
   TensorView ValuesIn(int64_t step, const Event* inherited, std::vector<double>& numbers) {
     IsHeld(node_->kind) ? Move(step, numbers) : Draw(step, numbers);
@@ -135,7 +141,7 @@ class Synthesizer {
   }
 
   void Record(int64_t step) {
-    spreading_.clear();
+    spreading_ = std::exchange(spreading_from_held_, {});
     for (Player& player : players_) {
       if (step != kInitialStep || IsHeld(player.node->kind)) Record(player, step);
     }
@@ -166,9 +172,8 @@ class Synthesizer {
     for (Series& output : player.outputs) {
       views_.push_back(output.ValuesIn(step, inherited, numbers_));
       overflows = overflows || output.Planted(Type::kOverflow, step) != nullptr;
-      for (const Event* event : {inherited, output.Planted(Type::kNan, step), output.Planted(Type::kInf, step)}) {
-        if (event != nullptr && event->spreads) spreading_.emplace(node.name, event);
-      }
+      if (const Event* event = inherited != nullptr ? inherited : output.Spreading(step))
+        (IsHeld(node.kind) ? spreading_from_held_ : spreading_).emplace(node.name, event);
     }
     const Origin origin = {.scope = node.scope, .graph = IsHeld(node.kind) ? "" : std::string_view(player.graph->name)};
     if (node.kind == Kind::kParameter) {
@@ -192,8 +197,9 @@ class Synthesizer {
   }
 
   Recorder& recorder_;
-  std::vector<Player> players_;                         // Ops in order, and then held tensors.
-  std::map<std::string_view, const Event*> spreading_;  // By the nodes that have it in this step.
+  std::vector<Player> players_;                                   // Ops in order, and then held tensors.
+  std::map<std::string_view, const Event*> spreading_;            // By the nodes that have it in this step.
+  std::map<std::string_view, const Event*> spreading_from_held_;  // Ops read those in the next step.
   std::vector<double> numbers_;
   std::vector<TensorView> views_;
 };
