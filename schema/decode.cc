@@ -48,7 +48,8 @@ bool DecodeRows(const fb::Summaries& stored, TensorTable& table) {
     const std::optional<uint64_t> elements = ElementCount({table.dimensions.data() + first_dimension, rank});
     if (!elements) return false;
     // Two numbers for each element of an unknown dtype, in case it is complex.
-    const uint64_t numbers = dtype == DType::kUnknown ? 0 : *elements * (dtype > kLastDType ? 2 : NumbersPerElement(dtype));
+    const uint64_t numbers =
+        dtype == DType::kUnknown ? 0 : *elements * (dtype > kLastDType ? 2 : NumbersPerElement(dtype));
     TensorRow& row = table.rows.emplace_back();
     row.first_dimension = first_dimension;
     row.rank = rank;
@@ -83,7 +84,8 @@ bool DecodeChanges(const fb::Summaries& stored, std::vector<TensorRow>& rows) {
   for (uint32_t i = 0; i < count; ++i) {
     const uint32_t row = At(stored.change_rows(), i);
     if (row >= rows.size()) return false;
-    if (!rows[row].skipped()) rows[row].change = Change{At(stored.change_abs_mean(), i), At(stored.change_abs_max(), i)};
+    if (!rows[row].skipped())
+      rows[row].change = Change{At(stored.change_abs_mean(), i), At(stored.change_abs_max(), i)};
   }
   return true;
 }
