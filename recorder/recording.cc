@@ -84,8 +84,9 @@ std::pair<int64_t, bool> Recording::BeginStep(StepOptions options) {
   Lock lock(mutex_);
   if (closed_) return {kInitialStep, false};
   const int64_t earliest = last_begun_ + 1;
-  const bool in_order = !options.number || (*options.number >= earliest && *options.number <= kMaxStep);
-  const int64_t number = in_order ? options.number.value_or(next_number_) : next_number_;
+  const std::optional<int64_t> wanted = options.number;
+  const bool in_order = !wanted || (*wanted >= earliest && *wanted <= kMaxStep);
+  const int64_t number = in_order ? wanted.value_or(next_number_) : next_number_;
   const bool first = last_begun_ == kInitialStep;
   Open(number, first ? kInitialStep : number - 1, std::move(options));
   const bool recorded = slots_.back().step.has_value();
@@ -94,9 +95,9 @@ std::pair<int64_t, bool> Recording::BeginStep(StepOptions options) {
   if (first) End(slots_.begin(), /*interrupted=*/false, lock);
   lock.unlock();
   if (!in_order) {
-    faults().Report("number",
-                    Invalid("a step cannot be numbered {}: numbers rise, from {} on. It is recorded as step {}",
-                            *options.number, earliest, number));
+    faults().Report(
+        "number", Invalid("a step cannot be numbered {}: numbers rise, from {} on. It is recorded as step {}", *wanted,
+                          earliest, number));
   }
   return {number, recorded};
 }

@@ -37,7 +37,7 @@ std::vector<Reply> CommandsAmong(std::vector<Reply> replies) {
     (copy != commands.end() ? *copy : commands.emplace_back()) = std::move(reply);  // The last was the least disturbed.
   }
   // A wait that was a moment late gets the run that follows the edits.
-  std::ranges::stable_partition(commands, [](const Reply& reply) { return !reply.has_run_cmd(); });
+  std::stable_partition(commands.begin(), commands.end(), [](const Reply& reply) { return !reply.has_run_cmd(); });
   return commands;
 }
 

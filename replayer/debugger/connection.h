@@ -45,7 +45,7 @@ class Connection {
   virtual void Settle() {}
 
   // Keeps telling the server that we are alive, while `wanted` says so on another thread, and notices if it is not.
-  virtual void StartHeartbeats(std::chrono::seconds /*period*/, std::function<bool()> /*wanted*/) {}
+  virtual void StartHeartbeats(std::chrono::seconds /*period*/, const std::function<bool()>& /*wanted*/) {}
 };
 
 // The names of the calls on the wire.

@@ -123,8 +123,8 @@ class GrpcConnection final : public Connection {
 
   void Settle() override { Collect(kSettlingTime); }
 
-  void StartHeartbeats(std::chrono::seconds period, std::function<bool()> wanted) override {
-    heart_ = std::jthread([this, period, wanted = std::move(wanted)](const std::stop_token& stop) {
+  void StartHeartbeats(std::chrono::seconds period, const std::function<bool()>& wanted) override {
+    heart_ = std::jthread([this, period, wanted](const std::stop_token& stop) {
       // The first always goes, because only that makes the server expect more.
       for (int sent = 0, missed = 0; !stop.stop_requested();) {
         const auto next = After(period);

@@ -46,13 +46,11 @@ class Replayer {
         PauseUntil(After(debuggee_.breakdown()->absence), options_.stop);
         result.ending = Ending::kStopped;
         deadline = After(options_.connect_timeout);
-      } else if (ending.error().code != ErrorCode::kUnavailable || (script_ && script_->empty())) {
+      } else if (!TriesAgain(ending.error(), began, deadline)) {
         return ending.error();
-      } else if (began && options_.reconnect_timeout > 0s) {
+      } else if (began) {
         options_.notify(ending.error().message + "; waiting for it to come back. Ctrl-C gives up");
         deadline = After(options_.reconnect_timeout);
-      } else if (began || std::chrono::steady_clock::now() >= deadline) {
-        return ending.error();
       } else if (!script_) {
         PauseUntil(After(200ms), options_.stop);  // It took the connection, and is not ready or is going down.
       }
@@ -61,6 +59,11 @@ class Replayer {
   }
 
  private:
+  bool TriesAgain(const Error& error, bool began, Deadline deadline) const {
+    if (error.code != ErrorCode::kUnavailable || (script_ && script_->empty())) return false;
+    return began ? options_.reconnect_timeout > 0s : std::chrono::steady_clock::now() < deadline;
+  }
+
   bool IsDisconnect(Ending ending) const {
     return ending == Ending::kFault && debuggee_.breakdown()->kind == Faults::Breakdown::Kind::kDisconnect;
   }

@@ -107,8 +107,8 @@ class ObservedConnection final : public Connection {
 
   void Settle() override { inner_->Settle(); }
   // They are left out, because how many there are depends on the clock.
-  void StartHeartbeats(std::chrono::seconds period, std::function<bool()> wanted) override {
-    inner_->StartHeartbeats(period, std::move(wanted));
+  void StartHeartbeats(std::chrono::seconds period, const std::function<bool()>& wanted) override {
+    inner_->StartHeartbeats(period, wanted);
   }
 
  private:

@@ -211,7 +211,7 @@ class Reader {
   }
 
   Status CheckPossible(const Event& event) const {
-    if (const Status matches = CheckMatches(event.pattern); !matches.ok()) {
+    if (Status matches = CheckMatches(event.pattern); !matches.ok()) {
       if (event.pattern.text() != "gradients") return matches;
       return Invalid("these graphs mark no tensor as a gradient. Say where, as in: on Gradients/*");
     }

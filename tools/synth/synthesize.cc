@@ -137,7 +137,8 @@ class Synthesizer {
         for (uint32_t slot = 0; slot < node.outputs.size(); ++slot) player.outputs.emplace_back(scenario, node, slot);
       }
     }
-    std::ranges::stable_partition(players_, [](const Player& player) { return !IsHeld(player.node->kind); });
+    std::stable_partition(players_.begin(), players_.end(),
+                          [](const Player& player) { return !IsHeld(player.node->kind); });
   }
 
   void Record(int64_t step) {
