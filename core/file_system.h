@@ -73,6 +73,8 @@ class FileSystem {
   virtual Status CreateDirectories(const std::string& path) = 0;
   // The regular files in `directory`, sorted by name.
   virtual Result<std::vector<DirectoryEntry>> List(const std::string& directory) = 0;
+  // The names of the directories in it, sorted.
+  virtual std::vector<std::string> ListFolders(const std::string& /*directory*/) { return {}; }
   virtual Status SyncDirectory(const std::string& directory) = 0;
   virtual Result<uint64_t> FreeBytes(const std::string& directory) = 0;
 

@@ -45,6 +45,7 @@ Result<StepSet::Term> StepSet::ParseTerm(std::string_view text) {
 
 Result<StepSet> StepSet::Parse(std::string_view text) {
   StepSet set;
+  set.text_ = text;
   for (const std::string_view piece : Split(text, "|,")) {
     const std::string word = Lowercase(Trim(piece));
     if (word == "all") {
@@ -62,12 +63,14 @@ Result<StepSet> StepSet::Parse(std::string_view text) {
 
 StepSet StepSet::All() {
   StepSet set;
+  set.text_ = "all";
   set.all_ = true;
   return set;
 }
 
 StepSet StepSet::Between(int64_t first, int64_t last) {
   StepSet set;
+  set.text_ = fmt::format("{}-{}", first, last);
   set.terms_.push_back({.first = first, .last = last});
   return set;
 }

@@ -31,6 +31,8 @@ class StepSet {
   bool Contains(int64_t step) const;
   bool ContainsAnyOf(int64_t first, int64_t last) const;
   bool is_all() const { return all_; }
+  // What Parse reads as this set.
+  const std::string& text() const { return text_; }
 
   // Lists the steps that are named here but absent from `present`, which is sorted, or gives "". Open-ended terms name
   // no step after the last one present, and `all` names none at all. It leaves out those in `excused`, which is sorted
@@ -46,6 +48,7 @@ class StepSet {
   };
   static Result<Term> ParseTerm(std::string_view text);
 
+  std::string text_;
   bool all_ = false;
   std::vector<Term> terms_;
 };

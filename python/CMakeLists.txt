@@ -4,7 +4,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOSTRIP NB_STATIC NB_SUPPRESS_WARNINGS
-  bindings/analysis.cc bindings/module.cc bindings/probe.cc bindings/python_frames.c bindings/reader.cc
+  bindings/analysis.cc bindings/module.cc bindings/probe.cc bindings/python_frames.c bindings/ranks.cc bindings/reader.cc
   bindings/recorder.cc bindings/rerun.cc bindings/source_lines.cc bindings/timeline.cc bindings/torch_threads.cc)
 target_compile_options(nanobind-static PRIVATE -w)
 steptape_layer(_native PRIVATE)

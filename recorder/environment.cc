@@ -44,8 +44,11 @@ Result<SegmentInfo> DescribeRun(const RecorderOptions& options) {
   const auto [launcher_rank, launcher_world_size] = LauncherRankAndWorldSize();
   const uint32_t rank = options.rank.value_or(launcher_rank);
   if (rank >= std::numeric_limits<int32_t>::max()) return Invalid("rank {} is too large", rank);
-  const uint32_t world_size = options.world_size.value_or(std::max(launcher_world_size, rank + 1));
-  if (rank >= world_size) return Invalid("rank {} does not fit a world_size of {}", rank, world_size);
+  // A rank that is given by hand says nothing of how many there are.
+  const bool launched = !options.rank || (launcher_world_size > 1 && rank < launcher_world_size);
+  const uint32_t world_size = options.world_size.value_or(launched ? launcher_world_size : 0);
+  if (options.world_size && rank >= world_size)
+    return Invalid("rank {} does not fit a world_size of {}", rank, world_size);
 
   SegmentInfo info = {.id = {.rank = rank},
                       .run_id = options.run_id.value_or(LauncherRunId()),

@@ -55,15 +55,26 @@ OpenStep::Added OpenStep::Add(const OpRecord& op, std::span<const TensorRow> row
       TensorRow& row = table.rows.emplace_back(rows[slot]);
       row.first_dimension = table.dimensions.size();
       if (row.skipped()) table.skip_reasons.emplace_back(added.first_row + slot, SkipReason(op.outputs[slot]));
-      for (const int64_t size : op.outputs[slot].shape.first(row.rank)) table.dimensions.push_back(size);
+      const TensorView& output = op.outputs[slot];
+      for (const int64_t size : output.shape.first(row.rank)) table.dimensions.push_back(size);
+      if (row.skipped() || output.placement.empty()) continue;
+      table.dimensions.insert(table.dimensions.end(), output.whole_shape.begin(), output.whole_shape.end());
+      row.placement = 1 + std::ranges::find(table.placements, output.placement) - table.placements.begin();
+      if (row.placement > table.placements.size()) table.placements.emplace_back(output.placement);
+    }
+    if (const Collective* exchange = op.collective) {
+      table.collectives.push_back({positions_, std::string(exchange->group), std::string(exchange->ranks),
+                                   exchange->sequence, exchange->completed});
     }
     captured_->nodes.push_back({added.known, op.task, op.stream, added.first_row});
   } catch (const std::bad_alloc&) {  // Rows without their node would shift all later ones.
     table.rows.resize(added.first_row);
     table.arguments.resize(arguments_size);
     std::erase_if(table.skip_reasons, [&](const auto& reason) { return reason.first >= added.first_row; });
+    std::erase_if(table.collectives, [&](const CollectiveOp& known) { return known.position == positions_; });
     throw;
   }
+  positions_ += IsHeld(op.kind) ? 0 : 1;
   return added;
 }
 
@@ -76,6 +87,7 @@ bool OpenStep::Add(Event event) {
 const Summary* OpenStep::SummaryLike(uint32_t row, const TensorView& value) const {
   const TensorTable& table = captured_->tensors;
   const bool like = row < table.rows.size() && table.rows[row].dtype == value.dtype && !owed_.contains(row) &&
+                    table.rows[row].placement == 0 &&
                     ElementCount(table.shape(table.rows[row])) == ElementCount(value.shape);
   return like ? &table.rows[row].summary : nullptr;
 }
@@ -97,7 +109,7 @@ bool OpenStep::Fits(uint32_t row, const TensorView& value) const {
          std::ranges::equal(table.shape(table.rows[row]), value.shape);
 }
 
-bool OpenStep::Settle(uint32_t row, const Summary& summary) {
+bool OpenStep::Settle(uint32_t row, const Summary& summary, uint64_t own_fingerprint) {
   if (!owed_.contains(row)) return false;
   TensorRow& settled = captured_->tensors.rows[row];
   const uint64_t count = ElementCount(captured_->tensors.shape(settled)).value_or(0) * NumbersPerElement(settled.dtype);
@@ -108,6 +120,7 @@ bool OpenStep::Settle(uint32_t row, const Summary& summary) {
   }
   if (summary.count != count) return false;
   settled.summary = summary;
+  settled.own_fingerprint = own_fingerprint;
   owed_.erase(row);
   return true;
 }

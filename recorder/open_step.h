@@ -43,7 +43,7 @@ class OpenStep {
   // A deferred row is owed until it is settled with its summary, or written off. Each is false if it is not owed.
   void NoteOwed(uint32_t row) { owed_.insert(row); }
   bool Fits(uint32_t row, const TensorView& value) const;
-  bool Settle(uint32_t row, const Summary& summary);
+  bool Settle(uint32_t row, const Summary& summary, uint64_t own_fingerprint);
   bool WriteOff(uint32_t row, std::string_view reason);
 
   void NoteKept(uint32_t row) { captured_->kept_rows.push_back(row); }
@@ -61,6 +61,7 @@ class OpenStep {
   std::unique_ptr<CapturedStep> captured_;
   std::unordered_set<uint32_t> owed_;
   std::map<std::string_view, uint64_t> lost_values_;
+  uint32_t positions_ = 0;  // The nodes so far that are not held.
   uint64_t lost_records_ = 0;
   std::string first_cause_;
 };

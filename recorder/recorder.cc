@@ -143,8 +143,18 @@ void Recorder::RecordOverflow(int32_t stream, int64_t task, std::optional<int64_
           [&] { recording_->RecordEvent({.kind = EventKind::kOverflow, .stream = stream, .task = task}, step); });
 }
 
-void Recorder::Supply(const Receipt& receipt, const Summary& summary) {
-  Guarded(recording_, [&] { recording_->Supply(receipt, summary); });
+void Recorder::Supply(const Receipt& receipt, const Summary& summary, std::optional<uint64_t> own_fingerprint) {
+  Guarded(recording_, [&] { recording_->Supply(receipt, summary, own_fingerprint.value_or(summary.fingerprint)); });
+}
+
+std::optional<Slice> Recorder::SliceOf(const Receipt& receipt) const {
+  std::optional<Box> box;
+  Guarded(recording_, [&] { box = recording_->SliceOf(receipt); });
+  return box ? std::optional(Slice{std::move(box->whole_shape), std::move(box->offset)}) : std::nullopt;
+}
+
+void Recorder::BeginCollective(const OpStart& op, const Collective& collective) {
+  Guarded(recording_, [&] { recording_->BeginCollective(op, collective); });
 }
 
 void Recorder::Supply(const Receipt& receipt, const TensorView& value) {

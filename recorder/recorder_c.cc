@@ -87,9 +87,19 @@ TensorView ToView(const steptape_tensor* tensor) {
   if (tensor == nullptr || tensor->rank < 0 || (tensor->rank > 0 && tensor->shape == nullptr)) return {};
   const auto rank = static_cast<size_t>(tensor->rank);
   const bool known = tensor->dtype > 0 && tensor->dtype <= static_cast<int>(kLastDType);
-  return {tensor->data,          known ? static_cast<DType>(tensor->dtype) : DType::kUnknown,
-          {tensor->shape, rank}, {tensor->strides, tensor->strides == nullptr ? 0 : rank},
-          Text(tensor->skipped), tensor->deferred != 0};
+  return {tensor->data,
+          known ? static_cast<DType>(tensor->dtype) : DType::kUnknown,
+          {tensor->shape, rank},
+          {tensor->strides, tensor->strides == nullptr ? 0 : rank},
+          Text(tensor->skipped),
+          tensor->deferred != 0,
+          Text(tensor->placement),
+          {tensor->whole_shape, tensor->whole_shape == nullptr ? 0 : rank}};
+}
+
+Collective ToCollective(const steptape_collective* from) {
+  return from == nullptr ? Collective()
+                         : Collective{Text(from->group), Text(from->ranks), from->sequence, from->completed != 0};
 }
 
 // `defaults`, overlaid with as much of `given` as its caller knew about.
@@ -155,6 +165,7 @@ void RecordOp(Recorder& recorder, const steptape_op_record& op) {
   for (size_t i = 0; op.outputs != nullptr && i < op.output_count; ++i) outputs.push_back(ToView(&op.outputs[i]));
   receipts.assign(op.receipts == nullptr ? 0 : outputs.size(), {});
   const Receipt same_as = op.same_as == nullptr ? Receipt() : std::bit_cast<Receipt>(*op.same_as);
+  const Collective collective = ToCollective(op.collective);
   recorder.Op({.name = Text(op.name),
                .type = Text(op.type),
                .inputs = inputs,
@@ -168,7 +179,8 @@ void RecordOp(Recorder& recorder, const steptape_op_record& op) {
                .receipts = receipts,
                .same_as = op.same_as == nullptr ? nullptr : &same_as,
                .arguments = Text(op.arguments),
-               .keep = op.keep != 0});
+               .keep = op.keep != 0,
+               .collective = op.collective == nullptr ? nullptr : &collective});
   std::ranges::transform(receipts, op.receipts,
                          [](const Receipt& receipt) { return std::bit_cast<steptape_receipt>(receipt); });
 }
@@ -239,6 +251,13 @@ steptape_status steptape_begin_op(steptape_recorder* recorder, const char* name,
 steptape_status steptape_end_op(steptape_recorder* recorder, const char* name, const char* type, int32_t phase,
                                 const char* source) {
   return IfActive(recorder, [&](Recorder& to) { to.EndOp({Text(name), Text(type), ToPhase(phase), Text(source)}); });
+}
+
+steptape_status steptape_begin_collective(steptape_recorder* recorder, const char* type, int32_t phase,
+                                          const char* source, const steptape_collective* collective) {
+  return IfOpen(recorder, [&](Recorder& open) {
+    open.BeginCollective({"", Text(type), ToPhase(phase), Text(source)}, ToCollective(collective));
+  });
 }
 
 steptape_status steptape_op(steptape_recorder* recorder, const steptape_op_record* op) {

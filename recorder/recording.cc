@@ -35,6 +35,7 @@ Recording::Recording(const RecorderOptions& options, CapturePolicy policy, std::
       on_trigger_(options.on_trigger),
       budget_(options.budget_bytes),
       shadows_(options.shadow_bytes),
+      placer_(writer->rank()),
       warned_undecided_(policy_.rules().size()),
       cooldown_(options.trigger_cooldown),
       next_number_(options.start_step),
@@ -177,6 +178,17 @@ void Recording::NotePosition(const OpStart& op, bool ended) {
   if (slot == nullptr || !slot->step) return;
   journal().Note({0, ended ? Mark::kOpFinished : Mark::kOpBegan, slot->number, slot->step->op_count(), op.phase,
                   op.name, op.type, op.source});
+}
+
+void Recording::BeginCollective(const OpStart& op, const Collective& collective) {
+  const std::lock_guard lock(mutex_);
+  if (!closed_) NoteCollective(op, collective, last_begun_);
+}
+
+void Recording::NoteCollective(const OpStart& op, const Collective& collective, int64_t step) {
+  const std::string name = fmt::format("{} {}", collective.ranks, collective.group);
+  journal().NoteCollective({0, Mark::kCollective, step, std::clamp<int64_t>(collective.sequence, 0, kMaxStep), op.phase,
+                            name, op.type, op.source});
 }
 
 void Recording::RecordEvent(Event event, std::optional<int64_t> step) {

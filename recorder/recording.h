@@ -12,6 +12,7 @@
 #include "recorder/disk/writer_thread.h"
 #include "recorder/fork_guard.h"
 #include "recorder/open_step.h"
+#include "recorder/placer.h"
 #include "recorder/shadow_store.h"
 #include "recorder/triggers/cooldown.h"
 #include "recorder/triggers/live_rules.h"
@@ -32,7 +33,9 @@ class Recording {
   void EndStep(int64_t number, bool interrupted);
   void NotePosition(const OpStart& op, bool ended);
   void Record(const OpRecord& op);
-  void Supply(const Receipt& receipt, const Summary& summary);
+  void BeginCollective(const OpStart& op, const Collective& collective);
+  std::optional<Box> SliceOf(const Receipt& receipt);
+  void Supply(const Receipt& receipt, const Summary& summary, uint64_t own_fingerprint);
   void Supply(const Receipt& receipt, const TensorView& value);
   // By default it belongs to the current step, or between steps to the last.
   void RecordEvent(Event event, std::optional<int64_t> step = {});
@@ -106,6 +109,7 @@ class Recording {
   // False if there have been too many since a step ended.
   bool AddLateEvent(Event event, int64_t step, Lock& lock);
   void UpdateActive();
+  void NoteCollective(const OpStart& op, const Collective& collective, int64_t step);
   JournalWriter& journal() { return writer_.writer().journal(); }
 
   // False if the step is full.
@@ -125,7 +129,11 @@ class Recording {
   void CloseTriggers(Slot& slot, Triggers& fired, Lock& lock);
 
   // These take no lock, or take it themselves.
-  void RecordFiltered(const OpRecord& op);
+  void RecordChecked(const OpRecord& op);
+  // Sets the row's summary, and for a part its own fingerprint. `summarize` takes the options for that.
+  template <typename Summarizer>
+  void SummarizeInto(TensorRow& row, const TensorView& value, const Summarizer& summarize);
+  void SummarizeInto(TensorRow& row, const TensorView& value);
   // Fills in dtype and rank. False if the tensor is skipped.
   bool Describe(std::string_view name, const TensorView& view, TensorRow& row);
   void Announce(const Triggers& fired);
@@ -141,6 +149,7 @@ class Recording {
   std::atomic<bool> active_ = true;
   ForkGuard fork_guard_{active_};
   ShadowStore shadows_;
+  Placer placer_;
   LiveRules live_rules_{policy_.rules()};
   std::vector<std::atomic<bool>> warned_undecided_;  // For each rule.
 

@@ -14,6 +14,12 @@ Error NotOwed(const Receipt& receipt) {
                  FormatStep(receipt.step));
 }
 
+bool IsUsable(const Collective& collective, Kind kind) {
+  return kind == Kind::kOutput && collective.sequence >= 0 && collective.sequence <= kMaxStep &&
+         !collective.group.empty() && collective.group.size() <= kMaxNameBytes && !collective.ranks.empty() &&
+         collective.ranks.size() <= Placement::kMaxTextBytes;
+}
+
 bool QueueValues(JobQueue& queue, JobQueue::Priority priority, int64_t step, uint32_t row, const Node& node,
                  const TensorView& value) {
   const RowMajorReader reader(value);
@@ -50,18 +56,42 @@ void Recording::Record(const OpRecord& op) {
   if (op.kind > kLastKind || (op.kind != Kind::kOutput && op.outputs.size() != 1)) {
     return Lose("kind", Invalid("'{}' is not recorded: its kind is unknown, or takes exactly one tensor", op.name));
   }
-  if (!policy_.filters()) return RecordFiltered(op);
+  if (op.collective != nullptr && !IsUsable(*op.collective, op.kind)) {
+    return Lose("collective", Invalid("'{}' is not recorded: a collective is an op, with a group, a list of ranks like "
+                                      "0-3, and a sequence number from 0 on",
+                                      op.name));
+  }
+  const auto is_placed = [](const TensorView& view) { return !view.placement.empty(); };
+  if (!policy_.filters() && std::ranges::none_of(op.outputs, is_placed)) return RecordChecked(op);
   const std::string name(op.name);
   std::vector<TensorView> outputs(op.outputs.begin(), op.outputs.end());
   for (uint32_t slot = 0; slot < outputs.size(); ++slot) {
-    if (!policy_.Reads(name, slot, op.kind)) outputs[slot] = {.skipped = "include or exclude leaves it out"};
+    TensorView& output = outputs[slot];
+    if (!policy_.Reads(name, slot, op.kind)) output = {.skipped = "include or exclude leaves it out"};
+    if (!output.skipped.empty() || !is_placed(output)) continue;
+    if (const Status fits = placer_.Check(output); !fits.ok())
+      faults().Report("placement",
+                      Within(fmt::format("'{}' cannot be joined with its other parts", name), fits.error()));
   }
-  OpRecord filtered = op;
-  filtered.outputs = outputs;
-  RecordFiltered(filtered);
+  OpRecord checked = op;
+  checked.outputs = outputs;
+  if (std::ranges::any_of(outputs, is_placed)) checked.same_as = nullptr;
+  RecordChecked(checked);
 }
 
-void Recording::RecordFiltered(const OpRecord& op) {
+template <typename Summarizer>
+void Recording::SummarizeInto(TensorRow& row, const TensorView& value, const Summarizer& summarize) {
+  if (value.placement.empty()) return summarize(SummaryOptions{.parallel_for = &parallel_for_});
+  const std::optional<Box> slice = placer_.SliceOf(value.placement, value.shape, value.whole_shape);
+  const Shard shard = slice ? Shard{slice->whole_shape, slice->offset} : Shard();
+  summarize(SummaryOptions{slice ? &shard : nullptr, &row.own_fingerprint, &parallel_for_});
+}
+
+void Recording::SummarizeInto(TensorRow& row, const TensorView& value) {
+  SummarizeInto(row, value, [&](const SummaryOptions& options) { row.summary = Summarize(value, options); });
+}
+
+void Recording::RecordChecked(const OpRecord& op) {
   TensorRow one;
   std::vector<TensorRow> several(op.outputs.size() > 1 ? op.outputs.size() : 0);
   const std::span<TensorRow> rows(several.empty() ? &one : several.data(), op.outputs.size());
@@ -70,7 +100,7 @@ void Recording::RecordFiltered(const OpRecord& op) {
       op.kind == Kind::kParameter || op.kind == Kind::kBefore || (op.same_as != nullptr && rows.size() == 1);
   for (size_t i = 0; i < rows.size(); ++i) {
     if (Describe(op.name, op.outputs[i], rows[i]) && !waits && !op.outputs[i].deferred) {
-      rows[i].summary = Summarize(op.outputs[i], {.parallel_for = &parallel_for_});
+      SummarizeInto(rows[i], op.outputs[i]);
     }
   }
 
@@ -98,6 +128,8 @@ bool Recording::Add(Slot& slot, const OpRecord& op, std::span<const TensorRow> r
     journal().Note(
         {0, Mark::kOpFinished, slot.number, slot.step->op_count(), op.phase, op.name, op.type, op.origin.source});
   }
+  if (op.collective != nullptr && !op.collective->completed)
+    NoteCollective({op.name, op.type, op.phase, op.origin.source}, *op.collective, slot.number);
   const auto [known, first_row] = slot.step->Add(op, rows);
   if (known == nullptr) return false;
   // Were the events full, the tensor would still be there.
@@ -123,7 +155,9 @@ bool Recording::Add(Slot& slot, const OpRecord& op, std::span<const TensorRow> r
         KeepValues(slot, row, value, needed ? Priority::kTriggerValues : Priority::kValues, lock);
       }
     }
-    if (i < op.receipts.size()) op.receipts[i] = {slot.number, row, owed, rows[i].summary.fingerprint};
+    if (i < op.receipts.size())
+      op.receipts[i] = {slot.number, row, owed,
+                        value.placement.empty() ? rows[i].summary.fingerprint : rows[i].own_fingerprint};
   }
   return true;
 }
@@ -137,9 +171,10 @@ void Recording::SummarizeInStep(Slot& slot, const OpRecord& op, TensorRow& row, 
   }
   const int64_t previous = slot.step->previous();
   const Borrowed borrowed(*this, slot, lock);
-  if (op.kind == Kind::kParameter)
-    return shadows_.Summarize(op.name, value, slot.number, previous, &parallel_for_, row);
-  row.summary = Summarize(value, {.parallel_for = &parallel_for_});
+  if (op.kind != Kind::kParameter) return SummarizeInto(row, value);
+  SummarizeInto(row, value, [&](const SummaryOptions& options) {
+    shadows_.Summarize(op.name, value, slot.number, previous, options, row);
+  });
 }
 
 void Recording::KeepValues(Slot& slot, uint32_t row, const TensorView& value, Priority priority, Lock& lock) {
@@ -158,10 +193,20 @@ void Recording::KeepValues(Slot& slot, uint32_t row, const TensorView& value, Pr
   }
 }
 
-void Recording::Supply(const Receipt& receipt, const Summary& summary) {
+std::optional<Box> Recording::SliceOf(const Receipt& receipt) {
+  const std::lock_guard lock(mutex_);
+  const Slot* slot = SlotOf(receipt.step);
+  if (slot == nullptr || !slot->step || receipt.row >= slot->step->tensors().rows.size()) return std::nullopt;
+  const TensorTable& table = slot->step->tensors();
+  const TensorRow& row = table.rows[receipt.row];
+  if (row.placement == 0) return std::nullopt;
+  return placer_.SliceOf(table.placements[row.placement - 1], table.shape(row), table.whole_shape(row));
+}
+
+void Recording::Supply(const Receipt& receipt, const Summary& summary, uint64_t own_fingerprint) {
   Lock lock(mutex_);
   Slot* slot = SlotOf(receipt.step);
-  const bool settled = slot != nullptr && slot->step && slot->step->Settle(receipt.row, summary);
+  const bool settled = slot != nullptr && slot->step && slot->step->Settle(receipt.row, summary, own_fingerprint);
   Triggers fired;
   if (settled) WatchTensor(*slot, receipt.row, nullptr, fired, lock);
   if (!fired.empty()) KeepShadows(*slot, lock);
@@ -172,13 +217,18 @@ void Recording::Supply(const Receipt& receipt, const Summary& summary) {
 
 void Recording::Supply(const Receipt& receipt, const TensorView& value) {
   const bool readable = value.skipped.empty() && !value.deferred && Validate(value).ok();
-  const Summary summary = readable ? Summarize(value, {.parallel_for = &parallel_for_}) : Summary();
+  const std::optional<Box> slice = SliceOf(receipt);
+  const Shard shard = slice ? Shard{slice->whole_shape, slice->offset} : Shard();
+  const bool is_slice = slice && std::ranges::equal(slice->shape, value.shape);
+  uint64_t own_fingerprint = 0;
+  const Summary summary =
+      readable ? Summarize(value, {is_slice ? &shard : nullptr, &own_fingerprint, &parallel_for_}) : Summary();
   Lock lock(mutex_);
   Slot* slot = SlotOf(receipt.step);
   OpenStep* step = slot != nullptr && slot->step ? &*slot->step : nullptr;
   if (step != nullptr && !value.skipped.empty() && step->WriteOff(receipt.row, value.skipped)) return;
-  const bool settled =
-      step != nullptr && readable && step->Fits(receipt.row, value) && step->Settle(receipt.row, summary);
+  const bool settled = step != nullptr && readable && step->Fits(receipt.row, value) &&
+                       step->Settle(receipt.row, summary, own_fingerprint);
   Triggers fired;
   if (settled && (WatchTensor(*slot, receipt.row, &value, fired, lock) || receipt.owed == Receipt::Owed::kValues)) {
     KeepValues(*slot, receipt.row, value,

@@ -27,17 +27,20 @@ std::shared_ptr<ShadowStore::Shadow> ShadowStore::ShadowFor(std::string_view nam
 }
 
 void ShadowStore::Summarize(std::string_view name, const TensorView& value, int64_t step, int64_t previous_step,
-                            const ParallelFor* parallel_for, TensorRow& row) {
+                            SummaryOptions options, TensorRow& row) {
   const std::shared_ptr<Shadow> shadow = ShadowFor(name, value);
   if (shadow == nullptr) {
-    row.summary = steptape::Summarize(value, {.parallel_for = parallel_for});
+    row.summary = steptape::Summarize(value, options);
     return;
   }
   const std::lock_guard lock(shadow->mutex);
+  shadow->placement = value.placement;
+  shadow->whole_shape.assign(value.whole_shape.begin(), value.whole_shape.end());
   const bool comparable = shadow->step == previous_step && previous_step != kNoStep;
   Change change;
-  row.summary = steptape::Summarize(
-      value, {.parallel_for = parallel_for, .copy = shadow->bytes.data(), .change = comparable ? &change : nullptr});
+  options.copy = shadow->bytes.data();
+  options.change = comparable ? &change : nullptr;
+  row.summary = steptape::Summarize(value, options);
   // A change from or to NaN or Inf means nothing.
   if (comparable && row.summary.all_finite()) row.change = change;
   shadow->step = row.summary.all_finite() ? step : kNoStep;
@@ -49,7 +52,13 @@ void ShadowStore::ForEachOf(int64_t step, const std::function<void(const std::st
   store_lock.unlock();
   for (const auto& [name, shadow] : all) {
     const std::lock_guard lock(shadow->mutex);
-    if (shadow->step == step && step != kNoStep) visit(name, {shadow->bytes.data(), shadow->dtype, shadow->shape});
+    if (shadow->step == step && step != kNoStep) {
+      visit(name, {.data = shadow->bytes.data(),
+                   .dtype = shadow->dtype,
+                   .shape = shadow->shape,
+                   .placement = shadow->placement,
+                   .whole_shape = shadow->whole_shape});
+    }
   }
 }
 

@@ -19,7 +19,7 @@ class ShadowStore {
   // Summarises `value` into `row` as parameter `name` in `step`. It has a change if the copy dates from
   // `previous_step`.
   void Summarize(std::string_view name, const TensorView& value, int64_t step, int64_t previous_step,
-                 const ParallelFor* parallel_for, TensorRow& row);
+                 SummaryOptions options, TensorRow& row);
   // Visits the copies that date from `step`, by name.
   void ForEachOf(int64_t step, const std::function<void(const std::string& name, const TensorView& value)>& visit);
 
@@ -28,6 +28,8 @@ class ShadowStore {
     std::mutex mutex;
     DType dtype = DType::kUnknown;
     std::vector<int64_t> shape;
+    std::string placement;
+    std::vector<int64_t> whole_shape;
     Bytes bytes;
     int64_t step = kNoStep;
   };

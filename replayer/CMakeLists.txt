@@ -1,17 +1,21 @@
 add_library(steptape_replayer STATIC
-  trace/attempt.cc trace/block_reader.cc trace/layout.cc trace/rank_status.cc trace/rank_survey.cc
+  trace/assembly.cc trace/attempt.cc trace/block_reader.cc trace/joiner.cc trace/layout.cc trace/peers.cc
+  trace/rank_status.cc trace/rank_survey.cc trace/roster.cc
   trace/segment.cc trace/snapshot.cc trace/step.cc trace/step_loader.cc trace/trace.cc trace/trace_files.cc
   integrity/copying.cc integrity/recover.cc integrity/verify.cc
   rerun/extract.cc rerun/plan.cc rerun/recomputer.cc rerun/worker.cc
+  ranks/cluster.cc ranks/job.cc ranks/pool.cc ranks/serve.cc ranks/threads.cc
   watch/engine.cc watch/recorded_evidence.cc
   timeline/moment.cc timeline/navigator.cc timeline/timeline.cc timeline/visible.cc
-  analysis/check.cc analysis/live_check.cc analysis/rank_check.cc analysis/rollups.cc
+  analysis/check.cc analysis/check_tasks.cc analysis/live_check.cc analysis/rank_check.cc analysis/rollups.cc
   analysis/diff/alignment.cc analysis/diff/cause.cc analysis/diff/closeness.cc analysis/diff/diff.cc
+  analysis/diff/replica_tasks.cc analysis/diff/replicas.cc
   analysis/findings/diagnoser.cc analysis/findings/lineage.cc analysis/findings/non_finite.cc
   analysis/findings/series.cc analysis/findings/step_view.cc analysis/findings/tensor_trends.cc
-  analysis/why/non_finite_walk.cc analysis/why/surge_walk.cc analysis/why/walk.cc analysis/why/why.cc)
+  analysis/why/crossing.cc analysis/why/non_finite_walk.cc analysis/why/surge_walk.cc analysis/why/walk.cc
+  analysis/why/why.cc)
 steptape_layer(steptape_replayer PUBLIC)
-target_link_libraries(steptape_replayer PUBLIC steptape_schema)
+target_link_libraries(steptape_replayer PUBLIC steptape_schema PRIVATE Threads::Threads)
 
 # A target of its own, so that whatever only reads traces links neither gRPC nor protobuf.
 if(STEPTAPE_TOOLS)

@@ -37,13 +37,16 @@ bool DecodeRows(const fb::Summaries& stored, TensorTable& table) {
   for (const auto* counts : {nan, positive_inf, negative_inf, zero, negative}) {
     if (counts != nullptr && counts->size() != count) return false;
   }
+  const auto* placed_as = stored.placed_as();
+  if (placed_as != nullptr && placed_as->size() != count) return false;
   table.dimensions = Copy(stored.dimensions());
   table.rows.reserve(count);
-  uint32_t next_dimension = 0;
+  uint32_t next_dimension = 0, next_placed = 0;
   for (uint32_t i = 0; i < count; ++i) {
     const auto dtype = static_cast<DType>(At(dtypes, i));
     const uint8_t rank = At(ranks, i);
-    const uint32_t first_dimension = std::exchange(next_dimension, next_dimension + rank);
+    const uint16_t placement = placed_as != nullptr ? At(placed_as, i) : 0;
+    const uint32_t first_dimension = std::exchange(next_dimension, next_dimension + (placement > 0 ? 2 * rank : rank));
     if (rank > kMaxDimensions || next_dimension > table.dimensions.size()) return false;
     const std::optional<uint64_t> elements = ElementCount({table.dimensions.data() + first_dimension, rank});
     if (!elements) return false;
@@ -54,6 +57,13 @@ bool DecodeRows(const fb::Summaries& stored, TensorTable& table) {
     row.first_dimension = first_dimension;
     row.rank = rank;
     row.dtype = dtype;
+    if (placement > 0) {
+      row.placement = placement;
+      if (placement > table.placements.size() || next_placed >= SizeOf(stored.own_fingerprints()) ||
+          !ElementCount(table.whole_shape(row)))
+        return false;
+      row.own_fingerprint = At(stored.own_fingerprints(), next_placed++);
+    }
     Summary& s = row.summary;
     s.count = numbers;
     s.nan = CountAt(nan, i);
@@ -156,6 +166,15 @@ Result<TensorTable> DecodeTensorTable(ByteSpan bytes) {
   TextReader text;
   for (uint32_t i = 0; i < SizeOf(stored->skips()); ++i) {
     table.skip_reasons.emplace_back(stored->skips()->Get(i)->row(), text(stored->skips()->Get(i)->reason()));
+  }
+  if (SizeOf(stored->placements()) > kMaxPlacements) return Malformed("table of summaries");
+  for (uint32_t i = 0; i < SizeOf(stored->placements()); ++i)
+    table.placements.push_back(text(stored->placements()->Get(i)));
+  for (uint32_t i = 0; i < SizeOf(stored->collectives()); ++i) {
+    const fb::Collective& op = *stored->collectives()->Get(i);
+    if (op.sequence() < 0 || op.sequence() > kMaxStep || (i > 0 && op.position() <= table.collectives.back().position))
+      return Malformed("table of summaries");
+    table.collectives.push_back({op.position(), text(op.group()), text(op.ranks()), op.sequence(), op.completed()});
   }
   if (!text.ok() || !DecodeRows(*stored, table) || !DecodeChanges(*stored, table.rows))
     return Malformed("table of summaries");

@@ -79,10 +79,13 @@ Bytes Encode(const TensorTable& table) {
   };
   std::vector<int64_t> shapes;
   shapes.reserve(table.dimensions.size());
-  std::vector<uint32_t> changed;
+  std::vector<uint32_t> changed, placed;
   for (uint32_t i = 0; i < rows.size(); ++i) {
     for (const int64_t size : table.shape(rows[i])) shapes.push_back(size);
     if (rows[i].change) changed.push_back(i);
+    if (rows[i].placement == 0) continue;
+    placed.push_back(i);
+    for (const int64_t size : table.whole_shape(rows[i])) shapes.push_back(size);
   }
   const auto dtypes = Column<uint8_t>(builder, rows, &TensorRow::dtype);
   const auto ranks = Column<uint8_t>(builder, rows, &TensorRow::rank);
@@ -101,9 +104,21 @@ Bytes Encode(const TensorTable& table) {
   });
   const bool any_arguments = table.arguments.find_first_not_of('\0') != std::string::npos;
   const auto arguments = any_arguments ? EncodeTexts(builder, table.arguments) : VectorOffset<uint8_t>();
-  return Finish(builder, fb::CreateSummaries(builder, dtypes, ranks, dimensions, nan, positive_inf, negative_inf, zero,
-                                             negative, min, max, mean, abs_mean, deviation, fingerprint, change_rows,
-                                             change_mean, change_max, skips, /*shards=*/0, arguments));
+  const auto collectives = Tables(builder, table.collectives, [&](const CollectiveOp& op) {
+    const auto group = builder.CreateSharedString(op.group), members = builder.CreateSharedString(op.ranks);
+    return fb::CreateCollective(builder, op.position, group, members, op.sequence, op.completed);
+  });
+  const auto placements =
+      Tables(builder, table.placements, [&](const std::string& text) { return builder.CreateString(text); });
+  const auto placed_as =
+      placed.empty() ? VectorOffset<uint16_t>() : Column<uint16_t>(builder, rows, &TensorRow::placement);
+  const auto own_fingerprints =
+      placed.empty() ? VectorOffset<uint64_t>()
+                     : Column<uint64_t>(builder, placed, [&](uint32_t row) { return rows[row].own_fingerprint; });
+  return Finish(
+      builder, fb::CreateSummaries(builder, dtypes, ranks, dimensions, nan, positive_inf, negative_inf, zero, negative,
+                                   min, max, mean, abs_mean, deviation, fingerprint, change_rows, change_mean,
+                                   change_max, skips, collectives, arguments, placements, placed_as, own_fingerprints));
 }
 
 Bytes Encode(const Commit& commit) {

@@ -95,11 +95,12 @@ Result<Journal> DecodeJournal(ByteSpan bytes) {
   FileHeader header{};
   std::memcpy(&header, bytes.data(), sizeof(header));
   STEPTAPE_TRY(CheckFileHeader(header, FileKind::kJournal));
-  for (size_t lane = 0; lane < kJournalLanes; ++lane) {
+  for (size_t lane = 0; lane < kThreadLanes; ++lane) {
     STEPTAPE_ASSIGN(std::vector<Cell> cells, DecodeCells(bytes, lane * kCellsPerLane, kCellsPerLane));
     if (!cells.empty()) journal.lanes.push_back(std::move(cells));
   }
   std::ranges::sort(journal.lanes, {}, [](const std::vector<Cell>& lane) { return lane.back().sequence; });
+  STEPTAPE_ASSIGN(journal.collectives, DecodeCells(bytes, kThreadLanes * kCellsPerLane, kCellsPerLane));
   STEPTAPE_ASSIGN(std::vector<Cell> status, DecodeCells(bytes, kJournalLanes * kCellsPerLane, kStatusCells));
   if (!status.empty()) journal.status = std::move(status.back());
   return journal;

@@ -12,7 +12,8 @@
 // memory, so that it is up to date whenever the process stops. A recorder that closes well removes it.
 namespace steptape {
 
-inline constexpr size_t kJournalLanes = 8;  // One for each thread.
+inline constexpr size_t kThreadLanes = 7;
+inline constexpr size_t kJournalLanes = kThreadLanes + 1;  // The last has the latest collectives that were started.
 inline constexpr size_t kCellsPerLane = 8;
 inline constexpr size_t kStatusCells = 2;  // They follow the lanes.
 inline constexpr size_t kCellBytes = 496;
@@ -28,6 +29,8 @@ enum class Mark : uint8_t {
   // For the status cells. Their name is the error that keeps the recorder from writing, if there is one.
   kOpen = 5,
   kClosed = 6,
+  // Its number is the sequence number. Its name is the ranks, a space, and the group.
+  kCollective = 7,
 };
 
 template <typename Text>
@@ -51,6 +54,7 @@ void StoreCell(std::span<uint8_t> journal, size_t index, const CellView& cell);
 
 struct Journal {
   std::vector<std::vector<Cell>> lanes;  // Those in use, each oldest first. The last one changed last.
+  std::vector<Cell> collectives;         // Oldest first.
   std::optional<Cell> status;
 };
 // Fails with kDamaged, as it may by chance while the writer is running.

@@ -10,6 +10,7 @@ inline constexpr uint32_t kMaxTensorsPerStep = 1 << 20;
 inline constexpr uint32_t kMaxEventsPerStep = 1 << 16;
 inline constexpr uint32_t kMaxNameBytes = 4096;
 inline constexpr uint32_t kMaxArgumentBytes = 256;
+inline constexpr uint32_t kMaxPlacements = 4096;
 inline constexpr int64_t kMaxStep = int64_t{1} << 62;
 // Kept values are cut into blocks of this size; only a tensor's last block is shorter.
 inline constexpr uint32_t kValueBlockBytes = 1 << 20;

@@ -67,9 +67,19 @@ struct TensorRow {
   uint32_t first_dimension = 0;  // In TensorTable::dimensions.
   uint8_t rank = 0;
   DType dtype = DType::kUnknown;  // Unknown exactly if the tensor was skipped.
+  uint16_t placement = 0;         // In TensorTable::placements, counted from 1. 0 is none.
   std::optional<Change> change;
+  uint64_t own_fingerprint = 0;  // If it is placed.
 
   bool skipped() const { return dtype == DType::kUnknown; }
+};
+
+struct CollectiveOp {
+  uint32_t position = 0;
+  std::string group;
+  std::string ranks;
+  int64_t sequence = 0;
+  bool completed = false;
 };
 
 struct TensorTable {
@@ -77,8 +87,13 @@ struct TensorTable {
   std::vector<int64_t> dimensions;
   std::vector<std::pair<uint32_t, std::string>> skip_reasons;  // By row, ascending.
   std::string arguments = {};  // Those of each op, in execution order, each ended by a NUL. Empty if no op has any.
+  std::vector<std::string> placements = {};
+  std::vector<CollectiveOp> collectives = {};  // By position, ascending.
 
   Span<int64_t> shape(const TensorRow& row) const { return {dimensions.data() + row.first_dimension, row.rank}; }
+  Span<int64_t> whole_shape(const TensorRow& row) const {
+    return {dimensions.data() + row.first_dimension + (row.placement > 0 ? row.rank : 0), row.rank};
+  }
 };
 
 struct BlockRef {

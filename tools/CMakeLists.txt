@@ -3,14 +3,14 @@ find_package(nlohmann_json REQUIRED)
 pkg_check_modules(LIBEDIT REQUIRED IMPORTED_TARGET libedit)
 
 add_library(steptape_synth STATIC
-  synth/graph_file.cc synth/network.cc synth/numbers.cc synth/scenario.cc synth/synthesize.cc)
+  synth/graph_file.cc synth/network.cc synth/scenario.cc synth/synthesize.cc)
 steptape_layer(steptape_synth PUBLIC)
 target_link_libraries(steptape_synth PUBLIC steptape_core PRIVATE steptape_debugger steptape_protocol steptape_recorder)
 
 add_executable(steptape
-  cli/arguments.cc cli/check.cc cli/debug.cc cli/describe.cc cli/diff.cc cli/extract.cc cli/info.cc cli/json.cc cli/ls.cc
-  cli/main.cc cli/record.cc cli/recover.cc cli/replay.cc cli/replay_prompt.cc cli/rerun.cc cli/show.cc cli/slice.cc
-  cli/snapshot.cc cli/synth.cc cli/terminal.cc cli/values.cc cli/verify.cc cli/why.cc
+  cli/arguments.cc cli/check.cc cli/debug.cc cli/describe.cc cli/diff.cc cli/export.cc cli/extract.cc cli/info.cc
+  cli/info_ranks.cc cli/json.cc cli/ls.cc cli/main.cc cli/record.cc cli/recover.cc cli/replay.cc cli/replay_prompt.cc
+  cli/rerun.cc cli/show.cc cli/slice.cc cli/snapshot.cc cli/synth.cc cli/terminal.cc cli/values.cc cli/verify.cc cli/why.cc
   debug/breakpoints.cc debug/commands.cc debug/histogram.cc debug/line_editor.cc debug/looking.cc debug/moving.cc)
 target_link_libraries(steptape
   PRIVATE steptape_debugger steptape_synth CLI11::CLI11 nlohmann_json::nlohmann_json PkgConfig::LIBEDIT Threads::Threads)

@@ -133,6 +133,16 @@ class Local final : public FileSystem {
     return entries;
   }
 
+  std::vector<std::string> ListFolders(const std::string& directory) override {
+    std::vector<std::string> names;
+    std::error_code error, unknown;
+    for (std::filesystem::directory_iterator it(directory, error), end; !error && it != end; it.increment(error)) {
+      if (it->is_directory(unknown)) names.push_back(it->path().filename());
+    }
+    std::ranges::sort(names);
+    return names;
+  }
+
   Status SyncDirectory(const std::string& directory) override {
     const Descriptor file(directory, O_RDONLY | O_DIRECTORY);
     const bool synced = file.is_open() && (fsync(file.get()) == 0 || errno == EINVAL);  // Not all file systems can.

@@ -21,6 +21,7 @@ constexpr uint64_t kMostParallelChunks = 4096;  // Bounds the memory for results
 struct ChunkResult {
   Tally tally;
   Distance distance;
+  uint64_t own_fingerprint = 0;
 };
 
 // The fingerprint of `count` elements of a shard, from its row-major index `first` on.
@@ -72,6 +73,7 @@ class ChunkedTensor {
     }
 
     ChunkResult result = {.tally = kernels::TallyNumbers(type, bytes, count * each, first * each), .distance = {}};
+    result.own_fingerprint = result.tally.fingerprint;
     if (options_.shard != nullptr) {
       result.tally.fingerprint = ShardFingerprint(view_, *options_.shard, bytes, first, count);
     }
@@ -113,10 +115,21 @@ Summary ToSummary(const Tally& tally, uint64_t count) {
   // Adding 0 turns -0 into +0; which of the two a vector minimum picks depends on the machine.
   summary.min = tally.min + 0.0;
   summary.max = tally.max + 0.0;
-  summary.mean = std::clamp(static_cast<double>(tally.mean), tally.min, tally.max) + 0.0;
+  summary.mean = std::min(std::max(static_cast<double>(tally.mean), tally.min), tally.max) + 0.0;
   summary.abs_mean = std::min(static_cast<double>(tally.abs_sum / tally.finite), std::max(-tally.min, tally.max)) + 0.0;
   summary.deviation = tally.finite == 1 ? 0 : SquareRoot(tally.squared_deviations / (tally.finite - 1));
   return summary;
+}
+
+Tally ToTally(const Summary& s) {
+  Tally tally = {s.finite(), s.nan, s.positive_inf, s.negative_inf, s.zero, s.negative, s.fingerprint};
+  if (tally.finite == 0) return tally;
+  tally.min = s.min;
+  tally.max = s.max;
+  tally.mean = s.mean;
+  tally.abs_sum = static_cast<long double>(s.abs_mean) * tally.finite;
+  tally.squared_deviations = static_cast<long double>(s.deviation) * s.deviation * (tally.finite - 1);
+  return tally;
 }
 
 ChunkResult ReadAll(const ChunkedTensor& tensor, const ParallelFor* parallel_for) {
@@ -124,6 +137,7 @@ ChunkResult ReadAll(const ChunkedTensor& tensor, const ParallelFor* parallel_for
   ChunkResult total;
   const auto merge = [&total](const ChunkResult& chunk) {
     total.tally.Merge(chunk.tally);
+    total.own_fingerprint += chunk.own_fingerprint;
     total.distance.Merge(chunk.distance);
   };
   if (parallel_for == nullptr || !*parallel_for || chunks < kFewestParallelChunks) {
@@ -155,11 +169,12 @@ Summary Summarize(const TensorView& view, const SummaryOptions& options) {
   const uint64_t elements = ElementCount(view.shape).value_or(0), numbers = elements * NumbersPerElement(view.dtype);
   // For a small tensor, setting up chunks would cost as much as the work.
   if (elements * ElementSize(view.dtype) <= kChunkBytes && view.strides.empty() && options.shard == nullptr &&
-      options.copy == nullptr) {
+      options.own_fingerprint == nullptr && options.copy == nullptr) {
     return ToSummary(kernels::TallyNumbers(NumberType(view.dtype), static_cast<const uint8_t*>(view.data), numbers, 0),
                      numbers);
   }
-  const auto [tally, distance] = ReadAll(ChunkedTensor(view, options), options.parallel_for);
+  const auto [tally, distance, own_fingerprint] = ReadAll(ChunkedTensor(view, options), options.parallel_for);
+  if (options.own_fingerprint != nullptr) *options.own_fingerprint = own_fingerprint;
   if (options.change != nullptr)
     *options.change = {numbers == 0 ? 0 : static_cast<double>(distance.sum / numbers), distance.max};
   return ToSummary(tally, numbers);
@@ -168,6 +183,13 @@ Summary Summarize(const TensorView& view, const SummaryOptions& options) {
 uint64_t FingerprintOf(const TensorView& view, const ParallelFor* parallel_for) {
   const SummaryOptions options;
   return ReadAll(ChunkedTensor(view, options, /*only_fingerprint=*/true), parallel_for).tally.fingerprint;
+}
+
+Summary Merge(const Summary& a, const Summary& b) {
+  const DefaultFloatMode float_mode;
+  Tally both = ToTally(a);
+  both.Merge(ToTally(b));
+  return ToSummary(both, a.count + b.count);
 }
 
 void ToDoubles(DType dtype, const uint8_t* numbers, size_t count, double* out) {

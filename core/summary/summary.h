@@ -25,6 +25,8 @@ struct Shard {
 
 struct SummaryOptions {
   const Shard* shard = nullptr;
+  // If set, receives the fingerprint that it would have without `shard`.
+  uint64_t* own_fingerprint = nullptr;
   const ParallelFor* parallel_for = nullptr;
   // If set, receives the tensor's bytes in row-major order.
   uint8_t* copy = nullptr;
@@ -38,6 +40,9 @@ Summary Summarize(const TensorView& view, const SummaryOptions& options = {});
 
 // The same fingerprint alone, in about half the time.
 uint64_t FingerprintOf(const TensorView& view, const ParallelFor* parallel_for = nullptr);
+
+// The summary of a tensor that has the numbers of both. The fingerprints are added.
+Summary Merge(const Summary& a, const Summary& b);
 
 // Converts `count` numbers of a real dtype.
 void ToDoubles(DType dtype, const uint8_t* numbers, size_t count, double* out);

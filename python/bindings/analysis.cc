@@ -7,7 +7,7 @@
 
 #include "core/text.h"
 #include "python/bindings/reader.h"
-#include "replayer/analysis/diff/diff.h"
+#include "replayer/analysis/diff/replicas.h"
 #include "replayer/analysis/why/why.h"
 
 namespace steptape::python {
@@ -33,19 +33,12 @@ nb::tuple RunWhy(const Source& source, std::optional<std::string> tensor, std::o
                         ValidUtf8(found.message), found.incomplete);
 }
 
-nb::tuple RunDiff(const Source& a, const Source& b, std::string_view steps, const std::vector<std::string>& include,
-                  const std::vector<std::string>& exclude, bool close, std::optional<double> rtol,
-                  std::optional<double> atol) {
-  DiffOptions options = {
-      .a = a.options, .b = b.options, .steps = ValueOf(StepSet::Parse(steps)), .progress = RaisePendingSignal};
-  for (const std::string& pattern : include) options.include.push_back(ValueOf(Selector::Parse(pattern)));
-  for (const std::string& pattern : exclude) options.exclude.push_back(ValueOf(Selector::Parse(pattern)));
-  if (close || rtol || atol) options.tolerance = {rtol, atol};
-  const DiffReport report = ValueOf(Diff(a.path, b.path, options));
+nb::tuple ReportFields(const DiffReport& report) {
   nb::object first = nb::none(), farthest = nb::none();
   if (const std::optional<Divergence>& found = report.first) {
     first = nb::make_tuple(FieldsOrNone(found->a), FieldsOrNone(found->b), Name(found->cause),
-                           ValidUtf8(found->message), found->evidence, FieldsOrNone(found->closeness));
+                           ValidUtf8(found->message), found->evidence, FieldsOrNone(found->closeness),
+                           found->outliers.Expanded(), found->agreeing.Expanded(), found->by_majority);
   }
   if (report.farthest) farthest = nb::make_tuple(Fields(report.farthest->first), FieldsOrNone(report.farthest->second));
   nb::list environment;
@@ -54,12 +47,37 @@ nb::tuple RunDiff(const Source& a, const Source& b, std::string_view steps, cons
                         ValidUtf8(report.why_undecided), report.alike, environment, report.notes);
 }
 
+using Patterns = std::vector<std::string>;
+
+DiffOptions OptionsFor(const Source& a, std::string_view steps, const Patterns& include, const Patterns& exclude) {
+  return {.a = a.options,
+          .steps = ValueOf(StepSet::Parse(steps)),
+          .include = ValueOf(ParseSelectors(include)),
+          .exclude = ValueOf(ParseSelectors(exclude)),
+          .progress = RaisePendingSignal};
+}
+
+nb::tuple RunDiff(const Source& a, const Source& b, std::string_view steps, const Patterns& include,
+                  const Patterns& exclude, bool close, std::optional<double> rtol, std::optional<double> atol) {
+  DiffOptions options = OptionsFor(a, steps, include, exclude);
+  options.b = b.options;
+  if (close || rtol || atol) options.tolerance = {rtol, atol};
+  return ReportFields(ValueOf(Diff(a.path, b.path, options)));
+}
+
+nb::tuple RunDiffRanks(const Source& source, std::string_view steps, const Patterns& include, const Patterns& exclude,
+                       const std::optional<std::string>& ray) {
+  return ReportFields(
+      ValueOf(DiffRanks(source.path, OptionsFor(source, steps, include, exclude), source.ClusterAt(ray))));
+}
+
 }  // namespace
 
 void BindAnalysis(nb::module_& module) {
   module.def("why", RunWhy, "source"_a, "tensor"_a.none(), "step"_a.none(), "call"_a.none());
   module.def("diff", RunDiff, "a"_a, "b"_a, "steps"_a, "include"_a, "exclude"_a, "close"_a, "rtol"_a.none(),
              "atol"_a.none());
+  module.def("diff_ranks", RunDiffRanks, "source"_a, "steps"_a, "include"_a, "exclude"_a, "ray"_a.none());
 }
 
 }  // namespace steptape::python

@@ -12,6 +12,7 @@ namespace nb = nanobind;
 void BindRecorder(nb::module_& module);
 void BindProbe(nb::module_& module);
 void BindReader(nb::module_& module);
+void BindRanks(nb::module_& module);
 void BindAnalysis(nb::module_& module);
 void BindTimeline(nb::module_& module);
 void BindRerun(nb::module_& module);

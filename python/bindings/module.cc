@@ -35,6 +35,7 @@ NB_MODULE(_native, module) {
   python::BindRecorder(module);
   python::BindProbe(module);
   python::BindReader(module);
+  python::BindRanks(module);
   python::BindAnalysis(module);
   python::BindTimeline(module);
   python::BindRerun(module);

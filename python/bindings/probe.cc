@@ -7,6 +7,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <forward_list>
+
 #include "core/errors.h"
 #include "core/strided.h"
 #include "core/summary/summary.h"
@@ -28,6 +30,7 @@ const probe::Probe* the_probe = nullptr;
 const ParallelFor* torch_threads = nullptr;
 nb::handle on_defer;
 nb::handle on_backward;
+nb::handle on_group;
 
 int RaiseLater(void* exception) {
   const nb::object raised = nb::steal(static_cast<PyObject*>(exception));
@@ -35,19 +38,31 @@ int RaiseLater(void* exception) {
   return -1;
 }
 
-template <typename... Arguments>
-void CallPython(nb::handle function, Arguments... arguments) noexcept {
+template <typename Call>
+void WithPython(nb::handle function, const Call& call) noexcept {
   if (!nb::is_alive()) return;
   const nb::gil_scoped_acquire gil;
   const nb::error_scope pending_error;
   try {
-    function(arguments...);
+    call();
   } catch (nb::python_error& error) {
     // No exception can pass through torch's callbacks, but that of a signal handler must not get lost there.
     if (Py_AddPendingCall(RaiseLater, error.value().inc_ref().ptr()) != 0) error.discard_as_unraisable(function);
   } catch (const std::exception&) {
     // Out of memory. The step will say what it lacks.
   }
+}
+
+template <typename... Arguments>
+void CallPython(nb::handle function, Arguments... arguments) noexcept {
+  WithPython(function, [&] { function(arguments...); });
+}
+
+const char* RanksOfGroup(const char* name, int32_t peer) {
+  thread_local std::string ranks;
+  ranks.clear();
+  WithPython(on_group, [&] { ranks = nb::cast<std::string>(on_group(name, peer)); });
+  return ranks.c_str();
 }
 
 uint64_t Fingerprint(const steptape_tensor* tensor) {
@@ -68,7 +83,8 @@ steptape_status RecordRecipe(steptape_recorder* recorder, const char* settings, 
   }
   const Bytes bytes = EncodeRecipe("torch", pairs, *parts);
   const int64_t size = std::ssize(bytes);
-  const steptape_tensor tensor = {bytes.data(), STEPTAPE_UINT8, 1, &size, nullptr, nullptr, 0, nullptr};
+  const steptape_tensor tensor = {bytes.data(), STEPTAPE_UINT8, 1,      &size, nullptr, nullptr, 0,
+                                  nullptr,      nullptr,        nullptr};
   steptape_op_record op = STEPTAPE_OP_INIT;
   op.name = kRecipeName.data();
   op.outputs = &tensor;
@@ -81,6 +97,7 @@ steptape_status RecordRecipe(steptape_recorder* recorder, const char* settings, 
 constexpr probe::Host kHost = {
     .begin_op = steptape_begin_op,
     .end_op = steptape_end_op,
+    .begin_collective = steptape_begin_collective,
     .op = steptape_op,
     .report_fault = steptape_report_fault,
     .last_error = steptape_last_error,
@@ -92,9 +109,11 @@ constexpr probe::Host kHost = {
           CallPython(on_defer, owner, reinterpret_cast<uintptr_t>(tensor), receipt.step, receipt.row, receipt.owed);
         },
     .backward_begins = [] { CallPython(on_backward); },
+    .ranks_of_group = RanksOfGroup,
 };
 
-void Load(const nb::bytes& path, std::vector<std::string> library_prefixes, nb::handle defer, nb::handle backward) {
+void Load(const nb::bytes& path, std::vector<std::string> library_prefixes, nb::handle defer, nb::handle backward,
+          nb::handle group) {
   if (the_probe != nullptr) return;
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   auto* load =
@@ -104,6 +123,7 @@ void Load(const nb::bytes& path, std::vector<std::string> library_prefixes, nb::
   torch_threads = new ParallelFor(TorchThreads());
   on_defer = defer.inc_ref();
   on_backward = backward.inc_ref();
+  on_group = group.inc_ref();
   the_probe = load(&kHost);
 }
 
@@ -113,16 +133,29 @@ probe::TensorHandle HandleOf(nb::handle tensor) {
   return reinterpret_cast<probe::TensorHandle>(nb::cast<uintptr_t>(tensor.attr(name)));
 }
 
+// Takes tensors, and the tuples that _parts.Local describes. Those must outlive it.
 class Handles {
  public:
+  Handles() = default;
   explicit Handles(const nb::list& tensors) {
-    handles_.reserve(tensors.size());
-    for (const nb::handle tensor : tensors) handles_.push_back(HandleOf(tensor));
+    given_.reserve(tensors.size());
+    for (const nb::handle tensor : tensors) given_.push_back(Read(tensor));
   }
-  operator probe::TensorHandles() const { return {handles_.data(), handles_.size()}; }
+  operator probe::TensorHandles() const { return {given_.data(), given_.size()}; }
+
+  probe::GivenTensor Read(nb::handle value) {
+    if (!nb::isinstance<nb::tuple>(value)) return {HandleOf(value), {}, nullptr};
+    const auto local = nb::borrow<nb::tuple>(value);
+    const auto* skipped = nb::cast<const char*>(local[3]);
+    const auto& whole_shape = shapes_.emplace_front(nb::cast<std::vector<int64_t>>(local[2]));
+    return {HandleOf(local[0]),
+            {nb::cast<const char*>(local[1]), whole_shape.empty() ? nullptr : whole_shape.data()},
+            *skipped == '\0' ? nullptr : skipped};
+  }
 
  private:
-  std::vector<probe::TensorHandle> handles_;
+  std::vector<probe::GivenTensor> given_;
+  std::forward_list<std::vector<int64_t>> shapes_;
 };
 
 // The names of a model's tensors, each with its place in a list of values. It holds no tensor.
@@ -136,8 +169,10 @@ class MemberNames {
   void With(const nb::list& values, const Use& use) const {
     std::vector<probe::Member> members;
     members.reserve(fields_.size());
+    Handles handles;
     for (const auto& [name, scope, index, kind, phase] : fields_) {
-      members.push_back({name.c_str(), scope.c_str(), HandleOf(nb::object(values[index])), kind, phase});
+      const auto [tensor, placing, skipped] = handles.Read(nb::object(values[index]));
+      members.push_back({name.c_str(), scope.c_str(), tensor, kind, phase, placing, skipped});
     }
     const nb::gil_scoped_release no_gil;
     use(members.data(), members.size());
@@ -222,7 +257,12 @@ void BindProbe(nb::module_& module) {
   module.def("tensor_capsule", [](uintptr_t tensor) {
     return nb::capsule(reinterpret_cast<void*>(tensor));  // NOLINT(performance-no-int-to-ptr)
   });
-  nb::class_<Session>(module, "ProbeSession").def(nb::init<const Recorder&, int64_t, bool>());
+  nb::class_<Session>(module, "ProbeSession")
+      .def(nb::init<const Recorder&, int64_t, bool>())
+      .def(
+          "follow_ranks",
+          [](const Session& session, bool on) { the_probe->follow_ranks(on ? session.settings.recorder : nullptr); },
+          WithoutGil());
   nb::class_<MemberNames>(module, "MemberNames").def(nb::init<std::vector<MemberNames::Fields>>());
   BindStep(module);
 

@@ -14,6 +14,7 @@
 #include "replayer/analysis/check.h"
 #include "replayer/analysis/rollups.h"
 #include "replayer/rerun/recomputer.h"
+#include "replayer/trace/peers.h"
 #include "schema/limits.h"
 
 namespace steptape::python {
@@ -54,6 +55,14 @@ void BindTensor(nb::module_& module) {
              const std::optional<Change>& change = t.tensor.row().change;
              return change ? std::optional(std::pair(change->abs_mean, change->abs_max)) : std::nullopt;
            })
+      .def("placement",
+           [](const OwnedTensor& t) { return t.tensor.placement() != nullptr ? t.tensor.placement()->text() : ""; })
+      .def("whole_shape",
+           [](const OwnedTensor& t) {
+             SummaryOf(t.tensor);
+             return std::vector(t.tensor.whole_shape().begin(), t.tensor.whole_shape().end());
+           })
+      .def("own_fingerprint", [](const OwnedTensor& t) { return t.tensor.own_fingerprint(); })
       .def("has_summary", [](const OwnedTensor& t) { return t.tensor.summary() != nullptr; })
       .def("has_values", [](const OwnedTensor& t) { return t.tensor.has_values(); })
       .def("is_kept", [](const OwnedTensor& t) { return t.tensor.is_kept(); })
@@ -81,14 +90,18 @@ nb::tuple DescribeStep(Trace& trace, int64_t number) {
   nb::list ops;
   for (const Entry& entry : step->layout->ops()) {
     const Node& node = *entry.node;
+    const CollectiveOp* collective = CollectiveOf(*step, entry);
     nb::list inputs;
     for (const Edge& edge : node.inputs) inputs.append(edge.tensor);
-    ops.append(nb::make_tuple(node.name, entry.call, node.type, Name(node.kind), node.scope, Name(node.phase),
-                              step->layout->SourceOf(entry), *entry.graph, node.device, id(node.stream), id(node.task),
-                              nb::tuple(inputs), node.outputs,
-                              std::ranges::binary_search(step->overflowed, entry.position),
-                              node.forward.tensor.empty() ? nb::none() : nb::cast(node.forward.tensor),
-                              ValidUtf8(arguments.at(std::min<size_t>(entry.position, arguments.size() - 1)))));
+    ops.append(nb::make_tuple(
+        node.name, entry.call, node.type, Name(node.kind), node.scope, Name(node.phase), step->layout->SourceOf(entry),
+        *entry.graph, node.device, id(node.stream), id(node.task), nb::tuple(inputs), node.outputs,
+        std::ranges::binary_search(step->overflowed, entry.position),
+        node.forward.tensor.empty() ? nb::none() : nb::cast(node.forward.tensor),
+        ValidUtf8(arguments.at(std::min<size_t>(entry.position, arguments.size() - 1))),
+        collective == nullptr ? nb::none()
+                              : nb::object(nb::make_tuple(collective->group, collective->ranks, collective->sequence,
+                                                          collective->completed))));
   }
   return nb::make_tuple(step->segment.attempt, step->facts.begin_ns, step->facts.end_ns, step->facts.interrupted,
                         step->facts.tags, ops, LoggedNumber(*step, kLossScale),
@@ -142,11 +155,12 @@ nb::list ListEvents(Trace& trace) {
 }
 
 nb::tuple RunCheck(const Source& source, const std::vector<std::string>& rules, std::string_view steps,
-                   uint64_t max_hits) {
+                   uint64_t max_hits, const std::optional<std::string>& ray) {
   CheckOptions options = {.steps = ValueOf(StepSet::Parse(steps)),
                           .trace = source.options,
                           .max_hits = max_hits,
-                          .progress = RaisePendingSignal};
+                          .progress = RaisePendingSignal,
+                          .cluster = source.ClusterAt(ray)};
   for (const std::string& rule : rules) options.rules.push_back(ValueOf(ParseRule(rule)));
   const CheckReport report = ValueOf(Check(source.path, std::move(options)));
   nb::list hits, not_recorded;
@@ -159,7 +173,8 @@ nb::tuple RunCheck(const Source& source, const std::vector<std::string>& rules, 
   }
   for (const NotRecorded& missing : report.not_recorded) {
     not_recorded.append(nb::make_tuple(missing.rule ? report.rules[*missing.rule].text : "", missing.tensor,
-                                       missing.rank, missing.first_step, missing.steps, ValidUtf8(missing.reason)));
+                                       missing.rank == kAllRanks ? std::nullopt : std::optional(missing.rank),
+                                       missing.first_step, missing.steps, ValidUtf8(missing.reason)));
   }
   return nb::make_tuple(report.hit_count(), hits, not_recorded, report.notes);
 }
@@ -179,18 +194,14 @@ void BindSource(nb::module_& module) {
              self.worker = {text(python), text(package_directory), self.path, {}, RaisePendingSignal};
              for (const nb::bytes& checkpoint : checkpoints) self.worker.checkpoints.push_back(text(checkpoint));
            })
-      .def("recompute", [](Source& self) { self.options.value_source = MakeRecomputer(self.worker); })
-      .def("of_rank", [](Source copy, uint32_t rank) {
-        copy.options.rank = rank;
-        return copy;
-      });
+      .def("recompute", [](Source& self) { self.options.value_source = MakeRecomputer(self.worker); });
 }
 
 }  // namespace
 
 nb::tuple Fields(const Place& place) {
-  return nb::make_tuple(place.step, place.attempt, place.rank, place.tensor, place.call, place.op_type, place.scope,
-                        Name(place.phase), place.source);
+  return nb::make_tuple(place.step, place.attempt, place.whole ? std::nullopt : std::optional(place.rank), place.tensor,
+                        place.call, place.op_type, place.scope, Name(place.phase), place.source);
 }
 
 void BindReader(nb::module_& module) {
@@ -203,7 +214,14 @@ void BindReader(nb::module_& module) {
   nb::class_<Trace>(module, "Trace")
       .def_static("open", [](const Source& source) { return ValueOf(Trace::Open(source.path, source.options)); })
       .def_prop_ro("rank", &Trace::rank)
-      .def("ranks", &Trace::ranks)
+      .def("peer", [](const Trace& trace, uint32_t rank) { return ValueOf(trace.OpenPeer(rank)); })
+      .def("begin_joining", &Trace::BeginJoining)
+      .def("steps_with_initial", &Trace::StepsWithInitial)
+      .def(
+          "tensor_of_run",
+          [](Trace& trace, const std::vector<uint32_t>& ranks, std::string_view name, int64_t number,
+             std::optional<uint32_t> call) { return ValueOf(FindInRun(trace, ranks, number, name, call)); },
+          "ranks"_a, "name"_a, "step"_a, "call"_a.none())
       .def("steps", &Trace::steps)
       .def("is_synthetic", &Trace::is_synthetic)
       .def("names", &Trace::Names)
@@ -227,7 +245,7 @@ void BindReader(nb::module_& module) {
             return OwnedTensor{step, ValueOf(trace.Find(*step, name, call))};
           },
           "name"_a, "step"_a, "call"_a.none());
-  module.def("check", RunCheck);
+  module.def("check", RunCheck, "source"_a, "rules"_a, "steps"_a, "max_hits"_a, "ray"_a.none());
 }
 
 }  // namespace steptape::python

@@ -1,8 +1,7 @@
 #pragma once
 
 #include "python/bindings/bindings.h"
-#include "replayer/rerun/worker.h"
-#include "replayer/trace/trace.h"
+#include "replayer/ranks/pool.h"
 
 // What the bindings of the read side share.
 namespace steptape::python {
@@ -12,6 +11,10 @@ struct Source {
   std::string path;
   TraceOptions options;
   WorkerOptions worker;
+
+  std::optional<Cluster> ClusterAt(const std::optional<std::string>& address) const {
+    return address ? std::optional(Cluster{*address, worker}) : std::nullopt;
+  }
 };
 
 nb::tuple Fields(const Place& place);

@@ -28,19 +28,22 @@ namespace {
 using namespace nb::literals;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
-// _arrays.Memory: address (none if deferred), dtype, shape, strides, why it is skipped, and what owns the bytes.
+// _arrays.Memory: address (none if deferred), dtype, shape, strides, why it is skipped, what owns the bytes, and for a
+// part its placement and whole shape.
 using Memory = std::tuple<std::optional<uintptr_t>, uint8_t, std::vector<int64_t>, std::vector<int64_t>,
-                          std::string_view, nb::handle>;
+                          std::string_view, nb::handle, std::string_view, std::vector<int64_t>>;
+// Group, ranks, sequence, and whether it has completed.
+using CollectiveFields = std::tuple<std::string_view, std::string_view, int64_t, bool>;
 // Scope, source, graph and device.
 using Where = std::tuple<std::string_view, std::string_view, std::string_view, std::string_view>;
 using Reference = std::pair<std::string_view, int32_t>;
 using ReceiptFields = std::tuple<int64_t, uint32_t, int32_t>;
 
 TensorView ToView(const Memory& memory) {
-  const auto& [address, dtype, shape, strides, skipped, owner] = memory;
+  const auto& [address, dtype, shape, strides, skipped, owner, placement, whole_shape] = memory;
   // NOLINTNEXTLINE(performance-no-int-to-ptr): frameworks give addresses as integers.
   const auto* data = reinterpret_cast<const void*>(address.value_or(0));
-  return {data, static_cast<DType>(dtype), shape, strides, skipped, !address};
+  return {data, static_cast<DType>(dtype), shape, strides, skipped, !address, placement, whole_shape};
 }
 
 Origin ToOrigin(const Where& where) {
@@ -63,7 +66,10 @@ Phase PhaseOf(std::string_view name) {
 std::vector<ReceiptFields> RecordOp(Recorder& recorder, std::string_view name, std::string_view type,
                                     const std::vector<Reference>& inputs, const std::vector<Memory>& outputs,
                                     int32_t stream, int64_t task, std::string_view phase, const Reference& forward,
-                                    const Where& where, uint8_t kind, std::string_view arguments) {
+                                    const Where& where, uint8_t kind, std::string_view arguments,
+                                    const std::optional<CollectiveFields>& exchange) {
+  const auto [group, ranks, sequence, completed] = exchange.value_or(CollectiveFields());
+  const Collective collective = {group, ranks, sequence, completed};
   std::vector<TensorRef> references;
   std::vector<TensorView> views;
   references.reserve(inputs.size());
@@ -83,7 +89,9 @@ std::vector<ReceiptFields> RecordOp(Recorder& recorder, std::string_view name, s
                static_cast<Kind>(kind),
                receipts,
                /*same_as=*/nullptr,
-               arguments});
+               arguments,
+               /*keep=*/false,
+               exchange ? &collective : nullptr});
   std::vector<ReceiptFields> fields;
   fields.reserve(receipts.size());
   for (const Receipt& receipt : receipts)
@@ -92,11 +100,13 @@ std::vector<ReceiptFields> RecordOp(Recorder& recorder, std::string_view name, s
 }
 
 void SupplySummary(Recorder& recorder, const ReceiptFields& receipt, const std::array<uint64_t, 7>& counts,
-                   const std::array<double, 5>& moments) {
+                   const std::array<double, 5>& moments, std::optional<uint64_t> share) {
   const auto& [count, nan, positive_inf, negative_inf, zero, negative, fingerprint] = counts;
   const auto& [min, max, mean, abs_mean, deviation] = moments;
-  recorder.Supply(ToReceipt(receipt), Summary{count, nan, positive_inf, negative_inf, zero, negative, min, max, mean,
-                                              abs_mean, deviation, fingerprint});
+  recorder.Supply(ToReceipt(receipt),
+                  Summary{count, nan, positive_inf, negative_inf, zero, negative, min, max, mean, abs_mean, deviation,
+                          share.value_or(fingerprint)},
+                  fingerprint);
 }
 
 template <void (Recorder::*kMethod)(std::string_view, const TensorView&, const Origin&)>
@@ -214,7 +224,8 @@ void BindRecorder(nb::module_& module) {
            [](Recorder& recorder, std::string_view name, std::string_view type, std::string_view phase) {
              recorder.EndOp({name, type, PhaseOf(phase)});
            })
-      .def("op", RecordOp, WithoutGil())
+      .def("op", RecordOp, "name"_a, "type"_a, "inputs"_a, "outputs"_a, "stream"_a, "task"_a, "phase"_a, "forward"_a,
+           "where"_a, "kind"_a, "arguments"_a, "collective"_a = nb::none(), WithoutGil())
       .def("fire", &Recorder::Fire, WithoutGil())
       .def_prop_ro("wants_parameters_before", &Recorder::WantsParametersBefore)
       .def("parameter_before", RecordTensor<&Recorder::ParameterBefore>, WithoutGil())
@@ -232,7 +243,14 @@ void BindRecorder(nb::module_& module) {
             recorder.Log(name, value, step);
           },
           "name"_a, "value"_a, "step"_a = nb::none(), WithoutGil())
-      .def("supply_summary", SupplySummary, WithoutGil())
+      .def("supply_summary", SupplySummary, "receipt"_a, "counts"_a, "moments"_a, "share"_a = nb::none(), WithoutGil())
+      .def(
+          "slice_of",
+          [](const Recorder& recorder, const ReceiptFields& receipt) {
+            const std::optional<Slice> slice = recorder.SliceOf(ToReceipt(receipt));
+            return slice ? std::optional(std::pair(slice->whole_shape, slice->offset)) : std::nullopt;
+          },
+          WithoutGil())
       .def(
           "supply_values",
           [](Recorder& recorder, const ReceiptFields& receipt, const Memory& value) {

@@ -2,6 +2,7 @@
 
 from ._native import VERSION as _VERSION
 from .errors import DamagedTrace, Error, NotFound, NotRecorded, RecordingError, Triggered, UnsupportedTrace
+from .placement import Collective, Part, Placement
 from .recorder import OpenStep, Recorder, RecorderOptions, RecorderStats
 from .records import (
     Attempt,
@@ -23,6 +24,7 @@ from .reports import (
     Closeness,
     DiffReport,
     Explanation,
+    Export,
     Extraction,
     Link,
     OpError,
@@ -43,11 +45,13 @@ __all__ = [
     "Change",
     "CheckReport",
     "Closeness",
+    "Collective",
     "DamagedTrace",
     "DiffReport",
     "Error",
     "Event",
     "Explanation",
+    "Export",
     "Extraction",
     "Hit",
     "Link",
@@ -59,7 +63,9 @@ __all__ = [
     "OpScript",
     "OpenStep",
     "Param",
+    "Part",
     "Place",
+    "Placement",
     "Position",
     "Raised",
     "Recorder",

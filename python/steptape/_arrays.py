@@ -10,14 +10,19 @@ import numpy.typing as npt
 
 from . import _native
 from ._signals import raise_if_from_handler
+from .placement import Part
 
-# Address, dtype code, shape, strides in elements, why it is skipped, and the object that keeps the address valid.
-# A deferred tensor, which lies on a device, has no address.
-Memory = tuple[int | None, int, Sequence[int], Sequence[int], str, object]
+# Address, dtype code, shape, strides in elements, why it is skipped, the object that keeps the address valid, and for a
+# part its placement and whole shape. A deferred tensor, which lies on a device, has no address.
+Memory = tuple[int | None, int, Sequence[int], Sequence[int], str, object, str, Sequence[int]]
 
 
 def skipped(reason: str) -> Memory:
-    return (0, 0, (), (), reason, None)
+    return (0, 0, (), (), reason, None, "", ())
+
+
+def placed(memory: Memory, placement: str, whole_shape: Sequence[int]) -> Memory:
+    return (*memory[:6], placement, whole_shape)
 
 
 def unreadable(error: Exception) -> Memory:
@@ -39,6 +44,8 @@ def memory_of(value: object) -> Memory:
 def _find_memory(value: object) -> Memory:
     if isinstance(value, np.ndarray):
         return _numpy_memory(value)
+    if isinstance(value, Part):
+        return placed(_find_memory(value.value), str(value.placement), [int(size) for size in value.whole_shape])
     if value is None:
         return skipped("it is None")
     torch = sys.modules.get("torch")
@@ -53,8 +60,8 @@ def _find_memory(value: object) -> Memory:
 
 def scalar_of(memory: Memory) -> float | None:
     """The number in a real tensor that has exactly one, or None."""
-    _, code, shape, _, reason, owner = memory
-    if reason or code in _COMPLEX_CODES or any(size != 1 for size in shape):
+    _, code, shape, _, reason, owner, placement, _ = memory
+    if reason or placement or code in _COMPLEX_CODES or any(size != 1 for size in shape):
         return None
     tensor: Any = owner
     return float(tensor.item())
@@ -84,4 +91,4 @@ def _numpy_memory(array: npt.NDArray[Any]) -> Memory:
     if not array.dtype.isnative or any(stride % array.itemsize for stride in array.strides):
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     strides = [stride // array.itemsize for stride in array.strides]
-    return (array.__array_interface__["data"][0], code, array.shape, strides, "", array)
+    return (array.__array_interface__["data"][0], code, array.shape, strides, "", array, "", ())

@@ -1,17 +1,18 @@
-"""The process that executes steps, given a trace and checkpoints. replayer/rerun/worker.h has its protocol."""
+"""The process that does for native code what needs Python. replayer/rerun/worker.h has its protocol."""
 
 import contextlib
 import json
 import math
+import os
 import socket
 import struct
 import sys
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
-from . import errors
+from . import _extras, _native, errors
 
-if TYPE_CHECKING:
-    from .torch.rerun.service import Service
+Progress = Callable[[int, int], None]
 
 _ANSWER, _PROGRESS = -1, -2
 
@@ -26,24 +27,43 @@ def main() -> None:
         def progress(done: int, total: int) -> None:
             reply(_PROGRESS, struct.pack("<QQ", done, total))
 
-        service: Service | None = None
+        services: dict[str, Any] = {}
         while head := requests.read(8):
             verb, *fields = requests.read(*struct.unpack("<Q", head)).decode(errors="surrogateescape").split("\0")[:-1]
             try:
-                service = service or _service_class()(sys.argv[1], sys.argv[2:], progress)
-                answer = getattr(service, verb)(*fields)
+                family, _, method = verb.rpartition("_")
+                if family not in services:
+                    services[family] = _service(family, sys.argv[1], sys.argv[2:], progress)
+                answer = getattr(services[family], method)(*fields)
             except Exception as error:
                 reply(_code_of(error), _describe(error).encode(errors="replace"))
             else:
                 reply(_ANSWER, json.dumps(_for_json(answer)).encode() if isinstance(answer, dict) else answer)
 
 
-def _service_class() -> "type[Service]":
-    try:
+class _Exporter:
+    def __init__(self, trace: str, progress: Progress) -> None:
+        self._trace = os.fsencode(trace)
+        self._progress = progress
+
+    def parquet(self, output: str, rank: str, attempt: str, steps: str) -> dict[str, Any]:
+        with _extras.needing("parquet", "writing Parquet takes pyarrow"):
+            from . import _parquet
+        source = _native.Source(self._trace, int(rank) if rank else None, int(attempt) if attempt else None)
+        return _parquet.write(source, output, steps, self._progress)
+
+
+def _service(family: str, trace: str, checkpoints: list[str], progress: Progress) -> object:
+    """A request's verb is FAMILY_METHOD. Those that execute steps have no family."""
+    if family == "export":
+        return _Exporter(trace, progress)
+    if family == "cluster":
+        with _extras.needing("ray", "running on a cluster takes Ray"):
+            from ._cluster import Cluster
+        return Cluster(trace, progress)
+    with _extras.needing("torch", "executing steps takes PyTorch"):
         from .torch.rerun.service import Service
-    except ImportError as error:
-        raise errors.Error(f"executing steps takes PyTorch, which {sys.executable} cannot import: {error}") from None
-    return Service
+    return Service(trace, checkpoints, progress)
 
 
 def _code_of(error: Exception) -> int:

@@ -15,6 +15,7 @@ from ._kinds import Kind
 from ._options import RecorderOptions
 from ._signals import raise_if_from_handler
 from .errors import RecordingError
+from .placement import Collective
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -233,6 +234,7 @@ class Recorder(BaseRecorder):
         graph: str = "",
         device: str = "",
         arguments: str = "",
+        collective: Collective | None = None,
     ) -> None:
         """Records an op that has just run. `outputs` is a list of tensors, or one. `source` defaults to this call.
 
@@ -254,6 +256,7 @@ class Recorder(BaseRecorder):
                 (scope, _caller() if source is None else source, graph, device),
                 Kind.OUTPUT,
                 arguments,
+                collective and _fields_of(collective),
             )
         except Exception as error:
             self._fault(f"{name!r} is not recorded", error)
@@ -314,6 +317,10 @@ def _close_left_open(native: _native.Recorder, earlier_error: BaseException | No
             _triggers.fire_for(error, native)
     finally:
         native.close()
+
+
+def _fields_of(collective: Collective) -> tuple[str, str, int, bool]:
+    return str(collective.group), _native.rank_text(list(collective.ranks)), collective.sequence, collective.completed
 
 
 def _caller() -> str:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from .placement import Collective
+
 StepNumber = int | Literal["initial"]
 
 INITIAL = -1  # What native code calls that step.
@@ -46,7 +48,7 @@ class Change:
 class Place:
     step: StepNumber
     attempt: int
-    rank: int
+    rank: int | None  # None for a whole tensor that is joined from the parts of several.
     tensor: str
     call: int
     op_type: str
@@ -77,6 +79,7 @@ class Op:
     overflowed: bool
     forward: str | None  # The op that a backward op differentiates.
     arguments: str  # What else its result depended on, as in "dim=1, eps=1e-05".
+    collective: Collective | None
 
 
 @dataclass(frozen=True)
@@ -160,7 +163,7 @@ class Attempt:
     state: Literal["running", "finished", "died", "unknown"]  # The last on a file system without locks.
     steps: list[int]
     run_id: str
-    world_size: int
+    world_size: int | None
     environment: dict[str, str]
     options: dict[str, str]
     threads: list[Position]  # The most recent first. An attempt that finished has none.
@@ -193,7 +196,7 @@ class Unchecked:
 
     rule: str | None
     tensor: str | None
-    rank: int
+    rank: int | None  # None if it concerns the set of ranks.
     step: StepNumber | None
     steps: int
     reason: str

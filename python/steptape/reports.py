@@ -1,4 +1,4 @@
-"""What `why`, `diff`, `rerun` and `extract` give. docs/reproducing.md explains the fields."""
+"""What `why`, `diff`, `rerun`, `extract` and `export` give. docs/reproducing.md explains the fields."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -69,11 +69,16 @@ class DiffReport:
     alike: int  # Those of `not_recorded` that lack values, and whose summaries are within the tolerance.
     environment: dict[str, tuple[str, str]]  # Where the runs differ.
     notes: list[str]
+    # Between the ranks of one run: the most that agree, whether they are over half, and the rest.
+    agreeing: list[int]
+    by_majority: bool
+    outliers: list[int]
 
     def __str__(self) -> str:
         lines = [f"No divergence in {self.tensors} tensors of {self.steps} steps."]
         if self.first:
-            lines = [f"The runs diverge in {_describe(self.first)}. Cause: {self.cause}.", str(self.message)]
+            who = f"Ranks {self.outliers} diverge from {self.agreeing}" if self.outliers else "The runs diverge"
+            lines = [f"{who} in {_describe(self.first)}. Cause: {self.cause}.", str(self.message)]
             lines += [str(line) for line in (self.evidence, self.closeness) if line]
         if self.not_recorded:
             lines.append(f"{self.not_recorded} could not be compared. First: {self.why_not_recorded}")
@@ -137,6 +142,14 @@ class Extraction:
 
 
 @dataclass(frozen=True)
+class Export:
+    output: str
+    rows: int
+    ranks: list[int]
+    not_recorded: list[str]  # What the file lacks.
+
+
+@dataclass(frozen=True)
 class OpScript:
     script: str
     inputs: str
@@ -152,7 +165,7 @@ def explanation_of(links: list[Any], symptom: str, forward: Any, outside: Any, *
 
 def diff_report_of(fields: tuple[Any, ...]) -> DiffReport:
     equal, first, farthest, steps, tensors, undecided, why, alike, environment, notes = fields
-    a, b, cause, message, evidence, closeness = first or [None] * 6
+    a, b, cause, message, evidence, closeness, outliers, agreeing, by_majority = first or [*[None] * 6, [], [], False]
     a, b = a and place_of(a), b and place_of(b)
     return DiffReport(
         *(equal, b or a, cause, message, evidence, a, b, closeness and Closeness(*closeness)),
@@ -164,6 +177,9 @@ def diff_report_of(fields: tuple[Any, ...]) -> DiffReport:
         alike=alike,
         environment={key: (ours, theirs) for key, ours, theirs in environment},
         notes=notes,
+        agreeing=agreeing,
+        by_majority=by_majority,
+        outliers=outliers,
     )
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy.typing as npt
 
 from . import _arrays, _native, _slices
+from .placement import Placement
 from .records import Change, Place, Summary, place_of
 
 if TYPE_CHECKING:
@@ -39,6 +40,16 @@ class Tensor:
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self._native.layout()[1])
+
+    @cached_property
+    def placement(self) -> Placement | None:
+        """How it is spread over ranks. None if it belongs to its rank alone."""
+        return Placement.parse(text) if (text := self._native.placement()) else None
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        """Its shape, unless it is one rank's slice of a larger tensor."""
+        return tuple(self._native.whole_shape())
 
     @cached_property
     def summary(self) -> Summary:

@@ -148,7 +148,7 @@ class Timeline:
         return f"<steptape.Timeline {'at the start' if self.step == 'initial' else where}>"
 
     def _check_own(self, place: Place) -> None:
-        own = self._trace.tensor(place.tensor, place.step, call=place.call).place
+        own = place_of(self._trace._native.tensor(place.tensor, _options.native_step(place.step), place.call).place())
         if (own.rank, own.attempt) != (place.rank, place.attempt):
             raise InvalidArgument(f"that place is of rank {place.rank} and attempt {place.attempt}. Open those")
 

@@ -3,13 +3,14 @@
 import json
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from . import _native, _options, reports
+from . import _extras, _native, _options, reports
 from .errors import InvalidArgument, NotFound, TraceNotFound
+from .placement import Collective
 from .records import (
     Attempt,
     CheckReport,
@@ -28,7 +29,9 @@ from .tensor import Tensor
 from .timeline import Timeline
 
 _Path = str | os.PathLike[str]
+_Folders = _Path | Sequence[_Path]
 Checkpoints = _Path | Iterable[_Path] | None
+_MOST_OPEN_RANKS = 64
 
 
 class Trace:
@@ -36,14 +39,15 @@ class Trace:
 
     def __init__(
         self,
-        path: _Path,
+        path: _Folders,
         *,
         rank: int | None = None,
         attempt: int | None = None,
         recompute: bool = False,
         state: Checkpoints = None,
     ) -> None:
-        self.path = os.path.abspath(path)
+        folders = _folders_of(path)
+        self.path = ":".join(folders)
         self._rank = _options.optional_id("rank", rank)
         self._attempt = _options.optional_id("attempt", attempt)
         self._state = _checkpoint_paths(state)
@@ -54,13 +58,29 @@ class Trace:
         try:
             self._native = _native.Trace.open(self._source)
         except NotFound as error:
-            raise (error if os.path.exists(path) else TraceNotFound(str(error))) from None
+            raise (error if all(map(os.path.exists, folders)) else TraceNotFound(str(error))) from None
+        if self._rank is None:
+            self._native.begin_joining()
         self._with_recompute: dict[int | None, Trace] = {}
         self._other_ranks: dict[int, _native.Trace] = {}
 
-    @cached_property
+    @property
     def ranks(self) -> list[int]:
-        return self._native.ranks()
+        """Those of the run that have files. Ranks of another run in the same folder are left out."""
+        return self._roster[0]
+
+    @property
+    def missing_ranks(self) -> list[int]:
+        return self._roster[1]
+
+    @property
+    def problems(self) -> list[str]:
+        """A sentence for the missing ranks, and for each set of files that is left out."""
+        return self._roster[2]
+
+    @cached_property
+    def _roster(self) -> tuple[list[int], list[int], list[str]]:
+        return _native.read_ranks(_native.Source(os.fsencode(self.path), None, self._attempt))
 
     @cached_property
     def steps(self) -> list[int]:
@@ -98,19 +118,26 @@ class Trace:
 
     def timeline(self) -> Timeline:
         """A new debugger's position at the start of the run, without breakpoints."""
-        return Timeline(self, self._of_rank(None))
+        return Timeline(self, self._native)
 
     def events(self) -> list[Event]:
         return [Event(step_number(step), *rest) for step, *rest in self._native.events()]
 
     def tensor(self, name: str, step: StepNumber, *, call: int | None = None, rank: int | None = None) -> Tensor:
-        """Finds NAME or NAME:SLOT. `call` picks a repeat: by default the first, or for a gradient the last."""
-        return Tensor(
-            self._of_rank(rank).tensor(name, _options.native_step(step), _options.optional_id("call", call)), self
-        )
+        """Finds NAME or NAME:SLOT. `call` picks a repeat: by default the first, or for a gradient the last.
+
+        With several ranks it is the whole tensor, and `rank` gives one rank's part.
+        """
+        wanted = name, _options.native_step(step), _options.optional_id("call", call)
+        if rank is None and self._rank is None:
+            return Tensor(self._native.tensor_of_run(self.ranks, *wanted), self)
+        return Tensor(self._of_rank(rank).tensor(*wanted), self)
 
     def tensors(self, step: StepNumber, pattern: str = "*", *, rank: int | None = None) -> list[Tensor]:
-        """The step's tensors that match a glob or a kind, in execution order."""
+        """The step's tensors that match a glob or a kind, in execution order.
+
+        With several ranks these are the lowest rank's, with each split or partial one joined, unless `rank` picks one.
+        """
         return [Tensor(native, self) for native in self._of_rank(rank).tensors(_options.native_step(step), pattern)]
 
     def rollups(self, name: str, *, rank: int | None = None) -> list[RollUp]:
@@ -122,11 +149,16 @@ class Trace:
             _options.native_step(step)
         )
         return Step(
-            step, attempt, begin_ns, end_ns, interrupted, dict(tags), [Op(*op) for op in ops], loss_scale, skipped
+            step, attempt, begin_ns, end_ns, interrupted, dict(tags), [_op(*op) for op in ops], loss_scale, skipped
         )
 
     def check(
-        self, rules: str | Iterable[str] = (), *, steps: _options.Steps = "all", max_hits: int = 100_000
+        self,
+        rules: str | Iterable[str] = (),
+        *,
+        steps: _options.Steps = "all",
+        max_hits: int = 100_000,
+        ray: str | None = None,
     ) -> CheckReport:
         """Does what `steptape check` does, on the files as they are now. Without rules: the default findings."""
         count, hits, unchecked, notes = _native.check(
@@ -134,6 +166,7 @@ class Trace:
             _options.texts("rules", rules),
             _options.steps_text(steps),
             _options.whole_number("max_hits", max_hits),
+            ray,
         )
         return CheckReport(count, [hit_of(*hit) for hit in hits], [_unchecked(*item) for item in unchecked], notes)
 
@@ -144,13 +177,37 @@ class Trace:
         number = None if step is None else _options.native_step(step)
         return reports.explanation_of(*_native.why(self._source, tensor, number, _options.optional_id("call", call)))
 
+    def diff_ranks(
+        self,
+        *,
+        steps: _options.Steps = "all",
+        include: str | Iterable[str] = (),
+        exclude: str | Iterable[str] = (),
+        ray: str | None = None,
+    ) -> reports.DiffReport:
+        """Finds the first tensor whose copies on several ranks should agree, and do not."""
+        if self._rank is not None:
+            raise InvalidArgument("this is one rank alone. Open the trace without rank= to compare its ranks")
+        patterns = _options.texts("include", include), _options.texts("exclude", exclude)
+        return reports.diff_report_of(_native.diff_ranks(self._source, _options.steps_text(steps), *patterns, ray))
+
+    def export(self, output: _Path, *, format: Literal["parquet"], steps: _options.Steps = "all") -> reports.Export:
+        """Writes a row for each summary of each rank, for DuckDB, pandas or Spark."""
+        if format != "parquet":
+            raise InvalidArgument(f"format is {format!r}, and must be 'parquet'")
+        with _extras.needing("parquet", "writing Parquet takes pyarrow"):
+            from . import _parquet
+        return reports.Export(
+            **_parquet.write(self._source, os.fspath(output), _options.steps_text(steps), lambda *_: None)
+        )
+
     def rerun(
         self, step: _options.Steps | None = None, *, dtype: Literal["float64"] | None = None, state: Checkpoints = None
     ) -> reports.RerunReport:
         """Executes steps in a new process, and verifies every output. By default the first trigger's, or the last."""
         if dtype is not None and str(dtype).removeprefix("torch.") != "float64":
             raise InvalidArgument(f"dtype is {dtype!r}, and must be 'float64' or None")
-        self._of_rank(None)
+        self._require_one_rank()
         steps = None if step is None else _options.steps_text(step)
         return reports.rerun_report_of(
             json.loads(_native.rerun(self._source_with(state), steps, "float64" if dtype else ""))
@@ -158,7 +215,7 @@ class Trace:
 
     def extract(self, step: _options.Steps, output: _Path, *, state: Checkpoints = None) -> reports.Extraction:
         """Writes one file that holds these steps and what reruns them. `open` reads it."""
-        self._of_rank(None)
+        self._require_one_rank()
         steps, size, obstacle, discloses = _native.extract(
             self._source_with(state), _options.steps_text(step), os.fsencode(output)
         )
@@ -168,7 +225,8 @@ class Trace:
         self, op: str, step: int, output: _Path, *, call: int | None = None, state: Checkpoints = None
     ) -> reports.OpScript:
         """Writes one op as a PyTorch script, OUTPUT.py, and its inputs as OUTPUT.pt."""
-        tensor = self.tensor(op, step, call=call)._native
+        self._require_one_rank()
+        tensor = self.tensor(op, step, call=call, rank=self._native.rank)._native
         return reports.OpScript(**json.loads(_native.extract_op(self._source_with(state), tensor, os.fsencode(output))))
 
     def __repr__(self) -> str:
@@ -186,21 +244,22 @@ class Trace:
             self._with_recompute[attempt] = Trace(self.path, rank=self._rank, attempt=attempt, recompute=True)
         return self._with_recompute[attempt]
 
+    def _require_one_rank(self) -> None:
+        if self._rank is None and len(self.ranks) > 1:
+            raise InvalidArgument(f"{self.path!r} has {len(self.ranks)} ranks. Choose one with open(rank=)")
+
     def _of_rank(self, rank: int | None) -> _native.Trace:
-        if rank is None and self._rank is None and len(self.ranks) > 1:
-            raise InvalidArgument(
-                f"{self.path!r} has {len(self.ranks)} ranks. Choose one with rank=, which open takes too"
-            )
-        if rank is None or rank == self._native.rank:
+        if rank is None or rank == self._rank:
             return self._native
         if rank not in self._other_ranks:
-            of_rank = self._source.of_rank(_options.whole_number("rank", rank, limit=2**31 - 1))
-            self._other_ranks[rank] = _native.Trace.open(of_rank)
+            if len(self._other_ranks) == _MOST_OPEN_RANKS:
+                del self._other_ranks[next(iter(self._other_ranks))]
+            self._other_ranks[rank] = self._native.peer(_options.whole_number("rank", rank, limit=2**31 - 1))
         return self._other_ranks[rank]
 
 
 def open(
-    path: _Path,
+    path: _Folders,
     *,
     rank: int | None = None,
     attempt: int | None = None,
@@ -208,6 +267,8 @@ def open(
     state: Checkpoints = None,
 ) -> Trace:
     """Opens a trace. Each attempt replaces the earlier ones from its first step on, unless `attempt` picks one.
+
+    If the ranks of a run wrote to several folders, `path` is their parent, or a list of them.
 
     With `recompute`, rerunnable steps are executed to get the values that were not kept. `state` implies it, and names
     checkpoints whose tensors stand in for snapshots.
@@ -236,6 +297,23 @@ def diff(
     )
 
 
+def _folders_of(path: _Folders) -> list[str]:
+    if not isinstance(path, str | os.PathLike):
+        folders = [os.path.abspath(folder) for folder in path]
+        if not folders or (len(folders) > 1 and any(":" in folder for folder in folders)):
+            raise InvalidArgument("a list of folders must have one, and their paths must have no ':'")
+        return folders
+    return [os.path.abspath(folder) for folder in ([path] if os.path.exists(path) else os.fspath(path).split(":"))]
+
+
+def _op(*fields: Any) -> Op:
+    *rest, collective = fields
+    if collective:
+        group, ranks, sequence, completed = collective
+        collective = Collective(group, _native.parse_ranks(ranks), sequence, completed)
+    return Op(*(*rest, collective))
+
+
 def _checkpoint_paths(state: Checkpoints) -> list[str]:
     paths = [state] if isinstance(state, str | os.PathLike) else list(state or ())
     for path in paths:
@@ -247,8 +325,8 @@ def _checkpoint_paths(state: Checkpoints) -> list[str]:
 def _attempt(fields: tuple[Any, ...]) -> Attempt:
     number, state, steps, run_id, world_size, environment, options, threads = fields
     positions = [Position(step_number(step), *rest) for step, *rest in threads]
-    return Attempt(number, state, steps, run_id, world_size, dict(environment), dict(options), positions)
+    return Attempt(number, state, steps, run_id, world_size or None, dict(environment), dict(options), positions)
 
 
-def _unchecked(rule: str, tensor: str, rank: int, step: int | None, steps: int, reason: str) -> Unchecked:
+def _unchecked(rule: str, tensor: str, rank: int | None, step: int | None, steps: int, reason: str) -> Unchecked:
     return Unchecked(rule or None, tensor or None, rank, None if step is None else step_number(step), steps, reason)

@@ -16,14 +16,26 @@ size_t JournalWriter::LaneOfThisThread() {
   return lane - lanes_.begin();
 }
 
+uint64_t JournalWriter::Store(size_t index, CellView cell) {
+  cell.sequence = sequence_.load(std::memory_order_relaxed) + 1;
+  std::unique_lock lock(copying_, std::defer_lock);
+  if (!writes_through_) lock.lock();
+  StoreCell(bytes_, index, cell);
+  sequence_.store(cell.sequence, std::memory_order_relaxed);
+  return cell.sequence;
+}
+
 void JournalWriter::Note(CellView cell) {
   const size_t index = LaneOfThisThread();
   Lane& lane = lanes_[index];
-  cell.sequence = lane.last_sequence = sequence_.load(std::memory_order_relaxed) + 1;
-  std::unique_lock lock(copying_, std::defer_lock);
-  if (!writes_through_) lock.lock();
-  StoreCell(bytes_, index * kCellsPerLane + lane.cells++ % kCellsPerLane, cell);
-  sequence_.store(cell.sequence, std::memory_order_relaxed);
+  lane.last_sequence = Store(index * kCellsPerLane + lane.cells++ % kCellsPerLane, cell);
+}
+
+void JournalWriter::NoteCollective(CellView cell) {
+  for (Started& earlier : collectives_) earlier.latest &= earlier.group != cell.name;
+  Started* place = std::ranges::min_element(
+      collectives_, {}, [](const Started& started) { return std::pair(started.latest, started.sequence); });
+  *place = {true, Store(kThreadLanes * kCellsPerLane + (place - collectives_.begin()), cell), std::string(cell.name)};
 }
 
 Status JournalWriter::Update(Mark mark, std::string_view write_error) {

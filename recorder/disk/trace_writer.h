@@ -42,6 +42,7 @@ class TraceWriter {
   FaultLog& faults() { return faults_; }
   JournalWriter& journal() { return *journal_; }
   const Announcer& announcer() const { return announcer_; }
+  uint32_t rank() const { return info_.id.rank; }
   uint32_t attempt() const { return attempt_; }
   RecorderStats stats() const;
 

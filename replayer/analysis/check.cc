@@ -4,88 +4,81 @@
 #include <numeric>
 
 #include "core/errors.h"
+#include "replayer/analysis/check_tasks.h"
 #include "replayer/analysis/live_check.h"
-#include "replayer/analysis/rank_check.h"
-#include "replayer/analysis/rollups.h"
 
 namespace steptape {
 namespace {
 
-using Visitor = std::function<Status(Trace&)>;
-
-// Holds one other rank open at a time.
-Status ForEachRank(Trace& first, const std::vector<uint32_t>& ranks, TraceOptions options, const Visitor& visit) {
-  STEPTAPE_TRY(visit(first));
-  for (size_t i = 1; i < ranks.size(); ++i) {
-    options.rank = ranks[i];
-    STEPTAPE_ASSIGN(Trace trace, Trace::Open(first.path(), options));
-    STEPTAPE_TRY(visit(trace));
-  }
-  return {};
-}
-
-// Whether any rank has a node that the rule watches and `accepts` accepts.
-Result<bool> WatchesAnyNode(const Rule& rule, bool (*accepts)(const Node&), Trace& first, const CheckReport& report,
-                            const TraceOptions& options) {
-  const auto has_one = [&](const Step& step) {
-    return std::ranges::any_of(step.layout->entries(), [&](const Entry& entry) {
-      return accepts(*entry.node) &&
-             rule.selector.MatchesAnySlot(entry.node->name, entry.node->outputs, entry.node->kind);
-    });
-  };
-  bool found = false;
-  STEPTAPE_TRY(ForEachRank(first, report.ranks, options, [&](Trace& trace) {
-    found = found || trace.FindStep(has_one);
-    trace.ForEachEvictedRollUp(
-        [&](int64_t, int64_t) { return !found && accepts(Node()); },
-        [&](const RollUp& rollup, const std::vector<int64_t>&) { found = WatchesAnyRow(rule, rollup); });
-    return Status();
+// Whether the rule watches a node of any rank. If none has steps, that is false too, and otherwise it is kNotFound.
+Result<bool> LookFor(const LookForWatched& wanted, RankPool& pool) {
+  Result<bool> answer = false;
+  STEPTAPE_TRY(pool.Map(pool.ranks(), wanted, [&](uint32_t, const Result<bool>& own) {
+    const bool found = own.ok() && *own;
+    if (found || (answer.ok() && !own.ok() && own.error().code == ErrorCode::kNotFound)) answer = own;
+    return !found;
   }));
-  return found;
+  return answer;
 }
 
-Status RefuseUnknownNames(Trace& first, const CheckReport& report, const TraceOptions& options) {
+Status RefuseUnknownNames(RankPool& pool, const CheckReport& report) {
   for (const Rule& rule : report.rules) {
-    if (rule.selector.text() == "*" || first.steps().empty()) continue;
-    STEPTAPE_ASSIGN(const bool known, WatchesAnyNode(
-                                          rule, [](const Node&) { return true; }, first, report, options));
-    if (!known) return Within(fmt::format("rule '{}'", rule.text), first.UnknownName(rule.selector.text()));
+    if (rule.selector.text() == "*") continue;
+    if (const Result<bool> known = LookFor({rule.text}, pool); !known.ok())
+      return Within(fmt::format("rule '{}'", rule.text), known.error());
   }
   return {};
+}
+
+void NoteIncomplete(std::optional<size_t> rule, uint32_t rank, std::string reason, CheckReport& report) {
+  report.not_recorded.push_back({rule, "", rank, std::nullopt, 0, std::move(reason)});
+  report.incomplete = true;
 }
 
 // No hits are no answer from a rule that could not have hit.
-Status NoteIdleRules(const std::vector<bool>& evaluated, Trace& first, const TraceOptions& options,
-                     CheckReport& report) {
+void NoteIdleRules(const std::vector<bool>& evaluated, RankPool& pool, CheckReport& report) {
   for (size_t i = 0; i < report.rules.size(); ++i) {
     if (report.hit_counts[i] > 0 || std::ranges::count(report.not_recorded, i, &NotRecorded::rule) > 0) continue;
     const Condition condition = report.rules[i].evaluator.condition();
     const char* reason = nullptr;
     if (condition == Condition::kOverflow) {
-      STEPTAPE_ASSIGN(const bool has_ids, WatchesAnyNode(
-                                              report.rules[i], [](const Node& node) { return node.task != kNoId; },
-                                              first, report, options));
-      if (!has_ids) reason = "no op that it watches has a task id, by which a device could report it";
+      const Result<bool> has_ids = LookFor({report.rules[i].text, /*with_task_id=*/true}, pool);
+      if (!has_ids.ok() || !*has_ids) reason = "no op that it watches has a task id, by which a device could report it";
     }
     if (reason == nullptr && !evaluated[i]) {
       reason = condition == Condition::kInitialization
                    ? "nothing that it watches is in an initial state that was checked"
                    : "nothing that it watches is in the steps that were checked";
     }
-    if (reason == nullptr) continue;
-    report.not_recorded.push_back({i, "", first.rank(), std::nullopt, 0, reason});
-    report.incomplete = true;
+    if (reason != nullptr) NoteIncomplete(i, pool.ranks().front(), reason, report);
   }
-  return {};
 }
 
-void NoteMissingRanks(const Trace& trace, CheckReport& report) {
-  const std::optional<SegmentInfo>& info = trace.attempts().back().info;
-  if (!info || info->world_size <= report.ranks.size()) return;
-  const std::string reason =
-      fmt::format("the run had {} ranks, and the trace holds {}", info->world_size, report.ranks.size());
-  report.not_recorded.push_back({std::nullopt, "", trace.rank(), std::nullopt, 0, reason});
-  report.incomplete = true;
+void NoteProblems(const RankPool& pool, CheckReport& report) {
+  for (const std::string& problem : pool.problems()) NoteIncomplete(std::nullopt, kAllRanks, problem, report);
+}
+
+void Absorb(RankFindings own, uint64_t max_hits, CheckReport& report, std::vector<bool>& evaluated) {
+  const auto append = [](auto& from, auto& to) { std::ranges::move(from, std::back_inserter(to)); };
+  for (size_t rule = 0; rule < evaluated.size(); ++rule) {
+    report.hit_counts[rule] += own.hit_counts.at(rule);
+    evaluated[rule] = evaluated[rule] || own.evaluated.at(rule) != 0;
+  }
+  const auto listed_before = std::ssize(report.hits);
+  append(own.hits, report.hits);
+  std::ranges::inplace_merge(report.hits, report.hits.begin() + listed_before, {}, &Finding::when);
+  if (report.hits.size() > max_hits) report.hits.resize(max_hits);
+  append(own.diagnoses, report.diagnoses);
+  append(own.not_recorded, report.not_recorded);
+  append(own.unfinished, report.unfinished);
+  append(own.triggers, report.triggers);
+  if (own.synthetic) own.notes.emplace_back("This trace is synthetic.");
+  for (std::string& note : own.notes) {
+    if (std::ranges::count(report.notes, note) == 0) report.notes.push_back(std::move(note));
+  }
+  report.incomplete |= own.incomplete;
+  report.steps_checked += own.steps_checked;
+  report.steps_rolled_up += own.steps_rolled_up;
 }
 
 }  // namespace
@@ -117,30 +110,26 @@ Result<CheckReport> Check(const std::string& path, CheckOptions options) {
   CheckReport report;
   report.rules = std::move(options.rules);
   report.hit_counts.resize(report.rules.size());
-  STEPTAPE_ASSIGN(Trace first, Trace::Open(path, options.trace));
-  report.ranks = options.trace.rank ? std::vector{first.rank()} : first.ranks();
-  if (!options.trace.rank) NoteMissingRanks(first, report);
-  STEPTAPE_TRY(RefuseUnknownNames(first, report, options.trace));
+  STEPTAPE_ASSIGN(RankPool pool, RankPool::Open(path, options.trace, options.cluster, options.progress));
+  report.ranks = pool.ranks();
+  NoteProblems(pool, report);
+  STEPTAPE_TRY(RefuseUnknownNames(pool, report));
 
+  CheckRank task = {{}, options.steps.text(), options.max_hits, options.use_rollups, /*wholes=*/!options.trace.rank};
+  for (const Rule& rule : report.rules) task.rules.push_back(rule.text);
   std::vector<bool> evaluated(report.rules.size());
-  STEPTAPE_TRY(ForEachRank(first, report.ranks, options.trace, [&](Trace& trace) {
-    const auto listed_before = std::ssize(report.hits);
-    RankCheck check(trace, options, report);
-    check.NoteWhatTheTraceLacks();
-    check.CheckEvicted();
-    Status status = check.CheckSteps(trace.steps());
-    check.Diagnose(report.diagnoses, report.notes);
-    for (size_t rule = 0; rule < evaluated.size(); ++rule)
-      evaluated[rule] = evaluated[rule] || check.WasEvaluated(rule);
-    std::ranges::stable_sort(std::span(report.hits).subspan(listed_before), {},
-                             &Finding::when);  // Evicted steps came first.
-    std::ranges::inplace_merge(report.hits, report.hits.begin() + listed_before, {}, &Finding::when);
-    if (report.hits.size() > options.max_hits) report.hits.resize(options.max_hits);
-    return status;
+  STEPTAPE_TRY(pool.Map(pool.ranks(), task, [&](uint32_t rank, Result<RankFindings> own) -> Result<bool> {
+    if (own.ok()) {
+      Absorb(*std::move(own), options.max_hits, report, evaluated);
+    } else if (report.ranks.size() > 1) {
+      NoteIncomplete(std::nullopt, rank, own.error().message, report);
+    } else {
+      return own.error();
+    }
+    return true;
   }));
   Prioritize(report.diagnoses);
-  if (first.is_synthetic()) report.notes.emplace_back("This trace is synthetic.");
-  STEPTAPE_TRY(NoteIdleRules(evaluated, first, options.trace, report));
+  NoteIdleRules(evaluated, pool, report);
   return report;
 }
 
@@ -158,14 +147,16 @@ Result<CheckReport> Follow(const std::string& path, CheckOptions options, const 
     report.hits.clear();
     report.diagnoses.clear();
     if (report.steps_checked > 0 && !std::exchange(names_checked, true)) {
-      const Status known = RefuseUnknownNames(*live.first_trace(), report, options.trace);
+      STEPTAPE_ASSIGN(RankPool pool, RankPool::Open(path, options.trace));
+      const Status known = RefuseUnknownNames(pool, report);
       if (!known.ok()) follower.warn(known.error().message);  // A later step may have it.
     }
   } while (live.expects_more() && follower.wait());
   if (live.first_trace() == nullptr) return live.why_waiting();
   const std::vector<bool> evaluated = live.Finish();
-  if (!options.trace.rank) NoteMissingRanks(*live.first_trace(), report);
-  STEPTAPE_TRY(NoteIdleRules(evaluated, *live.first_trace(), options.trace, report));
+  STEPTAPE_ASSIGN(RankPool pool, RankPool::Open(path, options.trace));
+  NoteProblems(pool, report);
+  NoteIdleRules(evaluated, pool, report);
   return report;
 }
 

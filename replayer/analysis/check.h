@@ -8,7 +8,7 @@
 #include "core/step_set.h"
 #include "core/watch/rule.h"
 #include "replayer/analysis/findings/diagnosis.h"
-#include "replayer/trace/trace.h"
+#include "replayer/ranks/pool.h"
 
 namespace steptape {
 
@@ -16,12 +16,13 @@ struct CheckOptions {
   // Without rules it looks for every Symptom.
   std::vector<Rule> rules = {};
   StepSet steps = StepSet::All();
-  // Without a rank it checks them all.
+  // Without a rank it checks them all, and rules judge a split or partial tensor as a whole.
   TraceOptions trace = {};
   // Hits beyond this many are counted but not listed.
   uint64_t max_hits = 100'000;
   bool use_rollups = true;
   std::function<void(uint64_t steps_done, uint64_t steps)> progress = {};
+  std::optional<Cluster> cluster = {};
 };
 
 struct Finding {
@@ -31,6 +32,9 @@ struct Finding {
   Verdict verdict;
   int64_t when = 0;  // Its step, or for an initial state the step that began with it.
 };
+
+// In place of a rank.
+inline constexpr uint32_t kAllRanks = ~uint32_t{0};
 
 // Something that the check could not look at, gathered over steps.
 struct NotRecorded {

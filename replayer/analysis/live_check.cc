@@ -7,17 +7,22 @@
 namespace steptape {
 
 Status LiveCheck::FindRanks() {
-  const auto files = TraceFiles::Find(options_.trace.disk(), path_);
-  if (!files.ok()) {
-    why_waiting_ = files.error();
-    const bool may_yet_come = files.error().code == ErrorCode::kNotFound || options_.trace.disk().List(path_).ok();
-    return ranks_.empty() && may_yet_come ? Status() : files.error();
+  if (files_ == nullptr) {
+    const auto files = TraceFiles::Find(options_.trace.disk(), path_);
+    if (!files.ok()) {
+      why_waiting_ = files.error();
+      const bool may_yet_come = files.error().code == ErrorCode::kNotFound || options_.trace.disk().List(path_).ok();
+      return may_yet_come ? Status() : files.error();
+    }
+    files_ = *files;
   }
-  for (const uint32_t number : options_.trace.rank ? std::vector{*options_.trace.rank} : (*files)->ranks()) {
+  if (ranks_.size() == files_->ranks().size()) return {};
+  const std::optional<uint32_t> only = options_.trace.rank;
+  for (const uint32_t number : only ? std::vector{*only} : ReadRoster(*files_, options_.trace.attempt).ranks) {
     if (ranks_.contains(number)) continue;
     TraceOptions options = options_.trace;
     options.rank = number;
-    STEPTAPE_ASSIGN(Trace trace, Trace::Open(path_, options));
+    STEPTAPE_ASSIGN(Trace trace, Trace::Open(files_, options));
     Rank& rank = *(ranks_[number] = std::make_unique<Rank>(std::move(trace), options_, report_));
     report_.ranks.insert(std::ranges::lower_bound(report_.ranks, number), number);
     rank.check.CheckEvicted();
@@ -70,7 +75,8 @@ Status LiveCheck::CheckNewSteps(Rank& rank, const std::vector<StepOfAttempt>& fr
 }
 
 Status LiveCheck::Poll() {
-  for (auto& [number, rank] : ranks_) STEPTAPE_TRY(rank->trace.Refresh());
+  if (files_ != nullptr) STEPTAPE_TRY(files_->Refresh());
+  for (auto& [number, rank] : ranks_) STEPTAPE_TRY(rank->trace.Resurvey());
   STEPTAPE_TRY(FindRanks());
   settled_.insert(settled_.end(), report_.diagnoses.begin(), report_.diagnoses.end());
   for (auto& [number, rank] : ranks_) {

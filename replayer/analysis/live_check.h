@@ -46,6 +46,7 @@ class LiveCheck {
   std::string path_;
   const CheckOptions& options_;
   CheckReport& report_;
+  std::shared_ptr<TraceFiles> files_;  // Of all ranks. Null until there are some.
   std::map<uint32_t, std::unique_ptr<Rank>> ranks_;
   std::vector<Diagnosis> settled_;  // From evicted steps, and from attempts that have been left behind.
   std::set<std::tuple<Symptom, std::string, uint32_t>> announced_;

@@ -30,10 +30,15 @@ bool Reports(const std::vector<Event>& events, int32_t stream, int64_t task) {
 
 }  // namespace
 
-RankCheck::RankCheck(Trace& trace, const CheckOptions& options, CheckReport& report)
+bool JudgesWholes(const Rule& rule) {
+  return rule.evaluator.condition() > Condition::kOverflow && !Is(rule, Condition::kGeneralOverflow);
+}
+
+RankCheck::RankCheck(Trace& trace, const CheckOptions& options, CheckReport& report, Scope scope)
     : trace_(trace),
       options_(options),
       report_(report),
+      scope_(scope),
       timeline_(trace, PreviousValues::kAllTensors),
       seen_in_rollup_(report.rules.size()) {
   BeginAnew();
@@ -159,7 +164,7 @@ void RankCheck::CheckStateBefore(int64_t first_step) {
   now_ = first_step;
   const std::shared_ptr<const Step> initial = trace_.LoadInitialOf(**first);
   for (size_t rule = 0; rule < report_.rules.size(); ++rule) {
-    if (Is(report_.rules[rule], Condition::kInitialization))
+    if (Is(report_.rules[rule], Condition::kInitialization) && scope_ != Scope::kWholes)
       NoteParametersWithoutInitialValue(rule, **first, initial.get());
   }
   if (initial == nullptr) return;
@@ -215,7 +220,11 @@ void RankCheck::AddToDiagnoser(const std::shared_ptr<const Step>& step) {
   for (const Entry& entry : step->layout->entries()) {
     for (uint32_t slot = 0; slot < entry.node->outputs; ++slot) {
       const Tensor tensor(*step, entry, slot);
-      if (tensor.summary() == nullptr) Note(std::nullopt, tensor.name(), step->number, tensor.WhyNotRecorded());
+      if (tensor.summary() != nullptr) continue;
+      // The collective's own op has that.
+      const bool in_flight =
+          !step->tensors.collectives.empty() && tensor.WhyNotRecorded().ends_with("is still under way");
+      if (!in_flight) Note(std::nullopt, tensor.name(), step->number, tensor.WhyNotRecorded());
     }
   }
 }
@@ -223,6 +232,7 @@ void RankCheck::AddToDiagnoser(const std::shared_ptr<const Step>& step) {
 void RankCheck::Collect(const Step& step, const std::vector<Hit>& hits, const std::vector<Event>* only_of) {
   for (const Hit& hit : hits) {
     const auto rule = static_cast<size_t>(hit.watchpoint);
+    if (!IsInScope(report_.rules[rule], hit.tensor)) continue;
     if (hit.verdict.error_code != kErrorNotRecorded) {
       AddFinding(
           {rule, listed_ < options_.max_hits ? hit.tensor.place() : Place(), hit.tensor.row().summary, hit.verdict});
@@ -231,7 +241,7 @@ void RankCheck::Collect(const Step& step, const std::vector<Hit>& hits, const st
     }
   }
   for (const std::string& loss : LossesOf(step)) NoteDamage(step.number, loss);
-  for (size_t rule = 0; rule < report_.rules.size(); ++rule) {
+  for (size_t rule = 0; rule < report_.rules.size() && scope_ != Scope::kWholes; ++rule) {
     if (Is(report_.rules[rule], Condition::kOverflow)) CollectUnclaimedOverflows(rule, step, only_of);
   }
 }
@@ -257,6 +267,12 @@ void RankCheck::CollectUnclaimedOverflows(size_t rule, const Step& step, const s
     }
     AddFinding({rule, PlaceIn(step, UnrecordedOpName(report)), {}, {.hit = true}});
   }
+}
+
+bool RankCheck::IsInScope(const Rule& rule, const Tensor& tensor) const {
+  if (scope_ == Scope::kWholes)
+    return JudgesWholes(rule) && tensor.is_whole() && tensor.placement()->ranks()[0] == trace_.rank();
+  return scope_ == Scope::kAll || !tensor.is_part() || !JudgesWholes(rule);
 }
 
 void RankCheck::AddFinding(Finding finding) {

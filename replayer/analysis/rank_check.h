@@ -11,11 +11,19 @@
 
 namespace steptape {
 
+// Whether the rule asks about a tensor as a whole. A NaN or an overflow is rather named with the rank that has it.
+bool JudgesWholes(const Rule& rule);
+
 // Checks one rank with the report's rules, or without any for the default findings, and appends what it finds to the
 // report.
 class RankCheck {
  public:
-  RankCheck(Trace& trace, const CheckOptions& options, CheckReport& report);
+  enum class Scope {
+    kAll,
+    kAllButWholes,  // It leaves parts to the next, where a rule judges wholes.
+    kWholes,        // Only those, of the meshes that begin with this rank. The trace must join them.
+  };
+  RankCheck(Trace& trace, const CheckOptions& options, CheckReport& report, Scope scope = Scope::kAll);
 
   // These three in turn make a whole check. A live run's steps come in several batches.
   void NoteWhatTheTraceLacks();
@@ -45,6 +53,7 @@ class RankCheck {
   // With `only_of`, the overflow reports of other events have been collected before.
   void Collect(const Step& step, const std::vector<Hit>& hits, const std::vector<Event>* only_of = nullptr);
   void CollectUnclaimedOverflows(size_t rule, const Step& step, const std::vector<Event>* only_of);
+  bool IsInScope(const Rule& rule, const Tensor& tensor) const;
   void AddFinding(Finding finding);
 
   // What one rule could not see.
@@ -60,6 +69,7 @@ class RankCheck {
   Trace& trace_;
   const CheckOptions& options_;
   CheckReport& report_;
+  const Scope scope_;
   Timeline timeline_;
   std::optional<Diagnoser> diagnoser_;
   int64_t now_ = 0;

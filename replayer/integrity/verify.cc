@@ -231,29 +231,34 @@ Result<std::vector<Gap>> FindGaps(const std::shared_ptr<TraceFiles>& files, cons
   return gaps;
 }
 
-Result<Integrity> Verify(const std::string& path, const TraceOptions& options, const ByteProgress& progress) {
-  STEPTAPE_ASSIGN(const auto files, TraceFiles::Find(options.disk(), path));
-  STEPTAPE_TRY(files->ChooseRank(options.rank));
-  Integrity integrity;
-  integrity.ranks = options.rank ? std::vector{*options.rank} : files->ranks();
-  for (const auto& [name, size] : files->files()) {
-    if (options.rank.value_or(name.id.rank) != name.id.rank ||
-        options.attempt.value_or(name.id.attempt) != name.id.attempt)
-      continue;
-    ++integrity.files;
-    integrity.bytes += size;
+Result<Integrity> VerifyRank::Run(const RankContext& context) {
+  Integrity own;
+  for (const auto& [name, size] : context.files->FilesOf(context.rank)) {
+    if (context.options.attempt.value_or(name.id.attempt) != name.id.attempt) continue;
+    ++own.files;
+    own.bytes += size;
   }
   uint64_t done = 0;
-  const auto advance = [&](uint64_t bytes) {
-    if (progress) progress(done += bytes, integrity.bytes);
-  };
-  for (const uint32_t rank : integrity.ranks) {
-    STEPTAPE_ASSIGN(const RankSurvey survey, ScanRank(*files, rank, options));
-    STEPTAPE_ASSIGN(const std::vector<Gap> gaps, FindGaps(files, survey, advance));
-    integrity.gaps.insert(integrity.gaps.end(), gaps.begin(), gaps.end());
-    for (const Attempt& attempt : survey.attempts()) integrity.steps += attempt.steps.size();
-  }
-  return integrity;
+  STEPTAPE_ASSIGN(const RankSurvey survey, ScanRank(*context.files, context.rank, context.options));
+  STEPTAPE_ASSIGN(own.gaps,
+                  FindGaps(context.files, survey, [&](uint64_t bytes) { context.progress(done += bytes, own.bytes); }));
+  for (const Attempt& attempt : survey.attempts()) own.steps += attempt.steps.size();
+  return own;
+}
+
+Result<Integrity> Verify(const std::string& path, const TraceOptions& options, const ByteProgress& progress,
+                         const std::optional<Cluster>& cluster) {
+  STEPTAPE_ASSIGN(RankPool pool, RankPool::Open(path, options, cluster, progress));
+  Integrity all = {.ranks = options.attempt ? pool.ranks() : pool.all_ranks(), .gaps = {}, .problems = pool.problems()};
+  STEPTAPE_TRY(pool.Map(all.ranks, VerifyRank(), [&](uint32_t, const Result<Integrity>& own) -> Result<bool> {
+    if (!own.ok()) return own.error();
+    all.files += own->files;
+    all.bytes += own->bytes;
+    all.steps += own->steps;
+    all.gaps.insert(all.gaps.end(), own->gaps.begin(), own->gaps.end());
+    return true;
+  }));
+  return all;
 }
 
 }  // namespace steptape

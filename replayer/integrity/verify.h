@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "replayer/trace/rank_survey.h"
+#include "replayer/ranks/pool.h"
 
 namespace steptape {
 
@@ -12,13 +12,22 @@ struct Integrity {
   std::vector<uint32_t> ranks;
   uint64_t files = 0;
   uint64_t bytes = 0;
-  uint64_t steps = 0;     // That can be read, over all ranks and attempts.
-  std::vector<Gap> gaps;  // Each with all the steps that it is known to cost something.
+  uint64_t steps = 0;                 // That can be read, over all ranks and attempts.
+  std::vector<Gap> gaps;              // Each with all the steps that it is known to cost something.
+  std::vector<std::string> problems;  // See RankPool.
+};
+STEPTAPE_WIRE(Integrity, ranks, files, bytes, steps, gaps, problems)
+
+struct VerifyRank {
+  static constexpr std::string_view kName = "verify";
+  using Reply = Integrity;
+  static Result<Reply> Run(const RankContext& context);
 };
 
 // Reads every byte of every rank, or of the rank and attempt that the options name. What the ring has removed is no
 // gap, and neither is the last, torn frame of a writer that died.
-Result<Integrity> Verify(const std::string& path, const TraceOptions& options = {}, const ByteProgress& progress = {});
+Result<Integrity> Verify(const std::string& path, const TraceOptions& options = {}, const ByteProgress& progress = {},
+                         const std::optional<Cluster>& cluster = {});
 
 // A survey for which every frame has been checked.
 Result<RankSurvey> ScanRank(TraceFiles& files, uint32_t rank, TraceOptions options);

@@ -114,7 +114,7 @@ Result<std::vector<int64_t>> ChooseStepsToRerun(Trace& trace, const std::optiona
 }
 
 StateKey KeyOf(const Tensor& tensor) {
-  return {tensor.row().dtype, tensor.row().summary.count, tensor.row().summary.fingerprint};
+  return {tensor.row().dtype, tensor.row().summary.count, tensor.own_fingerprint()};
 }
 
 Result<std::vector<StartingTensor>> StartingState(Trace& trace, const Step& step, const Recipe& recipe) {

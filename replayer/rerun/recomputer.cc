@@ -44,8 +44,7 @@ class Recomputer final : public ValueSource {
     Result<Bytes> bytes = worker_.Values(tensor);
     if (!bytes.ok()) return Error{ErrorCode::kNotRecorded, bytes.error().message};
     if (bytes->size() != tensor.byte_size() ||
-        Summarize({bytes->data(), tensor.row().dtype, tensor.shape()}).fingerprint !=
-            tensor.row().summary.fingerprint) {
+        Summarize({bytes->data(), tensor.row().dtype, tensor.shape()}).fingerprint != tensor.own_fingerprint()) {
       return MakeError(ErrorCode::kNotRecorded,
                        "executing the step gave other bits. steptape rerun --step {} says where", step.number);
     }

@@ -85,7 +85,7 @@ Error Worker::Died() {
                          options_.python);
   } else {
     failure_ =
-        MakeError(ErrorCode::kIo, "the process that executes steps has died: {}",
+        MakeError(ErrorCode::kIo, "the Python worker process has died: {}",
                   end.si_code == CLD_EXITED ? fmt::format("exit status {}", end.si_status) : strsignal(end.si_status));
   }
   return *failure_;

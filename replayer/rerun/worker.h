@@ -23,8 +23,8 @@ struct WorkerOptions {
   std::function<void(uint64_t done, uint64_t total)> progress = {};
 };
 
-// The process that executes steps, which steptape/_worker.py implements. It starts with the first request, and ends
-// with this object. Not thread-safe.
+// The Python process that executes steps or drives a cluster, which steptape/_worker.py implements. It starts with the
+// first request, and ends with this object. Not thread-safe.
 //
 // A request is its size in 8 bytes, and then its fields, each ended by a NUL. A reply is a ReplyHead and its bytes.
 class Worker {
@@ -34,6 +34,10 @@ class Worker {
   ~Worker() { Stop(); }
 
   // Once the process has failed to start or has died, every request fails in the same way.
+
+  Result<Bytes> Ask(const std::vector<std::string>& fields);
+  // Whether it is running, and waits for a request.
+  bool is_idle() const { return process_ != 0 && !busy_; }
 
   // The bytes that executing its step gives, unchecked.
   Result<Bytes> Values(const Tensor& tensor) { return AskAbout("values", tensor, {}); }
@@ -50,7 +54,6 @@ class Worker {
     int64_t kind;  // Or an ErrorCode, and then the bytes are its message.
     uint64_t size;
   };
-  Result<Bytes> Ask(const std::vector<std::string>& fields);
   Result<Bytes> AskAbout(const std::string& verb, const Tensor& tensor, std::vector<std::string> more);
   Status Start();
   Result<Bytes> Exchange(const std::vector<std::string>& fields);

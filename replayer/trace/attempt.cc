@@ -13,6 +13,7 @@ std::string_view Name(RunState state) {
 
 void Attempt::TakeJournal(const Journal& journal) {
   for (auto lane = journal.lanes.rbegin(); lane != journal.lanes.rend(); ++lane) threads.push_back(lane->back());
+  collectives = journal.collectives;
   if (!journal.status) return;
   last_active_ns = journal.status->number;
   write_error = journal.status->name;

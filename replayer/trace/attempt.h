@@ -29,7 +29,8 @@ struct Attempt {
   bool lost_in_recovery = false;           // This is a recovered copy, and whole files of it were gone.
 
   // These come from its journal, which an attempt that finished well does not leave.
-  std::vector<Cell> threads = {};  // What each did last, the most recent first.
+  std::vector<Cell> threads = {};      // What each did last, the most recent first.
+  std::vector<Cell> collectives = {};  // The latest that it started.
   std::optional<int64_t> last_active_ns = {};
   std::string write_error = {};
 

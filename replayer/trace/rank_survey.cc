@@ -62,7 +62,7 @@ Status RankSurvey::Update(TraceFiles& files) {
     return MakeError(ErrorCode::kNotFound, "rank {} of '{}' has been removed", rank_, files.directory());
   const uint32_t newest = files.FilesOf(rank_).back().name.id.attempt;
   const RunState newest_state = files.StateUnlessClosed(rank_, newest);
-  if (newest_state == RunState::kDied) STEPTAPE_TRY(files.Refresh());
+  if (newest_state == RunState::kDied && !files.IsSettled(rank_, newest)) STEPTAPE_TRY(files.Refresh());
   gaps_.clear();
   attempts_.clear();
   STEPTAPE_TRY(ReadSegments(files));
@@ -127,7 +127,7 @@ Status RankSurvey::ReadLedger(const TraceFiles& files) {
   Result<Ledger> ledger = files.ReadLedger(rank_);
   if (!ledger.ok() && ledger.error().code != ErrorCode::kDamaged) return ledger.error();
   if (!ledger.ok())
-    gaps_.push_back({files.PathOf(LedgerName(rank_)), 0, 0, {}, ledger.error().message, 0, false, false});
+    gaps_.push_back({files.PathOf(rank_, LedgerName(rank_)), 0, 0, {}, ledger.error().message, 0, false, false});
   ledger_ = ledger.ok() ? *std::move(ledger) : Ledger();
   return {};
 }

@@ -10,7 +10,7 @@
 namespace steptape {
 
 struct TraceOptions {
-  // By default the lowest there is.
+  // By default the lowest of the run.
   std::optional<uint32_t> rank = {};
   // By default all of them, each replacing the earlier ones from its first step on.
   std::optional<uint32_t> attempt = {};
@@ -19,6 +19,8 @@ struct TraceOptions {
   FileSystem* file_system = nullptr;
   // Asked for the values that were not kept.
   std::shared_ptr<ValueSource> value_source = {};
+  // Each split or partial tensor reads as the whole one, joined with the other ranks' parts.
+  bool whole = false;
 
   FileSystem& disk() const { return file_system != nullptr ? *file_system : LocalFileSystem(); }
 };
@@ -32,6 +34,7 @@ class RankSurvey {
   Status Update(TraceFiles& files);
 
   uint32_t rank() const { return rank_; }
+  const TraceOptions& options() const { return options_; }
   const std::vector<Attempt>& attempts() const { return attempts_; }
   const std::vector<Gap>& gaps() const { return gaps_; }
   const Ledger& ledger() const { return ledger_; }

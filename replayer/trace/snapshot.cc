@@ -31,7 +31,7 @@ Result<std::vector<SnapshotAnswer>> RequestSnapshot(const std::string& path, con
   FileSystem& disk = options.disk();
   STEPTAPE_ASSIGN(const auto files, TraceFiles::Find(disk, path));
   STEPTAPE_TRY(files->ChooseRank(options.rank));
-  const auto request_of = [&](uint32_t rank) { return files->PathOf(SnapshotRequestName(rank)); };
+  const auto request_of = [&](uint32_t rank) { return files->PathOf(rank, SnapshotRequestName(rank)); };
   std::vector<SnapshotAnswer> answers;
   for (const uint32_t rank : options.rank ? std::vector{*options.rank} : files->ranks()) {
     if (!ReadRankStatus(*files, rank).attempt.may_be_running()) continue;

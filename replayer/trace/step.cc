@@ -46,6 +46,16 @@ std::vector<std::string> OverflowsWithoutTensor(const Step& step) {
   return names;
 }
 
+bool HasParts(const Step& step) {
+  return std::ranges::any_of(step.placements, [](const auto& placement) { return placement && placement->is_cut(); });
+}
+
+const CollectiveOp* CollectiveOf(const Step& step, const Entry& entry) {
+  const std::vector<CollectiveOp>& all = step.tensors.collectives;
+  const auto found = std::ranges::lower_bound(all, entry.position, {}, &CollectiveOp::position);
+  return found != all.end() && found->position == entry.position && !IsHeld(entry.node->kind) ? &*found : nullptr;
+}
+
 Place PlaceIn(const Step& step, std::string name) {
   return {step.number, step.segment.attempt, step.segment.rank, std::move(name), 0, "", "", Phase::kForward, ""};
 }
@@ -55,7 +65,8 @@ std::string Tensor::name() const { return TensorName(node().name, slot_, node().
 Place Tensor::place() const {
   return {step_->number, step_->segment.attempt, step_->segment.rank,
           name(),        entry_->call,           node().type,
-          node().scope,  node().phase,           step_->layout->SourceOf(*entry_)};
+          node().scope,  node().phase,           step_->layout->SourceOf(*entry_),
+          is_whole()};
 }
 
 const KeptValue* Tensor::kept_value() const {
@@ -74,13 +85,14 @@ bool Tensor::is_undefined() const {
 }
 
 bool Tensor::is_kept() const {
+  if (is_whole()) return !row().skipped() && step_->joined.at(row_index()).empty();
   return !row().skipped() && (is_logged_scalar() || byte_size() == 0 || kept_value() != nullptr);
 }
 
-bool Tensor::has_values() const { return is_kept() || Recomputed().ok(); }
+bool Tensor::has_values() const { return is_kept() || Fetched().ok(); }
 
-Result<std::shared_ptr<const Bytes>> Tensor::Recomputed() const {
-  ValueSource* source = step_->files->value_source();
+Result<std::shared_ptr<const Bytes>> Tensor::Fetched() const {
+  ValueSource* source = is_whole() ? step_->joiner.get() : step_->files->value_source();
   if (source == nullptr || row().skipped()) return Error{ErrorCode::kNotRecorded, ""};
   return source->Fetch(*this);
 }
@@ -90,12 +102,16 @@ std::string Tensor::WhyNotRecorded() const {
     const auto& reasons = step_->tensors.skip_reasons;
     const auto found =
         std::ranges::lower_bound(reasons, row_index(), {}, [](const auto& reason) { return reason.first; });
-    return found != reasons.end() && found->first == row_index() ? "it was skipped: " + found->second
-                                                                 : step_->incomplete;
+    if (found == reasons.end() || found->first != row_index()) return step_->incomplete;
+    return is_whole() ? found->second : "it was skipped: " + found->second;
   }
-  if (const auto recomputed = Recomputed(); !recomputed.ok() && !recomputed.error().message.empty()) {
-    return "its values were not kept, and cannot be recomputed: " + recomputed.error().message;
-  }
+  const auto fetched = Fetched();
+  if (fetched.ok() || fetched.error().message.empty()) return WhyNotKept();
+  return (is_whole() ? "" : "its values were not kept, and cannot be recomputed: ") + fetched.error().message;
+}
+
+std::string Tensor::WhyNotKept() const {
+  if (is_whole()) return step_->joined.at(row_index());
   if (std::ranges::binary_search(step_->removed_rows, row_index())) return step_->why_removed;
   const auto dropped = std::ranges::find_if(
       step_->events, [](const Event& event) { return event.kind == EventKind::kLoss && event.name == kLostValues; });
@@ -113,9 +129,9 @@ Error Tensor::NotRecorded() const {
 uint64_t Tensor::block_count() const { return DivideRoundingUp(byte_size(), kValueBlockBytes); }
 
 Result<Bytes> Tensor::ReadBlock(uint64_t index) const {
-  if (!is_kept()) {
-    const Result<std::shared_ptr<const Bytes>> all = Recomputed();
-    if (!all.ok()) return NotRecorded();
+  if (!is_kept() || is_whole()) {
+    const Result<std::shared_ptr<const Bytes>> all = Fetched();
+    if (!all.ok()) return all.error().code == ErrorCode::kDamaged ? all.error() : NotRecorded();
     const ByteSpan rest = ByteSpan(**all).subspan(std::min<uint64_t>(index * kValueBlockBytes, (*all)->size()));
     return Bytes(rest.begin(), rest.begin() + std::min<ptrdiff_t>(std::ssize(rest), kValueBlockBytes));
   }

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "core/placement.h"
 #include "replayer/trace/layout.h"
 #include "replayer/trace/trace_files.h"
 
@@ -36,7 +37,16 @@ struct Step {
   std::vector<uint32_t> overflowed;  // The positions of the ops that the device flagged, ascending.
   std::vector<Event> unmatched_overflows;
   std::shared_ptr<TraceFiles> files;
+  std::vector<std::shared_ptr<const Placement>> placements;  // Those of `tensors`. Null for one that is not understood.
+  // The rows that stand for whole tensors, each with why its values are not kept, or "". `joiner` gives their values.
+  std::map<uint32_t, std::string> joined;
+  std::shared_ptr<ValueSource> joiner;
 };
+
+// Whether any of its tensors is split or partial.
+bool HasParts(const Step& step);
+// Null unless the entry starts or completes a collective.
+const CollectiveOp* CollectiveOf(const Step& step, const Entry& entry);
 
 // A sentence for each way in which the step, or the steps next to it, are missing from the trace.
 std::vector<std::string> LossesOf(const Step& step);
@@ -56,6 +66,7 @@ struct Place {
   std::string scope;
   Phase phase = Phase::kForward;
   std::string source;
+  bool whole = false;  // It is joined from the parts of several ranks, of which `rank` is one.
 };
 
 // The place of something that is no entry of the step.
@@ -82,6 +93,17 @@ class Tensor {
   // Null if the tensor was skipped or its summary is lost.
   const Summary* summary() const { return row().skipped() ? nullptr : &row().summary; }
 
+  // Null if it has none, and so belongs to its rank alone.
+  const Placement* placement() const {
+    return row().placement > 0 ? step_->placements[row().placement - 1].get() : nullptr;
+  }
+  Span<int64_t> whole_shape() const { return step_->tensors.whole_shape(row()); }
+  // A split or partial tensor is either one rank's part, or the whole that has been joined from those.
+  bool is_whole() const { return step_->joined.contains(row_index()); }
+  bool is_part() const { return placement() != nullptr && placement()->is_cut() && !is_whole(); }
+  // A part's fingerprint is keyed by index in the whole. This one is keyed as if it stood alone.
+  uint64_t own_fingerprint() const { return row().placement > 0 ? row().own_fingerprint : row().summary.fingerprint; }
+
   // Whether it was skipped as a workspace, or as partly uninitialised. There is then nothing to know of it.
   bool is_undefined() const;
   // Whether its values are in the trace.
@@ -90,6 +112,8 @@ class Tensor {
   bool has_values() const;
   // Why there is no summary, or else why there are no values and how to get them.
   std::string WhyNotRecorded() const;
+  // The latter, without an attempt to recompute them.
+  std::string WhyNotKept() const;
 
   // Values come in blocks of kValueBlockBytes, in row-major order. Reading fails with kNotRecorded or kDamaged.
   uint64_t block_count() const;
@@ -102,7 +126,8 @@ class Tensor {
   uint32_t row_index() const { return entry_->first_row + slot_; }
   bool is_logged_scalar() const { return row_index() >= step_->layout->stored_rows(); }
   Error NotRecorded() const;
-  Result<std::shared_ptr<const Bytes>> Recomputed() const;
+  // From the other ranks, or the trace's ValueSource.
+  Result<std::shared_ptr<const Bytes>> Fetched() const;
 
   const Step* step_;
   const Entry* entry_;

@@ -10,6 +10,7 @@ namespace steptape {
 namespace {
 
 constexpr size_t kMostPrograms = 64;
+constexpr size_t kMostProgramIds = 1 << 16;
 constexpr size_t kMostLayouts = 8;
 constexpr size_t kMostRecentSteps = 3;
 
@@ -108,11 +109,30 @@ Result<std::vector<Event>> StepLoader::ReadEvents(const FrameLocation& frame) {
 
 Result<std::shared_ptr<const Program>> StepLoader::ProgramAt(const FrameReader& file, const SegmentId& segment,
                                                              uint64_t offset) {
-  if (const auto found = programs_.find({segment, offset}); found != programs_.end()) return found->second;
-  STEPTAPE_ASSIGN(Program program, file.Read(offset, FrameKind::kProgram, DecodeProgram));
+  if (const auto id = program_ids_.find({segment, offset}); id != program_ids_.end()) {
+    if (const auto found = programs_.find(id->second); found != programs_.end()) return found->second;
+  }
+  if (program_ids_.size() >= kMostProgramIds) program_ids_.clear();
   if (programs_.size() >= kMostPrograms)
     std::erase_if(programs_, [](const auto& entry) { return entry.second.use_count() == 1; });
-  return programs_[{segment, offset}] = std::make_shared<const Program>(std::move(program));
+  STEPTAPE_ASSIGN(const Bytes bytes, file.Read(offset, FrameKind::kProgram));
+  const ContentId id = program_ids_[{segment, offset}] = ContentIdOf(bytes);
+  if (const auto found = programs_.find(id); found != programs_.end()) return found->second;
+  Result<Program> program = DecodeProgram(bytes);
+  if (!program.ok()) return file.At(offset, program.error());
+  return programs_[id] = std::make_shared<const Program>(*std::move(program));
+}
+
+void StepLoader::ParsePlacements(Step& step) {
+  if (placements_.size() >= kMaxPlacements) placements_.clear();
+  for (const std::string& text : step.tensors.placements) {
+    const auto [known, added] = placements_.try_emplace(text);
+    if (added) {
+      if (Result<Placement> parsed = Placement::Parse(text); parsed.ok())
+        known->second = std::make_shared<const Placement>(*std::move(parsed));
+    }
+    step.placements.push_back(known->second);
+  }
 }
 
 Result<std::shared_ptr<const Layout>> StepLoader::LayoutOf(const FrameReader& file, const Step& step, Commit& commit) {
@@ -159,6 +179,7 @@ Result<std::shared_ptr<Step>> StepLoader::Build(const FrameLocation& at, std::sp
   STEPTAPE_ASSIGN(step->layout, LayoutOf(*file, *step, commit));
   STEPTAPE_TRY(ReadTensors(*file, commit, *step));
   if (!ValuesFit(*step)) return file->At(at.offset, {ErrorCode::kDamaged, "its values do not fit its summaries"});
+  ParsePlacements(*step);
   NoteRemovedValues(*step);
   ResolveOverflows(*step);
   return step;

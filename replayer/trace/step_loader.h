@@ -36,10 +36,14 @@ class StepLoader {
 
  private:
   Result<std::shared_ptr<Step>> Build(const FrameLocation& at, std::span<const FrameLocation> event_frames);
+  void ParsePlacements(Step& step);
   Result<std::shared_ptr<const Layout>> LayoutOf(const FrameReader& file, const Step& step, Commit& commit);
 
   std::shared_ptr<TraceFiles> files_;
-  std::map<std::pair<SegmentId, uint64_t>, std::shared_ptr<const Program>> programs_;
+  // By content, so that segments and ranks share their programs, and with those their layouts.
+  std::map<std::pair<SegmentId, uint64_t>, ContentId> program_ids_;
+  std::unordered_map<ContentId, std::shared_ptr<const Program>, Hasher> programs_;
+  StringMap<std::shared_ptr<const Placement>> placements_;  // Null for text that is none.
   std::deque<std::shared_ptr<const Layout>> layouts_;
   std::deque<std::pair<FrameLocation, std::shared_ptr<const Step>>> recent_;
 };

@@ -9,6 +9,8 @@
 #include "core/selector.h"
 #include "core/step_set.h"
 #include "core/text.h"
+#include "replayer/trace/joiner.h"
+#include "replayer/trace/roster.h"
 #include "schema/payloads.h"
 
 namespace steptape {
@@ -23,15 +25,39 @@ std::span<const FrameLocation> FramesOf(int64_t step, const std::vector<FrameLoc
 
 Result<Trace> Trace::Open(const std::string& path, const TraceOptions& options) {
   STEPTAPE_ASSIGN(auto files, TraceFiles::Find(options.disk(), path));
-  STEPTAPE_ASSIGN(const uint32_t rank, files->ChooseRank(options.rank));
+  return Open(std::move(files), options);
+}
+
+Result<Trace> Trace::Open(std::shared_ptr<TraceFiles> files, const TraceOptions& options) {
+  STEPTAPE_ASSIGN(uint32_t rank, files->ChooseRank(options.rank));
+  if (!options.rank && files->ranks().size() > 1) rank = ReadRoster(*files, options.attempt).ranks.front();
   files->set_value_source(options.value_source);
-  Trace trace(std::move(files), RankSurvey(rank, options));
+  auto loader = std::make_shared<StepLoader>(files);
+  STEPTAPE_ASSIGN(Trace trace, Surveyed({std::move(files), std::move(loader), RankSurvey(rank, options)}));
+  if (options.whole) trace.BeginJoining();
+  return trace;
+}
+
+void Trace::BeginJoining() { joiner_ = std::make_shared<Joiner>(*this); }
+
+Result<Trace> Trace::OpenPeer(uint32_t rank) const {
+  STEPTAPE_TRY(files_->ChooseRank(rank));
+  return Surveyed({files_, loader_, RankSurvey(rank, survey_.options())});
+}
+
+Trace Trace::AsOneRank() const {
+  Trace copy = *this;
+  copy.joiner_ = nullptr;
+  return copy;
+}
+
+Result<Trace> Trace::Surveyed(Trace trace) {
   STEPTAPE_TRY(trace.Survey());
   const auto says_something = [](const Attempt& attempt) {
     return attempt.info || attempt.state == RunState::kRunning || !attempt.evicted.empty();
   };
   if (trace.steps_.empty() && !trace.initial_ && std::ranges::none_of(trace.attempts(), says_something)) {
-    return MakeError(ErrorCode::kDamaged, "nothing in '{}' can be read: {}", path,
+    return MakeError(ErrorCode::kDamaged, "nothing in '{}' can be read: {}", trace.path(),
                      trace.gaps().empty() ? "its files are empty, or cut before their first frame"
                                           : trace.gaps().front().Describe());
   }
@@ -40,10 +66,15 @@ Result<Trace> Trace::Open(const std::string& path, const TraceOptions& options) 
 
 Status Trace::Refresh() {
   STEPTAPE_TRY(files_->Refresh());
-  loader_.ForgetSteps();
+  return Resurvey();
+}
+
+Status Trace::Resurvey() {
+  loader_->ForgetSteps();
   RankSurvey before = survey_;
   Status status = Survey();
   if (!status.ok()) survey_ = std::move(before);
+  if (is_whole()) BeginJoining();
   return status;
 }
 
@@ -134,13 +165,18 @@ std::span<const FrameLocation> Trace::EventFrames(const FrameLocation& commit) c
 }
 
 Result<std::shared_ptr<const Step>> Trace::LoadAt(const FrameLocation& commit) {
+  STEPTAPE_ASSIGN(std::shared_ptr<const Step> own, LoadOwn(commit));
+  return is_whole() ? joiner_->Join(own) : std::move(own);
+}
+
+Result<std::shared_ptr<const Step>> Trace::LoadOwn(const FrameLocation& commit) {
   const auto load_later = [&](int64_t number) -> std::shared_ptr<const Step> {
     const std::span<const FrameLocation> later = FramesOf(number, frames_.at(commit.segment.attempt).commits);
     if (later.empty()) return nullptr;
-    Result<std::shared_ptr<const Step>> loaded = loader_.Read(later.front(), EventFrames(later.front()));
+    Result<std::shared_ptr<const Step>> loaded = loader_->Read(later.front(), EventFrames(later.front()));
     return loaded.ok() ? *std::move(loaded) : nullptr;
   };
-  Result<std::shared_ptr<const Step>> step = loader_.Load(commit, EventFrames(commit), load_later);
+  Result<std::shared_ptr<const Step>> step = loader_->Load(commit, EventFrames(commit), load_later);
   if (!step.ok()) return Within(fmt::format("step {} is lost", FormatStep(commit.step)), step.error());
   return step;
 }
@@ -195,7 +231,7 @@ size_t Trace::EventFrameCount(int64_t step) const {
 std::vector<Event> Trace::EventsFromFrame(int64_t step, size_t first_frame) {
   std::vector<Event> all;
   for (size_t i = first_frame; i < EventFrameCount(step); ++i) {
-    const Result<std::vector<Event>> events = loader_.ReadEvents(EventFrames(*Locate(step))[i]);
+    const Result<std::vector<Event>> events = loader_->ReadEvents(EventFrames(*Locate(step))[i]);
     if (events.ok()) all.insert(all.end(), events->begin(), events->end());
   }
   return all;
@@ -204,7 +240,7 @@ std::vector<Event> Trace::EventsFromFrame(int64_t step, size_t first_frame) {
 void Trace::ForEachEvent(const std::function<void(int64_t, const Event&)>& visit) {
   const auto visit_step = [&](const FrameLocation& commit) {
     for (const FrameLocation& frame : EventFrames(commit)) {
-      const Result<std::vector<Event>> events = loader_.ReadEvents(frame);
+      const Result<std::vector<Event>> events = loader_->ReadEvents(frame);
       for (size_t i = 0; events.ok() && i < events->size(); ++i) visit(commit.step, (*events)[i]);
     }
   };
@@ -221,7 +257,7 @@ void Trace::ForEachDistinctStep(const std::function<bool(const Step&)>& visit) {
   for (const int64_t first_use : first_uses) {
     // The step that brought a program in may be lost, and then the one after it stands in.
     for (next = std::lower_bound(next, all.end(), first_use); next != all.end();) {
-      const Result<std::shared_ptr<const Step>> step = Load(*next++);
+      const Result<std::shared_ptr<const Step>> step = LoadOwn(*Locate(*next++));
       if (step.ok() && !visit(**step)) return;
       if (step.ok()) break;
     }
@@ -240,7 +276,7 @@ void Trace::ForEachDistinctStep(const std::function<bool(const Step&)>& visit) {
     with_new_scalars.insert(number);
   });
   for (const int64_t number : with_new_scalars) {
-    if (const Result<std::shared_ptr<const Step>> step = Load(number); step.ok() && !visit(**step)) return;
+    if (const Result<std::shared_ptr<const Step>> step = LoadOwn(*Locate(number)); step.ok() && !visit(**step)) return;
   }
 }
 

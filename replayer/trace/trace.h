@@ -7,19 +7,29 @@
 #include <vector>
 
 #include "core/selector.h"
-#include "replayer/trace/rank_status.h"
 #include "replayer/trace/rank_survey.h"
 #include "replayer/trace/step_loader.h"
 
 namespace steptape {
+
+class Joiner;
 
 // One rank of a trace, as it was when opened or refreshed. Opening reads indexes only, and steps are read on demand.
 // Neither it nor its steps are thread-safe: open one for each thread.
 class Trace {
  public:
   static Result<Trace> Open(const std::string& path, const TraceOptions& options = {});
+  static Result<Trace> Open(std::shared_ptr<TraceFiles> files, const TraceOptions& options);
+  // Another rank, for the same thread. It shares this one's files and programs.
+  Result<Trace> OpenPeer(uint32_t rank) const;
+  // A copy that joins no tensors.
+  Trace AsOneRank() const;
+  // From here on it reads whole tensors.
+  void BeginJoining();
   // Takes in what a running recorder has written and removed since. Steps that have been loaded stay valid.
   Status Refresh();
+  // The same, if its files have just been refreshed.
+  Status Resurvey();
 
   const std::string& path() const { return files_->directory(); }
   const std::vector<TraceFiles::File>& files() const { return files_->files(); }
@@ -27,12 +37,13 @@ class Trace {
   uint64_t bytes() const { return files_->bytes(); }
   uint32_t rank() const { return survey_.rank(); }
   std::vector<uint32_t> ranks() const { return files_->ranks(); }
+  bool HasRank(uint32_t rank) const { return !files_->FilesOf(rank).empty(); }
+  bool is_whole() const { return joiner_ != nullptr; }
   const std::vector<Attempt>& attempts() const { return survey_.attempts(); }
   // Whether `steptape synth` made it.
   bool is_synthetic() const;
   // The triggers whose steps are held against the budget, oldest first.
   std::vector<Pin> pins() const;
-  RankStatus StatusOf(uint32_t rank) const { return ReadRankStatus(*files_, rank); }
   // The damage that opening found.
   const std::vector<Gap>& gaps() const { return survey_.gaps(); }
   // Whether a later attempt replaces all that the gap may have held.
@@ -57,6 +68,8 @@ class Trace {
   Result<std::shared_ptr<const Step>> Load(int64_t step);
   // The step whose end state `step` began with, or null if that is not recorded.
   std::shared_ptr<const Step> LoadPrevious(const Step& step);
+  // Even if a later attempt has replaced it. Null if it is not recorded.
+  std::shared_ptr<const Step> LoadOfAttempt(uint32_t attempt, int64_t step);
   // The state that the step's attempt began with, or null.
   std::shared_ptr<const Step> LoadInitialOf(const Step& step) {
     return LoadOfAttempt(step.segment.attempt, kInitialStep);
@@ -71,7 +84,7 @@ class Trace {
   void ForEachEvent(const std::function<void(int64_t step, const Event& event)>& visit);
 
   // Visits enough steps for every call of every node in the trace to occur in one, while `visit` returns true. Skips
-  // steps that are damaged.
+  // steps that are damaged, and joins no tensors.
   void ForEachDistinctStep(const std::function<bool(const Step&)>& visit);
   // The first of those that has something.
   std::optional<int64_t> FindStep(const std::function<bool(const Step&)>& has);
@@ -97,8 +110,10 @@ class Trace {
     std::vector<int64_t> new_programs;
   };
 
-  Trace(std::shared_ptr<TraceFiles> files, RankSurvey survey)
-      : files_(files), loader_(std::move(files)), survey_(std::move(survey)) {}
+  Trace(std::shared_ptr<TraceFiles> files, std::shared_ptr<StepLoader> loader, RankSurvey survey)
+      : files_(std::move(files)), loader_(std::move(loader)), survey_(std::move(survey)) {}
+  static Result<Trace> Surveyed(Trace trace);
+  Result<std::shared_ptr<const Step>> LoadOwn(const FrameLocation& commit);
   Status Survey();
   void AddAttempt(const Attempt& attempt);
   bool IsEvicted(int64_t step) const;
@@ -107,10 +122,10 @@ class Trace {
   const FrameLocation* Locate(int64_t step) const;
   std::span<const FrameLocation> EventFrames(const FrameLocation& commit) const;
   Result<std::shared_ptr<const Step>> LoadAt(const FrameLocation& commit);
-  std::shared_ptr<const Step> LoadOfAttempt(uint32_t attempt, int64_t step);
 
   std::shared_ptr<TraceFiles> files_;
-  StepLoader loader_;
+  std::shared_ptr<StepLoader> loader_;
+  std::shared_ptr<Joiner> joiner_;  // Null unless it reads whole tensors.
   RankSurvey survey_;
   std::map<uint32_t, Frames> frames_;
   std::vector<StepRange> evicted_;

@@ -4,7 +4,9 @@
 #include <filesystem>
 
 #include "core/errors.h"
+#include "core/rank_list.h"
 #include "core/step_set.h"
+#include "core/text.h"
 #include "schema/packed_trace.h"
 
 namespace steptape {
@@ -32,43 +34,103 @@ Result<std::shared_ptr<TraceFiles>> TraceFiles::Find(FileSystem& file_system, co
   return files;
 }
 
-Status TraceFiles::Refresh() {
-  const Result<std::vector<DirectoryEntry>> entries = file_system_->List(directory_);
-  if (!entries.ok()) return NotATrace(directory_, entries.error());
-  std::vector<File> files;
-  bytes_ = 0;
+Status TraceFiles::ListOne(const std::string& folder, Listing& listing) const {
+  const Result<std::vector<DirectoryEntry>> entries = file_system_->List(folder);
+  if (!entries.ok()) return NotATrace(folder, entries.error());
   for (const DirectoryEntry& entry : *entries) {
     const std::optional<FileName> name = ParseFileName(entry.name);
-    if (name) files.push_back({*name, entry.size});
-    if (name || entry.name.ends_with(".ledger")) bytes_ += entry.size;
+    if (name) listing.files.push_back({*name, entry.size});
+    if (name || entry.name.ends_with(".ledger")) listing.bytes += entry.size;
   }
-  if (std::ranges::none_of(files, [](const File& file) { return file.name.kind == FileKind::kSteps; })) {
-    return Invalid("'{}' is not a trace: it holds no file like {}", directory_, Format(FileName()));
+  std::ranges::sort(listing.files, {}, &File::name);
+  for (const auto& [name, size] : listing.files) {
+    if (name.kind == FileKind::kSteps && (listing.ranks.empty() || listing.ranks.back() != name.id.rank))
+      listing.ranks.push_back(name.id.rank);
   }
-  std::ranges::sort(files, {}, &File::name);
-  files_ = std::move(files);
+  if (listing.ranks.empty())
+    return Invalid("'{}' is not a trace: it holds no file like {}", folder, Format(FileName()));
+  return {};
+}
+
+Status TraceFiles::ListSeveral(const std::vector<std::string>& folders, bool all_are_traces, Listing& listing) const {
+  listing.files.clear();
+  std::vector<std::string> traces;
+  size_t contributing = 0;
+  for (const std::string& folder : folders) {
+    Listing own;
+    const Status listed = ListOne(folder, own);
+    if (!listed.ok() && all_are_traces) return listed;
+    if (!listed.ok()) continue;
+    traces.push_back(folder);
+    RankList repeated;
+    for (const uint32_t rank : own.ranks) {
+      if (!listing.folders.emplace(rank, folder).second) repeated.Append(rank);
+    }
+    contributing += repeated.size() < own.ranks.size() ? 1 : 0;
+    if (!repeated.empty()) {
+      listing.left_out.push_back(fmt::format("the files of {} in '{}' are left out, as '{}' has them too",
+                                             repeated.Describe(), folder, listing.folders[repeated[0]]));
+    }
+    std::ranges::copy_if(own.files, std::back_inserter(listing.files), [&](const File& file) {
+      const auto home = listing.folders.find(file.name.id.rank);
+      return home != listing.folders.end() && home->second == folder;
+    });
+    listing.bytes += own.bytes;
+  }
+  if (traces.size() > 1 && contributing == 1) {
+    return Invalid("'{}' is not one trace: '{}' and '{}' hold the same ranks. Give one of them", directory_, traces[0],
+                   traces[1]);
+  }
+  std::ranges::sort(listing.files, {}, &File::name);
+  for (const auto& [rank, folder] : listing.folders) listing.ranks.push_back(rank);
+  return {};
+}
+
+Status TraceFiles::Refresh() {
+  auto listing = std::make_shared<Listing>();
+  for (const uint32_t rank : ranks()) {
+    const uint32_t attempt = FilesOf(rank).back().name.id.attempt;
+    if (IsSettled(rank, attempt) || StateUnlessClosed(rank, attempt) == RunState::kDied)
+      listing->settled.emplace(rank, attempt);
+  }
+  if (const Status listed = ListOne(directory_, *listing); !listed.ok()) {
+    const bool joined = listed.error().code == ErrorCode::kNotFound && directory_.find(':') != std::string::npos;
+    std::vector<std::string> folders;
+    for (const std::string_view folder : joined ? Split(directory_, ":") : std::vector<std::string_view>())
+      folders.emplace_back(folder);
+    for (const std::string& name : file_system_->ListFolders(directory_)) folders.push_back(directory_ + "/" + name);
+    STEPTAPE_TRY(ListSeveral(folders, joined, *listing));
+    if (listing->ranks.empty()) return listed;
+  }
+  listing_ = std::move(listing);
   open_.clear();
   return {};
 }
 
-std::span<const TraceFiles::File> TraceFiles::FilesOf(uint32_t rank) const {
-  const auto rank_of = [](const File& file) { return file.name.id.rank; };
-  return {std::ranges::lower_bound(files_, rank, {}, rank_of), std::ranges::upper_bound(files_, rank, {}, rank_of)};
+std::shared_ptr<TraceFiles> TraceFiles::Clone() const {
+  auto clone = std::make_shared<TraceFiles>(file_system_, directory_);
+  clone->listing_ = listing_;
+  return clone;
 }
 
-std::vector<uint32_t> TraceFiles::ranks() const {
-  std::vector<uint32_t> ranks;
-  for (const auto& [name, size] : files_) {
-    if (name.kind == FileKind::kSteps && (ranks.empty() || ranks.back() != name.id.rank)) ranks.push_back(name.id.rank);
-  }
-  return ranks;
+std::span<const TraceFiles::File> TraceFiles::FilesOf(uint32_t rank) const {
+  const auto rank_of = [](const File& file) { return file.name.id.rank; };
+  return {std::ranges::lower_bound(files(), rank, {}, rank_of), std::ranges::upper_bound(files(), rank, {}, rank_of)};
 }
 
 Result<uint32_t> TraceFiles::ChooseRank(std::optional<uint32_t> rank) const {
-  const std::vector<uint32_t> all = ranks();
-  if (!rank || std::ranges::binary_search(all, *rank)) return rank.value_or(all.front());
-  return MakeError(ErrorCode::kNotFound, "'{}' has no rank {}. Its ranks are {}", directory_, *rank,
-                   FormatSteps(std::vector<int64_t>(all.begin(), all.end())));
+  if (!rank || std::ranges::binary_search(ranks(), *rank)) return rank.value_or(ranks().front());
+  return NoSuchRank(directory_, *rank, ranks());
+}
+
+Error NoSuchRank(const std::string& path, uint32_t rank, std::span<const uint32_t> ranks) {
+  return MakeError(ErrorCode::kNotFound, "'{}' has no rank {}. Its ranks are {}", path, rank,
+                   FormatSteps(std::vector<int64_t>(ranks.begin(), ranks.end())));
+}
+
+std::string TraceFiles::PathOf(uint32_t rank, std::string_view name) const {
+  const auto folder = listing_->folders.find(rank);
+  return (folder == listing_->folders.end() ? directory_ : folder->second) + "/" + std::string(name);
 }
 
 Result<std::shared_ptr<const FrameReader>> TraceFiles::Open(const FileName& name) {
@@ -100,12 +162,12 @@ bool TraceFiles::WasEvicted(const FileName& name) {
 }
 
 RunState TraceFiles::StateUnlessClosed(uint32_t rank, uint32_t attempt) const {
-  const Result<bool> locked = file_system_->IsLocked(PathOf(LockName(rank)), AttemptLock(attempt));
+  const Result<bool> locked = file_system_->IsLocked(PathOf(rank, LockName(rank)), AttemptLock(attempt));
   return !locked.ok() ? RunState::kUnknown : *locked ? RunState::kRunning : RunState::kDied;
 }
 
 Result<Ledger> TraceFiles::ReadLedger(uint32_t rank) const {
-  return steptape::ReadLedger(*file_system_, PathOf(LedgerName(rank)));
+  return steptape::ReadLedger(*file_system_, PathOf(rank, LedgerName(rank)));
 }
 
 Result<Bytes> TraceFiles::ReadJournal(uint32_t rank, uint32_t attempt) const {

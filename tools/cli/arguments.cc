@@ -28,13 +28,17 @@ std::string FindPython() {
 
 }  // namespace
 
-WorkerOptions WorkerFor(const std::string& path, const std::vector<std::string>& checkpoints) {
+WorkerOptions WorkerFor(const std::string& path, const std::vector<std::string>& checkpoints, const char* unit) {
   const auto progress = std::make_shared<std::optional<Progress>>();
-  const auto show = [progress](uint64_t done, uint64_t total) {
+  const auto show = [progress, unit](uint64_t done, uint64_t total) {
     if (done == total) return progress->reset();
-    (progress->has_value() ? **progress : progress->emplace("steps executed")).Update(done, total);
+    (progress->has_value() ? **progress : progress->emplace(unit)).Update(done, total);
   };
   return {.python = FindPython(), .trace = path, .checkpoints = checkpoints, .progress = show};
+}
+
+std::optional<Cluster> ClusterOf(const std::string& path, const ClusterArguments& arguments) {
+  return arguments.ray ? std::optional(Cluster{*arguments.ray, WorkerFor(path, {})}) : std::nullopt;
 }
 
 TraceOptions OptionsOf(const TraceArguments& arguments, const RecomputeArguments& values) {
@@ -50,11 +54,14 @@ std::string Selection(const TraceArguments& arguments) {
          (arguments.attempt ? fmt::format(" --attempt {}", *arguments.attempt) : "");
 }
 
-Result<Trace> OpenTrace(const TraceArguments& arguments, const RecomputeArguments& values) {
-  STEPTAPE_ASSIGN(Trace trace, Trace::Open(arguments.path, OptionsOf(arguments, values)));
+Result<Trace> OpenTrace(const TraceArguments& arguments, const RecomputeArguments& values, bool whole) {
+  TraceOptions options = OptionsOf(arguments, values);
+  options.whole = whole && !arguments.rank;
+  STEPTAPE_ASSIGN(Trace trace, Trace::Open(arguments.path, options));
   if (!arguments.rank && trace.ranks().size() > 1) {
-    Warn(fmt::format("this is rank {} of {}. Choose another with --rank", trace.rank(),
-                     Counted(trace.ranks().size(), "rank")));
+    Warn(fmt::format("this is rank {} of {}{}. Choose {} with --rank", trace.rank(),
+                     Counted(trace.ranks().size(), "rank"), whole ? ", with each split or partial tensor joined" : "",
+                     whole ? "one alone" : "another"));
   }
   if (!trace.gaps().empty()) {
     Warn(fmt::format("the trace is damaged in {}, first {}", Counted(trace.gaps().size(), "place"),

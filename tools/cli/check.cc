@@ -52,7 +52,7 @@ void PrintAsJson(const CheckReport& report, uint64_t listed) {
   for (const NotRecorded& missing : report.not_recorded) {
     not_recorded.push_back({{"rule", missing.rule ? Json(report.rules[*missing.rule].text) : Json()},
                             {"tensor", missing.tensor.empty() ? Json() : Json(missing.tensor)},
-                            {"rank", missing.rank},
+                            {"rank", missing.rank == kAllRanks ? Json() : Json(missing.rank)},
                             {"step", missing.first_step ? StepJson(*missing.first_step) : Json()},
                             {"steps", missing.steps},
                             {"reason", missing.reason}});
@@ -73,16 +73,17 @@ std::string Evidence(const Finding& hit, const Rule& rule) { return DescribeHit(
 
 std::string When(const Place& place, int64_t when, const CheckReport& report) {
   return (place.step == kInitialStep ? fmt::format("the state before step {}", when) : fmt::format("step {}", when)) +
-         (report.ranks.size() > 1 ? fmt::format(" on rank {}", place.rank) : "");
+         (report.ranks.size() > 1 && !place.whole ? fmt::format(" on rank {}", place.rank) : "");
 }
 
 void SuggestShow(const Place& place, const CheckReport& report, const CheckArguments& arguments) {
   if (place.step == kInitialStep) return;
   PrintLine();
-  PrintLine(fmt::format("To see it build up: steptape show {} {}{}{}{}", ShellQuoted(arguments.path),
-                        ShellQuoted(place.tensor), place.call > 0 ? fmt::format(" --call {}", place.call) : "",
-                        report.ranks.size() > 1 || arguments.rank ? fmt::format(" --rank {}", place.rank) : "",
-                        arguments.attempt ? fmt::format(" --attempt {}", place.attempt) : ""));
+  PrintLine(fmt::format(
+      "To see it build up: steptape show {} {}{}{}{}", ShellQuoted(arguments.path), ShellQuoted(place.tensor),
+      place.call > 0 ? fmt::format(" --call {}", place.call) : "",
+      (report.ranks.size() > 1 || arguments.rank) && !place.whole ? fmt::format(" --rank {}", place.rank) : "",
+      arguments.attempt ? fmt::format(" --attempt {}", place.attempt) : ""));
 }
 
 void PrintDiagnoses(const CheckReport& report, const CheckArguments& arguments, uint64_t listed) {
@@ -120,9 +121,12 @@ void PrintHits(const CheckReport& report, const CheckArguments& arguments, uint6
   Table table({">STEP", ">RANK", "TENSOR", ">CALL", "CONDITION", "EVIDENCE"});
   for (const Finding& hit : std::span(report.hits).first(std::min<size_t>(listed, report.hits.size()))) {
     const Rule& rule = report.rules[hit.rule];
-    table.Add({FormatStep(hit.place.step), several_ranks ? std::to_string(hit.place.rank) : "", hit.place.tensor,
-               hit.place.call > 0 ? std::to_string(hit.place.call) : "", std::string(Name(rule.evaluator.condition())),
-               Evidence(hit, rule)});
+    table.Add({FormatStep(hit.place.step),
+               hit.place.whole ? "whole"
+               : several_ranks ? std::to_string(hit.place.rank)
+                               : "",
+               hit.place.tensor, hit.place.call > 0 ? std::to_string(hit.place.call) : "",
+               std::string(Name(rule.evaluator.condition())), Evidence(hit, rule)});
   }
   table.Print("  ");
   if (report.hit_count() > listed)
@@ -143,7 +147,7 @@ void PrintNotRecorded(const CheckReport& report) {
   for (const NotRecorded& missing :
        std::span(report.not_recorded).first(std::min<size_t>(kLinesForPeople, report.not_recorded.size()))) {
     std::vector<std::string> where;
-    if (report.ranks.size() > 1) where.push_back(fmt::format("rank {}", missing.rank));
+    if (report.ranks.size() > 1 && missing.rank != kAllRanks) where.push_back(fmt::format("rank {}", missing.rank));
     if (missing.rule)
       where.push_back(fmt::format("{}{}{}", Name(report.rules[*missing.rule].evaluator.condition()),
                                   missing.tensor.empty() ? "" : " on ", missing.tensor));
@@ -240,13 +244,13 @@ Result<CheckReport> FollowRun(const CheckArguments& arguments, CheckOptions opti
 }  // namespace
 
 Result<Exit> Check(const CheckArguments& arguments) {
-  CheckOptions options = {.trace = OptionsOf(arguments, arguments)};
+  CheckOptions options = {.trace = OptionsOf(arguments, arguments), .cluster = ClusterOf(arguments.path, arguments)};
   STEPTAPE_ASSIGN(options.rules, GatherRules(arguments));
   STEPTAPE_ASSIGN(options.steps, StepSet::Parse(arguments.steps));
   const uint64_t listed = arguments.max_hits.value_or(arguments.json ? options.max_hits : kLinesForPeople);
   // The verdict needs the first, and a follower's lines count them all.
   if (arguments.json || !arguments.follow) options.max_hits = arguments.json ? listed : std::max<uint64_t>(listed, 1);
-  auto progress = std::make_optional<Progress>("steps");
+  auto progress = std::make_optional<Progress>(arguments.ray ? "ranks" : "steps");
   if (!arguments.follow) options.progress = [&](uint64_t done, uint64_t total) { progress->Update(done, total); };
   STEPTAPE_ASSIGN(const CheckReport report, arguments.follow ? FollowRun(arguments, std::move(options))
                                                              : steptape::Check(arguments.path, std::move(options)));

@@ -53,6 +53,17 @@ void PrintSummary(const Tensor& tensor) {
   const std::string non_finite = DescribeNonFinite(summary);
   Table table({"", ""});
   table.Add({"tensor", fmt::format("{} {}", Name(tensor.row().dtype), FormatShape(tensor.shape()))});
+  if (const Placement* placement = tensor.placement()) {
+    table.Add({"placement", placement->text() + (tensor.is_part()    ? fmt::format("; this is rank {}'s part of {}",
+                                                                                   tensor.step().segment.rank,
+                                                                                   FormatShape(tensor.whole_shape()))
+                                                 : tensor.is_whole() ? "; this is the whole"
+                                                                     : "")});
+  }
+  if (const CollectiveOp* op = CollectiveOf(tensor.step(), tensor.entry())) {
+    table.Add({op->completed ? "received" : "sent",
+               fmt::format("in collective {} of group {}, on ranks {}", op->sequence, op->group, op->ranks)});
+  }
   table.Add({"numbers", fmt::format("{} negative, {} zero, {} positive{}{}", summary.negative, summary.zero,
                                     summary.positive(), non_finite.empty() ? "" : ", ", non_finite)});
   if (summary.finite() > 0) {

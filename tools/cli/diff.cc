@@ -2,6 +2,7 @@
 
 #include "core/errors.h"
 #include "core/text.h"
+#include "replayer/analysis/diff/replicas.h"
 #include "replayer/rerun/recomputer.h"
 #include "tools/cli/arguments.h"
 #include "tools/cli/json.h"
@@ -35,6 +36,9 @@ void PrintAsJson(const DiffReport& report) {
              {"a", first && first->a ? PlaceJson(*first->a) : Json()},
              {"b", first && first->b ? PlaceJson(*first->b) : Json()},
              {"closeness", first && first->closeness ? ClosenessJson(*first->closeness) : Json()},
+             {"outliers", first ? first->outliers.Expanded() : std::vector<uint32_t>()},
+             {"agreeing", first ? first->agreeing.Expanded() : std::vector<uint32_t>()},
+             {"by_majority", first && first->by_majority},
              {"farthest", farthest},
              {"steps", report.steps},
              {"tensors", report.tensors},
@@ -54,9 +58,15 @@ std::string Describe(const Closeness& c) {
 
 void PrintDivergence(const Divergence& found) {
   const Place& place = found.place();
-  PrintLine(fmt::format("The runs diverge in {}. Cause: {}.", DescribeWhere(place, place.rank > 0), Name(found.cause)));
+  const bool of_ranks = !found.outliers.empty();
+  PrintLine(fmt::format("The {} diverge in {}. Cause: {}.", of_ranks ? "ranks" : "runs",
+                        DescribeWhere(place, found.by_majority || (place.rank > 0 && !of_ranks)), Name(found.cause)));
+  if (of_ranks) {
+    PrintLine(fmt::format("  {}: {} against {}.", found.by_majority ? "Outvoted" : "There is no majority",
+                          found.outliers.Describe(), found.agreeing.Describe()));
+  }
   if (const std::string op = DescribeOp(place); !op.empty()) PrintLine("  " + op);
-  if (found.a && found.b && (found.a->tensor != place.tensor || found.a->source != place.source)) {
+  if (!of_ranks && found.a && found.b && (found.a->tensor != place.tensor || found.a->source != place.source)) {
     PrintLine(
         fmt::format("  In A that is {}{}", found.a->tensor, found.a->source.empty() ? "" : ", at " + found.a->source));
   }
@@ -65,12 +75,13 @@ void PrintDivergence(const Divergence& found) {
   if (found.closeness) PrintLine("  " + Describe(*found.closeness));
 }
 
-void PrintForPeople(const DiffReport& report) {
+void PrintForPeople(const DiffReport& report, bool of_ranks) {
   if (report.first) {
     PrintDivergence(*report.first);
   } else {
     PrintLine(fmt::format("{}: {} in {}.",
                           report.undecided > 0 ? "No divergence is proven"
+                          : of_ranks           ? "The ranks agree, bit for bit"
                           : report.farthest    ? "The runs are close"
                                                : "The runs are equal, bit for bit",
                           Counted(report.tensors, "tensor"), Counted(report.steps, "step")));
@@ -91,34 +102,29 @@ void PrintForPeople(const DiffReport& report) {
   table.Print("  ");
 }
 
-Result<std::vector<Selector>> ParsePatterns(const std::vector<std::string>& patterns) {
-  std::vector<Selector> selectors;
-  for (const std::string& pattern : patterns) {
-    STEPTAPE_ASSIGN(Selector selector, Selector::Parse(pattern));
-    selectors.push_back(std::move(selector));
-  }
-  return selectors;
-}
-
 }  // namespace
 
 Result<Exit> Diff(const DiffArguments& arguments) {
-  auto progress = std::make_optional<Progress>("steps");
+  if (!arguments.ranks && arguments.other_path.empty())
+    return Invalid("give another trace to compare it with, or --ranks to compare its ranks");
+  auto progress = std::make_optional<Progress>(arguments.ray ? "ranks" : "steps");
   DiffOptions options = {
       .a = {.rank = arguments.rank, .attempt = arguments.attempt_a ? arguments.attempt_a : arguments.attempt},
       .b = {.rank = arguments.rank, .attempt = arguments.attempt_b ? arguments.attempt_b : arguments.attempt},
       .progress = [&](uint64_t done, uint64_t total) { progress->Update(done, total); }};
   STEPTAPE_ASSIGN(options.steps, StepSet::Parse(arguments.steps));
-  STEPTAPE_ASSIGN(options.include, ParsePatterns(arguments.include));
-  STEPTAPE_ASSIGN(options.exclude, ParsePatterns(arguments.exclude));
+  STEPTAPE_ASSIGN(options.include, ParseSelectors(arguments.include));
+  STEPTAPE_ASSIGN(options.exclude, ParseSelectors(arguments.exclude));
   if (arguments.close || arguments.rtol || arguments.atol) options.tolerance = {arguments.rtol, arguments.atol};
   if (arguments.recompute) {
     options.a.value_source = MakeRecomputer(WorkerFor(arguments.path, {}));
     options.b.value_source = MakeRecomputer(WorkerFor(arguments.other_path, {}));
   }
-  STEPTAPE_ASSIGN(const DiffReport report, steptape::Diff(arguments.path, arguments.other_path, options));
+  STEPTAPE_ASSIGN(const DiffReport report,
+                  arguments.ranks ? DiffRanks(arguments.path, options, ClusterOf(arguments.path, arguments))
+                                  : steptape::Diff(arguments.path, arguments.other_path, options));
   progress.reset();
-  arguments.json ? PrintAsJson(report) : PrintForPeople(report);
+  arguments.json ? PrintAsJson(report) : PrintForPeople(report, arguments.ranks);
   return report.first ? Exit::kFindings : report.undecided > 0 ? Exit::kNotRecorded : Exit::kClean;
 }
 

@@ -45,7 +45,8 @@ Result<Exit> ExtractOp(Trace& trace, const ExtractArguments& arguments, const st
 }  // namespace
 
 Result<Exit> Extract(const ExtractArguments& arguments) {
-  STEPTAPE_ASSIGN(Trace trace, OpenTrace(arguments, {.recompute = true, .checkpoints = arguments.checkpoints}));
+  STEPTAPE_ASSIGN(Trace trace,
+                  OpenTrace(arguments, {.recompute = true, .checkpoints = arguments.checkpoints}, /*whole=*/false));
   if (arguments.op) return ExtractOp(trace, arguments, *arguments.op);
   STEPTAPE_ASSIGN(const StepSet steps, StepSet::Parse(arguments.steps));
   STEPTAPE_ASSIGN(const Extraction file, steptape::Extract(trace, steps, arguments.output));

@@ -37,9 +37,10 @@ Json NumberJson(double value) {
 Json StepJson(int64_t step) { return step == kInitialStep ? Json("initial") : Json(step); }
 
 Json PlaceJson(const Place& place) {
-  return {{"step", StepJson(place.step)}, {"attempt", place.attempt},   {"rank", place.rank},
-          {"tensor", place.tensor},       {"call", place.call},         {"op_type", place.op_type},
-          {"scope", place.scope},         {"phase", Name(place.phase)}, {"source", place.source}};
+  return {
+      {"step", StepJson(place.step)}, {"attempt", place.attempt},   {"rank", place.whole ? Json() : Json(place.rank)},
+      {"tensor", place.tensor},       {"call", place.call},         {"op_type", place.op_type},
+      {"scope", place.scope},         {"phase", Name(place.phase)}, {"source", place.source}};
 }
 
 Json TensorJson(const Tensor& tensor) {
@@ -49,6 +50,9 @@ Json TensorJson(const Tensor& tensor) {
   json["kind"] = Name(tensor.node().kind);
   json["dtype"] = recorded ? Json(Name(tensor.row().dtype)) : Json();
   json["shape"] = recorded ? Json(std::vector(tensor.shape().begin(), tensor.shape().end())) : Json();
+  const Placement* placement = tensor.placement();
+  json["placement"] = placement != nullptr ? Json(placement->text()) : Json();
+  json["whole_shape"] = recorded ? Json(std::vector(tensor.whole_shape().begin(), tensor.whole_shape().end())) : Json();
   json["summary"] = recorded ? SummaryJson(*tensor.summary()) : Json();
   json["change"] =
       change ? Json{{"abs_mean", NumberJson(change->abs_mean)}, {"abs_max", NumberJson(change->abs_max)}} : Json();

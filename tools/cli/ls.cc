@@ -34,6 +34,11 @@ bool Overflowed(const Step& step, const Entry& entry) {
   return std::ranges::binary_search(step.overflowed, entry.position);
 }
 
+Json CollectiveJson(const CollectiveOp* op) {
+  if (op == nullptr) return {};
+  return {{"group", op->group}, {"ranks", op->ranks}, {"sequence", op->sequence}, {"completed", op->completed}};
+}
+
 void PrintAsJson(const Step& step, const std::vector<Match>& matches) {
   Json ops = Json::array(), tensors = Json::array();
   for (const auto& [entry, outputs] : matches) {
@@ -56,7 +61,8 @@ void PrintAsJson(const Step& step, const std::vector<Match>& matches) {
                    {"inputs", inputs},
                    {"forward", node.forward.tensor.empty() ? Json() : Json(node.forward.tensor)},
                    {"outputs", node.outputs},
-                   {"overflowed", Overflowed(step, *entry)}});
+                   {"overflowed", Overflowed(step, *entry)},
+                   {"collective", CollectiveJson(CollectiveOf(step, *entry))}});
   }
   PrintJson({{"step", StepJson(step.number)},
              {"attempt", step.segment.attempt},
@@ -88,6 +94,13 @@ void PrintForPeople(const Step& step, const std::vector<Match>& matches) {
       if (const Summary* summary = tensor.summary()) {
         std::string note = DescribeNonFinite(*summary);
         if (Overflowed(step, *entry)) note += note.empty() ? "overflow" : ", overflow";
+        const CollectiveOp* collective = CollectiveOf(step, *entry);
+        const std::string spread = collective != nullptr
+                                       ? fmt::format("{} {} of group {}", collective->completed ? "from" : "into",
+                                                     collective->sequence, collective->group)
+                                   : tensor.placement() != nullptr ? tensor.placement()->text()
+                                                                   : "";
+        note += (note.empty() || spread.empty() ? "" : ", ") + spread;
         row.insert(row.end(),
                    {std::string(Name(tensor.row().dtype)), FormatShape(tensor.shape()), FormatNumber(summary->min),
                     FormatNumber(summary->max), FormatNumber(summary->mean), tensor.is_kept() ? "kept" : "", note});

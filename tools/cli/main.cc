@@ -20,7 +20,8 @@ std::pair<CLI::App*, Arguments*> AddVerb(CLI::App& app, Action& action, Result<E
                                          const char* name, const char* description, const std::string& examples) {
   auto arguments = std::make_shared<Arguments>();
   CLI::App* verb = app.add_subcommand(name, description)->footer("Examples:\n" + examples);
-  verb->add_option("TRACE", arguments->path, "The trace's directory, or a file that extract wrote")
+  verb->add_option("TRACE", arguments->path,
+                   "The trace's directory, its ranks' folders joined by ':', or a file that extract wrote")
       ->required()
       ->type_name("");
   verb->add_option("--rank", arguments->rank, "The rank to read")->type_name("N");
@@ -42,6 +43,12 @@ constexpr const char* kRecompute = "Execute rerunnable steps to get the values t
 void AddRecompute(CLI::App& verb, RecomputeArguments& to) {
   verb.add_flag("--recompute", to.recompute, kRecompute);
   AddState(verb, to);
+}
+
+CLI::Option* AddRay(CLI::App& verb, ClusterArguments& to) {
+  return verb
+      .add_option("--ray", to.ray, "Read each rank on the node of this Ray cluster that has it; local starts one")
+      ->type_name("ADDRESS");
 }
 
 void AddRecord(CLI::App& app, Action& action) {
@@ -150,6 +157,7 @@ void AddCheck(CLI::App& app, Action& action) {
       ->type_name("N")
       ->check(CLI::Range(0, 100'000'000).description(""));
   verb->add_flag("--follow", to->follow, "Go on checking new steps until the run ends. JSON then comes line by line");
+  AddRay(*verb, *to)->excludes("--follow");
   AddRecompute(*verb, *to);
 }
 
@@ -187,12 +195,14 @@ void AddDebug(CLI::App& app, Action& action) {
 }
 
 void AddDiff(CLI::App& app, Action& action) {
-  const auto [verb, to] = AddVerb(app, action, Diff, "diff", "Find where two runs first diverge, and why",
-                                  "  steptape diff good bad\n"
-                                  "  steptape diff run run --attempt-a 0 --attempt-b 1\n"
-                                  "  steptape diff cpu gpu --rtol 1e-3 --atol 1e-5 --include gradients\n\n"
-                                  "TRACE is called A, and OTHER is called B.");
-  verb->add_option("OTHER", to->other_path, "The trace to compare it with")->required()->type_name("");
+  const auto [verb, to] =
+      AddVerb(app, action, Diff, "diff", "Find where two runs, or the ranks of one, first diverge, and why",
+              "  steptape diff good bad\n"
+              "  steptape diff run --ranks\n"
+              "  steptape diff run run --attempt-a 0 --attempt-b 1\n"
+              "  steptape diff cpu gpu --rtol 1e-3 --atol 1e-5 --include gradients\n\n"
+              "TRACE is called A, and OTHER is called B.");
+  verb->add_option("OTHER", to->other_path, "The trace to compare it with")->type_name("");
   verb->add_option("--attempt-a", to->attempt_a, "Read this attempt of A alone")->type_name("N");
   verb->add_option("--attempt-b", to->attempt_b, "Read this attempt of B alone")->type_name("N");
   verb->add_option("--steps", to->steps, "The steps to compare, like 0|5-8, 100- or 'every 50'")->type_name("STEPS");
@@ -206,6 +216,12 @@ void AddDiff(CLI::App& app, Action& action) {
   verb->add_option("--rtol", to->rtol, "The relative tolerance, which implies --close")->type_name("X");
   verb->add_option("--atol", to->atol, "The absolute tolerance, which implies --close")->type_name("X");
   verb->add_flag("--recompute", to->recompute, kRecompute);
+  CLI::Option* ranks =
+      verb->add_flag("--ranks", to->ranks, "Compare the bits of the copies that TRACE's ranks should share");
+  for (const char* other :
+       {"OTHER", "--rank", "--attempt-a", "--attempt-b", "--close", "--rtol", "--atol", "--recompute"})
+    ranks->excludes(other);
+  AddRay(*verb, *to)->needs(ranks);
 }
 
 void AddRerun(CLI::App& app, Action& action) {
@@ -251,9 +267,22 @@ void AddSnapshot(CLI::App& app, Action& action) {
 }
 
 void AddVerify(CLI::App& app, Action& action) {
-  AddVerb(app, action, Verify, "verify", "Check every byte of a trace, and list what is damaged",
-          "  steptape verify run\n"
-          "  steptape verify run --json");
+  const auto [verb, to] =
+      AddVerb(app, action, Verify, "verify", "Check every byte of a trace, and list what is damaged",
+              "  steptape verify run\n"
+              "  steptape verify run --json");
+  AddRay(*verb, *to);
+}
+
+void AddExport(CLI::App& app, Action& action) {
+  const auto [verb, to] = AddVerb(app, action, Export, "export", "Write a trace's contents for other tools",
+                                  "  steptape export run --format parquet -o summaries.parquet");
+  verb->add_option("--format", to->format, "parquet: a row for each summary, for DuckDB, pandas or Spark")
+      ->required()
+      ->type_name("FORMAT")
+      ->check(CLI::IsMember({"parquet"}).description(""));
+  verb->add_option("-o,--output", to->output, "The file to write, which must be new")->required()->type_name("OUT");
+  verb->add_option("--steps", to->steps, "The steps to write, like 0|5-8, 100- or 'every 50'")->type_name("STEPS");
 }
 
 void AddRecover(CLI::App& app, Action& action) {
@@ -356,7 +385,7 @@ Exit Main(int argc, char** argv) {
   app.require_subcommand(1);
   Action action;
   for (const auto add : {AddRecord, AddInfo, AddLs, AddShow, AddCheck, AddWhy, AddDebug, AddDiff, AddRerun, AddExtract,
-                         AddSnapshot, AddVerify, AddRecover, AddReplay, AddSynth})
+                         AddSnapshot, AddVerify, AddRecover, AddExport, AddReplay, AddSynth})
     add(app, action);
   if (argc < 2) {
     std::fputs(app.help().c_str(), stderr);

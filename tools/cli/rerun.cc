@@ -97,7 +97,7 @@ void PrintForPeople(const Json& report) {
 }  // namespace
 
 Result<Exit> Rerun(const RerunArguments& arguments) {
-  STEPTAPE_ASSIGN(Trace trace, OpenTrace(arguments));
+  STEPTAPE_ASSIGN(Trace trace, OpenTrace(arguments, {}, /*whole=*/false));
   STEPTAPE_ASSIGN(const std::vector<int64_t> steps, ChooseStepsToRerun(trace, arguments.steps));
   Worker worker(WorkerFor(arguments.path, arguments.checkpoints));
   STEPTAPE_ASSIGN(const Bytes answer, worker.Rerun(trace.rank(), arguments.attempt, steps, arguments.dtype));

@@ -45,7 +45,7 @@ std::string DescribeConditions() {
 std::string DescribeWhere(const Place& place, bool with_rank) {
   return fmt::format("{}{}, in {}{}",
                      place.step == kInitialStep ? "the initial state" : fmt::format("step {}", place.step),
-                     with_rank ? fmt::format(" on rank {}", place.rank) : "", place.tensor,
+                     with_rank && !place.whole ? fmt::format(" on rank {}", place.rank) : "", place.tensor,
                      place.call > 0 ? fmt::format(" (call {})", place.call) : "");
 }
 

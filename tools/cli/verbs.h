@@ -27,6 +27,11 @@ struct RecomputeArguments {
   std::vector<std::string> checkpoints;
 };
 
+// For the verbs that can run on a cluster.
+struct ClusterArguments {
+  std::optional<std::string> ray;
+};
+
 struct RecordArguments {
   std::vector<std::string> command;
   // By the names of steptape.torch.record's options, and "output". A repeated flag gives a list.
@@ -53,7 +58,7 @@ struct ShowArguments : TraceArguments, RecomputeArguments {
 };
 Result<Exit> Show(const ShowArguments& arguments);
 
-struct CheckArguments : TraceArguments, RecomputeArguments {
+struct CheckArguments : TraceArguments, RecomputeArguments, ClusterArguments {
   std::vector<std::string> rules;
   std::vector<std::string> rules_files;
   std::string steps = "all";
@@ -81,8 +86,9 @@ struct DebugArguments : TraceArguments, RecomputeArguments {
 };
 Result<Exit> Debug(const DebugArguments& arguments);
 
-struct DiffArguments : TraceArguments {
+struct DiffArguments : TraceArguments, ClusterArguments {
   std::string other_path;
+  bool ranks = false;
   std::optional<uint32_t> attempt_a;
   std::optional<uint32_t> attempt_b;
   std::string steps = "all";
@@ -114,7 +120,15 @@ struct SnapshotArguments : TraceArguments {
 };
 Result<Exit> Snapshot(const SnapshotArguments& arguments);
 
-Result<Exit> Verify(const TraceArguments& arguments);
+struct VerifyArguments : TraceArguments, ClusterArguments {};
+Result<Exit> Verify(const VerifyArguments& arguments);
+
+struct ExportArguments : TraceArguments {
+  std::string format;
+  std::string output;
+  std::string steps = "all";
+};
+Result<Exit> Export(const ExportArguments& arguments);
 
 struct RecoverArguments : TraceArguments {
   std::string output;

@@ -7,10 +7,12 @@
 
 namespace steptape::cli {
 
-Result<Exit> Verify(const TraceArguments& arguments) {
-  auto progress = std::make_optional<Progress>("MiB");
-  const auto show = [&](uint64_t done, uint64_t total) { progress->Update(done >> 20, total >> 20); };
-  STEPTAPE_ASSIGN(const Integrity found, steptape::Verify(arguments.path, OptionsOf(arguments), show));
+Result<Exit> Verify(const VerifyArguments& arguments) {
+  auto progress = std::make_optional<Progress>(arguments.ray ? "ranks" : "MiB");
+  const int shift = arguments.ray ? 0 : 20;
+  const auto show = [&](uint64_t done, uint64_t total) { progress->Update(done >> shift, total >> shift); };
+  STEPTAPE_ASSIGN(const Integrity found,
+                  steptape::Verify(arguments.path, OptionsOf(arguments), show, ClusterOf(arguments.path, arguments)));
   progress.reset();
   const std::string extent = fmt::format("{} in {}, {}{}", Counted(found.steps, "step"), Counted(found.files, "file"),
                                          FormatByteSize(found.bytes),
@@ -20,9 +22,12 @@ Result<Exit> Verify(const TraceArguments& arguments) {
                {"steps", found.steps},
                {"files", found.files},
                {"bytes", found.bytes},
-               {"ranks", found.ranks}});
+               {"ranks", found.ranks},
+               {"problems", found.problems}});
   } else if (found.gaps.empty()) {
-    PrintLine(fmt::format("{} is sound: {}.", arguments.path, extent));
+    PrintLine(fmt::format("{} {}: {}.", arguments.path,
+                          found.problems.empty() ? "is sound" : "is not one whole run, though its files are sound",
+                          extent));
   } else {
     PrintLine(
         fmt::format("{} has {}. The rest can be read: {}.", arguments.path, Counted(found.gaps.size(), "gap"), extent));
@@ -30,7 +35,9 @@ Result<Exit> Verify(const TraceArguments& arguments) {
     PrintLine();
     PrintLine(fmt::format("For a clean copy: steptape recover {} -o OUT", ShellQuoted(arguments.path)));
   }
-  return found.gaps.empty() ? Exit::kClean : Exit::kFindings;
+  for (size_t i = 0; !arguments.json && i < found.problems.size(); ++i)
+    PrintLine("Note that " + found.problems[i] + ".");
+  return found.gaps.empty() && found.problems.empty() ? Exit::kClean : Exit::kFindings;
 }
 
 }  // namespace steptape::cli

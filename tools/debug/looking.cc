@@ -233,7 +233,7 @@ Status Explain(DebugSession& session, std::string_view tensor) {
   const bool all_links = word == "--all";
   if (all_links) tensor = rest;
   WhyOptions options = {.trace = session.options};
-  options.trace.rank = session.trace.rank();
+  if (!session.trace.is_whole()) options.trace.rank = session.trace.rank();
   if (!tensor.empty() || TimelineOf(session).current_op() != nullptr) {
     STEPTAPE_ASSIGN(const OwnedTensor value,
                     CurrentValue(session.trace, TimelineOf(session), SubjectOf(session, tensor)));

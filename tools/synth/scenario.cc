@@ -6,9 +6,9 @@
 #include <set>
 
 #include "core/errors.h"
+#include "core/numbers.h"
 #include "core/text.h"
 #include "steptape/tensor_view.h"
-#include "tools/synth/numbers.h"
 
 namespace steptape::synth {
 namespace {

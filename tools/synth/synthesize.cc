@@ -8,11 +8,11 @@
 
 #include "core/errors.h"
 #include "core/hash.h"
+#include "core/numbers.h"
 #include "core/random.h"
 #include "core/text.h"
 #include "schema/model.h"
 #include "steptape/recorder.h"
-#include "tools/synth/numbers.h"
 
 namespace steptape::synth {
 namespace {
@@ -54,7 +54,7 @@ class Series {
       if (event->HappensIn(step)) Plant(*event, step, numbers);
     }
     if (inherited != nullptr && IsFloating(output_->dtype)) Plant(*inherited, step, numbers);
-    Encode(numbers, output_->dtype, bytes_);
+    FromDoubles(numbers, output_->dtype, bytes_);
     return {bytes_.data(), output_->dtype, output_->shape};
   }
 

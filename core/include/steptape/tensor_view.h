@@ -32,6 +32,9 @@ struct TensorView {
   std::string_view skipped = {};
   // It lies on a device, so only its dtype and shape are given now. See Recorder::Supply.
   bool deferred = false;
+  // For one rank's part of a larger tensor: how that is spread, as in "sbp=S(0) ranks=0-3". See docs/ranks.md.
+  std::string_view placement = {};
+  Span<int64_t> whole_shape = {};  // It may be left out unless the placement splits.
 };
 
 template <typename T>

@@ -42,6 +42,9 @@ class StepCapture(Protocol):
     def leave(self, named: NamedModule, args: tuple[object, ...], output: object, caller: FrameType | None) -> None:
         """The output is recorded only if there is a `caller`."""
 
+    def reduced_gradients(self) -> None:
+        """Records the gradients that ranks share, once a backward pass has reduced them."""
+
     def enter_optimizer(self, name: str, optimizer: Optimizer) -> None:
         """Also records the gradients that no backward pass of this step produced."""
 

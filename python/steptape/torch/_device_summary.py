@@ -31,6 +31,26 @@ def summary_rows(tensor: torch.Tensor, stream: int) -> list[torch.Tensor]:
     return rows
 
 
+def share_row(part: torch.Tensor, whole_shape: list[int], offset: list[int], stream: int) -> torch.Tensor:
+    """A row in which every entry is the fingerprint of a slice, keyed by index in its whole tensor."""
+    each = 2 if part.is_complex() else 1
+    strides = [math.prod(whole_shape[axis + 1 :]) for axis in range(len(whole_shape))]
+    start = sum(at * stride for at, stride in zip(offset, strides, strict=True))
+    total, first = torch.zeros((), dtype=torch.int64, device=part.device), 0
+    for chunk in _chunks(part, CHUNK_NUMBERS // (4 * each)):
+        if list(part.shape[1:]) == whole_shape[1:]:  # Its elements are neighbours in the whole too.
+            total += _fingerprint(_numbers(chunk), (start + first) * each, stream)
+        else:
+            rest = torch.arange(first, first + chunk.numel(), device=part.device)
+            index = torch.full_like(rest, start)
+            for size, stride in zip(reversed(part.shape), reversed(strides), strict=True):
+                index += rest % size * stride
+                rest //= size
+            total += _scattered_fingerprint(_numbers(chunk), index, stream)
+        first += chunk.numel()
+    return total.repeat(ROW_SIZE)
+
+
 def scalar_row(tensor: torch.Tensor) -> torch.Tensor:
     """A row in which every entry is the bits of the tensor's one number."""
     return tensor.reshape(1).to(torch.float64).repeat(ROW_SIZE).view(torch.int64)
@@ -105,6 +125,15 @@ def _fingerprint(numbers: torch.Tensor, first: int, stream: int) -> torch.Tensor
         group_keys = _group_keys(first_group, groups, words.device)
     # int64 wraps around, which is the arithmetic mod 2^64 that the fingerprint asks for.
     return wide.view(groups, _GROUP_WORDS).mul_(word_keys).sum(dim=1).mul_(group_keys).sum()
+
+
+def _scattered_fingerprint(numbers: torch.Tensor, element_index: torch.Tensor, stream: int) -> torch.Tensor:
+    words = numbers.view(_WORDS[numbers.itemsize])
+    each = words.numel() // element_index.numel()
+    index = (element_index.unsqueeze(1) * each + torch.arange(each, device=words.device)).view(-1)
+    wide = words.to(torch.int64) & (1 << 8 * words.itemsize) - 1
+    wide *= _key_tables(words.device, stream)[0][index % _GROUP_WORDS]
+    return wide.mul_(_splitmix(2 * (index // _GROUP_WORDS) + 1) | 1).sum()
 
 
 @functools.lru_cache(maxsize=64)

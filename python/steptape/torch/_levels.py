@@ -7,6 +7,7 @@ import torch
 from .._options import RecorderOptions
 from ..errors import InvalidArgument
 from . import _numerics, _probe, _settings
+from ._distribution import is_distributed
 from ._messages import warn_once
 from ._names import ModelNames
 from ._optimizers import OptimizerList, describe_settings
@@ -44,7 +45,7 @@ def recorder_options(
         **{f"torch.{name}": value for name, value in _numerics.settings().items()},
         **options.get("environment", {}),
     }
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
+    if is_distributed():
         options.setdefault("rank", torch.distributed.get_rank())
         options.setdefault("world_size", torch.distributed.get_world_size())
     return options

@@ -15,6 +15,7 @@ from .._kinds import Kind
 from . import _hooks
 from ._dataflow import Dataflow
 from ._names import Member, ModelNames, NamedModule
+from ._parts import Local
 from ._sink import Sink
 from ._tensors import named_inputs, tensors_in
 
@@ -72,12 +73,14 @@ class ModuleCapture:
 
     def held_tensors(self) -> None:
         for name, scope, parameter in self.names.parameters():
-            self.sink.record(name, [parameter], Kind.PARAMETER, "optimizer", scope=scope)
+            self.sink.record(
+                name, [self.sink.distribution.part(name, parameter)], Kind.PARAMETER, "optimizer", scope=scope
+            )
         for name, scope, buffer in self.names.buffers():
             self.sink.record(name, [buffer], Kind.STATE, scope=scope)
 
-    def gradient(self, name: str, scope: str, parameter: torch.Tensor) -> None:
-        if (gradient := parameter.grad) is not None:
+    def gradient(self, name: str, scope: str, gradient: torch.Tensor | Local | None) -> None:
+        if gradient is not None:
             self.gradients_seen.add(name)
             self.sink.record(
                 f"{name}.grad",
@@ -91,7 +94,7 @@ class ModuleCapture:
 
     def _on_gradient(self, name: str, scope: str, parameter: torch.Tensor) -> None:
         if self._before_gradient():
-            self.gradient(name, scope, parameter)
+            self.gradient(name, scope, parameter.grad)
 
 
 class ModuleStep:
@@ -139,10 +142,15 @@ class ModuleStep:
         )
         self._flow.add(named.name, tensors)
 
+    def reduced_gradients(self) -> None:
+        """That of a DTensor has been reduced by the time of its hook."""
+        for name, scope, part in self._capture.sink.distribution.reduced_gradients(of_dtensors=False):
+            self._capture.gradient(name, scope, part)
+
     def enter_optimizer(self, name: str, optimizer: Optimizer) -> None:
         for parameter_name, scope, parameter in self._parameters:
             if parameter_name not in self._capture.gradients_seen and parameter.is_leaf:
-                self._capture.gradient(parameter_name, scope, parameter)
+                self._capture.gradient(parameter_name, scope, parameter.grad)
 
     def keep_for_trigger(self) -> None:
         self._capture.sink.parameters_before(self._capture.names.parameters())

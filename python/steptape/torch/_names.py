@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from ..errors import InvalidArgument
+from ._parts import is_dtensor, local_of
 
 # The attributes under which torch.compile, FSDP and checkpoint wrappers keep the real module.
 _WRAPPED_ATTRIBUTES = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
@@ -54,6 +55,7 @@ class ModelNames:
         self._modules: dict[int, NamedModule] = {}
         self._tables: list[Mapping[str, object]] = []
         self._roots: dict[str, nn.Module] = {}
+        self._shards: weakref.WeakValueDictionary[tuple[int, str], torch.Tensor] | None = None
         self.version = 0  # It changes when models go.
         for prefix, root in roots.items():
             self._add_root(root, str(prefix))
@@ -80,6 +82,13 @@ class ModelNames:
             for prefix, reference in roots.items():
                 if (root := reference()) is not None:
                     self._add_root(root, prefix)
+
+    def follow_sharding(self) -> None:
+        """FSDP puts a gathered copy in a parameter's place for a while. From here on its shard is found instead."""
+        self._shards = weakref.WeakValueDictionary()
+
+    def modules(self) -> list[nn.Module]:
+        return [named.module for named in self._modules.values()]
 
     def root_count(self) -> int:
         return len(self._roots)
@@ -137,7 +146,8 @@ class ModelNames:
 
     def held_bytes(self) -> int:
         members = (*self.parameters(), *self.buffers())
-        return sum(tensor.numel() * tensor.itemsize for _, _, tensor in members if not nn.parameter.is_lazy(tensor))
+        tensors = (local_of(tensor).tensor for _, _, tensor in members if not nn.parameter.is_lazy(tensor))
+        return sum(tensor.numel() * tensor.itemsize for tensor in tensors)
 
     def has_any_parameter(self, tensors: Sequence[torch.Tensor]) -> bool:
         return not self._members("_parameters").keys().isdisjoint(map(id, tensors))
@@ -156,6 +166,10 @@ class ModelNames:
         members: dict[int, Member] = {}
         for named in list(self._modules.values()):
             for key, tensor in vars(named.module)[table].items():
+                if self._shards is not None and tensor is not None:
+                    if is_dtensor(tensor):
+                        self._shards[id(named.module), key] = tensor
+                    tensor = self._shards.get((id(named.module), key), tensor)
                 if tensor is not None and id(tensor) not in members:
                     members[id(tensor)] = (_joined(named.path, key), named.path, tensor)
         return members

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from types import FrameType
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -13,8 +14,10 @@ from .._kinds import Kind, Phase, ScopeKind
 from ..recorder import RecorderStats
 from . import _compiled, _probe
 from ._custom_ops import CustomOps
+from ._distribution import Distribution
 from ._names import ModelNames, NamedModule
 from ._optimizers import describe_settings
+from ._parts import local_of
 from ._rerunnable import RerunPolicy
 from ._sink import Sink
 from ._tensors import named_inputs, tensors_in
@@ -37,31 +40,33 @@ class _Listener:
 class _Members:
     """Finds the tensors that outlive a step. It runs in every step, so it names them anew only if they have changed."""
 
-    def __init__(self, names: ModelNames, *, with_optimizer_state: bool) -> None:
+    def __init__(self, names: ModelNames, distribution: Distribution, *, with_optimizer_state: bool) -> None:
         self._names = names
+        self._distribution = distribution
         self._with_optimizer_state = with_optimizer_state
         self._known: tuple[list[int], _native.MemberNames] = ([-1], _native.MemberNames([]))
 
     def now(self) -> tuple[_native.MemberNames, list[object]]:
+        if self._distribution.active:
+            members = self._all()
+            fields = [(name, scope, index, kind, phase) for index, (name, scope, _, kind, phase) in enumerate(members)]
+            return _native.MemberNames(fields), [self._distribution.part(member[0], member[2]) for member in members]
         values = self._names.held_values(with_optimizer_state=self._with_optimizer_state)
         identities, (known_identities, names) = [*map(id, values), self._names.version], self._known
         if identities != known_identities:
-            names = self._name({id(value): index for index, value in enumerate(values)})
+            places = {id(value): index for index, value in enumerate(values)}
+            names = _native.MemberNames(
+                [(name, scope, places[id(t)], kind, phase) for name, scope, t, kind, phase in self._all()]
+            )
             self._known = (identities, names)
         return names, values
 
-    def _name(self, places: dict[int, int]) -> _native.MemberNames:
+    def _all(self) -> list[tuple[str, str, torch.Tensor, int, int]]:
         parameters = self._names.parameters()
         groups = [(parameters, Kind.PARAMETER, Phase.OPTIMIZER), (self._names.buffers(), Kind.STATE, Phase.FORWARD)]
         if self._with_optimizer_state:
             groups.append((self._names.optimizer_state(parameters), Kind.STATE, Phase.OPTIMIZER))
-        return _native.MemberNames(
-            [
-                (name, scope, places[id(tensor)], kind, phase)
-                for members, kind, phase in groups
-                for name, scope, tensor in members
-            ]
-        )
+        return [(*member, kind, phase) for members, kind, phase in groups for member in members]
 
 
 class OpCapture:
@@ -75,8 +80,8 @@ class OpCapture:
         _probe.sinks[owner] = sink
         self.session = _native.ProbeSession(sink.native, owner, sink.defers_cpu_tensors)
         self.optimizer_temporaries = optimizer_temporaries
-        self.read_by_ops = _Members(names, with_optimizer_state=optimizer_temporaries)
-        self.held = _Members(names, with_optimizer_state=True)
+        self.read_by_ops = _Members(names, sink.distribution, with_optimizer_state=optimizer_temporaries)
+        self.held = _Members(names, sink.distribution, with_optimizer_state=True)
         self._watcher = _Listener()
         self._custom_ops = CustomOps()
         _compiled.attach()
@@ -87,6 +92,8 @@ class OpCapture:
     def begin_step(self, number: int, *, just_recorded: bool) -> OpStep:
         _compiled.refresh()
         self._custom_ops.refresh()
+        if self.sink.distribution.active:
+            self.session.follow_ranks(True)
         if self.rerun is None:
             return OpStep(self, None)
         return OpStep(self, self.rerun.begin_step(number, self.stats(), just_recorded=just_recorded))
@@ -102,6 +109,7 @@ class OpCapture:
 
     def close(self) -> None:
         self.watch(False)
+        self.session.follow_ranks(False)
         self._custom_ops.restore()
         _compiled.detach()
 
@@ -109,6 +117,7 @@ class OpCapture:
 class OpStep:
     def __init__(self, capture: OpCapture, rerun_request: tuple[int, int, bool, str] | None) -> None:
         self._capture = capture
+        self._distribution = capture.sink.distribution
         self._step = _native.ProbeStep(capture.session)
         self._listener = _Listener()
         self.follow_members()
@@ -124,7 +133,7 @@ class OpStep:
 
     def listen(self, on: bool) -> None:
         self._step.listen(on)
-        self._listener.switch(on or self._state is not None)
+        self._listener.switch(on or self._state is not None or self._distribution.active)
 
     def follow_members(self) -> None:
         self._began_with = self._capture.read_by_ops.now()
@@ -132,7 +141,9 @@ class OpStep:
 
     def inputs(self, args: tuple[object, ...], kwargs: object) -> None:
         for name, tensor in named_inputs(args, kwargs):
-            _native.record_tensors(Kind.INPUT, name, "", "", [tensor], False)
+            _native.record_tensors(
+                Kind.INPUT, name, "", "", [local_of(tensor) if self._distribution.active else tensor], False
+            )
 
     def enter(self, named: NamedModule) -> None:
         _native.enter_scope(ScopeKind.MODULE, named.name, named.path)
@@ -140,8 +151,14 @@ class OpStep:
     def leave(self, named: NamedModule, args: tuple[object, ...], output: object, caller: FrameType | None) -> None:
         _native.leave_scope(ScopeKind.MODULE)
         if caller is not None:
-            tensors = [output] if isinstance(output, torch.Tensor) else [tensor for _, tensor in tensors_in(output)]
+            tensors: list[Any] = [output] if isinstance(output, torch.Tensor) else [t for _, t in tensors_in(output)]
+            if self._distribution.active:
+                tensors = [*map(local_of, tensors)]
             _native.record_tensors(Kind.OUTPUT, named.name, named.type, named.path, tensors, named.is_plain_layer)
+
+    def reduced_gradients(self) -> None:
+        for name, scope, part in self._distribution.reduced_gradients(of_dtensors=True):
+            _native.record_tensors(Kind.GRADIENT, f"{name}.grad", "", scope, [part], False)
 
     def enter_optimizer(self, name: str, optimizer: Optimizer) -> None:
         self._step.record_update(*self._began_with, name, type(optimizer).__name__, describe_settings(optimizer))

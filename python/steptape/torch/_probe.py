@@ -10,6 +10,7 @@ from .. import _native
 from ..errors import FileError
 from . import _hooks
 from ._build import ProbeUnavailable, probe_path
+from ._distribution import ranks_of_group
 from ._sink import Sink
 
 sinks: weakref.WeakValueDictionary[int, Sink] = weakref.WeakValueDictionary()  # By the probe's `owner`.
@@ -32,7 +33,7 @@ def load() -> str | None:
 
 def _load(*, rebuild: bool) -> None:
     path = os.fsencode(probe_path(rebuild=rebuild))
-    _native.load_probe(path, _hooks.LIBRARY_PREFIXES, _defer, _hooks.backward_begins)
+    _native.load_probe(path, _hooks.LIBRARY_PREFIXES, _defer, _hooks.backward_begins, _hooks.uncompiled(ranks_of_group))
 
 
 @_hooks.uncompiled

@@ -11,6 +11,7 @@ from ..errors import InvalidArgument
 from ..recorder import RecorderStats
 from . import _numerics
 from ._names import ModelNames
+from ._parts import local_of
 from ._settings import TorchOptions
 
 SNAPSHOT_EVERY = 50
@@ -84,4 +85,4 @@ def _snapshot_bytes(names: ModelNames, optimizers: list[Optimizer]) -> int:
 
 
 def _size(tensor: torch.Tensor) -> int:
-    return 0 if torch.nn.parameter.is_lazy(tensor) else tensor.numel() * tensor.itemsize
+    return 0 if torch.nn.parameter.is_lazy(tensor) else local_of(tensor).tensor.numel() * tensor.itemsize

@@ -1,22 +1,27 @@
 """Hands tensors to the recorder from Python, wherever they lie."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from .. import _native
 from .._kinds import Kind
+from ._distribution import Distribution
+from ._hidden import hidden
 from ._names import Member
-from ._tensors import deferred_memory, torch_memory
-from ._transfers import Transfers, hidden, stream_id
+from ._parts import Local, local_of
+from ._tensors import deferred_memory, memory_of_part, torch_memory
+from ._transfers import Transfers, stream_id
 
 _NO_ID = -1
 _NO_FORWARD = ("", -1)
 
 
 class Sink:
-    def __init__(self, native: _native.Recorder, *, force_device_path: bool) -> None:
+    def __init__(self, native: _native.Recorder, distribution: Distribution, *, force_device_path: bool) -> None:
         self.native = native
+        self.distribution = distribution
         self.transfers = Transfers(native)
         self.defers_cpu_tensors = force_device_path
         self._devices = ("cuda", "xpu", "cpu") if force_device_path else ("cuda", "xpu")
@@ -28,12 +33,12 @@ class Sink:
     def parameters_before(self, parameters: Sequence[Member]) -> None:
         with hidden():
             for name, scope, parameter in parameters:
-                self.record(f"{name}.before", [parameter], Kind.BEFORE, scope=scope)
+                self.record(f"{name}.before", [self.distribution.part(name, parameter)], Kind.BEFORE, scope=scope)
 
     def record(
         self,
         name: str,
-        tensors: Sequence[torch.Tensor],
+        tensors: Sequence[torch.Tensor | Local],
         kind: int = Kind.OUTPUT,
         phase: str = "forward",
         *,
@@ -44,16 +49,20 @@ class Sink:
         source: str = "",
         graph: str = "",
     ) -> None:
-        memories, stream, device = [], _NO_ID, ""
-        for tensor in tensors:
-            if self.defers(tensor):
-                memories.append(deferred_memory(tensor))
+        memories, read, stream, device = [], [], _NO_ID, ""
+        for given in tensors:
+            part = given if isinstance(given, Local) else local_of(given) if self.distribution.active else None
+            tensor: Any = part.tensor if part else given
+            if deferred := self.defers(tensor):
                 stream = stream_id(tensor.device)
+            if part:
+                memories.append(memory_of_part(part, deferred=deferred))
             else:
-                memories.append(torch_memory(tensor))
+                memories.append(deferred_memory(tensor) if deferred else torch_memory(tensor))
+            read.append(tensor)
             device = device or ("cpu" if tensor.is_cpu else str(tensor.device))
         where = (scope, source, graph, device)
         receipts = self.native.op(name, type, inputs, memories, stream, _NO_ID, phase, forward, where, kind, "")
-        for tensor, receipt in zip(tensors, receipts, strict=False):
+        for tensor, receipt in zip(read, receipts, strict=False):
             if receipt[2]:
                 self.transfers.start(tensor, receipt)

@@ -19,6 +19,8 @@ from .._kinds import Kind
 from ..recorder import BaseRecorder
 from . import _hooks
 from ._capture import Capture
+from ._distribution import Distribution
+from ._hidden import hidden
 from ._hooks import Closure
 from ._levels import Level
 from ._messages import warn_once
@@ -26,11 +28,11 @@ from ._module_capture import ModuleCapture
 from ._names import ModelNames
 from ._op_capture import OpCapture
 from ._optimizers import OptimizerList, optimizer_name
+from ._parts import is_dtensor
 from ._rerunnable import RerunPolicy
 from ._settings import TorchOptions
 from ._sink import Sink
 from ._tracks import Step, ThreadState, Track
-from ._transfers import hidden
 
 _LOST = "part of a step is not recorded"
 _SUSPICIOUSLY_MANY_CALLS = 1025
@@ -58,7 +60,10 @@ class Stepper(_hooks.Listener):
         self.names = names
         self.optimizers = optimizers
         self._recorder = recorder
-        self._sink = Sink(recorder._native, force_device_path=bool(options.get("force_device_path")))
+        self._distribution = Distribution(names)
+        self._sink = Sink(
+            recorder._native, self._distribution, force_device_path=bool(options.get("force_device_path"))
+        )
         self._most_evaluation_calls = options.get("evaluation_calls", _EVALUATION_CALLS)
         self._trigger_sync = bool(options.get("trigger_sync"))
         self._training = Track() if optimizers.items else None
@@ -160,6 +165,8 @@ class Stepper(_hooks.Listener):
                 self._recorder._fault(_LOST, error)
         if not calls:
             thread.outermost = None
+            if thread.capture and self._distribution.active and not _hooks.in_backward():
+                self._guarded(self._distribution.after_backward_of, output, self._after_backward)
             self._guarded(self._leave_outermost)
 
     def before_graph(self, inputs: list[torch.Tensor]) -> None:
@@ -225,6 +232,8 @@ class Stepper(_hooks.Listener):
         if not evaluating:
             self._called_in_steps.add(id(module))
         self._enter_outermost(evaluating=evaluating)
+        if self._distribution.active:
+            self._distribution.before_call(module)
         if self._thread.capture and not _hooks.in_backward():
             self._thread.capture.inputs(args, _hooks.keyword_arguments(caller))
 
@@ -298,6 +307,16 @@ class Stepper(_hooks.Listener):
         own = self._thread.track.step if self._thread.track else None
         return own or next((t.step for t in self._all_tracks() if t.step is self._newest), None)
 
+    @_hooks.uncompiled
+    def _after_backward(self) -> None:
+        self._guarded(self._record_reduced_gradients)
+
+    def _record_reduced_gradients(self) -> None:
+        if (step := self._step_of_backward()) and step.capture and not self._paused:
+            step.has_reduced_gradients = True
+            step.capture.join()
+            step.capture.reduced_gradients()
+
     def _join_backward(self) -> None:
         step = self._step_of_backward()
         if step and step.capture and not self._paused:
@@ -326,6 +345,8 @@ class Stepper(_hooks.Listener):
 
     def _enter_optimizer(self, number: int) -> None:
         if (step := self._track().step) and step.capture and not self._paused:
+            if self._distribution.active and not step.has_reduced_gradients:  # Its model's call was not seen.
+                self._record_reduced_gradients()
             name, kind = self._optimizer_op(number)
             step.capture.enter_optimizer(name, self.optimizers.items[number])
             if self._trigger_sync and not step.stepped:
@@ -389,7 +410,7 @@ class Stepper(_hooks.Listener):
         step = self._track().step
         if self._paused or (step is not None and step.capture is None):
             return
-        if value.numel() != 1 or value.is_complex():
+        if value.numel() != 1 or value.is_complex() or is_dtensor(value):
             self._sink.record(name, [value], Kind.LOGGED)
         elif (number := step.handle.number if step else self._last_step) is not None:
             self._sink.transfers.log(name, value, number)
@@ -409,6 +430,7 @@ class Stepper(_hooks.Listener):
     def _open_step(self, track: Track, *, just_recorded: bool = False) -> Step:
         if track is not self._training:
             self._close_steps_of_ended_threads()
+        self._distribution.refresh()
         handle = self._recorder._begin_step(tags=tags.get())
         step = self._newest = track.step = Step(handle, None)
         if handle.recorded:

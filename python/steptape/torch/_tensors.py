@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from .. import _native
-from .._arrays import Memory, skipped, unreadable
+from .._arrays import Memory, placed, skipped, unreadable
 from ._messages import warn_once
+from ._parts import Local, local_of
 
 _DEEPEST_NESTING = 8
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -32,7 +33,7 @@ def torch_memory(tensor: torch.Tensor) -> Memory:
                 and tensor.is_contiguous()
                 and tensor.storage_offset() * itemsize + tensor.nbytes <= storage_bytes
             ):
-                return (address, code, tensor.shape, tensor.stride(), "", tensor)
+                return (address, code, tensor.shape, tensor.stride(), "", tensor, "", ())
     except RuntimeError:
         pass
     try:
@@ -49,9 +50,17 @@ def deferred_memory(tensor: torch.Tensor) -> Memory:
         return unreadable(error)
 
 
+def memory_of_part(part: Local, *, deferred: bool) -> Memory:
+    if part.skipped:
+        return skipped(part.skipped)
+    return placed((deferred_memory if deferred else torch_memory)(part.tensor), part.placement, part.whole_shape)
+
+
 def _any_memory(tensor: torch.Tensor, *, deferred: bool = False) -> Memory:
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        return skipped(f"it is a {type(tensor).__name__}, which has no memory of its own")
+        if (local := local_of(tensor)).tensor is tensor:
+            return skipped(f"it is a {type(tensor).__name__}, which has no memory of its own")
+        return memory_of_part(local, deferred=deferred)
     if torch.nn.parameter.is_lazy(tensor):
         return skipped("it is not initialised yet")
     if tensor.layout is not torch.strided or tensor.is_nested:
@@ -76,10 +85,10 @@ def _any_memory(tensor: torch.Tensor, *, deferred: bool = False) -> Memory:
     ):
         return skipped("it has no storage")  # A zero tensor, or one that FSDP freed.
     if deferred:
-        return (None, code, tensor.shape, (), "", tensor)
+        return (None, code, tensor.shape, (), "", tensor, "", ())
     if tensor.is_conj() or tensor.is_neg():
         tensor = tensor.detach().resolve_conj().resolve_neg()
-    return (tensor.data_ptr(), code, tensor.shape, tensor.stride(), "", tensor)
+    return (tensor.data_ptr(), code, tensor.shape, tensor.stride(), "", tensor, "", ())
 
 
 def named_inputs(args: tuple[object, ...], kwargs: object) -> list[tuple[str, torch.Tensor]]:

@@ -18,6 +18,7 @@ class Step:
     stepped: list[int] = field(default_factory=list)  # The numbers of optimizers.
     ending: bool = False  # It closes at the next forward call, so that what is logged until then belongs to it.
     wants_held: bool = True
+    has_reduced_gradients: bool = False
 
 
 @dataclass

@@ -1,10 +1,9 @@
 """Brings summaries, kept values and logged numbers from a device to the recorder, without waiting for the device."""
 
 import collections
-import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,8 +13,8 @@ import torch
 
 from .. import _native
 from .._arrays import Memory, skipped, unreadable
-from .._kinds import ScopeKind
 from . import _device_summary
+from ._hidden import hidden
 from ._tensors import torch_memory
 
 Receipt = tuple[int, int, int]  # Step, row, and what is owed: nothing, a summary or values.
@@ -63,7 +62,9 @@ class Transfers:
                     self._kept_bytes += copy.nbytes
                 else:
                     rows = _device_summary.summary_rows(tensor.detach(), stream_id(tensor.device))
-                    self._add(tensor.device, rows, functools.partial(self._pay_summary, receipt))
+                    if where := self._native.slice_of(receipt):
+                        rows.append(_device_summary.share_row(tensor.detach(), *where, stream_id(tensor.device)))
+                    self._add(tensor.device, rows, functools.partial(self._pay_summary, receipt, bool(where)))
         except Exception as error:  # Such as a device that is out of memory.
             self._native.supply_values(receipt, unreadable(error))
         if self._kept_bytes > _MOST_KEPT_BYTES_UNDER_WAY:
@@ -132,8 +133,9 @@ class Transfers:
         self._kept_bytes -= copy.nbytes
         self._native.supply_values(receipt, torch_memory(copy))
 
-    def _pay_summary(self, receipt: Receipt, rows: Rows) -> None:
-        self._native.supply_summary(receipt, *_device_summary.merge(rows))
+    def _pay_summary(self, receipt: Receipt, has_share: bool, rows: Rows) -> None:
+        share = int(rows[-1].view(np.uint64)[0]) if has_share else None
+        self._native.supply_summary(receipt, *_device_summary.merge(rows[:-1] if has_share else rows), share)
 
 
 def stream_id(device: torch.device) -> int:
@@ -155,14 +157,3 @@ def _refusal(device: torch.device) -> Memory | None:
     if device.type not in ("cpu", "cuda", "xpu"):
         return skipped(f"level 'ops' cannot summarise on {device.type} devices")
     return skipped(_CAPTURING) if device.type == "cuda" and torch.cuda.is_current_stream_capturing() else None
-
-
-@contextlib.contextmanager
-def hidden() -> Iterator[None]:
-    """Keeps ops from autograd, from the run's own modes, and from the probe."""
-    _native.enter_scope(ScopeKind.OPAQUE, "", "")
-    try:
-        with torch.no_grad(), torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-            yield
-    finally:
-        _native.leave_scope(ScopeKind.OPAQUE)

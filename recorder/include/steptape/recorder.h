@@ -132,7 +132,22 @@ struct Receipt {
   int64_t step = kInitialStep;
   uint32_t row = 0;
   Owed owed = Owed::kNothing;
-  uint64_t fingerprint = 0;  // Unless it is deferred or skipped.
+  uint64_t fingerprint = 0;  // Unless it is deferred or skipped. A part's is keyed as if it stood alone.
+};
+
+// An exchange between ranks is two ops. The first comes before it starts, and its outputs are what this rank sends. The
+// second comes once it has completed, and its outputs are what this rank received.
+struct Collective {
+  std::string_view group;  // A name that its ranks agree on.
+  std::string_view ranks;  // Those of the group, as in "0-3".
+  int64_t sequence = 0;    // Counts the group's collectives, alike on all its ranks.
+  bool completed = false;
+};
+
+// Where a part lies in its whole tensor.
+struct Slice {
+  std::vector<int64_t> whole_shape;
+  std::vector<int64_t> offset;
 };
 
 // An op that has just finished.
@@ -157,6 +172,7 @@ struct OpRecord {
   std::string_view arguments = {};
   // Keeps the outputs' values, whatever the options select.
   bool keep = false;
+  const Collective* collective = nullptr;
 };
 
 // An op that is about to run.
@@ -253,6 +269,8 @@ class Recorder {
   void EndOp(const OpStart& op) {
     if (active()) NotePosition(op, /*ended=*/true);
   }
+  // For a collective that gets no record, as between steps. If the job hangs, the trace can then still name it.
+  void BeginCollective(const OpStart& op, const Collective& collective);
   void Op(const OpRecord& op) {
     // Passing a copy lets the compiler build the record inside the branch.
     if (active()) Record(OpRecord(op));
@@ -289,8 +307,11 @@ class Recorder {
 
   // Gives what is owed: the summary that a device computed, the tensor in host memory, or a skipped view. Keep
   // its step open until then, while later steps go on. What is still owed when a step ends is marked as skipped.
-  void Supply(const Receipt& receipt, const Summary& summary);
+  void Supply(const Receipt& receipt, const Summary& summary, std::optional<uint64_t> own_fingerprint = {});
   void Supply(const Receipt& receipt, const TensorView& value);
+  // If the deferred tensor is a slice of a whole, its summary's fingerprint must be keyed by index in that. A rerun
+  // also needs `own_fingerprint`, which is keyed as if it stood alone.
+  std::optional<Slice> SliceOf(const Receipt& receipt) const;
 
   // Acts as a rule that fires now would, but calls no `on_trigger`. False if this reason is cooling down.
   bool Fire(std::string_view reason);

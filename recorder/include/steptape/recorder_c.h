@@ -65,10 +65,12 @@ typedef struct {
   int32_t dtype;
   int32_t rank;
   const int64_t* shape;
-  const int64_t* strides; /* In elements. NULL means row-major. */
-  const char* skipped;    /* Why the tensor cannot be read, if it cannot. */
-  int32_t deferred;       /* It lies on a device. See steptape_supply_summary. */
-  const void* extension;  /* NULL. Tensors come in arrays, so this is the only way for them to grow. */
+  const int64_t* strides;     /* In elements. NULL means row-major. */
+  const char* skipped;        /* Why the tensor cannot be read, if it cannot. */
+  int32_t deferred;           /* It lies on a device. See steptape_supply_summary. */
+  const char* placement;      /* For a part of a larger tensor. */
+  const int64_t* whole_shape; /* NULL, or `rank` sizes. */
+  const void* extension;      /* NULL. Tensors come in arrays, so this is the only way for them to grow. */
 } steptape_tensor;
 
 typedef struct {
@@ -155,6 +157,14 @@ typedef struct {
 } steptape_origin;
 
 typedef struct {
+  const char* group;
+  const char* ranks;
+  int64_t sequence;
+  int32_t completed;
+  const void* extension; /* NULL. */
+} steptape_collective;
+
+typedef struct {
   size_t size;
   const char* name;
   const char* type;
@@ -174,12 +184,13 @@ typedef struct {
   const steptape_receipt* same_as;
   const char* arguments;
   int32_t keep;
+  const steptape_collective* collective;
 } steptape_op_record;
 
 #define STEPTAPE_OP_INIT                                                                                            \
   {                                                                                                                 \
     sizeof(steptape_op_record), NULL, NULL, NULL, NULL, 0, NULL, 0, STEPTAPE_NONE, STEPTAPE_FORWARD, STEPTAPE_NONE, \
-        NULL, STEPTAPE_NONE, NULL, STEPTAPE_OUTPUT, NULL, NULL, NULL, 0                                             \
+        NULL, STEPTAPE_NONE, NULL, STEPTAPE_OUTPUT, NULL, NULL, NULL, 0, NULL                                       \
   }
 
 typedef struct {
@@ -212,6 +223,8 @@ STEPTAPE_API steptape_status steptape_begin_op(steptape_recorder* recorder, cons
                                                int32_t phase, const char* source);
 STEPTAPE_API steptape_status steptape_end_op(steptape_recorder* recorder, const char* name, const char* type,
                                              int32_t phase, const char* source);
+STEPTAPE_API steptape_status steptape_begin_collective(steptape_recorder* recorder, const char* type, int32_t phase,
+                                                       const char* source, const steptape_collective* collective);
 /* `origin` may be NULL. */
 STEPTAPE_API steptape_status steptape_op(steptape_recorder* recorder, const steptape_op_record* op);
 STEPTAPE_API steptape_status steptape_parameter(steptape_recorder* recorder, const char* name,
@@ -229,7 +242,8 @@ STEPTAPE_API steptape_status steptape_log_tensor(steptape_recorder* recorder, co
                                                  const steptape_tensor* value);
 /* `step` is STEPTAPE_NONE for the current one. */
 STEPTAPE_API steptape_status steptape_overflow(steptape_recorder* recorder, int32_t stream, int64_t task, int64_t step);
-/* Each gives what is owed for a deferred tensor, while its step is open. */
+/* Each gives what is owed for a deferred tensor, while its step is open. A split part's fingerprint is keyed by index
+ * in the whole tensor. */
 STEPTAPE_API steptape_status steptape_supply_summary(steptape_recorder* recorder, steptape_receipt receipt,
                                                      steptape_summary summary);
 STEPTAPE_API steptape_status steptape_supply_values(steptape_recorder* recorder, steptape_receipt receipt,

@@ -78,9 +78,9 @@ void AlignInOrder(const std::vector<Token>& a, const std::vector<Token>& b, int6
 
 }  // namespace
 
-Alignment::Alignment(const Step& a, const Step& b)
-    : a_(a.layout), b_(b.layout), in_b_(a_->entries().size()), in_a_(b_->entries().size()) {
-  PairOps(a, b);
+Alignment::Alignment(const Step& a, const Step& b, bool by_name)
+    : a_(a.layout), b_(b.layout), in_b_(a_->entries().size()), in_a_(b_->entries().size()), by_name_(by_name) {
+  by_name ? PairByName(/*ops=*/true) : PairOps(a, b);
   PairByName(/*ops=*/false);
   PairRenamed(a, b);
 }
@@ -104,8 +104,10 @@ void Alignment::PairByName(bool ops) {
   for (const Entry& entry : a_->entries()) {
     if (IsOrdered(entry) != ops || entry.node->kind == Kind::kBefore) continue;
     const std::span<const Entry* const> calls = b_->Calls(entry.node->name);
+    const bool only_last = IsHeld(entry.node->kind) || (by_name_ && entry.node->kind == Kind::kGradient);
+    if (only_last && &entry != a_->Calls(entry.node->name).back()) continue;
     const Entry* other = calls.empty()               ? nullptr
-                         : IsHeld(entry.node->kind)  ? calls.back()
+                         : only_last                 ? calls.back()
                          : entry.call < calls.size() ? calls[entry.call]
                                                      : nullptr;
     if (other != nullptr && other->node->kind == entry.node->kind && other->node->outputs == entry.node->outputs)

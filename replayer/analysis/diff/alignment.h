@@ -11,7 +11,8 @@ namespace steptape {
 // the held ones that are left by their order, kind and shape.
 class Alignment {
  public:
-  Alignment(const Step& a, const Step& b);
+  // With `by_name`, ops are paired by name too, and of a gradient only the last calls, which have been reduced.
+  Alignment(const Step& a, const Step& b, bool by_name = false);
 
   // Whether it was made for steps like these.
   bool Fits(const Step& a, const Step& b) const { return a.layout == a_ && b.layout == b_; }
@@ -29,6 +30,7 @@ class Alignment {
 
   std::shared_ptr<const Layout> a_, b_;
   std::vector<const Entry*> in_b_, in_a_;
+  bool by_name_;
   bool certain_ = true;
 };
 

@@ -313,6 +313,15 @@ Divergence ExplainPair(const Tensor& a, const Tensor& b, const Comparison& compa
   return Inherited({a.place(), b.place(), {}, ""}, found);
 }
 
+Divergence ExplainResharded(const Tensor& a, const Tensor& b) {
+  if (a.node().kind == Kind::kInput)
+    return {a.place(), b.place(), Cause::kInput, "It entered the step from outside, as a batch does."};
+  return {
+      a.place(), b.place(), Cause::kProgram,
+      "Runs that are sharded differently run other ops, and add in another order. That alone changes the last bits, "
+      "which --close allows for if both kept the values."};
+}
+
 Divergence Inherited(Divergence later, const Divergence& earlier) {
   later.cause = earlier.cause;
   later.message = fmt::format("It comes from a difference in {}, in step {}. {}", earlier.place().tensor,

@@ -8,6 +8,7 @@
 #include "core/errors.h"
 #include "core/text.h"
 #include "replayer/analysis/diff/cause.h"
+#include "replayer/trace/roster.h"
 
 namespace steptape {
 namespace {
@@ -21,14 +22,6 @@ const KeyValues& EnvironmentOf(const Trace& trace, const Step& step) {
   return attempt != trace.attempts().end() && attempt->info ? attempt->info->environment : kNone;
 }
 
-std::string Describe(const Tensor& tensor) {
-  const Summary& s = tensor.row().summary;
-  const std::string layout = fmt::format("{} {}", Name(tensor.row().dtype), FormatShape(tensor.shape()));
-  if (s.count == 1 && s.all_finite()) return fmt::format("{}, {:.9g}", layout, s.max);
-  return fmt::format("{} from {:.6g} to {:.6g}, mean {:.9g}{}{}", layout, s.min, s.max, s.mean,
-                     s.all_finite() ? "" : ", ", DescribeNonFinite(s));
-}
-
 std::string Listed(const std::set<std::string>& names) {
   std::vector<std::string> first(names.begin(),
                                  std::next(names.begin(), std::min(std::ssize(names), ptrdiff_t{kMostNamesInNote})));
@@ -36,7 +29,7 @@ std::string Listed(const std::set<std::string>& names) {
          (names.size() > first.size() ? fmt::format(" and {} more", names.size() - first.size()) : "");
 }
 
-// Compares one rank of two traces.
+// Compares one rank of two traces, or their whole tensors.
 class RankDiff {
  public:
   RankDiff(Trace& a, Trace& b, const DiffOptions& options, DiffReport& report)
@@ -52,9 +45,9 @@ class RankDiff {
                        a_.path(), FormatSteps(a_.steps()), b_.path(), FormatSteps(b_.steps()));
     }
     if (const std::string missing = options_.steps.MissingFrom(shared); !missing.empty())
-      Undecided("the runs do not both have steps " + missing);
+      report_.Undecided("the runs do not both have steps " + missing);
     for (const Trace* trace : {&a_, &b_}) {
-      if (!trace->gaps().empty()) Undecided(trace->gaps().front().Describe());
+      if (!trace->gaps().empty()) report_.Undecided(trace->gaps().front().Describe());
     }
     std::optional<int64_t> diverged;
     for (size_t i = 0; i < shared.size() && shared[i] <= last_step && !diverged; ++i) {
@@ -69,12 +62,13 @@ class RankDiff {
   bool CompareStep(int64_t number) {
     const Result<std::shared_ptr<const Step>> a = a_.Load(number), b = b_.Load(number);
     if (!a.ok() || !b.ok()) {
-      Undecided((a.ok() ? b : a).error().message);
+      report_.Undecided((a.ok() ? b : a).error().message);
       return false;
     }
     ++report_.steps;
     for (const Step* step : {a->get(), b->get()}) {
-      if (!step->incomplete.empty()) Undecided(fmt::format("part of step {} is missing: {}", number, step->incomplete));
+      if (!step->incomplete.empty())
+        report_.Undecided(fmt::format("part of step {} is missing: {}", number, step->incomplete));
     }
     const Settings settings = {EnvironmentOf(a_, **a), EnvironmentOf(b_, **b)};
     std::optional<Divergence> found;
@@ -103,12 +97,13 @@ class RankDiff {
       alignments_.erase(known);
     }
     if (alignments_.size() == kMostAlignments) alignments_.pop_front();
-    const Alignment& alignment = alignments_.emplace_back(a, b);
+    const Alignment& alignment = alignments_.emplace_back(a, b, /*by_name=*/a_.is_whole());
     for (const bool in_a : {true, false}) {
       const Layout& layout = *(in_a ? a : b).layout;
       for (const Entry& entry : starting ? layout.held() : layout.entries()) {
         const bool alone = (in_a ? alignment.InB(entry) : alignment.InA(entry)) == nullptr;
-        if (alone && entry.node->outputs > 0 && entry.node->kind != Kind::kBefore)
+        if (alone && (!a_.is_whole() || IsHeld(entry.node->kind)) && entry.node->outputs > 0 &&
+            entry.node->kind != Kind::kBefore)
           (in_a ? only_a_ : only_b_).insert(entry.node->name);
       }
     }
@@ -116,11 +111,21 @@ class RankDiff {
   }
 
   bool IsWanted(const Tensor& tensor) const {
-    const auto matches = [&](const Selector& selector) {
-      return selector.Matches(tensor.node().name, tensor.slot(), tensor.node().kind);
-    };
-    return (options_.include.empty() || std::ranges::any_of(options_.include, matches)) &&
-           std::ranges::none_of(options_.exclude, matches);
+    return IsPicked(options_.include, options_.exclude, tensor) && (!a_.is_whole() || StandsForItsRun(tensor));
+  }
+
+  // What each rank has for itself, such as its share of the batch, has no counterpart in a run that is sharded
+  // otherwise.
+  bool StandsForItsRun(const Tensor& tensor) const {
+    const Node& node = tensor.node();
+    const Trace& trace = tensor.step().files->directory() == a_.path() ? a_ : b_;
+    const std::optional<SegmentInfo>& info = trace.attempts().back().info;
+    const uint32_t ranks = info && info->world_size > 0 ? info->world_size : trace.ranks().size();
+    if (ranks == 1 || node.kind == Kind::kParameter || (IsHeld(node.kind) && node.phase == Phase::kOptimizer))
+      return true;
+    const Placement* placement = tensor.placement();
+    return placement != nullptr && CollectiveOf(tensor.step(), tensor.entry()) == nullptr &&
+           (node.kind != Kind::kOutput || placement->ranks().size() == ranks);
   }
 
   // Times and rates differ in every run, so a logged number counts only if it is a loss, asked for, or all there is.
@@ -139,13 +144,14 @@ class RankDiff {
         const bool wanted = IsWanted(ours) && IsWanted(theirs),
                    readable = ours.summary() != nullptr && theirs.summary() != nullptr;
         report_.tensors += wanted && readable ? 1 : 0;
-        if (ours.Equals(theirs)) continue;
+        if (ours.Equals(theirs) || (!wanted && a_.is_whole())) continue;
         if (wanted && !readable) NoteUnreadable(ours, theirs);
         if (wanted && !Counts(ours)) uncounted_.insert(entry.node->name);
         if (!readable || !Counts(ours)) continue;
         const auto explain = [&] {
-          return starting
-                     ? ExplainStart(ours, theirs)
+          return starting ? ExplainStart(ours, theirs)
+                 : a_.is_whole()
+                     ? ExplainResharded(ours, theirs)
                      : ExplainPair(ours, theirs, {alignment, settings, start_is_compared_ && !earlier_difference_});
         };
         std::optional<Closeness> closeness;
@@ -154,7 +160,7 @@ class RankDiff {
       }
     }
     if (auto unpaired = FindUnpaired(a, b, alignment, settings, /*parameters=*/false)) return unpaired;
-    return starting || !options_.include.empty() ? std::nullopt : ExplainEndings(a, b, alignment);
+    return starting || !options_.include.empty() || a_.is_whole() ? std::nullopt : ExplainEndings(a, b, alignment);
   }
 
   // Among the parameters, or else among the optimizer's state.
@@ -181,7 +187,7 @@ class RankDiff {
     if (a.summary() == b.summary() && (a.is_undefined() || why.find("include or exclude") != std::string::npos)) {
       skipped_.insert(a.name());
     } else {
-      Undecided(fmt::format("{} in step {}: {}", a.name(), FormatStep(a.step().number), why));
+      report_.Undecided(fmt::format("{} in step {}: {}", a.name(), FormatStep(a.step().number), why));
     }
   }
 
@@ -194,7 +200,7 @@ class RankDiff {
       return true;
     if (!measured.ok()) {
       report_.alike += measured.error().code == ErrorCode::kNotRecorded ? 1 : 0;
-      Undecided("their bits differ, and " + measured.error().message);
+      report_.Undecided("their bits differ, and " + measured.error().message);
     } else if (!report_.farthest || measured->max_abs_error > report_.farthest->second.max_abs_error) {
       report_.farthest = {b.place(), *measured};
     }
@@ -205,12 +211,8 @@ class RankDiff {
                        const std::optional<Closeness>& closeness) const {
     if (earlier_difference_ && found.cause == Cause::kState) found = Inherited(found, *earlier_difference_);
     found.closeness = closeness;
-    found.evidence = fmt::format("{} is {} in A, and {} in B.", b.name(), Describe(a), Describe(b));
+    found.evidence = fmt::format("{} is {} in A, and {} in B.", b.name(), DescribeContents(a), DescribeContents(b));
     return found;
-  }
-
-  void Undecided(std::string why) {
-    if (report_.undecided++ == 0) report_.why_undecided = std::move(why);
   }
 
   void AddNotes() {
@@ -259,33 +261,101 @@ Status CheckOptions(Trace& a, Trace& b, const DiffOptions& options) {
   return {};
 }
 
-}  // namespace
+// How a rank's parameters are cut.
+std::set<std::string> CutsOf(Trace& trace) {
+  std::set<std::string> cuts;
+  trace.FindStep([&](const Step& step) {
+    for (const Entry& entry : step.layout->held()) {
+      const Tensor held(step, entry, 0);
+      if (entry.node->kind == Kind::kParameter && held.is_part())
+        cuts.insert(entry.node->name + " " + held.placement()->text());
+    }
+    return !step.layout->held().empty();
+  });
+  return cuts;
+}
 
-Result<DiffReport> Diff(const std::string& a_path, const std::string& b_path, const DiffOptions& options) {
-  STEPTAPE_ASSIGN(Trace a, Trace::Open(a_path, options.a));
-  STEPTAPE_ASSIGN(Trace b, Trace::Open(b_path, options.b));
-  STEPTAPE_TRY(CheckOptions(a, b, options));
-  std::vector<uint32_t> ranks;
-  if (!options.a.rank) std::ranges::set_intersection(a.ranks(), b.ranks(), std::back_inserter(ranks));
-  DiffReport report;
-  if (!options.a.rank && a.ranks() != b.ranks() && a.ranks().size() + b.ranks().size() > 2) {
-    report.undecided = 1;
-    report.why_undecided = fmt::format("A has {}, and B has {}. Choose one with --rank",
-                                       Counted(a.ranks().size(), "rank"), b.ranks().size());
+// One of the two runs.
+struct Run {
+  Trace trace;
+  Roster roster;
+
+  static Result<Run> Open(const std::string& path, const TraceOptions& options) {
+    STEPTAPE_ASSIGN(const auto files, TraceFiles::Find(options.disk(), path));
+    STEPTAPE_ASSIGN(Trace trace, Trace::Open(files, options));
+    Run run = {std::move(trace), options.rank ? Roster() : ReadRoster(*files, options.attempt)};
+    if (options.rank) run.roster.ranks = {*options.rank};
+    return run;
   }
+  size_t size() const { return roster.ranks.size() + roster.missing.size(); }
+};
+
+Status CompareWholes(const Run& a, const Run& b, DiffOptions options, DiffReport& report) {
+  options.a.whole = options.b.whole = true;
+  STEPTAPE_ASSIGN(Trace whole_a, Trace::Open(a.trace.path(), options.a));
+  STEPTAPE_ASSIGN(Trace whole_b, Trace::Open(b.trace.path(), options.b));
+  report.notes.push_back(
+      fmt::format("A has {} and B has {}, sharded differently, so only whole tensors are compared: "
+                  "parameters, optimizer state, and what has a placement.",
+                  Counted(a.size(), "rank"), b.size()));
+  STEPTAPE_TRY(RankDiff(whole_a, whole_b, options, report).Run(std::numeric_limits<int64_t>::max()));
+  return {};
+}
+
+Status CompareRankByRank(Run& a, Run& b, const DiffOptions& options, DiffReport& report) {
+  std::vector<uint32_t> ranks;
+  std::ranges::set_intersection(a.roster.ranks, b.roster.ranks, std::back_inserter(ranks));
   int64_t last_step = std::numeric_limits<int64_t>::max();
   for (size_t i = 0; i < std::max<size_t>(ranks.size(), 1); ++i) {
-    for (const auto& [trace, chosen] : {std::pair(&a, &options.a), std::pair(&b, &options.b)}) {
+    for (Trace* trace : {&a.trace, &b.trace}) {
       if (ranks.empty() || trace->rank() == ranks[i]) continue;
-      TraceOptions of_rank = *chosen;
-      of_rank.rank = ranks[i];
-      STEPTAPE_ASSIGN(*trace, Trace::Open(std::string(trace->path()), of_rank));
+      STEPTAPE_ASSIGN(*trace, trace->OpenPeer(ranks[i]));
     }
-    STEPTAPE_ASSIGN(const std::optional<int64_t> diverged, RankDiff(a, b, options, report).Run(last_step));
+    STEPTAPE_ASSIGN(const std::optional<int64_t> diverged, RankDiff(a.trace, b.trace, options, report).Run(last_step));
     if (diverged) last_step = *diverged - 1;
   }
-  if (report.tensors == 0 && !report.first && report.undecided++ == 0)
-    report.why_undecided = "the runs have no tensor in common";
+  return {};
+}
+
+}  // namespace
+
+Result<std::vector<Selector>> ParseSelectors(const std::vector<std::string>& patterns) {
+  std::vector<Selector> selectors;
+  for (const std::string& pattern : patterns) {
+    STEPTAPE_ASSIGN(Selector selector, Selector::Parse(pattern));
+    selectors.push_back(std::move(selector));
+  }
+  return selectors;
+}
+
+bool IsPicked(const std::vector<Selector>& include, const std::vector<Selector>& exclude, const Tensor& tensor) {
+  const auto matches = [&](const Selector& selector) {
+    return selector.Matches(tensor.node().name, tensor.slot(), tensor.node().kind);
+  };
+  return (include.empty() || std::ranges::any_of(include, matches)) && std::ranges::none_of(exclude, matches);
+}
+
+std::string DescribeContents(const Tensor& tensor) {
+  const Summary& s = tensor.row().summary;
+  const std::string layout = fmt::format("{} {}", Name(tensor.row().dtype), FormatShape(tensor.shape()));
+  if (s.count == 1 && s.all_finite()) return fmt::format("{}, {:.9g}", layout, s.max);
+  return fmt::format("{} from {:.6g} to {:.6g}, mean {:.9g}{}{}", layout, s.min, s.max, s.mean,
+                     s.all_finite() ? "" : ", ", DescribeNonFinite(s));
+}
+
+Result<DiffReport> Diff(const std::string& a_path, const std::string& b_path, const DiffOptions& options) {
+  STEPTAPE_ASSIGN(Run a, Run::Open(a_path, options.a));
+  STEPTAPE_ASSIGN(Run b, Run::Open(b_path, options.b));
+  STEPTAPE_TRY(CheckOptions(a.trace, b.trace, options));
+  DiffReport report;
+  for (const Run* run : {&a, &b}) {
+    for (const std::string& problem : run->roster.Problems())
+      report.Undecided(fmt::format("in {}, {}", run == &a ? "A" : "B", problem));
+  }
+  const bool resharded =
+      !options.a.rank && !options.b.rank && (a.size() != b.size() || CutsOf(a.trace) != CutsOf(b.trace));
+  STEPTAPE_TRY(resharded ? CompareWholes(a, b, options, report) : CompareRankByRank(a, b, options, report));
+  if (report.tensors == 0 && !report.first) report.Undecided("the runs have no tensor in common");
   return report;
 }
 

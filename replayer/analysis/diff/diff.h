@@ -12,7 +12,7 @@
 namespace steptape {
 
 struct DiffOptions {
-  // Without a rank it compares every rank that both have.
+  // Without a rank it compares each rank with its like, or whole tensors if the runs are sharded differently.
   TraceOptions a = {};
   TraceOptions b = {};
   StepSet steps = StepSet::All();
@@ -40,6 +40,10 @@ struct Divergence {
   std::string message;
   std::optional<Closeness> closeness = {};  // Of the first tensor that differs, if both runs have its values.
   std::string evidence = {};                // A sentence on that tensor.
+  // Between the ranks of one run: the most that agree, whether they are over half, and the rest.
+  RankList agreeing = {};
+  bool by_majority = false;
+  RankList outliers = {};
 
   const Place& place() const { return b ? *b : *a; }  // NOLINT(bugprone-unchecked-optional-access)
 };
@@ -59,11 +63,20 @@ struct DiffReport {
   std::vector<Setting> environment;                     // Where the two differ.
   std::vector<std::string> notes;                       // On what one run alone has.
 
+  void Undecided(std::string why) {
+    if (undecided++ == 0) why_undecided = std::move(why);
+  }
   // Nothing if it is not known.
   std::optional<bool> equal() const {
     return first ? std::optional(false) : undecided > 0 ? std::nullopt : std::optional(true);
   }
 };
+
+Result<std::vector<Selector>> ParseSelectors(const std::vector<std::string>& patterns);
+// Whether it matches `include`, if that has any, and not `exclude`.
+bool IsPicked(const std::vector<Selector>& include, const std::vector<Selector>& exclude, const Tensor& tensor);
+// Like "float32 [4, 8] from -1 to 2, mean 0.5". It must have a summary.
+std::string DescribeContents(const Tensor& tensor);
 
 // Finds the first divergence of two runs, in the steps that both have. Fails with kNotRecorded if there are none.
 Result<DiffReport> Diff(const std::string& a, const std::string& b, const DiffOptions& options);

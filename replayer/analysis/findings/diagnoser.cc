@@ -55,10 +55,23 @@ std::optional<std::vector<int64_t>> Diagnoser::Sample(const RollUp& rollup) cons
 }
 
 void Prioritize(std::vector<Diagnosis>& diagnoses) {
-  std::ranges::stable_sort(diagnoses, {}, [](const Diagnosis& diagnosis) {
-    return std::pair(IsNonFinite(diagnosis.symptom) ? Symptom::kOverflow : diagnosis.symptom, diagnosis.when);
+  using Key = std::pair<Symptom, std::string>;
+  std::map<Key, uint32_t> found_by, first_rank;
+  int64_t first_made = std::numeric_limits<int64_t>::max();
+  for (const Diagnosis& found : diagnoses) {
+    ++found_by[{found.symptom, found.place.tensor}];
+    if (IsNonFinite(found.symptom) && !found.received) first_made = std::min(first_made, found.when);
+  }
+  std::erase_if(diagnoses, [&](const Diagnosis& found) {
+    return found_by[{found.symptom, found.place.tensor}] < found.ranks_needed ||
+           (found.received && found.when >= first_made);
   });
-  std::map<std::pair<Symptom, std::string>, uint32_t> first_rank;
+  std::ranges::stable_sort(diagnoses, {}, [](const Diagnosis& found) {
+    // Between ranks, the phase is all that tells which came first.
+    const bool by_phase = IsNonFinite(found.symptom) && found.place.step != kInitialStep;
+    return std::tuple(IsNonFinite(found.symptom) ? Symptom::kOverflow : found.symptom, found.when,
+                      by_phase ? found.place.phase : Phase::kForward);
+  });
   const int64_t earliest = diagnoses.empty() ? 0 : diagnoses.front().when;
   std::erase_if(diagnoses, [&](const Diagnosis& diagnosis) {
     if (diagnosis.may_be_aftermath && diagnosis.when > earliest) return true;

@@ -66,6 +66,8 @@ struct Diagnosis {
   std::vector<Measure> measures = {};
   int64_t when = place.step;      // Its step, or for an initial state the step that began with it.
   bool may_be_aftermath = false;  // If so, an earlier NaN or Inf explains it.
+  bool received = false;          // It came from other ranks, so a NaN or Inf that one of those made explains it.
+  uint32_t ranks_needed = 1;      // It counts only if this many ranks find the same.
 };
 
 }  // namespace steptape

@@ -109,6 +109,10 @@ void NonFiniteFinder::Report(const Birth& birth, const StepView& view, int64_t w
     return;
   }
   found_.push_back({{symptom, birth.place, Describe(birth, view), {}, when}});
+  if (birth.entry != nullptr && !birth.reported_by_device && IsReceived(view.At(*birth.entry, birth.slot))) {
+    found_.back().diagnosis.received = true;
+    found_.back().diagnosis.message += " Other ranks had a hand in it.";
+  }
   const Step& step = view.step();
   const bool reads_held =
       birth.entry != nullptr && std::ranges::any_of(view.InputsOf(*birth.entry), [&](const StepView::Input& input) {

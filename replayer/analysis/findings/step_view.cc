@@ -69,10 +69,16 @@ std::optional<StepView::Loss> StepView::loss() const {
   return Loss{largest, sum / count / (logged ? 1 : loss_scale().value_or(1))};
 }
 
+bool IsReceived(const Tensor& tensor) {
+  if (const CollectiveOp* op = CollectiveOf(tensor.step(), tensor.entry())) return op->completed;
+  return tensor.node().kind == Kind::kGradient && tensor.placement() != nullptr &&
+         tensor.placement()->ranks().size() > 1;
+}
+
 bool IsUpdate(const Entry& entry) {
   const Node& node = *entry.node;
   return node.phase == Phase::kOptimizer && node.outputs == 0 && node.inputs.empty() &&
-         !node.type.starts_with("aten::");
+         !node.type.starts_with("aten::") && !node.type.starts_with("c10d::");
 }
 
 const Entry* UpdateOf(const Step& step) {

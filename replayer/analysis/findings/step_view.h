@@ -57,6 +57,8 @@ class StepView {
   std::vector<const Entry*> differentiated_;
 };
 
+// Whether other ranks have had a hand in it: it is the result of a collective, or a gradient that they share.
+bool IsReceived(const Tensor& tensor);
 // Whether the entry stands for an optimizer's step.
 bool IsUpdate(const Entry& entry);
 // The last of those, or null.

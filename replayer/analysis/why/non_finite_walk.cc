@@ -131,7 +131,10 @@ class NonFiniteWalk {
       }
       if (!held && inherited && input.entry->position < entry.position && IsBad(read)) return read;
     }
-    if (reads_ops || entry.node->kind == Kind::kInput || entry.node->type.starts_with("aten::")) return std::nullopt;
+    const CollectiveOp* collective = CollectiveOf(view_.step(), entry);
+    if (reads_ops || (collective != nullptr && collective->completed) || entry.node->kind == Kind::kInput ||
+        entry.node->type.starts_with("aten::"))
+      return std::nullopt;
     if (entry.node->kind == Kind::kOutput && !entry.node->inputs.empty()) return std::nullopt;
     // What it was computed from is not recorded.
     std::optional<Tensor> likely;

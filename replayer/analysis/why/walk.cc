@@ -46,7 +46,9 @@ std::vector<std::string> DescribeInputs(const Entry& op, const StepView& view, c
 
 void AddLink(const Tensor& tensor, const Tensor* last, Link link, Explanation& explanation) {
   link.kind = tensor.node().kind;
+  explanation.received = IsReceived(tensor);
   const bool copied = last != nullptr && last->node().kind == Kind::kOutput && explanation.chain.size() > 1 &&
+                      CollectiveOf(last->step(), last->entry()) == nullptr &&
                       (OnlyMoves(last->node().type) ||
                        // A module's output is that of its last op, as NaNs of other ops may be too.
                        (!last->node().type.starts_with("aten::") && tensor.node().type.starts_with("aten::") &&

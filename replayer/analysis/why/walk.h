@@ -10,6 +10,8 @@ namespace steptape {
 Explanation WalkNonFinite(Trace& trace, std::shared_ptr<const Step> step, const Tensor& start);
 // Its chain is empty unless `start` is at least `least_growth` times as large as in the step before.
 Explanation WalkSurge(Trace& trace, std::shared_ptr<const Step> step, const Tensor& start, double least_growth);
+// Where a walk on this trace has ended at a collective's result, it goes on at the rank that sent the value.
+Explanation CrossCollectives(const Trace& start, Explanation found);
 
 inline bool IsBad(const Tensor& tensor) { return tensor.summary() != nullptr && !tensor.summary()->all_finite(); }
 // Adds a link, in place of the last one if that was a mere copy of it.

@@ -55,33 +55,29 @@ Explanation FromFinding(Trace& trace, const Diagnosis& finding) {
   return explanation;
 }
 
-// A collective brings one rank's NaN to the others as an input, so of two in one step the one that an op made is first.
+// Of two in one step, one that an op made comes before one that came as an input or from other ranks.
 void KeepEarlier(Explanation other, std::optional<Explanation>& earliest) {
   const auto order = [](const Explanation& found) {
-    return std::tuple(found.chain.empty(), !found.incomplete, found.chain.empty() ? 0 : found.chain.back().place.step,
-                      found.outside == Explanation::Outside::kInput);
+    const Place origin = found.chain.empty() ? Place() : found.chain.back().place;
+    return std::tuple(found.chain.empty(), !found.incomplete, origin.step,
+                      found.outside == Explanation::Outside::kInput || found.received, origin.phase);
   };
   if (!earliest || order(other) < order(*earliest)) earliest = std::move(other);
 }
 
-Result<Trace> OpenRank(const std::string& path, TraceOptions options, uint32_t rank) {
-  options.rank = rank;
-  return Trace::Open(path, options);
-}
-
-Result<Explanation> FromFirstFinding(const std::string& path, const WhyOptions& options) {
+Result<Explanation> FromFirstFinding(const Trace& first, const WhyOptions& options) {
   CheckOptions check = {.trace = options.trace, .progress = options.progress};
   if (options.step) {
     STEPTAPE_ASSIGN(check.steps, StepSet::Parse(FormatStep(*options.step)));
   }
-  STEPTAPE_ASSIGN(const CheckReport report, Check(path, std::move(check)));
+  STEPTAPE_ASSIGN(const CheckReport report, Check(first.path(), std::move(check)));
   std::optional<Explanation> earliest;
   for (const Diagnosis& finding : report.diagnoses) {
     if (earliest && (earliest->outside != Explanation::Outside::kInput || !IsNonFinite(finding.symptom) ||
                      finding.when != report.diagnoses.front().when)) {
       break;
     }
-    STEPTAPE_ASSIGN(Trace trace, OpenRank(path, options.trace, finding.place.rank));
+    STEPTAPE_ASSIGN(Trace trace, first.OpenPeer(finding.place.rank));
     KeepEarlier(FromFinding(trace, finding), earliest);
   }
   if (earliest) return *earliest;
@@ -155,6 +151,27 @@ Result<Explanation> FromTensor(Trace& trace, const std::string& name, const WhyO
       .incomplete = incomplete};
 }
 
+// A rank may lack the tensor or the step, as the stages of a pipeline do.
+Result<Explanation> FromTensorOnAny(const Trace& first, const std::vector<uint32_t>& ranks, const std::string& name,
+                                    const WhyOptions& options) {
+  std::optional<Explanation> earliest;
+  std::optional<Error> error;
+  for (const uint32_t rank : ranks) {
+    Result<Trace> trace = rank == first.rank() ? first : first.OpenPeer(rank);
+    Result<Explanation> found = !trace.ok()    ? trace.error()
+                                : options.step ? FromTensorIn(*trace, *options.step, name, options.call)
+                                               : FromTensor(*trace, name, options);
+    if (found.ok()) {
+      KeepEarlier(*std::move(found), earliest);
+    } else if (!error || error->code == ErrorCode::kNotFound) {
+      error = !error || found.error().code != ErrorCode::kNotFound ? found.error() : *error;
+    }
+  }
+  if (!earliest) return error.value_or(Error{ErrorCode::kNotFound, "there is no rank"});
+  earliest->incomplete |= earliest->chain.empty() && error && error->code != ErrorCode::kNotFound;
+  return *earliest;
+}
+
 }  // namespace
 
 std::string_view Name(Explanation::Outside outside) {
@@ -163,23 +180,22 @@ std::string_view Name(Explanation::Outside outside) {
 }
 
 Result<Explanation> Why(const std::string& path, const WhyOptions& options) {
-  STEPTAPE_ASSIGN(Trace trace, Trace::Open(path, options.trace));
-  const std::vector<uint32_t> ranks = options.trace.rank ? std::vector{trace.rank()} : trace.ranks();
+  TraceOptions of_parts = options.trace;
+  of_parts.whole = false;
+  STEPTAPE_ASSIGN(const auto files, TraceFiles::Find(of_parts.disk(), path));
+  STEPTAPE_ASSIGN(Trace trace, Trace::Open(files, of_parts));
+  const Roster roster = of_parts.rank ? Roster() : ReadRoster(*files, of_parts.attempt);
+  const std::vector<uint32_t> ranks = of_parts.rank ? std::vector{trace.rank()} : roster.ranks;
   if (options.step && ranks.size() == 1) STEPTAPE_TRY(trace.Load(*options.step));
-  std::optional<Explanation> earliest;
-  if (!options.tensor) {
-    STEPTAPE_ASSIGN(earliest, FromFirstFinding(path, options));
+  STEPTAPE_ASSIGN(Explanation found, options.tensor ? FromTensorOnAny(trace, ranks, *options.tensor, options)
+                                                    : FromFirstFinding(trace, options));
+  if (found.received) {
+    STEPTAPE_ASSIGN(const Trace receiver, trace.OpenPeer(found.chain.back().place.rank));
+    found = CrossCollectives(receiver, std::move(found));
   }
-  for (size_t i = 0; options.tensor && i < ranks.size(); ++i) {
-    if (i > 0) {
-      STEPTAPE_ASSIGN(trace, OpenRank(path, options.trace, ranks[i]));
-    }
-    STEPTAPE_ASSIGN(Explanation found, options.step ? FromTensorIn(trace, *options.step, *options.tensor, options.call)
-                                                    : FromTensor(trace, *options.tensor, options));
-    KeepEarlier(std::move(found), earliest);
-  }
-  earliest->several_ranks = trace.ranks().size() > 1;
-  return *earliest;
+  found.incomplete |= found.chain.empty() && !roster.missing.empty();
+  found.several_ranks = trace.ranks().size() > 1;
+  return found;
 }
 
 }  // namespace steptape

@@ -35,6 +35,7 @@ struct Explanation {
   std::optional<Place> forward = {};  // The op whose backward the origin is part of.
   Outside outside = Outside::kNo;     // Where the cause lies, if it is no op of the trace.
   std::string message = {};           // Sentences about the origin, or on why there is none.
+  bool received = false;              // The origin came from other ranks, and has not been followed there.
   bool several_ranks = false;
   bool incomplete = false;  // It found nothing, but could not look at everything.
 };

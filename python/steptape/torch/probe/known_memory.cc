@@ -72,7 +72,7 @@ bool KnownMemory::SealHolds(const Region& region, const c10::Storage& memory) co
 bool KnownMemory::Inspect(const c10::TensorImpl& tensor, bool check_unread) {
   Storage* storage = tensor.is_cpu() && tensor.numel() > 0 ? storages_.Find(tensor) : nullptr;
   if (storage == nullptr) return false;
-  const bool shared = storage->shared || IsShared(tensor);
+  const bool shared = IsShared(tensor);
   const Extent wanted = ExtentOf(tensor);
   auto& regions = storage->regions;
   for (size_t i = regions.size(); i-- > 0;) {
@@ -174,12 +174,11 @@ void KnownMemory::SealLastWrite(const c10::TensorImpl& tensor, uint32_t view) {
     last.seal = FingerprintOf(tensor);
 }
 
-void KnownMemory::Forget(const c10::TensorImpl& tensor, bool shared) {
+void KnownMemory::Forget(const c10::TensorImpl& tensor) {
   if (tensor.numel() == 0) return;
   Storage& storage = storages_.Get(tensor);
   storage.regions.clear();
   storage.written = true;
-  storage.shared |= shared;
 }
 
 void KnownMemory::Clear() {

@@ -43,8 +43,7 @@ class KnownMemory {
   void NoteWritten(const c10::TensorImpl& tensor, uint32_t view, Seal seal);
   // Seals it if it was the last write to its storage, and has no seal.
   void SealLastWrite(const c10::TensorImpl& tensor, uint32_t view);
-  // With `shared`, it may go on changing.
-  void Forget(const c10::TensorImpl& tensor, bool shared = false);
+  void Forget(const c10::TensorImpl& tensor);
   // The ops that follow are part of this call of a composite op, or for 0 of none. No other code runs between its
   // parts.
   void SetComposite(uint64_t call) { composite_ = call; }
@@ -69,7 +68,6 @@ class KnownMemory {
     c10::SmallVector<uint32_t, 4> views;
     c10::SmallVector<Region, 1> regions;  // Oldest first.
     bool written = false;
-    bool shared = false;
     void clear() { *this = {}; }
   };
   bool Describes(const recipe::View& view, const c10::TensorImpl& tensor) const;

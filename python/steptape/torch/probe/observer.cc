@@ -21,8 +21,6 @@ constexpr int64_t kLargestIntroduction = int64_t{64} << 20;
 
 constexpr const char* kCompiled = "it is a compiled region";
 
-const Host* host = nullptr;
-
 // The threads that have had to do with a recording. The backward passes of others are none of its business.
 class KnownThreads {
  public:
@@ -50,13 +48,26 @@ class KnownThreads {
   std::unordered_set<uint64_t> ids_;
 };
 
-// A boxed call shows its whole stack.
-template <typename Stack>
-std::span<const c10::IValue> Last(size_t count, const Stack& stack) {
-  return std::span(stack.data(), stack.size()).last(std::min(count, stack.size()));
+const c10::TensorImpl* AccumulatedBy(const torch::autograd::Node* node) {
+  const auto* accumulate = dynamic_cast<const torch::autograd::AccumulateGrad*>(node);
+  return accumulate == nullptr ? nullptr : accumulate->variable.unsafeGetTensorImpl();
 }
 
-// Autocast will cast the arguments and call the op again, and those calls are the ones to record.
+// The names of torch's own nodes end in the number of their overload.
+bool RunsForeignCode(torch::autograd::Node& node, std::string_view name) {
+  const bool builtin = std::isdigit(static_cast<unsigned char>(name.back())) != 0 || name.ends_with("::AccumulateGrad");
+  return !builtin || !node.tensor_pre_hooks().empty() || !node.pre_hooks().empty() ||
+         node.tensor_post_acc_grad_hooks() != nullptr;
+}
+
+c10::SmallVector<Output, 4> ToOutputs(TensorHandles tensors) {
+  c10::SmallVector<Output, 4> outputs;
+  for (const GivenTensor& given : std::span(tensors.data, tensors.size)) outputs.push_back(OutputOf(given));
+  return outputs;
+}
+
+}  // namespace
+
 bool AutocastIntervenes(const at::RecordFunction& call, const OpTraits& traits) {
   using c10::DispatchKey;
   const bool cpu = traits.has_cpu_autocast && !c10::impl::tls_is_dispatch_key_excluded(DispatchKey::AutocastCPU);
@@ -72,34 +83,10 @@ bool AutocastIntervenes(const at::RecordFunction& call, const OpTraits& traits) 
   return intervenes;
 }
 
-const c10::TensorImpl* AccumulatedBy(const torch::autograd::Node* node) {
-  const auto* accumulate = dynamic_cast<const torch::autograd::AccumulateGrad*>(node);
-  return accumulate == nullptr ? nullptr : accumulate->variable.unsafeGetTensorImpl();
-}
-
-// The names of torch's own nodes end in the number of their overload.
-bool RunsForeignCode(torch::autograd::Node& node, std::string_view name) {
-  const bool builtin = std::isdigit(static_cast<unsigned char>(name.back())) != 0 || name.ends_with("::AccumulateGrad");
-  return !builtin || !node.tensor_pre_hooks().empty() || !node.pre_hooks().empty() ||
-         node.tensor_post_acc_grad_hooks() != nullptr;
-}
-
-c10::SmallVector<Output, 4> ToOutputs(TensorHandles tensors) {
-  c10::SmallVector<Output, 4> outputs;
-  for (TensorHandle tensor : std::span(tensors.data, tensors.size)) {
-    outputs.push_back({static_cast<c10::TensorImpl*>(tensor)});
-  }
-  return outputs;
-}
-
-}  // namespace
-
 Observer& Observer::OfThisThread() {
   thread_local Observer observer;
   return observer;
 }
-
-void Observer::SetHost(const Host& new_host) { host = &new_host; }
 
 Observer::~Observer() {
   if (thread_ != 0) KnownThreads::Get().Remove(thread_);
@@ -107,6 +94,7 @@ Observer::~Observer() {
 
 void Observer::Begin(const at::RecordFunction& call) {
   if (op_.call != nullptr || call.scope() != at::RecordScope::FUNCTION) return;
+  if (distributed_.load(std::memory_order_relaxed) && opaque_ == 0 && BeginAmongRanks(call)) return;
   const OpTraits* traits = IsRecording() || IsFollowing() ? traits_.Of(call) : nullptr;
   if (traits == nullptr) {
     if (IsRecording()) return BeginRange(call);
@@ -122,6 +110,7 @@ void Observer::Begin(const at::RecordFunction& call) {
 
 void Observer::End(const at::RecordFunction& call) {
   if (composite_.call == &call) composite_ = {};
+  if (wrapping_.call == &call) EndWrapping();
   if (foreign_.call == &call) {
     foreign_.call = nullptr;
     if (Tape::Lock tape(*tape_); tape) {
@@ -169,7 +158,7 @@ void Observer::BeginBackwardNode(const at::RecordFunction& call) {
     const int pass = torch::autograd::get_current_graph_task_id();
     if (std::exchange(last_backward_pass_, pass) == pass) return;
     if (thread_ == 0 && !KnownThreads::Get().Has(node->thread_id())) return;
-    host->backward_begins();
+    host_->backward_begins();
     if (!IsRecording()) return;
   }
   Tape::Lock tape(*tape_);
@@ -267,7 +256,8 @@ void Observer::BeginEntry(const OpTraits& traits, Values arguments, Tape::Lock& 
   const auto from_gradients = [](const Producer& input) {
     return input.phase == STEPTAPE_BACKWARD || input.phase == STEPTAPE_OPTIMIZER;
   };
-  if (scopes_.empty() && !c10::GradMode::is_enabled() && std::ranges::any_of(entry.inputs, from_gradients)) {
+  if (scopes_.empty() && entry.phase == STEPTAPE_FORWARD && !c10::GradMode::is_enabled() &&
+      std::ranges::any_of(entry.inputs, from_gradients)) {
     entry.phase = STEPTAPE_OPTIMIZER;
   }
   tape.Begin(entry);
@@ -280,6 +270,8 @@ void Observer::EndOp(const at::RecordFunction& call) {
     op_.pending.draw.reset();
     op_.call = nullptr;
   });
+  if (std::optional<Exchange> exchange = std::exchange(op_.exchange, {}))
+    return EndCollective(*std::move(exchange), call);
   if (op_.traits == nullptr || tape_ == nullptr) return;
   if (!op_.has_entry && op_.pending.fate == PendingCall::Fate::kIgnored) return;
   const OpTraits& traits = *op_.traits;
@@ -313,6 +305,7 @@ void Observer::EndOp(const at::RecordFunction& call) {
     op = tape.Record(op_.entry, std::span(outputs).first(computes ? outputs.size() : 0));
     tape.NoteWrites(computes ? op : Producer(), outputs);
     tape.NoteForward(op_.first_node, at::sequence_number::peek(), op);
+    wrapping_.last = op;
   }
   if (recipe == nullptr) return;
   recipe->Finish(traits, results, outputs, op_.updated_unsaid, op_.has_entry ? &op : nullptr, op_.stretch, op_.pending);
@@ -320,11 +313,13 @@ void Observer::EndOp(const at::RecordFunction& call) {
 
 Stretch Observer::CurrentStretch() const {
   if (!op_.has_entry) return Phase() == STEPTAPE_OPTIMIZER ? Stretch::kOptimizer : Stretch::kBetween;
-  return Phase() == STEPTAPE_BACKWARD && !scopes_.back().foreign ? Stretch::kBackward : Stretch::kForward;
+  return Phase() == STEPTAPE_BACKWARD && !scopes_.empty() && !scopes_.back().foreign ? Stretch::kBackward
+                                                                                     : Stretch::kForward;
 }
 
 int32_t Observer::Phase() const {
-  if (scopes_.empty()) return STEPTAPE_FORWARD;
+  // DDP and FSDP finish their reductions in callbacks of the backward pass, outside its nodes.
+  if (scopes_.empty()) return torch::autograd::get_current_graph_task_id() < 0 ? STEPTAPE_FORWARD : STEPTAPE_BACKWARD;
   const Scope& scope = scopes_.back();
   if (scope.kind == ScopeKind::kOptimizer) return STEPTAPE_OPTIMIZER;
   if (scope.backward == nullptr) return backward_depth_ > 0 ? STEPTAPE_RECOMPUTE : STEPTAPE_FORWARD;
@@ -336,9 +331,9 @@ void Observer::Locate(const char* type, Entry& entry) const {
   entry.type = type;
   entry.phase = Phase();
   entry.graph = graph_;
-  entry.forward = entry.phase == STEPTAPE_BACKWARD ? scope->forward : Producer();
+  entry.forward = entry.phase == STEPTAPE_BACKWARD && scope != nullptr ? scope->forward : Producer();
   const bool shared = scope != nullptr && scope->source != nullptr && entry.phase != STEPTAPE_RECOMPUTE;
-  entry.source = shared ? scope->source : host->source_line();
+  entry.source = shared ? scope->source : host_->source_line();
   entry.inputs.clear();
 }
 
@@ -439,9 +434,11 @@ void Observer::LeaveAsOp(const char* type, TensorHandles inputs, TensorHandles r
 void Observer::Record(int32_t kind, const char* name, const char* type, const char* scope, TensorHandles tensors,
                       bool unchanged) {
   if (op_.call != nullptr || !IsRecording()) return;
-  const int32_t phase = backward_depth_ > 0 ? STEPTAPE_RECOMPUTE : STEPTAPE_FORWARD;
+  const int32_t phase = kind == STEPTAPE_GRADIENT ? STEPTAPE_BACKWARD
+                        : backward_depth_ > 0     ? STEPTAPE_RECOMPUTE
+                                                  : STEPTAPE_FORWARD;
   Entry entry = {.type = type,
-                 .source = host->source_line(),
+                 .source = host_->source_line(),
                  .graph = graph_,
                  .kind = kind,
                  .phase = phase,
@@ -451,10 +448,14 @@ void Observer::Record(int32_t kind, const char* name, const char* type, const ch
   Tape::Lock tape(*tape_);
   if (!tape) return;
   entry.name = &tape.names().Get(name, scope);
-  for (const Output& output : outputs) Link(*output.tensor, Unknown::kIgnore, tape, entry);
+  for (const Output& output : outputs) {
+    if (output.skipped != nullptr) continue;
+    tape.CompleteFor(*output.tensor);
+    Link(*output.tensor, Unknown::kIgnore, tape, entry);
+  }
   entry.keep = kind == STEPTAPE_INPUT && tape.recipe() != nullptr;
   const Producer recorded = tape.Show(entry, outputs);
-  if (kind == STEPTAPE_INPUT && entry.inputs.empty()) tape.NoteWrites(recorded, outputs);
+  if (kind == STEPTAPE_GRADIENT || (kind == STEPTAPE_INPUT && entry.inputs.empty())) tape.NoteWrites(recorded, outputs);
 }
 
 void Observer::ReportFault(const char* cause) {

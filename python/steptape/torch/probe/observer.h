@@ -8,11 +8,21 @@
 
 namespace steptape::probe {
 
+// A boxed call shows its whole stack.
+template <typename Stack>
+Values Last(size_t count, const Stack& stack) {
+  return std::span(stack.data(), stack.size()).last(std::min(count, stack.size()));
+}
+
+// Autocast will cast the arguments and call the op again, and those calls are the ones to record.
+bool AutocastIntervenes(const at::RecordFunction& call, const OpTraits& traits);
+
 // Turns the calls that one thread makes into entries on its step's tape.
 class Observer {
  public:
   static Observer& OfThisThread();
-  static void SetHost(const Host& host);
+  static void SetHost(const Host& host) { host_ = &host; }
+  static void FollowRanks(steptape_recorder* recorder);
   Observer() = default;
   ~Observer();
 
@@ -71,6 +81,14 @@ class Observer {
   void EndOp(const at::RecordFunction& call);
   void EndBackwardNode();
 
+  // observer_ranks.cc has these. The first says whether it has dealt with the call, and the second whether the op is
+  // the run's own.
+  bool BeginAmongRanks(const at::RecordFunction& call);
+  bool CompleteWhatItReads(const OpTraits& traits, Values arguments);
+  void BeginCollective(const OpTraits& traits, Values arguments);
+  void EndCollective(Exchange exchange, const at::RecordFunction& call);
+  void EndWrapping();
+
   // Where the next op is. It may need the GIL, so it comes before the lock.
   void Locate(const char* type, Entry& entry) const;
   void NameOp(std::string_view label, Tape::Lock& tape, Entry& entry);
@@ -78,6 +96,9 @@ class Observer {
   enum class Unknown { kIgnore, kIntroduce, kIntroduceAndKeep };
   // Adds the edges for one input.
   Writers::Contents Link(c10::TensorImpl& tensor, Unknown unknown, Tape::Lock& tape, Entry& entry) const;
+
+  static inline const Host* host_ = nullptr;
+  static inline std::atomic<bool> distributed_ = false;
 
   std::shared_ptr<Tape> tape_;
   TraitsCache traits_;
@@ -102,7 +123,15 @@ class Observer {
     std::vector<at::Tensor> updated_unsaid;
     Stretch stretch = Stretch::kForward;
     PendingCall pending;
+    std::optional<Exchange> exchange;
   } op_;
+  // The outermost op that is running on a wrapper such as DTensor. The ops on the tensors inside are recorded instead,
+  // and the last of them stands for it in the backward pass.
+  struct {
+    const at::RecordFunction* call = nullptr;
+    uint64_t first_node = 0;
+    Producer last;
+  } wrapping_;
   // The outermost of torch's composite ops that is running, and a number for this call of it.
   struct {
     const at::RecordFunction* call = nullptr;

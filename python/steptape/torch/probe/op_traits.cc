@@ -55,9 +55,12 @@ bool IsComposite(const c10::OperatorHandle& op) {
 
 OpTraits::Effect EffectOf(const c10::OperatorHandle& op, std::string_view type, std::string_view label) {
   using enum OpTraits::Effect;
-  if (type.starts_with("profiler::") || IsComposite(op)) return kHidden;
-  if (type.starts_with("c10d::") || (type.starts_with("_c10d_functional::") && !type.ends_with("wait_tensor")))
-    return kSends;
+  // The last three only call c10d's ops and torch's own.
+  for (const std::string_view family : {"profiler::", "_c10d_functional", "_dtensor::", "fsdp::"}) {
+    if (type.starts_with(family)) return kHidden;
+  }
+  if (type.starts_with("c10d::")) return kSends;
+  if (IsComposite(op)) return kHidden;
   if (Allocates(label)) return kAllocates;
   return IsView(op, label) ? kViews : kComputes;
 }
@@ -89,8 +92,7 @@ OpTraits Describe(const c10::OperatorHandle& op) {
     } else if (UpdatesUnsaid(builtin, argument.name())) {
       traits.arguments.push_back(kReadAndUpdated);
     } else {
-      const bool not_there_yet = traits.label == "wait_tensor";
-      traits.arguments.push_back(first && (OnlyBorrowsShape(builtin) || not_there_yet) ? kNone : kRead);
+      traits.arguments.push_back(first && OnlyBorrowsShape(builtin) ? kNone : kRead);
     }
   }
   for (const c10::Argument& result : op.schema().returns()) traits.new_results.push_back(!result.alias_info());

@@ -112,7 +112,8 @@ void RecordMembers(Step* step, const Member* members, size_t count, const char* 
       entry.kind = member.kind;
       entry.phase = member.phase;
       entry.source = member.phase == STEPTAPE_OPTIMIZER ? update_source : "";
-      Output output[] = {{static_cast<c10::TensorImpl*>(member.tensor)}};
+      Output output[] = {OutputOf(member)};
+      tape.CompleteFor(*output->tensor);
       tape.Show(entry, output);
     }
   });
@@ -126,6 +127,7 @@ const char* EndStep(Step* step) {
 
 constexpr Probe kProbe = {
     .add_listeners = AddListeners,
+    .follow_ranks = [](steptape_recorder* recorder) { Contained([&](Observer&) { Observer::FollowRanks(recorder); }); },
     .begin_step = BeginStep,
     .declare = Declare,
     .begin_recipe =

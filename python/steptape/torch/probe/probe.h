@@ -10,8 +10,20 @@ namespace steptape::probe {
 // A c10::TensorImpl, which Python gives as Tensor._cdata. The caller keeps it alive.
 using TensorHandle = void*;
 
+// How a tensor is spread over ranks, as in steptape_tensor.
+struct Placing {
+  const char* placement = nullptr;
+  const int64_t* whole_shape = nullptr;
+};
+
+struct GivenTensor {
+  TensorHandle tensor;
+  Placing placing;
+  const char* skipped;  // Why it must not be read, or null.
+};
+
 struct TensorHandles {
-  const TensorHandle* data;
+  const GivenTensor* data;
   size_t size;
 };
 
@@ -19,6 +31,7 @@ struct TensorHandles {
 struct Host {
   decltype(&steptape_begin_op) begin_op;
   decltype(&steptape_end_op) end_op;
+  decltype(&steptape_begin_collective) begin_collective;
   decltype(&steptape_op) op;
   decltype(&steptape_report_fault) report_fault;
   decltype(&steptape_last_error) last_error;
@@ -27,10 +40,13 @@ struct Host {
   steptape_status (*recipe)(steptape_recorder* recorder, const char* settings, const recipe::Parts* parts);
   // The calling thread's nearest "file:line" outside PyTorch. The text is never freed.
   const char* (*source_line)();
-  // These two run Python. `defer` starts the work that will pay a receipt of the step's `owner`.
+  // These three run Python. `defer` starts the work that will pay a receipt of the step's `owner`.
   void (*defer)(int64_t owner, TensorHandle tensor, steptape_receipt receipt);
   // A backward pass has reached a thread that is in no step. The host may join it to one.
   void (*backward_begins)();
+  // Those of a process group, or with a `peer` in it from 0 on, that one and this. The text lasts until the thread's
+  // next call.
+  const char* (*ranks_of_group)(const char* name, int32_t peer);
 };
 
 struct StepSettings {
@@ -46,6 +62,8 @@ struct Member {
   TensorHandle tensor;
   int32_t kind;
   int32_t phase;
+  Placing placing;
+  const char* skipped;
 };
 
 // Which members' values a rerunnable step keeps as it begins. Each includes those before it.
@@ -76,6 +94,10 @@ struct Probe {
   // Torch calls the probe only while the sum of these is positive.
   void (*add_listeners)(int32_t count);
 
+  // In a distributed run this gives it the recorder, until it is called with null. It then records collectives, and
+  // looks through tensors that wrap others.
+  void (*follow_ranks)(steptape_recorder* recorder);
+
   Step* (*begin_step)(StepSettings settings);
   // Gives names to the tensors that the step begins with.
   void (*declare)(Step* step, const Member* members, size_t count);
@@ -103,7 +125,8 @@ struct Probe {
   void (*leave)(ScopeKind kind);
   // Leaves an opaque scope, and records it as one op. Call this and the next without the GIL.
   void (*leave_as_op)(const char* type, TensorHandles inputs, TensorHandles outputs);
-  // Records a model's input, or a module's outputs. `unchanged` promises that only ops have written to them.
+  // Records a model's input, a module's outputs, or a gradient. `unchanged` promises that only ops have written to
+  // them.
   void (*record)(int32_t kind, const char* name, const char* type, const char* scope, TensorHandles tensors,
                  bool unchanged);
 };

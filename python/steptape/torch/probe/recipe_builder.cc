@@ -121,7 +121,7 @@ void RecipeBuilder::Encode(const c10::IValue& value, bool is_dtype, std::vector<
 }
 
 void RecipeBuilder::KeepAsItBegan(Tape::Lock& tape, const Member& member, int32_t kind) {
-  Output output[] = {{&TensorOf(member)}};
+  Output output[] = {OutputOf(member)};
   tape.Record(
       {.name = &tape.names().Get(std::string(member.name) + ".before", member.scope), .kind = kind, .keep = true},
       output);
@@ -192,10 +192,6 @@ void RecipeBuilder::Plan(Tape::Lock& tape, const OpTraits& traits, Values argume
   call.fate = Fate::kIgnored;
   memory_.DropFreed();
   memory_.SetComposite(call.composite);
-  if (traits.effect == OpTraits::Effect::kSends) {
-    return ForEachArgument(traits, arguments,
-                           [&](const c10::TensorImpl& tensor, auto) { memory_.Forget(tensor, /*shared=*/true); });
-  }
   if (traits.effect != OpTraits::Effect::kComputes || (!traits.writes && traits.builtin)) return;
   if (stretch == Stretch::kBetween && !ConcernsTheStep(traits, arguments)) return;
   if (stretch == Stretch::kBetween && --calls_left_between_ < 0) {
@@ -208,7 +204,6 @@ void RecipeBuilder::Plan(Tape::Lock& tape, const OpTraits& traits, Values argume
   for (size_t i = 0; i < arguments.size() && call.why_bridged == nullptr; ++i)
     call.why_bridged = WhyUnfit(arguments[i]);
   call.fate = call.why_bridged != nullptr ? Fate::kBridged : Fate::kExecuted;
-  if (traits.type == "_c10d_functional::wait_tensor") call.fate = Fate::kFromOutside;
   if (call.fate != Fate::kExecuted) return;
   bool first = true;
   ForEachArgument(traits, arguments, [&](const c10::TensorImpl& tensor, OpTraits::Use use) {
@@ -297,7 +292,7 @@ void RecipeBuilder::Finish(const OpTraits& traits, Values results, std::span<con
   const size_t list = operands_.size();
   Add(Tag::kList, 0);
   for (uint32_t slot = 0; slot < written.size(); ++slot) {
-    const auto& [tensor, skipped, fingerprint] = written[slot];
+    const auto& [tensor, skipped, fingerprint, placing] = written[slot];
     if (!IsMemory(*tensor)) continue;
     const uint32_t view = ViewNumber(*tensor);
     if (slot >= new_results) {
@@ -319,7 +314,7 @@ void RecipeBuilder::Bridge(const char* type, const char* why, std::span<const Ou
     Add(Tag::kText, SharedText(why));
   }
   for (uint32_t slot = 0; slot < outputs.size(); ++slot) {
-    const auto& [tensor, skipped, fingerprint] = outputs[slot];
+    const auto& [tensor, skipped, fingerprint, placing] = outputs[slot];
     if (!IsMemory(*tensor)) continue;
     if (entry == nullptr || skipped != nullptr) {
       memory_.Forget(*tensor);
@@ -335,7 +330,7 @@ void RecipeBuilder::Confirm(Tape::Lock& tape, const Entry& entry, const Producer
                             std::span<const Output> outputs) {
   const bool held = entry.kind == STEPTAPE_PARAMETER || entry.kind == STEPTAPE_STATE;
   for (uint32_t slot = 0; slot < outputs.size(); ++slot) {
-    const auto& [tensor, skipped, fingerprint] = outputs[slot];
+    const auto& [tensor, skipped, fingerprint, placing] = outputs[slot];
     if (skipped != nullptr || !IsMemory(*tensor)) continue;
     if (held) entry.name->held_fingerprint = fingerprint.value_or(0);
     const uint32_t view = ViewNumber(*tensor);
@@ -363,6 +358,12 @@ void RecipeBuilder::Raised(const OpTraits& traits, std::span<const Output> writt
   generator_states_.clear();
   Begin(Action::kRaise, SharedText(traits.overload));
   operands_.insert(operands_.end(), call.arguments.begin(), call.arguments.end());
+}
+
+void RecipeBuilder::Forget(std::span<const at::Tensor> tensors) {
+  for (const at::Tensor& tensor : tensors) {
+    if (IsMemory(*tensor.unsafeGetTensorImpl())) memory_.Forget(*tensor.unsafeGetTensorImpl());
+  }
 }
 
 bool RecipeBuilder::HasChanged(Tape::Lock& tape, const c10::TensorImpl& tensor, bool check_unread) {

@@ -61,6 +61,8 @@ class RecipeBuilder {
 
   // In place of Finish. The op may have written to part of these.
   void Raised(const OpTraits& traits, std::span<const Output> written, const PendingCall& call);
+  // A collective will write to these.
+  void Forget(std::span<const at::Tensor> tensors);
   // Whether something that is no op has written to it. It then loses its writers.
   bool HasChanged(Tape::Lock& tape, const c10::TensorImpl& tensor, bool check_unread = true);
   void Distrust() { memory_.Distrust(); }

@@ -104,10 +104,12 @@ Producer Tape::Lock::Record(const Entry& entry, std::span<Output> outputs) {
   std::string device;
   steptape_origin origin = {entry.name->scope.c_str(), entry.source, entry.graph, "", nullptr};
   steptape_op_record op = STEPTAPE_OP_INIT;
-  for (const auto& [tensor, skipped, fingerprint] : outputs) {
+  for (const auto& [tensor, skipped, fingerprint, placing] : outputs) {
     steptape_tensor& view = views.emplace_back();
     view.skipped = skipped;
     if (skipped == nullptr) view = ViewOf(*tensor, tape_.settings_.defer_cpu_tensors, copies);
+    view.placement = placing.placement;
+    view.whole_shape = placing.whole_shape;
     if (view.deferred != 0 && device.empty()) {
       device = tensor->device().str();
       origin.device = device.c_str();
@@ -130,6 +132,7 @@ Producer Tape::Lock::Record(const Entry& entry, std::span<Output> outputs) {
   op.receipts = receipts.data();
   op.arguments = entry.arguments;
   op.keep = entry.keep ? 1 : 0;
+  op.collective = entry.collective;
   Memory& memory = *tape_.memory_;
   steptape_receipt same_as = memory.last;
   if (entry.unchanged && views.size() == 1 && views[0].data != nullptr) {
@@ -164,7 +167,7 @@ Producer Tape::Lock::Show(const Entry& entry, std::span<Output> outputs) {
 }
 
 void Tape::Lock::NoteWrites(Producer producer, std::span<const Output> outputs) {
-  for (const auto& [tensor, skipped, fingerprint] : outputs) {
+  for (const auto& [tensor, skipped, fingerprint, placing] : outputs) {
     const bool written = skipped == nullptr || skipped == kWorkspace;
     if (WhyUnreadable(*tensor) == nullptr) writers().Note(*tensor, written ? producer : Producer());
     ++producer.slot;
@@ -180,6 +183,7 @@ void Tape::Lock::RecordGradient(const c10::TensorImpl& parameter, const char* gr
                  .unchanged = unchanged};
   if (entry.name == nullptr || !parameter.grad().defined()) return;
   Output gradient[] = {{parameter.grad().unsafeGetTensorImpl()}};
+  CompleteFor(*gradient->tensor);
   if (WhyUnreadable(*gradient->tensor) == nullptr) writers().Find(*gradient->tensor, entry.inputs);
   if (!entry.inputs.empty()) entry.source = entry.inputs.front().source;
   NoteWrites(Show(entry, gradient), gradient);
@@ -213,6 +217,7 @@ void Tape::Lock::Check(steptape_status status) {
 
 const char* Tape::Lock::End() {
   tape_.Listen(false);
+  CompleteAll();
   if (tape_.rerunnable_.exchange(false)) Check(tape_.memory_->recipe->Submit(tape_.recipe_settings_.c_str()));
   Spares::Get().Give(std::move(tape_.memory_));
   return tape_.error_.empty() ? nullptr : tape_.error_.c_str();

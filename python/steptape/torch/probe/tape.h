@@ -3,11 +3,13 @@
 #include <ATen/core/Tensor.h>
 
 #include <atomic>
+#include <list>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <span>
 
+#include "collectives.h"
 #include "probe.h"
 #include "writers.h"
 
@@ -27,13 +29,20 @@ struct Entry {
   bool unchanged = false;
   const char* arguments = "";
   bool keep = false;
+  const steptape_collective* collective = nullptr;
 };
 
 struct Output {
   c10::TensorImpl* tensor;
   const char* skipped = nullptr;             // Why it must not be read. It then counts as uninitialised.
   std::optional<uint64_t> fingerprint = {};  // Recording it sets this, unless it lies on a device.
+  Placing placing = {};
 };
+
+template <typename Given>
+Output OutputOf(const Given& given) {
+  return {static_cast<c10::TensorImpl*>(given.tensor), given.skipped, {}, given.placing};
+}
 
 // An op's own scratch memory, which its backward reads. It has a producer, but no contents to speak of.
 inline constexpr const char kWorkspace[] = "it is a workspace, and only partly written";
@@ -51,6 +60,7 @@ class Tape {
   const StepSettings& settings() const { return settings_; }
   bool listening() const { return listening_.load(std::memory_order_relaxed); }
   bool rerunnable() const { return rerunnable_.load(std::memory_order_relaxed); }
+  bool awaits_results() const { return awaits_results_.load(std::memory_order_relaxed); }
   void Listen(bool on) { listening_.store(on, std::memory_order_relaxed); }
 
  private:
@@ -72,6 +82,7 @@ class Tape {
     steptape_receipt last = {};
     int32_t first_trusted_row = 0;
     std::unique_ptr<RecipeBuilder> recipe;
+    std::list<Exchange> under_way;
   };
   class Spares;
 
@@ -79,6 +90,7 @@ class Tape {
   const StepSettings settings_;
   std::atomic<bool> listening_ = true;
   std::atomic<bool> rerunnable_ = false;
+  std::atomic<bool> awaits_results_ = false;
   std::string recipe_settings_;
   std::mutex mutex_;
   std::unique_ptr<Memory> memory_;  // Null once the step has ended.
@@ -116,6 +128,15 @@ class Tape::Lock {
   // Records a parameter's gradient as it is now, if it has one.
   void RecordGradient(const c10::TensorImpl& parameter, const char* graph, bool unchanged);
 
+  // Takes a collective that has started. Its results get their entry when one of the next three finds them there.
+  void Await(Exchange& exchange);
+  // For memory that the run is about to use, so that it must have waited. False if no collective writes to it.
+  bool CompleteFor(const c10::TensorImpl& tensor);
+  void CompleteThoseDue();
+  void CompleteAll();
+  // Whether a copy is the last part of a collective: it brings a result from memory that only the backend has seen.
+  bool Delivers(const c10::TensorImpl& target, const c10::TensorImpl& source);
+
   // Code has run that may have written to any tensor without an op, as a custom kernel does.
   void Distrust();
 
@@ -130,6 +151,9 @@ class Tape::Lock {
  private:
   // Where it can, an edge says "the latest call", so that a loop's iterations are all the same to the recorder.
   int32_t CallOf(const Producer& producer);
+  template <typename Predicate>
+  bool CompleteIf(const Predicate& predicate);
+  void Complete(std::list<Exchange>::iterator exchange, bool arrived);
   void Check(steptape_status status);
   void Announce(decltype(Host::begin_op) call, const Entry& entry) {
     Check(call(tape_.settings_.recorder, entry.name->text.c_str(), entry.type, entry.phase, entry.source));
@@ -138,6 +162,7 @@ class Tape::Lock {
   Tape& tape_;
   std::unique_lock<std::mutex> lock_;
   std::vector<std::pair<c10::TensorImpl*, steptape_receipt>> deferred_;
+  std::list<Exchange> completed_;  // They let go of their tensors after the unlock.
 };
 
 }  // namespace steptape::probe

@@ -66,7 +66,7 @@ class Service:
         session = self._session[1]
         recorded = Tensor(session.trace.tensor(name, int(step), int(call)))
         summary = recorded.summary
-        known = session.at_hand((_native.dtype_code(recorded.dtype), summary.count, summary.fingerprint))
+        known = session.at_hand((_native.dtype_code(recorded.dtype), summary.count, recorded._native.own_fingerprint()))
         if known is not None:
             return bytes_of(known)
         collector = _Collector(wanted)
@@ -127,7 +127,7 @@ class Service:
         return {
             "script": str(script_path),
             "inputs": str(inputs_path),
-            "verified": repeat.got is not None and repeat.got[2] == recorded.summary.fingerprint,
+            "verified": repeat.got is not None and repeat.got[2] == recorded._native.own_fingerprint(),
             "discloses": writer.write(script_path, inputs_path),
         }
 

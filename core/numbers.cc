@@ -1,11 +1,11 @@
-#include "tools/synth/numbers.h"
+#include "core/numbers.h"
 
 #include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <limits>
 
-namespace steptape::synth {
+namespace steptape {
 namespace {
 
 template <typename Bits, int kExponentBits, int kMantissaBits, bool kHasInfinity = true>
@@ -43,7 +43,7 @@ void EncodeWith(Convert convert, std::span<const double> numbers, Bytes& out) {
 
 }  // namespace
 
-void Encode(std::span<const double> numbers, DType dtype, Bytes& out) {
+void FromDoubles(std::span<const double> numbers, DType dtype, Bytes& out) {
   const auto with = [&](auto convert) { EncodeWith(convert, numbers, out); };
   switch (NumberType(dtype)) {
     case DType::kBool:
@@ -79,4 +79,4 @@ void Encode(std::span<const double> numbers, DType dtype, Bytes& out) {
   }
 }
 
-}  // namespace steptape::synth
+}  // namespace steptape

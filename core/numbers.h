@@ -5,7 +5,7 @@
 #include "core/bytes.h"
 #include "steptape/dtype.h"
 
-namespace steptape::synth {
+namespace steptape {
 
 constexpr bool IsFloating(DType dtype) { return dtype >= DType::kFloat16; }
 constexpr bool IsUnsigned(DType dtype) {
@@ -14,6 +14,6 @@ constexpr bool IsUnsigned(DType dtype) {
 
 // The nearest numbers of a dtype, with ties to even. What is too large becomes an infinity, or where the dtype has none
 // its limit. A complex element takes two.
-void Encode(std::span<const double> numbers, DType dtype, Bytes& out);
+void FromDoubles(std::span<const double> numbers, DType dtype, Bytes& out);
 
-}  // namespace steptape::synth
+}  // namespace steptape

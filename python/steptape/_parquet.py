@@ -1,0 +1,121 @@
+"""Writes summaries as one Parquet table: a row for each tensor of each step of each rank."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from . import _native, errors
+
+_ROWS_PER_GROUP = 1 << 18
+_COUNTS = ("count", "nan", "positive_inf", "negative_inf", "zero", "negative")
+_MOMENTS = ("min", "max", "mean", "abs_mean", "std", "l2")
+_CHANGES = ("change_abs_mean", "change_abs_max")
+_NAMES = {"tensor": pa.string(), "call": pa.int32(), "position": pa.int32()} | dict.fromkeys(
+    ("kind", "op_type", "scope", "phase", "source"), pa.string()
+)
+# SummaryRecord in bindings/ranks.cc. Spark has no unsigned integers, so the fingerprint's bits are read as signed.
+_RECORD = np.dtype(
+    [(name, "<i8") for name in (*_COUNTS, "fingerprint")]
+    + [(name, "<f8") for name in (*_MOMENTS, *_CHANGES)]
+    + [("dtype", "u1"), ("has_change", "?"), ("placement", "<u2"), ("dimensions", "<u4")]
+)
+_SCHEMA = pa.schema(
+    {"rank": pa.int32(), "attempt": pa.int32(), "step": pa.int64(), **_NAMES}
+    | {"dtype": pa.string(), "shape": pa.list_(pa.int64()), "placement": pa.string()}
+    | dict.fromkeys((*_COUNTS, "fingerprint"), pa.int64())
+    | dict.fromkeys((*_MOMENTS, *_CHANGES), pa.float64())
+    | {"not_recorded": pa.string()}
+)
+_DTYPES = pa.array([None, *map(_native.dtype_name, range(1, _native.dtype_code("complex128") + 1))], pa.string())
+
+
+class _Rows:
+    """Reads steps as batches of rows, and notes what it cannot read."""
+
+    def __init__(self) -> None:
+        self.not_recorded: list[str] = []
+        self._reader = _native.ColumnReader()
+        self._names: list[pa.Array] = []
+
+    def of_rank(self, trace: _native.Trace, steps: list[int]) -> Iterator[pa.RecordBatch]:
+        self.not_recorded += trace.gaps()
+        for step in steps:
+            try:
+                yield self._of_step(trace, step)
+            except (errors.DamagedTrace, errors.NotRecorded) as error:
+                self.not_recorded.append(f"rank {trace.rank}: {error}")
+
+    def _of_step(self, trace: _native.Trace, step: int) -> pa.RecordBatch:
+        attempt, names, packed, dimensions, placements, reasons, incomplete = self._reader.read(trace, step)
+        if incomplete:
+            self.not_recorded.append(f"part of step {step} of rank {trace.rank}: {incomplete}")
+        if names is not None:
+            self._names = [pa.array([name[i] for name in names], kind) for i, kind in enumerate(_NAMES.values())]
+        records = np.frombuffer(packed, _RECORD)
+        skipped = records["dtype"] == 0
+        ends = np.concatenate([[0], records["dimensions"].cumsum()]).astype(np.int32)
+        why = np.zeros(len(records), np.int32)
+        why[list(reasons)] = np.arange(1, len(reasons) + 1)
+
+        def column(name: str, missing: Any = skipped) -> pa.Array:
+            return pa.array(np.ascontiguousarray(records[name]), mask=missing)
+
+        columns = [
+            *(
+                np.full(len(records), number, kind)
+                for number, kind in ((trace.rank, "i4"), (attempt, "i4"), (step, "i8"))
+            ),
+            *self._names,
+            _DTYPES.take(records["dtype"].astype(np.int32)),
+            pa.ListArray.from_arrays(ends, np.frombuffer(dimensions, np.int64), mask=pa.array(skipped)),
+            pa.array([None, *placements], pa.string()).take(records["placement"].astype(np.int32)),
+            *map(column, (*_COUNTS, "fingerprint")),
+            *(column(name, skipped | np.isnan(records[name])) for name in _MOMENTS),
+            *(column(name, ~records["has_change"]) for name in _CHANGES),
+            pa.array([None, *reasons.values()], pa.string()).take(why),
+        ]
+        return pa.record_batch(columns, schema=_SCHEMA)
+
+
+def write(source: _native.Source, output: str, steps: str, progress: Callable[[int, int], None]) -> dict[str, Any]:
+    """The file appears only once it is whole."""
+    if os.path.lexists(output):
+        raise errors.InvalidArgument(f"{output!r} exists. Give a new file")
+    wanted = _native.StepSet(steps)
+    ranks, _, problems = _native.read_ranks(source)
+    first, rows, count = _native.Trace.open(source), _Rows(), 0
+    scratch = f"{output}.{os.getpid()}.part"
+    try:
+        with open(scratch, "xb") as file, pq.ParquetWriter(file, _SCHEMA, compression="zstd") as writer:
+            waiting: list[pa.RecordBatch] = []
+            written = 0
+            for done, rank in enumerate(ranks):
+                try:
+                    trace = first.peer(rank)
+                except errors.DamagedTrace as error:
+                    problems.append(f"rank {rank}: {error}")
+                    continue
+                numbers = [step for step in trace.steps_with_initial() if wanted.contains(step)]
+                for index, batch in enumerate(rows.of_rank(trace, numbers)):
+                    progress(done * len(numbers) + index, len(ranks) * len(numbers))
+                    waiting.append(batch)
+                    count += batch.num_rows
+                    if count - written >= _ROWS_PER_GROUP:
+                        writer.write_table(pa.Table.from_batches(waiting))
+                        waiting, written = [], count
+            writer.write_table(pa.Table.from_batches(waiting, _SCHEMA))
+        if not count:
+            raise errors.NotRecorded(f"there is no tensor in those steps, so {output!r} was not written")
+        os.replace(scratch, output)
+    except OSError as error:
+        raise errors.FileError(f"cannot write {output!r}: {error.strerror or error}") from None
+    finally:
+        if os.path.exists(scratch):
+            os.remove(scratch)
+    return {"output": output, "rows": count, "ranks": ranks, "not_recorded": problems + rows.not_recorded}

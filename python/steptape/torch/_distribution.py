@@ -1,0 +1,103 @@
+"""Follows what torch.distributed does with a recording's models."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch._C import _current_graph_task_id
+from torch.nn.parallel import DistributedDataParallel
+
+from .. import _native
+from ..placement import Placement
+from . import _hooks
+from ._names import ModelNames
+from ._parts import Local, is_dtensor, local_of
+from ._tensors import tensors_in
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def ranks_of_group(name: str, peer: int) -> str:
+    """Those of a process group, or with a `peer` in it, that one and this. "" if the group is not known."""
+    try:
+        ranks = dist.get_process_group_ranks(dist.distributed_c10d._resolve_process_group(name))  # type: ignore[arg-type, attr-defined]
+        return _native.rank_text(ranks if peer < 0 else sorted({ranks[peer], dist.get_rank()}))
+    except (RuntimeError, LookupError, ValueError):
+        return ""
+
+
+class Distribution:
+    """Gives tensors their placements. A DTensor has its own, and DDP makes its parameters copies."""
+
+    def __init__(self, names: ModelNames) -> None:
+        self.active = False
+        self._names = names
+        self._wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+        self._copies: dict[str, tuple[str, weakref.ref[DistributedDataParallel]]] = {}  # By parameter.
+        self._syncing: set[int] = set()  # The wrappers whose last call will have its gradients reduced.
+        self._last_backward = -1
+        self.refresh()
+
+    def refresh(self) -> None:
+        if not self.active and is_distributed():
+            self.active = True
+            self._names.follow_sharding()
+            for module in self._names.modules():
+                self._take_in(module)
+
+    def before_call(self, model: nn.Module) -> None:
+        """The recording may have been given only what DDP wraps."""
+        self._take_in(model)
+        self._take_in(DistributedDataParallel._get_active_ddp_module())
+        for wrapper in self._wrappers:
+            (self._syncing.add if wrapper.require_backward_grad_sync else self._syncing.discard)(id(wrapper))
+
+    def after_backward_of(self, output: object, then: Callable[[], None]) -> None:
+        """Calls `then` when a backward pass through `output` has ended, and with it DDP's and FSDP's reductions."""
+        queue = torch.autograd.Variable._execution_engine.queue_callback
+
+        @_hooks.uncompiled
+        def hook(gradients: object) -> None:
+            if self._last_backward != (backward := _current_graph_task_id()):
+                self._last_backward = backward
+                queue(lambda: queue(then))  # Theirs are queued later than this, but before the pass ends.
+
+        for _, tensor in tensors_in(output):
+            if tensor.grad_fn is not None:
+                tensor.grad_fn.register_prehook(hook)
+
+    def part(self, name: str, tensor: torch.Tensor) -> torch.Tensor | Local:
+        """Of a parameter, a buffer or optimizer state."""
+        if not self.active:
+            return tensor
+        local = local_of(tensor)
+        copies = self._copies.get(name.partition(".opt.")[0].removesuffix(".before"))
+        return local._replace(placement=copies[0]) if copies and not local.placement and copies[1]() else local
+
+    def reduced_gradients(self, *, of_dtensors: bool) -> Iterator[tuple[str, str, Local]]:
+        """Each with its parameter's name and scope."""
+        for name, scope, parameter in self._names.parameters():
+            if not parameter.is_leaf or (gradient := parameter.grad) is None:
+                continue
+            if is_dtensor(gradient):
+                yield from [(name, scope, local_of(gradient))] if of_dtensors else []
+            elif (copies := self._copies.get(name)) and id(copies[1]()) in self._syncing:
+                yield name, scope, Local(gradient, copies[0])
+
+    def _take_in(self, module: Any) -> None:
+        if not isinstance(module, DistributedDataParallel) or module in self._wrappers:
+            return
+        self._wrappers.add(module)
+        text = Placement("B", dist.get_process_group_ranks(module.process_group)).text
+        ignored = module.parameters_to_ignore
+        shared = {id(parameter) for name, parameter in module.module.named_parameters() if name not in ignored}
+        for name, _, parameter in self._names.parameters():
+            if id(parameter) in shared:
+                self._copies[name] = (text, weakref.ref(module))

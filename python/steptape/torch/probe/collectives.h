@@ -1,0 +1,55 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "arguments.h"
+#include "probe.h"
+#include "writers.h"
+
+namespace steptape::probe {
+
+// One call of a collective of torch.distributed, from before it starts until its results are recorded. Nothing here
+// communicates or waits. It holds tensors, so it must be made and destroyed while no tape is locked.
+class Exchange {
+ public:
+  // Nothing for an op of c10d's whose process group is not known. It may need the GIL.
+  static std::optional<Exchange> Of(const OpTraits& traits, Values arguments, const Host& host);
+  // The op has returned these.
+  void Launched(Values results);
+
+  steptape_collective Fields(bool completed) const {
+    return {group_.c_str(), ranks_.c_str(), sequence_, completed ? 1 : 0, nullptr};
+  }
+  const std::string& type() const { return type_; }
+  // That of its results, if all ranks get the same. Otherwise it is null.
+  const char* placement() const { return placement_.empty() ? nullptr : placement_.c_str(); }
+  const std::vector<at::Tensor>& received() const { return received_; }
+  // They are needed only for the start.
+  std::vector<at::Tensor> TakeSent() { return std::move(sent_); }
+
+  bool Receives(const c10::TensorImpl& tensor) const;
+  // Whether its caller waits for it at once, and has done so.
+  bool IsDue() const { return !asynchronous_ && (!on_host_ || HasCompleted()); }
+  bool HasCompleted() const;
+  // Some backends leave it to the waiting thread to copy a result into place.
+  void NoteDelivered() { delivered_ = true; }
+
+  Producer start;  // Its first entry, and how many outputs that has.
+  size_t sent_count = 0;
+  const char* graph = "";
+
+ private:
+  std::string type_, group_, ranks_, placement_;
+  int64_t sequence_ = 0;
+  bool asynchronous_ = true, on_host_ = true, delivered_ = false;
+  std::vector<at::Tensor> sent_, received_;
+  c10::IValue work_;
+  c10::IValue pair_group_;  // For a send or a receive, until it is launched.
+  uint64_t backend_count_ = 0;
+};
+
+}  // namespace steptape::probe

@@ -1,0 +1,104 @@
+#include "replayer/analysis/check_tasks.h"
+
+#include <algorithm>
+
+#include "replayer/analysis/rank_check.h"
+#include "replayer/analysis/rollups.h"
+
+namespace steptape {
+namespace {
+
+bool LeadsAMesh(Trace& trace) {
+  const auto leads = [&](const std::shared_ptr<const Placement>& placement) {
+    return placement != nullptr && placement->is_cut() && placement->ranks()[0] == trace.rank();
+  };
+  return trace.FindStep([&](const Step& step) { return std::ranges::any_of(step.placements, leads); }).has_value();
+}
+
+Status CheckWholes(const RankContext& context, CheckOptions options, CheckReport& report) {
+  STEPTAPE_ASSIGN(Trace trace, context.Open(/*whole=*/true));
+  options.use_rollups = false;  // They are of the parts.
+  CheckReport wholes;
+  wholes.rules = report.rules;
+  wholes.hit_counts = report.hit_counts;
+  STEPTAPE_TRY(RankCheck(trace, options, wholes, RankCheck::Scope::kWholes).CheckSteps(trace.steps()));
+  report.hit_counts = wholes.hit_counts;
+  report.hits.insert(report.hits.end(), wholes.hits.begin(), wholes.hits.end());
+  for (NotRecorded& missing : wholes.not_recorded) {
+    if (!missing.rule) continue;  // The rank's own check has said that.
+    report.not_recorded.push_back(std::move(missing));
+    report.incomplete = true;
+  }
+  return {};
+}
+
+// That one part stays zero or still says little: the rest of an embedding may well be in use.
+void AskForTheOtherParts(Trace& trace, Diagnosis& diagnosis) {
+  const Place& place = diagnosis.place;
+  const std::shared_ptr<const Step> step = trace.LoadOfAttempt(place.attempt, place.step);
+  const Result<Tensor> tensor = step ? FindTensor(*step, place.tensor, place.call) : Error{ErrorCode::kNotFound, ""};
+  if (diagnosis.symptom < Symptom::kDeadActivation || !tensor.ok() || !tensor->is_part()) return;
+  diagnosis.ranks_needed = 0;
+  for (uint32_t index = 0; index < tensor->placement()->ranks().size(); ++index) {
+    const Result<Box> box = tensor->placement()->BoxAt(index, tensor->whole_shape());
+    diagnosis.ranks_needed += !box.ok() || std::ranges::count(box->shape, 0) == 0 ? 1 : 0;
+  }
+}
+
+}  // namespace
+
+Result<RankFindings> CheckRank::Run(const RankContext& context) const {
+  CheckOptions options;
+  options.max_hits = max_hits;
+  options.use_rollups = use_rollups;
+  options.progress = context.progress;
+  STEPTAPE_ASSIGN(options.steps, StepSet::Parse(steps));
+  CheckReport report;
+  for (const std::string& text : rules) {
+    STEPTAPE_ASSIGN(Rule rule, ParseRule(text));
+    report.rules.push_back(std::move(rule));
+  }
+  report.hit_counts.resize(rules.size());
+  STEPTAPE_ASSIGN(Trace trace, context.Open());
+  RankCheck check(trace, options, report, wholes ? RankCheck::Scope::kAllButWholes : RankCheck::Scope::kAll);
+  check.NoteWhatTheTraceLacks();
+  check.CheckEvicted();
+  STEPTAPE_TRY(check.CheckSteps(trace.steps()));
+  check.Diagnose(report.diagnoses, report.notes);
+  if (wholes && std::ranges::any_of(report.rules, JudgesWholes) && LeadsAMesh(trace))
+    STEPTAPE_TRY(CheckWholes(context, options, report));
+  for (size_t i = 0; wholes && i < report.diagnoses.size(); ++i) AskForTheOtherParts(trace, report.diagnoses[i]);
+  std::ranges::stable_sort(report.hits, {}, &Finding::when);  // Evicted steps came first.
+  std::vector<uint8_t> evaluated(rules.size());
+  for (size_t rule = 0; rule < rules.size(); ++rule) evaluated[rule] = check.WasEvaluated(rule) ? 1 : 0;
+  return RankFindings{std::move(report.hit_counts),
+                      std::move(evaluated),
+                      std::move(report.hits),
+                      std::move(report.diagnoses),
+                      std::move(report.notes),
+                      std::move(report.not_recorded),
+                      report.incomplete,
+                      report.steps_checked,
+                      report.steps_rolled_up,
+                      std::move(report.unfinished),
+                      std::move(report.triggers),
+                      trace.is_synthetic()};
+}
+
+Result<bool> LookForWatched::Run(const RankContext& context) const {
+  STEPTAPE_ASSIGN(const Rule parsed, ParseRule(rule));
+  STEPTAPE_ASSIGN(Trace trace, context.Open());
+  const auto is_watched = [&](const Entry& entry) {
+    const Node& node = *entry.node;
+    return (!with_task_id || node.task != kNoId) && parsed.selector.MatchesAnySlot(node.name, node.outputs, node.kind);
+  };
+  bool found = trace.FindStep([&](const Step& step) { return std::ranges::any_of(step.layout->entries(), is_watched); })
+                   .has_value();
+  trace.ForEachEvictedRollUp(
+      [&](int64_t, int64_t) { return !found && !with_task_id; },
+      [&](const RollUp& rollup, const std::vector<int64_t>&) { found = WatchesAnyRow(parsed, rollup); });
+  if (found || trace.steps().empty()) return found;
+  return with_task_id ? Error{ErrorCode::kNotFound, ""} : trace.UnknownName(parsed.selector.text());
+}
+
+}  // namespace steptape

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "replayer/ranks/wire.h"
+#include "replayer/trace/roster.h"
+#include "replayer/trace/step.h"
+
+// The fields of what several tasks send.
+namespace steptape {
+
+STEPTAPE_WIRE(Place, step, attempt, rank, tensor, call, op_type, scope, phase, source, whole)
+STEPTAPE_WIRE(Cell, sequence, mark, step, number, phase, name, type, source)
+STEPTAPE_WIRE(Pin, attempt, step, reason, tensor, first_segment, segment, last_segment)
+STEPTAPE_WIRE(Gap, file, offset, size, steps, cause, attempt, one_frame, holds_steps)
+STEPTAPE_WIRE(Membership, rank, present, known, run_id, world_size, started_ns)
+
+}  // namespace steptape

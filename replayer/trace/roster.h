@@ -1,0 +1,41 @@
+#pragma once
+
+#include "core/rank_list.h"
+#include "replayer/trace/trace_files.h"
+
+namespace steptape {
+
+// Which run a rank's files say they are from.
+struct Membership {
+  uint32_t rank = 0;
+  bool present = true;  // It has the attempt that was asked for.
+  bool known = false;   // Its description could be read.
+  std::string run_id = {};
+  uint32_t world_size = 0;
+  int64_t started_ns = 0;
+};
+// Of its latest attempt, or of the one given.
+Membership ReadMembership(TraceFiles& files, uint32_t rank, std::optional<uint32_t> attempt);
+
+// The ranks of the run that a trace is taken to hold, and what is wrong with that set.
+struct Roster {
+  struct Strangers {
+    RankList ranks;
+    std::string run_id;
+    uint32_t world_size = 0;
+  };
+  std::vector<uint32_t> ranks;  // Ascending, and never empty.
+  std::string run_id;
+  uint32_t world_size = 0;
+  RankList missing;
+  std::vector<Strangers> strangers;  // They are left out.
+
+  // A sentence for the missing ranks, and for each other run.
+  std::vector<std::string> Problems() const;
+};
+
+// The run is the latest that has all its ranks, or else the one that has the most. `all` is by rank, and not empty.
+Roster MakeRoster(const std::vector<Membership>& all);
+Roster ReadRoster(TraceFiles& files, std::optional<uint32_t> attempt);
+
+}  // namespace steptape

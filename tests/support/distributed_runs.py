@@ -1,0 +1,182 @@
+"""Training runs on four gloo ranks, started by torchrun. Usage: FOLDER [RUN...]
+
+Each run records into FOLDER/RUN. Rank 0 saves what PyTorch itself says the whole tensors are into FOLDER/RUN.pt.
+"""
+
+import contextlib
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+
+import steptape.torch
+
+RANKS, STEPS = 4, 5
+BAD_RANK, BAD_STEP = 2, 3
+FOLDER = Path()
+
+
+class Root(nn.Module):
+    offset = 1.0
+
+    def forward(self, x):
+        return torch.sqrt(x * x + self.offset)  # The planted NaN
+
+
+def network(hidden=10, outputs=3):
+    """Over four ranks, 10 rows are cut into 3, 3, 3 and 1, and 3 rows leave one rank without any."""
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(6, hidden), Root(), nn.Linear(hidden, outputs))
+
+
+def batch(step):
+    return torch.randn(8, 6, generator=torch.Generator().manual_seed(step))
+
+
+def whole(tensor):
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
+
+
+def train(name, model, *, given=None, split_batch=True, nan=False, after_step=None, recorded=True, **options):
+    rank = dist.get_rank() if dist.is_initialized() else 0
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+    root = next(module for module in model.modules() if isinstance(module, Root))
+    options = {"keep": ["parameters", "gradients", "state"], "strict": True, "enabled": recorded, **options}
+    with steptape.torch.record(FOLDER / name, given or model, optimizer, **options) as recording:
+        for step in range(STEPS):
+            root.offset = -1e6 if nan and (rank, step) == (BAD_RANK, BAD_STEP) else 1.0
+            optimizer.zero_grad()
+            loss = model(batch(step).chunk(RANKS)[rank] if split_batch else batch(step)).square().mean()
+            loss.backward()
+            optimizer.step()
+            recording.log("loss", loss)
+            if after_step:
+                after_step(step)
+    named = {name.removeprefix("module."): parameter for name, parameter in model.named_parameters()}
+    wholes = {name: whole(parameter) for name, parameter in named.items()}
+    wholes |= {f"{name}.grad": whole(parameter.grad) for name, parameter in named.items()}
+    if rank == 0:
+        torch.save(wholes, FOLDER / f"{name}.pt")
+
+
+def sharded(mesh=None):
+    model = network()
+    for module in (model[0], model[2], model):
+        fully_shard(module, mesh=mesh or init_device_mesh("cpu", (RANKS,)))
+    return model
+
+
+def tensor_parallel(mesh=None):
+    plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+    return parallelize_module(network(hidden=8, outputs=4), mesh or init_device_mesh("cpu", (RANKS,)), plan)
+
+
+def two_by_two():
+    return init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
+
+
+def drift(name):
+    inner = network()
+
+    def flip_one_bit(step):
+        if (dist.get_rank(), step) == (BAD_RANK, BAD_STEP):
+            inner[2].weight.detach().numpy().view("u4")[1, 4] ^= 1
+
+    train(name, DistributedDataParallel(inner), given=inner, after_step=flip_one_bit)
+
+
+def strided(name):
+    mesh = two_by_two()
+    model = tensor_parallel(mesh["inner"])
+    fully_shard(model, mesh=mesh["outer"])
+    train(name, model, split_batch=False)
+
+
+def placements(name):
+    """Every pair of roles on a 2 x 2 mesh, with sizes that do not divide."""
+    mesh, wholes = two_by_two(), {}
+    roles = {"S0": Shard(0), "S1": Shard(1), "B": Replicate(), "P": Partial(), "max": Partial("max")}
+    full = torch.randn(7, 5, generator=torch.Generator().manual_seed(0))
+    with steptape.Recorder(FOLDER / name, keep="*", strict=True) as recorder, recorder.step():
+        for (outer, first), (inner, second) in ((a, b) for a in roles.items() for b in roles.items()):
+            if first.is_partial() and second.is_partial():
+                continue
+            plain = [Replicate() if role.is_partial() else role for role in (first, second)]
+            local = distribute_tensor(full, mesh, plain).to_local()
+            for role, coordinate in zip((first, second), mesh.get_coordinate(), strict=True):
+                local = local.roll(coordinate) * (coordinate + 1) if role.is_partial() else local
+            tensor = DTensor.from_local(local, mesh, [first, second], shape=full.shape, stride=full.stride())
+            recorder.op(f"{outer}-{inner}", outputs=tensor)
+            wholes[f"{outer}-{inner}"] = tensor.full_tensor()
+    if dist.get_rank() == 0:
+        torch.save(wholes, FOLDER / f"{name}.pt")
+
+
+def exchanges(name):
+    """Collectives that the loop calls itself. Each rank has its number in what it sends."""
+    rank, model = dist.get_rank(), nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with steptape.torch.record(FOLDER / name, model, optimizer, keep="*", strict=True):
+        model(torch.ones(1)).sum().backward()
+        if rank < 2:
+            dist.send(torch.full([2], 7.0), 1) if rank == 0 else dist.recv(torch.empty(2), 0)
+        dist.broadcast(torch.full([2], float(rank) if rank == 1 else torch.nan), 1)
+        dist.all_gather([torch.empty(1) for _ in range(RANKS)], torch.full([1], float(rank)))
+        later = torch.full([2], float(rank))
+        work = dist.all_reduce(later, async_op=True)
+        dist.reduce(torch.full([2], float(rank)), 3)
+        work.wait()
+        optimizer.step()
+        total = torch.full([2], float(rank))
+        dist.all_reduce(total)
+        total /= RANKS
+        dist.barrier()
+
+
+def accumulated(name):
+    model = DistributedDataParallel(network(), gradient_as_bucket_view=True)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    with steptape.torch.record(FOLDER / name, model, optimizer, strict=True):
+        for step in range(3):
+            optimizer.zero_grad()
+            for context in (model.no_sync(), contextlib.nullcontext()):
+                with context:
+                    model(batch(step).chunk(RANKS)[dist.get_rank()]).square().mean().backward()
+            optimizer.step()
+
+
+RUNS = {
+    "ddp": lambda name: train(name, DistributedDataParallel(network()), rerunnable=True),
+    "ddp-plain": lambda name: train(name, DistributedDataParallel(network()), recorded=False),
+    "ddp-nan": lambda name: train(name, DistributedDataParallel(network()), nan=True),
+    "ddp-nan-modules": lambda name: train(name, DistributedDataParallel(network()), nan=True, level="modules"),
+    "ddp-drift": drift,
+    "ddp-accumulated": accumulated,
+    "fsdp": lambda name: train(name, sharded(), rerunnable=True),
+    "fsdp-plain": lambda name: train(name, sharded(), recorded=False),
+    "fsdp-modules": lambda name: train(name, sharded(), level="modules"),
+    "fsdp-device": lambda name: train(name, sharded(), level="modules", keep=[], force_device_path=True),
+    "fsdp-nan": lambda name: train(name, sharded(), nan=True),
+    "hsdp": lambda name: train(name, sharded(two_by_two())),
+    "tp": lambda name: train(name, tensor_parallel(), split_batch=False, rerunnable=True),
+    "tp-plain": lambda name: train(name, tensor_parallel(), split_batch=False, recorded=False),
+    "tp-device": lambda name: train(name, tensor_parallel(), split_batch=False, keep=[], force_device_path=True),
+    "tp-nan": lambda name: train(name, tensor_parallel(), split_batch=False, nan=True),
+    "strided": strided,
+    "placements": placements,
+    "exchanges": exchanges,
+}
+
+if __name__ == "__main__":
+    FOLDER = Path(sys.argv[1])
+    dist.init_process_group("gloo")
+    for run in sys.argv[2:] or RUNS:
+        RUNS[run](run)
+    dist.destroy_process_group()
