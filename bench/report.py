@@ -169,10 +169,26 @@ def navigate(programs: Path) -> None:
         row(f"  check, {what}", rate / 1e6, "M/s", at_least=20)
 
 
+def ranks(programs: Path) -> None:
+    import many_ranks
+
+    costs = {}
+    for world in (64, 256, 1024):
+        with tempfile.TemporaryDirectory() as directory:
+            many_ranks.record(Path(directory), world)
+            costs[world] = many_ranks.costs(Path(directory), programs / "steptape")
+    for what, largest in costs[1024].items():
+        detail = "; ".join(
+            f"{world}: {cost[what].cpu_seconds:.3f} s, {cost[what].peak_bytes / 1e6:.0f} MB, {cost[what].open_files} files"
+            for world, cost in costs.items()
+        )
+        row(f"{what}: time a rank, 1,024 / 256", largest.cpu_seconds / costs[256][what].cpu_seconds / 4, "x", detail)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("programs", type=Path, help="the directory of the Google Benchmark programs")
-    parser.add_argument("--only", choices=["native", "storage", "rerun", "navigate", "pytorch"])
+    parser.add_argument("--only", choices=["native", "storage", "rerun", "navigate", "ranks", "pytorch"])
     arguments = parser.parse_args()
     if arguments.only in (None, "native"):
         native(arguments.programs)
@@ -182,5 +198,7 @@ if __name__ == "__main__":
         rerun(arguments.programs)
     if arguments.only in (None, "navigate"):
         navigate(arguments.programs)
+    if arguments.only in (None, "ranks"):
+        ranks(arguments.programs)
     if arguments.only in (None, "pytorch"):
         pytorch()

@@ -19,7 +19,7 @@ function(steptape_test name)
 endfunction()
 
 steptape_test(core_test
-  SOURCES core/reference_summary.cc core/rule_test.cc core/summary_test.cc core/text_test.cc
+  SOURCES core/placement_test.cc core/reference_summary.cc core/rule_test.cc core/summary_test.cc core/text_test.cc
   LIBRARIES rapidcheck PkgConfig::HWY)
 steptape_test(schema_test SOURCES schema/codec_test.cc schema/recipe_test.cc schema/schema_test.cc LIBRARIES PkgConfig::HWY)
 steptape_test(recorder_test

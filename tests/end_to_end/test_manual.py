@@ -33,6 +33,13 @@ def test_recording_then_reading(tmp_path, monkeypatch, capsys):
     assert capsys.readouterr().out.startswith("(4, 2) ")
 
 
+def test_placements(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (example,) = blocks("docs/ranks.md", "python")
+    exec(example, {})
+    assert example.endswith("# " + capsys.readouterr().out)
+
+
 def test_reproducing(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "train.py").write_text(

@@ -89,6 +89,15 @@ def record_ring(path):
                 rec.log("loss", step.number / 2)
 
 
+def record_ranks(path):
+    rows = steptape.Placement("S(0)", devices="0:0-1")
+    for rank in range(2):
+        with steptape.Recorder(path, rank=rank, world_size=2, run_id="golden", keep="*") as rec, rec.step():
+            operand = steptape.Part(np.float32([rank + 1]), "sbp=P ranks=0-1")
+            rec.op("sum", outputs=operand, collective=steptape.Collective("world", [0, 1], 7), source="t.py:1")
+            rec.parameter("w", steptape.Part(np.array_split(weight(0), 2)[rank], rows, weight(0).shape))
+
+
 # Its numbers are small and whole, so every processor gives the same bits. The name keeps paths out of the trace.
 EXACT_TRAINING = compile(
     """
@@ -129,6 +138,7 @@ if __name__ == "__main__":
     folder.mkdir()
     record_mixed(folder / "mixed")
     record_ring(folder / "ring")
+    record_ranks(folder / "ranks")
     record_rerunnable(folder / "rerunnable.tape")
     shutil.copy(HERE / "../../schema/trace.fbs", folder)
     for lock in folder.glob("*/*.lock"):

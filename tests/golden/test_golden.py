@@ -60,6 +60,16 @@ def test_the_ring_trace(version):
 
 
 @every_version
+def test_the_trace_of_two_ranks(version):
+    trace = steptape.open(version / "ranks")
+    whole, unsharded = trace.tensor("w", 0), steptape.open(version / "mixed").tensor("w", 0)
+    assert whole.values().tobytes() == runs.weight(0).tobytes()
+    assert (whole.summary.fingerprint, whole.placement.devices) == (unsharded.summary.fingerprint, (0, 1))
+    assert trace.tensor("sum", 0).values() == 3
+    assert trace.step(0).ops[0].collective == steptape.Collective("world", [0, 1], 7)
+
+
+@every_version
 def test_the_rerunnable_file(version):
     trace = steptape.open(version / "rerunnable.tape", recompute=True)
     report = trace.rerun("all")

@@ -71,7 +71,11 @@ TEST_F(ReceiptsTest, ACHandleSharesTheRecording) {
   Recorder recorder = Record();
   steptape_recorder* handle = recorder.NewCHandle();
   const auto step = recorder.BeginStep();
-  const steptape_tensor tensor = {nullptr, STEPTAPE_FLOAT32, 1, kTwo, nullptr, nullptr, /*deferred=*/1, nullptr};
+  steptape_tensor tensor = {};
+  tensor.dtype = STEPTAPE_FLOAT32;
+  tensor.rank = 1;
+  tensor.shape = kTwo;
+  tensor.deferred = 1;
   steptape_receipt receipt;
   steptape_op_record op = STEPTAPE_OP_INIT;
   op.name = "w";

@@ -4,7 +4,10 @@ Each run records into FOLDER/RUN. Rank 0 saves what PyTorch itself says the whol
 """
 
 import contextlib
+import itertools
+import os
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -48,7 +51,7 @@ def train(name, model, *, given=None, split_batch=True, nan=False, after_step=No
     rank = dist.get_rank() if dist.is_initialized() else 0
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
     root = next(module for module in model.modules() if isinstance(module, Root))
-    options = {"keep": ["parameters", "gradients", "state"], "strict": True, "enabled": recorded, **options}
+    options = {"keep": ["parameters", "gradients"], "strict": True, "enabled": recorded, **options}
     with steptape.torch.record(FOLDER / name, given or model, optimizer, **options) as recording:
         for step in range(STEPS):
             root.offset = -1e6 if nan and (rank, step) == (BAD_RANK, BAD_STEP) else 1.0
@@ -90,6 +93,20 @@ def drift(name):
             inner[2].weight.detach().numpy().view("u4")[1, 4] ^= 1
 
     train(name, DistributedDataParallel(inner), given=inner, after_step=flip_one_bit)
+
+
+def hang(name):
+    """One rank stays in its forward pass, so the others wait for its gradients."""
+    inner, calls = network(), itertools.count()
+
+    def sleep(*_):
+        if (dist.get_rank(), next(calls)) == (BAD_RANK, BAD_STEP):
+            (FOLDER / "hang.new").write_text(str(os.getpid()))
+            (FOLDER / "hang.new").rename(FOLDER / "hang.pid")
+            time.sleep(600)
+
+    inner[2].register_forward_pre_hook(sleep)
+    train(name, DistributedDataParallel(inner))
 
 
 def strided(name):
@@ -178,5 +195,5 @@ if __name__ == "__main__":
     FOLDER = Path(sys.argv[1])
     dist.init_process_group("gloo")
     for run in sys.argv[2:] or RUNS:
-        RUNS[run](run)
+        (hang if run == "hang" else RUNS[run])(run)
     dist.destroy_process_group()

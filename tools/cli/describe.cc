@@ -14,26 +14,30 @@ namespace {
 bool IsTelling(const std::vector<Link>& chain, size_t i) {
   if (i < 2 || i + 3 >= chain.size() || chain[i].kind != Kind::kOutput) return true;
   const auto is_like = [&](const Link& other) {
-    return other.kind == Kind::kOutput && other.place.phase == chain[i].place.phase;
+    return other.kind == Kind::kOutput && other.place.phase == chain[i].place.phase &&
+           other.place.rank == chain[i].place.rank;
   };
   return !is_like(chain[i - 1]) || !is_like(chain[i + 1]);
 }
 
 void PrintChain(const std::vector<Link>& chain, bool all) {
-  Table table({"", ">STEP", "TENSOR", "OP", "VALUES", "SOURCE"});
+  const bool crosses = std::ranges::any_of(chain, [&](const Link& link) { return link.place.rank != chain[0].place.rank; });
+  const auto row = [&](std::vector<std::string> cells) {
+    if (!crosses) cells.erase(cells.begin() + 2);
+    return cells;
+  };
+  Table table(row({"", ">STEP", ">RANK", "TENSOR", "OP", "VALUES", "SOURCE"}));
   size_t hidden = 0;
   for (size_t i = 0; i < chain.size(); ++i) {
     if (!all && !IsTelling(chain, i) && (hidden > 0 || !IsTelling(chain, i + 1))) {
       ++hidden;
       continue;
     }
-    if (hidden > 0) table.Add({"<-", "", fmt::format("({} more, see --all)", std::exchange(hidden, 0))});
+    if (hidden > 0) table.Add(row({"<-", "", "", fmt::format("({} more, see --all)", std::exchange(hidden, 0))}));
     const auto& [place, kind, evidence, inferred] = chain[i];
-    table.Add({i == 0     ? ""
-               : inferred ? "<~"
-                          : "<-",
-               FormatStep(place.step), place.tensor, place.op_type.empty() ? std::string(Name(kind)) : place.op_type,
-               evidence, place.source});
+    const char* arrow = inferred ? "<~" : "<-";
+    table.Add(row({i == 0 ? "" : arrow, FormatStep(place.step), std::to_string(place.rank), place.tensor,
+                   place.op_type.empty() ? std::string(Name(kind)) : place.op_type, evidence, place.source}));
   }
   table.Print("  ");
   if (std::ranges::any_of(chain, &Link::inferred))

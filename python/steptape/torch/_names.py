@@ -67,7 +67,7 @@ class ModelNames:
             if "" not in self._roots and not self._roots.keys() & model._modules.keys() and self.version:
                 self._add_root(model, "")  # It succeeds a first model that is gone.
                 continue
-            kind = type(_unwrapped(model)).__name__
+            kind = _class_name(model)
             self._add_root(model, next(name for n in itertools.count() if (name := f"{kind}{n or ''}") not in taken))
 
     @contextlib.contextmanager
@@ -181,7 +181,7 @@ class ModelNames:
     def _add(self, module: nn.Module, path: str) -> None:
         if id(module) in self._modules:
             return
-        kind, path = type(_unwrapped(module)).__name__, _lasting(path)
+        kind, path = _class_name(module), _lasting(path)
         self._modules[id(module)] = NamedModule(module, _lasting(path or kind), path, kind, _is_plain_layer(module))
         self._tables += [module._parameters, module._buffers]
         for key, child in module.named_children():
@@ -204,6 +204,12 @@ def _is_wrapped(parent: nn.Module, key: str) -> bool:
 
 def _unwrapped(module: nn.Module) -> nn.Module:
     return next((_unwrapped(child) for key, child in module.named_children() if _is_wrapped(module, key)), module)
+
+
+def _class_name(module: nn.Module) -> str:
+    """fully_shard moves a module to a class of its own, whose bases are FSDPModule and the module's."""
+    kind = type(_unwrapped(module))
+    return (kind.__bases__[-1] if kind.__bases__[0].__name__ == "FSDPModule" else kind).__name__
 
 
 def _joined(path: str, key: str) -> str:

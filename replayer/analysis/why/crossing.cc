@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "core/text.h"
+#include "replayer/analysis/findings/lineage.h"
 #include "replayer/analysis/why/walk.h"
 #include "replayer/trace/peers.h"
 
@@ -72,6 +73,35 @@ Senders FindSenders(Peers& peers, const Step& own, const CollectiveOp& collectiv
   return senders;
 }
 
+// Without its collective, a reduced gradient leads to what a rank computed by itself: its own share of that gradient,
+// or else the first thing that went bad on it.
+std::optional<Tensor> OwnBadTensor(const Step& step, const std::string& gradient) {
+  std::optional<Tensor> first;
+  for (const Entry& entry : step.layout->ops()) {
+    for (uint32_t slot = 0; slot < entry.node->outputs; ++slot) {
+      const Tensor tensor(step, entry, slot);
+      if (!IsBad(tensor) || OnlyNegativeInf(*tensor.summary()) || IsReceived(tensor)) continue;
+      if (entry.node->name == gradient) return tensor;
+      if (!first && entry.node->phase != Phase::kOptimizer) first = tensor;
+    }
+  }
+  return first;
+}
+
+// The walk from there, on the rank that went bad first. Its chain is empty if none did.
+Explanation WalkFromReducedGradient(const Trace& trace, const Tensor& gradient) {
+  Peers peers(trace);
+  std::optional<OwnedTensor> culprit;
+  for (const uint32_t rank : gradient.placement()->ranks().Expanded()) {
+    const Result<std::shared_ptr<const Step>> step = peers.StepBeside(gradient.step(), rank);
+    const std::optional<Tensor> own = step.ok() ? OwnBadTensor(**step, gradient.node().name) : std::nullopt;
+    if (own && (!culprit || FirstBadPosition(**step) < FirstBadPosition(*culprit->step))) culprit = {*step, *own};
+  }
+  if (!culprit) return {};
+  const Result<std::shared_ptr<Trace>> theirs = peers.Open(culprit->step->segment.rank);
+  return theirs.ok() ? WalkNonFinite(**theirs, culprit->step, culprit->tensor) : Explanation();
+}
+
 }  // namespace
 
 Explanation CrossCollectives(const Trace& start, Explanation found) {
@@ -84,9 +114,15 @@ Explanation CrossCollectives(const Trace& start, Explanation found) {
         step ? FindTensor(*step, place.tensor, place.call) : Error{ErrorCode::kNotRecorded, ""};
     const CollectiveOp* collective = result.ok() ? CollectiveOf(*step, result->entry()) : nullptr;
     if (collective == nullptr) {
-      found.message +=
-          " It is reduced over several ranks, so it may come from another. Level \"ops\" records what each sends.";
-      break;
+      Explanation rest = result.ok() && !surge ? WalkFromReducedGradient(*trace, *result) : Explanation();
+      if (rest.chain.empty()) {
+        found.outside = Explanation::Outside::kNotRecorded;
+        found.message = "It is reduced over several ranks, so it may come from any. Level \"ops\" records what each sends.";
+        break;
+      }
+      rest.chain.front().inferred = true;
+      rest.chain.insert(rest.chain.begin(), found.chain.begin(), found.chain.end());
+      return rest;
     }
     Peers peers(*trace);
     const Senders senders = FindSenders(peers, *step, *collective, surge);

@@ -90,6 +90,7 @@ void Observer::BeginCollective(const OpTraits& traits, Values arguments) {
   const std::vector<at::Tensor> sent = exchange->TakeSent();
   Entry& entry = op_.entry;
   Locate(traits.type.c_str(), entry);
+  if (entry.source == nullptr || *entry.source == 0) entry.source = host_->source_line();  // As in DDP's hooks.
   op_.exchange = std::move(exchange);
   const steptape_collective start = op_.exchange->Fields(/*completed=*/false);
   if (tape_ != nullptr) {

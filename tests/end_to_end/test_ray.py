@@ -1,0 +1,85 @@
+"""A real Ray cluster of two nodes on loopback. What runs there must print what runs here."""
+
+import os
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+from ray.cluster_utils import Cluster
+
+import steptape
+from support.commands import BIN, steptape_command, wait_for
+from support.ranks import record_job
+
+COMMANDS = [
+    ["check"],
+    ["check", "--watch", "nan", "--watch", "max_gt(param=2) on split"],
+    ["diff", "--ranks"],
+    ["verify"],
+]
+
+
+@pytest.fixture(scope="module")
+def address():
+    with tempfile.TemporaryDirectory(dir="/tmp") as scratch, pytest.MonkeyPatch.context() as patch:  # For short sockets.
+        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Which makes it bind loopback alone.
+        node = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20}
+        cluster = Cluster(initialize_head=True, head_node_args={**node, "temp_dir": scratch, "include_dashboard": False})
+        try:
+            cluster.add_node(**node)
+            yield cluster.address
+        finally:
+            cluster.shutdown()
+
+
+@pytest.fixture(scope="module")
+def trace(tmp_path_factory):
+    path = record_job(tmp_path_factory.mktemp("ray") / "run", 12, without=[9], nan_on=2, drift_on=7)
+    damaged = next(path.glob("rank5-*.values"))
+    damaged.write_bytes(damaged.read_bytes()[:-40] + bytes(40))
+    return path
+
+
+@pytest.mark.parametrize("command", COMMANDS, ids=" ".join)
+@pytest.mark.parametrize("form", [[], ["--json"]])
+def test_the_output_is_that_of_a_local_run(address, trace, command, form):
+    here = steptape_command(*command, trace, *form, status=1)
+    assert steptape_command(*command, trace, *form, "--ray", address, status=1).stdout == here.stdout
+
+
+def test_from_python(address, trace):
+    opened = steptape.open(trace)
+    assert opened.diff_ranks(ray=address) == opened.diff_ranks()
+
+
+def test_local_starts_a_cluster(trace):
+    here = steptape_command("diff", "--ranks", trace, status=1)
+    assert steptape_command("diff", "--ranks", trace, "--ray", "local", status=1).stdout == here.stdout
+
+
+def readers_of(folder):
+    """The Ray workers that have a file of this test's trace open."""
+    found = set()
+    for descriptor in Path("/proc").glob("[0-9]*/fd/*"):
+        try:
+            if descriptor.readlink().parent == folder and b"ray::" in (descriptor.parents[1] / "cmdline").read_bytes():
+                found.add(int(descriptor.parts[2]))
+        except OSError:
+            continue
+    return found
+
+
+def test_a_worker_that_is_killed_midway_changes_nothing(address, path):
+    record_job(path, 16, steps=400, nan_on=2)
+    command = ["check", path, "--watch", "sd_gt(param=1.3)", "--watch", "nan", "--json"]
+    with subprocess.Popen([BIN / "steptape", *command, "--ray", address], stdout=subprocess.PIPE, text=True) as running:
+        os.kill(wait_for(lambda: readers_of(path), "a worker to read the trace", seconds=60).pop(), signal.SIGKILL)
+        output, _ = running.communicate(timeout=120)
+    assert (running.returncode, output) == (1, steptape_command(*command, status=1).stdout)
+
+
+def test_a_trace_that_no_node_has(address, tmp_path):
+    assert "on no node" in steptape_command("check", tmp_path / "absent", "--ray", address, status=2).stderr
