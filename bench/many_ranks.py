@@ -15,7 +15,6 @@ import steptape
 from steptape import Collective, Part, Placement
 
 STEPS, LAYERS = 64, 32
-TENSORS = 3 * LAYERS + 2
 COMMANDS = {
     "info": ["info"],
     "verify": ["verify"],
@@ -32,12 +31,15 @@ class Cost:
     peak_bytes: int
     open_files: int
 
+    def __str__(self) -> str:
+        return f"{self.cpu_seconds:.3f} s, {self.peak_bytes / 1e6:.0f} MB, {self.open_files} files"
+
 
 def record(path: Path, world: int) -> None:
     """In the last step the last rank sends a NaN, and one of its copies differs."""
     rows, copies = Placement("S(0)", range(world)), Placement("B", range(world))
     numbers = np.random.default_rng(0).standard_normal((STEPS, LAYERS, 4), np.float32)
-    nan = np.float32([np.nan])
+    nan = np.full(1, np.nan, np.float32)
     for rank in range(world):
         with steptape.Recorder(path, rank=rank, world_size=world, run_id="bench", strict=True) as rec:
             for step, layers in enumerate(numbers):

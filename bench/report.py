@@ -178,10 +178,7 @@ def ranks(programs: Path) -> None:
             many_ranks.record(Path(directory), world)
             costs[world] = many_ranks.costs(Path(directory), programs / "steptape")
     for what, largest in costs[1024].items():
-        detail = "; ".join(
-            f"{world}: {cost[what].cpu_seconds:.3f} s, {cost[what].peak_bytes / 1e6:.0f} MB, {cost[what].open_files} files"
-            for world, cost in costs.items()
-        )
+        detail = "; ".join(f"{world}: {cost[what]}" for world, cost in costs.items())
         row(f"{what}: time a rank, 1,024 / 256", largest.cpu_seconds / costs[256][what].cpu_seconds / 4, "x", detail)
 
 

@@ -89,7 +89,7 @@ class Cluster:
         asked = [(node, _on(node, _survey, retries=_MOST_TRIES).remote(self._location)) for node, _ in nodes]
         newest: dict[int, int] = {}
         left_out: dict[str, None] = {}
-        causes = []
+        causes: list[str] = []
         for node, answer in asked:
             try:
                 version, started, sentences = self._wait_for(answer)

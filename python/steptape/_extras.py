@@ -13,5 +13,5 @@ def needing(extra: str, purpose: str) -> Iterator[None]:
         yield
     except ImportError as error:
         raise Error(
-            f"{purpose}, which {sys.executable} cannot import: {error}. Install it with: pip install 'steptape[{extra}]'"
+            f"{purpose}, which {sys.executable} cannot import: {error}. Run: pip install 'steptape[{extra}]'"
         ) from None

@@ -256,7 +256,7 @@ class Recorder(BaseRecorder):
                 (scope, _caller() if source is None else source, graph, device),
                 Kind.OUTPUT,
                 arguments,
-                collective and _fields_of(collective),
+                _fields_of(collective) if collective else None,
             )
         except Exception as error:
             self._fault(f"{name!r} is not recorded", error)

@@ -87,8 +87,8 @@ TEST(PlacementTest, PartsAssembleIntoTheWhole) {
     const std::vector<std::string> roles = {"S(0)", "S(1)", "B", "P"};
     const int64_t outer = Between(1, 3), inner = Between(1, 3);
     const std::string &first = roles[Between(0, 3)], &second = roles[Between(0, 3)];
-    const Placement placement = Must(
-        Placement::Parse(fmt::format("sbp={},{} mesh={}x{} ranks=0-{}", first, second, outer, inner, outer * inner - 1)));
+    const Placement placement = Must(Placement::Parse(
+        fmt::format("sbp={},{} mesh={}x{} ranks=0-{}", first, second, outer, inner, outer * inner - 1)));
     const auto read = [&](uint32_t index) -> Result<Bytes> {
       const Box box = Must(placement.BoxAt(index, shape));
       const int64_t factor = (first == "P" ? index / inner + 1 : 1) * (second == "P" ? index % inner + 1 : 1);

@@ -125,7 +125,11 @@ def test_collectives_have_what_was_sent_and_received(folder):
         found = {}
         for op in trace.step(0).ops:
             if op.collective and len(op.collective.ranks) == runs.RANKS:
-                values = [tensor.values().tolist() for tensor in trace.tensors(0) if tensor.place.tensor.split(":")[0] == op.name]
+                values = [
+                    tensor.values().tolist()
+                    for tensor in trace.tensors(0)
+                    if tensor.place.tensor.split(":")[0] == op.name
+                ]
                 found[op.type, op.collective.sequence, op.collective.completed] = values
         return found
 

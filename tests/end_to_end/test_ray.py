@@ -23,11 +23,16 @@ COMMANDS = [
 
 @pytest.fixture(scope="module")
 def address():
-    with tempfile.TemporaryDirectory(dir="/tmp") as scratch, pytest.MonkeyPatch.context() as patch:  # For short sockets.
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp") as scratch,
+        pytest.MonkeyPatch.context() as patch,
+    ):  # For short sockets.
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Which makes it bind loopback alone.
         node = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20}
-        cluster = Cluster(initialize_head=True, head_node_args={**node, "temp_dir": scratch, "include_dashboard": False})
+        cluster = Cluster(
+            initialize_head=True, head_node_args={**node, "temp_dir": scratch, "include_dashboard": False}
+        )
         try:
             cluster.add_node(**node)
             yield cluster.address

@@ -16,7 +16,8 @@ int record_from_c(const char* path) {
   const float numbers[] = {1, 2, 3, 4};
   const int64_t shape[] = {2, 2}, transposed[] = {1, 2};
   const steptape_tensor weight = {.data = numbers, .dtype = STEPTAPE_FLOAT32, .rank = 2, .shape = shape};
-  const steptape_tensor output = {.data = numbers, .dtype = STEPTAPE_FLOAT32, .rank = 2, .shape = shape, .strides = transposed};
+  const steptape_tensor output = {
+      .data = numbers, .dtype = STEPTAPE_FLOAT32, .rank = 2, .shape = shape, .strides = transposed};
   const steptape_tag tag = {"request", "42"};
   const steptape_origin origin = {"fc", "model.c:3", NULL, NULL, NULL};
   const char* inputs[] = {"w"};

@@ -21,7 +21,8 @@ bool IsTelling(const std::vector<Link>& chain, size_t i) {
 }
 
 void PrintChain(const std::vector<Link>& chain, bool all) {
-  const bool crosses = std::ranges::any_of(chain, [&](const Link& link) { return link.place.rank != chain[0].place.rank; });
+  const bool crosses =
+      std::ranges::any_of(chain, [&](const Link& link) { return link.place.rank != chain[0].place.rank; });
   const auto row = [&](std::vector<std::string> cells) {
     if (!crosses) cells.erase(cells.begin() + 2);
     return cells;

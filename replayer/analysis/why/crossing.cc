@@ -117,7 +117,8 @@ Explanation CrossCollectives(const Trace& start, Explanation found) {
       Explanation rest = result.ok() && !surge ? WalkFromReducedGradient(*trace, *result) : Explanation();
       if (rest.chain.empty()) {
         found.outside = Explanation::Outside::kNotRecorded;
-        found.message = "It is reduced over several ranks, so it may come from any. Level \"ops\" records what each sends.";
+        found.message =
+            "It is reduced over several ranks, so it may come from any. Level \"ops\" records what each sends.";
         break;
       }
       rest.chain.front().inferred = true;
