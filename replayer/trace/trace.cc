@@ -29,12 +29,17 @@ Result<Trace> Trace::Open(const std::string& path, const TraceOptions& options) 
 }
 
 Result<Trace> Trace::Open(std::shared_ptr<TraceFiles> files, const TraceOptions& options) {
-  STEPTAPE_ASSIGN(uint32_t rank, files->ChooseRank(options.rank));
-  if (!options.rank && files->ranks().size() > 1) rank = ReadRoster(*files, options.attempt).ranks.front();
+  STEPTAPE_ASSIGN(const uint32_t chosen, files->ChooseRank(options.rank));
+  const std::vector<uint32_t> ranks =
+      !options.rank && files->ranks().size() > 1 ? ReadRoster(*files, options.attempt).ranks : std::vector{chosen};
   files->set_value_source(options.value_source);
-  auto loader = std::make_shared<StepLoader>(files);
-  STEPTAPE_ASSIGN(Trace trace, Surveyed({std::move(files), std::move(loader), RankSurvey(rank, options)}));
-  if (options.whole) trace.BeginJoining();
+  const auto loader = std::make_shared<StepLoader>(files);
+  const auto open = [&](uint32_t rank) { return Surveyed({files, loader, RankSurvey(rank, options)}); };
+  Result<Trace> trace = open(ranks.front());
+  for (size_t i = 1; i < ranks.size() && !trace.ok(); ++i) {
+    if (Result<Trace> other = open(ranks[i]); other.ok()) trace = std::move(other);
+  }
+  if (trace.ok() && options.whole) trace->BeginJoining();
   return trace;
 }
 

@@ -1,13 +1,13 @@
 """A real Ray cluster of two nodes on loopback. What runs there must print what runs here."""
 
 import os
+import secrets
 import signal
 import subprocess
 import tempfile
 from pathlib import Path
 
 import pytest
-from ray.cluster_utils import Cluster
 
 import steptape
 from support.commands import BIN, steptape_command, wait_for
@@ -21,18 +21,24 @@ COMMANDS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def address():
-    with (
-        tempfile.TemporaryDirectory(dir="/tmp") as scratch,
-        pytest.MonkeyPatch.context() as patch,
-    ):  # For short sockets.
+@pytest.fixture(scope="module", autouse=True)
+def private_ray():
+    """Its folder is short, for the sockets in it."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as scratch, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_TMPDIR", scratch)
+        patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Which makes it bind loopback alone.
+        yield
+
+
+@pytest.fixture(scope="module")
+def address(private_ray):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Which keeps it on loopback. It is read on import.
+        from ray.cluster_utils import Cluster
+
         node = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20}
-        cluster = Cluster(
-            initialize_head=True, head_node_args={**node, "temp_dir": scratch, "include_dashboard": False}
-        )
+        cluster = Cluster(initialize_head=True, head_node_args={**node, "include_dashboard": False})
         try:
             cluster.add_node(**node)
             yield cluster.address

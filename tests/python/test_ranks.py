@@ -37,7 +37,7 @@ def test_summaries_alone_give_the_whole_summary(tmp_path_factory, shape, mesh, d
     placement, whole = Placement(roles, ranks), (weight(0, shape) * 20 + 5).astype(dtype)
     joined = record_parts(folder / "parts", [part_of(whole, placement, r) for r in range(ranks.size)]).tensor("x", 0)
     plain = record_parts(folder / "plain", [whole]).tensor("x", 0)
-    assert (joined.shape, joined.has_values) == (whole.shape, False)
+    assert (joined.shape, joined.has_values) == (whole.shape, whole.size == 0)
     for field in ("fingerprint", "count", "zero", "negative"):
         assert getattr(joined.summary, field) == getattr(plain.summary, field)
     if whole.size > 1 and dtype is not np.complex64:
@@ -104,7 +104,7 @@ def test_rules_and_debuggers_see_the_whole_or_one_rank(path):
 
 def test_a_name_that_means_another_tensor_on_each_rank_needs_a_rank(path):
     trace = steptape.open(record_job(path))
-    with pytest.raises(steptape.InvalidArgument, match="rank"):
+    with pytest.raises(ValueError, match="rank"):
         trace.tensor("grad", 0)
     assert [trace.tensor("grad", 0, rank=rank).values()[0] for rank in trace.ranks] == [0, 1, 2, 3]
 
@@ -234,7 +234,6 @@ def test_an_export_says_what_it_lacks(path, tmp_path):
     assert "rank 1 is missing" in written.not_recorded[0]
 
 
-def test_a_copy_of_a_folder_does_not_count_twice(tmp_path):
+def test_a_folder_of_several_runs_is_not_one_trace(tmp_path):
     shutil.copytree(record_job(tmp_path / "a", 2), tmp_path / "b")
-    assert steptape.open(tmp_path).ranks == [0, 1]
-    np.testing.assert_array_equal(steptape.open(tmp_path).tensor("split", 1).values(), weight(1))
+    assert "hold the same ranks" in steptape_command("info", tmp_path, status=2).stderr

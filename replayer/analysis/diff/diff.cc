@@ -37,6 +37,7 @@ class RankDiff {
 
   // Up to `last_step`. Returns the step in which it found the divergence, if it did.
   Result<std::optional<int64_t>> Run(int64_t last_step) {
+    if (options_.steps.text() == FormatStep(kInitialStep)) return CompareInitialStates();
     std::vector<int64_t> shared;
     std::ranges::set_intersection(a_.steps(), b_.steps(), std::back_inserter(shared));
     std::erase_if(shared, [&](int64_t step) { return !options_.steps.Contains(step); });
@@ -59,6 +60,17 @@ class RankDiff {
   }
 
  private:
+  Result<std::optional<int64_t>> CompareInitialStates() {
+    STEPTAPE_ASSIGN(const std::shared_ptr<const Step> a, a_.Load(kInitialStep));
+    STEPTAPE_ASSIGN(const std::shared_ptr<const Step> b, b_.Load(kInitialStep));
+    const Settings settings = {EnvironmentOf(a_, *a), EnvironmentOf(b_, *b)};
+    report_.environment = settings.Differences();
+    const std::optional<Divergence> found = Compare(*a, *b, settings, /*starting=*/true);
+    if (found) report_.first = found;
+    AddNotes();
+    return found ? std::optional(kInitialStep) : std::nullopt;
+  }
+
   bool CompareStep(int64_t number) {
     const Result<std::shared_ptr<const Step>> a = a_.Load(number), b = b_.Load(number);
     if (!a.ok() || !b.ok()) {
