@@ -21,8 +21,13 @@ Result<RankList> RankList::Parse(std::string_view text) {
       return Invalid("'{}' is no list of ranks, like 0-3 or 0,2 or 0-60/4", text);
     }
     if ((last - first) / stride >= kMaxRanks - list.size()) return Invalid("there are over {} ranks", kMaxRanks);
-    for (int64_t rank = first; rank <= last; rank += stride) list.Append(rank);
+    const auto count = static_cast<uint32_t>((last - first) / stride + 1);
+    // After three, the term is one run, whatever came before it.
+    for (uint32_t i = 0; i < std::min(count, 3U); ++i) list.Append(first + i * stride);
+    list.runs_.back().count += count - std::min(count, 3U);
+    list.size_ += count - std::min(count, 3U);
   }
+  if (list.runs_.size() == 1) return list;
   std::vector<uint32_t> sorted = list.Expanded();
   std::ranges::sort(sorted);
   if (const auto twice = std::ranges::adjacent_find(sorted); twice != sorted.end())

@@ -27,7 +27,7 @@ steptape_test(recorder_test
     recorder/receipts_test.cc recorder/recorder_test.cc recorder/ring_test.cc recorder/triggers_test.cc)
 steptape_test(replayer_test
   SOURCES replayer/check_test.cc replayer/damage_test.cc replayer/diff_test.cc replayer/navigator_test.cc
-    replayer/same_hits_test.cc replayer/timeline_test.cc replayer/values_test.cc
+    replayer/peers_test.cc replayer/same_hits_test.cc replayer/timeline_test.cc replayer/values_test.cc
   LIBRARIES rapidcheck)
 if(STEPTAPE_TOOLS)
   steptape_test(debugger_test

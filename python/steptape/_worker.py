@@ -32,6 +32,8 @@ def main() -> None:
             verb, *fields = requests.read(*struct.unpack("<Q", head)).decode(errors="surrogateescape").split("\0")[:-1]
             try:
                 family, _, method = verb.rpartition("_")
+                if (verb, *fields) == ("cluster_open", "local"):  # Ray reads this on import, and then binds loopback.
+                    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
                 if family not in services:
                     services[family] = _service(family, sys.argv[1], sys.argv[2:], progress)
                 answer = getattr(services[family], method)(*fields)

@@ -1,6 +1,7 @@
 #include "replayer/analysis/check.h"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 
 #include "core/errors.h"
@@ -77,9 +78,36 @@ void Absorb(RankFindings own, uint64_t max_hits, CheckReport& report, std::vecto
     if (std::ranges::count(report.notes, note) == 0) report.notes.push_back(std::move(note));
   }
   report.incomplete |= own.incomplete;
-  report.steps_checked += own.steps_checked;
-  report.steps_rolled_up += own.steps_rolled_up;
+  report.steps_checked = std::max(report.steps_checked, own.steps_checked);
+  report.steps_rolled_up = std::max(report.steps_rolled_up, own.steps_rolled_up);
 }
+
+// The first rank of a mesh judges its wholes, so nobody does in the steps that it lacks.
+class UnjudgedWholes {
+ public:
+  void Add(uint32_t rank, const RankFindings& own) {
+    for (const uint32_t leader : own.leaders) {
+      for (const int64_t step : own.steps) judged_[leader][step] |= leader == rank;
+    }
+  }
+
+  void Note(CheckReport& report) const {
+    for (const auto& [leader, steps] : judged_) {
+      std::vector<int64_t> lacking;
+      for (const auto& [step, judged] : steps) {
+        if (!judged) lacking.push_back(step);
+      }
+      if (lacking.empty()) continue;
+      NoteIncomplete(
+          std::nullopt, kAllRanks,
+          fmt::format("whole tensors of steps {} need rank {}, which lacks them", FormatSteps(lacking), leader),
+          report);
+    }
+  }
+
+ private:
+  std::map<uint32_t, std::map<int64_t, bool>> judged_;
+};
 
 }  // namespace
 
@@ -118,8 +146,10 @@ Result<CheckReport> Check(const std::string& path, CheckOptions options) {
   CheckRank task = {{}, options.steps.text(), options.max_hits, options.use_rollups, /*wholes=*/!options.trace.rank};
   for (const Rule& rule : report.rules) task.rules.push_back(rule.text);
   std::vector<bool> evaluated(report.rules.size());
+  UnjudgedWholes unjudged;
   STEPTAPE_TRY(pool.Map(pool.ranks(), task, [&](uint32_t rank, Result<RankFindings> own) -> Result<bool> {
     if (own.ok()) {
+      unjudged.Add(rank, *own);
       Absorb(*std::move(own), options.max_hits, report, evaluated);
     } else if (report.ranks.size() > 1) {
       NoteIncomplete(std::nullopt, rank, own.error().message, report);
@@ -128,6 +158,7 @@ Result<CheckReport> Check(const std::string& path, CheckOptions options) {
     }
     return true;
   }));
+  unjudged.Note(report);
   Prioritize(report.diagnoses);
   NoteIdleRules(evaluated, pool, report);
   return report;

@@ -1,6 +1,7 @@
 #include "replayer/analysis/check_tasks.h"
 
 #include <algorithm>
+#include <set>
 
 #include "replayer/analysis/rank_check.h"
 #include "replayer/analysis/rollups.h"
@@ -8,11 +9,22 @@
 namespace steptape {
 namespace {
 
-bool LeadsAMesh(Trace& trace) {
-  const auto leads = [&](const std::shared_ptr<const Placement>& placement) {
-    return placement != nullptr && placement->is_cut() && placement->ranks()[0] == trace.rank();
-  };
-  return trace.FindStep([&](const Step& step) { return std::ranges::any_of(step.placements, leads); }).has_value();
+std::vector<uint32_t> LeadersFor(const std::vector<Rule>& rules, Trace& trace) {
+  if (std::ranges::none_of(rules, JudgesWholes)) return {};
+  std::set<uint32_t> leaders;
+  trace.ForEachDistinctStep([&](const Step& step) {
+    for (const Entry& entry : HasParts(step) ? step.layout->entries() : std::span<const Entry>()) {
+      for (uint32_t slot = 0; slot < entry.node->outputs; ++slot) {
+        const Tensor tensor(step, entry, slot);
+        const auto watches = [&](const Rule& rule) {
+          return JudgesWholes(rule) && rule.selector.Matches(entry.node->name, slot, entry.node->kind);
+        };
+        if (tensor.is_part() && std::ranges::any_of(rules, watches)) leaders.insert(tensor.placement()->ranks()[0]);
+      }
+    }
+    return true;
+  });
+  return {leaders.begin(), leaders.end()};
 }
 
 Status CheckWholes(const RankContext& context, CheckOptions options, CheckReport& report) {
@@ -65,8 +77,10 @@ Result<RankFindings> CheckRank::Run(const RankContext& context) const {
   check.CheckEvicted();
   STEPTAPE_TRY(check.CheckSteps(trace.steps()));
   check.Diagnose(report.diagnoses, report.notes);
-  if (wholes && std::ranges::any_of(report.rules, JudgesWholes) && LeadsAMesh(trace))
-    STEPTAPE_TRY(CheckWholes(context, options, report));
+  std::vector<uint32_t> leaders = wholes ? LeadersFor(report.rules, trace) : std::vector<uint32_t>();
+  std::vector<int64_t> asked_about = leaders.empty() ? std::vector<int64_t>() : trace.steps();
+  std::erase_if(asked_about, [&](int64_t step) { return !options.steps.Contains(step); });
+  if (std::ranges::binary_search(leaders, context.rank)) STEPTAPE_TRY(CheckWholes(context, options, report));
   for (size_t i = 0; wholes && i < report.diagnoses.size(); ++i) AskForTheOtherParts(trace, report.diagnoses[i]);
   std::ranges::stable_sort(report.hits, {}, &Finding::when);  // Evicted steps came first.
   std::vector<uint8_t> evaluated(rules.size());
@@ -82,7 +96,9 @@ Result<RankFindings> CheckRank::Run(const RankContext& context) const {
                       report.steps_rolled_up,
                       std::move(report.unfinished),
                       std::move(report.triggers),
-                      trace.is_synthetic()};
+                      trace.is_synthetic(),
+                      std::move(leaders),
+                      std::move(asked_about)};
 }
 
 Result<bool> LookForWatched::Run(const RankContext& context) const {

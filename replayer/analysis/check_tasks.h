@@ -26,9 +26,11 @@ struct RankFindings {
   std::vector<Unfinished> unfinished;
   std::vector<Fired> triggers;
   bool synthetic = false;
+  std::vector<uint32_t> leaders = {};  // The first ranks of the meshes whose wholes the rules watch,
+  std::vector<int64_t> steps = {};     // and if there are any, the steps that were asked about.
 };
 STEPTAPE_WIRE(RankFindings, hit_counts, evaluated, hits, diagnoses, notes, not_recorded, incomplete, steps_checked,
-              steps_rolled_up, unfinished, triggers, synthetic)
+              steps_rolled_up, unfinished, triggers, synthetic, leaders, steps)
 
 struct CheckRank {
   static constexpr std::string_view kName = "check";

@@ -190,11 +190,16 @@ Result<JobState> SurveyJob(const std::string& path, const TraceOptions& options,
   STEPTAPE_TRY(pool.Map(pool.ranks(), ReadState(), [&](uint32_t rank, Result<RankState> state) {
     if (progress) progress(job.ranks.size(), pool.ranks().size());
     job.ranks.push_back(state.ok() ? *std::move(state) : RankState{.rank = rank, .unreadable = state.error().message});
-    job.step = std::max(job.step, job.ranks.back().step);
     return true;
   }));
+  const auto is_retired = [&](const RankState& rank) {
+    return job.roster.world_size > 0 && rank.rank >= job.roster.world_size;
+  };
+  std::vector<RankState> current;
+  std::ranges::remove_copy_if(job.ranks, std::back_inserter(current), is_retired);
+  for (const RankState& rank : current) job.step = std::max(job.step, rank.step);
   int64_t furthest_so_far = kInitialStep;
-  for (const RankState& rank : job.ranks) {
+  for (const RankState& rank : current) {
     if (!rank.unreadable.empty()) continue;
     if (rank.state == RunState::kDied) job.dead.Append(rank.rank);
     // Ranks are read one after another, and a job that moves goes on meanwhile. So such a rank lags only if it is well
@@ -203,7 +208,7 @@ Result<JobState> SurveyJob(const std::string& path, const TraceOptions& options,
     if (moving ? furthest_so_far - rank.step > kMostStepsInFlight : rank.step < job.step) job.lagging.Append(rank.rank);
     furthest_so_far = std::max(furthest_so_far, rank.step);
   }
-  if (HasStopped(job.ranks)) job.standoffs = FindStandoffs(job.ranks);
+  if (HasStopped(current)) job.standoffs = FindStandoffs(current);
   return job;
 }
 

@@ -11,6 +11,7 @@ STEPTAPE_WIRE(Place, step, attempt, rank, tensor, call, op_type, scope, phase, s
 STEPTAPE_WIRE(Cell, sequence, mark, step, number, phase, name, type, source)
 STEPTAPE_WIRE(Pin, attempt, step, reason, tensor, first_segment, segment, last_segment)
 STEPTAPE_WIRE(Gap, file, offset, size, steps, cause, attempt, one_frame, holds_steps)
-STEPTAPE_WIRE(Membership, rank, present, known, run_id, world_size, started_ns)
+STEPTAPE_WIRE(Launch, run_id, world_size, start_step)
+STEPTAPE_WIRE(Membership, rank, present, known, launch, started_ns)
 
 }  // namespace steptape

@@ -2,9 +2,17 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <array>
 
+#include "core/text.h"
+
 namespace steptape {
+
+Launch LaunchOf(const SegmentInfo& info) {
+  const auto start = std::ranges::find(info.options, "start_step", &KeyValues::value_type::first);
+  return {info.run_id, info.world_size, start == info.options.end() ? 0 : ParseInteger(start->second).value_or(0)};
+}
 
 std::string_view Name(RunState state) {
   constexpr std::array<std::string_view, 4> kNames = {"running", "finished", "died", "unknown"};

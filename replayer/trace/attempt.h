@@ -18,6 +18,15 @@ enum class RunState {
 };
 std::string_view Name(RunState state);
 
+// What the attempts of ranks that were started together have in common. Their numbers may differ.
+struct Launch {
+  std::string run_id = {};
+  uint32_t world_size = 0;
+  int64_t start_step = 0;
+  auto operator<=>(const Launch&) const = default;
+};
+Launch LaunchOf(const SegmentInfo& info);
+
 // One process's recording of one rank.
 struct Attempt {
   uint32_t number = 0;

@@ -72,7 +72,7 @@ struct Mesh {
 
 std::map<const Placement*, Mesh> Gather(const Step& own, Peers& peers) {
   std::map<const Placement*, Mesh> meshes;
-  const size_t rank_count = peers.home().ranks().size();
+  const size_t rank_count = peers.home().rank_count();
   for (const Entry& entry : own.layout->entries()) {
     for (uint32_t slot = 0; slot < entry.node->outputs; ++slot) {
       const Tensor tensor(own, entry, slot);

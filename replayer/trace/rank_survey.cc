@@ -55,6 +55,11 @@ std::vector<StepRange> EvictedRanges(std::span<const Segment> segments, const At
 
 }  // namespace
 
+void RankSurvey::ForgetSteps() {
+  segments_ = std::vector<Segment>();
+  for (Attempt& attempt : attempts_) attempt.steps = std::vector<int64_t>();
+}
+
 Status RankSurvey::Update(TraceFiles& files) {
   // In this order a writer cannot make a sound trace look damaged: files stop changing once its lock is free, and the
   // ledger tells of an eviction before the file goes.

@@ -32,6 +32,8 @@ class RankSurvey {
   RankSurvey(uint32_t rank, TraceOptions options) : rank_(rank), options_(std::move(options)) {}
   // A later call reads only what has been added.
   Status Update(TraceFiles& files);
+  // Frees what grows with the number of steps.
+  void ForgetSteps();
 
   uint32_t rank() const { return rank_; }
   const TraceOptions& options() const { return options_; }

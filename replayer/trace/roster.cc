@@ -6,7 +6,6 @@
 #include <map>
 
 #include "core/text.h"
-#include "schema/payloads.h"
 
 namespace steptape {
 namespace {
@@ -19,49 +18,52 @@ std::string DescribeRun(const std::string& run_id, uint32_t world_size) {
 }  // namespace
 
 Membership ReadMembership(TraceFiles& files, uint32_t rank, std::optional<uint32_t> attempt) {
-  Membership member = {.rank = rank, .present = false};
-  const std::span<const TraceFiles::File> own = files.FilesOf(rank);
-  for (auto file = own.rbegin(); file != own.rend(); ++file) {
-    const FileName& name = file->name;
-    if (name.kind != FileKind::kSteps || attempt.value_or(name.id.attempt) != name.id.attempt) continue;
-    member.present = true;
-    const auto reader = files.Open(name);
-    if (!reader.ok()) continue;
-    const Result<SegmentInfo> info = (*reader)->Read(sizeof(FileHeader), FrameKind::kSegmentInfo, DecodeSegmentInfo);
-    if (info.ok()) return {rank, true, true, info->run_id, info->world_size, info->started_ns};
-  }
-  return member;
+  if (const std::optional<SegmentInfo> info = files.ReadInfo(rank, attempt))
+    return {rank, true, true, LaunchOf(*info), info->started_ns};
+  return {rank, std::ranges::any_of(files.FilesOf(rank), [&](const TraceFiles::File& file) {
+            return file.name.kind == FileKind::kSteps && attempt.value_or(file.name.id.attempt) == file.name.id.attempt;
+          })};
 }
 
 Roster MakeRoster(const std::vector<Membership>& all) {
   using Run = std::pair<std::string, uint32_t>;
   struct Found {
     RankList ranks;
-    int64_t started_ns = 0;
+    const Membership* newest = nullptr;
   };
   std::map<Run, Found> runs;
   for (const Membership& member : all) {
     if (!member.known) continue;
-    Found& run = runs[{member.run_id, member.world_size}];
+    Found& run = runs[{member.launch.run_id, member.launch.world_size}];
     run.ranks.Append(member.rank);
-    run.started_ns = std::max(run.started_ns, member.started_ns);
+    if (run.newest == nullptr || member.started_ns > run.newest->started_ns) run.newest = &member;
   }
   const auto chosen = std::ranges::max_element(runs, {}, [](const auto& entry) {
     const auto& [run, found] = entry;
     const bool complete = found.ranks.size() == run.second;
-    return std::tuple(complete, complete ? 0 : found.ranks.size(), found.started_ns);
+    return std::tuple(complete, complete ? 0 : found.ranks.size(), found.newest->started_ns);
   });
+  const Membership newest = chosen == runs.end() ? Membership() : *chosen->second.newest;
+  const Launch& launch = newest.launch;
 
   Roster roster;
-  if (chosen != runs.end()) std::tie(roster.run_id, roster.world_size) = chosen->first;
+  roster.run_id = launch.run_id;
+  roster.world_size = launch.world_size;
+  std::erase_if(runs, [&](const auto& entry) {
+    const auto& [run, found] = entry;
+    const bool resumed_without_them = launch.start_step > 0 && launch.world_size > 0 &&
+                                      found.ranks[0] >= launch.world_size &&
+                                      found.newest->started_ns < newest.started_ns;
+    return run == Run(launch.run_id, launch.world_size) || resumed_without_them;
+  });
   for (const Membership& member : all) {
-    if (member.known ? Run(member.run_id, member.world_size) == chosen->first : member.present)
-      roster.ranks.push_back(member.rank);
+    if (member.known ? runs.contains({member.launch.run_id, member.launch.world_size}) : !member.present) continue;
+    roster.ranks.push_back(member.rank);
+    if (member.known && member.rank < launch.world_size && member.launch != launch)
+      roster.not_restarted.Append(member.rank);
   }
   if (roster.ranks.empty()) roster.ranks.push_back(all.front().rank);  // Opening it says what it lacks.
-  for (const auto& [run, found] : runs) {
-    if (run != chosen->first) roster.strangers.push_back({found.ranks, run.first, run.second});
-  }
+  for (const auto& [run, found] : runs) roster.strangers.push_back({found.ranks, run.first, run.second});
   for (uint32_t rank = 0; rank < std::min(roster.world_size, kMaxRanks); ++rank) {
     if (!std::ranges::binary_search(roster.ranks, rank)) roster.missing.Append(rank);
   }
@@ -80,6 +82,8 @@ std::vector<std::string> Roster::Problems() const {
     problems.push_back(fmt::format("the run had {} ranks, and {} {} missing", world_size, missing.Describe(),
                                    missing.size() == 1 ? "is" : "are"));
   }
+  if (!not_restarted.empty())
+    problems.push_back(fmt::format("the latest attempt is missing from {}", not_restarted.Describe()));
   for (const Strangers& other : strangers) {
     problems.push_back(
         fmt::format("the files of {} are from another run ({}) than those of {} ({}). Only --rank reads them",

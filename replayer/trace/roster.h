@@ -10,8 +10,7 @@ struct Membership {
   uint32_t rank = 0;
   bool present = true;  // It has the attempt that was asked for.
   bool known = false;   // Its description could be read.
-  std::string run_id = {};
-  uint32_t world_size = 0;
+  Launch launch = {};
   int64_t started_ns = 0;
 };
 // Of its latest attempt, or of the one given.
@@ -24,13 +23,15 @@ struct Roster {
     std::string run_id;
     uint32_t world_size = 0;
   };
-  std::vector<uint32_t> ranks;  // Ascending, and never empty.
+  // Ascending, and never empty. After a resume with fewer ranks, it still has those beyond `world_size`.
+  std::vector<uint32_t> ranks;
   std::string run_id;
   uint32_t world_size = 0;
   RankList missing;
+  RankList not_restarted;            // The others have a later attempt, which these lack.
   std::vector<Strangers> strangers;  // They are left out.
 
-  // A sentence for the missing ranks, and for each other run.
+  // A sentence for the missing ranks, for those that were not restarted, and for each other run.
   std::vector<std::string> Problems() const;
 };
 

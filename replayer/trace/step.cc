@@ -50,6 +50,17 @@ bool HasParts(const Step& step) {
   return std::ranges::any_of(step.placements, [](const auto& placement) { return placement && placement->is_cut(); });
 }
 
+std::vector<Turn> TurnsIn(const Step& step) {
+  std::map<std::string_view, std::map<int64_t, uint32_t>> groups;
+  std::vector<Turn> turns;
+  for (const CollectiveOp& op : step.tensors.collectives) {
+    std::map<int64_t, uint32_t>& indexes = groups[op.group];
+    turns.push_back({indexes.try_emplace(op.sequence, indexes.size()).first->second});
+  }
+  for (size_t i = 0; i < turns.size(); ++i) turns[i].count = groups[step.tensors.collectives[i].group].size();
+  return turns;
+}
+
 const CollectiveOp* CollectiveOf(const Step& step, const Entry& entry) {
   const std::vector<CollectiveOp>& all = step.tensors.collectives;
   const auto found = std::ranges::lower_bound(all, entry.position, {}, &CollectiveOp::position);

@@ -47,6 +47,15 @@ struct Step {
 bool HasParts(const Step& step);
 // Null unless the entry starts or completes a collective.
 const CollectiveOp* CollectiveOf(const Step& step, const Entry& entry);
+// Says which of a step's collectives one is, alike on all its ranks. Sequence numbers would not do, because a backend
+// may count in them what only some ranks did.
+struct Turn {
+  uint32_t index = 0;  // Among those that its group started in the step,
+  uint32_t count = 0;  // and how many those are.
+  bool operator==(const Turn&) const = default;
+};
+// For each of `step.tensors.collectives`.
+std::vector<Turn> TurnsIn(const Step& step);
 
 // A sentence for each way in which the step, or the steps next to it, are missing from the trace.
 std::vector<std::string> LossesOf(const Step& step);

@@ -56,6 +56,18 @@ Trace Trace::AsOneRank() const {
   return copy;
 }
 
+void Trace::IndexOnly(StepRange steps) {
+  for (auto& [attempt, frames] : frames_) {
+    for (std::vector<FrameLocation>* all : {&frames.commits, &frames.events}) {
+      std::erase_if(*all, [&](const FrameLocation& at) { return at.step != kInitialStep && !steps.Contains(at.step); });
+      all->shrink_to_fit();
+    }
+  }
+  steps_ = std::vector<int64_t>();
+  commits_ = std::vector<FrameLocation>();
+  survey_.ForgetSteps();
+}
+
 Result<Trace> Trace::Surveyed(Trace trace) {
   STEPTAPE_TRY(trace.Survey());
   const auto says_something = [](const Attempt& attempt) {

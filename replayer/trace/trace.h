@@ -24,6 +24,8 @@ class Trace {
   Result<Trace> OpenPeer(uint32_t rank) const;
   // A copy that joins no tensors.
   Trace AsOneRank() const;
+  // Frees the index of all other steps but the initial one. Afterwards it is good for LoadOfAttempt alone.
+  void IndexOnly(StepRange steps);
   // From here on it reads whole tensors.
   void BeginJoining();
   // Takes in what a running recorder has written and removed since. Steps that have been loaded stay valid.
@@ -37,6 +39,9 @@ class Trace {
   uint64_t bytes() const { return files_->bytes(); }
   uint32_t rank() const { return survey_.rank(); }
   std::vector<uint32_t> ranks() const { return files_->ranks(); }
+  size_t rank_count() const { return files_->ranks().size(); }
+  // A sentence for each folder whose files of some ranks are left out.
+  const std::vector<std::string>& left_out() const { return files_->left_out(); }
   bool HasRank(uint32_t rank) const { return !files_->FilesOf(rank).empty(); }
   bool is_whole() const { return joiner_ != nullptr; }
   const std::vector<Attempt>& attempts() const { return survey_.attempts(); }

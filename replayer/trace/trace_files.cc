@@ -8,6 +8,7 @@
 #include "core/step_set.h"
 #include "core/text.h"
 #include "schema/packed_trace.h"
+#include "schema/payloads.h"
 
 namespace steptape {
 namespace {
@@ -20,6 +21,15 @@ Error NotATrace(const std::string& path, const Error& listing) {
     return Invalid("'{}' is one file of a trace. Give the directory that holds it", path);
   }
   return Invalid("'{}' is not a trace: a trace is a directory, or a file that steptape extract wrote", path);
+}
+
+std::vector<std::string> FoldersIn(FileSystem& file_system, const std::vector<std::string>& parents) {
+  std::vector<std::string> folders;
+  for (const std::string& parent : parents) {
+    for (const std::string& name : file_system.ListFolders(parent))
+      folders.push_back(fmt::format("{}/{}", parent, name));
+  }
+  return folders;
 }
 
 }  // namespace
@@ -53,36 +63,48 @@ Status TraceFiles::ListOne(const std::string& folder, Listing& listing) const {
 }
 
 Status TraceFiles::ListSeveral(const std::vector<std::string>& folders, bool all_are_traces, Listing& listing) const {
-  listing.files.clear();
-  std::vector<std::string> traces;
-  size_t contributing = 0;
+  std::vector<TraceFiles> traces;
+  std::map<uint32_t, size_t> homes;
+  const auto started = [&](size_t trace, uint32_t rank) {
+    const int64_t when = traces[trace].ReadInfo(rank).value_or(SegmentInfo()).started_ns;
+    traces[trace].open_.clear();
+    return when;
+  };
+  size_t with_new_ranks = 0;
   for (const std::string& folder : folders) {
-    Listing own;
-    const Status listed = ListOne(folder, own);
+    const auto own = std::make_shared<Listing>();
+    const Status listed = ListOne(folder, *own);
     if (!listed.ok() && all_are_traces) return listed;
     if (!listed.ok()) continue;
-    traces.push_back(folder);
+    const size_t index = traces.size(), known = homes.size();
+    traces.emplace_back(file_system_, folder).listing_ = own;
+    for (const uint32_t rank : own->ranks) {
+      size_t& home = homes.try_emplace(rank, index).first->second;
+      if (home != index && started(index, rank) > started(home, rank)) home = index;
+    }
+    with_new_ranks += homes.size() > known ? 1 : 0;
+  }
+  if (traces.size() > 1 && with_new_ranks == 1) {
+    return Invalid("'{}' is not one trace: '{}' and '{}' hold the same ranks. Give one of them", directory_,
+                   traces[0].directory(), traces[1].directory());
+  }
+  listing.files.clear();
+  for (const auto& [rank, home] : homes) {
+    listing.ranks.push_back(rank);
+    listing.folders.emplace(rank, traces[home].directory());
+    std::ranges::copy(traces[home].FilesOf(rank), std::back_inserter(listing.files));
+  }
+  for (size_t index = 0; index < traces.size(); ++index) {
+    listing.bytes += traces[index].bytes();
     RankList repeated;
-    for (const uint32_t rank : own.ranks) {
-      if (!listing.folders.emplace(rank, folder).second) repeated.Append(rank);
+    for (const uint32_t rank : traces[index].ranks()) {
+      if (homes[rank] != index) repeated.Append(rank);
     }
-    contributing += repeated.size() < own.ranks.size() ? 1 : 0;
-    if (!repeated.empty()) {
-      listing.left_out.push_back(fmt::format("the files of {} in '{}' are left out, as '{}' has them too",
-                                             repeated.Describe(), folder, listing.folders[repeated[0]]));
-    }
-    std::ranges::copy_if(own.files, std::back_inserter(listing.files), [&](const File& file) {
-      const auto home = listing.folders.find(file.name.id.rank);
-      return home != listing.folders.end() && home->second == folder;
-    });
-    listing.bytes += own.bytes;
+    if (repeated.empty()) continue;
+    listing.left_out.push_back(fmt::format("the files of {} in '{}' are left out, as '{}' has them too",
+                                           repeated.Describe(), traces[index].directory(),
+                                           listing.folders[repeated[0]]));
   }
-  if (traces.size() > 1 && contributing == 1) {
-    return Invalid("'{}' is not one trace: '{}' and '{}' hold the same ranks. Give one of them", directory_, traces[0],
-                   traces[1]);
-  }
-  std::ranges::sort(listing.files, {}, &File::name);
-  for (const auto& [rank, folder] : listing.folders) listing.ranks.push_back(rank);
   return {};
 }
 
@@ -98,8 +120,9 @@ Status TraceFiles::Refresh() {
     std::vector<std::string> folders;
     for (const std::string_view folder : joined ? Split(directory_, ":") : std::vector<std::string_view>())
       folders.emplace_back(folder);
-    for (const std::string& name : file_system_->ListFolders(directory_)) folders.push_back(directory_ + "/" + name);
+    if (!joined) folders = FoldersIn(*file_system_, {directory_});
     STEPTAPE_TRY(ListSeveral(folders, joined, *listing));
+    if (listing->ranks.empty()) STEPTAPE_TRY(ListSeveral(FoldersIn(*file_system_, folders), false, *listing));
     if (listing->ranks.empty()) return listed;
   }
   listing_ = std::move(listing);
@@ -116,6 +139,19 @@ std::shared_ptr<TraceFiles> TraceFiles::Clone() const {
 std::span<const TraceFiles::File> TraceFiles::FilesOf(uint32_t rank) const {
   const auto rank_of = [](const File& file) { return file.name.id.rank; };
   return {std::ranges::lower_bound(files(), rank, {}, rank_of), std::ranges::upper_bound(files(), rank, {}, rank_of)};
+}
+
+std::optional<SegmentInfo> TraceFiles::ReadInfo(uint32_t rank, std::optional<uint32_t> attempt) {
+  const std::span<const File> own = FilesOf(rank);
+  for (auto file = own.rbegin(); file != own.rend(); ++file) {
+    const FileName& name = file->name;
+    if (name.kind != FileKind::kSteps || attempt.value_or(name.id.attempt) != name.id.attempt) continue;
+    const auto reader = Open(name);
+    if (!reader.ok()) continue;
+    Result<SegmentInfo> info = (*reader)->Read(sizeof(FileHeader), FrameKind::kSegmentInfo, DecodeSegmentInfo);
+    if (info.ok()) return *std::move(info);
+  }
+  return std::nullopt;
 }
 
 Result<uint32_t> TraceFiles::ChooseRank(std::optional<uint32_t> rank) const {

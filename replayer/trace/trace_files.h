@@ -24,8 +24,8 @@ class TraceFiles {
   };
 
   // The path is a directory or a packed file with a steps file in it. The ranks of one run may also lie in several
-  // folders: then it is their parent, or their paths joined by ':'. Otherwise it fails, saying what the path is
-  // instead.
+  // folders: then it is their parent or grandparent, or their paths joined by ':'. Otherwise it fails, saying what the
+  // path is instead.
   static Result<std::shared_ptr<TraceFiles>> Find(FileSystem& file_system, const std::string& directory);
   TraceFiles(std::shared_ptr<FileSystem> file_system, std::string directory)
       : file_system_(std::move(file_system)), directory_(std::move(directory)) {}
@@ -41,7 +41,7 @@ class TraceFiles {
   const std::vector<File>& files() const { return listing_->files; }
   // Of those, and of the ledgers.
   uint64_t bytes() const { return listing_->bytes; }
-  // A sentence for each folder that has a rank which an earlier one has too.
+  // A sentence for each folder that has a rank which another has too. The one that began it last counts.
   const std::vector<std::string>& left_out() const { return listing_->left_out; }
   std::span<const File> FilesOf(uint32_t rank) const;
   const std::vector<uint32_t>& ranks() const { return listing_->ranks; }
@@ -52,6 +52,8 @@ class TraceFiles {
 
   // A file that does not exist is kNotRecorded: the ring may remove one at any time.
   Result<std::shared_ptr<const FrameReader>> Open(const FileName& name);
+  // That of the rank's latest attempt which has one, or of the one given.
+  std::optional<SegmentInfo> ReadInfo(uint32_t rank, std::optional<uint32_t> attempt = {});
   Result<Bytes> ReadBlock(const SegmentId& segment, const BlockRef& ref);
   // As the ledger has it now. False if that cannot be read.
   bool WasEvicted(const FileName& name);

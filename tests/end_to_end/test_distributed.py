@@ -46,7 +46,7 @@ def test_recording_changes_no_bit(folder, run):
     assert {name: a.tobytes() for name, a in recorded.items()} == {name: a.tobytes() for name, a in plain.items()}
 
 
-@pytest.mark.parametrize("run", ["ddp", "ddp-accumulated", "hsdp", "tp"])
+@pytest.mark.parametrize("run", ["ddp", "ddp-accumulated", "ddp-unsynced", "hsdp", "tp"])
 def test_a_healthy_run_has_no_findings(folder, run):
     assert steptape_json("check", folder / run)["hits"] == []
     report = steptape_json("diff", "--ranks", folder / run)
@@ -66,6 +66,23 @@ def test_a_nan_is_traced_to_its_rank_and_op(folder, run, asked_of):
     assert "The planted NaN" in (ROOT / file).read_text().splitlines()[int(line) - 1]
     hit = steptape_json("check", folder / run, status=1)["hits"][0]
     assert (hit["rank"], hit["tensor"]) == (runs.BAD_RANK, origin["tensor"])
+
+
+@pytest.mark.parametrize(
+    "run", ["ddp-nan-compressed", "by-hand-nan", "by-hand-nan-modules", "after-a-message-nan", "pipeline-nan"]
+)
+def test_other_ways_to_exchange_are_crossed_too(folder, run):
+    for asked_of in ([], ["2.weight", "--rank", 3]):
+        origin = steptape_json("why", folder / run, *asked_of, status=1)["origin"]
+        assert (origin["rank"], origin["step"], origin["scope"]) == (runs.BAD_RANK, runs.BAD_STEP, "1")
+
+
+def test_a_message_between_two_ranks_does_not_mix_up_the_collectives(folder):
+    assert steptape_json("diff", "--ranks", folder / "after-a-message-nan", "--steps", "0-2")["equal"]
+
+
+def test_a_ranks_own_gradient_is_no_copy(folder):
+    assert steptape_json("diff", "--ranks", folder / "ddp", "--include", "gradients")["equal"]
 
 
 def test_the_chain_shows_where_it_crosses(folder):
@@ -145,10 +162,13 @@ def test_collectives_have_what_was_sent_and_received(folder):
 
 
 @pytest.mark.parametrize("run", ["ddp", "fsdp", "tp"])
-def test_one_ranks_step_reruns_alone(folder, run):
-    report = steptape_json("rerun", folder / run, "--rank", 3, "--step", 2)
-    assert (report["mismatched"], report["unsupported"]) == (0, 0)
-    assert report["verified"] > 20
+def test_one_ranks_step_reruns_alone(folder, tmp_path, run):
+    steptape_command("extract", folder / run, "--rank", 3, "--step", 2, "-o", tmp_path / "step.tape")
+    for trace in (folder / run, tmp_path / "step.tape"):
+        report = steptape_json("rerun", trace, "--rank", 3, "--step", 2)
+        assert (report["mismatched"], report["unsupported"]) == (0, 0)
+        assert report["verified"] > 20
+    assert steptape_json("verify", tmp_path / "step.tape")["gaps"] == []
 
 
 @pytest.mark.parametrize("run", ["ddp", "fsdp", "hsdp"])
@@ -159,7 +179,8 @@ def test_one_rank_is_compared_with_four(folder, tmp_path, run):
     assert steptape.diff(**state, steps="initial").equal
     report = steptape.diff(**state, close=True)
     assert (report.first, report.not_recorded, report.steps) == (None, 0, runs.STEPS)
-    assert steptape.diff(tmp_path / "alone", folder / "fsdp-nan", include="parameters", close=True).first.step == 3
+    first = steptape.diff(tmp_path / "alone", folder / "fsdp-nan", include="parameters", close=True).first
+    assert first.step == runs.BAD_STEP
 
 
 def test_info_names_where_a_job_hangs_and_who_died(tmp_path):

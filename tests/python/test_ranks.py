@@ -139,8 +139,8 @@ def test_runs_with_another_sharding_are_compared_whole(tmp_path):
 
 def test_folders_are_opened_together(tmp_path):
     for rank in range(4):
-        record_rank(tmp_path / f"node{rank // 2}", rank, 4)
-    folders = [tmp_path / "node0", tmp_path / "node1"]
+        record_rank(tmp_path / f"node{rank // 2}/trace", rank, 4)
+    folders = [tmp_path / "node0/trace", tmp_path / "node1/trace"]
     for opened in (tmp_path, folders, ":".join(map(str, folders))):
         np.testing.assert_array_equal(steptape.open(opened).tensor("split", 1).values(), weight(1))
     assert steptape_json("diff", tmp_path, "--ranks")["equal"]
@@ -192,9 +192,107 @@ def test_a_rank_that_stopped_early_lags(path):
     record_job(path, without=[3])
     record_rank(path, 3, 4, steps=2)
     assert steptape_json("info", path)["lagging_ranks"] == [3]
-    assert "Not all ranks have steps 2-4" in steptape_command("diff", "--ranks", path).stdout
+    assert "not all ranks have steps 2-4" in steptape_command("diff", "--ranks", path, status=3).stdout
+    assert steptape_json("diff", "--ranks", path, "--steps", "0-1")["equal"]
     with pytest.raises(steptape.NotRecorded, match="rank 3"):
         steptape.open(path).tensor("split", 2).values()
+
+
+@pytest.mark.parametrize("short", [0, 2])
+def test_a_rule_on_wholes_is_undecided_where_any_rank_lacks_the_step(path, short):
+    record_job(path, without=[short])
+    record_rank(path, short, 4, steps=2)
+    report = steptape_json("check", path, "--watch", "max_gt(param=9) on split", status=3)
+    assert f"rank {short}" in report["not_recorded"][0]["reason"]
+
+
+def test_diff_blames_the_rank_that_sent_the_difference(tmp_path):
+    report = steptape.diff(record_job(tmp_path / "a"), record_job(tmp_path / "b", nan_on=2))
+    assert (report.first.rank, report.first.step, report.first.tensor) == (2, BAD_STEP, "grad")
+
+
+def test_diff_goes_on_without_a_rank_that_has_no_steps(tmp_path):
+    record_rank(record_job(tmp_path / "b", without=[0]), 0, 4, steps=0)
+    report = steptape.diff(record_job(tmp_path / "a"), tmp_path / "b")
+    assert (report.equal, report.steps, report.not_recorded) == (None, 5, 1)
+
+
+def record_held(path, rank, world, held, *, steps=3, **options):
+    """`held` gives the parameters of a step."""
+    with steptape.Recorder(path, rank=rank, world_size=world, keep="*", **options) as rec:
+        for _ in range(steps):
+            with rec.step() as step:
+                for name, value in held(step.number).items():
+                    rec.parameter(name, value)
+
+
+def test_pipelines_are_compared_stage_by_stage(tmp_path):
+    def pipeline(name, world, error=0):
+        for rank in range(world):
+            stages = {"first": 0} if rank < world / 2 else {"second": error}
+            stages = {"first": 0, "second": 0} if world == 1 else stages
+            record_held(tmp_path / name, rank, world, lambda step, s=stages: {n: weight(step) + s[n] for n in s})
+        return tmp_path / name
+
+    assert steptape.diff(pipeline("one", 1), pipeline("two", 2)).equal
+    first = steptape.diff(tmp_path / "two", pipeline("four", 4, error=1), include="second").first
+    assert (first.tensor, first.rank) == ("second", 2)
+
+
+def test_stages_that_start_from_the_same_ones_are_no_replicas(path):
+    for rank in range(3):
+        record_held(path, rank, 3, lambda step, r=rank: {"w": weight(r), "norm": np.ones(2) + step * r})
+    assert steptape.open(path).diff_ranks().first is None
+
+
+def launch(path, ranks, offset, world=4, **options):
+    """Each element of `w` tells its step and launch."""
+    for rank in ranks:
+        part = lambda step: {"w": Part(np.float32([offset + step]), f"sbp=S(0) ranks=0-{world - 1}", [world])}  # noqa: E731
+        record_held(path, rank, world, part, **options)
+
+
+@pytest.mark.parametrize("start_step", [0, 1])
+def test_a_rank_that_missed_a_restart_is_not_joined_with_the_others(path, start_step):
+    launch(path, range(4), 0)
+    launch(path, range(3), 100, start_step=start_step)
+    with pytest.raises(steptape.NotRecorded, match="rank 3"):
+        steptape.open(path).tensor("w", 2).values()
+    assert steptape.open(path, attempt=0).tensor("w", 2).values().tolist() == [2] * 4
+    assert steptape.open(path).problems == ["the latest attempt is missing from rank 3"][:start_step]
+
+
+def test_attempts_are_paired_whatever_their_numbers(path):
+    launch(path, range(4), 0)
+    launch(path, range(3), 50, steps=0, start_step=3)
+    launch(path, range(4), 100, start_step=3)
+    launch(path, range(4), 200, start_step=5)
+    trace = steptape.open(path)
+    assert [set(trace.tensor("w", step).values()) for step in (2, 3, 5)] == [{2}, {103}, {205}]
+
+
+def test_a_drift_stays_visible_when_only_others_restart(path):
+    record_job(path, drift_on=3)
+    record_job(path, without=[3], start_step=5, steps=1)
+    assert steptape.open(path).diff_ranks().outliers == [3]
+
+
+def test_ranks_that_a_restart_moved_are_read_from_their_new_node(tmp_path):
+    launch(tmp_path / "node0", [0, 1], 0)
+    launch(tmp_path / "node1", [2, 3], 0)
+    launch(tmp_path / "node0", [0, 1], 100, start_step=2)
+    launch(tmp_path / "node2", [2, 3], 100, start_step=2)
+    trace = steptape.open(tmp_path)
+    assert trace.tensor("w", 2).values().tolist() == [102] * 4
+    assert "node1' are left out" in trace.problems[0]
+
+
+def test_a_resume_on_fewer_ranks_is_one_run(path):
+    record_job(path, steps=3)
+    record_job(path, 2, start_step=2, run_id="again")
+    assert steptape_json("diff", "--ranks", path)["equal"]
+    assert steptape_json("check", path)["not_recorded"] == steptape_json("info", path)["lagging_ranks"] == []
+    np.testing.assert_array_equal(steptape.open(path).tensor("split", 1).values(), weight(1))
 
 
 def test_damage_to_one_rank_leaves_the_others(path):

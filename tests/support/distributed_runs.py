@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -47,17 +48,19 @@ def whole(tensor):
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
 
 
-def train(name, model, *, given=None, split_batch=True, nan=False, after_step=None, recorded=True, **options):
+def train(name, model, *, given=None, split_batch=True, nan=False, before_update=None, after_step=None, **options):
     rank = dist.get_rank() if dist.is_initialized() else 0
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
     root = next(module for module in model.modules() if isinstance(module, Root))
-    options = {"keep": ["parameters", "gradients"], "strict": True, "enabled": recorded, **options}
+    options = {"keep": ["parameters", "gradients"], "strict": True, **options}
     with steptape.torch.record(FOLDER / name, given or model, optimizer, **options) as recording:
         for step in range(STEPS):
             root.offset = -1e6 if nan and (rank, step) == (BAD_RANK, BAD_STEP) else 1.0
             optimizer.zero_grad()
             loss = model(batch(step).chunk(RANKS)[rank] if split_batch else batch(step)).square().mean()
             loss.backward()
+            if before_update:
+                before_update()
             optimizer.step()
             recording.log("loss", loss)
             if after_step:
@@ -96,7 +99,7 @@ def drift(name):
 
 
 def hang(name):
-    """One rank stays in its forward pass, so the others wait for its gradients."""
+    """One rank stays in its forward pass, so the others wait for its gradients. That step is not recorded."""
     inner, calls = network(), itertools.count()
 
     def sleep(*_):
@@ -106,7 +109,7 @@ def hang(name):
             time.sleep(600)
 
     inner[2].register_forward_pre_hook(sleep)
-    train(name, DistributedDataParallel(inner))
+    train(name, DistributedDataParallel(inner), every=2)
 
 
 def strided(name):
@@ -169,26 +172,92 @@ def accumulated(name):
             optimizer.step()
 
 
+def after_a_message(name):
+    """Gloo counts it in the sequence numbers of its two ranks."""
+    if (rank := dist.get_rank()) < 2:
+        dist.send(torch.ones(1), 1) if rank == 0 else dist.recv(torch.ones(1), 0)
+    train(name, DistributedDataParallel(network()), nan=True, after_step=lambda _: dist.monitored_barrier())
+
+
+def by_hand(name, **options):
+    model = network()
+
+    def reduce():
+        for parameter in model.parameters():
+            dist.all_reduce(parameter.grad)
+            parameter.grad /= RANKS
+
+    train(name, model, nan=True, before_update=reduce, **options)
+
+
+def compressed(name):
+    model = DistributedDataParallel(network())
+    model.register_comm_hook(None, fp16_compress_hook)
+    train(name, model, nan=True)
+
+
+def pipeline(name):
+    """Each stage receives before its step begins, and does not say from whom."""
+    rank, model = dist.get_rank(), network(outputs=6)
+    with steptape.torch.record(FOLDER / name, model, optimizer := torch.optim.SGD(model.parameters()), strict=True):
+        for step in range(STEPS):
+            model[1].offset = -1e6 if (rank, step) == (BAD_RANK, BAD_STEP) else 1.0
+            inputs = batch(step)
+            if rank > 0:
+                dist.recv(inputs)
+            outputs = model(inputs)
+            if rank < RANKS - 1:
+                dist.send(outputs.detach(), rank + 1)
+            outputs.mean().backward()
+            optimizer.step()
+
+
+def unsynced(name):
+    """Backward passes that leave a model's gradients unreduced, and a compiled region that overwrites a result."""
+    first, second = DistributedDataParallel(network()), DistributedDataParallel(network())
+    optimizer = torch.optim.SGD([*first.parameters(), *second.parameters()], lr=0.01)
+    overwrite = torch.compile(lambda total, own: total.add_(own) * 2, backend="eager")
+    with steptape.torch.record(FOLDER / name, {"first": first, "second": second}, optimizer, strict=True):
+        for step in range(2):
+            inputs = batch(step).chunk(RANKS)[dist.get_rank()].requires_grad_()
+            with first.no_sync():
+                first(inputs).mean().backward()
+            second(inputs).mean().backward()
+            outputs = first(inputs)
+            (penalty,) = torch.autograd.grad(outputs.sum(), inputs, create_graph=True)
+            (outputs.mean() + penalty.square().mean()).backward()
+            own, total = inputs.detach().sum(), torch.ones(3)
+            dist.all_reduce(total)
+            overwrite(total, own)
+            optimizer.step()
+
+
 RUNS = {
     "ddp": lambda name: train(name, DistributedDataParallel(network()), rerunnable=True),
-    "ddp-plain": lambda name: train(name, DistributedDataParallel(network()), recorded=False),
+    "ddp-plain": lambda name: train(name, DistributedDataParallel(network()), enabled=False),
     "ddp-nan": lambda name: train(name, DistributedDataParallel(network()), nan=True),
     "ddp-nan-modules": lambda name: train(name, DistributedDataParallel(network()), nan=True, level="modules"),
+    "ddp-nan-compressed": compressed,
+    "ddp-unsynced": unsynced,
+    "by-hand-nan": by_hand,
+    "by-hand-nan-modules": lambda name: by_hand(name, level="modules"),
     "ddp-drift": drift,
     "ddp-accumulated": accumulated,
     "fsdp": lambda name: train(name, sharded(), rerunnable=True),
-    "fsdp-plain": lambda name: train(name, sharded(), recorded=False),
+    "fsdp-plain": lambda name: train(name, sharded(), enabled=False),
     "fsdp-modules": lambda name: train(name, sharded(), level="modules"),
     "fsdp-device": lambda name: train(name, sharded(), level="modules", keep=[], force_device_path=True),
     "fsdp-nan": lambda name: train(name, sharded(), nan=True),
     "hsdp": lambda name: train(name, sharded(two_by_two())),
     "tp": lambda name: train(name, tensor_parallel(), split_batch=False, rerunnable=True),
-    "tp-plain": lambda name: train(name, tensor_parallel(), split_batch=False, recorded=False),
+    "tp-plain": lambda name: train(name, tensor_parallel(), split_batch=False, enabled=False),
     "tp-device": lambda name: train(name, tensor_parallel(), split_batch=False, keep=[], force_device_path=True),
     "tp-nan": lambda name: train(name, tensor_parallel(), split_batch=False, nan=True),
     "strided": strided,
     "placements": placements,
     "exchanges": exchanges,
+    "pipeline-nan": pipeline,
+    "after-a-message-nan": after_a_message,
 }
 
 if __name__ == "__main__":

@@ -156,7 +156,8 @@ def test_what_is_no_trace_is_named(verb, trace, tmp_path):
 
     steps_file = next(trace.glob("*.steps"))
     assert "does not exist" in message(tmp_path / "missing")
-    assert "holds no file like" in message(tmp_path)
+    (tmp_path / "empty").mkdir()
+    assert "holds no file like" in message(tmp_path / "empty")
     assert "Give the directory" in message(steps_file)
     steps_file.write_bytes(b"")
     assert "empty" in message(trace)

@@ -201,6 +201,8 @@ void PrintForPeople(const CheckReport& report, const CheckArguments& arguments, 
                                       : "is still going, or died",
         threads.empty() ? "" : (state == RunState::kDied ? " " : ", ") + DescribePosition(threads.front())));
   }
+  if (report.ranks.size() > 1 && !report.unfinished.empty())
+    PrintLine("If the job hangs or hung, steptape info says where.");
 }
 
 // One line for each step and rule, so that a NaN that reaches every tensor does not fill the screen.

@@ -62,8 +62,9 @@ void PrintDivergence(const Divergence& found) {
   PrintLine(fmt::format("The {} diverge in {}. Cause: {}.", of_ranks ? "ranks" : "runs",
                         DescribeWhere(place, found.by_majority || (place.rank > 0 && !of_ranks)), Name(found.cause)));
   if (of_ranks) {
-    PrintLine(fmt::format("  {}: {} against {}.", found.by_majority ? "Outvoted" : "There is no majority",
-                          found.outliers.Describe(), found.agreeing.Describe()));
+    PrintLine(fmt::format("  {}: {} {} {}.", found.by_majority ? "Outvoted" : "There is no majority",
+                          found.outliers.Describe(), found.by_majority ? "against" : "did not get the result of",
+                          found.agreeing.Describe()));
   }
   if (const std::string op = DescribeOp(place); !op.empty()) PrintLine("  " + op);
   if (!of_ranks && found.a && found.b && (found.a->tensor != place.tensor || found.a->source != place.source)) {
@@ -91,8 +92,8 @@ void PrintForPeople(const DiffReport& report, bool of_ranks) {
     }
   }
   if (report.undecided > 0) {
-    PrintLine(fmt::format("{} could not be compared{}. First: {}", report.undecided, report.first ? " before that" : "",
-                          report.why_undecided));
+    PrintLine(fmt::format("{} could not be compared{}. First: {}", Counted(report.undecided, "item"),
+                          report.first ? " before that" : "", report.why_undecided));
   }
   for (const std::string& note : report.notes) PrintLine(note);
   if (report.environment.empty()) return;

@@ -33,6 +33,10 @@ def ranks_of_group(name: str, peer: int) -> str:
         return ""
 
 
+def _state_of(tensor: torch.Tensor) -> tuple[int, int]:
+    return id(tensor), tensor._version
+
+
 class Distribution:
     """Gives tensors their placements. A DTensor has its own, and DDP makes its parameters copies."""
 
@@ -41,7 +45,7 @@ class Distribution:
         self._names = names
         self._wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
         self._copies: dict[str, tuple[str, weakref.ref[DistributedDataParallel]]] = {}  # By parameter.
-        self._syncing: set[int] = set()  # The wrappers whose last call will have its gradients reduced.
+        self._before_backward: dict[str, tuple[int, int]] = {}  # Each copy's gradient, and its version.
         self._last_backward = -1
         self.refresh()
 
@@ -56,8 +60,6 @@ class Distribution:
         """The recording may have been given only what DDP wraps."""
         self._take_in(model)
         self._take_in(DistributedDataParallel._get_active_ddp_module())
-        for wrapper in self._wrappers:
-            (self._syncing.add if wrapper.require_backward_grad_sync else self._syncing.discard)(id(wrapper))
 
     def after_backward_of(self, output: object, then: Callable[[], None]) -> None:
         """Calls `then` when a backward pass through `output` has ended, and with it DDP's and FSDP's reductions."""
@@ -67,6 +69,11 @@ class Distribution:
         def hook(gradients: object) -> None:
             if self._last_backward != (backward := _current_graph_task_id()):
                 self._last_backward = backward
+                self._before_backward = {
+                    name: _state_of(parameter.grad)
+                    for name, _, parameter in (self._names.parameters() if self._copies else ())
+                    if parameter.is_leaf and parameter.grad is not None
+                }
                 queue(lambda: queue(then))  # Theirs are queued later than this, but before the pass ends.
 
         for _, tensor in tensors_in(output):
@@ -88,8 +95,10 @@ class Distribution:
                 continue
             if is_dtensor(gradient):
                 yield from [(name, scope, local_of(gradient))] if of_dtensors else []
-            elif (copies := self._copies.get(name)) and id(copies[1]()) in self._syncing:
-                yield name, scope, Local(gradient, copies[0])
+            elif (copies := self._copies.get(name)) and self._before_backward.get(name) != _state_of(gradient):
+                # DDP sets this in each call whose backward pass it will reduce.
+                if getattr(copies[1](), "require_forward_param_sync", False):
+                    yield name, scope, Local(gradient, copies[0])
 
     def _take_in(self, module: Any) -> None:
         if not isinstance(module, DistributedDataParallel) or module in self._wrappers:

@@ -102,13 +102,13 @@ class OpCapture:
         return RecorderStats(*self.sink.native.stats())
 
     def watch(self, on: bool) -> None:
-        self._watcher.switch(on)
+        self._watcher.switch(on or self.sink.distribution.active)  # A job may hang in a step that is not recorded.
 
     def leave_steps(self) -> None:
         _native.join_step(None, False)
 
     def close(self) -> None:
-        self.watch(False)
+        self._watcher.switch(False)
         self.session.follow_ranks(False)
         self._custom_ops.restore()
         _compiled.detach()

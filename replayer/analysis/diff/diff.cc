@@ -1,14 +1,12 @@
 #include "replayer/analysis/diff/diff.h"
 
 #include <algorithm>
-#include <cmath>
 #include <deque>
 #include <set>
 
 #include "core/errors.h"
 #include "core/text.h"
 #include "replayer/analysis/diff/cause.h"
-#include "replayer/trace/roster.h"
 
 namespace steptape {
 namespace {
@@ -32,8 +30,8 @@ std::string Listed(const std::set<std::string>& names) {
 // Compares one rank of two traces, or their whole tensors.
 class RankDiff {
  public:
-  RankDiff(Trace& a, Trace& b, const DiffOptions& options, DiffReport& report)
-      : a_(a), b_(b), options_(options), report_(report) {}
+  RankDiff(Trace& a, Trace& b, const DiffOptions& options, DiffReport& report, bool of_stages)
+      : a_(a), b_(b), options_(options), report_(report), of_stages_(of_stages) {}
 
   // Up to `last_step`. Returns the step in which it found the divergence, if it did.
   Result<std::optional<int64_t>> Run(int64_t last_step) {
@@ -114,7 +112,7 @@ class RankDiff {
       const Layout& layout = *(in_a ? a : b).layout;
       for (const Entry& entry : starting ? layout.held() : layout.entries()) {
         const bool alone = (in_a ? alignment.InB(entry) : alignment.InA(entry)) == nullptr;
-        if (alone && (!a_.is_whole() || IsHeld(entry.node->kind)) && entry.node->outputs > 0 &&
+        if (alone && !of_stages_ && (!a_.is_whole() || IsHeld(entry.node->kind)) && entry.node->outputs > 0 &&
             entry.node->kind != Kind::kBefore)
           (in_a ? only_a_ : only_b_).insert(entry.node->name);
       }
@@ -178,7 +176,8 @@ class RankDiff {
   // Among the parameters, or else among the optimizer's state.
   std::optional<Divergence> FindUnpaired(const Step& a, const Step& b, const Alignment& alignment,
                                          const Settings& settings, bool parameters) const {
-    if (a.layout->held().empty() || b.layout->held().empty() || (!parameters && settings.Differ("torch.level")))
+    if (of_stages_ || a.layout->held().empty() || b.layout->held().empty() ||
+        (!parameters && settings.Differ("torch.level")))
       return std::nullopt;
     for (const bool in_a : {false, true}) {
       for (const Entry& entry : (in_a ? a : b).layout->held()) {
@@ -248,6 +247,7 @@ class RankDiff {
   Trace &a_, &b_;
   const DiffOptions& options_;
   DiffReport& report_;
+  bool of_stages_;
   std::deque<Alignment> alignments_;
   std::optional<int64_t> last_compared_;
   bool start_is_compared_ = false;
@@ -255,81 +255,12 @@ class RankDiff {
   std::set<std::string> only_a_, only_b_, skipped_, uncounted_;
 };
 
-Status CheckOptions(Trace& a, Trace& b, const DiffOptions& options) {
-  const Tolerance tolerance = options.tolerance.value_or(Tolerance());
-  for (const double bound : {tolerance.rtol.value_or(0), tolerance.atol.value_or(0)}) {
-    if (!std::isfinite(bound) || bound < 0) return Invalid("a tolerance is {}, and must be a number from 0 on", bound);
-  }
-  for (const Selector& selector : options.include) {
-    const auto has_match = [&](const Step& step) {
-      return std::ranges::any_of(step.layout->entries(), [&](const Entry& entry) {
-        return selector.MatchesAnySlot(entry.node->name, entry.node->outputs, entry.node->kind);
-      });
-    };
-    for (Trace* trace : {&a, &b}) {
-      if (!trace->FindStep(has_match)) return trace->UnknownName(selector.text());
-    }
-  }
-  return {};
-}
-
-// How a rank's parameters are cut.
-std::set<std::string> CutsOf(Trace& trace) {
-  std::set<std::string> cuts;
-  trace.FindStep([&](const Step& step) {
-    for (const Entry& entry : step.layout->held()) {
-      const Tensor held(step, entry, 0);
-      if (entry.node->kind == Kind::kParameter && held.is_part())
-        cuts.insert(entry.node->name + " " + held.placement()->text());
-    }
-    return !step.layout->held().empty();
-  });
-  return cuts;
-}
-
-// One of the two runs.
-struct Run {
-  Trace trace;
-  Roster roster;
-
-  static Result<Run> Open(const std::string& path, const TraceOptions& options) {
-    STEPTAPE_ASSIGN(const auto files, TraceFiles::Find(options.disk(), path));
-    STEPTAPE_ASSIGN(Trace trace, Trace::Open(files, options));
-    Run run = {std::move(trace), options.rank ? Roster() : ReadRoster(*files, options.attempt)};
-    if (options.rank) run.roster.ranks = {*options.rank};
-    return run;
-  }
-  size_t size() const { return roster.ranks.size() + roster.missing.size(); }
-};
-
-Status CompareWholes(const Run& a, const Run& b, DiffOptions options, DiffReport& report) {
-  options.a.whole = options.b.whole = true;
-  STEPTAPE_ASSIGN(Trace whole_a, Trace::Open(a.trace.path(), options.a));
-  STEPTAPE_ASSIGN(Trace whole_b, Trace::Open(b.trace.path(), options.b));
-  report.notes.push_back(
-      fmt::format("A has {} and B has {}, sharded differently, so only whole tensors are compared: "
-                  "parameters, optimizer state, and what has a placement.",
-                  Counted(a.size(), "rank"), b.size()));
-  STEPTAPE_TRY(RankDiff(whole_a, whole_b, options, report).Run(std::numeric_limits<int64_t>::max()));
-  return {};
-}
-
-Status CompareRankByRank(Run& a, Run& b, const DiffOptions& options, DiffReport& report) {
-  std::vector<uint32_t> ranks;
-  std::ranges::set_intersection(a.roster.ranks, b.roster.ranks, std::back_inserter(ranks));
-  int64_t last_step = std::numeric_limits<int64_t>::max();
-  for (size_t i = 0; i < std::max<size_t>(ranks.size(), 1); ++i) {
-    for (Trace* trace : {&a.trace, &b.trace}) {
-      if (ranks.empty() || trace->rank() == ranks[i]) continue;
-      STEPTAPE_ASSIGN(*trace, trace->OpenPeer(ranks[i]));
-    }
-    STEPTAPE_ASSIGN(const std::optional<int64_t> diverged, RankDiff(a.trace, b.trace, options, report).Run(last_step));
-    if (diverged) last_step = *diverged - 1;
-  }
-  return {};
-}
-
 }  // namespace
+
+Result<std::optional<int64_t>> DiffOneRank(Trace& a, Trace& b, const DiffOptions& options, int64_t last_step,
+                                           bool of_stages, DiffReport& report) {
+  return RankDiff(a, b, options, report, of_stages).Run(last_step);
+}
 
 Result<std::vector<Selector>> ParseSelectors(const std::vector<std::string>& patterns) {
   std::vector<Selector> selectors;
@@ -353,22 +284,6 @@ std::string DescribeContents(const Tensor& tensor) {
   if (s.count == 1 && s.all_finite()) return fmt::format("{}, {:.9g}", layout, s.max);
   return fmt::format("{} from {:.6g} to {:.6g}, mean {:.9g}{}{}", layout, s.min, s.max, s.mean,
                      s.all_finite() ? "" : ", ", DescribeNonFinite(s));
-}
-
-Result<DiffReport> Diff(const std::string& a_path, const std::string& b_path, const DiffOptions& options) {
-  STEPTAPE_ASSIGN(Run a, Run::Open(a_path, options.a));
-  STEPTAPE_ASSIGN(Run b, Run::Open(b_path, options.b));
-  STEPTAPE_TRY(CheckOptions(a.trace, b.trace, options));
-  DiffReport report;
-  for (const Run* run : {&a, &b}) {
-    for (const std::string& problem : run->roster.Problems())
-      report.Undecided(fmt::format("in {}, {}", run == &a ? "A" : "B", problem));
-  }
-  const bool resharded =
-      !options.a.rank && !options.b.rank && (a.size() != b.size() || CutsOf(a.trace) != CutsOf(b.trace));
-  STEPTAPE_TRY(resharded ? CompareWholes(a, b, options, report) : CompareRankByRank(a, b, options, report));
-  if (report.tensors == 0 && !report.first) report.Undecided("the runs have no tensor in common");
-  return report;
 }
 
 }  // namespace steptape

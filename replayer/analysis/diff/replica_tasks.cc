@@ -19,9 +19,11 @@ uint64_t ValueOf(const Tensor& tensor) {
 }
 
 // Ranks may name a collective's result differently, and may differ in the calls that come before a placed one.
-uint64_t IdentityOf(const Tensor& tensor) {
-  if (const CollectiveOp* op = CollectiveOf(tensor.step(), tensor.entry()))
-    return HashOf({HashOf(op->group), static_cast<uint64_t>(op->sequence), op->completed ? 1U : 0U, tensor.slot()});
+uint64_t IdentityOf(const Tensor& tensor, const std::vector<Turn>& turns) {
+  if (const CollectiveOp* op = CollectiveOf(tensor.step(), tensor.entry())) {
+    const Turn& turn = turns[op - tensor.step().tensors.collectives.data()];
+    return HashOf({HashOf(op->group), turn.index, turn.count, op->completed ? 1U : 0U, tensor.slot()});
+  }
   uint64_t call = 0;
   for (const Entry* earlier : tensor.step().layout->Calls(tensor.node().name).first(tensor.entry().call)) {
     const bool placed =
@@ -29,6 +31,18 @@ uint64_t IdentityOf(const Tensor& tensor) {
     call += placed == (tensor.placement() != nullptr) ? 1 : 0;
   }
   return HashOf({HashOf(tensor.node().name), tensor.slot(), call});
+}
+
+// That of the parameter, for its optimizer's state too.
+uint64_t IdentityOfOwner(const Tensor& held) {
+  const std::string_view name = held.node().name;
+  return HashOf({HashOf(name.substr(0, name.find(".opt."))), 0, 0});
+}
+
+// As a rank's own gradient is, which comes before the reduced one.
+bool IsPlacedLater(const Tensor& tensor) {
+  const Entry& last = *tensor.step().layout->Calls(tensor.node().name).back();
+  return tensor.slot() < last.node->outputs && Tensor(tensor.step(), last, tensor.slot()).placement() != nullptr;
 }
 
 // Finds a step's copies.
@@ -54,6 +68,7 @@ class Chooser {
       if (const std::optional<uint32_t> index = placement->ranks().IndexOf(step.segment.rank))
         sets[placement.get()] = HashOf({HashOf(placement->text()), placement->PartAt(*index)});
     }
+    const std::vector<Turn> turns = TurnsIn(step);
     Found found;
     for (const Entry& entry : step.layout->entries()) {
       const Node& node = *entry.node;
@@ -62,21 +77,26 @@ class Chooser {
       for (uint32_t slot = 0; node.kind != Kind::kBefore && slot < node.outputs; ++slot) {
         const Tensor tensor(step, entry, slot);
         const bool placed = tensor.row().placement > 0;
-        const bool candidate = placed ? sets.contains(tensor.placement()) : trained || !include_.empty();
+        const bool candidate = placed             ? sets.contains(tensor.placement())
+                               : include_.empty() ? trained
+                                                  : !IsPlacedLater(tensor);
         if (!candidate || tensor.summary() == nullptr || !IsPicked(include_, exclude_, tensor)) continue;
-        const Replica replica = {placed ? sets[tensor.placement()] : 0, IdentityOf(tensor), ValueOf(tensor),
-                                 !placed && include_.empty()};
-        if (replica.presumed && std::ranges::binary_search(own_, replica.identity)) {
+        const Replica replica = {placed ? sets[tensor.placement()] : 0, IdentityOf(tensor, turns), ValueOf(tensor),
+                                 !placed && include_.empty(), !(tensor.summary()->min < tensor.summary()->max)};
+        if (replica.presumed && (std::ranges::binary_search(own_, replica.identity) ||
+                                 std::ranges::binary_search(own_, IdentityOfOwner(tensor)))) {
           found.own.push_back(tensor);
         } else {
           found.replicas.emplace_back(replica, tensor);
         }
       }
     }
-    // The stages of a pipeline have other tensors, and only ranks with the same ones are presumed to be replicas.
+    // A pipeline's stages have other parameters, and shards other shapes. Only ranks with the same may be replicas.
     uint64_t presumed_set = 0;
-    for (const Entry& entry : step.layout->held())
-      presumed_set += entry.node->kind == Kind::kParameter ? HashOf(entry.node->name) : 0;
+    for (const Entry& entry : step.layout->held()) {
+      if (entry.node->kind == Kind::kParameter)
+        presumed_set += HashOf({HashOf(entry.node->name), HashOfWords(Tensor(step, entry, 0).whole_shape())});
+    }
     for (auto& [replica, tensor] : found.replicas) replica.set = replica.presumed ? presumed_set : replica.set;
     return found;
   }
@@ -87,7 +107,9 @@ class Chooser {
 };
 
 SharedStep SharedStepOf(const Trace& trace, const Step& step) {
-  return {step.number, step.segment.attempt == trace.attempts().back().number ? -1 : int64_t{step.segment.attempt}};
+  const auto attempt = std::ranges::find(trace.attempts(), step.segment.attempt, &Attempt::number);
+  const Launch launch = attempt != trace.attempts().end() && attempt->info ? LaunchOf(*attempt->info) : Launch();
+  return {step.number, HashOf({HashOf(launch.run_id), static_cast<uint64_t>(launch.start_step)}), launch.world_size};
 }
 
 // Calls `use` with the copies of one step, or with none.
@@ -109,6 +131,8 @@ Result<Digests> DigestSteps::Run(const RankContext& context) const {
   Digests digests;
   if (!trace.gaps().empty()) digests.gaps.push_back(trace.gaps().front().Describe());
   const std::vector<int64_t> numbers = trace.StepsWithInitial();
+  if (!trace.evicted().empty()) digests.first_due = trace.evicted().back().last + 1;
+  if (trace.attempts().back().may_be_running() && !trace.steps().empty()) digests.last_due = trace.steps().back();
   for (size_t i = 0; i < numbers.size() && (!only_first || digests.all.empty()); ++i) {
     if (!wanted.Contains(numbers[i])) continue;
     context.progress(i, numbers.size());

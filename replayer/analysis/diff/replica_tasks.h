@@ -1,5 +1,7 @@
 #pragma once
 
+#include <limits>
+
 #include "replayer/analysis/diff/diff.h"
 #include "replayer/ranks/pool.h"
 
@@ -14,10 +16,11 @@ struct ReplicaChoice {
 };
 STEPTAPE_WIRE(ReplicaChoice, include, exclude, own)
 
-// A step that ranks ran together. A rank's latest attempt counts as one, whatever its number.
+// A step that ranks ran together.
 struct SharedStep {
   int64_t number = 0;
-  int64_t attempt = -1;
+  uint64_t launch = 0;  // A hash.
+  uint64_t world_size = 0;
   auto operator<=>(const SharedStep&) const = default;
 };
 
@@ -34,8 +37,11 @@ struct Digests {
   std::vector<std::string> gaps;  // What could not be read.
   std::string first_own;          // Of the tensors left out of the last step as its own,
   uint64_t own_count = 0;         // and how many there are.
+  // Outside these it is no loss to lack a step: the ring has removed it, or it is yet to come.
+  int64_t first_due = kInitialStep;
+  int64_t last_due = std::numeric_limits<int64_t>::max();
 };
-STEPTAPE_WIRE(Digests, all, steps, gaps, first_own, own_count)
+STEPTAPE_WIRE(Digests, all, steps, gaps, first_own, own_count, first_due, last_due)
 
 struct DigestSteps {
   static constexpr std::string_view kName = "digest";
@@ -53,6 +59,7 @@ struct Replica {
   uint64_t identity = 0;
   uint64_t value = 0;     // Of its dtype, shape and fingerprint.
   bool presumed = false;  // No placement or pattern says that it is one.
+  bool constant = false;  // All its numbers are the same.
 };
 
 // In the order of the step. Empty if the rank lacks that.

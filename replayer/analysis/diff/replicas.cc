@@ -3,6 +3,8 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
+#include <utility>
 
 #include "core/text.h"
 #include "replayer/analysis/diff/replica_tasks.h"
@@ -39,26 +41,24 @@ class ReplicaDiff {
     if (choice_.include.empty()) STEPTAPE_TRY(LeaveOutWhatIsNoCopy());
     STEPTAPE_TRY(GatherDigests());
     size_t looked_at = 0;
-    std::vector<int64_t> compared, partly;
+    std::vector<int64_t> compared;
     for (const auto& [step, tally] : tallies_) {
       uint64_t tensors = 0;
       for (const auto& [set, digests] : tally.sets) tensors += digests.vote.voters > 1 ? digests.tensors : 0;
       report_.tensors += tensors;
       if (tensors > 0) compared.push_back(step.number);
-      if (tally.ranks < pool_.ranks().size()) partly.push_back(step.number);
       if (std::ranges::all_of(tally.sets, [](const auto& set) { return set.second.vote.unanimous; })) continue;
       if (looked_at++ < kMostStepsLookedAt) STEPTAPE_TRY(FindDivergence(step));
       if (report_.first) break;
       report_.Undecided(
           fmt::format("in step {} the ranks did not all record the same copies", FormatStep(step.number)));
     }
-    for (std::vector<int64_t>* steps : {&compared, &partly})
-      steps->erase(std::unique(steps->begin(), steps->end()), steps->end());
+    compared.erase(std::unique(compared.begin(), compared.end()), compared.end());
     report_.steps = compared.size() - std::ranges::count(compared, kInitialStep);
-    if (!partly.empty())
-      report_.notes.push_back(
-          fmt::format("Not all ranks have {} {}.", partly.size() > 1 ? "steps" : "step", FormatSteps(partly)));
-    if (report_.tensors == 0) {
+    NoteStepsThatSomeLack();
+    if (tallies_.empty()) {
+      report_.Undecided(steps_.is_all() ? "no rank has a step" : "no rank has steps " + steps_.text());
+    } else if (report_.tensors == 0) {
       report_.Undecided(choice_.include.empty()
                             ? "no tensor is known to have copies on several ranks. --include names some"
                             : "no two ranks have a tensor that --include names, or they hold different parts of it");
@@ -83,6 +83,26 @@ class ReplicaDiff {
     uint32_t backers = 0;  // Of the vote's leader.
   };
   using Key = std::pair<uint64_t, uint64_t>;
+
+  void NoteStepsThatSomeLack() {
+    std::map<int64_t, bool> on_all;  // In any attempt.
+    for (const auto& [step, tally] : tallies_) {
+      const auto end =
+          step.world_size > 0 ? std::ranges::lower_bound(pool_.ranks(), step.world_size) : pool_.ranks().end();
+      on_all[step.number] |= std::cmp_greater_equal(tally.ranks, end - pool_.ranks().begin());
+    }
+    std::vector<int64_t> lacking;
+    bool lost = false;
+    for (const auto& [step, complete] : on_all) {
+      if (complete || (report_.first && step > report_.first->place().step)) continue;
+      lacking.push_back(step);
+      lost |= due_.Contains(step) || !steps_.is_all();
+    }
+    if (lacking.empty()) return;
+    const std::string which = fmt::format("step{} {}", lacking.size() > 1 ? "s" : "", FormatSteps(lacking));
+    lost ? report_.Undecided("not all ranks have " + which)
+         : report_.notes.push_back(fmt::format("Not all ranks have {}.", which));
+  }
 
   template <typename Visit>
   Status ForEachReplica(const SharedStep& step, const Visit& visit) {
@@ -123,12 +143,21 @@ class ReplicaDiff {
         presumed.emplace(Key(candidate.replica.set, candidate.replica.identity), candidate);
     }
     if (presumed.empty()) return {};
+    std::set<Key> constants;
     STEPTAPE_TRY(ForEachReplica(*first, [&](const Replica& replica) {
+      if (replica.presumed && replica.constant) constants.emplace(replica.set, replica.identity);
       const auto found = presumed.find({replica.set, replica.identity});
       if (found != presumed.end() && found->second.vote.leader == replica.value) ++found->second.backers;
     }));
+    std::set<uint64_t> mixed_sets;
     for (const auto& [key, candidate] : presumed) {
-      if (2 * candidate.backers <= candidate.vote.voters) choice_.own.push_back(candidate.replica.identity);
+      if (2 * candidate.backers > candidate.vote.voters) continue;
+      mixed_sets.insert(key.first);
+      choice_.own.push_back(key.second);
+    }
+    // Among ranks that are no plain replicas, starting from the same zeros or ones says nothing.
+    for (const auto& [set, identity] : constants) {
+      if (mixed_sets.contains(set)) choice_.own.push_back(identity);
     }
     std::ranges::sort(choice_.own);
     return {};
@@ -142,6 +171,7 @@ class ReplicaDiff {
                          return true;
                        }
                        for (const std::string& gap : own->gaps) report_.Undecided(gap);
+                       due_ = {std::max(due_.first, own->first_due), std::min(due_.last, own->last_due)};
                        for (const SharedStep& step : own->steps) ++tallies_[step].ranks;
                        for (const Digest& digest : own->all) {
                          SetTally& set = tallies_[digest.step].sets[digest.set];
@@ -150,9 +180,8 @@ class ReplicaDiff {
                        }
                        if (own->own_count > 0 && report_.notes.empty()) {
                          report_.notes.push_back(
-                             fmt::format("Left out: {} like {}, without a placement, on which most ranks disagree from "
-                                         "the start. If they should agree, "
-                                         "name them with --include.",
+                             fmt::format("Left out: {} like {}, which no placement or first state shows to be copies. "
+                                         "If they should agree, name them with --include.",
                                          Counted(own->own_count, "tensor"), own->first_own));
                        }
                        return true;
@@ -186,6 +215,10 @@ class ReplicaDiff {
       if (!found.agreeing.IndexOf(rank)) found.outliers.Append(rank);
     }
     Explain(odd, wanted.presumed, found);
+    if (odd.place.attempt != usual.place.attempt) {
+      found.message += fmt::format(" They are of attempts {} and {}, so they may not have run together.",
+                                   odd.place.attempt, usual.place.attempt);
+    }
     found.evidence = fmt::format("On rank {} it is {}. On rank {} it is {}.", odd.place.rank, odd.described,
                                  usual.place.rank, usual.described);
     report_.first = std::move(found);
@@ -196,7 +229,9 @@ class ReplicaDiff {
     if (odd.place.step == kInitialStep) {
       found.message = "It differs before the first step: the ranks made or loaded it differently.";
     } else if (IsHeld(odd.kind)) {
-      found.message = "All copies before it agree, so its update gave another result, or something else wrote to it.";
+      found.message =
+          "All copies before it agree, so its update gave another result, or something on that rank wrote to it or to "
+          "its gradient.";
     } else if (odd.received) {
       found.cause = Cause::kKernel;
       found.message = "One collective gave the ranks different results, or something wrote to one before it was read.";
@@ -214,6 +249,7 @@ class ReplicaDiff {
   const StepSet& steps_;
   ReplicaChoice choice_;
   std::map<SharedStep, StepTally> tallies_;
+  StepRange due_ = {kInitialStep, std::numeric_limits<int64_t>::max()};  // On all ranks.
   DiffReport report_;
 };
 

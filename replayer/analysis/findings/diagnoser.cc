@@ -64,7 +64,7 @@ void Prioritize(std::vector<Diagnosis>& diagnoses) {
   }
   std::erase_if(diagnoses, [&](const Diagnosis& found) {
     return found_by[{found.symptom, found.place.tensor}] < found.ranks_needed ||
-           (found.received && found.when >= first_made);
+           (found.received && found.when + 1 >= first_made);  // A pipeline's stage receives before its step begins.
   });
   std::ranges::stable_sort(diagnoses, {}, [](const Diagnosis& found) {
     // Between ranks, the phase is all that tells which came first.

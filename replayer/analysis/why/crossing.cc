@@ -21,13 +21,42 @@ struct Senders {
   std::string unknown;  // Why the first that could not be looked at could not.
 };
 
-const Entry* StartOf(const CollectiveOp& wanted, const Step& step) {
-  for (const CollectiveOp& op : step.tensors.collectives) {
-    if (!op.completed && op.sequence == wanted.sequence && op.group == wanted.group &&
-        op.position < step.layout->ops().size())
+// By its turn. In a step that was cut short, by its sequence number.
+const Entry* StartOf(const CollectiveOp& wanted, const Turn& turn, const Step& step) {
+  const std::vector<Turn> turns = TurnsIn(step);
+  for (size_t i = 0; i < turns.size(); ++i) {
+    const CollectiveOp& op = step.tensors.collectives[i];
+    const bool same = turns[i].count == turn.count ? turns[i] == turn : op.sequence == wanted.sequence;
+    if (same && !op.completed && op.group == wanted.group && op.position < step.layout->ops().size())
       return &step.layout->ops()[op.position];
   }
   return nullptr;
+}
+
+// What was sent has the same bits. A pipeline's stage receives before its step begins, so it may be a step away.
+Senders FindSenderOfMessage(Peers& peers, const Tensor& message, const RankList& members) {
+  const Step& own = message.step();
+  Senders senders;
+  for (const uint32_t rank : members.Expanded()) {
+    for (const int64_t number : {own.number, own.number + 1, own.number - 1}) {
+      const Result<std::shared_ptr<const Step>> step = peers.StepOf(own, rank, number);
+      if (!step.ok() && senders.unknown.empty() && number == own.number) senders.unknown = step.error().message;
+      if (!step.ok() || rank == own.segment.rank) continue;
+      for (const CollectiveOp& op : (*step)->tensors.collectives) {
+        const Entry* entry =
+            op.position < (*step)->layout->ops().size() ? &(*step)->layout->ops()[op.position] : nullptr;
+        if (entry == nullptr || entry->node->outputs == 0 || entry->node->type.find("send") == std::string::npos)
+          continue;
+        const Tensor sent(**step, *entry, 0);
+        if (sent.summary() == nullptr || sent.own_fingerprint() != message.own_fingerprint()) continue;
+        senders.culprit = {*step, sent};
+        senders.bad.Append(rank);
+        return senders;
+      }
+    }
+  }
+  if (senders.unknown.empty()) senders.unknown = "no rank recorded sending it";
+  return senders;
 }
 
 // How far into its step a rank first computed something that is not finite, and is no mask.
@@ -42,18 +71,21 @@ size_t FirstBadPosition(const Step& step) {
 }
 
 // The culprit is the one that went bad first, or with `surge` the largest.
-Senders FindSenders(Peers& peers, const Step& own, const CollectiveOp& collective, bool surge) {
+Senders FindSenders(Peers& peers, const Tensor& result, const CollectiveOp& collective, bool surge) {
+  const Step& own = result.step();
   Senders senders;
   const auto note_unknown = [&](std::string why) {
     if (senders.unknown.empty()) senders.unknown = std::move(why);
   };
   const Result<RankList> members = RankList::Parse(collective.ranks);
   if (!members.ok()) return {.culprit = {}, .bad = {}, .unknown = members.error().message};
+  if (result.node().type.find("recv") != std::string::npos) return FindSenderOfMessage(peers, result, *members);
+  const Turn turn = TurnsIn(own).at(&collective - own.tensors.collectives.data());
   double best = 0;
   for (const uint32_t rank : members->Expanded()) {
     if (rank == own.segment.rank) continue;
     const Result<std::shared_ptr<const Step>> step = peers.StepBeside(own, rank);
-    const Entry* start = step.ok() ? StartOf(collective, **step) : nullptr;
+    const Entry* start = step.ok() ? StartOf(collective, turn, **step) : nullptr;
     if (start == nullptr)
       note_unknown(step.ok() ? fmt::format("rank {} did not record it in that step", rank) : step.error().message);
     for (uint32_t slot = 0; start != nullptr && slot < start->node->outputs; ++slot) {
@@ -73,8 +105,7 @@ Senders FindSenders(Peers& peers, const Step& own, const CollectiveOp& collectiv
   return senders;
 }
 
-// Without its collective, a reduced gradient leads to what a rank computed by itself: its own share of that gradient,
-// or else the first thing that went bad on it.
+// What a rank computed by itself: its own share of this gradient, or else the first thing that went bad on it.
 std::optional<Tensor> OwnBadTensor(const Step& step, const std::string& gradient) {
   std::optional<Tensor> first;
   for (const Entry& entry : step.layout->ops()) {
@@ -88,13 +119,13 @@ std::optional<Tensor> OwnBadTensor(const Step& step, const std::string& gradient
   return first;
 }
 
-// The walk from there, on the rank that went bad first. Its chain is empty if none did.
-Explanation WalkFromReducedGradient(const Trace& trace, const Tensor& gradient) {
+// Where no collective leads on, the walk goes to the rank that went bad first. Its chain is empty if none did.
+Explanation WalkFromFirstBadRank(const Trace& trace, const Tensor& start) {
   Peers peers(trace);
   std::optional<OwnedTensor> culprit;
-  for (const uint32_t rank : gradient.placement()->ranks().Expanded()) {
-    const Result<std::shared_ptr<const Step>> step = peers.StepBeside(gradient.step(), rank);
-    const std::optional<Tensor> own = step.ok() ? OwnBadTensor(**step, gradient.node().name) : std::nullopt;
+  for (const uint32_t rank : IsReceived(start) ? start.placement()->ranks().Expanded() : trace.ranks()) {
+    const Result<std::shared_ptr<const Step>> step = peers.StepBeside(start.step(), rank);
+    const std::optional<Tensor> own = step.ok() ? OwnBadTensor(**step, start.node().name) : std::nullopt;
     if (own && (!culprit || FirstBadPosition(**step) < FirstBadPosition(*culprit->step))) culprit = {*step, *own};
   }
   if (!culprit) return {};
@@ -102,19 +133,28 @@ Explanation WalkFromReducedGradient(const Trace& trace, const Tensor& gradient) 
   return theirs.ok() ? WalkNonFinite(**theirs, culprit->step, culprit->tensor) : Explanation();
 }
 
+// An exchange that was not recorded may have brought it: in a hook of the backward pass, or before the update.
+bool MayBeFromOtherRanks(const Explanation& found) {
+  if (found.chain.empty() || (found.symptom != "nan" && found.symptom != "inf")) return false;
+  const Link& origin = found.chain.back();
+  return origin.kind == Kind::kInput ? origin.place.phase == Phase::kBackward
+                                     : IsHeld(origin.kind) && found.outside == Explanation::Outside::kNo;
+}
+
 }  // namespace
 
 Explanation CrossCollectives(const Trace& start, Explanation found) {
   const bool surge = found.symptom != "nan" && found.symptom != "inf" && found.symptom != "overflow";
   auto trace = std::make_shared<Trace>(start);
-  for (int crossings = 0; found.received && crossings < kMostCrossings; ++crossings) {
+  for (int crossings = 0; (found.received || MayBeFromOtherRanks(found)) && crossings < kMostCrossings; ++crossings) {
     const Place place = found.chain.back().place;
     const std::shared_ptr<const Step> step = trace->LoadOfAttempt(place.attempt, place.step);
     const Result<Tensor> result =
         step ? FindTensor(*step, place.tensor, place.call) : Error{ErrorCode::kNotRecorded, ""};
     const CollectiveOp* collective = result.ok() ? CollectiveOf(*step, result->entry()) : nullptr;
     if (collective == nullptr) {
-      Explanation rest = result.ok() && !surge ? WalkFromReducedGradient(*trace, *result) : Explanation();
+      Explanation rest = result.ok() && !surge ? WalkFromFirstBadRank(*trace, *result) : Explanation();
+      if (!found.received && (rest.chain.empty() || MayBeFromOtherRanks(rest))) break;
       if (rest.chain.empty()) {
         found.outside = Explanation::Outside::kNotRecorded;
         found.message =
@@ -126,7 +166,7 @@ Explanation CrossCollectives(const Trace& start, Explanation found) {
       return rest;
     }
     Peers peers(*trace);
-    const Senders senders = FindSenders(peers, *step, *collective, surge);
+    const Senders senders = FindSenders(peers, *result, *collective, surge);
     const std::string name = fmt::format("collective {} of group {}", collective->sequence, collective->group);
     Explanation rest;
     if (const Result<std::shared_ptr<Trace>> next =

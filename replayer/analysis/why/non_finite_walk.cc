@@ -170,6 +170,7 @@ class NonFiniteWalk {
     // Clipping takes one gradient's NaN to all, whether or not its ops are recorded.
     std::optional<Tensor> likely = LastBad(end, updates);
     if (!likely) likely = LastBad(end, [](const Tensor& op) { return op.node().kind == Kind::kGradient; });
+    if (!likely) likely = LastBad(end, IsReceived);  // The loop may reduce the gradients itself.
     inferred_ = likely.has_value();
     return likely || held.node().kind != Kind::kParameter ? likely : BadOptimizerState(held);
   }

@@ -189,7 +189,7 @@ Result<Explanation> Why(const std::string& path, const WhyOptions& options) {
   if (options.step && ranks.size() == 1) STEPTAPE_TRY(trace.Load(*options.step));
   STEPTAPE_ASSIGN(Explanation found, options.tensor ? FromTensorOnAny(trace, ranks, *options.tensor, options)
                                                     : FromFirstFinding(trace, options));
-  if (found.received) {
+  if (!found.chain.empty() && (found.received || trace.rank_count() > 1)) {
     STEPTAPE_ASSIGN(const Trace receiver, trace.OpenPeer(found.chain.back().place.rank));
     found = CrossCollectives(receiver, std::move(found));
   }

@@ -38,7 +38,7 @@ class Sequences {
     Count& count = counts_[{&group, name}];
     return count.last = std::max(count.last, static_cast<int64_t>(backend_count) - count.of_pairs) + 1;
   }
-  // Gloo counts sends and receives too, which only two of the group's ranks make.
+  // Gloo counts sends and receives too, which only two of the group's ranks make, and those in a monitored barrier.
   void Discount(const c10d::ProcessGroup& group, int64_t amount) {
     const std::lock_guard lock(mutex_);
     counts_[{&group, group.getGroupName()}].of_pairs += amount;
@@ -78,8 +78,9 @@ std::optional<Exchange> Exchange::Of(const OpTraits& traits, Values arguments, c
     const std::string own = std::to_string(group->getRank()),
                       other = peer.isInt() ? std::to_string(peer.toInt()) : "any";
     exchange.group_ += ":" + (sends ? own + ">" + other : other + ">" + own);
-    exchange.pair_group_ = boxed_group;
   }
+  exchange.process_group_ = boxed_group;
+  exchange.of_pair_ = sends || receives;
   exchange.sequence_ = Sequences::Get().Next(*group, exchange.group_, sends || receives ? 0 : exchange.backend_count_);
   exchange.asynchronous_ = argument("async_op") != c10::IValue(false);
   if (label.starts_with("allreduce") || label.find("allgather") != std::string_view::npos || label == "broadcast_")
@@ -101,9 +102,17 @@ std::optional<Exchange> Exchange::Of(const OpTraits& traits, Values arguments, c
 
 void Exchange::Launched(Values results) {
   if (!results.empty() && (asynchronous_ || on_host_)) work_ = results.back();
-  if (c10d::ProcessGroup* group = GroupIn(pair_group_))
-    Sequences::Get().Discount(*group, static_cast<int64_t>(BackendCount(*group) - backend_count_));
-  pair_group_ = {};
+  if (c10d::ProcessGroup* group = GroupIn(process_group_)) {
+    const int64_t excess = static_cast<int64_t>(BackendCount(*group) - backend_count_) - (of_pair_ ? 0 : 1);
+    if (excess > 0) Sequences::Get().Discount(*group, excess);
+  }
+  process_group_ = {};
+}
+
+int64_t Exchange::received_bytes() const {
+  int64_t bytes = 0;
+  for (const at::Tensor& result : received_) bytes += result.defined() ? result.numel() * result.element_size() : 0;
+  return bytes;
 }
 
 bool Exchange::Receives(const c10::TensorImpl& tensor) const {

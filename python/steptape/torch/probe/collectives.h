@@ -28,6 +28,7 @@ class Exchange {
   // That of its results, if all ranks get the same. Otherwise it is null.
   const char* placement() const { return placement_.empty() ? nullptr : placement_.c_str(); }
   const std::vector<at::Tensor>& received() const { return received_; }
+  int64_t received_bytes() const;
   // They are needed only for the start.
   std::vector<at::Tensor> TakeSent() { return std::move(sent_); }
 
@@ -45,10 +46,10 @@ class Exchange {
  private:
   std::string type_, group_, ranks_, placement_;
   int64_t sequence_ = 0;
-  bool asynchronous_ = true, on_host_ = true, delivered_ = false;
+  bool asynchronous_ = true, on_host_ = true, delivered_ = false, of_pair_ = false;
   std::vector<at::Tensor> sent_, received_;
   c10::IValue work_;
-  c10::IValue pair_group_;  // For a send or a receive, until it is launched.
+  c10::IValue process_group_;  // Until it is launched.
   uint64_t backend_count_ = 0;
 };
 

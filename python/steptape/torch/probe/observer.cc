@@ -293,6 +293,8 @@ void Observer::EndOp(const at::RecordFunction& call) {
   if (!tape) return;
   RecipeBuilder* recipe = tape.recipe();
   if (raised) {
+    // That is how checkpointing stops once it has all that it needs.
+    if (Phase() == STEPTAPE_RECOMPUTE) op_.pending.fate = PendingCall::Fate::kIgnored;
     if (recipe != nullptr) recipe->Raised(traits, outputs, op_.pending);
     op_.pending.fate = PendingCall::Fate::kIgnored;
     outputs.clear();
@@ -379,6 +381,10 @@ void Observer::Join(std::shared_ptr<Tape> tape, bool evaluating) {
 
 void Observer::Enter(ScopeKind kind, const char* name, const char* scope_path) {
   if (op_.call != nullptr) return;
+  if (kind == ScopeKind::kOpaque && tape_ != nullptr && tape_->awaits_results()) {  // It may overwrite them unseen.
+    const Unobserved unobserved(*this);
+    if (Tape::Lock tape(*tape_); tape) tape.CompleteThoseDue();
+  }
   Scope& scope = scopes_.emplace_back();
   scope.kind = kind;
   opaque_ += kind == ScopeKind::kOpaque ? 1 : 0;

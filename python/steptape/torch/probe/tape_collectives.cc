@@ -9,6 +9,7 @@ namespace {
 
 // Each holds its results in memory.
 constexpr size_t kMostUnderWay = 256;
+constexpr int64_t kMostBytesHeld = 64 << 20;
 constexpr const char* kNotCompleted = "its collective was not known to have completed";
 
 }  // namespace
@@ -18,6 +19,14 @@ void Tape::Lock::Await(Exchange& exchange) {
   under_way.push_back(std::move(exchange));
   tape_.awaits_results_ = true;
   if (under_way.size() > kMostUnderWay) Complete(under_way.begin(), under_way.front().HasCompleted());
+  // A backward pass holds its buckets anyway, and their order in the trace should not depend on timing.
+  const auto is_loose = [](const Exchange& each) { return each.start.phase != STEPTAPE_BACKWARD; };
+  int64_t held = 0;
+  for (const Exchange& each : under_way)
+    held += is_loose(each) && &each != &under_way.back() ? each.received_bytes() : 0;
+  if (held > kMostBytesHeld)
+    CompleteIf(
+        [&](const Exchange& each) { return is_loose(each) && &each != &under_way.back() && each.HasCompleted(); });
 }
 
 template <typename Predicate>
