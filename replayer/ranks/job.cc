@@ -11,7 +11,7 @@ namespace steptape {
 
 STEPTAPE_WIRE(Started, group, ranks, sequence, step, type, source)
 STEPTAPE_WIRE(RankState, rank, state, interrupted, step, threads, last_active_ns, write_error, pins, started,
-              unreadable)
+              may_have_started_more, unreadable)
 
 namespace {
 
@@ -50,7 +50,8 @@ struct ReadState {
                       .pins = trace.pins()};
     if (const std::shared_ptr<const Step> last = trace.LoadOfAttempt(latest.number, rank.step)) {
       rank.interrupted = last->facts.interrupted;
-      if (latest.collectives.empty()) rank.started = StartedIn(*last);
+      rank.may_have_started_more = latest.collectives.empty() && latest.every() > 1 && !rank.interrupted;
+      if (latest.collectives.empty() && !rank.may_have_started_more) rank.started = StartedIn(*last);
     }
     for (const Cell& cell : latest.threads) rank.step = std::max(rank.step, cell.step);
     for (const Cell& cell : latest.collectives) {
@@ -109,7 +110,8 @@ class GroupHistory {
     std::vector<uint32_t> members = listed.ok() ? listed->Expanded() : std::vector<uint32_t>();
     std::erase_if(members, [&](uint32_t number) {
       const auto rank = std::ranges::lower_bound(ranks, number, {}, &RankState::rank);
-      if (rank == ranks.end() || rank->rank != number || !rank->unreadable.empty()) return true;
+      if (rank == ranks.end() || rank->rank != number || !rank->unreadable.empty() || rank->may_have_started_more)
+        return true;
       std::set<std::string_view> groups;
       for (const Started& started : rank->started) groups.insert(started.group);
       return !latest_.contains(number) && groups.size() >= kCellsPerLane;

@@ -24,8 +24,9 @@ struct RankState {
   std::optional<int64_t> last_active_ns = {};
   std::string write_error = {};
   std::vector<Pin> pins = {};
-  std::vector<Started> started = {};  // The latest few.
-  std::string unreadable = {};        // Why nothing else is known.
+  std::vector<Started> started = {};   // The latest few.
+  bool may_have_started_more = false;  // In steps that were not recorded. Its journal, which had those, is gone.
+  std::string unreadable = {};         // Why nothing else is known.
 };
 
 // A collective on which the ranks of its group do not agree.

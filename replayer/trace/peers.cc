@@ -14,6 +14,7 @@ constexpr int64_t kWindowMargin = 16;
 std::vector<const Attempt*> AttemptsOf(const Trace& trace, const Attempt& like) {
   std::vector<const Attempt*> found;
   for (const Attempt& attempt : trace.attempts()) {
+    if (!attempt.first_step && attempt.number != like.number) continue;
     if (attempt.info && like.info ? LaunchOf(*attempt.info) == LaunchOf(*like.info) : attempt.number == like.number)
       found.push_back(&attempt);
   }

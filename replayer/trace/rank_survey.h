@@ -10,7 +10,7 @@
 namespace steptape {
 
 struct TraceOptions {
-  // By default the lowest of the run.
+  // By default the lowest of the run that has steps.
   std::optional<uint32_t> rank = {};
   // By default all of them, each replacing the earlier ones from its first step on.
   std::optional<uint32_t> attempt = {};

@@ -36,8 +36,9 @@ Result<Trace> Trace::Open(std::shared_ptr<TraceFiles> files, const TraceOptions&
   const auto loader = std::make_shared<StepLoader>(files);
   const auto open = [&](uint32_t rank) { return Surveyed({files, loader, RankSurvey(rank, options)}); };
   Result<Trace> trace = open(ranks.front());
-  for (size_t i = 1; i < ranks.size() && !trace.ok(); ++i) {
-    if (Result<Trace> other = open(ranks[i]); other.ok()) trace = std::move(other);
+  const auto has_steps = [](const Result<Trace>& opened) { return opened.ok() && !opened->steps().empty(); };
+  for (size_t i = 1; i < ranks.size() && !has_steps(trace); ++i) {
+    if (Result<Trace> other = open(ranks[i]); has_steps(other) || (other.ok() && !trace.ok())) trace = std::move(other);
   }
   if (trace.ok() && options.whole) trace->BeginJoining();
   return trace;

@@ -168,7 +168,7 @@ def test_one_ranks_step_reruns_alone(folder, tmp_path, run):
         report = steptape_json("rerun", trace, "--rank", 3, "--step", 2)
         assert (report["mismatched"], report["unsupported"]) == (0, 0)
         assert report["verified"] > 20
-    assert steptape_json("verify", tmp_path / "step.tape")["gaps"] == []
+    assert steptape_json("verify", tmp_path / "step.tape", "--rank", 3)["gaps"] == []
 
 
 @pytest.mark.parametrize("run", ["ddp", "fsdp", "hsdp"])
@@ -183,9 +183,10 @@ def test_one_rank_is_compared_with_four(folder, tmp_path, run):
     assert first.step == runs.BAD_STEP
 
 
-def test_info_names_where_a_job_hangs_and_who_died(tmp_path):
-    trace = tmp_path / "hang"
-    with subprocess.Popen(command(tmp_path, "hang"), env=LOOPBACK, stderr=subprocess.DEVNULL) as job:
+@pytest.mark.parametrize("run", runs.HANGS)
+def test_info_names_where_a_job_hangs_and_who_died(tmp_path, run):
+    trace = tmp_path / run
+    with subprocess.Popen(command(tmp_path, run), env=LOOPBACK, stderr=subprocess.DEVNULL) as job:
         try:
             wait_for((tmp_path / "hang.pid").exists, "the rank that sleeps")
             (stuck,) = wait_for(lambda: steptape_json("info", trace)["stuck_collectives"], "the others to wait")
@@ -202,7 +203,10 @@ def test_info_names_where_a_job_hangs_and_who_died(tmp_path):
             job.terminate()
     after = steptape_json("info", trace)
     assert runs.BAD_RANK in after["dead_ranks"]
-    assert after["stuck_collectives"] == [stuck]
+    if run == "hang":
+        assert after["stuck_collectives"] == [stuck]
+    else:  # A rank that ends on the others' error leaves no word of an unrecorded step, and must not be blamed.
+        assert all(left["sides"][-1] == stuck["sides"][-1] for left in after["stuck_collectives"])
 
 
 def test_an_unchanged_script_is_recorded_under_torchrun(tmp_path):

@@ -98,8 +98,8 @@ def drift(name):
     train(name, DistributedDataParallel(inner), given=inner, after_step=flip_one_bit)
 
 
-def hang(name):
-    """One rank stays in its forward pass, so the others wait for its gradients. That step is not recorded."""
+def hang(name, **options):
+    """One rank stays in its forward pass, so the others wait for its gradients."""
     inner, calls = network(), itertools.count()
 
     def sleep(*_):
@@ -109,7 +109,7 @@ def hang(name):
             time.sleep(600)
 
     inner[2].register_forward_pre_hook(sleep)
-    train(name, DistributedDataParallel(inner), every=2)
+    train(name, DistributedDataParallel(inner), **options)
 
 
 def strided(name):
@@ -259,10 +259,11 @@ RUNS = {
     "pipeline-nan": pipeline,
     "after-a-message-nan": after_a_message,
 }
+HANGS = {"hang": hang, "hang-unrecorded": lambda name: hang(name, every=2)}
 
 if __name__ == "__main__":
     FOLDER = Path(sys.argv[1])
     dist.init_process_group("gloo")
     for run in sys.argv[2:] or RUNS:
-        (hang if run == "hang" else RUNS[run])(run)
+        (RUNS | HANGS)[run](run)
     dist.destroy_process_group()

@@ -137,8 +137,24 @@ Explanation WalkFromFirstBadRank(const Trace& trace, const Tensor& start) {
 bool MayBeFromOtherRanks(const Explanation& found) {
   if (found.chain.empty() || (found.symptom != "nan" && found.symptom != "inf")) return false;
   const Link& origin = found.chain.back();
-  return origin.kind == Kind::kInput ? origin.place.phase == Phase::kBackward
-                                     : IsHeld(origin.kind) && found.outside == Explanation::Outside::kNo;
+  if (origin.kind == Kind::kInput || OnlyMoves(origin.place.op_type)) return origin.place.phase == Phase::kBackward;
+  // An op's input may be skipped because the collective that gives it is under way.
+  return found.outside == (IsHeld(origin.kind) ? Explanation::Outside::kNo : Explanation::Outside::kNotRecorded);
+}
+
+// A pipeline's stage receives its input while the step before is still open.
+void LinkInputToItsMessage(Trace& trace, Explanation& found) {
+  const Place& place = found.chain.back().place;
+  if (found.chain.back().kind != Kind::kInput) return;
+  const std::shared_ptr<const Step> step = trace.LoadOfAttempt(place.attempt, place.step);
+  const std::shared_ptr<const Step> before = step ? trace.LoadPrevious(*step) : nullptr;
+  if (before == nullptr) return;
+  const Result<Tensor> input = FindTensor(*step, place.tensor, place.call);
+  for (const Entry& entry : before->layout->ops()) {
+    const Tensor message(*before, entry, 0);
+    if (!input.ok() || entry.node->outputs == 0 || !IsReceived(message) || !message.Equals(*input)) continue;
+    return AddLink(message, nullptr, {.place = message.place(), .evidence = "the same bits"}, found);
+  }
 }
 
 }  // namespace
@@ -146,7 +162,9 @@ bool MayBeFromOtherRanks(const Explanation& found) {
 Explanation CrossCollectives(const Trace& start, Explanation found) {
   const bool surge = found.symptom != "nan" && found.symptom != "inf" && found.symptom != "overflow";
   auto trace = std::make_shared<Trace>(start);
-  for (int crossings = 0; (found.received || MayBeFromOtherRanks(found)) && crossings < kMostCrossings; ++crossings) {
+  for (int crossings = 0; crossings < kMostCrossings; ++crossings) {
+    LinkInputToItsMessage(*trace, found);
+    if (!found.received && !MayBeFromOtherRanks(found)) break;
     const Place place = found.chain.back().place;
     const std::shared_ptr<const Step> step = trace->LoadOfAttempt(place.attempt, place.step);
     const Result<Tensor> result =

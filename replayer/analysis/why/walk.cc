@@ -11,12 +11,6 @@ namespace {
 
 constexpr size_t kMostOperandsDescribed = 3;
 
-bool OnlyMoves(std::string_view type) {
-  constexpr std::array<std::string_view, 8> kMovers = {"aten::clone", "aten::copy_",  "aten::_to_copy", "aten::cat",
-                                                       "aten::stack", "aten::repeat", "Cast",           "Identity"};
-  return std::ranges::count(kMovers, type) > 0;
-}
-
 std::string Holdings(const Summary& s) {
   if (s.count == 1 && s.all_finite()) return fmt::format("was {:.6g}", s.max);
   if (s.count > 0 && s.zero == s.count) return "was all zeros";
@@ -43,6 +37,12 @@ std::vector<std::string> DescribeInputs(const Entry& op, const StepView& view, c
 }
 
 }  // namespace
+
+bool OnlyMoves(std::string_view type) {
+  constexpr std::array<std::string_view, 8> kMovers = {"aten::clone", "aten::copy_",  "aten::_to_copy", "aten::cat",
+                                                       "aten::stack", "aten::repeat", "Cast",           "Identity"};
+  return std::ranges::count(kMovers, type) > 0;
+}
 
 void AddLink(const Tensor& tensor, const Tensor* last, Link link, Explanation& explanation) {
   link.kind = tensor.node().kind;
