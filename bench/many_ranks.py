@@ -19,7 +19,7 @@ COMMANDS = {
     "info": ["info"],
     "verify": ["verify"],
     "check": ["check"],
-    "check, a rule on whole tensors": ["check", "--watch", "sd_gt(param=100)"],
+    "check of whole tensors": ["check", "--watch", "sd_gt(param=100)"],
     "diff --ranks": ["diff", "--ranks"],
     "why": ["why", "--rank", "0"],
 }

@@ -179,7 +179,7 @@ def ranks(programs: Path) -> None:
             costs[world] = many_ranks.costs(Path(directory), programs / "steptape")
     for what, largest in costs[1024].items():
         detail = "; ".join(f"{world}: {cost[what]}" for world, cost in costs.items())
-        row(f"{what}: time a rank, 1,024 / 256", largest.cpu_seconds / costs[256][what].cpu_seconds / 4, "x", detail)
+        row(f"{what}, a rank of 1,024 / 256", largest.cpu_seconds / costs[256][what].cpu_seconds / 4, "x", detail)
 
 
 if __name__ == "__main__":

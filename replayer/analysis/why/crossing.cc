@@ -112,7 +112,7 @@ std::optional<Tensor> OwnBadTensor(const Step& step, const std::string& gradient
     for (uint32_t slot = 0; slot < entry.node->outputs; ++slot) {
       const Tensor tensor(step, entry, slot);
       if (!IsBad(tensor) || OnlyNegativeInf(*tensor.summary()) || IsReceived(tensor)) continue;
-      if (entry.node->name == gradient) return tensor;
+      if (entry.node->kind == Kind::kGradient && entry.node->name == gradient) return tensor;
       if (!first && entry.node->phase != Phase::kOptimizer) first = tensor;
     }
   }
