@@ -102,6 +102,16 @@ def test_rules_and_debuggers_see_the_whole_or_one_rank(path):
     assert change.abs_mean == pytest.approx(np.abs(weight(2) - weight(1)).mean(), rel=1e-5)
 
 
+@pytest.mark.parametrize(("options", "shape"), [([], (10, 3)), (["--rank", 3], (1, 3))])
+def test_replay_sends_the_whole_or_one_rank(path, tmp_path, options, shape):
+    (tmp_path / "script").write_text("step 1\nvalues split")
+    files = ["--script", tmp_path / "script", "--transcript", tmp_path / "transcript"]
+    steptape_command("replay", record_job(path), *files, *options)
+    (sent,) = [line for line in (tmp_path / "transcript").read_text().splitlines() if line.startswith("> SendTensors")]
+    assert f"dims: {shape[0]} dims: {shape[1]}" in sent
+    assert f"{weight(0)[-shape[0], 0]:.5f}"[:-1] in sent
+
+
 def test_a_name_that_means_another_tensor_on_each_rank_needs_a_rank(path):
     trace = steptape.open(record_job(path))
     with pytest.raises(ValueError, match="rank"):

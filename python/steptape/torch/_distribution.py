@@ -97,8 +97,8 @@ class Distribution:
                 yield from [(name, scope, local_of(gradient))] if of_dtensors else []
             elif (copies := self._copies.get(name)) and self._before_backward.get(name) != _state_of(gradient):
                 # DDP sets this in each call whose backward pass it will reduce.
-                if getattr(copies[1](), "require_forward_param_sync", False):
-                    yield name, scope, Local(gradient, copies[0])
+                reduced = getattr(copies[1](), "require_forward_param_sync", False)
+                yield from [(name, scope, Local(gradient, copies[0]))] if reduced else []
 
     def _take_in(self, module: Any) -> None:
         if not isinstance(module, DistributedDataParallel) or module in self._wrappers:
