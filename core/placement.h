@@ -61,7 +61,7 @@ class Placement {
 
  private:
   Status ParseDevices(std::string_view names, std::string_view per_node);
-  Status ParseMesh(std::string_view sizes);
+  Status ParseMesh(std::string_view text);
 
   std::string text_;
   std::vector<MeshAxis> axes_;

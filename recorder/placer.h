@@ -17,7 +17,7 @@ class Placer {
   // can then name the misfit.
   Status Check(TensorView& view);
   // For a view that has been checked. Nothing unless it is a slice of its whole, and fits.
-  std::optional<Box> SliceOf(std::string_view placement, Span<int64_t> shape, Span<int64_t> whole_shape);
+  std::optional<Box> SliceOf(std::string_view text, Span<int64_t> shape, Span<int64_t> whole_shape);
 
  private:
   // It lives as long as this object.

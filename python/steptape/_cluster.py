@@ -9,6 +9,7 @@ import collections
 import contextlib
 import logging
 import os
+import socket
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,7 @@ _MOST_RANKS_PER_BATCH = 64
 _BATCHES_PER_CORE = 2  # In flight, which bounds the replies that wait to be taken.
 _MOST_TRIES = 5
 _POLL_SECONDS = 0.2
+_CONNECT_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -81,8 +83,11 @@ class Cluster:
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         own = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"} if address == "local" else {}
         try:
+            host, _, port = address.removeprefix("ray://").rpartition(":")
+            if port.isdigit():  # Ray itself keeps trying for many minutes.
+                socket.create_connection((host.strip("[]"), int(port)), timeout=_CONNECT_SECONDS).close()
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **own)  # type: ignore[arg-type]
-        except (ConnectionError, ValueError) as error:
+        except (OSError, OverflowError, ValueError) as error:
             raise errors.Error(f"cannot reach a Ray cluster at {address!r}: {error}") from None
         nodes = sorted(_live_nodes().items())
         self._cores = max(1, int(sum(cores for _, cores in nodes)))

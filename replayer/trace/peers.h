@@ -38,7 +38,7 @@ class Peers {
 
 // A tensor of the run, in a trace that reads whole tensors. One without a placement must be the same on all `ranks`
 // that have it: otherwise no one tensor has that name, which is kInvalidArgument.
-Result<OwnedTensor> FindInRun(Trace& whole, std::span<const uint32_t> ranks, int64_t step, std::string_view name,
+Result<OwnedTensor> FindInRun(Trace& whole, std::span<const uint32_t> ranks, int64_t number, std::string_view name,
                               std::optional<uint32_t> call);
 
 }  // namespace steptape

@@ -73,7 +73,7 @@ Status TraceFiles::ListSeveral(const std::vector<std::string>& folders, bool all
   size_t with_new_ranks = 0;
   for (const std::string& folder : folders) {
     const auto own = std::make_shared<Listing>();
-    const Status listed = ListOne(folder, *own);
+    Status listed = ListOne(folder, *own);
     if (!listed.ok() && all_are_traces) return listed;
     if (!listed.ok()) continue;
     const size_t index = traces.size(), known = homes.size();
@@ -115,7 +115,7 @@ Status TraceFiles::Refresh() {
     if (IsSettled(rank, attempt) || StateUnlessClosed(rank, attempt) == RunState::kDied)
       listing->settled.emplace(rank, attempt);
   }
-  if (const Status listed = ListOne(directory_, *listing); !listed.ok()) {
+  if (Status listed = ListOne(directory_, *listing); !listed.ok()) {
     const bool joined = listed.error().code == ErrorCode::kNotFound && directory_.find(':') != std::string::npos;
     std::vector<std::string> folders;
     for (const std::string_view folder : joined ? Split(directory_, ":") : std::vector<std::string_view>())

@@ -3,6 +3,7 @@
 import os
 import secrets
 import signal
+import socket
 import subprocess
 import tempfile
 from pathlib import Path
@@ -94,3 +95,10 @@ def test_a_worker_that_is_killed_midway_changes_nothing(address, path):
 
 def test_a_trace_that_no_node_has(address, tmp_path):
     assert "on no node" in steptape_command("check", tmp_path / "absent", "--ray", address, status=2).stderr
+
+
+def test_an_address_at_which_nothing_listens(trace):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        nowhere = f"127.0.0.1:{unused.getsockname()[1]}"
+        assert "cannot reach a Ray cluster" in steptape_command("check", trace, "--ray", nowhere, status=2).stderr

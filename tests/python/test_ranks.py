@@ -108,7 +108,7 @@ def test_replay_sends_the_whole_or_one_rank(path, tmp_path, options, shape):
     files = ["--script", tmp_path / "script", "--transcript", tmp_path / "transcript"]
     steptape_command("replay", record_job(path), *files, *options)
     (sent,) = [line for line in (tmp_path / "transcript").read_text().splitlines() if line.startswith("> SendTensors")]
-    assert f"dims: {shape[0]} dims: {shape[1]}" in sent
+    assert f"dims: {list(shape)}" in sent
     assert f"{weight(0)[-shape[0], 0]:.5f}"[:-1] in sent
 
 

@@ -1,4 +1,5 @@
 // What the observer does only in a distributed run: collectives, and tensors such as DTensor that wrap a local one.
+#include <ATen/SequenceNumber.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include <shared_mutex>
