@@ -8,6 +8,7 @@
 #include <set>
 
 #include "core/errors.h"
+#include "core/strided.h"
 #include "core/text.h"
 
 namespace steptape {
@@ -60,8 +61,6 @@ std::pair<int64_t, int64_t> Piece(int64_t count, int64_t pieces, int64_t index, 
   const int64_t chunk = each + (left_over > 0 ? 1 : 0), start = std::min(index * chunk, count);
   return {start, std::min(chunk, count - start)};
 }
-
-std::string Listed(Span<int64_t> shape) { return fmt::format("[{}]", fmt::join(shape.begin(), shape.end(), ", ")); }
 
 }  // namespace
 
@@ -187,7 +186,7 @@ Result<Box> Placement::BoxAt(uint32_t index, Span<int64_t> whole_shape) const {
       return MakeError(ErrorCode::kUnsupported, "it is placed by {}, whose parts Steptape cannot join", axis.name);
     if (axis.role != Role::kSplit) continue;
     if (axis.dimension >= whole.size())
-      return Invalid("shape {} has no dimension {} to split", Listed(whole), axis.dimension);
+      return Invalid("shape {} has no dimension {} to split", FormatShape(whole), axis.dimension);
     int64_t& size = box.shape[axis.dimension];
     if (balanced_ && size > 0 && size < axis.size)
       return Invalid("a balanced cut cannot make {} parts of {}", axis.size, size);
@@ -206,8 +205,8 @@ Result<Box> Placement::Fit(uint32_t rank, Span<int64_t> shape, Span<int64_t> who
   if (std::ranges::equal(shape, box.shape) ||
       (std::ranges::count(shape, 0) > 0 && std::ranges::count(box.shape, 0) > 0))
     return box;
-  return Invalid("the part on rank {} has shape {}, where {} gives it {} of {}", rank, Listed(shape), text_,
-                 Listed(box.shape), Listed(whole_shape));
+  return Invalid("the part on rank {} has shape {}, where {} gives it {} of {}", rank, FormatShape(shape), text_,
+                 FormatShape(box.shape), FormatShape(whole_shape));
 }
 
 }  // namespace steptape

@@ -1,5 +1,7 @@
 #include "core/strided.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
@@ -91,6 +93,10 @@ void RowMajorReader::Copy(uint64_t first, uint64_t count, uint8_t* out) const {
     default:
       return CopyElements<16>(first, count, out);
   }
+}
+
+std::string FormatShape(Span<int64_t> shape) {
+  return fmt::format("[{}]", fmt::join(shape.begin(), shape.end(), ", "));
 }
 
 }  // namespace steptape

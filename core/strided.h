@@ -55,4 +55,7 @@ class RowMajorReader {
   std::array<Axis, kMaxDimensions> axes_;  // Innermost first, merged wherever the strides allow.
 };
 
+// "[4, 128]".
+std::string FormatShape(Span<int64_t> shape);
+
 }  // namespace steptape

@@ -57,10 +57,7 @@ OpenStep::Added OpenStep::Add(const OpRecord& op, std::span<const TensorRow> row
       if (row.skipped()) table.skip_reasons.emplace_back(added.first_row + slot, SkipReason(op.outputs[slot]));
       const TensorView& output = op.outputs[slot];
       for (const int64_t size : output.shape.first(row.rank)) table.dimensions.push_back(size);
-      if (row.skipped() || output.placement.empty()) continue;
-      table.dimensions.insert(table.dimensions.end(), output.whole_shape.begin(), output.whole_shape.end());
-      row.placement = 1 + std::ranges::find(table.placements, output.placement) - table.placements.begin();
-      if (row.placement > table.placements.size()) table.placements.emplace_back(output.placement);
+      if (!row.skipped() && !output.placement.empty()) table.Place(row, output.placement, output.whole_shape);
     }
     if (const Collective* exchange = op.collective) {
       table.collectives.push_back({positions_, std::string(exchange->group), std::string(exchange->ranks),

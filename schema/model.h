@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <limits>
 #include <optional>
 #include <string>
@@ -93,6 +94,12 @@ struct TensorTable {
   Span<int64_t> shape(const TensorRow& row) const { return {dimensions.data() + row.first_dimension, row.rank}; }
   Span<int64_t> whole_shape(const TensorRow& row) const {
     return {dimensions.data() + row.first_dimension + (row.placement > 0 ? row.rank : 0), row.rank};
+  }
+  // Gives a placement to the row whose shape was the last to be added.
+  void Place(TensorRow& row, std::string_view placement, Span<int64_t> shape_of_whole) {
+    dimensions.insert(dimensions.end(), shape_of_whole.begin(), shape_of_whole.end());
+    row.placement = 1 + std::find(placements.begin(), placements.end(), placement) - placements.begin();
+    if (row.placement > placements.size()) placements.emplace_back(placement);
   }
 };
 

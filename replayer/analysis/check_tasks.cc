@@ -46,13 +46,13 @@ Status CheckWholes(const RankContext& context, CheckOptions options, CheckReport
 
 // That one part stays zero or still says little: the rest of an embedding may well be in use.
 void AskForTheOtherParts(Trace& trace, Diagnosis& diagnosis) {
-  const Place& place = diagnosis.place;
-  const std::shared_ptr<const Step> step = trace.LoadOfAttempt(place.attempt, place.step);
-  const Result<Tensor> tensor = step ? FindTensor(*step, place.tensor, place.call) : Error{ErrorCode::kNotFound, ""};
-  if (diagnosis.symptom < Symptom::kDeadActivation || !tensor.ok() || !tensor->is_part()) return;
+  if (diagnosis.symptom < Symptom::kDeadActivation) return;
+  const std::optional<OwnedTensor> found = trace.LoadTensor(diagnosis.place);
+  if (!found || !found->tensor.is_part()) return;
+  const Placement& placement = *found->tensor.placement();
   diagnosis.ranks_needed = 0;
-  for (uint32_t index = 0; index < tensor->placement()->ranks().size(); ++index) {
-    const Result<Box> box = tensor->placement()->BoxAt(index, tensor->whole_shape());
+  for (uint32_t index = 0; index < placement.ranks().size(); ++index) {
+    const Result<Box> box = placement.BoxAt(index, found->tensor.whole_shape());
     diagnosis.ranks_needed += !box.ok() || std::ranges::count(box->shape, 0) == 0 ? 1 : 0;
   }
 }

@@ -64,15 +64,13 @@ struct ReadState {
   }
 };
 
-bool IsIdle(const RankState& rank) {
-  const auto now = std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
-  return (now - rank.last_active_ns.value_or(now)) / 1'000'000'000 >= kIdleSecondsOfAHang;
+bool IsMoving(const RankState& rank) {
+  return MayBeRunning(rank) && IdleSeconds(rank).value_or(0) < kIdleSecondsOfAHang;
 }
 
 bool HasStopped(const std::vector<RankState>& ranks) {
-  const auto moves = [](const RankState& rank) { return MayBeRunning(rank) && !IsIdle(rank); };
   const auto ended_well = [](const RankState& rank) { return rank.state == RunState::kFinished && !rank.interrupted; };
-  return std::ranges::none_of(ranks, moves) && !std::ranges::all_of(ranks, ended_well);
+  return std::ranges::none_of(ranks, IsMoving) && !std::ranges::all_of(ranks, ended_well);
 }
 
 // What the ranks of one group have started.
@@ -171,6 +169,12 @@ std::vector<Standoff> FindStandoffs(const std::vector<RankState>& ranks) {
 
 }  // namespace
 
+std::optional<int64_t> IdleSeconds(const RankState& rank) {
+  if (!MayBeRunning(rank) || !rank.last_active_ns) return std::nullopt;
+  const auto now = std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
+  return std::max<int64_t>((now - std::max<int64_t>(*rank.last_active_ns, 0)) / 1'000'000'000, 0);
+}
+
 std::string Standoff::Describe() const {
   std::vector<std::string> clauses;
   clauses.reserve(sides.size());
@@ -206,8 +210,8 @@ Result<JobState> SurveyJob(const std::string& path, const TraceOptions& options,
     if (rank.state == RunState::kDied) job.dead.Append(rank.rank);
     // Ranks are read one after another, and a job that moves goes on meanwhile. So such a rank lags only if it is well
     // behind one that was read before it, or is idle.
-    const bool moving = MayBeRunning(rank) && !IsIdle(rank);
-    if (moving ? furthest_so_far - rank.step > kMostStepsInFlight : rank.step < job.step) job.lagging.Append(rank.rank);
+    if (IsMoving(rank) ? furthest_so_far - rank.step > kMostStepsInFlight : rank.step < job.step)
+      job.lagging.Append(rank.rank);
     furthest_so_far = std::max(furthest_so_far, rank.step);
   }
   if (HasStopped(current)) job.standoffs = FindStandoffs(current);

@@ -55,6 +55,8 @@ struct JobState {
   std::vector<Standoff> standoffs;
 };
 
+// Whole seconds since a rank that may be running last began or finished an op.
+std::optional<int64_t> IdleSeconds(const RankState& rank);
 // How long a running rank must have been idle to count as stopped.
 inline constexpr int64_t kIdleSecondsOfAHang = 3;
 

@@ -127,11 +127,8 @@ class Extractor {
       row.first_dimension = table.dimensions.size();
       row.change.reset();
       table.dimensions.insert(table.dimensions.end(), tensor.shape().begin(), tensor.shape().end());
-      if (row.placement == 0) continue;
-      table.dimensions.insert(table.dimensions.end(), tensor.whole_shape().begin(), tensor.whole_shape().end());
-      const std::string& text = tensor.step().tensors.placements[row.placement - 1];
-      row.placement = std::ranges::find(table.placements, text) - table.placements.begin() + 1;
-      if (row.placement > table.placements.size()) table.placements.push_back(text);
+      if (row.placement > 0)
+        table.Place(row, tensor.step().tensors.placements[row.placement - 1], tensor.whole_shape());
     }
     STEPTAPE_ASSIGN(commit.programs.emplace_back(), writer_.AddProgram(kInitialStep, {}, [&] { return program; }));
     STEPTAPE_ASSIGN(commit.summaries, writer_.AddSummaries(kInitialStep, table));

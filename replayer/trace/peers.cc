@@ -84,8 +84,9 @@ Result<OwnedTensor> FindInRun(Trace& whole, std::span<const uint32_t> ranks, int
   Result<OwnedTensor> found = find_in(whole);
   for (const uint32_t rank : ranks) {
     if (found.ok() && found->tensor.row().placement > 0) break;
+    if (rank == whole.rank()) continue;
     Result<Trace> peer = whole.OpenPeer(rank);
-    if (rank == whole.rank() || !peer.ok()) continue;
+    if (!peer.ok()) continue;
     if (!found.ok()) peer->BeginJoining();
     Result<OwnedTensor> other = find_in(*peer);
     if (!other.ok()) continue;

@@ -220,8 +220,4 @@ std::string DescribeNonFinite(const Summary& summary) {
   return Join(parts, ", ");
 }
 
-std::string FormatShape(Span<int64_t> shape) {
-  return fmt::format("[{}]", fmt::join(shape.begin(), shape.end(), ", "));
-}
-
 }  // namespace steptape

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/placement.h"
+#include "core/strided.h"
 #include "replayer/trace/layout.h"
 #include "replayer/trace/trace_files.h"
 
@@ -164,7 +165,5 @@ std::string ArgumentsOf(const Step& step, const Entry& entry);
 
 // "2 NaN, 1 +Inf", or "" if all are finite.
 std::string DescribeNonFinite(const Summary& summary);
-// "[4, 128]".
-std::string FormatShape(Span<int64_t> shape);
 
 }  // namespace steptape

@@ -212,6 +212,13 @@ std::shared_ptr<const Step> Trace::LoadOfAttempt(uint32_t attempt, int64_t step)
   return loaded.ok() ? *std::move(loaded) : nullptr;
 }
 
+std::optional<OwnedTensor> Trace::LoadTensor(const Place& place) {
+  std::shared_ptr<const Step> step = LoadOfAttempt(place.attempt, place.step);
+  if (step == nullptr) return std::nullopt;
+  const Result<Tensor> tensor = FindTensor(*step, place.tensor, place.call);
+  return tensor.ok() ? std::optional(OwnedTensor{std::move(step), *tensor}) : std::nullopt;
+}
+
 std::shared_ptr<const Step> Trace::LoadPrevious(const Step& step) {
   return step.facts.previous < step.number ? LoadOfAttempt(step.segment.attempt, step.facts.previous) : nullptr;
 }

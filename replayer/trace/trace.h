@@ -75,6 +75,8 @@ class Trace {
   std::shared_ptr<const Step> LoadPrevious(const Step& step);
   // Even if a later attempt has replaced it. Null if it is not recorded.
   std::shared_ptr<const Step> LoadOfAttempt(uint32_t attempt, int64_t step);
+  // The tensor at a place of this rank, in the place's attempt. Nothing if it is not recorded.
+  std::optional<OwnedTensor> LoadTensor(const Place& place);
   // The state that the step's attempt began with, or null.
   std::shared_ptr<const Step> LoadInitialOf(const Step& step) {
     return LoadOfAttempt(step.segment.attempt, kInitialStep);

@@ -58,9 +58,9 @@ Result<Trace> OpenTrace(const TraceArguments& arguments, const RecomputeArgument
   TraceOptions options = OptionsOf(arguments, values);
   options.whole = whole && !arguments.rank;
   STEPTAPE_ASSIGN(Trace trace, Trace::Open(arguments.path, options));
-  if (!arguments.rank && trace.ranks().size() > 1) {
+  if (!arguments.rank && trace.rank_count() > 1) {
     Warn(fmt::format("this is rank {} of {}{}. Choose {} with --rank", trace.rank(),
-                     Counted(trace.ranks().size(), "rank"), whole ? ", with each split or partial tensor joined" : "",
+                     Counted(trace.rank_count(), "rank"), whole ? ", with each split or partial tensor joined" : "",
                      whole ? "one alone" : "another"));
   }
   if (!trace.gaps().empty()) {

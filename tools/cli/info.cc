@@ -150,7 +150,7 @@ void PrintForPeople(const Trace& trace, Overview& overview) {
   if (!overview.skipped_steps.empty()) {
     facts.emplace_back("skipped", Counted(overview.skipped_steps.size(), "update") + ", by the gradient scaler");
   }
-  if (const std::vector<uint32_t>& ranks = overview.job.roster.ranks; trace.ranks().size() > 1) {
+  if (const std::vector<uint32_t>& ranks = overview.job.roster.ranks; trace.rank_count() > 1) {
     facts.emplace_back(
         "ranks", fmt::format("{} (this is rank {})", FormatSteps(std::vector<int64_t>(ranks.begin(), ranks.end())),
                              trace.rank()));

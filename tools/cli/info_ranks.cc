@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cctype>
-#include <ctime>
 #include <map>
 
 #include "core/text.h"
@@ -27,11 +26,6 @@ Json StandoffJson(const Standoff& standoff) {
 }
 
 }  // namespace
-
-std::optional<int64_t> IdleSeconds(const RankState& rank) {
-  if (rank.state == RunState::kFinished || rank.state == RunState::kDied || !rank.last_active_ns) return std::nullopt;
-  return std::max<int64_t>(std::time(nullptr) - *rank.last_active_ns / 1'000'000'000, 0);
-}
 
 std::string DescribeState(const RankState& rank) {
   if (!rank.unreadable.empty()) return rank.unreadable;

@@ -6,8 +6,6 @@
 // What `info` says of a job's ranks.
 namespace steptape::cli {
 
-// Whole seconds since a rank that may be running last began or finished an op.
-std::optional<int64_t> IdleSeconds(const RankState& rank);
 // Like "finished", or "running in step 3, inside ..., and has not moved for 20 s".
 std::string DescribeState(const RankState& rank);
 

@@ -85,7 +85,7 @@ class Distribution:
         if not self.active:
             return tensor
         local = local_of(tensor)
-        copies = self._copies.get(name.partition(".opt.")[0].removesuffix(".before"))
+        copies = self._copies.get(name.partition(".opt.")[0])
         return local._replace(placement=copies[0]) if copies and not local.placement and copies[1]() else local
 
     def reduced_gradients(self, *, of_dtensors: bool) -> Iterator[tuple[str, str, Local]]:
@@ -93,12 +93,16 @@ class Distribution:
         for name, scope, parameter in self._names.parameters():
             if not parameter.is_leaf or (gradient := parameter.grad) is None:
                 continue
-            if is_dtensor(gradient):
-                yield from [(name, scope, local_of(gradient))] if of_dtensors else []
-            elif (copies := self._copies.get(name)) and self._before_backward.get(name) != _state_of(gradient):
-                # DDP sets this in each call whose backward pass it will reduce.
-                reduced = getattr(copies[1](), "require_forward_param_sync", False)
-                yield from [(name, scope, Local(gradient, copies[0]))] if reduced else []
+            if of_dtensors and is_dtensor(gradient):
+                yield name, scope, local_of(gradient)
+            elif not is_dtensor(gradient) and self._was_reduced_by_ddp(name, gradient):
+                yield name, scope, Local(gradient, self._copies[name][0])
+
+    def _was_reduced_by_ddp(self, name: str, gradient: torch.Tensor) -> bool:
+        if name not in self._copies or self._before_backward.get(name) == _state_of(gradient):
+            return False
+        # DDP sets this in each call whose backward pass it will reduce.
+        return getattr(self._copies[name][1](), "require_forward_param_sync", False)
 
     def _take_in(self, module: Any) -> None:
         if not isinstance(module, DistributedDataParallel) or module in self._wrappers:

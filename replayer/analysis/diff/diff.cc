@@ -130,7 +130,7 @@ class RankDiff {
     const Node& node = tensor.node();
     const Trace& trace = tensor.step().files->directory() == a_.path() ? a_ : b_;
     const std::optional<SegmentInfo>& info = trace.attempts().back().info;
-    const uint32_t ranks = info && info->world_size > 0 ? info->world_size : trace.ranks().size();
+    const uint32_t ranks = info && info->world_size > 0 ? info->world_size : trace.rank_count();
     if (ranks == 1 || node.kind == Kind::kParameter || (IsHeld(node.kind) && node.phase == Phase::kOptimizer))
       return true;
     const Placement* placement = tensor.placement();

@@ -78,9 +78,8 @@ Status CheckOptions(Run& a, Run& b, const DiffOptions& options) {
 }
 
 bool CameFromOtherRanks(Trace& trace, const Place& place) {
-  const std::shared_ptr<const Step> step = trace.LoadOfAttempt(place.attempt, place.step);
-  const Result<Tensor> tensor = step ? FindTensor(*step, place.tensor, place.call) : Error{ErrorCode::kNotFound, ""};
-  return tensor.ok() && (IsReceived(*tensor) || IsHeld(tensor->node().kind));
+  const std::optional<OwnedTensor> found = trace.LoadTensor(place);
+  return found && (IsReceived(found->tensor) || IsHeld(found->tensor.node().kind));
 }
 
 // Keeps the earliest divergence. Within a step, one that a rank made goes before one that may have been sent to it.

@@ -144,15 +144,14 @@ bool MayBeFromOtherRanks(const Explanation& found) {
 
 // A pipeline's stage receives its input while the step before is still open.
 void LinkInputToItsMessage(Trace& trace, Explanation& found) {
-  const Place& place = found.chain.back().place;
   if (found.chain.back().kind != Kind::kInput) return;
-  const std::shared_ptr<const Step> step = trace.LoadOfAttempt(place.attempt, place.step);
-  const std::shared_ptr<const Step> before = step ? trace.LoadPrevious(*step) : nullptr;
+  const std::optional<OwnedTensor> input = trace.LoadTensor(found.chain.back().place);
+  if (!input) return;
+  const std::shared_ptr<const Step> before = trace.LoadPrevious(*input->step);
   if (before == nullptr) return;
-  const Result<Tensor> input = FindTensor(*step, place.tensor, place.call);
   for (const Entry& entry : before->layout->ops()) {
     const Tensor message(*before, entry, 0);
-    if (!input.ok() || entry.node->outputs == 0 || !IsReceived(message) || !message.Equals(*input)) continue;
+    if (entry.node->outputs == 0 || !IsReceived(message) || !message.Equals(input->tensor)) continue;
     return AddLink(message, nullptr, {.place = message.place(), .evidence = "the same bits"}, found);
   }
 }
@@ -165,13 +164,10 @@ Explanation CrossCollectives(const Trace& start, Explanation found) {
   for (int crossings = 0; crossings < kMostCrossings; ++crossings) {
     LinkInputToItsMessage(*trace, found);
     if (!found.received && !MayBeFromOtherRanks(found)) break;
-    const Place place = found.chain.back().place;
-    const std::shared_ptr<const Step> step = trace->LoadOfAttempt(place.attempt, place.step);
-    const Result<Tensor> result =
-        step ? FindTensor(*step, place.tensor, place.call) : Error{ErrorCode::kNotRecorded, ""};
-    const CollectiveOp* collective = result.ok() ? CollectiveOf(*step, result->entry()) : nullptr;
-    if (collective == nullptr) {
-      Explanation rest = result.ok() && !surge ? WalkFromFirstBadRank(*trace, *result) : Explanation();
+    const std::optional<OwnedTensor> result = trace->LoadTensor(found.chain.back().place);
+    const CollectiveOp* collective = result ? CollectiveOf(*result->step, result->tensor.entry()) : nullptr;
+    if (!result || collective == nullptr) {
+      Explanation rest = result && !surge ? WalkFromFirstBadRank(*trace, result->tensor) : Explanation();
       if (!found.received && (rest.chain.empty() || MayBeFromOtherRanks(rest))) break;
       if (rest.chain.empty()) {
         found.outside = Explanation::Outside::kNotRecorded;
@@ -184,15 +180,16 @@ Explanation CrossCollectives(const Trace& start, Explanation found) {
       return rest;
     }
     Peers peers(*trace);
-    const Senders senders = FindSenders(peers, *result, *collective, surge);
+    const Senders senders = FindSenders(peers, result->tensor, *collective, surge);
     const std::string name = fmt::format("collective {} of group {}", collective->sequence, collective->group);
     Explanation rest;
-    if (const Result<std::shared_ptr<Trace>> next =
-            peers.Open(senders.culprit ? senders.culprit->step->segment.rank : place.rank);
-        senders.culprit && next.ok()) {
-      trace = *next;
+    if (senders.culprit) {
       const auto& [their_step, sent] = *senders.culprit;
-      rest = surge ? WalkSurge(*trace, their_step, sent, kLeastSurgeOfSender) : WalkNonFinite(*trace, their_step, sent);
+      if (const Result<std::shared_ptr<Trace>> next = peers.Open(their_step->segment.rank); next.ok()) {
+        trace = *next;
+        rest =
+            surge ? WalkSurge(*trace, their_step, sent, kLeastSurgeOfSender) : WalkNonFinite(*trace, their_step, sent);
+      }
     }
     if (rest.chain.empty()) {
       found.received = !senders.unknown.empty();

@@ -163,8 +163,8 @@ Result<Explanation> FromTensorOnAny(const Trace& first, const std::vector<uint32
                                                : FromTensor(*trace, name, options);
     if (found.ok()) {
       KeepEarlier(*std::move(found), earliest);
-    } else if (!error || error->code == ErrorCode::kNotFound) {
-      error = !error || found.error().code != ErrorCode::kNotFound ? found.error() : *error;
+    } else if (!error || (error->code == ErrorCode::kNotFound && found.error().code != ErrorCode::kNotFound)) {
+      error = found.error();
     }
   }
   if (!earliest) return error.value_or(Error{ErrorCode::kNotFound, "there is no rank"});
@@ -180,12 +180,10 @@ std::string_view Name(Explanation::Outside outside) {
 }
 
 Result<Explanation> Why(const std::string& path, const WhyOptions& options) {
-  TraceOptions of_parts = options.trace;
-  of_parts.whole = false;
-  STEPTAPE_ASSIGN(const auto files, TraceFiles::Find(of_parts.disk(), path));
-  STEPTAPE_ASSIGN(Trace trace, Trace::Open(files, of_parts));
-  const Roster roster = of_parts.rank ? Roster() : ReadRoster(*files, of_parts.attempt);
-  const std::vector<uint32_t> ranks = of_parts.rank ? std::vector{trace.rank()} : roster.ranks;
+  STEPTAPE_ASSIGN(const auto files, TraceFiles::Find(options.trace.disk(), path));
+  STEPTAPE_ASSIGN(Trace trace, Trace::Open(files, options.trace));
+  const Roster roster = options.trace.rank ? Roster() : ReadRoster(*files, options.trace.attempt);
+  const std::vector<uint32_t> ranks = options.trace.rank ? std::vector{trace.rank()} : roster.ranks;
   if (options.step && ranks.size() == 1) STEPTAPE_TRY(trace.Load(*options.step));
   STEPTAPE_ASSIGN(Explanation found, options.tensor ? FromTensorOnAny(trace, ranks, *options.tensor, options)
                                                     : FromFirstFinding(trace, options));
@@ -194,7 +192,7 @@ Result<Explanation> Why(const std::string& path, const WhyOptions& options) {
     found = CrossCollectives(receiver, std::move(found));
   }
   found.incomplete |= found.chain.empty() && !roster.missing.empty();
-  found.several_ranks = trace.ranks().size() > 1;
+  found.several_ranks = trace.rank_count() > 1;
   return found;
 }
 
