@@ -13,8 +13,9 @@ using Names = std::array<std::string_view, static_cast<size_t>(kLast) + 1>;
 constexpr Names<kLastDType> kDTypeNames = {
     "unknown", "bool",    "int8",    "int16",   "int32",    "int64",         "uint8",       "uint16",    "uint32",
     "uint64",  "float16", "float32", "float64", "bfloat16", "float8_e4m3fn", "float8_e5m2", "complex64", "complex128"};
-constexpr Names<kLastKind> kKindNames = {"output", "parameter", "gradient", "input",
-                                         "state",  "logged",    "before",   "rerun"};
+constexpr Names<kLastKind> kKindNames = {"output", "parameter", "gradient", "input", "state",
+                                         "logged", "before",    "rerun",    "saved"};
+constexpr Names<LoggedAs::kImage> kTags = {"[:Scalar]", "[:Tensor]", "[:Histogram]", "[:Image]"};
 constexpr Names<kLastPhase> kPhaseNames = {"forward", "backward", "recompute", "optimizer"};
 
 template <typename Enum, size_t N>
@@ -37,5 +38,13 @@ std::string_view Name(Phase phase) { return NameIn(kPhaseNames, phase); }
 
 std::optional<DType> DTypeNamed(std::string_view name) { return FindIn<DType>(kDTypeNames, name); }
 std::optional<Phase> PhaseNamed(std::string_view name) { return FindIn<Phase>(kPhaseNames, name); }
+
+std::string_view TagOf(LoggedAs kind) { return NameIn(kTags, kind); }
+
+TaggedName SplitTag(std::string_view text) {
+  const size_t start = text.ends_with(']') ? text.rfind("[:") : std::string_view::npos;
+  const auto tag = start == std::string_view::npos ? std::nullopt : FindIn<LoggedAs>(kTags, text.substr(start));
+  return {tag ? text.substr(0, start) : text, tag};
+}
 
 }  // namespace steptape

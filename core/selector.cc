@@ -35,7 +35,7 @@ Result<Selector> Selector::Parse(std::string_view text) {
 }
 
 bool Selector::Matches(const std::string& name, uint32_t slot, Kind kind) const {
-  if (kind == Kind::kRerun) return false;
+  if (!IsListed(kind)) return false;
   const bool right_kind = kind_ ? *kind_ == kind : kind != Kind::kBefore;
   if (name == text_ || (right_kind && GlobMatches(glob_, name))) return true;
   // Only a pattern with a colon sees the slot. Otherwise `*0` would match every first output.

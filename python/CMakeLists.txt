@@ -1,11 +1,13 @@
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
-execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
-  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+if(NOT nanobind_ROOT)
+  execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+    OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+endif()
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOSTRIP NB_STATIC NB_SUPPRESS_WARNINGS
-  bindings/analysis.cc bindings/module.cc bindings/probe.cc bindings/python_frames.c bindings/ranks.cc bindings/reader.cc
-  bindings/recorder.cc bindings/rerun.cc bindings/source_lines.cc bindings/timeline.cc bindings/torch_threads.cc)
+  bindings/analysis.cc bindings/events.cc bindings/module.cc bindings/probe.cc bindings/python_frames.c
+  bindings/ranks.cc bindings/reader.cc bindings/recorder.cc bindings/rerun.cc bindings/source_lines.cc bindings/timeline.cc bindings/torch_threads.cc)
 target_compile_options(nanobind-static PRIVATE -w)
 steptape_layer(_native PRIVATE)
 target_link_libraries(_native PRIVATE steptape_recorder steptape_replayer ${CMAKE_DL_LIBS})

@@ -88,7 +88,24 @@ Result<CapturePolicy> CapturePolicy::Make(const RecorderOptions& options) {
     if (!rule.ok()) return Within("trigger", rule.error());
     policy.rules_.push_back(*std::move(rule));
   }
+  if (const Status adopted = options.dump_config.empty() ? Status() : policy.Adopt(options); !adopted.ok())
+    return Within("dump_config", adopted.error());
   return policy;
+}
+
+Status CapturePolicy::Adopt(const RecorderOptions& options) {
+  if (!keep_.empty() || !keep_steps_.is_all())
+    return Invalid("it takes the place of keep and keep_steps. Give one or the other");
+  STEPTAPE_ASSIGN(DumpConfig config, DumpConfig::Read(options.dump_config));
+  Result<StepSet> steps = StepSet::Parse(config.steps);
+  if (!steps.ok()) return Within(fmt::format("'{}': iteration", options.dump_config), steps.error());
+  keep_steps_ = *std::move(steps);
+  if (config.on_overflow) {
+    STEPTAPE_ASSIGN(Rule rule, ParseRule("overflow"));
+    rules_.push_back(std::move(rule));
+  }
+  dump_config_ = std::move(config);
+  return {};
 }
 
 bool CapturePolicy::KeepsValuesIn(int64_t step) const {
@@ -96,14 +113,14 @@ bool CapturePolicy::KeepsValuesIn(int64_t step) const {
 }
 
 bool CapturePolicy::Keeps(const std::string& name, uint32_t slot, Kind kind) const {
-  return AnyMatches(keep_, name, slot, kind);
+  return dump_config_ ? dump_config_->Selects(name, kind) : AnyMatches(keep_, name, slot, kind);
 }
 
 bool CapturePolicy::Reads(const std::string& name, uint32_t slot, Kind kind) const {
   if (kind == Kind::kBefore && name.ends_with(kBeforeSuffix)) {
     return Reads(name.substr(0, name.size() - kBeforeSuffix.size()), slot, Kind::kParameter);
   }
-  return kind == Kind::kLogged ||
+  return kind == Kind::kLogged || kind == Kind::kSaved ||
          ((include_.empty() || AnyMatches(include_, name, slot, kind)) && !AnyMatches(exclude_, name, slot, kind));
 }
 

@@ -5,6 +5,7 @@
 #include "core/selector.h"
 #include "core/step_set.h"
 #include "core/watch/rule.h"
+#include "recorder/dump_config.h"
 #include "steptape/recorder.h"
 
 namespace steptape {
@@ -36,7 +37,10 @@ class CapturePolicy {
   std::vector<std::string> WarnOfIdlePatterns(const CapturedStep& step) const;
 
  private:
+  Status Adopt(const RecorderOptions& options);
+
   std::vector<Selector> keep_;
+  std::optional<DumpConfig> dump_config_;
   std::vector<Selector> include_;
   std::vector<Selector> exclude_;
   std::vector<Rule> rules_;

@@ -66,6 +66,7 @@ Result<SegmentInfo> DescribeRun(const RecorderOptions& options) {
                                   {"budget", FormatByteSize(options.budget_bytes)},
                                   {"trigger", Join(options.trigger, "; ")}},
                       .every = options.every};
+  if (!options.dump_config.empty()) info.options.emplace_back("dump_config", options.dump_config);
   info.environment.insert(info.environment.end(), options.environment.begin(), options.environment.end());
   return info;
 }

@@ -133,9 +133,15 @@ void Recorder::RecordTensor(Kind kind, std::string_view name, const TensorView& 
 }
 
 void Recorder::RecordScalar(std::string_view name, double value, std::optional<int64_t> step) {
+  const TaggedName tagged = SplitTag(name);
+  if (tagged.tag.value_or(LoggedAs::kScalar) != LoggedAs::kScalar && !step) return Log(name, ViewOf(&value, {}));
   Guarded(recording_, [&] {
-    recording_->RecordEvent({.kind = EventKind::kScalar, .name = std::string(name), .value = value}, step);
+    recording_->RecordEvent({.kind = EventKind::kScalar, .name = std::string(tagged.name), .value = value}, step);
   });
+}
+
+void Recorder::RecordCheckpoint(std::string_view path, Span<NamedTensor> tensors) {
+  Guarded(recording_, [&] { recording_->RecordCheckpoint(path, tensors); });
 }
 
 void Recorder::RecordOverflow(int32_t stream, int64_t task, std::optional<int64_t> step) {

@@ -18,7 +18,7 @@ namespace steptape {
 namespace {
 
 static_assert(STEPTAPE_COMPLEX128 == static_cast<int>(kLastDType) &&
-              STEPTAPE_OPTIMIZER == static_cast<int>(kLastPhase) && STEPTAPE_RERUN == static_cast<int>(kLastKind));
+              STEPTAPE_OPTIMIZER == static_cast<int>(kLastPhase) && STEPTAPE_SAVED == static_cast<int>(kLastKind));
 
 std::string& LastError() {
   thread_local std::string message;
@@ -112,6 +112,7 @@ Struct Completed(const Struct* given, Struct defaults) {
 RecorderOptions ToOptions(const steptape_options& from) {
   RecorderOptions options = {.keep = ToPatterns(from.keep, from.keep_count),
                              .keep_steps = from.keep_steps == nullptr ? "all" : from.keep_steps,
+                             .dump_config = std::string(Text(from.dump_config)),
                              .include = ToPatterns(from.include, from.include_count),
                              .exclude = ToPatterns(from.exclude, from.exclude_count),
                              .every = from.every,
@@ -296,14 +297,27 @@ steptape_status steptape_log_tensor(steptape_recorder* recorder, const char* nam
   return IfActive(recorder, [&](Recorder& to) { to.Log(Text(name), ToView(value)); });
 }
 
+steptape_status steptape_checkpoint(steptape_recorder* recorder, const char* path, const char* const* names,
+                                    const steptape_tensor* values, size_t count) {
+  return IfActive(recorder, [&](Recorder& to) {
+    std::vector<NamedTensor> tensors;
+    for (size_t i = 0; names != nullptr && values != nullptr && i < count; ++i)
+      tensors.push_back({Text(names[i]), ToView(&values[i])});
+    to.Checkpoint(Text(path), tensors);
+  });
+}
+
 steptape_status steptape_overflow(steptape_recorder* recorder, int32_t stream, int64_t task, int64_t step) {
   return IfOpen(recorder, [&](Recorder& to) { to.Overflow(stream, task, UnlessNone(step)); });
 }
 
 steptape_status steptape_supply_summary(steptape_recorder* recorder, steptape_receipt receipt,
                                         steptape_summary summary) {
-  return IfOpen(recorder,
-                [&](Recorder& to) { to.Supply(std::bit_cast<Receipt>(receipt), std::bit_cast<Summary>(summary)); });
+  const auto& [count, nan, positive_inf, negative_inf, zero, negative, min, max, mean, abs_mean, deviation,
+               fingerprint] = summary;
+  const Summary given = {count, nan, positive_inf, negative_inf, zero,      negative,
+                         min,   max, mean,         abs_mean,     deviation, fingerprint};
+  return IfOpen(recorder, [&](Recorder& to) { to.Supply(std::bit_cast<Receipt>(receipt), given); });
 }
 
 steptape_status steptape_supply_values(steptape_recorder* recorder, steptape_receipt receipt,

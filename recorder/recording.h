@@ -23,7 +23,8 @@ namespace steptape {
 // faults(), and methods throw only if memory runs out. Thread-safe. The lock is never held while reading a tensor,
 // waiting for the queue or calling the user.
 //
-// recording.cc has the steps and events, recording_tensors.cc the tensors, and recording_triggers.cc the triggers.
+// recording.cc has the steps and events, recording_tensors.cc the tensors, recording_logs.cc what is logged and
+// saved, and recording_triggers.cc the triggers.
 class Recording {
  public:
   Recording(const RecorderOptions& options, CapturePolicy policy, std::unique_ptr<TraceWriter> writer);
@@ -39,6 +40,7 @@ class Recording {
   void Supply(const Receipt& receipt, const TensorView& value);
   // By default it belongs to the current step, or between steps to the last.
   void RecordEvent(Event event, std::optional<int64_t> step = {});
+  void RecordCheckpoint(std::string_view path, Span<NamedTensor> tensors);
   bool Fire(std::string_view reason);
   bool WantsParametersBefore();
   // Reports a fault, and marks the current step as having lost a record to it.
@@ -78,6 +80,7 @@ class Recording {
     bool keeps_values = false;
     bool ending = false;  // It takes no more calls, but is not in the queue yet.
     int users = 0;        // Calls that released the lock and will come back to it.
+    uint32_t checkpoints = 0;
     Triggered triggered = {};
   };
 
@@ -113,7 +116,8 @@ class Recording {
   JournalWriter& journal() { return writer_.writer().journal(); }
 
   // False if the step is full.
-  bool Add(Slot& slot, const OpRecord& op, std::span<const TensorRow> rows, Triggers& fired, Lock& lock);
+  bool Add(Slot& slot, const OpRecord& op, LoggedAs logged_as, std::span<const TensorRow> rows, Triggers& fired,
+           Lock& lock);
   void SummarizeInStep(Slot& slot, const OpRecord& op, TensorRow& row, Lock& lock);
   void KeepValues(Slot& slot, uint32_t row, const TensorView& value, Priority priority, Lock& lock);
 
@@ -129,7 +133,9 @@ class Recording {
   void CloseTriggers(Slot& slot, Triggers& fired, Lock& lock);
 
   // These take no lock, or take it themselves.
-  void RecordChecked(const OpRecord& op);
+  void RecordLogged(const OpRecord& op);
+  void RecordPlaced(const OpRecord& op, LoggedAs logged_as);
+  void RecordChecked(const OpRecord& op, LoggedAs logged_as);
   // Sets the row's summary, and for a part its own fingerprint. `summarize` takes the options for that.
   template <typename Summarizer>
   void SummarizeInto(TensorRow& row, const TensorView& value, const Summarizer& summarize);

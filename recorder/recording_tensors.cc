@@ -61,8 +61,13 @@ void Recording::Record(const OpRecord& op) {
                                       "0-3, and a sequence number from 0 on",
                                       op.name));
   }
+  if (op.kind == Kind::kLogged) return RecordLogged(op);
+  RecordPlaced(op, LoggedAs::kTensor);
+}
+
+void Recording::RecordPlaced(const OpRecord& op, LoggedAs logged_as) {
   const auto is_placed = [](const TensorView& view) { return !view.placement.empty(); };
-  if (!policy_.filters() && std::ranges::none_of(op.outputs, is_placed)) return RecordChecked(op);
+  if (!policy_.filters() && std::ranges::none_of(op.outputs, is_placed)) return RecordChecked(op, logged_as);
   const std::string name(op.name);
   std::vector<TensorView> outputs(op.outputs.begin(), op.outputs.end());
   for (uint32_t slot = 0; slot < outputs.size(); ++slot) {
@@ -76,7 +81,7 @@ void Recording::Record(const OpRecord& op) {
   OpRecord checked = op;
   checked.outputs = outputs;
   if (std::ranges::any_of(outputs, is_placed)) checked.same_as = nullptr;
-  RecordChecked(checked);
+  RecordChecked(checked, logged_as);
 }
 
 template <typename Summarizer>
@@ -91,7 +96,7 @@ void Recording::SummarizeInto(TensorRow& row, const TensorView& value) {
   SummarizeInto(row, value, [&](const SummaryOptions& options) { row.summary = Summarize(value, options); });
 }
 
-void Recording::RecordChecked(const OpRecord& op) {
+void Recording::RecordChecked(const OpRecord& op, LoggedAs logged_as) {
   TensorRow one;
   std::vector<TensorRow> several(op.outputs.size() > 1 ? op.outputs.size() : 0);
   const std::span<TensorRow> rows(several.empty() ? &one : several.data(), op.outputs.size());
@@ -116,14 +121,15 @@ void Recording::RecordChecked(const OpRecord& op) {
   if (waits && !one.skipped() && !op.outputs[0].deferred) SummarizeInStep(*slot, op, one, lock);
   const int64_t number = slot->number;
   Triggers fired;
-  const bool added = Add(*slot, op, rows, fired, lock);
+  const bool added = Add(*slot, op, logged_as, rows, fired, lock);
   if (!fired.empty()) KeepShadows(*slot, lock);
   lock.unlock();
   if (!added) Lose("limit", Full(number, kMaxTensorsPerStep, "tensors"));
   if (!fired.empty()) Announce(fired);
 }
 
-bool Recording::Add(Slot& slot, const OpRecord& op, std::span<const TensorRow> rows, Triggers& fired, Lock& lock) {
+bool Recording::Add(Slot& slot, const OpRecord& op, LoggedAs logged_as, std::span<const TensorRow> rows,
+                    Triggers& fired, Lock& lock) {
   if (!IsHeld(op.kind)) {
     journal().Note(
         {0, Mark::kOpFinished, slot.number, slot.step->op_count(), op.phase, op.name, op.type, op.origin.source});
@@ -133,7 +139,8 @@ bool Recording::Add(Slot& slot, const OpRecord& op, std::span<const TensorRow> r
   const auto [known, first_row] = slot.step->Add(op, rows);
   if (known == nullptr) return false;
   // Were the events full, the tensor would still be there.
-  if (op.kind == Kind::kLogged) std::ignore = slot.step->Add({.kind = EventKind::kTensor, .name = known->node.name});
+  if (op.kind == Kind::kLogged)
+    std::ignore = slot.step->Add({.kind = EventKindOf(logged_as), .name = known->node.name});
   slot.triggered.updated |= op.kind == Kind::kParameter;
   if (!slot.triggered.early_overflows.empty() && slot.triggered.early_overflows.erase({op.stream, op.task}) > 0) {
     WatchOverflow(&slot, slot.number, {.stream = op.stream, .task = op.task}, fired, lock);

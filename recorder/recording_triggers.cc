@@ -127,7 +127,7 @@ void Recording::KeepShadows(Slot& slot, Lock& lock) {
     Lock relocked(mutex_);
     if (name.size() > kMaxNameBytes || !ClaimParameter(slot, op)) return;
     SummarizeInStep(slot, op, row, relocked);
-    Add(slot, op, {&row, 1}, none, relocked);
+    Add(slot, op, LoggedAs::kTensor, {&row, 1}, none, relocked);
   });
 }
 

@@ -2,6 +2,7 @@ add_library(steptape_replayer STATIC
   trace/assembly.cc trace/attempt.cc trace/block_reader.cc trace/joiner.cc trace/layout.cc trace/peers.cc
   trace/rank_status.cc trace/rank_survey.cc trace/roster.cc
   trace/segment.cc trace/snapshot.cc trace/step.cc trace/step_loader.cc trace/trace.cc trace/trace_files.cc
+  events/event_replay.cc events/logged.cc
   integrity/copying.cc integrity/recover.cc integrity/verify.cc
   rerun/extract.cc rerun/plan.cc rerun/recomputer.cc rerun/worker.cc
   ranks/cluster.cc ranks/job.cc ranks/pool.cc ranks/serve.cc ranks/threads.cc
@@ -14,7 +15,9 @@ add_library(steptape_replayer STATIC
   analysis/findings/series.cc analysis/findings/step_view.cc analysis/findings/tensor_trends.cc
   analysis/why/crossing.cc analysis/why/non_finite_walk.cc analysis/why/surge_walk.cc analysis/why/walk.cc
   analysis/why/why.cc)
+add_library(steptape::replayer ALIAS steptape_replayer)
 steptape_layer(steptape_replayer PUBLIC)
+target_include_directories(steptape_replayer PUBLIC include)
 target_link_libraries(steptape_replayer PUBLIC steptape_schema PRIVATE Threads::Threads)
 
 # A target of its own, so that whatever only reads traces links neither gRPC nor protobuf.

@@ -88,6 +88,16 @@ bool DecodeRows(const fb::Summaries& stored, TensorTable& table) {
   return next_dimension == table.dimensions.size();
 }
 
+bool DecodeUnknowns(const fb::Summaries& stored, std::vector<TensorRow>& rows) {
+  if (stored.unknown() == nullptr) return true;
+  if (!AllHaveSize(rows.size(), stored.unknown(), stored.stated_l2())) return false;
+  for (uint32_t i = 0; i < rows.size(); ++i) {
+    rows[i].summary.unknown = At(stored.unknown(), i);
+    rows[i].summary.stated_l2 = At(stored.stated_l2(), i);
+  }
+  return true;
+}
+
 bool DecodeChanges(const fb::Summaries& stored, std::vector<TensorRow>& rows) {
   const uint32_t count = SizeOf(stored.change_rows());
   if (!AllHaveSize(count, stored.change_abs_mean(), stored.change_abs_max())) return false;
@@ -176,7 +186,8 @@ Result<TensorTable> DecodeTensorTable(ByteSpan bytes) {
       return Malformed("table of summaries");
     table.collectives.push_back({op.position(), text(op.group()), text(op.ranks()), op.sequence(), op.completed()});
   }
-  if (!text.ok() || !DecodeRows(*stored, table) || !DecodeChanges(*stored, table.rows))
+  if (!text.ok() || !DecodeRows(*stored, table) || !DecodeUnknowns(*stored, table.rows) ||
+      !DecodeChanges(*stored, table.rows))
     return Malformed("table of summaries");
   table.arguments = RawTexts(stored->arguments());
   std::ranges::sort(table.skip_reasons);

@@ -115,10 +115,13 @@ Bytes Encode(const TensorTable& table) {
   const auto own_fingerprints =
       placed.empty() ? VectorOffset<uint64_t>()
                      : Column<uint64_t>(builder, placed, [&](uint32_t row) { return rows[row].own_fingerprint; });
-  return Finish(
-      builder, fb::CreateSummaries(builder, dtypes, ranks, dimensions, nan, positive_inf, negative_inf, zero, negative,
-                                   min, max, mean, abs_mean, deviation, fingerprint, change_rows, change_mean,
-                                   change_max, skips, collectives, arguments, placements, placed_as, own_fingerprints));
+  const bool partial = std::ranges::any_of(rows, [](const TensorRow& row) { return row.summary.unknown != 0; });
+  const auto unknown = partial ? column(&Summary::unknown) : VectorOffset<uint8_t>();
+  const auto stated_l2 = partial ? column(&Summary::stated_l2) : VectorOffset<float>();
+  return Finish(builder, fb::CreateSummaries(builder, dtypes, ranks, dimensions, nan, positive_inf, negative_inf, zero,
+                                             negative, min, max, mean, abs_mean, deviation, fingerprint, change_rows,
+                                             change_mean, change_max, skips, collectives, arguments, placements,
+                                             placed_as, own_fingerprints, unknown, stated_l2));
 }
 
 Bytes Encode(const Commit& commit) {

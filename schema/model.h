@@ -36,6 +36,8 @@ struct SegmentInfo {
 
 // The key in SegmentInfo::environment of a trace that no run made. Its value says where it came from.
 inline constexpr std::string_view kSyntheticKey = "steptape.synthetic";
+// The same for a trace that was made from another tool's files. Its value names their format.
+inline constexpr std::string_view kImportedKey = "steptape.imported";
 
 struct Edge {
   std::string tensor;
@@ -146,6 +148,9 @@ enum class EventKind : uint8_t {
   kStateKept
 };
 std::string_view Name(EventKind kind);
+// The first four are those of LoggedAs.
+constexpr EventKind EventKindOf(LoggedAs logged) { return static_cast<EventKind>(logged); }
+constexpr bool IsLogged(EventKind kind) { return kind <= EventKind::kImage; }
 
 struct Event {
   EventKind kind = EventKind::kScalar;
@@ -156,6 +161,9 @@ struct Event {
   uint64_t count = 0;
   std::string detail = {};
 };
+
+// MindSpore's working copies of parameters, which a checkpoint leaves out.
+constexpr bool IsTemporary(std::string_view name) { return name.ends_with("_temp") && name != "_temp"; }
 
 // The scalars by which a gradient scaler is known: what it multiplied the loss by, and 1 if it skipped the update.
 inline constexpr std::string_view kLossScale = "scaler.scale";

@@ -160,6 +160,7 @@ ChunkResult ReadAll(const ChunkedTensor& tensor, const ParallelFor* parallel_for
 
 double Summary::l2() const {
   if (finite() == 0) return kNothing;
+  if (unknown != 0 && std::isnan(deviation)) return stated_l2;
   const auto n = static_cast<double>(finite());
   return std::hypot(deviation * std::sqrt(n - 1), mean * std::sqrt(n));
 }

@@ -15,7 +15,9 @@ std::optional<uint64_t> DeduceCountInRange(const Summary& summary, double start,
     uint64_t count;
     double low, high;
   };
-  if (start > end) return 0;
+  if (start > end || end < summary.min || start > summary.max) return 0;
+  if (start <= summary.min && summary.max <= end) return summary.count;
+  if (summary.lacks(Summary::kSignCounts) || std::isnan(summary.min) || std::isnan(summary.max)) return std::nullopt;
   uint64_t inside = 0;
   for (const Group& group :
        {Group{summary.negative, summary.min, std::min(summary.max, -kTiniest)}, Group{summary.zero, 0, 0},
@@ -28,13 +30,14 @@ std::optional<uint64_t> DeduceCountInRange(const Summary& summary, double start,
 }
 
 bool SameContent(const Summary& now, const Evidence::Previous& previous) {
-  return previous.same_layout && now.fingerprint == previous.summary->fingerprint;
+  return previous.same_layout && now.fingerprint == previous.summary->fingerprint && !now.lacks(Summary::kChecksum);
 }
 
 std::optional<bool> DeduceAllClose(const Summary& now, const Evidence::Previous& previous, const Tolerance& tolerance) {
   const Summary& before = *previous.summary;
   if (tolerance.relative < 0 || tolerance.absolute < 0) return std::nullopt;
   if (SameContent(now, previous)) return true;
+  if (now.unknown != 0 || before.unknown != 0) return std::nullopt;  // Their extremes are rounded.
   if (now.nan != before.nan) return false;
   if (now.nan > 0) return std::nullopt;
 

@@ -120,21 +120,24 @@ uint32_t Evaluator::ErrorCodeFor(const Summary& summary, const Evidence::Previou
 }
 
 std::optional<double> Evaluator::Read(Statistic statistic, const Summary& summary) {
+  const auto known = [&](double value) {
+    return summary.unknown != 0 && std::isnan(value) ? std::nullopt : std::optional(value);
+  };
   switch (statistic) {
     case Statistic::kMax:
-      return summary.max;
+      return known(summary.max);
     case Statistic::kMin:
-      return summary.min;
+      return known(summary.min);
     case Statistic::kMaxMin:
-      return summary.max - summary.min;
+      return known(summary.max - summary.min);
     case Statistic::kMean:
-      return summary.mean;
+      return known(summary.mean);
     case Statistic::kSd:
-      return summary.deviation;
+      return known(summary.deviation);
     case Statistic::kAbsMean:
-      return summary.abs_mean;
+      return known(summary.abs_mean);
     case Statistic::kZeroPercentage:
-      return Percentage(summary.zero, summary.count);
+      return summary.lacks(Summary::kSignCounts) ? std::nullopt : known(Percentage(summary.zero, summary.count));
     default:
       return std::nullopt;
   }
@@ -150,6 +153,7 @@ std::optional<double> Evaluator::Measure(Statistic statistic, const Evidence& ev
   if (statistic != Statistic::kUpdateRatio) return Read(statistic, summary);
   const std::optional<double> change = MeanAbsoluteChange(evidence, previous);
   if (!change || *change == 0) return change;
+  if (std::isnan(previous.summary->abs_mean)) return std::nullopt;
   return *change / (previous.summary->abs_mean + epsilon_);
 }
 
@@ -175,7 +179,10 @@ Verdict Evaluator::Evaluate(const Evidence& evidence) const {
   if (summary == nullptr) return kNotRecorded;
   if (summary->count == 0) return {};
   if (condition_ == Condition::kNan) return {.hit = summary->nan > 0};
-  if (condition_ == Condition::kInf) return {.hit = summary->inf() > 0};
+  if (condition_ == Condition::kInf) {
+    const bool may_hide = summary->lacks(Summary::kNonFiniteCounts) && summary->nan > 0 && summary->inf() == 0;
+    return may_hide ? kNotRecorded : Verdict{.hit = summary->inf() > 0};
+  }
   if (condition_ == Condition::kGeneralOverflow) return {.hit = !summary->all_finite()};
 
   const Evidence::Previous previous = NeedsPreviousValue(condition_) ? evidence.previous() : Evidence::Previous();

@@ -15,6 +15,7 @@ void BindReader(nb::module_& module);
 void BindRanks(nb::module_& module);
 void BindAnalysis(nb::module_& module);
 void BindTimeline(nb::module_& module);
+void BindEvents(nb::module_& module);
 void BindRerun(nb::module_& module);
 
 // Thrown to raise the exception that steptape.errors has for the error's code.

@@ -38,5 +38,6 @@ NB_MODULE(_native, module) {
   python::BindRanks(module);
   python::BindAnalysis(module);
   python::BindTimeline(module);
+  python::BindEvents(module);
   python::BindRerun(module);
 }

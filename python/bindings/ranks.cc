@@ -75,8 +75,7 @@ struct SummaryRecord {
   uint64_t count, nan, positive_inf, negative_inf, zero, negative, fingerprint;
   double min, max, mean, abs_mean, deviation, l2, change_abs_mean, change_abs_max;
   uint8_t dtype, has_change;
-  uint16_t placement;
-  uint32_t rank;
+  uint16_t placement, unknown, rank;
 };
 
 template <typename T>
@@ -133,6 +132,7 @@ class ColumnReader {
             static_cast<uint8_t>(row.dtype),
             row.change.has_value(),
             row.placement,
+            s.unknown,
             row.rank};
   }
 

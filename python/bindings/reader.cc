@@ -1,5 +1,4 @@
 // A Trace is not thread-safe, so its methods keep the GIL.
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -23,20 +22,17 @@ namespace {
 using namespace nb::literals;
 
 nb::tuple SummaryFields(const Summary& s) {
-  return nb::make_tuple(s.count, s.nan, s.positive_inf, s.negative_inf, s.zero, s.negative, s.min, s.max, s.mean,
-                        s.abs_mean, s.deviation, s.l2(), s.fingerprint);
+  const auto unless = [&](Summary::Unknown lacking, uint64_t value) {
+    return s.lacks(lacking) ? std::nullopt : std::optional(value);
+  };
+  return nb::make_tuple(s.count, s.nan, s.positive_inf, s.negative_inf, unless(Summary::kSignCounts, s.zero),
+                        unless(Summary::kSignCounts, s.negative), s.min, s.max, s.mean, s.abs_mean, s.deviation, s.l2(),
+                        unless(Summary::kFingerprint, s.fingerprint), !s.lacks(Summary::kNonFiniteCounts));
 }
 
 const Summary& SummaryOf(const Tensor& tensor) {
   if (tensor.summary() == nullptr) throw Failure{tensor.ReadValues().error()};
   return *tensor.summary();
-}
-
-nb::ndarray<nb::numpy, uint8_t> ToArray(Result<Bytes> read) {
-  auto bytes = std::make_unique<Bytes>(ValueOf(std::move(read)));
-  Bytes& held = *bytes;
-  const nb::capsule owner(bytes.release(), [](void* owned) noexcept { delete static_cast<Bytes*>(owned); });
-  return {held.data(), {held.size()}, owner};
 }
 
 void BindTensor(nb::module_& module) {
@@ -198,6 +194,13 @@ void BindSource(nb::module_& module) {
 }
 
 }  // namespace
+
+nb::ndarray<nb::numpy, uint8_t> ToArray(Result<Bytes> read) {
+  auto bytes = std::make_unique<Bytes>(ValueOf(std::move(read)));
+  Bytes& held = *bytes;
+  const nb::capsule owner(bytes.release(), [](void* owned) noexcept { delete static_cast<Bytes*>(owned); });
+  return {held.data(), {held.size()}, owner};
+}
 
 nb::tuple Fields(const Place& place) {
   return nb::make_tuple(place.step, place.attempt, place.whole ? std::nullopt : std::optional(place.rank), place.tensor,

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <nanobind/ndarray.h>
+
 #include "python/bindings/bindings.h"
 #include "replayer/ranks/pool.h"
 
@@ -18,6 +20,8 @@ struct Source {
 };
 
 nb::tuple Fields(const Place& place);
+// An array that owns the bytes.
+nb::ndarray<nb::numpy, uint8_t> ToArray(Result<Bytes> read);
 
 // For long work's progress, so that Ctrl-C ends it.
 inline void RaisePendingSignal(uint64_t, uint64_t) {

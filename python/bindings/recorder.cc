@@ -109,6 +109,14 @@ void SupplySummary(Recorder& recorder, const ReceiptFields& receipt, const std::
                   fingerprint);
 }
 
+void RecordCheckpoint(Recorder& recorder, std::string_view path,
+                      const std::vector<std::pair<std::string_view, Memory>>& tensors) {
+  std::vector<NamedTensor> named;
+  named.reserve(tensors.size());
+  for (const auto& [name, memory] : tensors) named.push_back({name, ToView(memory)});
+  recorder.Checkpoint(path, named);
+}
+
 template <void (Recorder::*kMethod)(std::string_view, const TensorView&, const Origin&)>
 void RecordTensor(Recorder& recorder, std::string_view name, const Memory& value, const Where& where) {
   (recorder.*kMethod)(name, ToView(value), ToOrigin(where));
@@ -149,6 +157,8 @@ void BindOptions(nb::module_& module) {
       .def(nb::init<>())
       .def_rw("keep", &Options::keep)
       .def_rw("keep_steps", &Options::keep_steps)
+      .def("set_dump_config",
+           [](Options& options, const nb::bytes& path) { options.dump_config.assign(path.c_str(), path.size()); })
       .def_rw("include", &Options::include)
       .def_rw("exclude", &Options::exclude)
       .def_rw("every", &Options::every)
@@ -243,6 +253,7 @@ void BindRecorder(nb::module_& module) {
             recorder.Log(name, value, step);
           },
           "name"_a, "value"_a, "step"_a = nb::none(), WithoutGil())
+      .def("checkpoint", RecordCheckpoint, WithoutGil())
       .def("supply_summary", SupplySummary, "receipt"_a, "counts"_a, "moments"_a, "share"_a = nb::none(), WithoutGil())
       .def(
           "slice_of",

@@ -1,7 +1,17 @@
 """Steptape records machine-learning runs and reads the traces back. PyTorch has its own entry: steptape.torch."""
 
 from ._native import VERSION as _VERSION
-from .errors import DamagedTrace, Error, NotFound, NotRecorded, RecordingError, Triggered, UnsupportedTrace
+from .errors import (
+    CallbackFailed,
+    DamagedTrace,
+    Error,
+    NotFound,
+    NotRecorded,
+    RecordingError,
+    Triggered,
+    UnsupportedTrace,
+)
+from .events import Checkpoint, EventReplay, LoggedValue
 from .placement import Collective, Part, Placement
 from .recorder import OpenStep, Recorder, RecorderOptions, RecorderStats
 from .records import (
@@ -42,19 +52,23 @@ __version__ = _VERSION
 __all__ = [
     "Attempt",
     "Breakpoint",
+    "CallbackFailed",
     "Change",
     "CheckReport",
+    "Checkpoint",
     "Closeness",
     "Collective",
     "DamagedTrace",
     "DiffReport",
     "Error",
     "Event",
+    "EventReplay",
     "Explanation",
     "Export",
     "Extraction",
     "Hit",
     "Link",
+    "LoggedValue",
     "Neighbour",
     "NotFound",
     "NotRecorded",

@@ -3,6 +3,7 @@
 import difflib
 import math
 import operator
+import os
 import platform
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Literal, SupportsIndex, TypedDict
@@ -19,6 +20,7 @@ class RecorderOptions(TypedDict, total=False):
 
     keep: str | Iterable[str] | None
     keep_steps: Steps
+    dump_config: str | os.PathLike[str] | None
     include: str | Iterable[str] | None
     exclude: str | Iterable[str] | None
     every: int
@@ -49,6 +51,7 @@ def to_native(options: RecorderOptions) -> _native.RecorderOptions:
     native = _native.RecorderOptions()
     native.keep = texts("keep", options.get("keep") or ())
     native.keep_steps = steps_text(options.get("keep_steps", native.keep_steps))
+    native.set_dump_config(os.fsencode(options.get("dump_config") or ""))
     native.include = texts("include", options.get("include") or ())
     native.exclude = texts("exclude", options.get("exclude") or ())
     native.every = whole_number("every", options.get("every", native.every))

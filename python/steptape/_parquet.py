@@ -15,6 +15,7 @@ from . import _native, errors
 _ROWS_PER_GROUP = 1 << 18
 _COUNTS = ("count", "nan", "positive_inf", "negative_inf", "zero", "negative")
 _MOMENTS = ("min", "max", "mean", "abs_mean", "std", "l2")
+_UNKNOWN_BITS = {"zero": 2, "negative": 2, "fingerprint": 4}  # Those of Summary::Unknown.
 _CHANGES = ("change_abs_mean", "change_abs_max")
 _NAMES = {"tensor": pa.string(), "call": pa.int32(), "position": pa.int32()} | dict.fromkeys(
     ("kind", "op_type", "scope", "phase", "source"), pa.string()
@@ -23,7 +24,7 @@ _NAMES = {"tensor": pa.string(), "call": pa.int32(), "position": pa.int32()} | d
 _RECORD = np.dtype(
     [(name, "<i8") for name in (*_COUNTS, "fingerprint")]
     + [(name, "<f8") for name in (*_MOMENTS, *_CHANGES)]
-    + [("dtype", "u1"), ("has_change", "?"), ("placement", "<u2"), ("dimensions", "<u4")]
+    + [("dtype", "u1"), ("has_change", "?"), ("placement", "<u2"), ("unknown", "<u2"), ("dimensions", "<u2")]
 )
 _SCHEMA = pa.schema(
     {"rank": pa.int32(), "attempt": pa.int32(), "step": pa.int64(), **_NAMES}
@@ -59,7 +60,7 @@ class _Rows:
             self._names = [pa.array([name[i] for name in names], kind) for i, kind in enumerate(_NAMES.values())]
         records = np.frombuffer(packed, _RECORD)
         skipped = records["dtype"] == 0
-        ends = np.concatenate([[0], records["dimensions"].cumsum()]).astype(np.int32)
+        ends = np.concatenate([[0], records["dimensions"].cumsum(dtype=np.int64)]).astype(np.int32)
         why = np.zeros(len(records), np.int32)
         why[list(reasons)] = np.arange(1, len(reasons) + 1)
 
@@ -75,7 +76,10 @@ class _Rows:
             _DTYPES.take(records["dtype"].astype(np.int32)),
             pa.ListArray.from_arrays(ends, np.frombuffer(dimensions, np.int64), mask=pa.array(skipped)),
             pa.array([None, *placements], pa.string()).take(records["placement"].astype(np.int32)),
-            *map(column, (*_COUNTS, "fingerprint")),
+            *(
+                column(name, skipped | (records["unknown"] & _UNKNOWN_BITS.get(name, 0) != 0))
+                for name in (*_COUNTS, "fingerprint")
+            ),
             *(column(name, skipped | np.isnan(records[name])) for name in _MOMENTS),
             *(column(name, ~records["has_change"]) for name in _CHANGES),
             pa.array([None, *reasons.values()], pa.string()).take(why),

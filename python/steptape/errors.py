@@ -41,6 +41,10 @@ class RecordingError(Error, RuntimeError):
     """A fault while recording. Only a recorder with `strict=True` raises it."""
 
 
+class CallbackFailed(Error, RuntimeError):
+    """A callback of `Trace.replay_events` raised an exception, which is this one's cause, or returned False."""
+
+
 class Triggered(Error):
     """A trigger has fired, and `on_trigger` is "stop". Its only argument is the steptape.Trigger."""
 

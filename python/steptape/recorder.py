@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from types import TracebackType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal, get_args
 
 from . import _arrays, _native, _options, _triggers
 from ._kinds import Kind
@@ -25,7 +25,10 @@ __all__ = ["OpenStep", "Recorder", "RecorderOptions", "RecorderStats"]
 # NAME or NAME:SLOT, meaning its latest call, or that and the number of an earlier call.
 Reference = str | tuple[str, int]
 
+LoggedAs = Literal["scalar", "tensor", "histogram", "image"]
+
 _NONE = -1
+_TAGS = tuple(f"[:{kind.title()}]" for kind in get_args(LoggedAs))
 
 
 @dataclass(frozen=True)
@@ -113,10 +116,35 @@ class BaseRecorder:
     def stats(self) -> RecorderStats:
         return RecorderStats(*self._native.stats())
 
-    def log(self, name: str, value: object) -> None:
-        """Logs a number, or a tensor, whose values are then kept. A number may come after its step has ended."""
-        self._log(name, value)
+    def log(self, name: str, value: object, *, kind: LoggedAs | None = None) -> None:
+        """Logs a number, or a tensor, whose values are then kept. A number may come after its step has ended.
+
+        `kind` says how to show it, and so does MindSpore's tag after the name, as in "weights[:Histogram]". Images are
+        NCHW, CHW or HW.
+        """
+        self._log(self._tagged(name, kind), value)
         self._deliver_triggers()
+
+    def checkpoint(self, path: str | os.PathLike[str], tensors: Mapping[str, object] | None = None) -> None:
+        """Notes that this step saved a checkpoint, and keeps `tensors` with that, but for names that end in "_temp".
+
+        Without them, a replay hands over the step's parameters and state, as far as they are kept.
+        """
+        if not self._native.active:
+            return
+        try:
+            memories = [(name, _arrays.memory_of(value)) for name, value in (tensors or {}).items()]
+            self._native.checkpoint(os.fspath(path).encode(errors="replace").decode(), memories)
+        except Exception as error:
+            self._fault(f"the checkpoint {path!r} is not recorded", error)
+
+    def _tagged(self, name: str, kind: LoggedAs | None) -> str:
+        if kind is None:
+            return name
+        if kind in get_args(LoggedAs):
+            return f"{name}[:{kind.title()}]"
+        self._native.report_fault(f"{name!r} is logged without its kind, {kind!r}: the kinds are {get_args(LoggedAs)}")
+        return name
 
     def _log(self, name: str, value: object) -> None:
         if not self._native.active:
@@ -124,7 +152,7 @@ class BaseRecorder:
         try:
             if type(value) is float:
                 self._native.log_scalar(name, value)
-            elif (scalar := _arrays.scalar_of(memory := _arrays.memory_of(value))) is None:
+            elif (scalar := _arrays.scalar_of(memory := _arrays.memory_of(value))) is None or name.endswith(_TAGS):
                 self._native.log(name, memory)
             else:
                 self._native.log_scalar(name, scalar)

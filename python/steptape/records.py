@@ -19,21 +19,25 @@ class Summary:
     """A tensor's statistics. A complex element counts as two numbers.
 
     From `min` to `l2` they cover the finite numbers, and are NaN if there are none. `std` is the sample deviation.
+
+    What a dump of statistics does not state is None or NaN. If it shows that there are NaN or Inf and not how many,
+    their counts are 1, and `non_finite_counted` is false.
     """
 
     count: int
     nan: int
     positive_inf: int
     negative_inf: int
-    zero: int
-    negative: int
+    zero: int | None
+    negative: int | None
     min: float
     max: float
     mean: float
     abs_mean: float
     std: float
     l2: float
-    fingerprint: int
+    fingerprint: int | None
+    non_finite_counted: bool = True
 
 
 @dataclass(frozen=True)
@@ -99,7 +103,9 @@ class Step:
 
 @dataclass(frozen=True)
 class Event:
-    """A logged "scalar" or "tensor", a device "overflow", a "trigger", or a "loss" of `count` things called `name`."""
+    """A logged "scalar", "tensor", "histogram" or "image"; a "checkpoint" of `count` tensors; a device "overflow"; a
+    "trigger"; or a "loss" of `count` things called `name`.
+    """
 
     step: StepNumber
     kind: str

@@ -6,16 +6,14 @@ import contextlib
 import json
 import os
 import queue
-import shutil
 import subprocess
-import sys
 import tempfile
 import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
+from . import _command
 from .errors import Error, InvalidArgument
 from .records import StepNumber
 from .trace import Trace
@@ -67,7 +65,7 @@ class Replayer:
         self._messages: list[str] = []
         self._answers: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
         self._process = subprocess.Popen(
-            [_command(), "replay", path, "--json", *_flags(options)],
+            [_command.path(), "replay", path, "--json", *_flags(options)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -173,7 +171,7 @@ def synth(scenario: str | os.PathLike[str], output: _Path, *, seed: int | None =
             print(scenario, file=text, flush=True)
         source = text.name if isinstance(scenario, str) else os.path.abspath(scenario)
         done = subprocess.run(
-            [_command(), "synth", source, *_flags({"output": output, "seed": seed})],
+            [_command.path(), "synth", source, *_flags({"output": output, "seed": seed})],
             capture_output=True,
             encoding="utf-8",
         )
@@ -194,10 +192,3 @@ def _flags(options: dict[str, Any]) -> list[str]:
             if value is not None and value is not False:
                 flags.append(flag if value is True else f"{flag}={value}")
     return flags
-
-
-def _command() -> str:
-    search = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
-    if found := shutil.which("steptape", path=search):
-        return found
-    raise Error(f"there is no steptape command beside {sys.executable} or on the PATH")

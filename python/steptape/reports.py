@@ -144,7 +144,7 @@ class Extraction:
 @dataclass(frozen=True)
 class Export:
     output: str
-    rows: int
+    rows: int  # Or tensors, or events, as the format has them.
     ranks: list[int]
     not_recorded: list[str]  # What the file lacks.
 

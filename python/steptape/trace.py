@@ -3,12 +3,13 @@
 import json
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
-from . import _extras, _native, _options, reports
+from . import _command, _extras, _native, _options, reports
+from . import events as _events
 from .errors import InvalidArgument, NotFound, TraceNotFound
 from .placement import Collective
 from .records import (
@@ -31,6 +32,7 @@ from .timeline import Timeline
 _Path = str | os.PathLike[str]
 _Folders = _Path | Sequence[_Path]
 Checkpoints = _Path | Iterable[_Path] | None
+ExportFormat = Literal["safetensors", "ckpt", "npy", "csv", "parquet", "tensorboard", "perfetto", "mindspore-dump"]
 _MOST_OPEN_RANKS = 64
 
 
@@ -123,6 +125,19 @@ class Trace:
     def events(self) -> list[Event]:
         return [Event(step_number(step), *rest) for step, *rest in self._native.events()]
 
+    def replay_events(
+        self,
+        *,
+        on_summary: Callable[[_events.LoggedValue], object] | None = None,
+        on_checkpoint: Callable[[_events.Checkpoint], object] | None = None,
+        steps: _options.Steps = "all",
+    ) -> _events.EventReplay:
+        """Calls back for each logged value and checkpoint, in the order in which they were recorded.
+
+        A callback that raises an exception, or returns False, ends the replay with CallbackFailed.
+        """
+        return _events.replay(self._source, _options.steps_text(steps), on_summary, on_checkpoint)
+
     def tensor(self, name: str, step: StepNumber, *, call: int | None = None, rank: int | None = None) -> Tensor:
         """Finds NAME or NAME:SLOT. `call` picks a repeat: by default the first, or for a gradient the last.
 
@@ -191,15 +206,31 @@ class Trace:
         patterns = _options.texts("include", include), _options.texts("exclude", exclude)
         return reports.diff_report_of(_native.diff_ranks(self._source, _options.steps_text(steps), *patterns, ray))
 
-    def export(self, output: _Path, *, format: Literal["parquet"], steps: _options.Steps = "all") -> reports.Export:
-        """Writes a row for each summary of each rank, for DuckDB, pandas or Spark."""
-        if format != "parquet":
-            raise InvalidArgument(f"format is {format!r}, and must be 'parquet'")
-        with _extras.needing("parquet", "writing Parquet takes pyarrow"):
-            from . import _parquet
-        return reports.Export(
-            **_parquet.write(self._source, os.fspath(output), _options.steps_text(steps), lambda *_: None)
-        )
+    def export(
+        self,
+        output: _Path,
+        *,
+        format: ExportFormat,
+        steps: _options.Steps | None = None,
+        tensors: str | Iterable[str] = (),
+        watch: str | Iterable[str] = (),
+    ) -> reports.Export:
+        """Does what `steptape export` does. By default it writes all steps, or for a checkpoint's format the last."""
+        if format not in get_args(ExportFormat):
+            raise InvalidArgument(f"format is {format!r}, and must be one of {', '.join(get_args(ExportFormat))}")
+        steps = None if steps is None else _options.steps_text(steps)
+        if format == "parquet" and not tensors and not watch:
+            with _extras.needing("parquet", "writing Parquet takes pyarrow"):
+                from . import _parquet
+            return reports.Export(**_parquet.write(self._source, os.fspath(output), steps or "all", lambda *_: None))
+        single = {"format": format, "output": os.fspath(output), "steps": steps, "rank": self._rank}
+        flags = [
+            f"--{flag}={value}" for flag, value in (single | {"attempt": self._attempt}).items() if value is not None
+        ]
+        for flag, values in (("tensors", tensors), ("watch", watch), ("state", self._state)):
+            flags += [f"--{flag}={value}" for value in _options.texts(flag, values)]
+        flags += ["--recompute"] if self._recomputes else []
+        return reports.Export(**_command.run_json("export", self.path, *flags))
 
     def rerun(
         self, step: _options.Steps | None = None, *, dtype: Literal["float64"] | None = None, state: Checkpoints = None

@@ -51,11 +51,8 @@ void RollUpBuilder::AddStep(const CapturedStep& step, const Arrangement& arrange
       for (uint32_t slot = 0; slot < node.outputs; ++slot) rows->second.push_back(RowFor(node.name, slot, node.kind));
     }
     for (const uint32_t row : rows->second) {
-      if (tensor->skipped()) {
-        ++rollup_.rows[row].skipped;
-      } else {
-        AddSample(rollup_.rows[row], tensor->summary, step.number);
-      }
+      if (tensor->skipped() || tensor->summary.unknown != 0) ++rollup_.rows[row].skipped;
+      if (!tensor->skipped()) AddSample(rollup_.rows[row], tensor->summary, step.number);
       ++tensor;
     }
   }

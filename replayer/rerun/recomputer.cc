@@ -37,6 +37,7 @@ class Recomputer final : public ValueSource {
 
   Answer Recompute(const Tensor& tensor) {
     const Step& step = tensor.step();
+    if (tensor.node().kind == Kind::kSaved) return Error{ErrorCode::kNotRecorded, "no op of the step made them"};
     if (tensor.node().kind == Kind::kRerun) return Error{ErrorCode::kNotRecorded, "a rerun needs them itself"};
     if (step.layout->Calls(kRecipeName).empty() && !(has_checkpoints_ && IsHeld(tensor.node().kind))) {
       return Error{ErrorCode::kNotRecorded, "its step was not recorded with rerunnable=True, or --rerunnable"};

@@ -57,8 +57,8 @@ Result<std::shared_ptr<const Layout>> Layout::Make(std::vector<std::shared_ptr<c
     return layout->entries_.size();
   };
   layout->op_count_ = append_if([](Kind kind) { return !IsHeld(kind); });
-  layout->listed_count_ = append_if([](Kind kind) { return IsHeld(kind) && kind != Kind::kRerun; });
-  append_if([](Kind kind) { return kind == Kind::kRerun; });
+  layout->listed_count_ = append_if([](Kind kind) { return IsHeld(kind) && IsListed(kind); });
+  append_if([](Kind kind) { return !IsListed(kind); });
   return {std::move(layout)};
 }
 

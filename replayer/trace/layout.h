@@ -35,7 +35,7 @@ class Layout {
 
   // What ran, in order; then the logged scalars; then the held tensors.
   std::span<const Entry> entries() const { return all().first(listed_count_); }
-  // Those, and then the ones of Kind::kRerun.
+  // Those, and then the ones that are not listed.
   std::span<const Entry> all() const { return entries_; }
   std::span<const Entry> ops() const { return entries().first(op_count_); }
   std::span<const Entry> held() const { return entries().subspan(op_count_); }

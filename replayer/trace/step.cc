@@ -123,6 +123,7 @@ std::string Tensor::WhyNotRecorded() const {
 
 std::string Tensor::WhyNotKept() const {
   if (is_whole()) return step_->joined.at(row_index());
+  if (row().summary.unknown != 0) return "its dump has only some of its statistics, and no values";
   if (std::ranges::binary_search(step_->removed_rows, row_index())) return step_->why_removed;
   const auto dropped = std::ranges::find_if(
       step_->events, [](const Event& event) { return event.kind == EventKind::kLoss && event.name == kLostValues; });
@@ -214,9 +215,12 @@ std::string ArgumentsOf(const Step& step, const Entry& entry) {
 
 std::string DescribeNonFinite(const Summary& summary) {
   std::vector<std::string> parts;
-  if (summary.nan > 0) parts.push_back(fmt::format("{} NaN", summary.nan));
-  if (summary.positive_inf > 0) parts.push_back(fmt::format("{} +Inf", summary.positive_inf));
-  if (summary.negative_inf > 0) parts.push_back(fmt::format("{} -Inf", summary.negative_inf));
+  for (const auto& [count, what] :
+       {std::pair(summary.nan, "NaN"), {summary.positive_inf, "+Inf"}, {summary.negative_inf, "-Inf"}}) {
+    if (count == 0) continue;
+    parts.push_back(
+        fmt::format("{} {}", summary.lacks(Summary::kNonFiniteCounts) ? "some" : std::to_string(count), what));
+  }
   return Join(parts, ", ");
 }
 

@@ -381,4 +381,18 @@ void Trace::ForEachEvictedRollUp(const std::function<bool(int64_t, int64_t)>& wa
   });
 }
 
+std::vector<std::string> AbsentFrom(const Trace& trace, const StepSet& wanted) {
+  std::vector<std::string> absent;
+  for (const Gap& gap : trace.gaps()) {
+    if (!trace.IsReplaced(gap)) absent.push_back(gap.Describe());
+  }
+  std::vector<StepRange> evicted = trace.evicted();
+  std::erase_if(evicted, [&](const StepRange& range) { return !wanted.ContainsAnyOf(range.first, range.last); });
+  if (!evicted.empty())
+    absent.push_back(fmt::format("steps {} were removed to stay within the budget", FormatRanges(evicted)));
+  if (const std::string missing = wanted.MissingFrom(trace.StepsWithInitial(), trace.evicted()); !missing.empty())
+    absent.push_back(fmt::format("steps {} are not in the trace", missing));
+  return absent;
+}
+
 }  // namespace steptape

@@ -141,4 +141,7 @@ class Trace {
   std::optional<FrameLocation> initial_;
 };
 
+// A sentence for each gap, and for the wanted steps that were evicted or never recorded.
+std::vector<std::string> AbsentFrom(const Trace& trace, const StepSet& wanted);
+
 }  // namespace steptape

@@ -69,13 +69,17 @@ void PrintSummary(const Tensor& tensor) {
     table.Add({op->completed ? "received" : "sent",
                fmt::format("in collective {} of group {}, on ranks {}", op->sequence, op->group, op->ranks)});
   }
-  table.Add({"numbers", fmt::format("{} negative, {} zero, {} positive{}{}", summary.negative, summary.zero,
-                                    summary.positive(), non_finite.empty() ? "" : ", ", non_finite)});
+  if (!summary.lacks(Summary::kSignCounts)) {
+    table.Add({"numbers", fmt::format("{} negative, {} zero, {} positive{}{}", summary.negative, summary.zero,
+                                      summary.positive(), non_finite.empty() ? "" : ", ", non_finite)});
+  } else {
+    table.Add({"numbers", non_finite.empty() ? "all finite" : non_finite});
+  }
   if (summary.finite() > 0) {
-    table.Add({"range", fmt::format("{} to {}", FormatNumber(summary.min), FormatNumber(summary.max))});
-    table.Add({"mean", fmt::format("{} (std {}, abs mean {}, L2 {})", FormatNumber(summary.mean),
-                                   FormatNumber(summary.deviation), FormatNumber(summary.abs_mean),
-                                   FormatNumber(summary.l2()))});
+    const auto text = [&](double value) { return FormatStatistic(summary, value); };
+    table.Add({"range", fmt::format("{} to {}", text(summary.min), text(summary.max))});
+    table.Add({"mean", fmt::format("{} (std {}, abs mean {}, L2 {})", text(summary.mean), text(summary.deviation),
+                                   text(summary.abs_mean), text(summary.l2()))});
   }
   if (const std::optional<Change>& change = tensor.row().change) {
     table.Add({"change", fmt::format("{} on average, at most {}", FormatNumber(change->abs_mean),
@@ -86,7 +90,7 @@ void PrintSummary(const Tensor& tensor) {
   if (const std::string arguments = ArgumentsOf(tensor.step(), tensor.entry()); !arguments.empty())
     table.Add({"arguments", arguments});
   if (!inputs.empty()) table.Add({"inputs", Join(inputs, ", ")});
-  table.Add({"fingerprint", fmt::format("{:016x}", summary.fingerprint)});
+  if (!summary.lacks(Summary::kFingerprint)) table.Add({"fingerprint", fmt::format("{:016x}", summary.fingerprint)});
   table.Print("  ");
 }
 
@@ -100,8 +104,8 @@ std::string Brief(const Tensor& tensor) {
   std::string text = fmt::format("{} {}", dtype, FormatShape(tensor.shape()));
   if (!non_finite.empty()) text += ", " + non_finite;
   if (summary->finite() == 0) return text;
-  return fmt::format("{}, {} to {}, mean {}", text, FormatNumber(summary->min), FormatNumber(summary->max),
-                     FormatNumber(summary->mean));
+  return fmt::format("{}, {} to {}, mean {}", text, FormatStatistic(*summary, summary->min),
+                     FormatStatistic(*summary, summary->max), FormatStatistic(*summary, summary->mean));
 }
 
 std::string NameWithCall(const Step& step, const Entry& entry, std::string name) {

@@ -11,19 +11,26 @@ namespace steptape::cli {
 namespace {
 
 Json SummaryJson(const Summary& summary) {
-  return {{"count", summary.count},
-          {"nan", summary.nan},
-          {"positive_inf", summary.positive_inf},
-          {"negative_inf", summary.negative_inf},
-          {"zero", summary.zero},
-          {"negative", summary.negative},
-          {"min", NumberJson(summary.min)},
-          {"max", NumberJson(summary.max)},
-          {"mean", NumberJson(summary.mean)},
-          {"abs_mean", NumberJson(summary.abs_mean)},
-          {"std", NumberJson(summary.deviation)},
-          {"l2", NumberJson(summary.l2())},
-          {"fingerprint", fmt::format("{:016x}", summary.fingerprint)}};  // Text: many parsers keep only 53 bits.
+  const auto unless = [&](Summary::Unknown lacking, Json value) { return summary.lacks(lacking) ? Json() : value; };
+  const auto number = [&](double value) {
+    return summary.unknown != 0 && std::isnan(value) ? Json() : NumberJson(value);
+  };
+  Json json = {{"count", summary.count},
+               {"nan", summary.nan},
+               {"positive_inf", summary.positive_inf},
+               {"negative_inf", summary.negative_inf},
+               {"zero", unless(Summary::kSignCounts, summary.zero)},
+               {"negative", unless(Summary::kSignCounts, summary.negative)},
+               {"min", number(summary.min)},
+               {"max", number(summary.max)},
+               {"mean", number(summary.mean)},
+               {"abs_mean", number(summary.abs_mean)},
+               {"std", number(summary.deviation)},
+               {"l2", number(summary.l2())},
+               // Text: many parsers keep only 53 bits.
+               {"fingerprint", unless(Summary::kFingerprint, fmt::format("{:016x}", summary.fingerprint))}};
+  if (summary.lacks(Summary::kNonFiniteCounts)) json["non_finite_counted"] = false;
+  return json;
 }
 
 }  // namespace

@@ -101,9 +101,9 @@ void PrintForPeople(const Step& step, const std::vector<Match>& matches) {
                                    : tensor.placement() != nullptr ? tensor.placement()->text()
                                                                    : "";
         note += (note.empty() || spread.empty() ? "" : ", ") + spread;
-        row.insert(row.end(),
-                   {std::string(Name(tensor.row().dtype)), FormatShape(tensor.shape()), FormatNumber(summary->min),
-                    FormatNumber(summary->max), FormatNumber(summary->mean), tensor.is_kept() ? "kept" : "", note});
+        row.insert(row.end(), {std::string(Name(tensor.row().dtype)), FormatShape(tensor.shape()),
+                               FormatStatistic(*summary, summary->min), FormatStatistic(*summary, summary->max),
+                               FormatStatistic(*summary, summary->mean), tensor.is_kept() ? "kept" : "", note});
       } else {
         row.insert(row.end(), {"", "", "", "", "", "", "not recorded: " + tensor.WhyNotRecorded()});
       }

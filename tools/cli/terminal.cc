@@ -32,6 +32,10 @@ void Warn(std::string_view message) {
 
 std::string FormatNumber(double value) { return std::isnan(value) ? "nan" : fmt::format("{:.6g}", value); }
 
+std::string FormatStatistic(const Summary& summary, double value) {
+  return summary.unknown != 0 && std::isnan(value) ? "?" : FormatNumber(value);
+}
+
 std::string DescribeConditions() {
   std::vector<std::string> lines;
   for (int i = 0; i < kConditionCount; ++i) {

@@ -8,6 +8,7 @@
 namespace steptape {
 struct Gap;
 struct Place;
+struct Summary;
 }  // namespace steptape
 
 // Output for people. Text from a trace passes through here, and comes out with its control characters escaped.
@@ -19,6 +20,8 @@ void Warn(std::string_view message);
 
 // Six significant digits.
 std::string FormatNumber(double value);
+// The same for one of a summary's, or "?" if the tool that took them left it out.
+std::string FormatStatistic(const Summary& summary, double value);
 // A line for each condition, with its parameters.
 std::string DescribeConditions();
 

@@ -16,11 +16,25 @@ enum class Kind : uint8_t {
   kLogged = 5,
   kBefore = 6,  // A parameter or state as its step began, kept by a trigger or snapshot. Rules and patterns pass it by.
   kRerun = 7,   // A step's recipe, or something that only the recipe reads. Readers do not list it.
+  kSaved = 8,   // Part of a checkpoint event. Readers do not list it.
 };
-inline constexpr Kind kLastKind = Kind::kRerun;
+inline constexpr Kind kLastKind = Kind::kSaved;
+
+constexpr bool IsListed(Kind kind) { return kind < Kind::kRerun; }
 
 // Held tensors outlive a step. They have no place in its execution order, and one value: the one it ends with.
 constexpr bool IsHeld(Kind kind) { return kind == Kind::kParameter || kind == Kind::kState || kind >= Kind::kBefore; }
+
+// How a logged value is meant to be shown.
+enum class LoggedAs : uint8_t { kScalar = 0, kTensor = 1, kHistogram = 2, kImage = 3 };
+
+// MindSpore's way to say that: "loss[:Scalar]", and likewise [:Tensor], [:Histogram] and [:Image].
+struct TaggedName {
+  std::string_view name;
+  std::optional<LoggedAs> tag;  // If there is none, `name` is all of the text.
+};
+TaggedName SplitTag(std::string_view text);
+std::string_view TagOf(LoggedAs kind);
 
 enum class Phase : uint8_t { kForward = 0, kBackward = 1, kRecompute = 2, kOptimizer = 3 };
 inline constexpr Phase kLastPhase = Phase::kOptimizer;

@@ -22,6 +22,18 @@ struct Summary {
   double deviation = kNothing;
   uint64_t fingerprint = 0;
 
+  // Statistics that another tool took say less. A number from `min` to `deviation` that they lack is NaN, and
+  // `unknown` has a bit for each other thing that they lack.
+  enum Unknown : uint8_t {
+    kNonFiniteCounts = 1,  // These are 1 for "some". Beside a NaN, an Inf may go unseen.
+    kSignCounts = 2,       // `zero` and `negative` are 0.
+    kFingerprint = 4,      // It is a hash of those statistics instead, to compare with others of its kind,
+    kChecksum = 8,         // and no checksum of the values was among them, so that equal hashes prove nothing.
+  };
+  uint8_t unknown = 0;
+  float stated_l2 = std::numeric_limits<float>::quiet_NaN();  // Stands in for an unknown mean or deviation.
+
+  bool lacks(Unknown what) const { return (unknown & what) != 0; }
   uint64_t inf() const { return positive_inf + negative_inf; }
   uint64_t finite() const { return count - nan - inf(); }
   uint64_t positive() const { return finite() - zero - negative; }

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from .. import _triggers
-from ..recorder import BaseRecorder
+from ..recorder import BaseRecorder, LoggedAs
 from . import _hooks, _levels, _settings, _stepper
 from ._names import ModelNames, Models
 from ._optimizers import OptimizerList, Optimizers
@@ -44,8 +44,9 @@ class Recording(BaseRecorder):
         atexit.register(self._close_at_exit)
 
     @_hooks.uncompiled
-    def log(self, name: str, value: object) -> None:
+    def log(self, name: str, value: object, *, kind: LoggedAs | None = None) -> None:
         """Logs a number, or a tensor, whose values are then kept. One on an accelerator costs no wait."""
+        name = self._tagged(name, kind)
         if isinstance(value, torch.Tensor) and self._stepper and self._stepper.log_from_device(name, value):
             return
         if type(value) is torch.Tensor and value.dtype is torch.float32 and value.is_cpu and not value.dim():

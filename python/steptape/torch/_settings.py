@@ -57,7 +57,7 @@ _SWITCH: _Form = (_truth, (bool,), "true or false")
 _SECONDS: _Form = (float, (int, float), "a number of seconds")
 _PATTERNS: _Form = (_patterns, (str, list), "a list of patterns")
 _FORMS: dict[str, _Form] = {
-    **dict.fromkeys(["output", "level", "if_exists", "run_id", "on_trigger"], _TEXT),
+    **dict.fromkeys(["output", "level", "if_exists", "run_id", "on_trigger", "dump_config"], _TEXT),
     **dict.fromkeys(["every", "start_step", "rank", "world_size", "evaluation_calls", "snapshot_every"], _NUMBER),
     **dict.fromkeys(["pin_before", "pin_after", "trigger_cooldown"], _NUMBER),
     **dict.fromkeys(["queue", "shadow", "segment", "budget"], _SIZE),

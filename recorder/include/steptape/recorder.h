@@ -49,6 +49,8 @@ struct RecorderOptions {
   std::vector<std::string> keep = {};
   // The steps in which they are kept: "all", "0|5-8", "100-", "every 50".
   std::string keep_steps = "all";
+  // The path of a MindSpore dump configuration, in place of those two. What it would dump is kept.
+  std::string dump_config = {};
   // Patterns like those of `keep`. Only tensors that match `include`, if it is given, and not `exclude` are read. The
   // others keep their place in the order, and are marked as skipped. Logged values are always read.
   std::vector<std::string> include = {};
@@ -175,6 +177,11 @@ struct OpRecord {
   const Collective* collective = nullptr;
 };
 
+struct NamedTensor {
+  std::string_view name;
+  TensorView value;
+};
+
 // An op that is about to run.
 struct OpStart {
   std::string_view name;
@@ -291,9 +298,15 @@ class Recorder {
   void Input(std::string_view name, const TensorView& value, const Origin& origin = {}) {
     if (active()) RecordTensor(Kind::kInput, name, value, origin);
   }
-  // A logged tensor's values are always kept.
+  // A logged tensor's values are always kept. A tag after the name says how to show it: "weights[:Histogram]", or
+  // [:Image], [:Tensor] or [:Scalar]. Images are NCHW, CHW or HW, with 1, 3 or 4 channels.
   void Log(std::string_view name, const TensorView& value) {
     if (active()) RecordTensor(Kind::kLogged, name, value, {});
+  }
+  // Notes that the step saved a checkpoint, and keeps these tensors with that, but for those whose names end in
+  // "_temp". Without any, a replay hands over the step's parameters and state, as far as they are kept.
+  void Checkpoint(std::string_view path, Span<NamedTensor> tensors = {}) {
+    if (active()) RecordCheckpoint(path, tensors);
   }
   // This and Overflow may also come between steps, and then belong to the step that ended last, or to `step`.
   void Log(std::string_view name, double value, std::optional<int64_t> step = {}) {
@@ -349,6 +362,7 @@ class Recorder {
   void Record(const OpRecord& op);
   void RecordTensor(Kind kind, std::string_view name, const TensorView& value, const Origin& origin);
   void RecordScalar(std::string_view name, double value, std::optional<int64_t> step);
+  void RecordCheckpoint(std::string_view path, Span<NamedTensor> tensors);
   void RecordOverflow(int32_t stream, int64_t task, std::optional<int64_t> step);
 
   std::shared_ptr<Recording> recording_;

@@ -54,7 +54,8 @@ enum {
   STEPTAPE_STATE = 4,
   STEPTAPE_LOGGED = 5,
   STEPTAPE_BEFORE = 6,
-  STEPTAPE_RERUN = 7
+  STEPTAPE_RERUN = 7,
+  STEPTAPE_SAVED = 8
 };
 enum { STEPTAPE_OWES_NOTHING = 0, STEPTAPE_OWES_SUMMARY = 1, STEPTAPE_OWES_VALUES = 2 };
 /* In place of a stream, task, call, rank or step number. */
@@ -140,12 +141,14 @@ typedef struct {
   int64_t pin_after;
   int64_t trigger_cooldown;
   uint64_t snapshot_bytes;
+  const char* dump_config;
 } steptape_options;
 
 #define STEPTAPE_OPTIONS_INIT                                                                                          \
   {                                                                                                                    \
     sizeof(steptape_options), NULL, 0, NULL, 1, 0, 0, 0, STEPTAPE_NONE, STEPTAPE_NONE, NULL, NULL, 0, 268435456, 2000, \
-        268435456, 268435456, NULL, NULL, NULL, NULL, 0, NULL, 0, 4294967296, 0, 30000, NULL, 0, NULL, 10, 10, 100, 0  \
+        268435456, 268435456, NULL, NULL, NULL, NULL, 0, NULL, 0, 4294967296, 0, 30000, NULL, 0, NULL, 10, 10, 100, 0, \
+        NULL                                                                                                           \
   }
 
 typedef struct {
@@ -240,6 +243,9 @@ STEPTAPE_API steptape_status steptape_log_in_step(steptape_recorder* recorder, c
                                                   int64_t step);
 STEPTAPE_API steptape_status steptape_log_tensor(steptape_recorder* recorder, const char* name,
                                                  const steptape_tensor* value);
+/* `names` and `values` have `count` entries, which may be 0. */
+STEPTAPE_API steptape_status steptape_checkpoint(steptape_recorder* recorder, const char* path,
+                                                 const char* const* names, const steptape_tensor* values, size_t count);
 /* `step` is STEPTAPE_NONE for the current one. */
 STEPTAPE_API steptape_status steptape_overflow(steptape_recorder* recorder, int32_t stream, int64_t task, int64_t step);
 /* Each gives what is owed for a deferred tensor, while its step is open. A split part's fingerprint is keyed by index

@@ -1,5 +1,6 @@
 #include "replayer/analysis/diff/closeness.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "replayer/analysis/findings/step_view.h"
@@ -76,11 +77,29 @@ Result<Closeness> MeasureCloseness(const Tensor& a, const Tensor& b, const Toler
   return result;
 }
 
+bool MayBeEqual(const Tensor& a, const Tensor& b) {
+  const Summary &x = a.row().summary, &y = b.row().summary;
+  if (x.unknown == 0 && y.unknown == 0) return false;
+  const bool both_have_checksums =
+      ((x.unknown | y.unknown) & Summary::kChecksum) == 0 && x.unknown != 0 && y.unknown != 0;
+  if (both_have_checksums || a.row().dtype != b.row().dtype || !std::ranges::equal(a.shape(), b.shape())) return false;
+  // They are printed with six digits, and a device may have summed them in a narrow dtype.
+  const auto apart = [](double ours, double theirs, double error) {
+    return std::abs(ours - theirs) > error * std::max(std::abs(ours), std::abs(theirs));
+  };
+  const bool same_source = x.unknown != 0 && y.unknown != 0;
+  return x.all_finite() == y.all_finite() && !apart(x.min, y.min, same_source ? 0 : 1e-5) &&
+         !apart(x.max, y.max, same_source ? 0 : 1e-5) && !apart(x.l2(), y.l2(), same_source ? 0 : 1e-2) &&
+         !(same_source && apart(x.mean, y.mean, 0));
+}
+
 bool ProvenApart(const Tensor& a, const Tensor& b, const Tolerance& tolerance) {
   constexpr double kErrorOfMeans = 2e-6;
   const Summary &x = a.row().summary, &y = b.row().summary;
   if (IsInteger(a) && a.row().dtype == b.row().dtype) return true;
-  if (x.nan != y.nan || x.positive_inf != y.positive_inf || x.negative_inf != y.negative_inf) return true;
+  if (x.all_finite() != y.all_finite()) return true;
+  const bool counted = !x.lacks(Summary::kNonFiniteCounts) && !y.lacks(Summary::kNonFiniteCounts);
+  if (counted && (x.nan != y.nan || x.positive_inf != y.positive_inf || x.negative_inf != y.negative_inf)) return true;
   const auto [rtol, atol] = BoundsFor(a, b, tolerance);
   const double for_extremes = atol + rtol * Peak(x);
   const double for_means = atol + rtol * x.abs_mean + kErrorOfMeans * std::max(x.abs_mean, y.abs_mean);

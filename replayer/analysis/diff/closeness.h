@@ -25,6 +25,9 @@ struct Closeness {
 
 // Both have summaries, and equally many numbers. Fails unless both have values.
 Result<Closeness> MeasureCloseness(const Tensor& a, const Tensor& b, const Tolerance& tolerance);
+// Whether one of them has only another tool's statistics, which show neither that they are equal nor that they differ.
+bool MayBeEqual(const Tensor& a, const Tensor& b);
+
 // Whether their summaries alone show that some number is not close. Their fingerprints or dtypes differ.
 bool ProvenApart(const Tensor& a, const Tensor& b, const Tolerance& tolerance);
 

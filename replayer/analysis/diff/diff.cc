@@ -1,6 +1,7 @@
 #include "replayer/analysis/diff/diff.h"
 
 #include <algorithm>
+#include <cmath>
 #include <deque>
 #include <set>
 
@@ -154,6 +155,12 @@ class RankDiff {
         const bool wanted = IsWanted(ours) && IsWanted(theirs),
                    readable = ours.summary() != nullptr && theirs.summary() != nullptr;
         report_.tensors += wanted && readable ? 1 : 0;
+        if (readable && MayBeEqual(ours, theirs)) {
+          if (wanted)
+            report_.Undecided(fmt::format("{} in step {}: the statistics agree, and a dump has no more of it",
+                                          ours.name(), FormatStep(a.number)));
+          continue;
+        }
         if (ours.Equals(theirs) || (!wanted && a_.is_whole())) continue;
         if (wanted && !readable) NoteUnreadable(ours, theirs);
         if (wanted && !Counts(ours)) uncounted_.insert(entry.node->name);
@@ -282,7 +289,9 @@ std::string DescribeContents(const Tensor& tensor) {
   const Summary& s = tensor.row().summary;
   const std::string layout = fmt::format("{} {}", Name(tensor.row().dtype), FormatShape(tensor.shape()));
   if (s.count == 1 && s.all_finite()) return fmt::format("{}, {:.9g}", layout, s.max);
-  return fmt::format("{} from {:.6g} to {:.6g}, mean {:.9g}{}{}", layout, s.min, s.max, s.mean,
+  const bool by_norm = s.unknown != 0 && std::isnan(s.mean);
+  return fmt::format("{} from {:.6g} to {:.6g}, {}{}{}", layout, s.min, s.max,
+                     by_norm ? fmt::format("L2 {:.6g}", s.l2()) : fmt::format("mean {:.9g}", s.mean),
                      s.all_finite() ? "" : ", ", DescribeNonFinite(s));
 }
 

@@ -143,6 +143,10 @@ Result<Digests> DigestSteps::Run(const RankContext& context) const {
     if (!step.ok()) continue;
     const SharedStep shared = digests.steps.emplace_back(SharedStepOf(trace, **step));
     const Chooser::Found found = chooser.In(**step);
+    const auto unproven = [](const auto& copy) { return copy.second.summary()->lacks(Summary::kChecksum); };
+    if (digests.gaps.empty() && std::ranges::any_of(found.replicas, unproven))
+      digests.gaps.push_back(
+          fmt::format("rank {} has only statistics, which may agree where values do not", context.rank));
     std::map<uint64_t, Digest> sets;
     for (const auto& [replica, tensor] : found.replicas) {
       Digest& digest = sets.try_emplace(replica.set, Digest{shared, replica.set}).first->second;

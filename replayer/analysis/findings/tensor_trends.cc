@@ -132,6 +132,7 @@ void StarvationFinder::AddActivation(const Tensor& tensor, Shape shape) {
   }
   // The mean slope, over the steepest there is, follows from the first two moments.
   const double mean_square = s->l2() * s->l2() / count;
+  if (std::isnan(mean_square) || (shape == Shape::kSigmoid && std::isnan(s->mean))) return;
   const double slope = std::max(0.0, shape == Shape::kTanh ? 1 - mean_square : 4 * (s->mean - mean_square));
   saturated_.Observe(tensor.node().name, slope < kSaturatedSlope, kPersistence, [&] {
     return Diagnosis{
@@ -176,7 +177,7 @@ void StuckFinder::Add(const StepView& view) {
   const double least = LargestGradient(view) * kNoiseRatio;
   for (const auto& [entry, gradient] : view.trained()) {
     const Summary* value = entry == nullptr ? nullptr : view.SummaryOf(*entry);
-    if (value == nullptr) continue;
+    if (value == nullptr || value->lacks(Summary::kChecksum)) continue;
     const auto [known, added] = parameters_.try_emplace(entry->node->name);
     Parameter& parameter = known->second;
     if (added) parameter = {.first_push = {}, .order = entry->position, .fingerprint = value->fingerprint};
