@@ -1,5 +1,6 @@
 #include "recorder/environment.h"
 
+#include <algorithm>
 #include <array>
 #include <limits>
 
@@ -67,6 +68,10 @@ Result<SegmentInfo> DescribeRun(const RecorderOptions& options) {
                                   {"trigger", Join(options.trigger, "; ")}},
                       .every = options.every};
   if (!options.dump_config.empty()) info.options.emplace_back("dump_config", options.dump_config);
+  if (std::ranges::count(options.environment, kImportedKey, &Tags::value_type::first) > 0) {
+    info.environment.clear();  // The run was not on this machine, and had no budget.
+    std::erase_if(info.options, [](const auto& option) { return !option.first.starts_with("keep"); });
+  }
   info.environment.insert(info.environment.end(), options.environment.begin(), options.environment.end());
   return info;
 }

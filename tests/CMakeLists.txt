@@ -1,6 +1,5 @@
 find_package(GTest REQUIRED)
 find_package(rapidcheck REQUIRED)
-find_package(nlohmann_json REQUIRED)
 include(GoogleTest)
 
 add_library(steptape_test_support STATIC support/scratch.cc support/unreliable_disk.cc support/workload.cc)
@@ -26,9 +25,10 @@ steptape_test(recorder_test
   SOURCES recorder/c_client.c recorder/crash_test.cc recorder/disk_faults_test.cc recorder/faults_test.cc
     recorder/receipts_test.cc recorder/recorder_test.cc recorder/ring_test.cc recorder/triggers_test.cc)
 steptape_test(replayer_test
-  SOURCES replayer/check_test.cc replayer/damage_test.cc replayer/diff_test.cc replayer/navigator_test.cc
-    replayer/peers_test.cc replayer/same_hits_test.cc replayer/timeline_test.cc replayer/values_test.cc
+  SOURCES replayer/check_test.cc replayer/damage_test.cc replayer/diff_test.cc replayer/event_replay_test.cc
+    replayer/navigator_test.cc replayer/peers_test.cc replayer/same_hits_test.cc replayer/timeline_test.cc replayer/values_test.cc
   LIBRARIES rapidcheck)
+steptape_test(formats_test SOURCES tools/formats_test.cc LIBRARIES steptape_formats nlohmann_json::nlohmann_json)
 if(STEPTAPE_TOOLS)
   steptape_test(debugger_test
     SOURCES replayer/broadcast_test.cc replayer/faults_test.cc replayer/mindspore_cases_test.cc replayer/replay_test.cc

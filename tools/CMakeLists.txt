@@ -1,19 +1,48 @@
+find_package(PNG REQUIRED)
+find_package(ZLIB REQUIRED)
+find_path(PROTOZERO_INCLUDE protozero/pbf_reader.hpp REQUIRED)
+pkg_check_modules(LIBZIP REQUIRED IMPORTED_TARGET libzip)
+
+add_library(steptape_formats STATIC
+  convert/formats/array.cc convert/formats/ascend.cc convert/formats/ckpt.cc convert/formats/csv.cc
+  convert/formats/device_layout.cc convert/formats/dump_name.cc convert/formats/event_file.cc
+  convert/formats/file_name.cc convert/formats/graph.cc convert/formats/npy.cc convert/formats/safetensors.cc
+  convert/formats/statistics.cc)
+steptape_layer(steptape_formats PUBLIC)
+target_include_directories(steptape_formats SYSTEM PUBLIC ${PROTOZERO_INCLUDE})
+target_link_libraries(steptape_formats
+  PUBLIC steptape_core PRIVATE nlohmann_json::nlohmann_json PkgConfig::LIBZIP PNG::PNG ZLIB::ZLIB)
+# The parsers' tests and fuzzers need no more.
+if(NOT STEPTAPE_TOOLS)
+  return()
+endif()
+
+add_library(steptape_convert STATIC
+  convert/staged_output.cc
+  convert/import/catalog.cc convert/import/dump.cc convert/import/dumped_ops.cc convert/import/files.cc
+  convert/import/import.cc convert/import/job.cc convert/import/step_plan.cc convert/import/step_writer.cc
+  convert/import/survey.cc
+  convert/export/arrays.cc convert/export/checkpoints.cc convert/export/dump.cc convert/export/export.cc
+  convert/export/exporter.cc convert/export/perfetto.cc convert/export/table.cc convert/export/tensorboard.cc)
+target_link_libraries(steptape_convert
+  PUBLIC steptape_formats steptape_replayer
+  PRIVATE steptape_debugger steptape_protocol steptape_recorder nlohmann_json::nlohmann_json)
+
 find_package(CLI11 REQUIRED)
-find_package(nlohmann_json REQUIRED)
 pkg_check_modules(LIBEDIT REQUIRED IMPORTED_TARGET libedit)
 
 add_library(steptape_synth STATIC
   synth/graph_file.cc synth/network.cc synth/scenario.cc synth/synthesize.cc)
-steptape_layer(steptape_synth PUBLIC)
-target_link_libraries(steptape_synth PUBLIC steptape_core PRIVATE steptape_debugger steptape_protocol steptape_recorder)
+target_link_libraries(steptape_synth PUBLIC steptape_formats PRIVATE steptape_schema steptape_recorder)
 
 add_executable(steptape
-  cli/arguments.cc cli/check.cc cli/debug.cc cli/describe.cc cli/diff.cc cli/export.cc cli/extract.cc cli/info.cc
-  cli/info_ranks.cc cli/json.cc cli/ls.cc cli/main.cc cli/record.cc cli/recover.cc cli/replay.cc cli/replay_prompt.cc
+  cli/arguments.cc cli/check.cc cli/debug.cc cli/describe.cc cli/diff.cc cli/export.cc cli/extract.cc
+  cli/import.cc cli/info.cc cli/info_ranks.cc cli/json.cc cli/ls.cc cli/main.cc cli/record.cc cli/recover.cc cli/replay.cc cli/replay_prompt.cc
   cli/rerun.cc cli/show.cc cli/slice.cc cli/snapshot.cc cli/synth.cc cli/terminal.cc cli/values.cc cli/verify.cc cli/why.cc
   debug/breakpoints.cc debug/commands.cc debug/histogram.cc debug/line_editor.cc debug/looking.cc debug/moving.cc)
 target_link_libraries(steptape
-  PRIVATE steptape_debugger steptape_synth CLI11::CLI11 nlohmann_json::nlohmann_json PkgConfig::LIBEDIT Threads::Threads)
+  PRIVATE steptape_convert steptape_debugger steptape_synth CLI11::CLI11
+    nlohmann_json::nlohmann_json PkgConfig::LIBEDIT Threads::Threads)
 set_source_files_properties(cli/main.cc PROPERTIES COMPILE_DEFINITIONS STEPTAPE_VERSION="${PROJECT_VERSION}")
 # A checkout's command executes steps with the checkout's Python. An installed one finds that beside itself.
 if(STEPTAPE_PYTHON AND NOT SKBUILD)

@@ -113,12 +113,17 @@ std::string DescribeGraph(const std::vector<WireNode>& nodes, const std::string&
 
 }  // namespace
 
-std::vector<std::string> DescribeGraphs(const WireGraph& graph, bool old_server) {
+std::vector<std::string> GraphNames(const WireGraph& graph) {
   std::vector<std::string> names;
   for (const WireNode& wire : graph.nodes()) {
     if (!wire.is_parameter() && std::ranges::count(names, wire.graph) == 0) names.push_back(wire.graph);
   }
   if (names.empty()) names.emplace_back();
+  return names;
+}
+
+std::vector<std::string> DescribeGraphs(const WireGraph& graph, bool old_server) {
+  const std::vector<std::string> names = GraphNames(graph);
   std::vector<std::string> graphs;
   graphs.reserve(names.size());
   for (const std::string& name : names) graphs.push_back(DescribeGraph(graph.nodes(), name, graphs.size(), old_server));

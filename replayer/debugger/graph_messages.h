@@ -8,6 +8,9 @@
 
 namespace steptape {
 
+// In the order of their numbers on the wire. There is at least one.
+std::vector<std::string> GraphNames(const WireGraph& graph);
+
 // A serialized GraphProto for each graph of the trace. Servers before 2.0 read source lines in another form.
 std::vector<std::string> DescribeGraphs(const WireGraph& graph, bool old_server);
 

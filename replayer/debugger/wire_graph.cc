@@ -26,7 +26,8 @@ WireGraph::WireGraph(Trace& trace, Naming naming) {
     AddNodesOf(step);
     return true;
   });
-  if (naming == Naming::kForServer) NameForServer(nodes_);
+  if (naming != Naming::kAsRecorded) NameForServer(nodes_);
+  if (naming == Naming::kForDump) NameForDump(nodes_);
   for (uint32_t i = 0; i < nodes_.size(); ++i)
     (nodes_[i].is_parameter() ? parameters_ : operators_).emplace(nodes_[i].name, i);
 }

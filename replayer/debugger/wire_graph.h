@@ -29,6 +29,7 @@ struct WireNode {
 
 enum class Naming {
   kForServer,  // Names that the server accepts, and from which it can tell weights and gradients.
+  kForDump,  // Those, with last parts that are unique and fit into file names, by which a dump's reader finds tensors.
   kAsRecorded  // For a graph that the user supplies, whose names the trace already has.
 };
 

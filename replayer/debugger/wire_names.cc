@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 #include <unordered_set>
 
 #include "core/text.h"
@@ -93,6 +94,35 @@ void NameForServer(std::vector<WireNode>& nodes) {
     if (wire.is_parameter()) continue;
     const std::string wanted = wire.name;
     for (int variant = 2; !taken.insert(wire.name).second; ++variant) wire.name = fmt::format("{}~{}", wanted, variant);
+  }
+}
+
+std::string PlainName(std::string_view text) {
+  constexpr size_t kLongest = 80;
+  std::string plain(text.substr(text.size() - std::min(text.size(), kLongest)));
+  const auto is_plain = [](char c) {
+    return (c >= '0' && c <= '9') || ((c | 0x20) >= 'a' && (c | 0x20) <= 'z') || c == '.' || c == '-';
+  };
+  std::ranges::replace_if(plain, std::not_fn(is_plain), '_');
+  if (plain.empty() || plain[0] == '.' || plain[0] == '-') plain.replace(0, 1, "_");
+  return plain;
+}
+
+void NameForDump(std::vector<WireNode>& nodes) {
+  const auto leaf_of = [](const WireNode& wire) {
+    std::string leaf = PlainName(wire.is_parameter() ? wire.node.name : wire.name.substr(wire.name.rfind('/') + 1));
+    if (wire.is_parameter() && ParseInteger(leaf)) leaf.insert(0, "_");
+    return leaf;
+  };
+  std::unordered_set<std::string> own, taken;
+  for (const WireNode& wire : nodes) own.insert(leaf_of(wire));
+  for (size_t number = 0; WireNode & wire : nodes) {
+    const std::string wanted = leaf_of(wire);
+    std::string leaf = wanted;
+    while (taken.contains(leaf) || (leaf != wanted && own.contains(leaf)))
+      leaf = fmt::format("{}-op{}", wanted, number++);
+    taken.insert(leaf);
+    wire.name = wire.is_parameter() ? leaf : ScopeOf(wire.name) + "/" + leaf;
   }
 }
 

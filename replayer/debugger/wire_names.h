@@ -13,6 +13,11 @@ namespace steptape {
 // Gives each node a unique name that the server accepts, and removes the edges that would mislead it.
 void NameForServer(std::vector<WireNode>& nodes);
 
+// Follows NameForServer. Parameters get their own names back, as far as those are plain.
+void NameForDump(std::vector<WireNode>& nodes);
+// At most 80 letters, digits, dots, dashes and underscores, of which the first is no dot or dash.
+std::string PlainName(std::string_view text);
+
 // The text before the last slash.
 std::string ScopeOf(std::string_view full_name);
 

@@ -3,7 +3,7 @@
 set -euo pipefail
 readonly bin=$1 work=$2 seconds=$3
 shift 3
-(($#)) || set -- reader sealed_reader rerun rules
+(($#)) || set -- reader sealed_reader rerun rules foreign
 here=$(dirname "$0")
 
 for target in "$@"; do
@@ -11,6 +11,8 @@ for target in "$@"; do
   mkdir -p "$corpus"
   if [[ $target == rules ]]; then
     split --lines 1 "$here/rules.txt" "$corpus/seed-"
+  elif [[ $target == foreign ]]; then
+    PYTHONPATH=$here/.. "${PYTHON:-python3}" "$here/foreign_seeds.py" "$corpus"
   elif [[ $target == rerun ]]; then
     for trace in "$here"/../golden/*/rerunnable.tape; do
       seed=$corpus/$(basename "$(dirname "$trace")")

@@ -274,15 +274,62 @@ void AddVerify(CLI::App& app, Action& action) {
   AddRay(*verb, *to);
 }
 
+void AddImport(CLI::App& app, Action& action) {
+  auto to = std::make_shared<ImportArguments>();
+  CLI::App* verb =
+      app.add_subcommand("import", "Make a trace from a MindSpore or Ascend dump, checkpoints or arrays")
+          ->footer(
+              "Examples:\n"
+              "  steptape import /data/dump -o run\n"
+              "  steptape import /data/dump -o run --keep parameters\n"
+              "  steptape import lenet-1_1875.ckpt lenet-2_1875.ckpt -o run\n\n"
+              "It reads MindSpore dumps from 1.2 on, Ascend and GraphEngine dumps, .ckpt, .safetensors, .npy and "
+              ".npz.\n"
+              "Exit status: 0 if all was read, 1 if some files were cut or unknown, 2 if no trace was made.");
+  verb->add_option("SOURCE", to->sources, "Folders or files. Their format is detected")->required()->type_name("");
+  verb->add_option("-o,--output", to->output, "The trace's directory, new or empty")->required()->type_name("TRACE");
+  CLI::Option* keep =
+      verb->add_option("--keep", to->keep, "Keep only these tensors' values; may be repeated (default: all)")
+          ->type_name("PATTERN")
+          ->allow_extra_args(false);
+  verb->add_option("--keep-steps", to->keep_steps, "The steps in which to keep them, like 0|5-8")->type_name("STEPS");
+  verb->add_flag("--no-values", to->no_values, "Keep summaries alone")->excludes(keep);
+  verb->add_flag("--json", to->json, "Print JSON");
+  verb->callback([&action, to] { action = [to] { return Import(*to); }; });
+}
+
 void AddExport(CLI::App& app, Action& action) {
-  const auto [verb, to] = AddVerb(app, action, Export, "export", "Write a trace's contents for other tools",
-                                  "  steptape export run --format parquet -o summaries.parquet");
-  verb->add_option("--format", to->format, "parquet: a row for each summary, for DuckDB, pandas or Spark")
+  const auto [verb, to] =
+      AddVerb(app, action, Export, "export", "Write a trace's contents for other tools",
+              "  steptape export run --format safetensors --step 41199 -o before.safetensors\n"
+              "  steptape export run --format npy --step 3 --tensors 'fc*' -o arrays\n"
+              "  steptape export run --format perfetto --watch nan -o run.json\n\n"
+              "The formats are:\n"
+              "  safetensors, ckpt  one step's parameters and buffers\n"
+              "  npy                a folder with a file for each kept tensor\n"
+              "  csv, parquet       a row for each summary\n"
+              "  tensorboard        a folder with what was logged, and parameters' and gradients' statistics\n"
+              "  perfetto           a timeline of ops by rank and stream, with hits as markers\n"
+              "  mindspore-dump     a folder for MindSpore's offline tools");
+  verb->add_option("--format", to->format, "One of those below")
       ->required()
       ->type_name("FORMAT")
-      ->check(CLI::IsMember({"parquet"}).description(""));
-  verb->add_option("-o,--output", to->output, "The file to write, which must be new")->required()->type_name("OUT");
-  verb->add_option("--steps", to->steps, "The steps to write, like 0|5-8, 100- or 'every 50'")->type_name("STEPS");
+      ->check(
+          CLI::IsMember({"safetensors", "ckpt", "npy", "csv", "parquet", "tensorboard", "perfetto", "mindspore-dump"})
+              .description(""));
+  verb->add_option("-o,--output", to->output, "The file or folder to write, which must be new")
+      ->required()
+      ->type_name("OUT");
+  verb->add_option("--step,--steps", to->steps,
+                   "Like 7, 0|5-8 or 'every 50' (default: all, or for a checkpoint the last)")
+      ->type_name("STEPS");
+  verb->add_option("--tensors", to->tensors, "Write these, in place of the format's choice; may be repeated")
+      ->type_name("PATTERN")
+      ->allow_extra_args(false);
+  verb->add_option("--watch", to->rules, "For perfetto, a rule whose hits are marked (default: the findings of check)")
+      ->type_name("RULE")
+      ->allow_extra_args(false);
+  AddRecompute(*verb, *to);
 }
 
 void AddRecover(CLI::App& app, Action& action) {
@@ -385,7 +432,7 @@ Exit Main(int argc, char** argv) {
   app.require_subcommand(1);
   Action action;
   for (const auto add : {AddRecord, AddInfo, AddLs, AddShow, AddCheck, AddWhy, AddDebug, AddDiff, AddRerun, AddExtract,
-                         AddSnapshot, AddVerify, AddRecover, AddExport, AddReplay, AddSynth})
+                         AddSnapshot, AddVerify, AddRecover, AddImport, AddExport, AddReplay, AddSynth})
     add(app, action);
   if (argc < 2) {
     std::fputs(app.help().c_str(), stderr);

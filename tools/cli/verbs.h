@@ -123,10 +123,22 @@ Result<Exit> Snapshot(const SnapshotArguments& arguments);
 struct VerifyArguments : TraceArguments, ClusterArguments {};
 Result<Exit> Verify(const VerifyArguments& arguments);
 
-struct ExportArguments : TraceArguments {
+struct ImportArguments {
+  std::vector<std::string> sources;
+  std::string output;
+  std::vector<std::string> keep;
+  std::string keep_steps = "all";
+  bool no_values = false;
+  bool json = false;
+};
+Result<Exit> Import(const ImportArguments& arguments);
+
+struct ExportArguments : TraceArguments, RecomputeArguments {
   std::string format;
   std::string output;
-  std::string steps = "all";
+  std::optional<std::string> steps;
+  std::vector<std::string> tensors;
+  std::vector<std::string> rules;
 };
 Result<Exit> Export(const ExportArguments& arguments);
 

@@ -1,0 +1,141 @@
+"""LeNet, trained by an old and a current MindSpore with dumps on."""
+
+import collections
+import json
+import random
+import re
+
+import numpy as np
+import pytest
+
+import steptape
+from support.commands import steptape_command
+from support.engine import CONDITIONS, ask_engine, random_watchpoint, rule_of
+from support.frameworks import PROGRAMS
+from support.importing import imported, ops_of, same
+from support.mindinsight import Server, unfolded
+
+RELEASES = pytest.mark.parametrize("release", ["old-mindspore", "mindspore"])
+FILE = re.compile(r"[^.]+\.(.+)\.0\.0\.\d+\.(input|output)\.(\d+)\.")
+
+
+def finder_of(names):
+    """From a name in a file to that in the trace. MindSpore 2.10 may write another number than its graph has."""
+    forms = {}
+    for name in names:
+        flat = re.sub(r"[/.]", "_", name)
+        forms |= {name.rpartition("/")[2]: name, flat: name}
+    unnumbered = {form.rpartition("-op")[0]: name for form, name in forms.items()}
+    return lambda written: forms.get(written) or unnumbered[written.rpartition("-op")[0]]
+
+
+@RELEASES
+def test_every_tensor_equals_its_file(lenet, release):
+    folder, trace = lenet(release)
+    name_of = finder_of(trace.names)
+    files = list(folder.glob("dump/rank_0/LeNet/0/*/*.npy"))
+    assert (trace.steps, len(files) > 6 * 160) == (list(range(6)), True)
+    for file in files:
+        written, io, slot = FILE.match(file.name).groups()
+        step = 0 if file.parent.name == "constants" else int(file.parent.name)
+        if io == "output":
+            candidates = [trace.tensor(f"{name_of(written)}:{slot}", step)]
+        else:
+            op = ops_of(trace, step)[name_of(written)]
+            candidates = [trace.tensor(op.inputs[int(slot)], step)]
+            # An op reads a weight as the step began. Only the optimizer's files show it updated.
+            if candidates[0].kind == "parameter" and op.phase != "optimizer":
+                candidates = [trace.tensor(candidates[0].name, step - 1 if step else "initial")]
+        assert same(candidates[0].values(), np.load(file)), file.name
+
+
+@RELEASES
+def test_it_has_the_runs_order_losses_and_checkpoint(lenet, release):
+    folder, trace = lenet(release)
+    order = (folder / "dump/rank_0/execution_order/ms_execution_order_graph_0.csv").read_text().split()[1:]
+    assert [op.name for op in trace.step(3).ops if op.name in order or op.type not in ("", "Identity")] == order
+    loss = next(name for name in order if name.startswith("Default") and "CrossEntropy" in name)
+    assert [trace.tensor(loss, step).values() for step in trace.steps] == json.loads((folder / "losses.json").read_text())
+    assert ops_of(trace, 0)[order[0]].source.startswith(str(PROGRAMS))
+    saved, _, _ = imported(folder / "saved", folder / "lenet.ckpt")
+    assert len(saved.names) == 8
+    assert all(same(saved.tensor(name, 0).values(), trace.tensor(name, 5).values()) for name in saved.names)
+    assert sorted(tensor.name for tensor in trace.tensors(0, "gradients")) == [f"{name}.grad" for name in saved.names]
+
+
+@RELEASES
+def test_check_and_why_find_the_bad_batch(lenet, release):
+    _, trace = lenet(release)
+    assert [(hit.step, hit.tensor) for hit in trace.check().hits] == [(4, "inputs0")]
+    assert trace.check(steps="0-3").hits == []
+    chain = trace.why("conv1.weight").chain
+    assert (chain[0].tensor, chain[-1].tensor, chain[-1].step) == ("conv1.weight", "inputs0", 4)
+
+
+def test_diff_pairs_the_two_releases(lenet):
+    old, new = (lenet(release)[1] for release in ("old-mindspore", "mindspore"))
+    assert steptape.diff(old, new, steps="0-3", include="parameters", rtol=1e-3, atol=1e-5).equal
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    started = Server(tmp_path_factory.mktemp("mindinsight"))
+    yield started
+    started.kill()
+
+
+@RELEASES
+def test_it_replays_to_mindinsight(lenet, server, release):
+    folder, trace = lenet(release)
+    convolution = next(op.name for op in trace.step(0).ops if op.type == "Conv2D")
+    with server.replay(folder / "run") as session:
+        assert len(session.search(category="weight")) >= 8
+        session.watch("tensor_overflow")
+        step, node = session.run_steps(6)
+        assert (step, unfolded(node)) == (5, "Default/inputs0")
+        assert unfolded(session.run_steps()[1]) == convolution
+        shown = session.values(session.find(convolution.partition("/")[2]), part="[3,0,:,:]")
+    (file,) = (file for file in folder.glob("dump/*/*/0/4/Conv2D.*output*") if np.load(file).shape[1] == 6)
+    np.testing.assert_array_equal(shown.astype(np.float32), np.load(file)[3, 0])
+
+
+def test_1000_random_watchpoints_hit_as_in_mindspores_engine(lenet, tmp_path):
+    folder, trace = lenet("old-mindspore")
+    names = [t.name for t in trace.tensors(0) if t.kind in ("output", "parameter") and "/input-" not in t.name]
+    chance = random.Random(0)
+    watchpoints = [
+        random_watchpoint(chance, name, trace.tensor(name, chance.randrange(4)).values())
+        for name in chance.choices(names, k=1000)
+    ]
+    answer = ask_engine(tmp_path, folder / "dump", "LeNet", watchpoints, trace.steps)
+    theirs = {(hit["watchpoint"], hit["step"]): (hit["error_code"], hit["params"]) for hit in answer["hits"]}
+
+    rules = [rule_of(watchpoint, watchpoint["nodes"][0]) for watchpoint in watchpoints]
+    numbers = collections.defaultdict(list)
+    for number, rule in enumerate(rules):
+        numbers[rule].append(number)
+    report = trace.check(list(numbers))
+    ours = {
+        (number, hit.step): (hit.error_code, {each.name: each.actual_value for each in hit.params if each.hit})
+        for hit in report.hits
+        for number in numbers[hit.rule]
+    }
+    print(len(theirs), len(ours), report.not_recorded[:3])
+    bad = collections.Counter()
+    for key in sorted(theirs.keys() | ours.keys(), key=str):
+        a, b = theirs.get(key), ours.get(key)
+        if a is None or b is None or a[0] != b[0] or a[1] != pytest.approx(b[1], rel=1e-4, abs=1e-9):
+            kind = (CONDITIONS[watchpoints[key[0]]["condition"]][0], key[1], a and a[0], b and b[0], "/" in watchpoints[key[0]]["nodes"][0])
+            bad[kind] += 1
+            if bad[kind] == 1: print(kind, rules[key[0]][-150:], a, b)
+    assert not bad
+
+
+def test_mindspores_engine_reads_an_exported_dump(demo_trace, tmp_path):
+    steptape_command("export", demo_trace, "--format", "mindspore-dump", "-o", tmp_path / "dump")
+    trace, again = steptape.open(demo_trace), imported(tmp_path / "again", tmp_path / "dump")[0]
+    steps = [step for step in trace.steps if any(t.has_values for t in trace.tensors(step, "outputs"))]
+    expected = {(step, t.name) for step in steps for t in again.tensors(step) if t.has_values and t.summary.max > 1}
+    watchpoint = {"condition": 3, "nodes": sorted({name for _, name in expected}), "parameters": [("param", 1)]}
+    hits = ask_engine(tmp_path, (tmp_path / "dump").resolve(), "Net", [watchpoint], steps)["hits"]
+    assert {(hit["step"], hit["node"]) for hit in hits if hit["error_code"] == 0} == expected

@@ -1,0 +1,61 @@
+"""Random watchpoints, in the forms that Steptape and MindSpore's offline engine take."""
+
+import json
+import random
+
+import numpy as np
+
+from support.frameworks import PROGRAMS, run_in
+
+_LEGACY = [f"{statistic}_{way}" for statistic in ("max", "min", "max_min", "mean", "sd") for way in ("gt", "lt")]
+_RANGE = ["range_start_inclusive", "range_end_inclusive", "range_percentage_lt", "range_percentage_gt"]
+# By number, with their parameters in MindSpore's order.
+CONDITIONS = [
+    *[(name, []) for name in ("nan", "inf", "overflow")],
+    *[(name, ["param"]) for name in _LEGACY],
+    ("tensor_general_overflow", []),
+    ("tensor_initialization", ["zero_percentage_ge", "max_gt", "min_lt"]),
+    ("tensor_too_large", ["abs_mean_gt", "max_gt", "min_gt", "mean_gt"]),
+    ("tensor_too_small", ["abs_mean_lt", "max_lt", "min_lt", "mean_lt"]),
+    ("tensor_all_zero", ["zero_percentage_ge"]),
+    ("tensor_change_too_large", ["abs_mean_update_ratio_gt", "epsilon"]),
+    ("tensor_change_too_small", ["abs_mean_update_ratio_lt", "epsilon"]),
+    ("tensor_not_changed", ["rtol", "atol", "equal_nan"]),
+    ("tensor_range", [*_RANGE, "max_min_lt", "max_min_gt"]),
+]
+
+
+def random_watchpoint(chance: random.Random, node, values):
+    """Its thresholds lie near what `values` has, so that it hits in some steps and not in others."""
+    number = chance.choice([number for number in range(len(CONDITIONS)) if number != 2])
+    condition, names = CONDITIONS[number]
+    x = values.astype(np.float64).ravel()
+    typical = {"max": x.max(), "min": x.min(), "max_min": np.ptp(x), "mean": x.mean(), "abs_mean": abs(x).mean()}
+    typical |= {"sd": x.std(), "zero_percentage": 100 * np.mean(x == 0), "range_percentage": 50}
+
+    def value_of(name):
+        if name in ("epsilon", "equal_nan"):  # MindSpore ignores them.
+            return None
+        if name in ("rtol", "atol") or "ratio" in name:
+            return 10 ** chance.uniform(-5, 0)
+        if name in _RANGE[:2]:
+            return float(np.quantile(x, chance.uniform(0, 0.5) + 0.5 * (name == _RANGE[1])))
+        near = typical[(condition if name == "param" else name).rpartition("_")[0]] * chance.uniform(0.8, 1.25)
+        return float(min(near, 100) if "percentage" in name else near)
+
+    optional = names if len(names) > 2 and condition != "tensor_not_changed" else []
+    disabled = chance.sample([name for name in optional if name not in _RANGE[:2]], max(len(optional) // 2 - 1, 0))
+    parameters = [(name, None if name in disabled else value_of(name)) for name in names]
+    return {"condition": number, "nodes": [node], "parameters": parameters}
+
+
+def rule_of(watchpoint, pattern):
+    given = ", ".join(f"{name}={value!r}" for name, value in watchpoint["parameters"] if value is not None)
+    return f"{CONDITIONS[watchpoint['condition']][0]}({given}) on {pattern}"
+
+
+def ask_engine(folder, dump, net, watchpoints, iterations):
+    job, answer = folder / "job.json", folder / "answer.json"
+    job.write_text(json.dumps({"watchpoints": watchpoints, "iterations": list(iterations)}))
+    run_in("old-mindspore", PROGRAMS / "mindspore_engine.py", dump, net, job, answer, cwd=folder)
+    return json.loads(answer.read_text())

@@ -1,0 +1,73 @@
+#include "tools/convert/import/import.h"
+
+#include "core/errors.h"
+#include "core/step_set.h"
+#include "core/text.h"
+#include "tools/cli/json.h"
+#include "tools/cli/terminal.h"
+#include "tools/cli/verbs.h"
+
+namespace steptape::cli {
+namespace {
+
+void PrintProblems(const std::vector<convert::Problem>& problems, void (*print)(std::string_view)) {
+  constexpr size_t kMostListed = 20;
+  for (size_t i = 0; i < std::min(problems.size(), kMostListed); ++i)
+    print(fmt::format("  {}: {}", problems[i].file, problems[i].cause));
+  if (problems.size() > kMostListed) print(fmt::format("  --json lists {} more.", problems.size() - kMostListed));
+}
+
+Json ReportJson(const convert::ImportReport& report, const std::string& output) {
+  Json problems = Json::array();
+  for (const auto& [file, cause] : report.problems) problems.push_back({{"file", file}, {"cause", cause}});
+  return {{"output", report.steps.empty() ? Json() : Json(output)},
+          {"format", report.format},
+          {"ranks", report.ranks},
+          {"steps", report.steps.size()},
+          {"tensors", report.tensors},
+          {"overflows", report.overflows},
+          {"problems", problems},
+          {"notes", report.notes}};
+}
+
+void Print(const convert::ImportReport& report, const std::string& output) {
+  PrintLine(fmt::format("Imported {} into {}: {} in step{} {}{}{}.", report.format == "dump" ? "a dump" : report.format,
+                        output, Counted(report.tensors, "tensor"), report.steps.size() > 1 ? "s" : "",
+                        FormatSteps(report.steps),
+                        report.ranks.size() > 1 ? " of " + Counted(report.ranks.size(), "rank") : "",
+                        report.overflows > 0 ? ", and " + Counted(report.overflows, "overflow report") : ""));
+  if (!report.problems.empty())
+    PrintLine(fmt::format("Some or all of {} is left out:", Counted(report.problems.size(), "file")));
+  PrintProblems(report.problems, PrintLine);
+  for (const std::string& note : report.notes) PrintLine(note);
+  PrintLine("Next: steptape check " + ShellQuoted(output));
+}
+
+Result<convert::ImportReport> Run(const ImportArguments& arguments) {
+  Progress progress("files");
+  convert::ImportOptions options = {.sources = arguments.sources,
+                                    .output = arguments.output,
+                                    .keep_steps = arguments.keep_steps,
+                                    .progress = [&](uint64_t done, uint64_t total) { progress.Update(done, total); }};
+  if (arguments.no_values || !arguments.keep.empty()) options.keep = arguments.keep;
+  return convert::Import(options);
+}
+
+}  // namespace
+
+Result<Exit> Import(const ImportArguments& arguments) {
+  STEPTAPE_ASSIGN(const convert::ImportReport report, Run(arguments));
+  if (arguments.json) PrintJson(ReportJson(report, arguments.output));
+  if (report.steps.empty()) {
+    Warn(fmt::format(
+        "no trace was made: '{}' has no tensor that can be read. See steptape import --help for the formats",
+        Join(arguments.sources, "', '")));
+    PrintProblems(report.problems, Warn);
+    for (const std::string& note : report.notes) Warn("  " + note);
+    return Exit::kError;
+  }
+  if (!arguments.json) Print(report, arguments.output);
+  return report.problems.empty() ? Exit::kClean : Exit::kFindings;
+}
+
+}  // namespace steptape::cli

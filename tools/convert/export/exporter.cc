@@ -1,0 +1,115 @@
+#include "tools/convert/export/exporter.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/errors.h"
+#include "core/numbers.h"
+#include "core/text.h"
+#include "replayer/trace/number_stream.h"
+#include "tools/convert/formats/npy.h"
+
+namespace steptape::convert {
+
+OutputFile::OutputFile(const std::filesystem::path& path) {
+  status_ = LocalFileSystem().CreateDirectories(path.parent_path());
+  if (!status_.ok()) return;
+  Result<std::unique_ptr<WritableFile>> file = LocalFileSystem().Create(path);
+  if (file.ok()) {
+    file_ = *std::move(file);
+  } else {
+    status_ = file.error();
+  }
+}
+
+void OutputFile::Write(ByteSpan bytes) {
+  constexpr size_t kPiece = 1 << 20;
+  waiting_.insert(waiting_.end(), bytes.begin(), bytes.end());
+  if (waiting_.size() >= kPiece) Drain();
+}
+
+void OutputFile::Drain() {
+  if (status_.ok()) status_ = file_->Append(waiting_);
+  waiting_.clear();
+}
+
+Status OutputFile::Close() {
+  Drain();
+  return status_.ok() ? file_->Close() : status_;
+}
+
+std::vector<Tensor> ExportJob::Pick(const Step& step, bool (*by_default)(const Tensor&)) const {
+  std::vector<Tensor> picked;
+  for (const Entry& entry : step.layout->entries()) {
+    for (uint32_t slot = 0; slot < entry.node->outputs; ++slot) {
+      const auto matches = [&](const Selector& pattern) {
+        return pattern.Matches(entry.node->name, slot, entry.node->kind);
+      };
+      const Tensor tensor(step, entry, slot);
+      if (has_patterns() ? std::ranges::any_of(patterns_, matches) : by_default(tensor)) picked.push_back(tensor);
+    }
+  }
+  return picked;
+}
+
+void ExportJob::LeaveOut(const Tensor& tensor, const std::string& why) {
+  const auto [entry, added] = left_out_.try_emplace(why);
+  if (added) entry->second.first = fmt::format("{} in step {}", tensor.name(), FormatStep(tensor.step().number));
+  ++entry->second.second;
+}
+
+bool ExportJob::CanRead(const Tensor& tensor) {
+  if (!tensor.has_values()) {
+    LeaveOut(tensor, tensor.WhyNotRecorded());
+    return false;
+  }
+  for (uint64_t i = 0; i < tensor.block_count(); ++i) {
+    if (const Result<Bytes> block = tensor.ReadBlock(i); !block.ok()) {
+      LeaveOut(tensor, block.error().message);
+      return false;
+    }
+  }
+  return true;
+}
+
+ExportReport ExportJob::Finish() && {
+  for (const auto& [why, first_and_count] : left_out_) {
+    const auto& [first, count] = first_and_count;
+    report_.not_recorded.push_back(
+        fmt::format("{}{}: {}", first, count > 1 ? ", and " + Counted(count - 1, "other tensor") : "", why));
+  }
+  return std::move(report_);
+}
+
+std::string NameWithLaterCall(const Tensor& tensor) {
+  return tensor.entry().call > 0 ? fmt::format("{}#{}", tensor.name(), tensor.entry().call) : tensor.name();
+}
+
+Status WriteValues(const Tensor& tensor, OutputFile& file) {
+  for (uint64_t i = 0; i < tensor.block_count() && file.status().ok(); ++i) {
+    STEPTAPE_ASSIGN(const Bytes block, tensor.ReadBlock(i));
+    file.Write(block);
+  }
+  return file.status();
+}
+
+Status WriteNpy(const Tensor& tensor, const std::filesystem::path& path) {
+  const DType dtype = NpyDType(tensor.row().dtype);
+  OutputFile file(path);
+  file.Write(NpyHeader(dtype, tensor.shape()));
+  if (dtype == tensor.row().dtype) {
+    STEPTAPE_TRY(WriteValues(tensor, file));
+    return file.Close();
+  }
+  NumberStream numbers(tensor);
+  for (Bytes widened;;) {
+    STEPTAPE_ASSIGN(const std::span<const double> piece, numbers.Next());
+    if (piece.empty()) return file.Close();
+    FromDoubles(piece, dtype, widened);
+    file.Write(widened);
+  }
+}
+
+std::string NumberOrBlank(double number) { return std::isnan(number) ? "" : fmt::format("{}", number); }
+
+}  // namespace steptape::convert

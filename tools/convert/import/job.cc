@@ -1,0 +1,61 @@
+#include "tools/convert/import/job.h"
+
+#include "core/errors.h"
+#include "core/text.h"
+#include "schema/model.h"
+
+namespace steptape::convert {
+
+void ImportJob::Complain(const Path& file, const std::string& cause) {
+  if (named_.insert(file).second) report_.problems.push_back({file, cause});
+}
+
+void ImportJob::Note(const std::string& topic, const std::string& sentence) {
+  ++notes_.try_emplace(topic, sentence, 0).first->second.second;
+}
+
+void ImportJob::Advance() {
+  files_done_ = std::min(files_done_ + 1, files_);
+  if (options_.progress) options_.progress(files_done_, files_);
+}
+
+Result<Recorder> ImportJob::OpenRecorder(uint32_t rank, int64_t first_step, Tags environment) {
+  constexpr uint64_t kUnlimited = uint64_t{1} << 62;
+  environment.emplace(environment.begin(), kImportedKey, report_.format);
+  return Recorder::Open(directory_, {.keep = options_.keep,
+                                     .keep_steps = options_.keep_steps,
+                                     .start_step = first_step,
+                                     .rank = rank,
+                                     .run_id = "",
+                                     .environment = std::move(environment),
+                                     .max_stall = kForever,
+                                     .budget_bytes = kUnlimited,
+                                     .close_timeout = kForever,
+                                     .log = [](std::string_view) {}});
+}
+
+Recorder::Step ImportJob::BeginStep(Recorder& recorder, StepOptions options) {
+  Recorder::Step step = recorder.BeginStep(std::move(options));
+  steps_.insert(step.number());
+  return step;
+}
+
+Status ImportJob::Close(Recorder& recorder, uint32_t rank) {
+  const Status closed = recorder.Close();
+  if (recorder.stats().steps_written > 0) ranks_.insert(rank);
+  if (closed.ok() || closed.error().code != ErrorCode::kInvalidArgument) return closed;
+  report_.problems.push_back({options_.sources.front(), closed.error().message});
+  return {};
+}
+
+ImportReport ImportJob::Finish() && {
+  report_.steps.assign(steps_.begin(), steps_.end());
+  report_.ranks.assign(ranks_.begin(), ranks_.end());
+  for (const auto& [topic, note] : notes_) {
+    const auto& [sentence, count] = note;
+    report_.notes.push_back(sentence + (count > 1 ? fmt::format(" The same goes for {} more.", count - 1) : ""));
+  }
+  return std::move(report_);
+}
+
+}  // namespace steptape::convert
