@@ -28,9 +28,14 @@ def test_the_readme(tmp_path, monkeypatch):
 
 def test_recording_then_reading(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    for page in ("docs/recording.md", "docs/reading.md"):
-        exec(blocks(page, "python")[0], {})
+    exec("".join(blocks("docs/recording.md", "python")), {})
+    assert capsys.readouterr().out == "0 weights[:Histogram] (4, 2)\n0 model.ckpt ['fc.weight']\n"
+    exec(blocks("docs/reading.md", "python")[0], {})
     assert capsys.readouterr().out.startswith("(4, 2) ")
+
+    (tmp_path / "run").symlink_to("trace")
+    for line in blocks("docs/exporting.md", "sh")[0].splitlines():
+        assert steptape_command(*shlex.split(line, comments=True)[1:]).stdout.startswith("Wrote ")
 
 
 def test_placements(tmp_path, monkeypatch, capsys):

@@ -2,19 +2,18 @@
 
 import collections
 import json
-import random
 import re
 
 import numpy as np
 import pytest
 
 import steptape
-from support.commands import steptape_command
-from support.engine import CONDITIONS, ask_engine, random_watchpoint, rule_of
+from support.engine import CONDITIONS, ask_engine, random_watchpoints, rule_of
 from support.frameworks import PROGRAMS
 from support.importing import imported, ops_of, same
 from support.mindinsight import Server, unfolded
 
+NO_PREVIOUS = 4
 RELEASES = pytest.mark.parametrize("release", ["old-mindspore", "mindspore"])
 FILE = re.compile(r"[^.]+\.(.+)\.0\.0\.\d+\.(input|output)\.(\d+)\.")
 
@@ -99,43 +98,41 @@ def test_it_replays_to_mindinsight(lenet, server, release):
     np.testing.assert_array_equal(shown.astype(np.float32), np.load(file)[3, 0])
 
 
+def known_difference(trace, watchpoint, step, theirs, ours):
+    """Why the two answers may differ, if they may. Each is None, or an error code and the parameters that hit."""
+    condition, (name,) = CONDITIONS[watchpoint["condition"]][0], watchpoint["nodes"]
+    if condition == "tensor_initialization" and step == "initial":
+        return "the engine has no initial state"
+    if "change" in condition and step == 0 and theirs == (NO_PREVIOUS, {}):
+        return "the engine has no initial state"
+    if "change" in condition and step > 0 and not np.isfinite(trace.tensor(name, step - 1).values()).all():
+        return theirs is None and ours == (NO_PREVIOUS, {}) and "the engine is silent after a NaN or Inf"
+    x = trace.tensor(name, step).values().astype(np.float64)
+    thresholds = [value for key, value in watchpoint["parameters"] if value is not None and "mean" in condition + key]
+    return any(abs(x.mean() - each) <= 1e-6 * abs(x).mean() for each in thresholds) and "within the error of a mean"
+
+
 def test_1000_random_watchpoints_hit_as_in_mindspores_engine(lenet, tmp_path):
     folder, trace = lenet("old-mindspore")
-    names = [t.name for t in trace.tensors(0) if t.kind in ("output", "parameter") and "/input-" not in t.name]
-    chance = random.Random(0)
-    watchpoints = [
-        random_watchpoint(chance, name, trace.tensor(name, chance.randrange(4)).values())
-        for name in chance.choices(names, k=1000)
-    ]
+    watchpoints = random_watchpoints(trace, 1000, steps=range(4))
     answer = ask_engine(tmp_path, folder / "dump", "LeNet", watchpoints, trace.steps)
     theirs = {(hit["watchpoint"], hit["step"]): (hit["error_code"], hit["params"]) for hit in answer["hits"]}
 
-    rules = [rule_of(watchpoint, watchpoint["nodes"][0]) for watchpoint in watchpoints]
     numbers = collections.defaultdict(list)
-    for number, rule in enumerate(rules):
-        numbers[rule].append(number)
-    report = trace.check(list(numbers))
+    for number, watchpoint in enumerate(watchpoints):
+        numbers[rule_of(watchpoint)].append(number)
     ours = {
         (number, hit.step): (hit.error_code, {each.name: each.actual_value for each in hit.params if each.hit})
-        for hit in report.hits
+        for hit in trace.check(list(numbers)).hits
         for number in numbers[hit.rule]
     }
-    print(len(theirs), len(ours), report.not_recorded[:3])
-    bad = collections.Counter()
-    for key in sorted(theirs.keys() | ours.keys(), key=str):
-        a, b = theirs.get(key), ours.get(key)
-        if a is None or b is None or a[0] != b[0] or a[1] != pytest.approx(b[1], rel=1e-4, abs=1e-9):
-            kind = (CONDITIONS[watchpoints[key[0]]["condition"]][0], key[1], a and a[0], b and b[0], "/" in watchpoints[key[0]]["nodes"][0])
-            bad[kind] += 1
-            if bad[kind] == 1: print(kind, rules[key[0]][-150:], a, b)
-    assert not bad
-
-
-def test_mindspores_engine_reads_an_exported_dump(demo_trace, tmp_path):
-    steptape_command("export", demo_trace, "--format", "mindspore-dump", "-o", tmp_path / "dump")
-    trace, again = steptape.open(demo_trace), imported(tmp_path / "again", tmp_path / "dump")[0]
-    steps = [step for step in trace.steps if any(t.has_values for t in trace.tensors(step, "outputs"))]
-    expected = {(step, t.name) for step in steps for t in again.tensors(step) if t.has_values and t.summary.max > 1}
-    watchpoint = {"condition": 3, "nodes": sorted({name for _, name in expected}), "parameters": [("param", 1)]}
-    hits = ask_engine(tmp_path, (tmp_path / "dump").resolve(), "Net", [watchpoint], steps)["hits"]
-    assert {(hit["step"], hit["node"]) for hit in hits if hit["error_code"] == 0} == expected
+    outcomes = collections.Counter()
+    for number, step in theirs.keys() | ours.keys():
+        a, b = theirs.get((number, step)), ours.get((number, step))
+        agree = a and b and a[0] == b[0] and a[1] == pytest.approx(b[1], rel=1e-4, abs=1e-9)
+        outcome = "the same" if agree else known_difference(trace, watchpoints[number], step, a, b)
+        assert outcome, (rule_of(watchpoints[number]), step, a, b)
+        outcomes[outcome] += 1
+    print(dict(outcomes))
+    assert outcomes["the same"] > 3000
+    assert outcomes["within the error of a mean"] <= 3

@@ -25,7 +25,7 @@ CONDITIONS = [
 ]
 
 
-def random_watchpoint(chance: random.Random, node, values):
+def _random_watchpoint(chance: random.Random, node, values):
     """Its thresholds lie near what `values` has, so that it hits in some steps and not in others."""
     number = chance.choice([number for number in range(len(CONDITIONS)) if number != 2])
     condition, names = CONDITIONS[number]
@@ -49,9 +49,19 @@ def random_watchpoint(chance: random.Random, node, values):
     return {"condition": number, "nodes": [node], "parameters": parameters}
 
 
-def rule_of(watchpoint, pattern):
+def random_watchpoints(trace, count, steps):
+    """On the tensors of an imported dump, with thresholds from `steps`."""
+    names = [t.name for t in trace.tensors(0) if t.kind in ("output", "parameter") and "/input-" not in t.name]
+    chance = random.Random(0)
+    return [
+        _random_watchpoint(chance, name, trace.tensor(name, chance.choice(steps)).values())
+        for name in chance.choices(names, k=count)
+    ]
+
+
+def rule_of(watchpoint):
     given = ", ".join(f"{name}={value!r}" for name, value in watchpoint["parameters"] if value is not None)
-    return f"{CONDITIONS[watchpoint['condition']][0]}({given}) on {pattern}"
+    return f"{CONDITIONS[watchpoint['condition']][0]}({given}) on {watchpoint['nodes'][0]}"
 
 
 def ask_engine(folder, dump, net, watchpoints, iterations):

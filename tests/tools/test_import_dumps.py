@@ -115,7 +115,9 @@ def test_check_why_diff_and_debug_work_on_it(tmp_path, source, path, options, or
     healthy, _, _ = imported(tmp_path / "healthy", dump(tmp_path / "other", 4, **options))
     report = steptape.diff(healthy, trace)
     assert (report.first.step, report.cause) == (2, "input")
-    assert origin in steptape_command("debug", path, "-e", "watch nan", "-e", "continue", "--batch").stdout
+    lacks_an_output = options.get("io") == ["input"]  # The last op's, which nothing reads.
+    session = steptape_command("debug", path, "-e", "watch nan", "-e", "continue", "--batch", status=3 * lacks_an_output)
+    assert origin in session.stdout
 
 
 def test_an_op_that_was_not_dumped_is_not_taken_for_clean(source, path):

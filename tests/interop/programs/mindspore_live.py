@@ -28,10 +28,6 @@ ORIGINAL_CALL = nn.Cell.__call__
 random = np.random.default_rng(0)
 X, Y = random.normal(size=(STEPS, 8, 4)).astype(np.float32), random.normal(size=(STEPS, 8, 2)).astype(np.float32)
 
-# MindSpore 2.10 is built for NumPy 1. Under NumPy 2 the first operator that takes a shape fails, and later ones work.
-with contextlib.suppress(SystemError):
-    ops.reshape(ms.Tensor([1.0]), (1,))
-
 
 class Halves(nn.Cell):
     def construct(self, x):

@@ -1,0 +1,19 @@
+"""Prints what TensorBoard finds in a folder: for each run its scalars, histograms and images, by tag and step."""
+
+import json
+import sys
+
+from tensorboard.backend.event_processing.event_multiplexer import EventMultiplexer
+
+runs = EventMultiplexer().AddRunsFromDirectory(sys.argv[1]).Reload()
+
+
+def contents(run, tags):
+    return (
+        {tag: [(each.step, each.value) for each in runs.Scalars(run, tag)] for tag in tags["scalars"]},
+        {tag: [(each.step, vars(each.histogram_value)) for each in runs.Histograms(run, tag)] for tag in tags["histograms"]},
+        {tag: [(each.step, each.encoded_image_string.hex()) for each in runs.Images(run, tag)] for tag in tags["images"]},
+    )
+
+
+print(json.dumps({run: contents(run, tags) for run, tags in runs.Runs().items()}))
