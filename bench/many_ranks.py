@@ -1,17 +1,11 @@
 """The commands on synthetic traces of more and more ranks, whose files are in the page cache."""
 
-import contextlib
-import os
-import re
-import statistics
-import subprocess
-import time
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 import steptape
+from costs import Cost, typical_cost_of
 from steptape import Collective, Part, Placement
 
 STEPS, LAYERS = 64, 32
@@ -23,16 +17,6 @@ COMMANDS = {
     "diff --ranks": ["diff", "--ranks"],
     "why": ["why", "--rank", "0"],
 }
-
-
-@dataclass(frozen=True)
-class Cost:
-    cpu_seconds: float
-    peak_bytes: int
-    open_files: int
-
-    def __str__(self) -> str:
-        return f"{self.cpu_seconds:.3f} s, {self.peak_bytes / 1e6:.0f} MB, {self.open_files} files"
 
 
 def record(path: Path, world: int) -> None:
@@ -54,28 +38,5 @@ def record(path: Path, world: int) -> None:
                     rec.op("sum.done", inputs="sum", outputs=Part(nan if last else layers[0], copies), collective=done)
 
 
-def cost_of(*command: str | Path) -> Cost:
-    """Memory and files are sampled, because the kernel's peak for a child includes that of its parent."""
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-    kilobytes = files = 0
-    while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
-        with contextlib.suppress(OSError):
-            files = max(files, len(os.listdir(f"/proc/{process.pid}/fd")))
-            if peak := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
-                kilobytes = int(peak[1])
-        time.sleep(0.001)
-    _, status, usage = ended
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode not in (0, 1, 3):
-        raise subprocess.CalledProcessError(process.returncode, command)
-    return Cost(usage.ru_utime + usage.ru_stime, kilobytes * 1024, files)
-
-
 def costs(path: Path, program: Path) -> dict[str, Cost]:
-    """The median time of five runs, and the peaks of all."""
-    found = {}
-    for name, arguments in COMMANDS.items():
-        runs = [cost_of(program, *arguments, path) for _ in range(5)]
-        seconds = statistics.median(run.cpu_seconds for run in runs)
-        found[name] = Cost(seconds, max(run.peak_bytes for run in runs), max(run.open_files for run in runs))
-    return found
+    return {name: typical_cost_of(program, *arguments, path) for name, arguments in COMMANDS.items()}

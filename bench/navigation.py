@@ -1,14 +1,13 @@
 """Opening, seeking and checking a long trace, whose files are in the page cache. It takes 3.4 GB of disk."""
 
-import os
 import random
 import statistics
-import subprocess
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import steptape
+from costs import cost_of, typical_cost_of
 from steptape.replayer import synth
 
 STEPS, TENSORS, SEEKS = 100_000, 1_000, 1_000
@@ -28,16 +27,6 @@ class LongTrace:
     summaries_per_cpu_second: dict[str, float]
 
 
-def cost_of(*command: str | Path) -> tuple[float, int]:
-    """CPU seconds and peak bytes."""
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode != 0:
-        raise subprocess.CalledProcessError(process.returncode, command)
-    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
-
-
 def of_long_trace(directory: Path, program: Path) -> LongTrace:
     path = synth(f"steps {STEPS}\nkeep none\ngraph nodes={TENSORS} shape=4", directory / "run").path
     openings = []
@@ -55,10 +44,10 @@ def of_long_trace(directory: Path, program: Path) -> LongTrace:
         seeks.append(time.perf_counter() - start)
     script = directory / "seeks.txt"
     script.write_text("watch nan\n" + "".join(f"goto {step} net/loss\n" for step in steps))
-    _, memory = cost_of(program, "debug", path, "-x", script, "--batch")
+    memory = cost_of(program, "debug", path, "-x", script, "--batch").peak_bytes
 
     rates = {
-        what: STEPS * TENSORS / statistics.median(cost_of(program, "check", path, *rules)[0] for _ in range(5))
+        what: STEPS * TENSORS / typical_cost_of(program, "check", path, *rules).cpu_seconds
         for what, rules in CHECKS.items()
     }
     return LongTrace(statistics.median(openings), statistics.median(seeks), max(seeks), memory, rates)

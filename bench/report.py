@@ -182,10 +182,21 @@ def ranks(programs: Path) -> None:
         row(f"{what}, a rank of 1,024 / 256", largest.cpu_seconds / costs[256][what].cpu_seconds / 4, "x", detail)
 
 
+def imported(programs: Path) -> None:
+    import dumps
+
+    run = dumps.of_lenet(programs / "steptape")
+    detail = f"{run.files} files, {run.dump_bytes / 1e6:.0f} MB, {run.importing.seconds:.2f} s; CPU {run.importing}"
+    row(f"importing {dumps.STEPS} steps of LeNet", run.dump_bytes / run.importing.seconds / 1e6, "MB/s", detail)
+    row("  the dump / its trace", run.dump_bytes / run.trace_bytes, "x")
+    ratio, detail = run.engine_seconds / run.checking.seconds, f"{run.engine_seconds:.1f} and {run.checking.seconds:.3f} s"
+    row("  1,000 watchpoints: MindSpore's engine / check", ratio, "x", detail, at_least=100)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("programs", type=Path, help="the directory of the Google Benchmark programs")
-    parser.add_argument("--only", choices=["native", "storage", "rerun", "navigate", "ranks", "pytorch"])
+    parser.add_argument("--only", choices=["native", "storage", "rerun", "navigate", "ranks", "dumps", "pytorch"])
     arguments = parser.parse_args()
     if arguments.only in (None, "native"):
         native(arguments.programs)
@@ -197,5 +208,7 @@ if __name__ == "__main__":
         navigate(arguments.programs)
     if arguments.only in (None, "ranks"):
         ranks(arguments.programs)
+    if arguments.only in (None, "dumps"):
+        imported(arguments.programs)
     if arguments.only in (None, "pytorch"):
         pytorch()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import steptape
-from support.engine import CONDITIONS, ask_engine, random_watchpoints, rule_of
+from offline_engine import CONDITIONS, ask_engine, random_watchpoints, rule_of
 from support.frameworks import PROGRAMS
 from support.importing import imported, ops_of, same
 from support.mindinsight import Server, unfolded

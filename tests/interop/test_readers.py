@@ -2,7 +2,6 @@
 
 import functools
 import http.server
-import io
 import json
 import shutil
 import tempfile
@@ -11,11 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 import steptape
-from support.engine import ask_engine
+from offline_engine import ask_engine
 from support.frameworks import PROGRAMS, environment_of, run_in
 from support.importing import same
 
@@ -95,7 +93,7 @@ def test_tensorboard_has_scalars_histograms_and_images(trace, tmp_path):
         assert (step, histogram["num"], histogram["bucket"]) == (2, values.size, counts.tolist())
         assert histogram["bucket_limit"] == pytest.approx(edges[1:])
         assert (histogram["sum"], histogram["sum_squares"]) == pytest.approx((values.sum(), (values**2).sum()))
-    assert same(np.array(Image.open(io.BytesIO(bytes.fromhex(images["picture"][0][1])))), PICTURE.transpose(1, 2, 0))
+    assert images["picture"][0] == [0, PICTURE.transpose(1, 2, 0).tolist()]
 
 
 @pytest.fixture

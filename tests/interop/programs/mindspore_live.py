@@ -3,7 +3,6 @@
 Each run leaves the trace NAME in the working directory, and in results.pickle what MindSpore itself said.
 """
 
-import contextlib
 import json
 import os
 import pickle

@@ -1,16 +1,23 @@
-"""Random watchpoints, in the forms that Steptape and MindSpore's offline engine take."""
+"""MindSpore's own offline watchpoint engine, and random watchpoints in the forms that it and Steptape take."""
 
 import json
+import os
 import random
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypedDict
 
 import numpy as np
+import numpy.typing as npt
 
-from support.frameworks import PROGRAMS, run_in
+import steptape
 
+_PROGRAMS = Path(__file__).parents[1] / "tests/interop/programs"
 _LEGACY = [f"{statistic}_{way}" for statistic in ("max", "min", "max_min", "mean", "sd") for way in ("gt", "lt")]
 _RANGE = ["range_start_inclusive", "range_end_inclusive", "range_percentage_lt", "range_percentage_gt"]
 # By number, with their parameters in MindSpore's order.
-CONDITIONS = [
+CONDITIONS: list[tuple[str, list[str]]] = [
     *[(name, []) for name in ("nan", "inf", "overflow")],
     *[(name, ["param"]) for name in _LEGACY],
     ("tensor_general_overflow", []),
@@ -25,7 +32,13 @@ CONDITIONS = [
 ]
 
 
-def _random_watchpoint(chance: random.Random, node, values):
+class Watchpoint(TypedDict):
+    condition: int
+    nodes: list[str]
+    parameters: list[tuple[str, float | None]]  # None disables one.
+
+
+def _random_watchpoint(chance: random.Random, node: str, values: npt.NDArray[Any]) -> Watchpoint:
     """Its thresholds lie near what `values` has, so that it hits in some steps and not in others."""
     number = chance.choice([number for number in range(len(CONDITIONS)) if number != 2])
     condition, names = CONDITIONS[number]
@@ -33,7 +46,7 @@ def _random_watchpoint(chance: random.Random, node, values):
     typical = {"max": x.max(), "min": x.min(), "max_min": np.ptp(x), "mean": x.mean(), "abs_mean": abs(x).mean()}
     typical |= {"sd": x.std(), "zero_percentage": 100 * np.mean(x == 0), "range_percentage": 50}
 
-    def value_of(name):
+    def value_of(name: str) -> float | None:
         if name in ("epsilon", "equal_nan"):  # MindSpore ignores them.
             return None
         if name in ("rtol", "atol") or "ratio" in name:
@@ -49,7 +62,7 @@ def _random_watchpoint(chance: random.Random, node, values):
     return {"condition": number, "nodes": [node], "parameters": parameters}
 
 
-def random_watchpoints(trace, count, steps):
+def random_watchpoints(trace: steptape.Trace, count: int, steps: Sequence[int]) -> list[Watchpoint]:
     """On the tensors of an imported dump, with thresholds from `steps`."""
     names = [t.name for t in trace.tensors(0) if t.kind in ("output", "parameter") and "/input-" not in t.name]
     chance = random.Random(0)
@@ -59,13 +72,22 @@ def random_watchpoints(trace, count, steps):
     ]
 
 
-def rule_of(watchpoint):
+def rule_of(watchpoint: Watchpoint) -> str:
     given = ", ".join(f"{name}={value!r}" for name, value in watchpoint["parameters"] if value is not None)
     return f"{CONDITIONS[watchpoint['condition']][0]}({given}) on {watchpoint['nodes'][0]}"
 
 
-def ask_engine(folder, dump, net, watchpoints, iterations):
+def run_old_mindspore(program: str, *arguments: object, cwd: Path) -> None:
+    """In the environment that ./run makes."""
+    python = Path(os.environ["STEPTAPE_OLD_MINDSPORE"], "bin/python")
+    done = subprocess.run([python, _PROGRAMS / program, *map(str, arguments)], cwd=cwd, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"{program} failed:\n{done.stderr[-4000:]}")
+
+
+def ask_engine(folder: Path, dump: Path, net: str, watchpoints: list[Watchpoint], iterations: Sequence[int]) -> Any:
+    """Its `hits`, and the `seconds` that it took to check."""
     job, answer = folder / "job.json", folder / "answer.json"
     job.write_text(json.dumps({"watchpoints": watchpoints, "iterations": list(iterations)}))
-    run_in("old-mindspore", PROGRAMS / "mindspore_engine.py", dump, net, job, answer, cwd=folder)
+    run_old_mindspore("mindspore_engine.py", dump, net, job, answer, cwd=folder)
     return json.loads(answer.read_text())
