@@ -94,7 +94,8 @@ Result<FrameReader::Search> FrameReader::FindHeaderFrom(uint64_t offset) const {
   return search;
 }
 
-Result<uint64_t> FrameReader::Scan(const Visitor& visit, std::vector<Gap>& gaps, uint64_t from) const {
+Result<uint64_t> FrameReader::Scan(const Visitor& visit, std::vector<Gap>& gaps, uint64_t from,
+                                   const std::function<bool(const FrameHeader&)>& wanted) const {
   uint64_t offset = from;
   while (offset + sizeof(FrameHeader) <= size()) {
     STEPTAPE_ASSIGN(const std::optional<FrameHeader> header, HeaderAt(offset));
@@ -106,6 +107,10 @@ Result<uint64_t> FrameReader::Scan(const Visitor& visit, std::vector<Gap>& gaps,
       continue;
     }
     if (size() - offset < sizeof(FrameHeader) + header->stored_size) break;
+    if (wanted && !wanted(*header)) {
+      offset += header->frame_size();
+      continue;
+    }
     STEPTAPE_ASSIGN(Bytes stored, StoredPayload(*header, offset));
     Status status = CheckPayload(*header, stored);
     if (status.ok()) status = visit(*header, offset, std::move(stored));

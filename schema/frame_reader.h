@@ -61,9 +61,10 @@ class FrameReader {
 
   // Visits every whole frame, with its stored payload, and adds what lies between them to `gaps`. An end that a dying
   // writer could have left is no gap. If `visit` fails with kDamaged, its frame is a gap too. Returns the offset at
-  // which the next frame would begin, from which a later scan can go on.
+  // which the next frame would begin, from which a later scan can go on. Frames that `wanted` refuses are not read.
   using Visitor = std::function<Status(const FrameHeader& header, uint64_t offset, Bytes stored)>;
-  Result<uint64_t> Scan(const Visitor& visit, std::vector<Gap>& gaps, uint64_t from = sizeof(FileHeader)) const;
+  Result<uint64_t> Scan(const Visitor& visit, std::vector<Gap>& gaps, uint64_t from = sizeof(FileHeader),
+                        const std::function<bool(const FrameHeader&)>& wanted = {}) const;
 
   Error At(uint64_t offset, const Error& error) const;
 

@@ -341,16 +341,19 @@ void Trace::ScanRollUps(const std::function<bool(int64_t, int64_t)>& wanted,
        {std::pair(FileKind::kCoarseRollUps, kCoarseRollUpSpan), std::pair(FileKind::kFineRollUps, kFineRollUpSpan)}) {
     for (const TraceFiles::File& file : files_->FilesOf(rank())) {
       if (file.name.kind != level.first || !frames_.contains(file.name.id.attempt)) continue;
-      const auto visit_frame = [&](const FrameHeader& header, uint64_t, Bytes stored) -> Status {
+      const auto is_wanted = [&](const FrameHeader& header) {
         const int64_t first = header.step - header.step % level.second;
-        if (header.kind != FrameKind::kRollUp || !wanted(first, first + level.second - 1)) return {};
+        return header.kind == FrameKind::kRollUp && wanted(first, first + level.second - 1);
+      };
+      const auto visit_frame = [&](const FrameHeader& header, uint64_t, Bytes stored) -> Status {
         STEPTAPE_ASSIGN(const Bytes payload, DecodePayload(header, std::move(stored)));
         STEPTAPE_ASSIGN(const RollUp rollup, DecodeRollUp(payload));
         visit(file.name.id.attempt, rollup);
         return {};
       };
       std::vector<Gap> ignored;  // Without a roll-up its steps are read, or reported as not recorded.
-      if (const auto reader = files_->Open(file.name); reader.ok()) std::ignore = (*reader)->Scan(visit_frame, ignored);
+      if (const auto reader = files_->Open(file.name); reader.ok())
+        std::ignore = (*reader)->Scan(visit_frame, ignored, sizeof(FileHeader), is_wanted);
     }
   }
 }
