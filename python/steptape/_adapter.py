@@ -1,4 +1,4 @@
-"""What the MXNet and OneFlow adapters share: steps that follow the training loop, and a guard around their hooks."""
+"""What the adapters of other frameworks than PyTorch share: steps that follow the training loop, and guarded hooks."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ Edge = tuple[str, int]  # NAME or NAME:SLOT, and its call.
 
 LATEST = -1
 _NO_ID = -1
-_LIBRARIES = ("steptape", "mxnet", "oneflow")
+_LIBRARIES = ("steptape", "mindspore", "mxnet", "oneflow")
 
 
 class Member(NamedTuple):
@@ -147,21 +147,7 @@ class Recording(BaseRecorder, abc.ABC):
             self._fault(what, error)
 
     def _wrap(self, owner: object, name: str, around: Callable[..., Any]) -> None:
-        """Until closing, `owner.name(...)` is `around(original, ...)`."""
-        original = getattr(owner, name)
-
-        @functools.wraps(original, updated=())
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return original(*args, **kwargs) if "retired" in vars(wrapper) else around(original, *args, **kwargs)
-
-        def restore() -> None:
-            # A wrapper that another has covered since stays in place, and goes when that one does.
-            vars(wrapper)["retired"] = True
-            while "retired" in getattr(current := getattr(owner, name), "__dict__", ()):
-                setattr(owner, name, current.__wrapped__)
-
-        setattr(owner, name, wrapper)
-        self._hooks.callback(restore)
+        self._hooks.callback(wrap(owner, name, around))
 
     def _on_own_thread(self) -> bool:
         """Steps follow one thread: the first that calls the model."""
@@ -326,6 +312,24 @@ class Recording(BaseRecorder, abc.ABC):
                 self._end_step(interrupted=interrupted and not self._updated)
         finally:
             super()._close(interrupted=interrupted)
+
+
+def wrap(owner: object, name: str, around: Callable[..., Any]) -> Callable[[], None]:
+    """Until the result is called, `owner.name(...)` is `around(original, ...)`."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original, updated=())
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return original(*args, **kwargs) if "retired" in vars(wrapper) else around(original, *args, **kwargs)
+
+    def restore() -> None:
+        # A wrapper that another has covered since stays in place, and goes when that one does.
+        vars(wrapper)["retired"] = True
+        while "retired" in getattr(current := getattr(owner, name), "__dict__", ()):
+            setattr(owner, name, current.__wrapped__)
+
+    setattr(owner, name, wrapper)
+    return restore
 
 
 def source_line(frame: FrameType | None) -> str:

@@ -95,6 +95,7 @@ class ModuleRecording(Recording):
                 self._stack.pop()
             if not self._stack:
                 self._begin_call(training=self._is_training(module))
+                self._release_older_graphs(named)
             call, outermost = Call(named, frame), not self._stack
             if self._listening:
                 for name, tensor in (*self._tensors_in(args, "input"), *self._tensors_in(kwargs, "input")):
@@ -137,6 +138,17 @@ class ModuleRecording(Recording):
         # By identity. Neither framework's objects can be referred to weakly, so each is held while it is known.
         self._by_tensor: dict[int, tuple[Any, Edge]] = {}
         self._by_node: dict[int, tuple[Any, list[Edge]]] = {}
+        self._nodes_of_calls: dict[str, list[list[int]]] = {}  # Of each outermost module.
+        self._nodes_of_this_call: list[int] = []
+
+    def _release_older_graphs(self, outermost: Named) -> None:
+        """A node keeps its whole graph alive. A loop's variables hold that of the call before, and so does this."""
+        calls = self._nodes_of_calls.setdefault(outermost.name, [])
+        while len(calls) > 1:
+            for key in calls.pop(0):
+                self._by_node.pop(key, None)
+        self._nodes_of_this_call = []
+        calls.append(self._nodes_of_this_call)
 
     def _record_gradients(self, gradients: Iterable[tuple[str, str, Any]]) -> None:
         for name, scope, gradient in reversed(list(gradients)):
@@ -180,6 +192,7 @@ class ModuleRecording(Recording):
             else:
                 made.setdefault(id(node), (node, []))[1].append(edge)
         self._by_node |= made
+        self._nodes_of_this_call += made
 
     def _sources(self, tensor: Any) -> list[Edge]:
         node = self._autograd_node(tensor)

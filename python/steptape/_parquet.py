@@ -15,7 +15,8 @@ from . import _native, errors
 _ROWS_PER_GROUP = 1 << 18
 _COUNTS = ("count", "nan", "positive_inf", "negative_inf", "zero", "negative")
 _MOMENTS = ("min", "max", "mean", "abs_mean", "std", "l2")
-_UNKNOWN_BITS = {"zero": 2, "negative": 2, "fingerprint": 4}  # Those of Summary::Unknown.
+# Those of Summary::Unknown.
+_UNKNOWN_BITS = {"nan": 1, "positive_inf": 1, "negative_inf": 1, "zero": 2, "negative": 2, "fingerprint": 4}
 _CHANGES = ("change_abs_mean", "change_abs_max")
 _NAMES = {"tensor": pa.string(), "call": pa.int32(), "position": pa.int32()} | dict.fromkeys(
     ("kind", "op_type", "scope", "phase", "source"), pa.string()
@@ -34,6 +35,12 @@ _SCHEMA = pa.schema(
     | {"not_recorded": pa.string()}
 )
 _DTYPES = pa.array([None, *map(_native.dtype_name, range(1, _native.dtype_code("complex128") + 1))], pa.string())
+
+
+def _is_unknown(records: Any, name: str) -> Any:
+    """NaN and Inf that were not counted are 1 for some."""
+    bit = _UNKNOWN_BITS.get(name, 0)
+    return (records["unknown"] & bit != 0) & ((bit != 1) | (records[name] == 0))
 
 
 class _Rows:
@@ -76,10 +83,7 @@ class _Rows:
             _DTYPES.take(records["dtype"].astype(np.int32)),
             pa.ListArray.from_arrays(ends, np.frombuffer(dimensions, np.int64), mask=pa.array(skipped)),
             pa.array([None, *placements], pa.string()).take(records["placement"].astype(np.int32)),
-            *(
-                column(name, skipped | (records["unknown"] & _UNKNOWN_BITS.get(name, 0) != 0))
-                for name in (*_COUNTS, "fingerprint")
-            ),
+            *(column(name, skipped | _is_unknown(records, name)) for name in (*_COUNTS, "fingerprint")),
             *(column(name, skipped | np.isnan(records[name])) for name in _MOMENTS),
             *(column(name, ~records["has_change"]) for name in _CHANGES),
             pa.array([None, *reasons.values()], pa.string()).take(why),

@@ -33,7 +33,8 @@ void TakeGraphShape(const Step& step, ReplayedTensor& saved) {
     saved.shape.assign(parameter.shape().begin(), parameter.shape().end());
 }
 
-Result<ReplayedCheckpoint> ReadCheckpoint(const Step& step, const Event& event) {
+// One that stands for the step's own tensors has those that are kept. `left_out` gets the names of the others.
+Result<ReplayedCheckpoint> ReadCheckpoint(const Step& step, const Event& event, std::vector<std::string>& left_out) {
   std::map<std::string_view, const Entry*> entries;
   const std::string& prefix = event.detail;
   for (const Entry& entry : step.layout->all()) {
@@ -46,7 +47,13 @@ Result<ReplayedCheckpoint> ReadCheckpoint(const Step& step, const Event& event) 
   if (prefix.empty() ? entries.empty() : entries.size() < event.count)
     return Error{ErrorCode::kNotRecorded, "the step does not have its tensors"};
   ReplayedCheckpoint checkpoint = {step.number, event.name, {}};
+  const auto is_kept = [&](const auto& named) { return Tensor(step, *named.second, 0).is_kept(); };
+  const bool in_part = prefix.empty() && std::ranges::any_of(entries, is_kept);
   for (const auto& [name, entry] : entries) {
+    if (in_part && !Tensor(step, *entry, 0).is_kept()) {
+      left_out.emplace_back(name);
+      continue;
+    }
     STEPTAPE_ASSIGN(checkpoint.tensors.emplace_back(), Read(name, Tensor(step, *entry, 0)));
     TakeGraphShape(step, checkpoint.tensors.back());
   }
@@ -77,7 +84,12 @@ Status ReplayStep(const Step& step, const EventReplayOptions& options, EventRepl
     if (event.kind != EventKind::kCheckpoint && options.on_summary) {
       STEPTAPE_TRY(Deliver(ReadSummary(step, logged), options.on_summary, what, report.summaries, report));
     } else if (event.kind == EventKind::kCheckpoint && options.on_checkpoint) {
-      STEPTAPE_TRY(Deliver(ReadCheckpoint(step, event), options.on_checkpoint, what, report.checkpoints, report));
+      std::vector<std::string> left_out;
+      STEPTAPE_TRY(
+          Deliver(ReadCheckpoint(step, event, left_out), options.on_checkpoint, what, report.checkpoints, report));
+      if (left_out.empty()) continue;
+      report.not_recorded.push_back(fmt::format("{} lacks {} whose values were not kept, such as {}", what,
+                                                Counted(left_out.size(), "tensor"), left_out.front()));
     }
   }
   return {};

@@ -54,7 +54,9 @@ def test_it_has_the_runs_order_losses_and_checkpoint(lenet, release):
     order = (folder / "dump/rank_0/execution_order/ms_execution_order_graph_0.csv").read_text().split()[1:]
     assert [op.name for op in trace.step(3).ops if op.name in order or op.type not in ("", "Identity")] == order
     loss = next(name for name in order if name.startswith("Default") and "CrossEntropy" in name)
-    assert [trace.tensor(loss, step).values() for step in trace.steps] == json.loads((folder / "losses.json").read_text())
+    assert [trace.tensor(loss, step).values() for step in trace.steps] == json.loads(
+        (folder / "losses.json").read_text()
+    )
     assert ops_of(trace, 0)[order[0]].source.startswith(str(PROGRAMS))
     saved, _, _ = imported(folder / "saved", folder / "lenet.ckpt")
     assert len(saved.names) == 8

@@ -81,6 +81,10 @@ def test_parameters_state_and_batch_are_those_of_the_run(runs, name):
         assert np.array_equal(trace.tensor("input.1", step).values(), runs["y"][step])
     kinds = [trace.tensor(each, 0).kind for each in ("stem.weight", "norm.moving_mean", "moments.stem.weight")]
     assert kinds == ["parameter", "state", "state"]
+    assert [trace.tensor(each, 0).place.phase for each in ("norm.moving_mean", "moments.stem.weight")] == [
+        "forward",
+        "optimizer",
+    ]
 
 
 @pytest.mark.parametrize("name", CALLBACK_RUNS)

@@ -202,3 +202,7 @@ def test_the_manual(tmp_path):
     run_on_two_ranks("train.py", tmp_path)
     trace = steptape.open(tmp_path / "trace")
     assert [trace.tensor("weight", 2, rank=rank).shape for rank in (None, 0, 1)] == [(5, 4), (3, 4), (2, 4)]
+
+
+def test_a_loop_without_backward_does_not_pile_up_graphs(alone):
+    assert facts_of(alone)["batches_held"] < 10  # Of 30.

@@ -71,7 +71,11 @@ def test_mindspore_loads_a_checkpoint(trace, plain_path, release):
 def test_mindspores_engine_finds_the_hits_in_a_dump(trace, plain_path):
     trace.export(plain_path / "dump", format="mindspore-dump")
     largest = {"condition": 3, "nodes": ["Default/fc"], "parameters": [("param", 0.5)]}
-    changed = {"condition": 18, "nodes": ["fc.weight"], "parameters": [("abs_mean_update_ratio_gt", 0), ("epsilon", None)]}
+    changed = {
+        "condition": 18,
+        "nodes": ["fc.weight"],
+        "parameters": [("abs_mean_update_ratio_gt", 0), ("epsilon", None)],
+    }
     hits = ask_engine(plain_path, plain_path / "dump", "Net", [largest, changed], [1, 2])["hits"]
     weights = [model_in(step)["fc.weight"] for step in range(STEPS)]
     assert {(hit["watchpoint"], hit["step"]): sum(hit["params"].values()) for hit in hits} == pytest.approx(

@@ -78,6 +78,17 @@ def test_a_checkpoint_without_tensors_has_the_steps_own(path):
     assert lacking.startswith("the checkpoint 'a.ckpt' of step 1: w in step 1 is not recorded")
 
 
+def test_it_has_those_that_are_kept(path):
+    with steptape.Recorder(path, keep="parameters") as rec, rec.step():
+        rec.checkpoint("a.ckpt")
+        rec.parameter("w", WEIGHT)
+        rec.state("m", WEIGHT)
+    seen = []
+    (lacking,) = steptape.open(path).replay_events(on_checkpoint=seen.append).not_recorded
+    assert list(seen[0].tensors) == ["w"]
+    assert lacking.endswith("lacks 1 tensor whose values were not kept, such as m")
+
+
 @pytest.mark.parametrize("name", ["x[:Scalar]", "x[:Image]"])
 def test_a_value_that_does_not_fit_its_tag_is_a_fault_and_is_kept(path, capfd, name):
     with steptape.Recorder(path) as rec, rec.step():

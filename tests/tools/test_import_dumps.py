@@ -45,7 +45,7 @@ def run(steps, bad_step=None):
             LOG: ([y[:, 2:].copy()], [log]),
             BACKWARD: ([x, log], [gradient]),
             UPDATE: ([weight, gradient * 2, gradient], [weight]),
-            **{"x": ([], [x]), "fc.weight": ([], [weight]), "moments.fc.weight": ([], [gradient * 2])},
+            "x": ([], [x]), "fc.weight": ([], [weight]), "moments.fc.weight": ([], [gradient * 2]),
         }
 
 
@@ -116,7 +116,9 @@ def test_check_why_diff_and_debug_work_on_it(tmp_path, source, path, options, or
     report = steptape.diff(healthy, trace)
     assert (report.first.step, report.cause) == (2, "input")
     lacks_an_output = options.get("io") == ["input"]  # The last op's, which nothing reads.
-    session = steptape_command("debug", path, "-e", "watch nan", "-e", "continue", "--batch", status=3 * lacks_an_output)
+    session = steptape_command(
+        "debug", path, "-e", "watch nan", "-e", "continue", "--batch", status=3 * lacks_an_output
+    )
     assert origin in session.stdout
 
 
@@ -143,6 +145,35 @@ def test_an_op_whose_files_have_another_number_than_its_graph(source, path):
         file.rename(file.with_name(file.name.replace("-op3", "-op0")))
     trace, _, _ = imported(path, source)
     assert (trace.tensor(LOG, 0).has_values, len(trace.step(0).ops)) == (True, 7)
+
+
+def test_renumbered_ops_are_not_paired_by_guess(source, path):
+    write(source / "rank_0/execution_order/ms_execution_order_graph_0.csv", "A/Mul-op5\nA/Mul-op9\nA/Add-op3\n")
+    for time, op in enumerate(["A/Mul-op1", "A/Add-op1", "A/Add-op1"]):
+        write(source / "rank_0/Net/0/0" / file_name(op, "output", 0, time, "2.4"), np.float32([time]))
+    trace, _, _ = imported(path, source)
+    assert [trace.tensor(name, 0).has_values for name in ("A/Mul-op5", "A/Mul-op9", "A_Mul-op1")] == [
+        False,
+        False,
+        True,
+    ]
+    assert [trace.tensor("A/Add-op3", 0, call=call).values()[0] for call in range(2)] == [1, 2]
+
+
+def test_an_input_that_its_op_overwrote_is_not_taken_for_the_producers_output(source, path):
+    nodes = [("A/Exp-op1", "Exp", ["x"], [(1,)]), ("A/InplaceAdd-op2", "InplaceAdd", ["1", "x"], [(1,)])]
+    write(source / "rank_0/graphs/ms_output_trace_code_graph_0.pb", graph_file(nodes, {"x": (1,)}))
+    for op, slot, value in (("A/Exp-op1", 0, 1), ("A/InplaceAdd-op2", 0, np.nan), ("A/InplaceAdd-op2", 1, 1)):
+        write(source / "rank_0/Net/0/0" / file_name(op, "input", slot, int(op[-1])), np.float32([value]))
+    assert not imported(path, source)[0].tensor("A/Exp-op1", 0).has_summary
+
+
+def test_a_cut_execution_order_is_left_out(source, path):
+    file = dump(source) / "rank_0/execution_order/ms_execution_order_graph_0.csv"
+    write(file, file.read_text().partition("Log-op3")[0])
+    trace, causes, _ = imported(path, source, status=1)
+    assert causes == {file.name: "it is cut short, so ops go by the times of their files"}
+    assert set(ORDER) <= set(ops_of(trace, 1))
 
 
 def test_repeats_constants_long_names_and_bfloat16(source, path):

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import steptape
+from support.commands import steptape_command
 from support.dumps import BFLOAT16, ckpt_entry, write
 from support.importing import imported, ops_of, same
 
@@ -60,6 +61,18 @@ def test_a_damaged_checkpoint_gives_what_it_can(tmp_path, path, contents, cause)
     trace, causes, _ = imported(path, write(tmp_path / "a.ckpt", contents), status=1)
     assert causes["a.ckpt"].startswith(cause)
     assert same(trace.tensor("fc.weight", 0).values(), WEIGHT)
+    assert cause in steptape_command("export", path, "--format", "npy", "-o", tmp_path / "out", status=3).stdout
+
+
+def test_a_missing_shard_is_noticed(tmp_path, path):
+    for shard in (1, 3):
+        write(
+            tmp_path / f"in/model-0000{shard}-of-00003.safetensors",
+            safetensors.torch.save({f"w{shard}": torch.ones(1)}),
+        )
+    _, causes, _ = imported(path, tmp_path / "in", status=1)
+    assert causes == {"model-00001-of-00003.safetensors": "only 2 of its checkpoint's 3 files are here"}
+    assert "only 2 of" in steptape_command("check", path, "--watch", "nan", status=3).stdout
 
 
 def test_safetensors_in_shards_and_series(tmp_path, path):

@@ -2,6 +2,7 @@
 
 import math
 
+import duckdb
 import numpy as np
 import pytest
 
@@ -85,9 +86,18 @@ def test_equal_statistics_are_not_equal_values(tmp_path):
 
     texts = {"a": RECENT, "b": RECENT, "c": RECENT.replace("90.5", "90.6")}
     texts |= {"d": with_checksum("ab" * 16), "e": with_checksum("AB" * 16), "f": with_checksum("cd" * 16)}
+    texts |= {"g": with_checksum("cd" * 20).replace("MD5", "SHA1"), "h": OLD, "i": OLD.replace(",2,2,5,", ",2,3,4,")}
     for name, text in texts.items():
         of(tmp_path, name, text)
-    for other, one, status in (("b", "a", 3), ("c", "a", 1), ("d", "a", 3), ("e", "d", 0), ("f", "d", 1)):
+    for other, one, status in (
+        ("b", "a", 3),
+        ("c", "a", 1),
+        ("d", "a", 3),
+        ("e", "d", 0),
+        ("f", "d", 1),
+        ("g", "d", 3),
+        ("i", "h", 1),
+    ):
         steptape_command("diff", tmp_path / one, tmp_path / other, status=status)
 
 
@@ -119,6 +129,15 @@ def test_a_cut_row_is_named(tmp_path):
     trace, causes, _ = of(tmp_path, "run", RECENT[:-12], status=1)
     assert causes == {"statistic.csv": "line 5: it is cut short"}
     assert not trace.tensor("Default_Sub-op0", 3).has_summary
+    assert "line 5" in trace.step(3).incomplete
+
+
+def test_counts_that_are_not_known_stay_so_in_exports(tmp_path):
+    trace, _, _ = of(tmp_path, "run", RECENT)
+    for suffix in ("csv", "parquet"):
+        trace.export(tmp_path / f"table.{suffix}", format=suffix)
+        query = f"SELECT nan, positive_inf FROM '{tmp_path}/table.{suffix}' WHERE tensor = 'Default_Sub-op0'"
+        assert duckdb.sql(query).fetchall() == [(1, None)]
 
 
 def test_values_go_before_statistics(tmp_path):

@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <random>
+
 #include "core/errors.h"
 #include "core/posix/descriptor.h"
 
@@ -10,7 +12,7 @@ namespace steptape::convert {
 namespace fs = std::filesystem;
 
 StagedOutput::StagedOutput(fs::path target)
-    : target_(std::move(target)), path_(fmt::format("{}.{}.part", target_.native(), getpid())) {}
+    : target_(std::move(target)), path_(fmt::format("{}.{:08x}.part", target_.native(), std::random_device()())) {}
 
 Result<StagedOutput> StagedOutput::Beside(const std::string& target) {
   if (target.empty()) return Invalid("the output's name is empty");

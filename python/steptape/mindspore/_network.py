@@ -24,6 +24,7 @@ class Held(NamedTuple):
     scope: str
     value: Any
     trained: bool
+    of_model: bool
 
 
 class Network:
@@ -71,7 +72,8 @@ class Network:
         for key, (path, value) in found.items():
             name = value.name if uses[value.name] == 1 else path
             trained = key in optimized or (key in owners and value.requires_grad)
-            self.held[key] = Held(f"{name}#{taken[name]}" if taken[name] else name, owners.get(key, ""), value, trained)
+            unique = f"{name}#{taken[name]}" if taken[name] else name
+            self.held[key] = Held(unique, owners.get(key, ""), value, trained, key in owners)
             taken[name] += 1
 
 

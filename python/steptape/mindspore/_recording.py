@@ -14,6 +14,7 @@ import mindspore as ms
 from mindspore.graph.jit_context import jit_context
 
 from .. import _arrays
+from .._adapter import source_line
 from .._kinds import Kind
 from .._options import RecorderOptions
 from ..errors import InvalidArgument
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
 
 _NONE = -1
 _COMPILED = _arrays.skipped("no call of this cell was seen, and it may have run inside a compiled graph")
-_LIBRARIES = (os.path.dirname(ms.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
 
 
 def record(
@@ -107,7 +107,10 @@ class Recording(BaseRecorder):
         self._deliver_triggers()
 
     def checkpoint(self, path: str | os.PathLike[str], tensors: Mapping[str, object] | None = None) -> None:
-        super().checkpoint(path, {name: readable(value) for name, value in (tensors or {}).items()})
+        with self._guard(f"the checkpoint {path!r} is not recorded"):
+            if isinstance(tensors, list):  # As save_checkpoint takes them.
+                tensors = {item["name"]: item["data"] for item in tensors}
+            super().checkpoint(path, {name: readable(value) for name, value in (tensors or {}).items()})
 
     def _log(self, name: str, value: object) -> None:
         super()._log(name, readable(value))
@@ -147,7 +150,7 @@ class Recording(BaseRecorder):
             named = list(self._network.cells.values())
             if _in_graph_mode() or not any(flow.calls[cell.name] for cell in named):
                 self._record_unseen(flow, named)
-            for name, _, value, _ in self._network.held.values():
+            for name, _, value, *_ in self._network.held.values():
                 if gradients and value.name in gradients and not flow.calls[f"{name}.grad"]:
                     self._record_gradients(flow, [(value, gradients[value.name])])
         with self._guard("a step's parameters are not recorded"):
@@ -181,7 +184,7 @@ class Recording(BaseRecorder):
             if len(arguments) == len(cell.parameters):
                 self._record_gradients(flow, list(zip(cell.parameters, arguments, strict=True)))
             if self._native.wants_parameters_before:
-                for name, scope, value, trained in self._network.held.values():
+                for name, scope, value, trained, _ in self._network.held.values():
                     if trained:
                         self._native.parameter_before(name, memory_of(value), (scope, "", "", ""))
             return
@@ -197,7 +200,7 @@ class Recording(BaseRecorder):
         if compiled := _in_graph_mode() or hasattr(named.cell.construct, "__wrapped_by_jit__"):
             self._record_unseen(flow, self._network.inside(named.cell))
         sources = flow.sources(named.cell.get_parameters(expand=compiled), arguments, outputs)
-        self._record_cell(named, [memory_of(tensor) for tensor in outputs], sources, _source_line(sys._getframe()))
+        self._record_cell(named, [memory_of(tensor) for tensor in outputs], sources, source_line(sys._getframe()))
         flow.add(named.name, outputs)
 
     def _on_eager_summary(self, cache: Callable[..., Any], op_type: str, tag: str, tensor: Any) -> Any:
@@ -258,10 +261,12 @@ class Recording(BaseRecorder):
                 flow.add(f"{held.name}.grad", [])
 
     def _record_held(self) -> None:
-        for name, scope, value, trained in self._network.held.values():
-            write = self._native.parameter if trained else self._native.state
+        for name, scope, value, trained, of_model in self._network.held.values():
             # A lazy parameter is replaced when it is initialised.
-            write(name, memory_of(value if value.inited_param is None else value.inited_param), (scope, "", "", ""))
+            memory = memory_of(value if value.inited_param is None else value.inited_param)
+            kind = Kind.PARAMETER if trained else Kind.STATE
+            phase = "forward" if of_model and not trained else "optimizer"
+            self._native.op(name, "", [], [memory], _NONE, _NONE, phase, ("", _NONE), (scope, "", "", ""), kind, "")
 
 
 def _listed(cells: Any) -> list[Any]:
@@ -283,9 +288,3 @@ def _in_recomputation(frame: FrameType) -> bool:
         outer.f_code.co_name in ("bprop", "unpack") and outer.f_globals.get("__name__") == RECOMPUTE_MODULE
         for outer in _frames(frame)
     )
-
-
-def _source_line(frame: FrameType) -> str:
-    """The nearest line outside MindSpore."""
-    outer = next((outer for outer in _frames(frame) if not outer.f_code.co_filename.startswith(_LIBRARIES)), None)
-    return "" if outer is None else f"{outer.f_code.co_filename}:{outer.f_lineno}"

@@ -4,7 +4,7 @@
 into the graph, where Python code can crash the process. It never looks at `__call__`.
 """
 
-import functools
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -12,13 +12,14 @@ from mindspore import nn
 from mindspore.ops.operations import debug_ops
 from mindspore.train.callback import _callback
 
+from .._adapter import wrap
+
 
 class Taps:
     """Each listener is given the function that it stands in for, and then that function's arguments."""
 
     def __init__(self) -> None:
-        self._open = True
-        self._wrapped: list[tuple[object, str, object, object]] = []
+        self._hooks = contextlib.ExitStack()
 
     def cell_calls(self, listener: Callable[..., Any]) -> None:
         self._wrap(nn.Cell, "__call__", listener)
@@ -32,19 +33,7 @@ class Taps:
         self._wrap(_callback, "_cache_summary_tensor_data", listener)
 
     def close(self) -> None:
-        """A wrapper that someone has wrapped in turn stays, and does nothing."""
-        self._open = False
-        while self._wrapped:
-            owner, name, original, wrapper = self._wrapped.pop()
-            if getattr(owner, name) is wrapper:
-                setattr(owner, name, original)
+        self._hooks.close()
 
     def _wrap(self, owner: object, name: str, listener: Callable[..., Any]) -> None:
-        original = getattr(owner, name)
-
-        @functools.wraps(original)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return listener(original, *args, **kwargs) if self._open else original(*args, **kwargs)
-
-        setattr(owner, name, wrapper)
-        self._wrapped.append((owner, name, original, wrapper))
+        self._hooks.callback(wrap(owner, name, listener))

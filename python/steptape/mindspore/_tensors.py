@@ -8,6 +8,8 @@ import numpy as np
 
 from .. import _arrays
 
+_DEEPEST_NESTING = 8
+
 
 class _OnHost:
     def __init__(self, tensor: Any) -> None:
@@ -31,9 +33,9 @@ def memory_of(value: Any) -> _arrays.Memory:
     return _arrays.memory_of(readable(value))
 
 
-def tensors_in(value: object) -> Iterator[Any]:
+def tensors_in(value: object, depth: int = 0) -> Iterator[Any]:
     if isinstance(value, ms.Tensor):
         yield value
-    elif isinstance(value, tuple | list | Mapping):
+    elif isinstance(value, tuple | list | Mapping) and depth < _DEEPEST_NESTING:
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_in(item)
+            yield from tensors_in(item, depth + 1)

@@ -80,14 +80,18 @@ Result<Closeness> MeasureCloseness(const Tensor& a, const Tensor& b, const Toler
 bool MayBeEqual(const Tensor& a, const Tensor& b) {
   const Summary &x = a.row().summary, &y = b.row().summary;
   if (x.unknown == 0 && y.unknown == 0) return false;
+  const auto both_have = [&](Summary::Unknown what) { return !x.lacks(what) && !y.lacks(what); };
+  const bool same_source = x.unknown != 0 && y.unknown != 0;
+  // The lowest bit says which kind of checksum it is.
   const bool both_have_checksums =
-      ((x.unknown | y.unknown) & Summary::kChecksum) == 0 && x.unknown != 0 && y.unknown != 0;
+      same_source && both_have(Summary::kChecksum) && x.fingerprint % 2 == y.fingerprint % 2;
+  if (both_have(Summary::kNonFiniteCounts) && (x.nan != y.nan || x.inf() != y.inf())) return false;
+  if (same_source && both_have(Summary::kSignCounts) && (x.zero != y.zero || x.negative != y.negative)) return false;
   if (both_have_checksums || a.row().dtype != b.row().dtype || !std::ranges::equal(a.shape(), b.shape())) return false;
   // They are printed with six digits, and a device may have summed them in a narrow dtype.
   const auto apart = [](double ours, double theirs, double error) {
     return std::abs(ours - theirs) > error * std::max(std::abs(ours), std::abs(theirs));
   };
-  const bool same_source = x.unknown != 0 && y.unknown != 0;
   return x.all_finite() == y.all_finite() && !apart(x.min, y.min, same_source ? 0 : 1e-5) &&
          !apart(x.max, y.max, same_source ? 0 : 1e-5) && !apart(x.l2(), y.l2(), same_source ? 0 : 1e-2) &&
          !(same_source && apart(x.mean, y.mean, 0));

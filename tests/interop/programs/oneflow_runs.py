@@ -104,6 +104,17 @@ def infer(name):
         facts["narrow"] = narrow.numpy().tolist()
 
 
+def validate_with_gradients(name):
+    """Each call's graph holds its input of 8 MB, which is freed with it."""
+    run, model = Run(name, keep=[]), nn.Linear(2000, 1).eval()
+    resident = []
+    with run.recording(model, flow.optim.SGD(model.parameters(), lr=0.1)):
+        for _ in range(40):
+            model(flow.ones(1000, 2000)).numpy()
+            resident.append(int(Path("/proc/self/statm").read_text().split()[1]) * 4096)
+    facts["batches_held"] = (resident[-1] - resident[9]) / 8e6
+
+
 class Parallel(nn.Module):
     """Columns of the first layer and rows of the second are split, unevenly, so the output is a partial sum."""
 
@@ -159,6 +170,7 @@ def alone():
     train_local("local-faster", rate=0.1)
     train_local("local-nan", poison=2)
     infer("inference")
+    validate_with_gradients("validation")
     recording = steptape.oneflow._OneFlowRecording
     recording._names_held_by = lambda *_: 1 / 0
     train_local("local-faulty", strict=False)

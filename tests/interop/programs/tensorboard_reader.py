@@ -18,7 +18,10 @@ def pixels(event):
 def contents(run, tags):
     return (
         {tag: [(each.step, each.value) for each in runs.Scalars(run, tag)] for tag in tags["scalars"]},
-        {tag: [(each.step, vars(each.histogram_value)) for each in runs.Histograms(run, tag)] for tag in tags["histograms"]},
+        {
+            tag: [(each.step, vars(each.histogram_value)) for each in runs.Histograms(run, tag)]
+            for tag in tags["histograms"]
+        },
         {tag: [(each.step, pixels(each)) for each in runs.Images(run, tag)] for tag in tags["images"]},
     )
 

@@ -41,8 +41,8 @@ std::string StatisticsCells(const Tensor& tensor) {
   const auto sign = [&](uint64_t number) { return count(number, Summary::kSignCounts); };
   return fmt::format("{},{},\"({})\",{},{},{},{},{},{},{},{},{},{},{}", tensor.byte_size(), Name(tensor.row().dtype),
                      fmt::join(tensor.shape(), ","), NumberOrBlank(s.max), NumberOrBlank(s.min), NumberOrBlank(s.mean),
-                     NumberOrBlank(s.l2()), s.count, sign(s.negative), sign(s.positive()), s.nan, s.negative_inf,
-                     s.positive_inf, sign(s.zero));
+                     NumberOrBlank(s.l2()), s.count, sign(s.negative), sign(s.positive()), NonFiniteCount(s, s.nan),
+                     NonFiniteCount(s, s.negative_inf), NonFiniteCount(s, s.positive_inf), sign(s.zero));
 }
 
 class DumpExporter : public Exporter {
@@ -80,6 +80,7 @@ class DumpExporter : public Exporter {
     std::map<size_t, std::string> statistics;
     for (const Tensor& tensor : job_.Pick(step, AnyTensor)) {
       const std::optional<uint32_t> index = wire_->IndexOf(tensor.entry());
+      if (job_.has_patterns() && tensor.summary() == nullptr) job_.LeaveOut(tensor, tensor.WhyNotRecorded());
       if (!index || tensor.summary() == nullptr) continue;
       const WireNode& wire = wire_->nodes()[*index];
       const size_t graph = wire.is_parameter() ? 0 : std::ranges::find(graphs_, wire.graph) - graphs_.begin();

@@ -112,4 +112,8 @@ Status WriteNpy(const Tensor& tensor, const std::filesystem::path& path) {
 
 std::string NumberOrBlank(double number) { return std::isnan(number) ? "" : fmt::format("{}", number); }
 
+std::string NonFiniteCount(const Summary& summary, uint64_t count) {
+  return count == 0 && summary.lacks(Summary::kNonFiniteCounts) ? "" : std::to_string(count);
+}
+
 }  // namespace steptape::convert

@@ -84,5 +84,7 @@ Status WriteValues(const Tensor& tensor, OutputFile& file);
 Status WriteNpy(const Tensor& tensor, const std::filesystem::path& path);
 // With all the digits that it has, or "" for NaN.
 std::string NumberOrBlank(double number);
+// One of the summary's counts of NaN and Inf. If they were not counted, that is 1 for some, and "" for not known.
+std::string NonFiniteCount(const Summary& summary, uint64_t count);
 
 }  // namespace steptape::convert

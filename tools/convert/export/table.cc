@@ -18,11 +18,11 @@ std::string SummaryCells(const Tensor& tensor) {
   if (s == nullptr) return std::string(kSummaryColumns, ',') + CsvText(tensor.WhyNotRecorded());
   const auto sign_count = [&](uint64_t count) { return s->lacks(Summary::kSignCounts) ? "" : std::to_string(count); };
   const Change change = tensor.row().change.value_or(Change{Summary::kNothing, Summary::kNothing});
-  std::string cells =
-      fmt::format("{},{},{},{},{},{},{},{},{},{},", Name(tensor.row().dtype), CsvText(FormatShape(tensor.shape())),
-                  CsvText(tensor.placement() != nullptr ? tensor.placement()->text() : ""), s->count, s->nan,
-                  s->positive_inf, s->negative_inf, sign_count(s->zero), sign_count(s->negative),
-                  s->lacks(Summary::kFingerprint) ? "" : fmt::format("0x{:016x}", s->fingerprint));
+  std::string cells = fmt::format(
+      "{},{},{},{},{},{},{},{},{},{},", Name(tensor.row().dtype), CsvText(FormatShape(tensor.shape())),
+      CsvText(tensor.placement() != nullptr ? tensor.placement()->text() : ""), s->count, NonFiniteCount(*s, s->nan),
+      NonFiniteCount(*s, s->positive_inf), NonFiniteCount(*s, s->negative_inf), sign_count(s->zero),
+      sign_count(s->negative), s->lacks(Summary::kFingerprint) ? "" : fmt::format("0x{:016x}", s->fingerprint));
   for (const double number :
        {s->min, s->max, s->mean, s->abs_mean, s->deviation, s->l2(), change.abs_mean, change.abs_max})
     cells += NumberOrBlank(number) + ',';

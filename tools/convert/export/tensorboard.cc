@@ -68,6 +68,9 @@ class TensorBoardExporter : public Exporter {
     step_ = &step;
     if (step.number == kInitialStep) return {};
     for (const auto& [event, tensor] : LoggedEventsOf(step)) {
+      if (!tensor && IsLogged(event->kind))
+        job_.report().not_recorded.push_back(
+            fmt::format("{} in step {}: its tensor is lost", event->name, step.number));
       if (!tensor || !job_.CanRead(*tensor)) continue;
       if (const Status added = AddLogged(*event, *tensor); !added.ok()) job_.LeaveOut(*tensor, added.error().message);
     }

@@ -97,7 +97,8 @@ Phase PhaseOfOp(std::string_view scoped_name) {
   const auto has = [&](std::string_view part) { return scoped_name.find(part) != std::string_view::npos; };
   if (scoped_name.starts_with("recompute_")) return Phase::kRecompute;
   if (scoped_name.starts_with("Gradients") || scoped_name.starts_with("gradients")) return Phase::kBackward;
-  if (has("optimizer-") || has("/Apply") || has("_Apply") || scoped_name.starts_with("Apply")) return Phase::kOptimizer;
+  const bool applies = has("/Apply") || has("_Apply") || scoped_name.starts_with("Apply");
+  if (has("optimizer-") || (applies && !has("ApplyRotary"))) return Phase::kOptimizer;
   return has("Grad-op") || has("Backprop") ? Phase::kBackward : Phase::kForward;
 }
 

@@ -68,14 +68,19 @@ Result<std::unique_ptr<zip_t, ZipCloser>> OpenZip(ByteSpan bytes) {
   return Invalid("it is cut short, or is no .npz file: {}", cause);
 }
 
-// The buffer grows with what is really there, whatever size the archive claims.
+// The buffer grows with what is really there, whatever size the archive claims, and not far beyond the array.
 Result<Array> ReadMember(zip_t* archive, zip_uint64_t index) {
   const std::unique_ptr<zip_file_t, ZipCloser> member(zip_fopen_index(archive, index, 0));
   if (member == nullptr) return Invalid("{}", zip_strerror(archive));
   Bytes bytes;
   std::array<uint8_t, 1 << 16> piece;
+  size_t next_look = 1;
   while (const zip_int64_t count = zip_fread(member.get(), piece.data(), piece.size())) {
     if (count < 0) return Invalid("it is damaged: {}", zip_file_strerror(member.get()));
+    if (bytes.size() >= next_look) {
+      if (ParseNpy({bytes}).ok()) break;
+      next_look = 2 * bytes.size();
+    }
     bytes.insert(bytes.end(), piece.begin(), piece.begin() + count);
     if (bytes.size() >= kMagic.size() && !IsNpy(bytes)) break;
   }

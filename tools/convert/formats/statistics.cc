@@ -117,13 +117,13 @@ void ReadSigns(const Row& row, Summary& s) {
 }
 
 void ReadFingerprint(const Row& row, Summary& s) {
-  std::string stated;
-  for (const std::string_view column : {"md5", "sha1"}) stated += Lowercase(row.Text(column));
+  const bool by_sha1 = row.Text("md5").empty();
+  std::string stated = Lowercase(row.Text(by_sha1 ? "sha1" : "md5"));
   const bool has_checksum = stated.size() >= 16;
   if (!has_checksum)
     stated = fmt::format("{} {} {} {} {} {} {}", s.min, s.max, s.mean, s.stated_l2, s.nan, s.inf(), s.zero);
   s.unknown |= Summary::kFingerprint | (has_checksum ? 0 : Summary::kChecksum);
-  s.fingerprint = Checksum(BytesOfText(stated));
+  s.fingerprint = Checksum(BytesOfText(stated)) << 1 | (by_sha1 ? 1 : 0);
 }
 
 Result<StatedTensor> ParseRow(const Row& row, bool trust_means) {

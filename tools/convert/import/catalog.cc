@@ -34,6 +34,18 @@ std::optional<std::string> GraphOf(const Path& file, std::string_view prefix, st
 
 std::string_view LeafOf(std::string_view name) { return name.substr(name.rfind('/') + 1); }
 
+// One name a line, without quotes unless a spreadsheet has saved it.
+std::vector<std::string> NamesInOrder(std::string_view csv) {
+  std::vector<std::string> names;
+  for (const std::string& line : DecodeLines(csv)) {
+    std::string_view name = Trim(line);
+    if (name.size() > 1 && name.starts_with('"') && name.ends_with('"')) name = name.substr(1, name.size() - 2);
+    if (name.empty() || name.starts_with("sep=") || name == "NodeExecutionOrder-FullNameWithScope") continue;
+    names.push_back(ValidUtf8(name));
+  }
+  return names;
+}
+
 // A file does not say which of its parameters are the batch. Weights are read through Load, or by an optimizer.
 std::set<std::string> FedParameters(const GraphFile& file) {
   std::set<std::string> fed;
@@ -76,23 +88,30 @@ Catalog::Catalog(const Path& rank_folder, ImportJob& job) {
     const Status used = contents.ok() ? use(contents->text()) : contents.error();
     if (!used.ok()) job.Complain(file, used.error().message);
   };
-  for (const Path& file : FilesIn(rank_folder / "execution_order")) {
-    const std::optional<std::string> graph = GraphOf(file, "ms_execution_order_graph_", ".csv");
-    if (!graph) continue;
-    read(file, [&](std::string_view csv) {
-      AddOrder(*graph, csv);
-      return Status();
-    });
-  }
+  std::map<std::string, GraphFile> graphs;
   for (const Path& file : FilesIn(rank_folder / "graphs")) {
     const std::optional<std::string> graph = GraphOf(file, "ms_output_trace_code_graph_", ".pb");
     if (!graph) continue;
     read(file, [&](std::string_view bytes) -> Status {
-      STEPTAPE_ASSIGN(const GraphFile parsed, ParseGraph(bytes));
-      AddGraph(*graph, parsed);
+      STEPTAPE_ASSIGN(GraphFile parsed, ParseGraph(bytes));
+      graphs[*graph] = std::move(parsed);
       return {};
     });
   }
+  for (const Path& file : FilesIn(rank_folder / "execution_order")) {
+    const std::optional<std::string> graph = GraphOf(file, "ms_execution_order_graph_", ".csv");
+    if (!graph) continue;
+    read(file, [&](std::string_view csv) -> Status {
+      const std::vector<std::string> names = NamesInOrder(csv);
+      const auto described = graphs.find(*graph);
+      if (described != graphs.end() && !names.empty() && !csv.ends_with('\n') &&
+          std::ranges::count(described->second.nodes, names.back(), &GraphFile::Node::name) == 0)
+        return Invalid("it is cut short, so ops go by the times of their files");
+      AddOrder(*graph, names);
+      return {};
+    });
+  }
+  for (const auto& [graph, file] : graphs) AddGraph(graph, file);
 }
 
 void Catalog::ReadMetadata(const Path& folder, ImportJob& job) {
@@ -129,18 +148,12 @@ Catalog::Item& Catalog::Add(Item item, const std::string& dumped_as) {
   return added;
 }
 
-// One name a line, without quotes unless a spreadsheet has saved it.
-void Catalog::AddOrder(const std::string& graph, std::string_view csv) {
+void Catalog::AddOrder(const std::string& graph, const std::vector<std::string>& names) {
   std::vector<const Item*>& order = orders_[graph];
-  for (const std::string& line : DecodeLines(csv)) {
-    std::string_view name = Trim(line);
-    if (name.size() > 1 && name.starts_with('"') && name.ends_with('"')) name = name.substr(1, name.size() - 2);
-    if (name.empty() || name.starts_with("sep=") || name == "NodeExecutionOrder-FullNameWithScope") continue;
+  for (const std::string& name : names) {
     const std::string_view leaf = LeafOf(name);
-    const std::string full = ValidUtf8(name);
-    order.push_back(&Add(
-        {.name = full, .graph = graph, .type = ValidUtf8(leaf.substr(0, leaf.rfind("-op"))), .position = order.size()},
-        full));
+    const std::string type(leaf.substr(0, leaf.rfind("-op")));
+    order.push_back(&Add({.name = name, .graph = graph, .type = type, .position = order.size()}, name));
   }
 }
 

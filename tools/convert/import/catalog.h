@@ -45,7 +45,7 @@ class Catalog {
 
  private:
   void ReadMetadata(const Path& folder, ImportJob& job);
-  void AddOrder(const std::string& graph, std::string_view csv);
+  void AddOrder(const std::string& graph, const std::vector<std::string>& names);
   void AddGraph(const std::string& graph, const GraphFile& file);
   Item& Add(Item item, const std::string& dumped_as);
 

@@ -49,7 +49,8 @@ Status ImportAttempt(Folders folders, ImportJob& job) {
       listed.push_back({folder.graph, list(folder)});
     const StepPlan plan = PlanStep(std::move(listed), constants, catalog);
     if (plan.only_feeds) job.Note("dataset", fmt::format("Iteration {} only fetched data, and is no step.", number));
-    if (plan.only_feeds || (plan.ops.empty() && plan.held.empty() && plan.overflows.empty())) continue;
+    const bool empty = plan.only_feeds || (plan.ops.empty() && plan.held.empty() && plan.overflows.empty());
+    if (empty && !job.has_losses()) continue;
     if (!writer) {
       STEPTAPE_ASSIGN(recorder, job.OpenRecorder(rank, number, catalog.environment()));
       writer.emplace(recorder, job).WriteInitialState(plan);

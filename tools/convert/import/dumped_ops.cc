@@ -66,9 +66,8 @@ class Lister {
       const bool op_attributes = stored.ends_with(".json") && std::ranges::count(stored, '.') > 1;
       if (stored == kMappingFile || op_attributes) return;
       if (stored == kStatisticsFile || named) return AddStatistics(file, nullptr);
-      const bool shortened = NumberAfter("", file.stem().native()).has_value();
-      return job_.Complain(
-          file, shortened ? "mapping.csv does not have its full name" : "its name is not that of a dump's file");
+      if (NumberAfter("", file.stem().native())) return job_.Lose(file, "mapping.csv does not have its full name");
+      return job_.Complain(file, "its name is not that of a dump's file");
     }
     if (name->is_overflow()) return AddOverflow(file, *name);
     if (name->form == Form::kStatistics) return AddStatistics(file, &*name);
@@ -140,15 +139,15 @@ class Lister {
   void AddStatistics(const Path& file, const DumpName* of_op) {
     const Result<Blob> contents = Blob::Read(file);
     Result<Statistics> parsed = contents.ok() ? ParseStatistics(contents->text(), trust_means_) : contents.error();
-    if (!parsed.ok()) return job_.Complain(file, parsed.error().message);
-    if (!parsed->damage.ok()) job_.Complain(file, parsed->damage.error().message);
+    if (!parsed.ok()) return job_.Lose(file, parsed.error().message);
+    if (!parsed->damage.ok()) job_.Lose(file, parsed->damage.error().message);
     for (StatedTensor& stated : parsed->tensors) {
       DumpName& name = stated.name;
       if (of_op != nullptr) {
         std::tie(name.type, name.op, name.stream, name.task, name.time_us) =
             std::tie(of_op->type, of_op->op, of_op->stream, of_op->task, of_op->time_us);
       }
-      if (name.op.empty()) return job_.Complain(file, "it has a row without an Op Name");
+      if (name.op.empty()) return job_.Lose(file, "it has a row without an Op Name");
       stated_.push_back({file, name, stated});
     }
   }

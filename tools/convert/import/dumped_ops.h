@@ -30,6 +30,9 @@ struct DumpedOp {
   std::string damage = {};  // Why it is not known which tensors it has.
 
   bool is_parameter() const { return type == "Parameter"; }
+  bool writes_first_input() const {
+    return type.starts_with("Assign") || type.starts_with("Scatter") || type.starts_with("Inplace");
+  }
 };
 
 struct DumpedFolder {

@@ -23,12 +23,17 @@ struct Group {
 bool HasNumber(std::string_view name) { return name.find_first_of(kDigits) != std::string_view::npos; }
 bool IsCheckpoint(TensorFormat format) { return format == TensorFormat::kCkpt || format == TensorFormat::kSafetensors; }
 
-// Without the -00001-of-00003 of a checkpoint in several files.
-std::string StemOf(const TensorFile& file) {
+// The 3 in the -00001-of-00003 of a checkpoint in several files.
+std::optional<int64_t> ShardCount(const TensorFile& file) {
   const std::string stem = file.name.stem();
   const size_t of = stem.rfind("-of-");
-  if (of == std::string::npos || of == 0 || !NumberAfter("-of-", stem.substr(of))) return stem;
-  return stem.substr(0, stem.rfind('-', of - 1));
+  return of == std::string::npos || of == 0 ? std::nullopt : NumberAfter("-of-", stem.substr(of));
+}
+
+// Without that ending.
+std::string StemOf(const TensorFile& file) {
+  const std::string stem = file.name.stem();
+  return ShardCount(file) ? stem.substr(0, stem.rfind('-', stem.rfind("-of-") - 1)) : stem;
 }
 
 // Arrays belong to their folder. So does a file of several, unless it is named or has a number.
@@ -112,9 +117,13 @@ Status Read(const TensorFile& file, const ArrayVisitor& visit) {
 }
 
 void Record(const Group& group, Recorder& recorder, ImportJob& job) {
-  std::set<std::string> stems, taken;
-  for (const TensorFile* file : group.files) stems.insert(file->format == TensorFormat::kNpy ? "" : StemOf(*file));
+  std::map<std::string, int64_t> stems;  // With the files of each.
+  std::set<std::string> taken, counted;
+  for (const TensorFile* file : group.files) ++stems[file->format == TensorFormat::kNpy ? "" : StemOf(*file)];
   for (const TensorFile* file : group.files) {
+    const std::optional<int64_t> shards = IsCheckpoint(file->format) ? ShardCount(*file) : std::nullopt;
+    if (shards && counted.insert(StemOf(*file)).second && stems[StemOf(*file)] < *shards)
+      job.Lose(file->path, fmt::format("only {} of its checkpoint's {} files are here", stems[StemOf(*file)], *shards));
     const bool prefixed = stems.size() > 1 && file->format != TensorFormat::kNpy;
     std::vector<std::string> skipped;
     const Status read = Read(*file, [&](const std::string& own_name, const Array& array) {
@@ -131,10 +140,12 @@ void Record(const Group& group, Recorder& recorder, ImportJob& job) {
       if (!array.skipped.empty())
         skipped.push_back(fmt::format("{} of {} is not recorded: {}.", own_name, file->path.native(), array.skipped));
     });
-    if (!read.ok()) job.Complain(file->path, read.error().message);
+    if (!read.ok() && file->format == TensorFormat::kNpy) job.Complain(file->path, read.error().message);
+    if (!read.ok() && file->format != TensorFormat::kNpy) job.Lose(file->path, read.error().message);
     for (size_t i = 0; read.ok() && i < skipped.size(); ++i) job.Note("skipped", skipped[i]);
     job.Advance();
   }
+  job.MarkLosses(recorder);
 }
 
 }  // namespace

@@ -1,5 +1,7 @@
 #include "tools/convert/import/job.h"
 
+#include <utility>
+
 #include "core/errors.h"
 #include "core/text.h"
 #include "schema/model.h"
@@ -8,6 +10,15 @@ namespace steptape::convert {
 
 void ImportJob::Complain(const Path& file, const std::string& cause) {
   if (named_.insert(file).second) report_.problems.push_back({file, cause});
+}
+
+void ImportJob::Lose(const Path& file, const std::string& cause) {
+  Complain(file, cause);
+  losses_.push_back(ValidUtf8(fmt::format("{} was not imported whole: {}", file.filename().native(), cause)));
+}
+
+void ImportJob::MarkLosses(Recorder& recorder) {
+  for (std::string& loss : std::exchange(losses_, {})) recorder.ReportFault(*marked_.insert(std::move(loss)).first);
 }
 
 void ImportJob::Note(const std::string& topic, const std::string& sentence) {
@@ -42,9 +53,12 @@ Recorder::Step ImportJob::BeginStep(Recorder& recorder, StepOptions options) {
 
 Status ImportJob::Close(Recorder& recorder, uint32_t rank) {
   const Status closed = recorder.Close();
-  if (recorder.stats().steps_written > 0) ranks_.insert(rank);
+  const RecorderStats stats = recorder.stats();
+  if (stats.steps_written > 0) ranks_.insert(rank);
   if (closed.ok() || closed.error().code != ErrorCode::kInvalidArgument) return closed;
-  report_.problems.push_back({options_.sources.front(), closed.error().message});
+  if (stats.steps_dropped > 0) return MakeError(ErrorCode::kIo, "cannot write all of '{}'", options_.output);
+  if (!marked_.contains(closed.error().message))
+    report_.problems.push_back({options_.sources.front(), closed.error().message});
   return {};
 }
 

@@ -19,6 +19,10 @@ class ImportJob {
 
   // A file is named once, with its first cause.
   void Complain(const Path& file, const std::string& cause);
+  // The same, for a file that may have held tensors whose names are not known. MarkLosses then says so in their step.
+  void Lose(const Path& file, const std::string& cause);
+  bool has_losses() const { return !losses_.empty(); }
+  void MarkLosses(Recorder& recorder);
   // Of the notes on one topic, the first is kept, and the others are counted.
   void Note(const std::string& topic, const std::string& sentence);
 
@@ -38,6 +42,8 @@ class ImportJob {
   std::string directory_;
   ImportReport report_;
   std::set<Path> named_;
+  std::vector<std::string> losses_;
+  std::set<std::string> marked_;
   std::map<std::string, std::pair<std::string, uint64_t>> notes_;
   std::set<int64_t> steps_;
   std::set<uint32_t> ranks_;

@@ -40,25 +40,39 @@ Planned PlanOp(DumpedOp dumped, const Catalog& catalog) {
 
 std::string WithoutNumber(std::string_view op) { return Flattened(op.substr(0, op.rfind("-op"))); }
 
+// MindSpore 2.10 gives some ops another number in their files than in their graph. Those of one scope and type pair off
+// in order, if there are as many of each.
+void PairRenumbered(const std::string& graph, const Catalog& catalog, std::vector<Planned>& ops) {
+  struct Alike {
+    std::vector<std::string> in_files;
+    std::vector<const Catalog::Item*> in_graph;
+  };
+  std::map<std::string, Alike> groups;
+  std::set<const Catalog::Item*> dumped;
+  const auto is_stranger = [&](const Planned& op) { return op.item == nullptr && op.dumped.graph == graph; };
+  for (const Planned& op : ops) {
+    dumped.insert(op.item);
+    if (is_stranger(op) && op.dumped.call == 0) groups[WithoutNumber(op.name)].in_files.push_back(op.name);
+  }
+  for (const Catalog::Item* item : catalog.OrderOf(graph)) {
+    if (!dumped.contains(item)) groups[WithoutNumber(item->name)].in_graph.push_back(item);
+  }
+  for (Planned& op : ops) {
+    if (!is_stranger(op)) continue;
+    const auto& [in_files, in_graph] = groups[WithoutNumber(op.name)];
+    const size_t index = std::ranges::find(in_files, op.name) - in_files.begin();
+    if (in_files.size() != in_graph.size() || index == in_files.size()) continue;
+    op.item = in_graph[index];
+    op.name = op.item->name;
+  }
+}
+
 // The ops that ran and left no files keep their place, so that nothing is taken for clean that was not seen.
 void AddUndumped(const std::string& graph, const Catalog& catalog, std::vector<Planned>& ops) {
   std::set<const Catalog::Item*> dumped;
-  // MindSpore 2.10 gives some ops another number in their files than in their graph. Those pair off in order.
-  std::map<std::string, std::deque<size_t>> strangers;
-  for (size_t i = 0; i < ops.size(); ++i) {
-    dumped.insert(ops[i].item);
-    if (ops[i].item == nullptr && ops[i].dumped.graph == graph) strangers[WithoutNumber(ops[i].name)].push_back(i);
-  }
+  for (const Planned& op : ops) dumped.insert(op.item);
   for (const Catalog::Item* item : catalog.OrderOf(graph)) {
-    if (dumped.contains(item)) continue;
-    std::deque<size_t>& alike = strangers[WithoutNumber(item->name)];
-    if (alike.empty()) {
-      ops.push_back({item->name, Kind::kOutput, {item->type, item->name, "", graph}, item});
-      continue;
-    }
-    ops[alike.front()].name = item->name;
-    ops[alike.front()].item = item;
-    alike.pop_front();
+    if (!dumped.contains(item)) ops.push_back({item->name, Kind::kOutput, {item->type, item->name, "", graph}, item});
   }
 }
 
@@ -84,13 +98,14 @@ void Order(std::vector<Planned>& ops) {
   std::ranges::stable_sort(ops, {}, key);
 }
 
-// With input_output 1, an op's output is only in the files of those that read it.
+// With input_output 1, an op's output is only in the files of those that read it, which are written after
+// they have run.
 void LendInputsToProducers(std::vector<Planned>& ops) {
   std::map<const Catalog::Item*, Planned*> by_item;
   for (Planned& op : ops) {
     if (op.item == nullptr || op.kind != Kind::kOutput) continue;
     for (const auto& [slot, input] : op.dumped.inputs) {
-      if (slot >= op.item->inputs.size()) continue;
+      if (slot >= op.item->inputs.size() || (slot == 0 && op.dumped.writes_first_input())) continue;
       const Catalog::Edge& edge = op.item->inputs[slot];
       const auto producer = by_item.find(edge.item);
       if (producer != by_item.end() && producer->second->dumped.damage.empty() &&
@@ -195,7 +210,10 @@ StepPlan PlanStep(std::vector<GraphFolder> folders, const std::vector<DumpedOp>&
     plan.last_us = std::max(plan.last_us, contents.last_us);
   }
   if (plan.ops.empty() && plan.held.empty() && plan.overflows.empty()) return plan;
-  for (const std::string& graph : graphs) AddUndumped(graph, catalog, plan.ops);
+  for (const std::string& graph : graphs) {
+    PairRenumbered(graph, catalog, plan.ops);
+    AddUndumped(graph, catalog, plan.ops);
+  }
   Order(plan.ops);
   LendInputsToProducers(plan.ops);
   TakeHeldFromUpdates(plan);

@@ -13,9 +13,7 @@ namespace {
 
 // Inputs are dumped after their op has run, so those that it writes to are no longer as it read them.
 bool MayWriteToInputs(const Planned& op) {
-  const std::string& type = op.dumped.type;
-  return PhaseOfOp(op.name) != Phase::kForward || type.starts_with("Assign") || type.starts_with("Scatter") ||
-         type.starts_with("Inplace");
+  return PhaseOfOp(op.name) != Phase::kForward || op.dumped.writes_first_input();
 }
 
 std::string ScopeOf(const std::string& name) {
@@ -137,6 +135,7 @@ void StepWriter::Write(int64_t number, const StepPlan& plan) {
     }
   }
   for (const auto& [stream, task] : plan.overflows) recorder_.Overflow(stream, task);
+  job_.MarkLosses(recorder_);
   job_.report().overflows += plan.overflows.size();
 }
 
