@@ -49,7 +49,7 @@ def test_callbacks_get_everything_in_recorded_order(trace):
 
 def test_a_checkpoints_tensors_are_no_part_of_the_step(trace):
     assert trace.names == ["late", "loss", "seen", "w", "w[:3]"]
-    assert [(e.kind, e.name, e.count) for e in trace.events() if e.kind == "checkpoint"][0] == (
+    assert next((e.kind, e.name, e.count) for e in trace.events() if e.kind == "checkpoint") == (
         "checkpoint",
         "a-0.ckpt",
         2,

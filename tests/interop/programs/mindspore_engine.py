@@ -2,8 +2,8 @@
 
 usage: mindspore_engine.py DUMP NET JOB.json ANSWER.json
 
-The job has `iterations`, and `watchpoints`: each a `condition` number, `nodes`, and `parameters`, each of which is a name
-and a value, or null if it is disabled. The answer has each hit, and the seconds that the checks took.
+The job has `iterations`, and `watchpoints`: each a `condition` number, `nodes`, and `parameters`, each of which is a
+name and a value, or null if it is disabled. The answer has each hit, and the seconds that the checks took.
 """
 
 import json
