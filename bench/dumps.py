@@ -9,6 +9,7 @@ import steptape
 from costs import Cost, cost_of, typical_cost_of
 
 STEPS, WATCHPOINTS = 20, 1000
+FIRST_THAT_READS_VALUES = 18  # The conditions on change and range.
 
 
 @dataclass(frozen=True)
@@ -17,8 +18,7 @@ class ImportedDump:
     dump_bytes: int
     trace_bytes: int
     importing: Cost
-    checking: Cost
-    engine_seconds: float
+    races: dict[str, tuple[float, float]]  # The seconds of the engine, and of check.
 
 
 def _sizes_in(folder: Path) -> list[int]:
@@ -33,8 +33,19 @@ def of_lenet(program: Path) -> ImportedDump:
         offline_engine.run_old_mindspore("mindspore_dump.py", folder, STEPS, cwd=folder)
         importing = cost_of(program, "import", dump, "-o", trace)
         watchpoints = offline_engine.random_watchpoints(steptape.open(trace), WATCHPOINTS, range(STEPS))
-        rules.write_text("\n".join(map(offline_engine.rule_of, watchpoints)))
-        checking = typical_cost_of(program, "check", trace, "--rules", rules)
-        answer = offline_engine.ask_engine(folder, dump, "LeNet", watchpoints, range(STEPS))
+        everywhere = sorted({each["nodes"][0] for each in watchpoints})
+        by_summaries = [each for each in watchpoints if each["condition"] < FIRST_THAT_READS_VALUES]
+        wide: list[offline_engine.Watchpoint] = [{**each, "nodes": everywhere} for each in by_summaries]
+
+        def race(given: list[offline_engine.Watchpoint]) -> tuple[float, float]:
+            rules.write_text("\n".join(map(offline_engine.rule_of, given)))
+            ours = typical_cost_of(program, "check", trace, "--rules", rules)
+            return offline_engine.ask_engine(folder, dump, "LeNet", given, range(STEPS))["seconds"], ours.seconds
+
+        races = {
+            f"{len(watchpoints)} of any condition, on one tensor each": race(watchpoints),
+            f"the {len(by_summaries)} that summaries decide": race(by_summaries),
+            f"those, each on all {len(everywhere)} tensors": race(wide),
+        }
         sizes = _sizes_in(dump)
-        return ImportedDump(len(sizes), sum(sizes), sum(_sizes_in(trace)), importing, checking, answer["seconds"])
+        return ImportedDump(len(sizes), sum(sizes), sum(_sizes_in(trace)), importing, races)

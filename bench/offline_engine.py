@@ -73,8 +73,10 @@ def random_watchpoints(trace: steptape.Trace, count: int, steps: Sequence[int]) 
 
 
 def rule_of(watchpoint: Watchpoint) -> str:
+    """Several nodes stand for all."""
     given = ", ".join(f"{name}={value!r}" for name, value in watchpoint["parameters"] if value is not None)
-    return f"{CONDITIONS[watchpoint['condition']][0]}({given}) on {watchpoint['nodes'][0]}"
+    pattern = watchpoint["nodes"][0] if len(watchpoint["nodes"]) == 1 else "*"
+    return f"{CONDITIONS[watchpoint['condition']][0]}({given}) on {pattern}"
 
 
 def run_old_mindspore(program: str, *arguments: object, cwd: Path) -> None:

@@ -189,11 +189,9 @@ def imported(programs: Path) -> None:
     detail = f"{run.files} files, {run.dump_bytes / 1e6:.0f} MB, {run.importing.seconds:.2f} s; CPU {run.importing}"
     row(f"importing {dumps.STEPS} steps of LeNet", run.dump_bytes / run.importing.seconds / 1e6, "MB/s", detail)
     row("  the dump / its trace", run.dump_bytes / run.trace_bytes, "x")
-    ratio, detail = (
-        run.engine_seconds / run.checking.seconds,
-        f"{run.engine_seconds:.1f} and {run.checking.seconds:.3f} s",
-    )
-    row("  1,000 watchpoints: MindSpore's engine / check", ratio, "x", detail, at_least=100)
+    print("Watchpoints, MindSpore's engine / check:")
+    for what, (theirs, ours) in run.races.items():
+        row(f"  {what}", theirs / ours, "x", f"{theirs:.1f} and {ours:.3f} s", at_least=100)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,8 @@
 namespace steptape {
 namespace {
 
-// Whether the rule watches a node of any rank. If none has steps, that is false too, and otherwise it is kNotFound.
+// Whether one rank has a node for each of the rules. If none has steps, that is false too, and otherwise it is
+// kNotFound.
 Result<bool> LookFor(const LookForWatched& wanted, RankPool& pool) {
   Result<bool> answer = false;
   STEPTAPE_TRY(pool.Map(pool.ranks(), wanted, [&](uint32_t, const Result<bool>& own) {
@@ -23,10 +24,15 @@ Result<bool> LookFor(const LookForWatched& wanted, RankPool& pool) {
 }
 
 Status RefuseUnknownNames(RankPool& pool, const CheckReport& report) {
+  std::vector<std::string> rules;
   for (const Rule& rule : report.rules) {
-    if (rule.selector.text() == "*") continue;
-    if (const Result<bool> known = LookFor({rule.text}, pool); !known.ok())
-      return Within(fmt::format("rule '{}'", rule.text), known.error());
+    if (rule.selector.text() != "*") rules.push_back(rule.text);
+  }
+  // Most often one rank has them all, and is opened once.
+  if (const Result<bool> all = rules.size() > 1 ? LookFor({rules}, pool) : false; all.ok() && *all) return {};
+  for (const std::string& rule : rules) {
+    if (const Result<bool> known = LookFor({{rule}}, pool); !known.ok())
+      return Within(fmt::format("rule '{}'", rule), known.error());
   }
   return {};
 }
@@ -43,7 +49,7 @@ void NoteIdleRules(const std::vector<bool>& evaluated, RankPool& pool, CheckRepo
     const Condition condition = report.rules[i].evaluator.condition();
     const char* reason = nullptr;
     if (condition == Condition::kOverflow) {
-      const Result<bool> has_ids = LookFor({report.rules[i].text, /*with_task_id=*/true}, pool);
+      const Result<bool> has_ids = LookFor({{report.rules[i].text}, /*with_task_id=*/true}, pool);
       if (!has_ids.ok() || !*has_ids) reason = "no op that it watches has a task id, by which a device could report it";
     }
     if (reason == nullptr && !evaluated[i]) {

@@ -57,6 +57,20 @@ void AskForTheOtherParts(Trace& trace, Diagnosis& diagnosis) {
   }
 }
 
+Result<bool> WatchesANode(const Rule& rule, bool with_task_id, Trace& trace) {
+  const auto is_watched = [&](const Entry& entry) {
+    const Node& node = *entry.node;
+    return (!with_task_id || node.task != kNoId) && rule.selector.MatchesAnySlot(node.name, node.outputs, node.kind);
+  };
+  bool found = trace.FindStep([&](const Step& step) { return std::ranges::any_of(step.layout->entries(), is_watched); })
+                   .has_value();
+  trace.ForEachEvictedRollUp(
+      [&](int64_t, int64_t) { return !found && !with_task_id; },
+      [&](const RollUp& rollup, const std::vector<int64_t>&) { found = WatchesAnyRow(rule, rollup); });
+  if (found || trace.steps().empty()) return found;
+  return with_task_id ? Error{ErrorCode::kNotFound, ""} : trace.UnknownName(rule.selector.text());
+}
+
 }  // namespace
 
 Result<RankFindings> CheckRank::Run(const RankContext& context) const {
@@ -102,19 +116,12 @@ Result<RankFindings> CheckRank::Run(const RankContext& context) const {
 }
 
 Result<bool> LookForWatched::Run(const RankContext& context) const {
-  STEPTAPE_ASSIGN(const Rule parsed, ParseRule(rule));
   STEPTAPE_ASSIGN(Trace trace, context.Open());
-  const auto is_watched = [&](const Entry& entry) {
-    const Node& node = *entry.node;
-    return (!with_task_id || node.task != kNoId) && parsed.selector.MatchesAnySlot(node.name, node.outputs, node.kind);
-  };
-  bool found = trace.FindStep([&](const Step& step) { return std::ranges::any_of(step.layout->entries(), is_watched); })
-                   .has_value();
-  trace.ForEachEvictedRollUp(
-      [&](int64_t, int64_t) { return !found && !with_task_id; },
-      [&](const RollUp& rollup, const std::vector<int64_t>&) { found = WatchesAnyRow(parsed, rollup); });
-  if (found || trace.steps().empty()) return found;
-  return with_task_id ? Error{ErrorCode::kNotFound, ""} : trace.UnknownName(parsed.selector.text());
+  for (const std::string& text : rules) {
+    STEPTAPE_ASSIGN(const Rule rule, ParseRule(text));
+    if (Result<bool> found = WatchesANode(rule, with_task_id, trace); !found.ok() || !*found) return found;
+  }
+  return true;
 }
 
 }  // namespace steptape

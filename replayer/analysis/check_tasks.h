@@ -45,16 +45,16 @@ struct CheckRank {
 };
 STEPTAPE_WIRE(CheckRank, rules, steps, max_hits, use_rollups, wholes)
 
-// Whether the rule watches a node of the rank. If not, and the rank has steps, it fails with kNotFound and the nearest
-// names.
+// Whether each of the rules watches a node of the rank. If one does not, and the rank has steps, it fails with
+// kNotFound and the nearest names.
 struct LookForWatched {
   static constexpr std::string_view kName = "look";
   using Reply = bool;
-  std::string rule;
+  std::vector<std::string> rules;
   bool with_task_id = false;
 
   Result<Reply> Run(const RankContext& context) const;
 };
-STEPTAPE_WIRE(LookForWatched, rule, with_task_id)
+STEPTAPE_WIRE(LookForWatched, rules, with_task_id)
 
 }  // namespace steptape

@@ -1,5 +1,7 @@
 #include "replayer/trace/block_reader.h"
 
+#include <algorithm>
+
 #include "core/errors.h"
 #include "schema/limits.h"
 
@@ -12,10 +14,17 @@ constexpr uint64_t kEntryOverhead = 192;
 }  // namespace
 
 Result<Bytes> BlockReader::Read(const FrameReader& file, const SegmentId& segment, const BlockRef& ref) {
-  STEPTAPE_ASSIGN(Bytes block, Decode(file, {segment, ref.offset}, 0));
-  if (ContentIdOf(block) != ref.id)
+  const Key key = {segment, ref.offset};
+  if (const auto found = std::ranges::find(latest_, key, &Recent::value_type::first); found != latest_.end()) {
+    latest_.splice(latest_.begin(), latest_, found);
+  } else {
+    STEPTAPE_ASSIGN(Bytes block, Decode(file, key, 0));
+    latest_.emplace_front(key, std::move(block));
+    if (latest_.size() > 2) latest_.pop_back();
+  }
+  if (ContentIdOf(latest_.front().second) != ref.id)
     return file.At(ref.offset, {ErrorCode::kDamaged, "it holds other data than was recorded"});
-  return block;
+  return latest_.front().second;
 }
 
 Result<Bytes> BlockReader::Decode(const FrameReader& file, const Key& key, uint32_t depth) {

@@ -21,6 +21,8 @@ class BlockReader {
   Result<Bytes> Decode(const FrameReader& file, const Key& key, uint32_t depth);
   void Remember(const Key& key, Bytes block);
 
+  // The last two that were asked for. Each rule on a tensor reads it in turn, perhaps beside its previous value.
+  Recent latest_;
   Recent recent_;  // Most recently used first.
   std::map<Key, Recent::iterator> by_key_;
   uint64_t bytes_ = 0;

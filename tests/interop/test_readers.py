@@ -129,7 +129,7 @@ def test_perfetto_shows_ops_by_rank_and_stream(trace, tmp_path, perfetto):
 
     trace.export(tmp_path / "run.json", format="perfetto", watch="nan")
     perfetto.set_input_files("input.trace_file", tmp_path / "run.json")
-    expect(perfetto.get_by_text("rank 1")).to_be_visible(timeout=60_000)
+    expect(perfetto.get_by_text("rank 1").first).to_be_visible(timeout=60_000)
     assert rows("SELECT name FROM stats WHERE value > 0 AND severity != 'info'") == []
     slices = """SELECT process.name AS rank, thread.name AS track, slice.name, depth FROM slice
         JOIN thread_track ON track_id = thread_track.id JOIN thread USING (utid) JOIN process USING (upid)

@@ -62,8 +62,20 @@ def graph_file(nodes, parameters, constants=()):
 
 DTYPES = {"float32": 1, "float16": 2, "int8": 3, "uint8": 4, "int32": 7, "int64": 8, "bool": 11, "bfloat16": 27}
 FORMATS = {
-    "NCHW": 0, "NHWC": 1, "ND": 2, "NC1HWC0": 3, "FRACTAL_Z": 4, "NC1HWC0_C04": 12, "FRACTAL_Z_C04": 13, "HWCN": 16,
-    "C1HWNCoC0": 25, "FRACTAL_ZZ": 28, "FRACTAL_NZ": 29, "NDC1HWC0": 32, "FRACTAL_Z_3D": 33, "FRACTAL_ZN_LSTM": 38,
+    "NCHW": 0,
+    "NHWC": 1,
+    "ND": 2,
+    "NC1HWC0": 3,
+    "FRACTAL_Z": 4,
+    "NC1HWC0_C04": 12,
+    "FRACTAL_Z_C04": 13,
+    "HWCN": 16,
+    "C1HWNCoC0": 25,
+    "FRACTAL_ZZ": 28,
+    "FRACTAL_NZ": 29,
+    "NDC1HWC0": 32,
+    "FRACTAL_Z_3D": 33,
+    "FRACTAL_ZN_LSTM": 38,
 }
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 

@@ -45,7 +45,9 @@ def run(steps, bad_step=None):
             LOG: ([y[:, 2:].copy()], [log]),
             BACKWARD: ([x, log], [gradient]),
             UPDATE: ([weight, gradient * 2, gradient], [weight]),
-            "x": ([], [x]), "fc.weight": ([], [weight]), "moments.fc.weight": ([], [gradient * 2]),
+            "x": ([], [x]),
+            "fc.weight": ([], [weight]),
+            "moments.fc.weight": ([], [gradient * 2]),
         }
 
 

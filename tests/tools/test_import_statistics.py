@@ -129,7 +129,12 @@ def test_a_cut_row_is_named(tmp_path):
     trace, causes, _ = of(tmp_path, "run", RECENT[:-12], status=1)
     assert causes == {"statistic.csv": "line 5: it is cut short"}
     assert not trace.tensor("Default_Sub-op0", 3).has_summary
-    assert "line 5" in trace.step(3).incomplete
+    assert (
+        "line 5"
+        in steptape_command(
+            "check", trace.path, "--watch", "max_gt(param=1e9) on Default_Exp-op0/input-0", status=3
+        ).stdout
+    )
 
 
 def test_counts_that_are_not_known_stay_so_in_exports(tmp_path):
