@@ -137,6 +137,11 @@ def test_a_cut_row_is_named(tmp_path):
     )
 
 
+def test_a_formatted_number_is_named_and_not_guessed(tmp_path):
+    _, causes, _ = of(tmp_path, "run", RECENT.replace("90.5", '"1,090.5"'), status=1)
+    assert causes == {"statistic.csv": "line 2: its max value is '1,090.5'. Save numbers plainly, as in -1234.5"}
+
+
 def test_counts_that_are_not_known_stay_so_in_exports(tmp_path):
     trace, _, _ = of(tmp_path, "run", RECENT)
     for suffix in ("csv", "parquet"):

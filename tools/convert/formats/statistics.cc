@@ -132,6 +132,12 @@ Result<StatedTensor> ParseRow(const Row& row, bool trust_means) {
   const std::optional<std::vector<int64_t>> shape = ParseShape(row.Text("shape"));
   if (io != "input" && io != "output") return Invalid("it is neither an input nor an output");
   if (!slot || !shape) return Invalid("it has no {}", slot ? "shape" : "slot");
+  for (const std::string_view column : {"max value", "min value", "avg value", "l2norm value"}) {
+    const std::string text = Lowercase(row.Text(column));
+    if (!row.Number(column) && !text.empty() && text != "n/a" && text != "null") {
+      return Invalid("its {} is '{:.40}'. Save numbers plainly, as in -1234.5", column, ValidUtf8(row.Text(column)));
+    }
+  }
   StatedTensor stated = {{.form = DumpName::Form::kStatistics,
                           .type = ValidUtf8(row.Text("op type")),
                           .op = ValidUtf8(row.Text("op name")),
