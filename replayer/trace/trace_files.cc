@@ -58,7 +58,8 @@ Status TraceFiles::ListOne(const std::string& folder, Listing& listing) const {
       listing.ranks.push_back(name.id.rank);
   }
   if (listing.ranks.empty())
-    return Invalid("'{}' is not a trace: it holds no file like {}", folder, Format(FileName()));
+    return Invalid("'{}' is not a trace: it holds no file like {}. For another tool's files, see steptape import",
+                   folder, Format(FileName()));
   return {};
 }
 

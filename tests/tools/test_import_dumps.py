@@ -132,6 +132,33 @@ def test_an_op_that_was_not_dumped_is_not_taken_for_clean(source, path):
     assert f"may come from its input {LOG}" in trace.why().message
 
 
+def test_a_dump_that_was_killed_in_its_last_step(tmp_path, source, path):
+    whole, _, _ = imported(tmp_path / "whole", dump(source))
+    for file in (source / "rank_0/Net/0/2").iterdir():
+        if file.name.startswith(("Parameter.fc.weight", "ApplyMomentum")):
+            file.unlink()
+    (source / "rank_0/Net/0/3").mkdir()
+    trace, _, (note,) = imported(path, source)
+    assert note.endswith("Net/0/3 is empty, and so is no step.")
+    steptape_command("check", path, "--watch", "nan on fc.weight", status=3)
+    assert steptape.diff(whole, trace).equal is None
+
+
+def test_a_dump_of_later_iterations_equals_the_whole(tmp_path, source, path):
+    whole, _, _ = imported(tmp_path / "whole", dump(source))
+    assert steptape.diff(whole, imported(path, source / "rank_0/Net/0/2")[0]).equal
+
+
+def test_notes_on_a_rank_that_is_behind_and_on_keeping_nothing(source, path):
+    _, _, notes = imported(path, dump(dump(source, 3), 2, rank=1), "--keep", "fc.wieght", "--keep-steps", "7")
+    assert notes == [
+        "keep pattern 'fc.wieght' matches nothing in step 0. "
+        "Did you mean fc.weight, fc.weight.grad or moments.fc.weight?",
+        "Rank 1 lacks what others have of step 2.",
+        "No values are kept, because no step is among 7.",
+    ]
+
+
 def test_an_input_that_differs_from_its_source_is_kept(source, path):
     dump(source, 1)
     (file,) = source.rglob("Log*input.0*")

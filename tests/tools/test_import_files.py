@@ -110,6 +110,16 @@ def test_checkpoints_whose_names_give_no_steps_count_from_0(tmp_path, path):
     assert [trace.tensor("w", step).values() for step in trace.steps] == [0, 1]
 
 
+def test_checkpoints_do_not_say_what_spoiled_them(tmp_path, path):
+    for run, last in (("good", 2.0), ("bad", np.nan)):
+        for step, value in ((100, 1.0), (200, last)):
+            write(tmp_path / f"{run}/step_{step}.safetensors", safetensors.torch.save({"w": torch.tensor([value])}))
+    write(tmp_path / "bad/net-graph.meta", "")
+    bad, good = imported(path, tmp_path / "bad")[0], imported(tmp_path / "other", tmp_path / "good")[0]
+    assert "Its step has no gradients" in bad.check().hits[0].message
+    assert "does not show what wrote to it" in steptape.diff(good, bad).message
+
+
 NUMBERS = st.one_of(
     arrays.boolean_dtypes(),
     *(kind() for kind in (arrays.integer_dtypes, arrays.unsigned_integer_dtypes)),
@@ -207,7 +217,7 @@ def test_outside_dumps_of_version_1_2(path, foreign, run):
     folder, expected = foreign
     trace, _, _ = imported(path, folder / "gpu-dump-1.2" / run)
     files = {name: facts for name, facts in expected.items() if f"/{run}/" in name}
-    assert len(files) == sum(len(trace.tensors(step)) for step in trace.steps) > 0
+    assert len(files) == sum(each.has_summary for step in trace.steps for each in trace.tensors(step)) > 0
     for name, facts in files.items():
         step = int(name.split("/")[-2].removeprefix("iteration_"))
         assert_holds(trace.tensor(f"{facts['op_name']}:{facts['slot']}", step), facts, facts["shape"])

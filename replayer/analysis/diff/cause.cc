@@ -237,6 +237,8 @@ class Inquiry {
   }
 
   Divergence OfHeld() const {
+    if (a_.step().layout->ops().empty() || b_.step().layout->ops().empty())
+      return Here(Cause::kState, "A step without ops, such as a checkpoint's, does not show what wrote to it.");
     for (const Side* side : {&in_b_, &in_a_}) {
       const Tensor& held = side->is_a ? a_ : b_;
       const bool trained = held.node().kind == Kind::kParameter || held.node().phase == Phase::kOptimizer;

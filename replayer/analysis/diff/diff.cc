@@ -180,10 +180,16 @@ class RankDiff {
     return starting || !options_.include.empty() || a_.is_whole() ? std::nullopt : ExplainEndings(a, b, alignment);
   }
 
+  // A dump shows its initial state only as far as ops read it.
+  static bool MayLackHeld(const Step& step, const KeyValues& environment) {
+    const bool imported = std::ranges::count(environment, kImportedKey, &KeyValues::value_type::first) > 0;
+    return step.layout->held().empty() || !step.incomplete.empty() || (imported && step.number == kInitialStep);
+  }
+
   // Among the parameters, or else among the optimizer's state.
   std::optional<Divergence> FindUnpaired(const Step& a, const Step& b, const Alignment& alignment,
                                          const Settings& settings, bool parameters) const {
-    if (of_stages_ || a.layout->held().empty() || b.layout->held().empty() ||
+    if (of_stages_ || MayLackHeld(a, settings.a) || MayLackHeld(b, settings.b) ||
         (!parameters && settings.Differ("torch.level")))
       return std::nullopt;
     for (const bool in_a : {false, true}) {

@@ -26,7 +26,8 @@ std::vector<std::string> SplitCells(std::string_view line, char separator) {
 }
 
 char LikeliestSeparator(std::string_view line) {
-  return std::ranges::max({',', ';', '\t'}, {}, [&](char separator) { return SplitCells(line, separator).size(); });
+  return std::max({',', ';', '\t'},
+                  [&](char a, char b) { return SplitCells(line, a).size() < SplitCells(line, b).size(); });
 }
 
 bool WouldBeInterpreted(std::string_view text) {

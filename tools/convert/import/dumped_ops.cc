@@ -121,7 +121,7 @@ class Lister {
     DumpedOp& op = listed_.ops.emplace_back(OpNamed(name, folder_.graph));
     const Result<AscendDump> dump = ReadBinary(file);
     const Status damage = dump.ok() ? dump->damage : dump.error();
-    if (!damage.ok()) job_.Complain(file, damage.error().message);
+    if (!damage.ok()) job_.Lose(file, damage.error().message);
     if (!dump.ok()) {
       op.damage = "its file is damaged: " + dump.error().message;
       return;
@@ -215,7 +215,7 @@ DumpedFolder ListOps(const DumpFolder& folder, bool trust_means, ImportJob& job)
 Array ReadTensor(const DumpedTensor& tensor, const std::vector<int64_t>* host_shape, ImportJob& job) {
   Result<AscendDump::Operand> read = ReadAsStored(tensor);
   if (!read.ok()) {
-    job.Complain(tensor.file, read.error().message);
+    job.Lose(tensor.file, read.error().message);
     return Array::Skipped("its file is damaged: " + read.error().message);
   }
   auto& [array, layout] = *read;

@@ -88,7 +88,7 @@ std::optional<std::vector<int64_t>> StepsInNames(const std::vector<Group>& group
   return usable ? std::optional(steps) : std::nullopt;
 }
 
-void NumberSteps(std::vector<Group>& groups) {
+void NumberSteps(std::vector<Group>& groups, ImportJob& job) {
   const auto initial = std::ranges::find(groups, "step_initial", &Group::name);
   std::optional<Group> before;
   if (initial != groups.end() && groups.size() > 1) {
@@ -99,6 +99,8 @@ void NumberSteps(std::vector<Group>& groups) {
   if (std::ranges::all_of(groups, [](const Group& group) { return HasNumber(Path(group.name).filename().native()); }))
     std::ranges::sort(groups, NaturallyBefore, &Group::name);
   const std::optional<std::vector<int64_t>> steps = StepsInNames(groups);
+  if (!steps && groups.size() > 1)
+    job.Note("numbers", "The names give no steps, so these count from 0, and are not those of the run.");
   for (size_t i = 0; i < groups.size(); ++i) groups[i].step = steps ? (*steps)[i] : static_cast<int64_t>(i);
   if (before) groups.push_back(*before);
   std::ranges::sort(groups, {}, &Group::step);
@@ -140,8 +142,7 @@ void Record(const Group& group, Recorder& recorder, ImportJob& job) {
       if (!array.skipped.empty())
         skipped.push_back(fmt::format("{} of {} is not recorded: {}.", own_name, file->path.native(), array.skipped));
     });
-    if (!read.ok() && file->format == TensorFormat::kNpy) job.Complain(file->path, read.error().message);
-    if (!read.ok() && file->format != TensorFormat::kNpy) job.Lose(file->path, read.error().message);
+    if (!read.ok()) job.Lose(file->path, read.error().message);
     for (size_t i = 0; read.ok() && i < skipped.size(); ++i) job.Note("skipped", skipped[i]);
     job.Advance();
   }
@@ -154,7 +155,7 @@ Status ImportFiles(const std::vector<TensorFile>& files, ImportJob& job) {
   job.Expect(files.size());
   job.report().format = std::ranges::all_of(files, IsCheckpoint, &TensorFile::format) ? "checkpoints" : "arrays";
   for (auto& [rank, groups] : GroupByRank(files)) {
-    NumberSteps(groups);
+    NumberSteps(groups, job);
     const int64_t first = groups[groups.front().step == kInitialStep ? 1 : 0].step;
     STEPTAPE_ASSIGN(Recorder recorder, job.OpenRecorder(rank, first, {}));
     for (const Group& group : groups) {

@@ -1,8 +1,10 @@
 #include "tools/convert/import/job.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "core/errors.h"
+#include "core/step_set.h"
 #include "core/text.h"
 #include "schema/model.h"
 
@@ -33,6 +35,11 @@ void ImportJob::Advance() {
 Result<Recorder> ImportJob::OpenRecorder(uint32_t rank, int64_t first_step, Tags environment) {
   constexpr uint64_t kUnlimited = uint64_t{1} << 62;
   environment.emplace(environment.begin(), kImportedKey, report_.format);
+  rank_ = rank;
+  const auto log = [this](std::string_view message) {
+    const std::lock_guard lock(mutex_);
+    if (message.starts_with("keep pattern")) warnings_.emplace(message);
+  };
   return Recorder::Open(directory_, {.keep = options_.keep,
                                      .keep_steps = options_.keep_steps,
                                      .start_step = first_step,
@@ -42,12 +49,12 @@ Result<Recorder> ImportJob::OpenRecorder(uint32_t rank, int64_t first_step, Tags
                                      .max_stall = kForever,
                                      .budget_bytes = kUnlimited,
                                      .close_timeout = kForever,
-                                     .log = [](std::string_view) {}});
+                                     .log = log});
 }
 
 Recorder::Step ImportJob::BeginStep(Recorder& recorder, StepOptions options) {
   Recorder::Step step = recorder.BeginStep(std::move(options));
-  steps_.insert(step.number());
+  steps_[rank_].insert(step.number());
   return step;
 }
 
@@ -63,7 +70,19 @@ Status ImportJob::Close(Recorder& recorder, uint32_t rank) {
 }
 
 ImportReport ImportJob::Finish() && {
-  report_.steps.assign(steps_.begin(), steps_.end());
+  std::set<int64_t> all;
+  for (const auto& [rank, steps] : steps_) all.insert(steps.begin(), steps.end());
+  report_.steps.assign(all.begin(), all.end());
+  for (const auto& [rank, steps] : steps_) {
+    std::vector<int64_t> lacking;
+    std::ranges::set_difference(all, steps, std::back_inserter(lacking));
+    if (!lacking.empty())
+      Note("behind", fmt::format("Rank {} lacks what others have of step {}.", rank, FormatSteps(lacking)));
+  }
+  const Result<StepSet> kept = StepSet::Parse(options_.keep_steps);
+  if (kept.ok() && !all.empty() && std::ranges::none_of(all, [&](int64_t step) { return kept->Contains(step); }))
+    Note("keep", fmt::format("No values are kept, because no step is among {}.", options_.keep_steps));
+  report_.notes.assign(warnings_.begin(), warnings_.end());
   report_.ranks.assign(ranks_.begin(), ranks_.end());
   for (const auto& [topic, note] : notes_) {
     const auto& [sentence, count] = note;

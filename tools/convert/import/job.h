@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <map>
+#include <mutex>
 #include <set>
 
 #include "steptape/recorder.h"
@@ -19,7 +20,7 @@ class ImportJob {
 
   // A file is named once, with its first cause.
   void Complain(const Path& file, const std::string& cause);
-  // The same, for a file that may have held tensors whose names are not known. MarkLosses then says so in their step.
+  // The same, for a file that held tensors. MarkLosses then says so in their step.
   void Lose(const Path& file, const std::string& cause);
   bool has_losses() const { return !losses_.empty(); }
   void MarkLosses(Recorder& recorder);
@@ -45,7 +46,10 @@ class ImportJob {
   std::vector<std::string> losses_;
   std::set<std::string> marked_;
   std::map<std::string, std::pair<std::string, uint64_t>> notes_;
-  std::set<int64_t> steps_;
+  std::mutex mutex_;  // Guards the next, which the recorder's thread may add to.
+  std::set<std::string> warnings_;
+  std::map<uint32_t, std::set<int64_t>> steps_;  // By rank.
+  uint32_t rank_ = 0;
   std::set<uint32_t> ranks_;
   uint64_t files_ = 0;
   uint64_t files_done_ = 0;

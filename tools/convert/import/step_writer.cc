@@ -126,6 +126,7 @@ void StepWriter::Write(int64_t number, const StepPlan& plan) {
   output_counts_.clear();
 
   for (const Planned& held : plan.held) WriteHeld(held);
+  WriteMissingHeld(plan);
   for (const Planned& op : plan.ops) {
     output_counts_[op.name] = op.OutputCount();
     if (op.kind == Kind::kInput) {
@@ -147,6 +148,20 @@ void StepWriter::WriteHeld(const Planned& held) {
   if (identity) ended_with_[held.name] = *identity;
   if (const auto before = began_with_.find(held.name); before != began_with_.end())
     by_identity_[before->second] = held.name;
+}
+
+// A graph dumps the same parameters each time, unless it was killed.
+void StepWriter::WriteMissingHeld(const StepPlan& plan) {
+  std::set<std::string_view> graphs;
+  for (const Planned& op : plan.ops) graphs.insert(op.dumped.graph);
+  for (const Planned& held : plan.held) {
+    graphs.insert(held.dumped.graph);
+    if (held.dumped.type != kConstantType) held_so_far_[held.name] = {held.kind, held.dumped.graph};
+  }
+  for (const auto& [name, facts] : held_so_far_) {
+    if (!known_.contains(name) && graphs.contains(facts.second))
+      Record(HeldRecord(name, facts.first, ""), {{Array::Skipped("the dump does not have it")}});
+  }
 }
 
 void StepWriter::WriteBatch(const Planned& batch) {

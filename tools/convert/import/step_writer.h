@@ -39,6 +39,7 @@ class StepWriter {
   void Remember(const std::string& tensor, const Known& known);
 
   void WriteHeld(const Planned& held);
+  void WriteMissingHeld(const StepPlan& plan);
   void WriteBatch(const Planned& batch);
   void WriteOp(const Planned& op);
   std::vector<std::string> WriteInputs(const Planned& op);
@@ -50,6 +51,7 @@ class StepWriter {
   Recorder& recorder_;
   ImportJob& job_;
   int64_t last_number_ = kInitialStep;
+  std::map<std::string, std::pair<Kind, std::string>> held_so_far_;  // With the graph that dumped each.
   StringMap<Known> known_;
   StringMap<uint32_t> output_counts_;
   std::unordered_map<uint64_t, std::string> by_identity_;  // The latest of each.

@@ -151,6 +151,9 @@ class Surveyor {
     if (!visited_.insert(fs::weakly_canonical(folder, ignored)).second) return;  // Links may form a loop.
     const Listing listing = List(folder);
     if (listing.error) job_.Complain(folder, "it cannot be listed: " + listing.error.message());
+    if (!listing.error && listing.files.empty() && listing.folders.empty() &&
+        NumberAfter("", folder.filename().native()))
+      job_.Note("empty", fmt::format("{} is empty, and so is no step.", folder.native()));
     if (std::ranges::any_of(listing.files, IsOfDump)) {
       survey_.dump.push_back(Place(folder, source));
       job_.Expect(listing.files.size());
@@ -178,6 +181,7 @@ class Surveyor {
  private:
   void AddFile(const Path& file, const Path& name, bool named) {
     if (file.filename() == kIndexFile || file.native().ends_with(".safetensors.index.json")) return;
+    if (!named && file.native().ends_with("-graph.meta")) return;  // ModelCheckpoint writes it beside its checkpoints.
     const Result<TensorFormat> format = FormatOf(file);
     if (!format.ok()) return job_.Complain(file, format.error().message);
     survey_.files.push_back({file, name, *format, named});
