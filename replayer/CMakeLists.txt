@@ -1,7 +1,8 @@
 add_library(steptape_replayer STATIC
   trace/assembly.cc trace/attempt.cc trace/block_reader.cc trace/joiner.cc trace/layout.cc trace/peers.cc
-  trace/rank_status.cc trace/rank_survey.cc trace/roster.cc
+  trace/rank_status.cc trace/rank_survey.cc trace/roster.cc trace/slice.cc
   trace/segment.cc trace/snapshot.cc trace/step.cc trace/step_loader.cc trace/trace.cc trace/trace_files.cc
+  overview/grid.cc overview/layers.cc overview/maps.cc overview/matrix.cc overview/sweep.cc
   events/event_replay.cc events/logged.cc
   integrity/copying.cc integrity/recover.cc integrity/verify.cc
   rerun/extract.cc rerun/plan.cc rerun/recomputer.cc rerun/worker.cc

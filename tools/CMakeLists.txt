@@ -35,14 +35,18 @@ add_library(steptape_synth STATIC
   synth/graph_file.cc synth/network.cc synth/scenario.cc synth/synthesize.cc)
 target_link_libraries(steptape_synth PUBLIC steptape_formats PRIVATE steptape_schema steptape_recorder)
 
+add_library(steptape_present STATIC present/json.cc present/report_json.cc present/verdicts.cc present/words.cc)
+target_link_libraries(steptape_present PUBLIC steptape_formats steptape_replayer nlohmann_json::nlohmann_json)
+add_subdirectory(viewer)
+
 add_executable(steptape
-  cli/arguments.cc cli/check.cc cli/debug.cc cli/describe.cc cli/diff.cc cli/export.cc cli/extract.cc
-  cli/import.cc cli/info.cc cli/info_ranks.cc cli/json.cc cli/ls.cc cli/main.cc cli/record.cc cli/recover.cc cli/replay.cc cli/replay_prompt.cc
-  cli/rerun.cc cli/show.cc cli/slice.cc cli/snapshot.cc cli/synth.cc cli/terminal.cc cli/values.cc cli/verify.cc cli/why.cc
+  cli/arguments.cc cli/check.cc cli/debug.cc cli/describe.cc cli/diff.cc cli/export.cc cli/extract.cc cli/import.cc
+  cli/info.cc cli/info_ranks.cc cli/ls.cc cli/main.cc cli/record.cc cli/recover.cc cli/replay.cc cli/replay_prompt.cc
+  cli/report.cc cli/rerun.cc cli/show.cc cli/snapshot.cc cli/synth.cc cli/terminal.cc cli/values.cc cli/verify.cc
+  cli/view.cc cli/why.cc
   debug/breakpoints.cc debug/commands.cc debug/histogram.cc debug/line_editor.cc debug/looking.cc debug/moving.cc)
 target_link_libraries(steptape
-  PRIVATE steptape_convert steptape_debugger steptape_synth CLI11::CLI11
-    nlohmann_json::nlohmann_json PkgConfig::LIBEDIT Threads::Threads)
+  PRIVATE steptape_convert steptape_debugger steptape_synth steptape_viewer CLI11::CLI11 PkgConfig::LIBEDIT Threads::Threads)
 set_source_files_properties(cli/main.cc PROPERTIES COMPILE_DEFINITIONS STEPTAPE_VERSION="${PROJECT_VERSION}")
 # A checkout's command executes steps with the checkout's Python. An installed one finds that beside itself.
 if(STEPTAPE_PYTHON AND NOT SKBUILD)

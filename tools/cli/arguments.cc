@@ -49,6 +49,23 @@ TraceOptions OptionsOf(const TraceArguments& arguments, const RecomputeArguments
   return options;
 }
 
+Result<std::vector<Rule>> RulesOf(const RuleArguments& arguments) {
+  std::vector<Rule> rules;
+  for (const std::string& text : arguments.rules) {
+    STEPTAPE_ASSIGN(Rule rule, ParseRule(text));
+    rules.push_back(std::move(rule));
+  }
+  for (const std::string& path : arguments.rules_files) {
+    STEPTAPE_ASSIGN(const std::vector<Rule> from_file, ReadRulesFile(path));
+    rules.insert(rules.end(), from_file.begin(), from_file.end());
+  }
+  return rules;
+}
+
+Exit ExitOf(const CheckReport& report) {
+  return report.hit_count() > 0 ? Exit::kFindings : report.incomplete ? Exit::kNotRecorded : Exit::kClean;
+}
+
 std::string Selection(const TraceArguments& arguments) {
   return (arguments.rank ? fmt::format(" --rank {}", *arguments.rank) : "") +
          (arguments.attempt ? fmt::format(" --attempt {}", *arguments.attempt) : "");

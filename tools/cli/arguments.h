@@ -1,6 +1,6 @@
 #pragma once
 
-#include "replayer/ranks/pool.h"
+#include "replayer/analysis/check.h"
 #include "tools/cli/verbs.h"
 
 namespace steptape::cli {
@@ -11,6 +11,9 @@ WorkerOptions WorkerFor(const std::string& path, const std::vector<std::string>&
 std::optional<Cluster> ClusterOf(const std::string& path, const ClusterArguments& arguments);
 
 TraceOptions OptionsOf(const TraceArguments& arguments, const RecomputeArguments& values = {});
+
+Result<std::vector<Rule>> RulesOf(const RuleArguments& arguments);
+Exit ExitOf(const CheckReport& report);
 
 // " --rank 1 --attempt 0", as far as they were given, for a command to suggest.
 std::string Selection(const TraceArguments& arguments);

@@ -9,72 +9,15 @@
 #include "core/text.h"
 #include "tools/cli/arguments.h"
 #include "tools/cli/describe.h"
-#include "tools/cli/json.h"
 #include "tools/cli/terminal.h"
+#include "tools/present/report_json.h"
 
 namespace steptape::cli {
 namespace {
 
 constexpr uint64_t kLinesForPeople = 10;
 
-Result<std::vector<Rule>> GatherRules(const CheckArguments& arguments) {
-  std::vector<Rule> rules;
-  for (const std::string& text : arguments.rules) {
-    STEPTAPE_ASSIGN(Rule rule, ParseRule(text));
-    rules.push_back(std::move(rule));
-  }
-  for (const std::string& path : arguments.rules_files) {
-    STEPTAPE_ASSIGN(const std::vector<Rule> from_file, ReadRulesFile(path));
-    rules.insert(rules.end(), from_file.begin(), from_file.end());
-  }
-  return rules;
-}
-
-Json HitJson(const ListedHit& hit) {
-  Json json = PlaceJson(hit.place), params = Json::array();
-  for (const auto& [name, value, met, actual_value] : hit.params) {
-    params.push_back(
-        {{"name", name}, {"value", NumberJson(value)}, {"hit", met}, {"actual_value", NumberJson(actual_value)}});
-  }
-  json["rule"] = hit.rule;
-  json["condition"] = hit.condition;
-  json["error_code"] = hit.error_code;
-  json["params"] = std::move(params);
-  json["message"] = hit.message;
-  return json;
-}
-
-void PrintAsJson(const CheckReport& report, uint64_t listed) {
-  Json rules = Json::array(), hits = Json::array(), not_recorded = Json::array();
-  for (size_t i = 0; i < report.rules.size(); ++i)
-    rules.push_back({{"rule", report.rules[i].text}, {"hits", report.hit_counts[i]}});
-  for (const ListedHit& hit : ListHits(report, listed)) hits.push_back(HitJson(hit));
-  for (const NotRecorded& missing : report.not_recorded) {
-    not_recorded.push_back({{"rule", missing.rule ? Json(report.rules[*missing.rule].text) : Json()},
-                            {"tensor", missing.tensor.empty() ? Json() : Json(missing.tensor)},
-                            {"rank", missing.rank == kAllRanks ? Json() : Json(missing.rank)},
-                            {"step", missing.first_step ? StepJson(*missing.first_step) : Json()},
-                            {"steps", missing.steps},
-                            {"reason", missing.reason}});
-  }
-  Json triggers = Json::array();
-  for (const auto& [rank, pin] : report.triggers) triggers.push_back(TriggerJson(pin, rank));
-  PrintJson({{"hit_count", report.hit_count()},
-             {"steps", report.steps_checked},
-             {"finished", report.unfinished.empty()},
-             {"rules", rules},
-             {"hits", hits},
-             {"notes", report.notes},
-             {"triggers", triggers},
-             {"not_recorded", not_recorded}});
-}
-
 std::string Evidence(const Finding& hit, const Rule& rule) { return DescribeHit(rule, hit.verdict, hit.summary); }
-
-std::string When(const Place& place, int64_t when, const CheckReport& report) {
-  return (place.step == kInitialStep ? fmt::format("the state before step {}", when) : fmt::format("step {}", when)) +
-         (report.ranks.size() > 1 && !place.whole ? fmt::format(" on rank {}", place.rank) : "");
-}
 
 void SuggestShow(const Place& place, const CheckReport& report, const CheckArguments& arguments) {
   if (place.step == kInitialStep) return;
@@ -91,9 +34,7 @@ void PrintDiagnoses(const CheckReport& report, const CheckArguments& arguments, 
   for (size_t i = 0; i < std::min<uint64_t>(std::max<uint64_t>(listed, 1), all.size()); ++i) {
     const Place& place = all[i].place;
     if (i > 0) PrintLine();
-    PrintLine(fmt::format("{} {} in {}, in {}{}.", i == 0 ? "Found" : "Also", Title(all[i].symptom),
-                          When(place, all[i].when, report), place.tensor,
-                          place.call > 0 ? fmt::format(" (call {})", place.call) : ""));
+    PrintLine(Headline(all[i], report, /*first=*/i == 0));
     if (const std::string op = DescribeOp(place); !op.empty()) PrintLine("  " + op);
     PrintLine("  " + all[i].message);
   }
@@ -110,8 +51,7 @@ void PrintHits(const CheckReport& report, const CheckArguments& arguments, uint6
   const Finding& first = report.hits.front();
   const Place& place = first.place;
   const bool several_ranks = report.ranks.size() > 1;
-  PrintLine(fmt::format("Found {}. The first is in {}, in {}: {}.", Counted(report.hit_count(), "hit"),
-                        When(place, first.when, report), place.tensor, Evidence(first, report.rules[first.rule])));
+  PrintLine(Headline(report));
   if (!place.op_type.empty() || !place.source.empty()) {
     PrintLine(fmt::format("It was first seen in the {} phase, after {}{}.", Name(place.phase),
                           place.op_type.empty() ? "the op" : place.op_type,
@@ -146,16 +86,7 @@ void PrintNotRecorded(const CheckReport& report) {
   PrintLine("Not recorded, so not checked:");
   for (const NotRecorded& missing :
        std::span(report.not_recorded).first(std::min<size_t>(kLinesForPeople, report.not_recorded.size()))) {
-    std::vector<std::string> where;
-    if (report.ranks.size() > 1 && missing.rank != kAllRanks) where.push_back(fmt::format("rank {}", missing.rank));
-    if (missing.rule)
-      where.push_back(fmt::format("{}{}{}", Name(report.rules[*missing.rule].evaluator.condition()),
-                                  missing.tensor.empty() ? "" : " on ", missing.tensor));
-    if (!missing.rule && !missing.tensor.empty()) where.push_back(missing.tensor + " and any like it");
-    if (missing.first_step)
-      where.push_back(fmt::format("step {}{}", FormatStep(*missing.first_step),
-                                  missing.steps > 1 ? fmt::format(" and {} more", missing.steps - 1) : ""));
-    PrintLine(fmt::format("  {}{}{}", Join(where, ", "), where.empty() ? "" : ": ", missing.reason));
+    PrintLine("  " + Describe(missing, report));
   }
   if (report.not_recorded.size() > kLinesForPeople)
     PrintLine(fmt::format("  and {} more (see --json)", report.not_recorded.size() - kLinesForPeople));
@@ -177,16 +108,12 @@ void PrintForPeople(const CheckReport& report, const CheckArguments& arguments, 
   } else if (!report.hits.empty()) {
     PrintHits(report, arguments, listed);
   } else if (report.hit_count() > 0) {
-    PrintLine(
-        fmt::format("Found {} in {}.", Counted(report.hit_count(), "hit"), Counted(report.steps_checked, "step")));
+    PrintLine(Headline(report));
   } else {
     std::vector<std::string> checked;
     for (const Rule& rule : report.rules) checked.push_back(rule.text);
     if (checked.empty()) checked.assign(kSymptomNames.begin(), kSymptomNames.end());
-    PrintLine(fmt::format("No {} in {}{}{}.", report.rules.empty() ? "findings" : "hits",
-                          Counted(report.steps_checked, "step"),
-                          report.ranks.size() > 1 ? " over " + Counted(report.ranks.size(), "rank") : "",
-                          report.not_recorded.empty() ? "" : ", but not everything was recorded"));
+    PrintLine(Headline(report));
     PrintLine("Checked: " + Join(checked, report.rules.empty() ? ", " : "; "));
   }
   for (const std::string& note : report.notes) PrintLine(note);
@@ -208,7 +135,7 @@ void PrintForPeople(const CheckReport& report, const CheckArguments& arguments, 
 // One line for each step and rule, so that a NaN that reaches every tensor does not fill the screen.
 void PrintNews(const CheckReport& report) {
   for (const Diagnosis& found : report.diagnoses) {
-    PrintLine(fmt::format("{}: {} in {}{}. {}", When(found.place, found.when, report), Title(found.symptom),
+    PrintLine(fmt::format("{}: {} in {}{}. {}", DescribeWhen(found.place, found.when, report), Title(found.symptom),
                           found.place.tensor, found.place.source.empty() ? "" : " at " + found.place.source,
                           found.message));
   }
@@ -218,7 +145,7 @@ void PrintNews(const CheckReport& report) {
   for (const auto& [key, group] : groups) {
     const auto& [first, count] = group;
     const Rule& rule = report.rules[first->rule];
-    PrintLine(fmt::format("{}: {} in {}: {}{}", When(first->place, first->when, report),
+    PrintLine(fmt::format("{}: {} in {}: {}{}", DescribeWhen(first->place, first->when, report),
                           Name(rule.evaluator.condition()), first->place.tensor, Evidence(*first, rule),
                           count > 1 ? fmt::format(" (and {} more)", count - 1) : ""));
   }
@@ -247,7 +174,7 @@ Result<CheckReport> FollowRun(const CheckArguments& arguments, CheckOptions opti
 
 Result<Exit> Check(const CheckArguments& arguments) {
   CheckOptions options = {.trace = OptionsOf(arguments, arguments), .cluster = ClusterOf(arguments.path, arguments)};
-  STEPTAPE_ASSIGN(options.rules, GatherRules(arguments));
+  STEPTAPE_ASSIGN(options.rules, RulesOf(arguments));
   STEPTAPE_ASSIGN(options.steps, StepSet::Parse(arguments.steps));
   const uint64_t listed = arguments.max_hits.value_or(arguments.json ? options.max_hits : kLinesForPeople);
   // The verdict needs the first, and a follower's lines count them all.
@@ -258,12 +185,11 @@ Result<Exit> Check(const CheckArguments& arguments) {
                                                              : steptape::Check(arguments.path, std::move(options)));
   progress.reset();
   if (arguments.json) {
-    PrintAsJson(report, listed);
+    PrintJson(CheckJson(report, listed));
   } else {
     PrintForPeople(report, arguments, listed);
   }
-  if (report.hit_count() > 0) return Exit::kFindings;
-  return report.incomplete ? Exit::kNotRecorded : Exit::kClean;
+  return ExitOf(report);
 }
 
 }  // namespace steptape::cli

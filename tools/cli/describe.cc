@@ -10,16 +10,6 @@
 namespace steptape::cli {
 namespace {
 
-// Of a long run of ops that only passed it on, the ends say enough.
-bool IsTelling(const std::vector<Link>& chain, size_t i) {
-  if (i < 2 || i + 3 >= chain.size() || chain[i].kind != Kind::kOutput) return true;
-  const auto is_like = [&](const Link& other) {
-    return other.kind == Kind::kOutput && other.place.phase == chain[i].place.phase &&
-           other.place.rank == chain[i].place.rank;
-  };
-  return !is_like(chain[i - 1]) || !is_like(chain[i + 1]);
-}
-
 void PrintChain(const std::vector<Link>& chain, bool all) {
   const bool crosses =
       std::ranges::any_of(chain, [&](const Link& link) { return link.place.rank != chain[0].place.rank; });
@@ -94,20 +84,6 @@ void PrintSummary(const Tensor& tensor) {
   table.Print("  ");
 }
 
-std::string Brief(const Tensor& tensor) {
-  const Summary* summary = tensor.summary();
-  if (summary == nullptr) return "not recorded: " + tensor.WhyNotRecorded();
-  const std::string_view dtype = Name(tensor.row().dtype);
-  const std::string non_finite = DescribeNonFinite(*summary);
-  if (tensor.shape().empty() && summary->count == 1)
-    return fmt::format("{} {}", dtype, non_finite.empty() ? FormatNumber(summary->max) : non_finite.substr(2));
-  std::string text = fmt::format("{} {}", dtype, FormatShape(tensor.shape()));
-  if (!non_finite.empty()) text += ", " + non_finite;
-  if (summary->finite() == 0) return text;
-  return fmt::format("{}, {} to {}, mean {}", text, FormatStatistic(*summary, summary->min),
-                     FormatStatistic(*summary, summary->max), FormatStatistic(*summary, summary->mean));
-}
-
 std::string NameWithCall(const Step& step, const Entry& entry, std::string name) {
   return step.layout->Calls(entry.node->name).size() > 1 ? fmt::format("{}#{}", name, entry.call) : std::move(name);
 }
@@ -132,40 +108,10 @@ void PrintPosition(const Timeline& timeline) {
   if (outputs > kMostOutputs) PrintLine(fmt::format("  and {} more", outputs - kMostOutputs));
 }
 
-std::string DescribeHit(const Rule& rule, const Verdict& verdict, const Summary& summary) {
-  const Condition condition = rule.evaluator.condition();
-  const std::string non_finite = DescribeNonFinite(summary);
-  if (condition == Condition::kOverflow) return "the device reported an overflow";
-  if (summary.count == 0 && (condition == Condition::kNan || condition == Condition::kInf))
-    return "from the roll-up of an evicted step";
-  if (verdict.error_code == kErrorNoPrevious) return "no previous value to compare with";
-  if (!non_finite.empty() && !(condition == Condition::kNotChanged && verdict.hit)) {
-    return fmt::format("{}{} of {}", verdict.error_code != 0 ? "cannot be evaluated, with " : "", non_finite,
-                       Counted(summary.count, "number"));
-  }
-  std::vector<std::string> parts;
-  const std::vector<Parameter>& parameters = rule.evaluator.parameters();
-  for (size_t i = 0; i < parameters.size(); ++i) {
-    if (!verdict.parameters.at(i).hit) continue;
-    const std::string_view name = IsSingleComparison(condition) ? Name(condition) : parameters[i].name;
-    parts.push_back(fmt::format("{} {} {} {}", name.substr(0, name.rfind('_')),
-                                FormatNumber(verdict.parameters.at(i).actual_value),
-                                name.ends_with("gt")   ? ">"
-                                : name.ends_with("lt") ? "<"
-                                                       : ">=",
-                                FormatNumber(parameters[i].value)));
-  }
-  return parts.empty() ? "unchanged" : Join(parts, ", ");
-}
-
 void PrintExplanation(const Explanation& found, bool all_links) {
-  if (found.chain.empty()) return PrintLine(found.message);
+  PrintLine(Headline(found));
+  if (found.chain.empty()) return;
   const Place& origin = found.chain.back().place;
-  std::string what = found.symptom == "nan" ? "NaN" : found.symptom == "inf" ? "Inf" : found.symptom;
-  std::ranges::replace(what, '_', ' ');
-  PrintLine(fmt::format("The {} {} {}.", what,
-                        found.outside == Explanation::Outside::kNo ? "was born in" : "enters the trace in",
-                        DescribeWhere(origin, found.several_ranks)));
   if (const std::string op = DescribeOp(origin); !op.empty()) PrintLine("  " + op);
   PrintLine("  " + found.message);
   if (found.chain.size() == 1) return;

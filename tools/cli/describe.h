@@ -2,7 +2,6 @@
 
 #include <string>
 
-#include "core/watch/rule.h"
 #include "replayer/analysis/why/why.h"
 #include "replayer/timeline/timeline.h"
 
@@ -13,15 +12,10 @@ namespace steptape::cli {
 std::string TypeAndSource(const Tensor& tensor);
 // Requires a summary.
 void PrintSummary(const Tensor& tensor);
-// Like "float32 [4, 8], 2 NaN, -1.5 to 3, mean 0.25".
-std::string Brief(const Tensor& tensor);
 // NAME, or NAME#CALL if the step has several.
 std::string NameWithCall(const Step& step, const Entry& entry, std::string name);
 // Like "Step 3, op 4 of 20: fc/mm-0", with what that op is and gave.
 void PrintPosition(const Timeline& timeline);
-
-// What the tensor showed, in a few words.
-std::string DescribeHit(const Rule& rule, const Verdict& verdict, const Summary& summary);
 
 void PrintExplanation(const Explanation& found, bool all_links);
 

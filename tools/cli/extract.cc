@@ -4,8 +4,8 @@
 #include "core/text.h"
 #include "replayer/rerun/plan.h"
 #include "tools/cli/arguments.h"
-#include "tools/cli/json.h"
 #include "tools/cli/terminal.h"
+#include "tools/present/json.h"
 
 namespace steptape::cli {
 namespace {

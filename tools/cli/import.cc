@@ -3,9 +3,9 @@
 #include "core/errors.h"
 #include "core/step_set.h"
 #include "core/text.h"
-#include "tools/cli/json.h"
 #include "tools/cli/terminal.h"
 #include "tools/cli/verbs.h"
+#include "tools/present/json.h"
 
 namespace steptape::cli {
 namespace {
@@ -37,7 +37,7 @@ void Print(const convert::ImportReport& report, const std::string& output) {
                         report.ranks.size() > 1 ? " of " + Counted(report.ranks.size(), "rank") : "",
                         report.overflows > 0 ? ", and " + Counted(report.overflows, "overflow report") : ""));
   if (!report.problems.empty())
-    PrintLine(fmt::format("Some or all of {} is left out:", Counted(report.problems.size(), "file")));
+    PrintLine(fmt::format("Left out, in whole or in part, {}:", Counted(report.problems.size(), "file")));
   PrintProblems(report.problems, PrintLine);
   for (const std::string& note : report.notes) PrintLine(note);
   PrintLine("Next: steptape check " + ShellQuoted(output));

@@ -50,14 +50,6 @@ std::string FormatTime(int64_t ns) {
   return fmt::format("{:%Y-%m-%dT%H:%M:%SZ}", fmt::gmtime(static_cast<std::time_t>(ns / 1'000'000'000)));
 }
 
-RankState StateOf(const Attempt& attempt, bool interrupted) {
-  return {.state = attempt.state,
-          .interrupted = interrupted,
-          .threads = attempt.threads,
-          .last_active_ns = attempt.last_active_ns,
-          .write_error = attempt.write_error};
-}
-
 std::string Verdict(const Attempt& attempt, bool interrupted) { return DescribeState(StateOf(attempt, interrupted)); }
 
 Json AttemptJson(const Attempt& attempt) {

@@ -1,18 +1,13 @@
 #include "tools/cli/info_ranks.h"
 
 #include <algorithm>
-#include <cctype>
 #include <map>
 
 #include "core/text.h"
+#include "tools/present/words.h"
 
 namespace steptape::cli {
 namespace {
-
-std::string Sentence(std::string text) {
-  text[0] = static_cast<char>(std::toupper(text[0]));
-  return text + ".";
-}
 
 Json StandoffJson(const Standoff& standoff) {
   Json sides = Json::array();
@@ -26,34 +21,6 @@ Json StandoffJson(const Standoff& standoff) {
 }
 
 }  // namespace
-
-std::string DescribeState(const RankState& rank) {
-  if (!rank.unreadable.empty()) return rank.unreadable;
-  if (rank.state == RunState::kFinished) {
-    return !rank.write_error.empty() ? "finished, but its last steps could not be written"
-           : rank.interrupted        ? "ended by an error in the last step"
-                                     : "finished";
-  }
-  const int64_t idle = IdleSeconds(rank).value_or(0);
-  return fmt::format(
-      "{}{}{}", rank.state == RunState::kUnknown ? "running or dead (this file system has no locks)" : Name(rank.state),
-      rank.threads.empty() ? "" : " " + DescribePosition(rank.threads.front()),
-      idle >= kIdleSecondsOfAHang ? fmt::format(", and has not moved for {} s", idle) : "");
-}
-
-std::vector<std::string> JobVerdicts(const JobState& job) {
-  constexpr size_t kMostStandoffs = 3;
-  std::vector<std::string> verdicts;
-  for (const Standoff& standoff : std::span(job.standoffs).first(std::min(kMostStandoffs, job.standoffs.size())))
-    verdicts.push_back("The ranks disagree at " + standoff.Describe() + ".");
-  if (!job.dead.empty()) verdicts.push_back(Sentence(job.dead.Describe() + " died"));
-  if (!job.lagging.empty()) {
-    verdicts.push_back(Sentence(fmt::format("{} {} behind: others have reached step {}", job.lagging.Describe(),
-                                            job.lagging.size() == 1 ? "is" : "are", job.step)));
-  }
-  for (const std::string& problem : job.problems) verdicts.push_back(Sentence(problem));
-  return verdicts;
-}
 
 void DescribeOtherRanks(const JobState& job, uint32_t shown, KeyValues& facts) {
   constexpr size_t kMostLines = 16;

@@ -45,6 +45,14 @@ void AddRecompute(CLI::App& verb, RecomputeArguments& to) {
   AddState(verb, to);
 }
 
+void AddRules(CLI::App& verb, RuleArguments& to) {
+  verb.add_option("--watch", to.rules, "A rule; may be repeated (default: none, for the default findings)")
+      ->type_name("RULE")
+      ->allow_extra_args(false);
+  verb.add_option("--rules", to.rules_files, "A file with one rule a line")->type_name("FILE")->allow_extra_args(false);
+  verb.add_option("--steps", to.steps, "The steps to check, like 0|5-8, 100- or 'every 50'")->type_name("STEPS");
+}
+
 CLI::Option* AddRay(CLI::App& verb, ClusterArguments& to) {
   return verb
       .add_option("--ray", to.ray, "Read each rank on the node of this Ray cluster that has it; local starts one")
@@ -146,13 +154,7 @@ void AddCheck(CLI::App& app, Action& action) {
               "  steptape check run --rules rules.txt --steps 1000- --json\n\n"
               "A rule is CONDITION[(parameter=number, ...)] [on PATTERN]. The conditions are:\n" +
                   DescribeConditions());
-  verb->add_option("--watch", to->rules, "A rule; may be repeated (default: none, for the default findings)")
-      ->type_name("RULE")
-      ->allow_extra_args(false);
-  verb->add_option("--rules", to->rules_files, "A file with one rule a line")
-      ->type_name("FILE")
-      ->allow_extra_args(false);
-  verb->add_option("--steps", to->steps, "The steps to check, like 0|5-8, 100- or 'every 50'")->type_name("STEPS");
+  AddRules(*verb, *to);
   verb->add_option("--max-hits", to->max_hits, "How many hits to list (default: 10, or 100000 with --json)")
       ->type_name("N")
       ->check(CLI::Range(0, 100'000'000).description(""));
@@ -192,6 +194,30 @@ void AddDebug(CLI::App& app, Action& action) {
   verb->add_flag("--batch", to->batch, "Leave after those, without reading more");
   verb->add_flag("--echo", to->echo, "Print each command that was not typed at the prompt");
   AddRecompute(*verb, *to);
+}
+
+void AddView(CLI::App& app, Action& action) {
+  const auto [verb, to] =
+      AddVerb(app, action, View, "view", "Look at a run in the browser, or compare two",
+              "  steptape view run\n"
+              "  steptape view good bad\n"
+              "  steptape view run --port 7770 --no-browser\n\n"
+              "It listens on 127.0.0.1 alone. From another machine: ssh -L 7770:127.0.0.1:7770 HOST");
+  verb->add_option("OTHER", to->other_path, "A trace to compare it with")->type_name("");
+  verb->add_option("--port", to->port, "The port, or 0 for any (default: 7770, or any if that is taken)")
+      ->type_name("N")
+      ->check(CLI::Range(0, 65535).description(""));
+  verb->add_flag("--no-browser", to->no_browser, "Only print the URL");
+  AddState(*verb, *to);
+}
+
+void AddReport(CLI::App& app, Action& action) {
+  const auto [verb, to] = AddVerb(app, action, Report, "report", "Write what check finds as one page to send",
+                                  "  steptape report run -o run.html\n"
+                                  "  steptape report run --watch 'max_gt(param=1e4)' -o large.html\n\n"
+                                  "The exit status is that of check.");
+  verb->add_option("-o,--output", to->output, "The page, a new file")->required()->type_name("FILE.html");
+  AddRules(*verb, *to);
 }
 
 void AddDiff(CLI::App& app, Action& action) {
@@ -431,8 +457,9 @@ Exit Main(int argc, char** argv) {
       "Each command's --help has examples. Start with: steptape check TRACE");
   app.require_subcommand(1);
   Action action;
-  for (const auto add : {AddRecord, AddInfo, AddLs, AddShow, AddCheck, AddWhy, AddDebug, AddDiff, AddRerun, AddExtract,
-                         AddSnapshot, AddVerify, AddRecover, AddImport, AddExport, AddReplay, AddSynth})
+  for (const auto add :
+       {AddRecord, AddInfo, AddLs, AddShow, AddCheck, AddWhy, AddView, AddReport, AddDebug, AddDiff, AddRerun,
+        AddExtract, AddSnapshot, AddVerify, AddRecover, AddImport, AddExport, AddReplay, AddSynth})
     add(app, action);
   if (argc < 2) {
     std::fputs(app.help().c_str(), stderr);

@@ -9,8 +9,8 @@
 #include "core/clause.h"
 #include "core/text.h"
 #include "tools/cli/describe.h"
-#include "tools/cli/json.h"
 #include "tools/cli/terminal.h"
+#include "tools/present/json.h"
 
 namespace steptape::cli {
 namespace {

@@ -2,9 +2,9 @@
 
 #include "core/errors.h"
 #include "core/text.h"
-#include "tools/cli/json.h"
 #include "tools/cli/terminal.h"
 #include "tools/cli/verbs.h"
+#include "tools/present/json.h"
 #include "tools/synth/synthesize.h"
 
 namespace steptape::cli {

@@ -4,8 +4,8 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cmath>
 #include <cstdio>
+#include <nlohmann/json.hpp>
 
 #include "core/step_set.h"
 #include "core/text.h"
@@ -25,15 +25,13 @@ size_t Width(std::string_view utf8) {
 
 void PrintLine(std::string_view line) { std::puts(Printable(line).c_str()); }
 
+void PrintJson(const nlohmann::ordered_json& json) {
+  std::puts(json.dump(-1, ' ', /*ensure_ascii=*/true, nlohmann::ordered_json::error_handler_t::replace).c_str());
+}
+
 void Warn(std::string_view message) {
   std::fflush(stdout);
   std::fprintf(stderr, "steptape: %s\n", Printable(message).c_str());
-}
-
-std::string FormatNumber(double value) { return std::isnan(value) ? "nan" : fmt::format("{:.6g}", value); }
-
-std::string FormatStatistic(const Summary& summary, double value) {
-  return summary.unknown != 0 && std::isnan(value) ? "?" : FormatNumber(value);
 }
 
 std::string DescribeConditions() {
@@ -44,19 +42,6 @@ std::string DescribeConditions() {
     lines.push_back(fmt::format("  {}{}", Name(condition), parameters.empty() ? "" : "(" + parameters + ")"));
   }
   return Join(lines, "\n");
-}
-
-std::string DescribeWhere(const Place& place, bool with_rank) {
-  return fmt::format("{}{}, in {}{}",
-                     place.step == kInitialStep ? "the initial state" : fmt::format("step {}", place.step),
-                     with_rank && !place.whole ? fmt::format(" on rank {}", place.rank) : "", place.tensor,
-                     place.call > 0 ? fmt::format(" (call {})", place.call) : "");
-}
-
-std::string DescribeOp(const Place& place) {
-  if (place.op_type.empty() && place.source.empty()) return "";
-  return fmt::format("{}{} phase{}", place.op_type.empty() ? "" : place.op_type + ", ", Name(place.phase),
-                     place.source.empty() ? "" : ", at " + place.source);
 }
 
 void PrintGaps(const std::vector<Gap>& gaps) {

@@ -1,33 +1,23 @@
 #pragma once
 
 #include <chrono>
+#include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <string_view>
 #include <vector>
 
-namespace steptape {
-struct Gap;
-struct Place;
-struct Summary;
-}  // namespace steptape
+#include "tools/present/words.h"
 
 // Output for people. Text from a trace passes through here, and comes out with its control characters escaped.
 namespace steptape::cli {
 
 void PrintLine(std::string_view line = "");
+void PrintJson(const nlohmann::ordered_json& json);
 // To standard error, after "steptape: ".
 void Warn(std::string_view message);
 
-// Six significant digits.
-std::string FormatNumber(double value);
-// The same for one of a summary's, or "?" if the tool that took them left it out.
-std::string FormatStatistic(const Summary& summary, double value);
 // A line for each condition, with its parameters.
 std::string DescribeConditions();
-
-// Like "step 3, in fc/mm-0 (call 1)", and then "aten::mm, forward phase, at train.py:9".
-std::string DescribeWhere(const Place& place, bool with_rank);
-std::string DescribeOp(const Place& place);
 
 // A table of the first few, after an empty line.
 void PrintGaps(const std::vector<Gap>& gaps);

@@ -35,14 +35,6 @@ Json ElementJson(const Element& element) {
                                                   : Json(std::get<uint64_t>(element));
 }
 
-std::string ElementText(const Element& element) {
-  if (const auto* z = std::get_if<ElementReader::Complex>(&element)) {
-    return FormatNumber(z->real) + (z->imaginary < 0 ? "" : "+") + FormatNumber(z->imaginary) + "j";
-  }
-  const auto* number = std::get_if<double>(&element);
-  return number != nullptr ? FormatNumber(*number) : ElementJson(element).dump();
-}
-
 // Walks the selected elements. `offset` is the row-major index over the dimensions before `axis`.
 class Walker {
  public:

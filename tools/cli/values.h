@@ -1,7 +1,7 @@
 #pragma once
 
-#include "tools/cli/json.h"
-#include "tools/cli/slice.h"
+#include "replayer/trace/slice.h"
+#include "tools/present/json.h"
 
 namespace steptape::cli {
 

@@ -58,14 +58,30 @@ struct ShowArguments : TraceArguments, RecomputeArguments {
 };
 Result<Exit> Show(const ShowArguments& arguments);
 
-struct CheckArguments : TraceArguments, RecomputeArguments, ClusterArguments {
+struct RuleArguments {
   std::vector<std::string> rules;
   std::vector<std::string> rules_files;
   std::string steps = "all";
+};
+
+struct CheckArguments : TraceArguments, RuleArguments, RecomputeArguments, ClusterArguments {
   std::optional<uint64_t> max_hits;
   bool follow = false;
 };
 Result<Exit> Check(const CheckArguments& arguments);
+
+struct ReportArguments : TraceArguments, RuleArguments {
+  std::string output;
+};
+Result<Exit> Report(const ReportArguments& arguments);
+
+struct ViewArguments : TraceArguments, RecomputeArguments {
+  std::string other_path;
+  std::optional<int> port;
+  bool no_browser = false;
+};
+// It returns only if it fails.
+Result<Exit> View(const ViewArguments& arguments);
 
 struct WhyArguments : TraceArguments {
   std::optional<std::string> tensor;

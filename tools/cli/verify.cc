@@ -2,8 +2,8 @@
 #include "core/errors.h"
 #include "core/text.h"
 #include "tools/cli/arguments.h"
-#include "tools/cli/json.h"
 #include "tools/cli/terminal.h"
+#include "tools/present/json.h"
 
 namespace steptape::cli {
 

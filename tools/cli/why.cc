@@ -4,30 +4,10 @@
 #include "core/text.h"
 #include "tools/cli/arguments.h"
 #include "tools/cli/describe.h"
-#include "tools/cli/json.h"
 #include "tools/cli/terminal.h"
+#include "tools/present/report_json.h"
 
 namespace steptape::cli {
-namespace {
-
-void PrintAsJson(const Explanation& found) {
-  Json chain = Json::array();
-  for (const Link& link : found.chain) {
-    Json json = PlaceJson(link.place);
-    json.update({{"kind", Name(link.kind)}, {"evidence", link.evidence}, {"inferred", link.inferred}});
-    chain.push_back(std::move(json));
-  }
-  const auto or_null = [](std::string_view text) { return text.empty() ? Json() : Json(text); };
-  PrintJson({{"origin", found.chain.empty() ? Json() : PlaceJson(found.chain.back().place)},
-             {"chain", chain},
-             {"symptom", or_null(found.symptom)},
-             {"forward", found.forward ? PlaceJson(*found.forward) : Json()},
-             {"outside", or_null(Name(found.outside))},
-             {"not_recorded", found.incomplete},
-             {"message", found.message}});
-}
-
-}  // namespace
 
 Result<Exit> Why(const WhyArguments& arguments) {
   auto progress = std::make_optional<Progress>("steps");
@@ -40,7 +20,7 @@ Result<Exit> Why(const WhyArguments& arguments) {
   }
   STEPTAPE_ASSIGN(const Explanation found, steptape::Why(arguments.path, options));
   progress.reset();
-  arguments.json ? PrintAsJson(found) : PrintExplanation(found, arguments.all);
+  arguments.json ? PrintJson(ExplanationJson(found)) : PrintExplanation(found, arguments.all);
   return !found.chain.empty() ? Exit::kFindings : found.incomplete ? Exit::kNotRecorded : Exit::kClean;
 }
 

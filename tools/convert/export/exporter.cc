@@ -93,21 +93,33 @@ Status WriteValues(const Tensor& tensor, OutputFile& file) {
   return file.status();
 }
 
-Status WriteNpy(const Tensor& tensor, const std::filesystem::path& path) {
+Status StreamNpy(const Tensor& tensor, const std::function<Status(ByteSpan)>& write) {
   const DType dtype = NpyDType(tensor.row().dtype);
-  OutputFile file(path);
-  file.Write(NpyHeader(dtype, tensor.shape()));
+  STEPTAPE_TRY(write(BytesOfText(NpyHeader(dtype, tensor.shape()))));
   if (dtype == tensor.row().dtype) {
-    STEPTAPE_TRY(WriteValues(tensor, file));
-    return file.Close();
+    for (uint64_t i = 0; i < tensor.block_count(); ++i) {
+      STEPTAPE_ASSIGN(const Bytes block, tensor.ReadBlock(i));
+      STEPTAPE_TRY(write(block));
+    }
+    return {};
   }
   NumberStream numbers(tensor);
   for (Bytes widened;;) {
     STEPTAPE_ASSIGN(const std::span<const double> piece, numbers.Next());
-    if (piece.empty()) return file.Close();
+    if (piece.empty()) return {};
     FromDoubles(piece, dtype, widened);
-    file.Write(widened);
+    STEPTAPE_TRY(write(widened));
   }
+}
+
+Status WriteNpy(const Tensor& tensor, const std::filesystem::path& path) {
+  OutputFile file(path);
+  const auto write = [&](ByteSpan bytes) {
+    file.Write(bytes);
+    return file.status();
+  };
+  STEPTAPE_TRY(StreamNpy(tensor, write));
+  return file.Close();
 }
 
 std::string NumberOrBlank(double number) { return std::isnan(number) ? "" : fmt::format("{}", number); }

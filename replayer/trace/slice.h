@@ -8,7 +8,7 @@
 
 #include "replayer/trace/step.h"
 
-namespace steptape::cli {
+namespace steptape {
 
 // The indices that are wanted along one dimension.
 struct Range {
@@ -39,4 +39,4 @@ class ElementReader {
   Bytes block_;
 };
 
-}  // namespace steptape::cli
+}  // namespace steptape

@@ -1,4 +1,4 @@
-#include "tools/cli/slice.h"
+#include "replayer/trace/slice.h"
 
 #include <algorithm>
 #include <array>
@@ -9,7 +9,7 @@
 #include "core/text.h"
 #include "schema/limits.h"
 
-namespace steptape::cli {
+namespace steptape {
 namespace {
 
 Result<Range> ParseRange(std::string_view text, int64_t size) {
@@ -69,4 +69,4 @@ Result<ElementReader::Element> ElementReader::Read(uint64_t index) {
   return dtype < DType::kFloat16 ? Element(static_cast<int64_t>(numbers[0])) : Element(numbers[0]);
 }
 
-}  // namespace steptape::cli
+}  // namespace steptape

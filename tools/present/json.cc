@@ -1,13 +1,12 @@
-#include "tools/cli/json.h"
+#include "tools/present/json.h"
 
 #include <fmt/core.h>
 
 #include <cmath>
-#include <cstdio>
 
 #include "replayer/trace/attempt.h"
 
-namespace steptape::cli {
+namespace steptape {
 namespace {
 
 Json SummaryJson(const Summary& summary) {
@@ -108,8 +107,4 @@ Json KeyValuesJson(const KeyValues& pairs) {
   return json;
 }
 
-void PrintJson(const Json& json) {
-  std::puts(json.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace).c_str());
-}
-
-}  // namespace steptape::cli
+}  // namespace steptape

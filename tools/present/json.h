@@ -4,8 +4,8 @@
 
 #include "replayer/trace/step.h"
 
-// The JSON objects that several verbs share.
-namespace steptape::cli {
+// The JSON objects that the verbs and the viewer share.
+namespace steptape {
 
 using Json = nlohmann::ordered_json;
 
@@ -22,6 +22,4 @@ Json GapsJson(const std::vector<Gap>& gaps);
 Json ThreadsJson(const std::vector<Cell>& threads);
 Json KeyValuesJson(const KeyValues& pairs);
 
-void PrintJson(const Json& json);
-
-}  // namespace steptape::cli
+}  // namespace steptape

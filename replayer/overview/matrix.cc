@@ -1,0 +1,128 @@
+#include "replayer/overview/matrix.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace steptape {
+namespace {
+
+using Element = ElementReader::Element;
+using Complex = ElementReader::Complex;
+
+Complex AsComplex(const Element& element) {
+  if (const auto* number = std::get_if<double>(&element)) return {*number, 0};
+  if (const auto* z = std::get_if<Complex>(&element)) return *z;
+  if (const auto* flag = std::get_if<bool>(&element)) return {*flag ? 1.0 : 0.0, 0};
+  const auto* integer = std::get_if<int64_t>(&element);
+  return {integer != nullptr ? static_cast<double>(*integer) : static_cast<double>(std::get<uint64_t>(element)), 0};
+}
+
+double AsNumber(const Element& element) {
+  const auto [real, imaginary] = AsComplex(element);
+  if (!std::holds_alternative<Complex>(element)) return real;
+  return std::isnan(real) || std::isnan(imaginary) ? Summary::kNothing : std::hypot(real, imaginary);
+}
+
+}  // namespace
+
+Result<Matrix> Matrix::Of(const Tensor& tensor, std::string_view slice, const Tensor* minus) {
+  for (const Tensor* each : {&tensor, minus}) {
+    if (each != nullptr && !each->has_values()) return each->ReadValues().error();
+  }
+  if (minus != nullptr && !std::ranges::equal(tensor.shape(), minus->shape())) {
+    return Invalid("its shape was {} in step {}, and is {} now", FormatShape(minus->shape()),
+                   FormatStep(minus->step().number), FormatShape(tensor.shape()));
+  }
+  STEPTAPE_ASSIGN(std::vector<Range> ranges, ParseSlice(slice, tensor.shape()));
+  return Matrix(tensor, std::move(ranges), minus);
+}
+
+Matrix::Matrix(const Tensor& tensor, std::vector<Range> ranges, const Tensor* minus)
+    : shape_(tensor.shape()), ranges_(std::move(ranges)), reader_(tensor) {
+  if (minus != nullptr) minus_.emplace(*minus);
+  for (size_t axis = 0; axis < ranges_.size(); ++axis) {
+    if (ranges_[axis].single) continue;
+    rows_ *= std::exchange(columns_, ranges_[axis].count);
+    column_axis_ = axis;
+  }
+  if (rows_ * columns_ == 0) rows_ = columns_ = 0;
+}
+
+std::vector<int64_t> Matrix::IndexOf(uint64_t row, uint64_t column) const {
+  std::vector<int64_t> index(ranges_.size());
+  uint64_t rest = row * columns_ + column;
+  for (size_t axis = ranges_.size(); axis-- > 0; rest /= ranges_[axis].count)
+    index[axis] = ranges_[axis].first + static_cast<int64_t>(rest % ranges_[axis].count) * ranges_[axis].stride;
+  return index;
+}
+
+uint64_t Matrix::OffsetOf(uint64_t row, uint64_t column) const {
+  uint64_t offset = 0;
+  for (size_t axis = 0; const int64_t index : IndexOf(row, column)) offset = offset * shape_[axis++] + index;
+  return offset;
+}
+
+Result<Element> Matrix::ReadAt(uint64_t offset) {
+  if (!minus_) return reader_.Read(offset);
+  STEPTAPE_ASSIGN(const Element element, reader_.Read(offset));
+  STEPTAPE_ASSIGN(const Element before, minus_->Read(offset));
+  const Complex a = AsComplex(element), b = AsComplex(before);
+  if (std::holds_alternative<Complex>(element)) return Element(Complex{a.real - b.real, a.imaginary - b.imaginary});
+  return Element(a.real - b.real);
+}
+
+Result<Element> Matrix::Read(uint64_t row, uint64_t column) { return ReadAt(OffsetOf(row, column)); }
+
+Status Matrix::ForEach(const std::function<void(uint64_t, uint64_t, double)>& visit, const ProgressCallback& progress) {
+  constexpr uint64_t kBetweenReports = 1 << 16;
+  const uint64_t stride = columns_ > 1 ? OffsetOf(0, 1) - OffsetOf(0, 0) : 0;
+  for (uint64_t row = 0, done = 0; row < rows_; ++row) {
+    const uint64_t start = OffsetOf(row, 0);
+    for (uint64_t column = 0; column < columns_; ++column) {
+      if (++done % kBetweenReports == 0 && progress) progress(done, rows_ * columns_);
+      STEPTAPE_ASSIGN(const Element element, ReadAt(start + column * stride));
+      visit(row, column, AsNumber(element));
+    }
+  }
+  return {};
+}
+
+Result<Picture> PictureOf(Matrix& matrix, uint64_t most_rows, uint64_t most_columns, size_t bins,
+                          const ProgressCallback& progress) {
+  Picture picture;
+  if (matrix.rows() == 0) return picture;
+  const auto in_pass = [&](uint64_t pass) -> ProgressCallback {
+    if (!progress) return {};
+    return [&progress, pass](uint64_t done, uint64_t total) { progress(pass * total + done, 2 * total); };
+  };
+  picture.tile_rows = DivideRoundingUp(matrix.rows(), most_rows);
+  picture.tile_columns = DivideRoundingUp(matrix.columns(), most_columns);
+  picture.width = DivideRoundingUp(matrix.columns(), picture.tile_columns);
+  picture.tiles.resize(picture.width * DivideRoundingUp(matrix.rows(), picture.tile_rows));
+  const auto draw = [&](uint64_t row, uint64_t column, double value) {
+    double& tile = picture.tiles[row / picture.tile_rows * picture.width + column / picture.tile_columns];
+    if (std::isnan(value) || std::abs(value) > std::abs(tile)) tile = value;
+    if (std::isfinite(value)) {
+      picture.min = std::fmin(picture.min, value);
+      picture.max = std::fmax(picture.max, value);
+      return;
+    }
+    ++(std::isnan(value) ? picture.nan : picture.inf);
+    if (!picture.first_non_finite) picture.first_non_finite = {row, column};
+  };
+  STEPTAPE_TRY(matrix.ForEach(draw, in_pass(0)));
+  if (std::isnan(picture.min)) return picture;
+
+  // Halves, because the whole range may be too large for a double.
+  const double half_range = picture.max / 2 - picture.min / 2;
+  picture.histogram.resize(half_range > 0 ? bins : 1);
+  const auto count = [&](uint64_t, uint64_t, double value) {
+    if (!std::isfinite(value)) return;
+    const double bin = half_range > 0 ? (value / 2 - picture.min / 2) / half_range * static_cast<double>(bins) : 0;
+    ++picture.histogram[std::min(static_cast<size_t>(bin), picture.histogram.size() - 1)];
+  };
+  STEPTAPE_TRY(matrix.ForEach(count, in_pass(1)));
+  return picture;
+}
+
+}  // namespace steptape

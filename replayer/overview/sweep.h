@@ -1,0 +1,35 @@
+#pragma once
+
+#include <functional>
+
+#include "replayer/overview/grid.h"
+#include "replayer/ranks/pool.h"
+
+// Fills grids from a trace's roll-ups and steps.
+namespace steptape {
+
+struct Resolution {
+  Columns columns;
+  int64_t span = 1;  // Of the coarsest roll-ups that fit a column, or 1 to read every step.
+};
+
+// One that takes a moment, and then perhaps a sharper one that takes up to a second or so. Each has at most about
+// `most_columns`. The costs are those of as many ranks like this one.
+std::vector<Resolution> PlanResolutions(Trace& trace, StepRange steps, size_t most_columns, size_t ranks = 1);
+
+// The first and last step of which anything is known, also from roll-ups. Nothing if there is none.
+std::optional<StepRange> SpanOf(const Trace& trace);
+
+// A grid, and what goes into it.
+struct Tally {
+  Grid& grid;
+  // The tensor's row, which it may add to the grid, or nothing to leave the tensor out. It is asked once for each.
+  std::function<std::optional<size_t>(const std::string& name, uint32_t slot, Kind kind)> row_of;
+};
+
+// Adds one rank's steps to the grids, whose columns are the resolution's. What is left of evicted steps is spread over
+// all the columns that its roll-up reaches.
+void Sweep(Trace& trace, const Resolution& resolution, std::span<const Tally> tallies,
+           const ProgressCallback& progress);
+
+}  // namespace steptape

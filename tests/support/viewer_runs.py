@@ -1,0 +1,54 @@
+"""Real PyTorch runs for the viewer to show."""
+
+import torch
+from torch import nn
+
+import steptape.torch
+
+
+class Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.up, self.act, self.down = nn.Linear(width, 2 * width), nn.ReLU(), nn.Linear(2 * width, width)
+
+    def forward(self, x):
+        return x + self.down(self.act(self.up(x)))
+
+
+class Net(nn.Module):
+    def __init__(self, width=24):
+        super().__init__()
+        self.stem, self.head = nn.Linear(8, width), nn.Linear(width, 1)
+        self.blocks = nn.ModuleList(Block(width) for _ in range(6))
+
+    def forward(self, x):
+        x = self.stem(x)
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x)
+
+
+def train(path, steps, rate, **options):
+    """`rate` gives each step's learning rate. Returns the losses, and what `head` read in each step."""
+    torch.manual_seed(0)
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    losses, features = [], []
+    model.head.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0].detach().numpy()))
+    with steptape.torch.record(path, model, optimizer, **options) as rec:
+        for step in range(steps):
+            optimizer.param_groups[0]["lr"] = rate(step)
+            x = torch.randn(32, 8)
+            loss = nn.functional.mse_loss(model(x), x[:, :1] * x[:, 1:2])
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            rec.log("loss", loss)
+            rec.log("lr", rate(step))
+            losses.append(loss.item())
+    return losses, features
+
+
+def blow_up(path):
+    """A warm-up that never ends."""
+    return train(path, 110, lambda step: 0.02 + 0.0012 * step, keep=["head.*", "blocks.5"], trigger=["nan"])

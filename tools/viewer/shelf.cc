@@ -1,0 +1,66 @@
+#include "tools/viewer/shelf.h"
+
+#include <algorithm>
+
+#include "replayer/rerun/recomputer.h"
+
+namespace steptape::viewer {
+
+Result<std::string> Shelf::PathOf(const Question& question) const {
+  if (question.other && runs_.size() < 2)
+    return Invalid("there is no second trace. Give one: steptape view TRACE OTHER");
+  return runs_[question.other ? 1 : 0].path;
+}
+
+Result<Shelf::Loan> Shelf::Borrow(const Question& question, Parts parts, const ProgressCallback& executed) {
+  STEPTAPE_ASSIGN(const std::string path, PathOf(question));
+  const auto turn = std::make_shared<std::unique_lock<std::mutex>>(recomputing_, std::defer_lock);
+  if (question.recompute) {
+    turn->lock();
+    executed_ = executed;
+  }
+  const Key key = {question.other, question.rank, question.attempt,
+                   parts == Parts::kJoinedUnlessRankIsNamed && !question.rank, question.recompute};
+  STEPTAPE_ASSIGN(std::unique_ptr<Copy> copy, TakeOrOpen(key, path));
+  const std::shared_ptr<Copy> lent(copy.release(), [this, turn](Copy* back) { PutBack(std::unique_ptr<Copy>(back)); });
+  return Loan(lent, &lent->trace);
+}
+
+void Shelf::NoteChange() {
+  const std::lock_guard lock(mutex_);
+  ++changes_;
+}
+
+Result<std::unique_ptr<Shelf::Copy>> Shelf::TakeOrOpen(const Key& key, const std::string& path) {
+  std::unique_lock lock(mutex_);
+  const uint64_t changes = changes_;
+  const auto found = std::ranges::find_if(idle_, [&](const auto& copy) { return copy->key == key; });
+  if (found != idle_.end()) {
+    std::unique_ptr<Copy> copy = std::move(*found);
+    idle_.erase(found);
+    lock.unlock();
+    if (std::exchange(copy->changes, changes) != changes) STEPTAPE_TRY(copy->trace.Refresh());
+    return copy;
+  }
+  lock.unlock();
+  TraceOptions options = {.rank = key.rank, .attempt = key.attempt, .whole = key.whole};
+  if (key.recompute) {
+    WorkerOptions worker = runs_[key.other ? 1 : 0].worker;
+    worker.progress = [this](uint64_t done, uint64_t total) {
+      if (executed_) executed_(done, total);
+    };
+    std::shared_ptr<ValueSource>& source = recomputers_[key.other];
+    options.value_source = source = source != nullptr ? source : MakeRecomputer(std::move(worker));
+  }
+  STEPTAPE_ASSIGN(Trace trace, Trace::Open(path, options));
+  return std::make_unique<Copy>(Copy{key, changes, std::move(trace)});
+}
+
+void Shelf::PutBack(std::unique_ptr<Copy> copy) {
+  constexpr size_t kMostIdle = 8;
+  const std::lock_guard lock(mutex_);
+  idle_.push_front(std::move(copy));
+  if (idle_.size() > kMostIdle) idle_.pop_back();
+}
+
+}  // namespace steptape::viewer

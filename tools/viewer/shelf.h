@@ -1,0 +1,58 @@
+#pragma once
+
+#include <list>
+#include <mutex>
+
+#include "replayer/ranks/pool.h"
+#include "tools/viewer/question.h"
+
+namespace steptape::viewer {
+
+// The one or two traces that are served. A Trace is for one thread at a time, so requests borrow them. Thread-safe.
+class Shelf {
+ public:
+  struct Run {
+    std::string path;
+    WorkerOptions worker;  // That recomputes its values.
+  };
+  // It goes back when it is released, which must be on the thread that borrowed it.
+  using Loan = std::shared_ptr<Trace>;
+  enum class Parts { kAsRecorded, kJoinedUnlessRankIsNamed };
+
+  explicit Shelf(std::vector<Run> runs) : runs_(std::move(runs)) {}
+
+  const std::vector<Run>& runs() const { return runs_; }
+  Result<std::string> PathOf(const Question& question) const;
+
+  // One that recomputes is lent to one request at a time, and tells `executed` of its progress. That must not throw.
+  Result<Loan> Borrow(const Question& question, Parts parts, const ProgressCallback& executed = {});
+  // The files have changed, so later loans look at them again.
+  void NoteChange();
+
+ private:
+  struct Key {
+    bool other;
+    std::optional<uint32_t> rank, attempt;
+    bool whole, recompute;
+    bool operator==(const Key&) const = default;
+  };
+  struct Copy {
+    Key key;
+    uint64_t changes;  // That it has seen.
+    Trace trace;
+  };
+  Result<std::unique_ptr<Copy>> TakeOrOpen(const Key& key, const std::string& path);
+  void PutBack(std::unique_ptr<Copy> copy);
+
+  const std::vector<Run> runs_;
+
+  std::mutex recomputing_;  // Guards the next two.
+  std::map<bool, std::shared_ptr<ValueSource>> recomputers_;
+  ProgressCallback executed_;
+
+  std::mutex mutex_;  // Guards the rest.
+  uint64_t changes_ = 0;
+  std::list<std::unique_ptr<Copy>> idle_;  // The latest first.
+};
+
+}  // namespace steptape::viewer

@@ -1,0 +1,75 @@
+import type { JSX } from "preact";
+import type { Check, Hit } from "../answers";
+import { counted } from "../format";
+import { Facts, Source } from "../parts/bits";
+import { Answered, Omissions } from "../parts/states";
+import { link } from "../route";
+import { usePlaceLink, useSession } from "../session";
+
+function OtherFindings({ hits }: { hits: Hit[] }): JSX.Element | null {
+  const placeLink = usePlaceLink();
+  if (hits.length === 0) return null;
+  return (
+    <details>
+      <summary>{counted(hits.length, "more finding")}</summary>
+      <ul>
+        {hits.map((hit, i) => (
+          <li key={i}>
+            <a href={placeLink("step", hit)}>{hit.headline}</a> {hit.message}
+          </li>
+        ))}
+      </ul>
+    </details>
+  );
+}
+
+function Findings({ check }: { check: Check }): JSX.Element {
+  const placeLink = usePlaceLink();
+  const [first, ...others] = check.hits;
+  const tone = first || check.job.length > 0 ? "bad" : check.not_recorded_count > 0 ? "unsure" : "good";
+  return (
+    <section class={`verdict ${tone}`} aria-label="Verdict">
+      <div class="lead">
+        <div>
+          {check.job.map((text) => (
+            <h2 key={text}>{text}</h2>
+          ))}
+          <h1>{check.headline}</h1>
+          {first && (
+            <p>
+              {first.message} <Facts place={first} />
+            </p>
+          )}
+          {first && <Source source={first.source} />}
+          {!first && <p class="muted">Checked for NaN, Inf, overflow, loss spikes, bad gradients and dead layers.</p>}
+        </div>
+        {first && (
+          <div class="group">
+            <a class="button primary" href={link("why")}>
+              Follow it back
+            </a>
+            <a class="button" href={placeLink("step", first)}>
+              Open the step
+            </a>
+          </div>
+        )}
+      </div>
+      {check.notes.map((text) => (
+        <p key={text} class="muted">
+          {text}
+        </p>
+      ))}
+      <OtherFindings hits={others} />
+      <Omissions listed={check.not_recorded} count={check.not_recorded_count} />
+    </section>
+  );
+}
+
+export function Verdict(): JSX.Element {
+  const { findings } = useSession();
+  return (
+    <Answered asked={findings} waiting="Looking for what went wrong" class="verdict-holder">
+      {(check) => <Findings check={check} />}
+    </Answered>
+  );
+}
