@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -194,10 +195,29 @@ def imported(programs: Path) -> None:
         row(f"  {what}", theirs / ours, "x", f"{theirs:.1f} and {ours:.3f} s", at_least=100)
 
 
+def view(programs: Path) -> None:
+    import viewer
+
+    with tempfile.TemporaryDirectory() as directory:
+        run = viewer.of_long_trace(Path(directory), programs / "steptape")
+        step = viewer.of_large_step(Path(directory), programs / "steptape")
+    detail = f"sharp after {run.sharp_picture_ms:.0f} ms, the verdict after {run.verdict_ms:.0f}"
+    row("100,000 steps of 1,000 tensors: first picture", run.first_picture_ms, "ms", detail, at_most=1000)
+    for what, times, target in (("zooms", run.zooms_ms, 200), ("sharpenings", run.sharp_zooms_ms, None)):
+        detail = f"median {statistics.median(times):.0f} ms"
+        row(f"  the slowest of {len(times)} {what}", max(times), "ms", detail, at_most=target)
+    row("a step of 100,000 ops: opening", step.opening_ms, "ms")
+    for pixels, frames in step.frames_ms.items():
+        detail = f"{sum(frame > 25 for frame in frames)} of {len(frames)} late, the slowest {max(frames):.0f} ms"
+        row(f"  frames, scrolling {pixels} pixels in each", 1000 / statistics.mean(frames), "1/s", detail)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("programs", type=Path, help="the directory of the Google Benchmark programs")
-    parser.add_argument("--only", choices=["native", "storage", "rerun", "navigate", "ranks", "dumps", "pytorch"])
+    parser.add_argument(
+        "--only", choices=["native", "storage", "rerun", "navigate", "ranks", "dumps", "view", "pytorch"]
+    )
     arguments = parser.parse_args()
     if arguments.only in (None, "native"):
         native(arguments.programs)
@@ -211,5 +231,7 @@ if __name__ == "__main__":
         ranks(arguments.programs)
     if arguments.only in (None, "dumps"):
         imported(arguments.programs)
+    if arguments.only in (None, "view"):
+        view(arguments.programs)
     if arguments.only in (None, "pytorch"):
         pytorch()

@@ -3,14 +3,15 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <unordered_set>
 
 namespace steptape {
 namespace {
 
 constexpr std::string_view kSeparators = "./";
 constexpr size_t kDeepest = 32;
+constexpr size_t kFewRows = 40;
 constexpr size_t kSpareRows = 16;
+constexpr std::string_view kBackward = " (backward)";
 
 // fc for fc/mm-0, fc.weight, fc.weight.grad, fc.weight.opt.exp_avg and the output fc.
 std::string_view ModuleOf(std::string_view name, Kind kind) {
@@ -36,51 +37,60 @@ bool IsUnder(std::string_view name, std::string_view scope) {
 }
 
 Layers::Layers(std::span<const Named> sample, std::string_view scope, size_t most) : most_(most), depth_(kDeepest) {
-  const bool one_module = KeysOf(sample).size() <= 1;
+  const bool one_module = CountKeys(sample).size() <= 2;
   by_tensor_ = true;
-  by_tensor_ = one_module || (!scope.empty() && KeysOf(sample).size() <= most);
-  std::vector<std::string_view> keys = KeysOf(sample);
-  if (keys.size() > most) {
-    for (depth_ = 1; KeysOf(sample).size() <= most;) ++depth_;
-    keys = KeysOf(sample);
-    if (--depth_ > 0 && KeysOf(sample).size() >= most / 8) {
-      keys = KeysOf(sample);
-    } else {
-      ++depth_;
-    }
+  by_tensor_ = one_module || (!scope.empty() && CountKeys(sample).size() <= kFewRows);
+  const size_t all = CountKeys(sample).size();
+  Counts keys;
+  for (depth_ = 1; depth_ <= kDeepest; ++depth_) {
+    Counts deeper = CountKeys(sample);
+    const bool spread = std::ranges::all_of(keys, [&](const auto& key) { return 4 * key.second <= sample.size(); });
+    if (!keys.empty() && spread && deeper.size() > std::min(kFewRows, most)) break;
+    keys = std::move(deeper);
+    if (keys.size() == all) depth_ = kDeepest;
   }
+  --depth_;
+  keys = CountKeys(sample);
   const size_t band = std::max<size_t>((keys.size() + most - 1) / most, 1);
   for (size_t first = 0; first < keys.size(); first += band) {
-    const size_t row = Add(keys[first]), count = std::min(band, keys.size() - first);
-    for (size_t i = 1; i < count; ++i) row_of_key_.emplace(keys[first + i], row);
-    if (count > 1) rows_[row] = {fmt::format("{} +{}", keys[first], count - 1), ""};
+    const size_t row = Add(keys[first].first), count = std::min(band, keys.size() - first);
+    for (size_t i = 1; i < count; ++i) row_of_key_.emplace(keys[first + i].first, row);
+    if (count > 1) rows_[row] = {fmt::format("{} +{}", keys[first].first, count - 1), ""};
   }
 }
 
 size_t Layers::RowOf(const Named& tensor) {
-  const std::string_view key = KeyOf(tensor);
-  if (const auto found = row_of_key_.find(std::string(key)); found != row_of_key_.end()) return found->second;
+  const std::string key = KeyOf(tensor);
+  if (const auto found = row_of_key_.find(key); found != row_of_key_.end()) return found->second;
   if (rows_.size() < most_ + kSpareRows) return Add(key);
   if (rows_.size() == most_ + kSpareRows) rows_.push_back({"(others)", ""});
   return rows_.size() - 1;
 }
 
-std::string_view Layers::KeyOf(const Named& tensor) const {
-  return FirstLevels(by_tensor_ ? tensor.name : ModuleOf(tensor.name, tensor.kind), depth_);
+// Gradients are of another size than what they flow back through, so fc/mm-0/backward/mm-1 is not in the row of fc.
+std::string Layers::KeyOf(const Named& tensor) const {
+  const std::string_view name = tensor.name;
+  if (by_tensor_) return std::string(FirstLevels(name, depth_));
+  const size_t backward = name.find("/backward/");
+  return std::string(FirstLevels(ModuleOf(name.substr(0, backward), tensor.kind), depth_))
+      .append(backward != std::string_view::npos ? kBackward : "");
 }
 
-std::vector<std::string_view> Layers::KeysOf(std::span<const Named> sample) const {
-  std::unordered_set<std::string_view> seen;
-  std::vector<std::string_view> keys;
+Layers::Counts Layers::CountKeys(std::span<const Named> sample) const {
+  StringMap<size_t> indexes;
+  Counts keys;
   for (const Named& tensor : sample) {
-    if (const std::string_view key = KeyOf(tensor); seen.insert(key).second) keys.push_back(key);
+    const auto [entry, added] = indexes.try_emplace(KeyOf(tensor), keys.size());
+    if (added) keys.emplace_back(entry->first, 0);
+    ++keys[entry->second].second;
   }
   return keys;
 }
 
-size_t Layers::Add(std::string_view key) {
-  rows_.push_back({std::string(key), by_tensor_ && depth_ == kDeepest ? "" : std::string(key)});
-  return row_of_key_[std::string(key)] = rows_.size() - 1;
+size_t Layers::Add(const std::string& key) {
+  const std::string scope = key.substr(0, key.size() - (key.ends_with(kBackward) ? kBackward.size() : 0));
+  rows_.push_back({key, by_tensor_ && depth_ == kDeepest ? "" : scope});
+  return row_of_key_[key] = rows_.size() - 1;
 }
 
 }  // namespace steptape

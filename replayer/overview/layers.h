@@ -24,8 +24,8 @@ class Layers {
     std::string scope;  // In which there is more to see, or "".
   };
 
-  // Takes the deepest modules of which there are at most `most`. If that leaves very few, neighbours of the next level
-  // share a row. `sample` is in execution order, and lies under `scope`.
+  // Takes the first level at which no row has a large share of the tensors, and goes deeper while the rows stay few. If
+  // there are more than `most`, neighbours share a row. `sample` is in execution order, and lies under `scope`.
   Layers(std::span<const Named> sample, std::string_view scope, size_t most);
 
   // What the sample lacked gets a row of its own while there is room, and then shares the last.
@@ -33,13 +33,15 @@ class Layers {
   const std::vector<Layer>& rows() const { return rows_; }
 
  private:
-  std::string_view KeyOf(const Named& tensor) const;
-  std::vector<std::string_view> KeysOf(std::span<const Named> sample) const;
-  size_t Add(std::string_view key);
+  using Counts = std::vector<std::pair<std::string, size_t>>;
+  std::string KeyOf(const Named& tensor) const;
+  // Each key with its number of tensors, in the order of their first.
+  Counts CountKeys(std::span<const Named> sample) const;
+  size_t Add(const std::string& key);
 
   size_t most_;
   bool by_tensor_ = false;
-  size_t depth_ = 1;
+  size_t depth_;
   StringMap<size_t> row_of_key_;
   std::vector<Layer> rows_;
 };

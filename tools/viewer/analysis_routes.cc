@@ -92,6 +92,9 @@ Result<Json> AnswerDiff(const Request& request) {
   Json json = DiffJson(report);
   json["headline"] = Headline(report, of_ranks);
   json["details"] = Details(report);
+  json["tensors"] = Json::array({json["a"], json["b"]});
+  if (report.first && report.first->tensors)
+    json["tensors"] = Json::array({PlaceJson(report.first->tensors->first), PlaceJson(report.first->tensors->second)});
   return json;
 }
 

@@ -235,6 +235,7 @@ class RankDiff {
                        const std::optional<Closeness>& closeness) const {
     if (earlier_difference_ && found.cause == Cause::kState) found = Inherited(found, *earlier_difference_);
     found.closeness = closeness;
+    found.tensors = {a.place(), b.place()};
     found.evidence = fmt::format("{} is {} in A, and {} in B.", b.name(), DescribeContents(a), DescribeContents(b));
     return found;
   }

@@ -44,6 +44,8 @@ struct Divergence {
   RankList agreeing = {};
   bool by_majority = false;
   RankList outliers = {};
+  // That tensor, in A and in B. The cause may be an op before it.
+  std::optional<std::pair<Place, Place>> tensors = {};
 
   const Place& place() const { return b ? *b : *a; }  // NOLINT(bugprone-unchecked-optional-access)
 };

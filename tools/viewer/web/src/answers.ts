@@ -216,6 +216,7 @@ export interface Diff {
   cause: string | null;
   a: Place | null;
   b: Place | null;
+  tensors: [Place | null, Place | null];
   environment: { key: string; a: string; b: string }[];
 }
 

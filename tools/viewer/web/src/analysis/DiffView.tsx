@@ -2,7 +2,7 @@ import type { JSX } from "preact";
 import { useMemo } from "preact/hooks";
 import type { Answers, Diff, Place, TensorFacts } from "../answers";
 import { useAsked } from "../ask";
-import { Facts, Source, Switch } from "../parts/bits";
+import { Origin, Switch } from "../parts/bits";
 import { Answered, Notice } from "../parts/states";
 import { Summaries } from "../parts/Summaries";
 import { adjust, link, type Parameters } from "../route";
@@ -12,49 +12,83 @@ import { StepAxis, useZoomParameters } from "../time/StepAxis";
 
 interface Side {
   title: string;
-  /** They name its trace, rank and tensor. Null if it lacks that. */
-  parameters: Parameters | null;
+  /** Its trace and rank. */
+  which: Parameters;
+  /** Where it diverges, and the first tensor that shows it. It may lack either. */
+  place: Parameters | null;
+  tensor: Parameters | null;
 }
 
-function Course(props: { side: Side; history: Answers["history"]; tone: string; step: Place["step"] }): JSX.Element {
-  const { series, columns } = props.history;
-  const curves = useMemo(() => [rangeOf(series, "", props.tone)], [series, props.tone]);
+type Course = Answers["history"] | undefined;
+
+/** Both in one chart, if their steps fall into the same columns. */
+function Courses(props: {
+  title: string;
+  a: Course;
+  b: Course;
+  sides: [Side, Side];
+  step?: Place["step"];
+}): JSX.Element {
+  const { a, b } = props;
+  const [{ title: titleA }, { title: titleB }] = props.sides;
+  const charts = useMemo(() => {
+    const each = [
+      ...(a ? [{ ...a, curves: [{ ...rangeOf(a.series, titleA, "second-curve"), dashed: true }] }] : []),
+      ...(b ? [{ ...b, curves: [rangeOf(b.series, titleB)] }] : []),
+    ].map(({ columns, curves, series }) => ({ columns, curves, flags: series.flags }));
+    if (!a || !b || JSON.stringify(a.columns) !== JSON.stringify(b.columns)) return each;
+    const flags = a.series.flags.map((flag, column) => flag | (b.series.flags[column] ?? 0));
+    return [{ columns: a.columns, curves: each.flatMap((chart) => chart.curves), flags }];
+  }, [a, b, titleA, titleB]);
   const marked = props.step === "initial" ? undefined : props.step;
   return (
-    <Chart
-      title={props.side.title}
-      columns={columns}
-      curves={curves}
-      flags={series.flags}
-      height={96}
-      marked={marked}
-    />
+    <>
+      {charts.map((chart, i) => (
+        <Chart key={i} title={props.title} height={130 / charts.length} marked={marked} {...chart} />
+      ))}
+    </>
   );
 }
 
-function SideHistory({ side, tone, step }: { side: Side; tone: string; step: Place["step"] }): JSX.Element {
+/** What one side shows of the tensor, and of the first thing that it logged. */
+function useSide(side: Side): { tensor?: TensorFacts; history: Course; logged: Course; loading: boolean } {
   const { run } = useSession();
-  const zoom = useZoomParameters();
-  const asked = useAsked("history", side.parameters && { ...side.parameters, ...zoom }, run.version);
-  return (
-    <Answered asked={asked} waiting="Reading steps">
-      {(history) => <Course side={side} history={history} tone={tone} step={step} />}
-    </Answered>
+  const zoomed = { ...side.which, ...useZoomParameters() };
+  const tensor = useAsked("tensor", side.tensor && { ...side.which, ...side.tensor }, "");
+  const history = useAsked("history", tensor.data ? { ...zoomed, tensor: tensor.data.tensor } : null, run.version);
+  const map = useAsked("layers", { ...zoomed, pattern: "logged", statistic: "largest" }, run.version);
+  const logged = useMemo(
+    () => map.data?.logged[0] && { columns: map.data.columns, series: map.data.logged[0] },
+    [map.data],
   );
+  return {
+    tensor: tensor.data,
+    history: history.data,
+    logged,
+    loading: tensor.loading || history.loading || map.loading,
+  };
 }
 
-function SideBySide({ a, b, first }: { a: Side; b: Side; first: Place }): JSX.Element {
+function SideBySide({ sides, step }: { sides: [Side, Side]; step: Place["step"] }): JSX.Element {
   const { run } = useSession();
-  const tensors = [useAsked("tensor", a.parameters, "").data, useAsked("tensor", b.parameters, "").data];
-  const columns = [a, b].flatMap((side, i): [string, TensorFacts][] => (tensors[i] ? [[side.title, tensors[i]]] : []));
-  if (columns.length === 0) return <></>;
+  const [a, b] = [useSide(sides[0]), useSide(sides[1])];
+  const columns = [a, b].flatMap(({ tensor }, i): [string, TensorFacts][] =>
+    tensor ? [[sides[i]?.title ?? "", tensor]] : [],
+  );
+  const name = columns.at(-1)?.[1].tensor;
+  const logged = b.logged?.series.label;
   return (
-    <div class="summary-and-history">
-      <Summaries columns={columns} contrast />
-      {run.span && (
-        <StepAxis whole={run.span} controls={<h2>{first.tensor} over time</h2>}>
-          <SideHistory side={a} tone="second-curve" step={first.step} />
-          <SideHistory side={b} tone="curve" step={first.step} />
+    <div class="summary-and-history" aria-busy={a.loading || b.loading}>
+      <div>
+        {name !== undefined && <h2>{name}</h2>}
+        {name !== undefined && <Summaries columns={columns} contrast />}
+      </div>
+      {run.span && (name ?? logged) !== undefined && (
+        <StepAxis whole={run.span} controls={<h2>Over time</h2>}>
+          <Courses title="values" a={a.history} b={b.history} sides={sides} step={step} />
+          {logged !== undefined && logged !== name && logged === a.logged?.series.label && (
+            <Courses title={logged} a={a.logged} b={b.logged} sides={sides} step={step} />
+          )}
         </StepAxis>
       )}
     </div>
@@ -64,39 +98,34 @@ function SideBySide({ a, b, first }: { a: Side; b: Side; first: Place }): JSX.El
 function Comparison({ diff }: { diff: Diff }): JSX.Element {
   const { run } = useSession();
   const ofRanks = run.paths.length === 1;
-  const sideOf = (place: Place | null, other: boolean): Side => ({
-    title: ofRanks ? `rank ${place?.rank ?? ""}` : other ? "B" : "A",
-    parameters: place && {
-      other: other && !ofRanks,
-      attempt: null,
-      rank: place.rank !== 0 || run.ranks.length > 1 ? place.rank : null,
-      step: place.step,
-      tensor: place.tensor,
-      call: place.call,
-    },
-  });
-  const [a, b] = [sideOf(diff.a, false), sideOf(diff.b, true)];
+  const within = (place: Place | null): Parameters | null =>
+    place && { step: place.step, tensor: place.tensor, call: place.call };
+  const sideOf = (place: Place | null, tensor: Place | null, other: boolean): Side => {
+    const rank = (place ?? diff.first)?.rank;
+    return {
+      title: ofRanks ? `rank ${rank ?? ""}` : other ? "B" : "A",
+      which: { other: other && !ofRanks, attempt: null, rank: rank !== 0 || run.ranks.length > 1 ? rank : null },
+      place: within(place),
+      tensor: within(tensor),
+    };
+  };
+  const sides: [Side, Side] = [sideOf(diff.a, diff.tensors[0], false), sideOf(diff.b, diff.tensors[1], true)];
   return (
     <>
       <section class={`verdict ${diff.equal ? "good" : diff.first ? "bad" : "unsure"}`} aria-label="Verdict">
         <div class="lead">
           <div>
             <h1>{diff.headline}</h1>
-            {diff.first && (
-              <p>
-                <Facts place={diff.first} />
-              </p>
-            )}
+            {diff.first && <Origin place={diff.first} />}
             {diff.details.map((text) => (
               <p key={text}>{text}</p>
             ))}
-            {diff.first && <Source source={diff.first.source} />}
           </div>
           <div class="group">
-            {[a, b].map(
-              ({ title, parameters }) =>
-                parameters && (
-                  <a key={title} class="button" href={link("step", parameters)}>
+            {sides.map(
+              ({ title, which, place }) =>
+                place && (
+                  <a key={title} class="button" href={link("step", { ...which, ...place })}>
                     Open in {title}
                   </a>
                 ),
@@ -104,7 +133,7 @@ function Comparison({ diff }: { diff: Diff }): JSX.Element {
           </div>
         </div>
       </section>
-      {diff.first && <SideBySide a={a} b={b} first={diff.first} />}
+      {diff.first && <SideBySide sides={sides} step={diff.first.step} />}
       {diff.environment.length > 0 && (
         <table class="listing" aria-label="Environment">
           <thead>

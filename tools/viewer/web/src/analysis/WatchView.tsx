@@ -8,6 +8,7 @@ import { Answered, Notice, Omissions } from "../parts/states";
 import { go, linkHere } from "../route";
 import { usePlaceLink, useSession } from "../session";
 
+const HITS_AT_A_TIME = 100;
 const EXAMPLES = [
   "nan",
   "max_gt(param=1e4) on outputs",
@@ -59,6 +60,7 @@ function RuleForm(props: { rule?: string; onSave: (rule: string) => void; childr
 function Hits({ check }: { check: Check }): JSX.Element {
   const { run } = useSession();
   const placeLink = usePlaceLink();
+  const [shown, setShown] = useState(HITS_AT_A_TIME);
   const ranks = run.ranks.length > 1;
   return (
     <>
@@ -77,7 +79,7 @@ function Hits({ check }: { check: Check }): JSX.Element {
             </tr>
           </thead>
           <tbody>
-            {check.hits.map((hit, i) => (
+            {check.hits.slice(0, shown).map((hit, i) => (
               <tr key={i}>
                 <td>{hit.step}</td>
                 {ranks && <td>{hit.rank ?? "all"}</td>}
@@ -94,7 +96,12 @@ function Hits({ check }: { check: Check }): JSX.Element {
           </tbody>
         </table>
       )}
-      {check.hit_count > check.hits.length && (
+      {check.hits.length > shown && (
+        <div>
+          <button onClick={() => setShown(shown + HITS_AT_A_TIME)}>Show more</button>
+        </div>
+      )}
+      {check.hits.length <= shown && check.hit_count > check.hits.length && (
         <p class="muted">
           These are the first {formatCount(check.hits.length)}. In a step, the keys n and p go through all of them.
         </p>
@@ -133,6 +140,19 @@ export function WatchView(): JSX.Element {
           <option key={template} value={template} />
         ))}
       </datalist>
+      <details>
+        <summary>All conditions</summary>
+        <ul class="conditions">
+          {templates.map((template) => (
+            <li key={template}>
+              <code>{template.replaceAll("=", "")}</code>
+            </li>
+          ))}
+        </ul>
+        <p class="muted">
+          A pattern is a glob such as blocks.0.*, or a kind: outputs, gradients, parameters, inputs, state.
+        </p>
+      </details>
       {rules.length > 0 ? (
         <Answered asked={hits} waiting="Checking each step">
           {(check) => <Hits check={check} />}
@@ -151,19 +171,6 @@ export function WatchView(): JSX.Element {
           </div>
         </Notice>
       )}
-      <details>
-        <summary>All conditions</summary>
-        <ul class="conditions">
-          {templates.map((template) => (
-            <li key={template}>
-              <code>{template.replaceAll("=", "")}</code>
-            </li>
-          ))}
-        </ul>
-        <p class="muted">
-          A pattern is a glob such as blocks.0.*, or a kind: outputs, gradients, parameters, inputs, state.
-        </p>
-      </details>
     </div>
   );
 }

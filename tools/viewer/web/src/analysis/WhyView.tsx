@@ -2,7 +2,7 @@ import type { JSX } from "preact";
 import { useState } from "preact/hooks";
 import type { Link, Why } from "../answers";
 import { counted } from "../format";
-import { Facts, Source, Tail } from "../parts/bits";
+import { Facts, Origin, Tail } from "../parts/bits";
 import { Answered } from "../parts/states";
 import { link } from "../route";
 import { useAnswer, usePlaceLink, useSession } from "../session";
@@ -75,10 +75,8 @@ function Explanation({ why }: { why: Why }): JSX.Element {
         <div class="lead">
           <div>
             <h1>{why.headline}</h1>
-            <p>
-              {why.message} <Facts place={origin} />
-            </p>
-            <Source source={origin.source} />
+            <Origin place={origin} />
+            <p>{why.message}</p>
             {forward && (
               <p class="muted">
                 It is the backward of <a href={placeLink("step", forward)}>{forward.tensor}</a>.

@@ -1,7 +1,7 @@
 import type { JSX } from "preact";
 import type { Check, Hit } from "../answers";
 import { counted } from "../format";
-import { Facts, Source } from "../parts/bits";
+import { Origin } from "../parts/bits";
 import { Answered, Omissions } from "../parts/states";
 import { link } from "../route";
 import { usePlaceLink, useSession } from "../session";
@@ -35,12 +35,8 @@ function Findings({ check }: { check: Check }): JSX.Element {
             <h2 key={text}>{text}</h2>
           ))}
           <h1>{check.headline}</h1>
-          {first && (
-            <p>
-              {first.message} <Facts place={first} />
-            </p>
-          )}
-          {first && <Source source={first.source} />}
+          {first && <Origin place={first} />}
+          {first && <p>{first.message}</p>}
           {!first && <p class="muted">Checked for NaN, Inf, overflow, loss spikes, bad gradients and dead layers.</p>}
         </div>
         {first && (

@@ -50,6 +50,16 @@ export function Facts({ place, more = [] }: { place: Place; more?: (string | fal
   return <span class="muted">{facts.filter(Boolean).join(" · ")}</span>;
 }
 
+/** The source line, with what op that is. */
+export function Origin({ place }: { place: Place }): JSX.Element {
+  return (
+    <div class="origin-line">
+      <Source source={place.source} />
+      {place.op_type && <span class="muted">{`${place.op_type}, ${place.phase} phase`}</span>}
+    </div>
+  );
+}
+
 /** It reports its text on Enter, or when it is left. */
 export function Field(props: {
   label: string;

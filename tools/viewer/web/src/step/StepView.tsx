@@ -130,7 +130,8 @@ export function StepView(): JSX.Element {
           ref={searchField}
           type="search"
           aria-label="Search"
-          placeholder="Search names, types and lines   /"
+          placeholder="Search names, types, lines"
+          title="/"
           size={28}
           value={parameters.get("search") ?? ""}
           onInput={(event) => adjust({ search: event.currentTarget.value })}

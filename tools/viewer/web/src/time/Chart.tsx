@@ -29,7 +29,7 @@ function Readout({ curves, column }: { curves: Curve[]; column: number }): JSX.E
       {curves.map(({ label, color: tone, low, high, dashed }) => (
         <span key={label}>
           {label && <i class={`key ${dashed ? "dashed" : ""}`} style={{ color: `var(--${tone})` }} />}
-          {label} <b>{formatNumber(low[column])}</b>
+          {label} <b>{low[column] !== null && formatNumber(low[column])}</b>
           {low[column] !== high[column] && (
             <>
               {" to "}

@@ -1,0 +1,97 @@
+import re
+
+import numpy as np
+from playwright.sync_api import expect
+
+import steptape
+
+
+def selected(page):
+    return page.locator("aside h2")
+
+
+def test_keys_move_through_ops_steps_and_hits(page, show, blown_up):
+    show(blown_up.path, at="step?step=3&tensor=stem/addmm-0")
+    expect(selected(page)).to_have_text("stem/addmm-0")
+    for key, name, step in (
+        ("j", "stem", 3),
+        ("j", "blocks.0.up/t-0", 3),
+        ("k", "stem", 3),
+        ("]", "stem", 4),
+        ("[", "stem", 3),
+    ):
+        page.keyboard.press(key)
+        expect(selected(page)).to_have_text(name)
+        expect(page.locator("aside")).to_contain_text(f"step {step} ·")
+    page.keyboard.press("p")
+    expect(page.get_by_text("No earlier NaN or Inf.")).to_be_visible()
+    first, second = (hit.tensor for hit in steptape.open(blown_up.path).check("tensor_general_overflow").hits[:2])
+    for key, name in (("n", first), ("n", second), ("p", first)):
+        page.keyboard.press(key)
+        expect(selected(page)).to_have_text(name)
+    expect(page.get_by_role("textbox", name="Step")).to_have_value(str(blown_up.step))
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("heading", level=1)).to_have_text(first)
+
+
+def test_the_graph_leads_to_inputs_and_users(page, show, blown_up):
+    show(blown_up.path, at="step?step=3&tensor=blocks.1/add-0")
+    inputs = page.get_by_role("list", name="inputs").locator(".node-name")
+    expect(inputs).to_have_text(["blocks.0/add-0", "blocks.1.down/addmm-0"])
+    page.get_by_role("list", name="users").get_by_text("blocks.2.up/addmm-0", exact=True).click()
+    expect(selected(page)).to_have_text("blocks.2.up/addmm-0")
+    inputs.get_by_text("blocks.2.up.weight").click()
+    expect(page.locator("aside")).to_contain_text("step 2 · parameter")  # The value that step 3 began with.
+
+
+def test_search_phases_and_folding(page, show, blown_up):
+    show(blown_up.path, at="step?step=3")
+    ops = page.locator("[role=treeitem]:not([aria-expanded])")
+    expect(selected(page)).to_have_text("input.0")
+    page.keyboard.press("/")
+    page.keyboard.type("ATEN::RELU blocks")
+    expect(ops).to_have_count(6)
+    page.keyboard.press("Enter")
+    expect(selected(page)).to_have_text("blocks.0.act/relu-0")
+    for _ in range(2):
+        page.keyboard.press("ArrowLeft")
+    expect(ops).to_have_count(5)
+    page.keyboard.press("ArrowRight")
+    expect(ops).to_have_count(6)
+    page.get_by_role("button", name="optimizer").click()
+    page.get_by_role("button", name="Show all").click()
+    page.get_by_role("button", name="optimizer").click()
+    expect(ops).to_have_text([re.compile("optimizer.*SGD")])
+
+
+def test_stream_lanes_and_a_step_of_100000_ops(page, show, steptape_synth):
+    trace = steptape_synth("steps 1\nkeep none\ngraph nodes=100000 shape=2 streams=3")
+    show(trace.path, at="step")
+    expect(page.locator(".lanes")).to_contain_text("stream 0stream 1stream 2")
+    canvas = page.locator(".lanes canvas")
+    box = canvas.bounding_box()
+    canvas.click(position={"x": box["width"] / 4, "y": box["height"] - 4})
+    expect(page).to_have_url(re.compile("tensor="))
+    expect(selected(page)).not_to_have_text("net/input")
+    name = selected(page).text_content()
+    assert next(op.stream for op in trace.step(0).ops if op.name == name) == 2
+    expect(page.get_by_role("treeitem", selected=True)).to_be_in_viewport()
+    page.get_by_role("tree").press("End")
+    expect(selected(page)).to_have_text(trace.tensors(0)[-1].name)
+    assert page.get_by_role("treeitem").count() < 100
+
+
+def test_what_a_step_lacks(page, show, path):
+    with steptape.Recorder(path, every=2, exclude="b") as rec:
+        for _ in range(3):
+            with rec.step():
+                rec.op("a", outputs=np.float32([1]))
+                rec.op("b", inputs="a", outputs=np.float32([1]))
+    viewer = show(path, at="step?step=1")
+    expect(page.get_by_role("status")).to_contain_text("Its steps are: 0, 2")
+    page.goto(f"{viewer.url}#/step?step=2&tensor=b")
+    expect(page.get_by_role("treeitem", selected=True)).to_contain_text("not recorded")
+    page.get_by_role("link", name="Open the tensor").click()
+    expect(page.get_by_text("Record with an include that selects it")).to_be_visible()
+    page.goto(f"{viewer.url}#/step?step=soon")
+    expect(page.get_by_role("alert")).to_contain_text("soon")
