@@ -20,7 +20,7 @@ interface Cell {
 function painter(heat: Heat, levels: Levels, axis: Axis, counts: boolean): Draw {
   return (context, { width, height }) => {
     const shade = shading();
-    const [nan, inf, muted] = [color("nan"), color("inf"), color("muted")];
+    const [nan, inf, muted, page] = [color("nan"), color("inf"), color("muted"), color("page")];
     const edges = Array.from({ length: heat.columns.count + 1 }, (_, column) =>
       Math.round(width * axis.fractionOf(heat.columns.first + column * heat.columns.width)),
     );
@@ -29,6 +29,8 @@ function painter(heat: Heat, levels: Levels, axis: Axis, counts: boolean): Draw 
     heat.rows.forEach((row, r) => {
       const top = Math.round(r * rowHeight);
       const tall = Math.round((r + 1) * rowHeight) - top - gap;
+      context.fillStyle = page;
+      context.fillRect(0, top + tall, width, gap);
       const fill = (column: number, style: string, from = 0, share = 1, least = 1): void => {
         const [left = 0, right = 0] = [edges[column], edges[column + 1]];
         context.fillStyle = style;
