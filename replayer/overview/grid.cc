@@ -85,12 +85,13 @@ Reading Read(const Extent& cell, Statistic statistic) {
   return {value, static_cast<uint8_t>(flags), cell.nan > 0 ? cell.first_nan : peak};
 }
 
-double TypicalValue(const Grid::Row& row, Statistic statistic) {
+double BaselineOf(const Grid::Row& row, Statistic statistic) {
   std::vector<double> values;
   for (const Extent& cell : row.cells) {
-    if (const double value = Read(cell, statistic).value; value > 0) values.push_back(value);
+    if (const double value = Read(cell, statistic).value; !std::isnan(value)) values.push_back(value);
   }
   if (values.empty()) return Summary::kNothing;
+  values.resize((values.size() + 3) / 4);
   const auto middle = values.begin() + (std::ssize(values) - 1) / 2;
   std::ranges::nth_element(values, middle);
   return *middle;

@@ -72,7 +72,7 @@ struct Reading {
 };
 Reading Read(const Extent& cell, Statistic statistic);
 
-// What is usual for a row: the median of its readings above 0, or NaN.
-double TypicalValue(const Grid::Row& row, Statistic statistic);
+// How a row begins: the median of the first quarter of its values, or NaN. What comes later cannot make itself usual.
+double BaselineOf(const Grid::Row& row, Statistic statistic);
 
 }  // namespace steptape

@@ -23,6 +23,12 @@ std::string_view ModuleOf(std::string_view name, Kind kind) {
   return end == 0 ? name : name.substr(0, end);
 }
 
+// MindSpore puts that before the name of a backward op's scope.
+std::string_view WithoutGradients(std::string_view name) {
+  constexpr std::string_view kPrefix = "Gradients/";
+  return name.substr(name.starts_with(kPrefix) ? kPrefix.size() : 0);
+}
+
 std::string_view FirstLevels(std::string_view name, size_t levels) {
   size_t end = 0;
   while (levels-- > 0 && end != std::string_view::npos) end = name.find_first_of(kSeparators, end + 1);
@@ -32,8 +38,10 @@ std::string_view FirstLevels(std::string_view name, size_t levels) {
 }  // namespace
 
 bool IsUnder(std::string_view name, std::string_view scope) {
-  return scope.empty() || name == scope ||
-         (name.starts_with(scope) && kSeparators.find(name[scope.size()]) != std::string_view::npos);
+  const auto has_prefix = [scope](std::string_view text) {
+    return text == scope || (text.starts_with(scope) && kSeparators.find(text[scope.size()]) != std::string_view::npos);
+  };
+  return scope.empty() || has_prefix(name) || has_prefix(WithoutGradients(name));
 }
 
 Layers::Layers(std::span<const Named> sample, std::string_view scope, size_t most) : most_(most), depth_(kDeepest) {
@@ -71,9 +79,8 @@ size_t Layers::RowOf(const Named& tensor) {
 std::string Layers::KeyOf(const Named& tensor) const {
   const std::string_view name = tensor.name;
   if (by_tensor_) return std::string(FirstLevels(name, depth_));
-  const size_t backward = name.find("/backward/");
-  return std::string(FirstLevels(ModuleOf(name.substr(0, backward), tensor.kind), depth_))
-      .append(backward != std::string_view::npos ? kBackward : "");
+  const std::string_view forward = WithoutGradients(name.substr(0, name.find("/backward/")));
+  return std::string(FirstLevels(ModuleOf(forward, tensor.kind), depth_)).append(forward != name ? kBackward : "");
 }
 
 Layers::Counts Layers::CountKeys(std::span<const Named> sample) const {

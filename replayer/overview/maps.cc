@@ -28,12 +28,11 @@ std::vector<Layers::Named> SampleOf(Trace& trace, const TensorFilter& filter) {
   return sample;
 }
 
-bool IsLoss(const Grid::Row& row) { return Lowercase(row.label).find("loss") != std::string::npos; }
+bool IsLoss(const std::string& name) { return Lowercase(name).find("loss") != std::string::npos; }
 
 void AddHoles(const Trace& trace, std::vector<Landmark>& marks) {
   const std::vector<int64_t>& steps = trace.steps();
-  int64_t every = 1;
-  for (const Attempt& attempt : trace.attempts()) every = std::max(every, attempt.every());
+  const int64_t every = EveryOf(trace);
   std::vector<StepRange> holes;
   for (size_t i = 1; i < steps.size(); ++i) {
     if (steps[i] - steps[i - 1] <= every) continue;
@@ -66,21 +65,22 @@ LayerMap MapLayers(Trace& trace, const Resolution& resolution, const TensorFilte
     return row;
   };
   const auto series_of = [&](const std::string& name, uint32_t, Kind kind) -> std::optional<size_t> {
-    if (kind != Kind::kLogged || map.logged.rows.size() == kMostLogged) return std::nullopt;
+    if (kind != Kind::kLogged || map.logged.rows.size() >= (IsLoss(name) ? 2 : 1) * kMostLogged) return std::nullopt;
     map.logged.rows.push_back({name});
     return map.logged.rows.size() - 1;
   };
   Sweep(trace, resolution, std::array{Tally{map.layers, layer_of}, Tally{map.logged, series_of}}, progress);
-  std::ranges::stable_sort(map.logged.rows, std::greater(), IsLoss);
+  std::ranges::stable_sort(map.logged.rows, std::greater(), [](const Grid::Row& row) { return IsLoss(row.label); });
   return map;
 }
 
 RankMap MapRanks(const Trace& any, std::span<const uint32_t> ranks, const Resolution& resolution,
                  const TensorFilter& filter, size_t most_rows, const ProgressCallback& progress) {
-  RankMap map = {{resolution.columns}, {}};
+  RankMap map = {{resolution.columns}, {}, {}};
   const size_t band = (ranks.size() + most_rows - 1) / most_rows;
   for (size_t i = 0; i < ranks.size(); ++i) {
     if (i % band == 0) {
+      map.first_ranks.push_back(ranks[i]);
       const uint32_t last = ranks[std::min(i + band, ranks.size()) - 1];
       map.grid.rows.push_back(
           {last == ranks[i] ? fmt::format("rank {}", last) : fmt::format("ranks {}-{}", ranks[i], last),
@@ -92,11 +92,12 @@ RankMap MapRanks(const Trace& any, std::span<const uint32_t> ranks, const Resolu
     const auto advance = [&](uint64_t, uint64_t) {
       if (progress) progress(i, ranks.size());
     };
-    if (Result<Trace> peer = any.OpenPeer(ranks[i]); peer.ok()) {
+    std::vector<uint64_t> samples;
+    for (const Extent& cell : map.grid.rows.back().cells) samples.push_back(cell.samples);
+    if (Result<Trace> peer = any.OpenPeer(ranks[i]); peer.ok())
       Sweep(*peer, resolution, std::array{Tally{map.grid, row_of}}, advance);
-    } else {
-      for (Extent& cell : map.grid.rows.back().cells) ++cell.skipped;
-    }
+    for (size_t column = 0; Extent & cell : map.grid.rows.back().cells)
+      cell.skipped += cell.samples == samples[column++] ? 1 : 0;
     map.ranks.resize(map.grid.tensors.size(), ranks[i]);
   }
   return map;

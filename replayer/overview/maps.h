@@ -19,17 +19,17 @@ struct TensorFilter {
 struct LayerMap {
   Grid layers;
   std::vector<std::string> scopes;  // Of its rows.
-  Grid logged;                      // A row for each of the first 64 logged names, with any losses first.
+  Grid logged;  // A row for each of the first 64 logged names, and further losses. Losses come first.
 };
 LayerMap MapLayers(Trace& trace, const Resolution& resolution, const TensorFilter& filter, size_t most_rows,
                    const ProgressCallback& progress = {});
 
 struct RankMap {
   Grid grid;
-  // For each of the grid's tensors. If there are too many ranks, neighbours share a row.
-  std::vector<uint32_t> ranks;
+  std::vector<uint32_t> ranks;        // Of each of its tensors.
+  std::vector<uint32_t> first_ranks;  // Of each row. If there are too many, neighbours share one.
 };
-// A rank that cannot be read has no samples.
+// A cell is partial where one of its ranks has nothing.
 RankMap MapRanks(const Trace& any, std::span<const uint32_t> ranks, const Resolution& resolution,
                  const TensorFilter& filter, size_t most_rows, const ProgressCallback& progress = {});
 

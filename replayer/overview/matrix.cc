@@ -23,6 +23,20 @@ double AsNumber(const Element& element) {
   return std::isnan(real) || std::isnan(imaginary) ? Summary::kNothing : std::hypot(real, imaginary);
 }
 
+// An infinity that stays as it is has not changed. Integers are subtracted before they are rounded.
+Element Difference(const Element& now, const Element& before) {
+  const auto exact = [](const Element& element) -> std::optional<__int128> {
+    if (const auto* integer = std::get_if<int64_t>(&element)) return *integer;
+    const auto* natural = std::get_if<uint64_t>(&element);
+    return natural != nullptr ? std::optional<__int128>(*natural) : std::nullopt;
+  };
+  if (const auto a = exact(now), b = exact(before); a && b) return static_cast<double>(*a - *b);
+  const auto minus = [](double a, double b) { return a == b ? 0 : a - b; };
+  const Complex a = AsComplex(now), b = AsComplex(before);
+  if (!std::holds_alternative<Complex>(now)) return minus(a.real, b.real);
+  return Complex{minus(a.real, b.real), minus(a.imaginary, b.imaginary)};
+}
+
 }  // namespace
 
 Result<Matrix> Matrix::Of(const Tensor& tensor, std::string_view slice, const Tensor* minus) {
@@ -66,9 +80,7 @@ Result<Element> Matrix::ReadAt(uint64_t offset) {
   if (!minus_) return reader_.Read(offset);
   STEPTAPE_ASSIGN(const Element element, reader_.Read(offset));
   STEPTAPE_ASSIGN(const Element before, minus_->Read(offset));
-  const Complex a = AsComplex(element), b = AsComplex(before);
-  if (std::holds_alternative<Complex>(element)) return Element(Complex{a.real - b.real, a.imaginary - b.imaginary});
-  return Element(a.real - b.real);
+  return Difference(element, before);
 }
 
 Result<Element> Matrix::Read(uint64_t row, uint64_t column) { return ReadAt(OffsetOf(row, column)); }

@@ -16,7 +16,8 @@ constexpr std::array<int64_t, 3> kSpans = {kCoarseRollUpSpan, kFineRollUpSpan, 1
 constexpr uint64_t kCostOfRolledUpRow = 3;
 constexpr uint64_t kCostOfFrame = 150;
 constexpr uint64_t kCostOfAMoment = 400'000;
-constexpr uint64_t kMostCost = 12'000'000;
+constexpr uint64_t kMostCost = 12'000'000;  // Unless the picture so far has too few columns to tell anything.
+constexpr size_t kEnoughColumns = 32;
 
 std::span<const int64_t> StepsIn(const Trace& trace, StepRange range) {
   return {std::ranges::lower_bound(trace.steps(), range.first), std::ranges::upper_bound(trace.steps(), range.last)};
@@ -120,11 +121,13 @@ class Sweeper {
   }
 
   void Add(const RollUp& rollup, size_t column) {
-    const int64_t end = columns_.first + columns_.width * static_cast<int64_t>(column + 1);
-    if (rollup.losses > 0) lossy_columns_.insert(column);
+    const StepRange steps =
+        Columns{columns_.first + columns_.width * static_cast<int64_t>(column), columns_.width, 1}.steps();
+    const bool reaches_beyond = !steps.Contains(rollup.steps.front()) || !steps.Contains(rollup.steps.back());
+    if (rollup.losses > 0 || reaches_beyond) lossy_columns_.insert(column);
     for (const RollUpRow& row : rollup.rows) {
       for (const Target& target : TargetsOf(row.name, row.slot, row.kind))
-        target.CellAt(column).Add(row, target.tensor, /*non_finite=*/row.first_non_finite_step < end);
+        target.CellAt(column).Add(row, target.tensor, /*non_finite=*/steps.Contains(row.first_non_finite_step));
     }
   }
 
@@ -178,21 +181,26 @@ std::vector<Resolution> PlanResolutions(Trace& trace, StepRange steps, size_t mo
   const auto last = trace.Load(!present.empty() ? present.back() : trace.steps().empty() ? 0 : trace.steps().back());
   const uint64_t rows = last.ok() ? (*last)->layout->rows() : 0;
   int64_t least_width = (steps.last - steps.first) / static_cast<int64_t>(std::max<size_t>(most_columns, 1)) + 1;
-  for (const Attempt& attempt : trace.attempts()) least_width = std::max(least_width, attempt.every());
+  // Once columns hold several steps anyway, none falls between those that `every` records.
+  if (least_width > 1) least_width = std::max(least_width, EveryOf(trace));
 
   std::vector<Resolution> plan;
   for (const int64_t span : kSpans) {
     const uint64_t frames = std::min<uint64_t>(present.size(), steps.last / span - steps.first / span + 1);
     const uint64_t cost = ranks * frames * (kCostOfFrame + rows * (span > 1 ? kCostOfRolledUpRow : 1));
     const Resolution next = {Columns::Covering(steps, (least_width + span - 1) / span * span), span};
-    // What is hardly sharper is not worth reading.
-    if (!plan.empty() && (cost > kMostCost || 3 * next.columns.width > 2 * plan.back().columns.width)) continue;
+    if (!plan.empty()) {
+      const Columns& so_far = plan.back().columns;
+      const bool hardly_sharper = 3 * next.columns.width > 2 * so_far.width;
+      if (hardly_sharper || (cost > kMostCost && so_far.count >= kEnoughColumns)) continue;
+    }
     if (cost <= kCostOfAMoment) plan.clear();
-    if (plan.size() > 1) plan.pop_back();
     plan.push_back(next);
   }
   return plan;
 }
+
+int64_t EveryOf(const Trace& trace) { return std::ranges::max_element(trace.attempts(), {}, &Attempt::every)->every(); }
 
 std::optional<StepRange> SpanOf(const Trace& trace) {
   std::vector<StepRange> known = trace.evicted();
@@ -200,6 +208,17 @@ std::optional<StepRange> SpanOf(const Trace& trace) {
   if (known.empty()) return std::nullopt;
   return StepRange{std::ranges::min(known, {}, &StepRange::first).first,
                    std::ranges::max(known, {}, &StepRange::last).last};
+}
+
+std::optional<StepRange> SpanOfAllRanks(const Trace& trace) {
+  std::optional<StepRange> all = SpanOf(trace);
+  for (const uint32_t rank : trace.ranks()) {
+    if (rank == trace.rank()) continue;
+    const Result<Trace> peer = trace.OpenPeer(rank);
+    const std::optional<StepRange> own = peer.ok() ? SpanOf(*peer) : std::nullopt;
+    if (own) all = !all ? *own : StepRange{std::min(all->first, own->first), std::max(all->last, own->last)};
+  }
+  return all;
 }
 
 void Sweep(Trace& trace, const Resolution& resolution, std::span<const Tally> tallies,

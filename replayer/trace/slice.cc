@@ -38,7 +38,11 @@ Result<Range> ParseRange(std::string_view text, int64_t size) {
 Result<std::vector<Range>> ParseSlice(std::string_view text, Span<int64_t> shape) {
   std::string_view inner = Trim(text);
   if (inner.starts_with('[') && inner.ends_with(']')) inner = Trim(inner.substr(1, inner.size() - 2));
-  const std::vector<std::string_view> parts = inner.empty() ? std::vector<std::string_view>() : Split(inner, ",");
+  std::vector<std::string_view> parts = inner.empty() ? std::vector<std::string_view>() : Split(inner, ",");
+  if (auto dots = std::ranges::find(parts, "...", Trim); dots != parts.end()) {
+    dots = parts.erase(dots);
+    parts.insert(dots, shape.size() - std::min(shape.size(), parts.size()), ":");
+  }
   if (parts.size() > shape.size()) return Invalid("bad slice '{}': the tensor's shape is {}", text, FormatShape(shape));
   std::vector<Range> ranges;
   for (size_t axis = 0; axis < shape.size(); ++axis) {

@@ -18,7 +18,7 @@ struct Range {
   bool single = false;  // Given as one index, so that the dimension is not shown.
 };
 
-// Reads "3, 0:10:2, -4:" as NumPy does. Dimensions that it leaves out are taken whole.
+// Reads "3, 0:10:2, ..., -4:" as NumPy does, but for negative steps. Dimensions that it leaves out are taken whole.
 Result<std::vector<Range>> ParseSlice(std::string_view text, Span<int64_t> shape);
 
 // Reads single elements, and only the blocks that hold them.

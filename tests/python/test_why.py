@@ -241,3 +241,13 @@ def test_it_works_for_any_framework(path, demo_trace):
 
     found, hit = steptape.open(demo_trace).why(), steptape.open(demo_trace).check().hits[0]
     assert (found.origin.step, found.origin.tensor) == (hit.step, hit.tensor)
+
+
+def test_it_does_not_vouch_for_what_it_has_not_seen(tmp_path):
+    with steptape.Recorder(tmp_path / "a", exclude="hidden") as rec, rec.step():
+        rec.op("hidden", outputs=np.float32([np.nan]))
+        rec.log("loss", np.nan)
+    assert "neither is hidden before it" in steptape.open(tmp_path / "a").why().message
+    with steptape.Recorder(tmp_path / "b", environment={"torch.level": "modules"}) as rec, rec.step():
+        rec.op("fc", outputs=np.float32([np.nan]))
+    assert "Only modules are recorded" in steptape.open(tmp_path / "b").why("fc").message

@@ -68,7 +68,7 @@ def test_show_lists_every_call(path):
     assert rows == [["STEP", "CALL", "VALUE"], ["0", "1"], ["1", "0", "2"], ["1", "1", "nan"]]
 
 
-@pytest.mark.parametrize("text", ["", "1", "-1, 1:", ":, ::2, -3:-1", "0, 2, 3", "[:, 5:9]"])
+@pytest.mark.parametrize("text", ["..., 1", "", "1", "-1, 1:", ":, ::2, -3:-1", "0, 2, 3", "[:, 5:9]"])
 def test_slices_are_numpys(trace, text):
     expected = eval(f"grid[{text.strip('[]') or ':'}]", {"grid": GRID * 2})
     assert steptape_json("show", trace, "fc", "--step", 2, "--slice", text)["values"] == expected.tolist()

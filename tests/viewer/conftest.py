@@ -60,9 +60,11 @@ def show(page, serve):
 @pytest.fixture(scope="package")
 def blown_up(tmp_path_factory):
     """With what PyTorch itself says of it: the losses, the inputs of `head`, and the first step with a NaN loss."""
-    path = tmp_path_factory.mktemp("viewer") / "warm-up"
+    path = tmp_path_factory.mktemp("viewer") / "run"
     losses, features = viewer_runs.blow_up(path)
-    return SimpleNamespace(path=path, losses=losses, features=features, step=int(np.argmin(np.isfinite(losses))))
+    step = int(np.argmin(np.isfinite(losses)))
+    assert 96 < step < 109
+    return SimpleNamespace(path=path, losses=losses, features=features, step=step)
 
 
 @pytest.fixture(scope="package")

@@ -15,7 +15,7 @@ def test_watchpoints_are_added_edited_and_followed(page, show, blown_up):
         new.fill(wrong)
         new.press("Enter")
         expect(page.get_by_role("alert")).to_contain_text(cause)
-    new.fill("max_lt(param=0.2) on loss")
+    new.fill("max_lt(param=0.15) on loss")
     new.press("Enter")
     steps = page.get_by_role("table", name="Hits").locator("tbody td:first-child")
 
@@ -23,16 +23,16 @@ def test_watchpoints_are_added_edited_and_followed(page, show, blown_up):
         """A loss that is not finite is a hit too: the rule cannot be evaluated on it."""
         return [str(step) for step, loss in enumerate(blown_up.losses) if loss < limit or step >= blown_up.step]
 
-    expect(steps).to_have_text(below(0.2))
+    expect(steps).to_have_text(below(0.15))
     rule = page.get_by_role("combobox", name="Watchpoint", exact=True)
-    rule.fill("max_lt(param=0.4) on loss")
+    rule.fill("max_lt(param=0.25) on loss")
     rule.press("Enter")
-    expect(steps).to_have_text(below(0.4))
+    expect(steps).to_have_text(below(0.25))
     page.reload()
     page.get_by_role("table", name="Hits").get_by_role("link").first.click()
-    expect(page.locator("aside")).to_contain_text("max_lt(param=0.4) on loss")
+    expect(page.locator("aside")).to_contain_text("max_lt(param=0.25) on loss")
     page.keyboard.press("n")
-    expect(page.get_by_role("textbox", name="Step")).to_have_value(below(0.4)[1])
+    expect(page.get_by_role("textbox", name="Step")).to_have_value(below(0.25)[1])
     page.keyboard.press("5")
     page.get_by_role("button", name="Remove").click()
     expect(page.get_by_text("No watchpoints yet")).to_be_visible()
@@ -83,7 +83,7 @@ def test_the_report_is_one_page_without_scripts(page, blown_up, tmp_path):
     page.goto(file.as_uri())
     expect(page.get_by_role("heading", level=1)).to_have_text(verdict)
     assert f"in step {blown_up.step}," in verdict
-    expect(page.get_by_role("table").first).to_contain_text("mse_loss-0")
+    expect(page.get_by_role("table").first).to_contain_text("smooth_l1_loss-0")
     expect(page.get_by_role("img", name="Layers by steps").locator(".nan").first).to_be_visible()
     expect(page.get_by_text("Trigger 'nan' fired")).to_be_visible()
     expect(page.locator("script, [src], [href]")).to_have_count(0)
@@ -94,5 +94,6 @@ def test_the_report_is_one_page_without_scripts(page, blown_up, tmp_path):
 def test_markup_stays_text_in_the_report(page, marked_up, tmp_path, rules, status):
     steptape_command("report", marked_up.path, "-o", tmp_path / "report.html", *rules, status=status)
     page.goto((tmp_path / "report.html").as_uri())
+    page.get_by_text("Environment").click()
     expect(page.get_by_role("table").last.get_by_role("cell", name=marked_up.name)).to_have_count(2)
     expect(page.locator("img, script, b")).to_have_count(0)

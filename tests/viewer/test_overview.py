@@ -1,6 +1,7 @@
 import inspect
 import os
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -53,7 +54,7 @@ def test_the_verdict_comes_first_and_leads_there_too(page, show, blown_up):
     expect(chain.first).to_contain_text("loss")
     expect(chain.last).to_contain_text("origin")
     chain.nth(1).click()
-    expect(page.locator("aside h2")).to_have_text("mse_loss-0")
+    expect(page.locator("aside h2")).to_have_text("smooth_l1_loss-0")
 
 
 def test_the_heat_map_shows_the_nan_in_both_themes(page, show, blown_up):
@@ -119,6 +120,16 @@ def test_it_follows_a_live_run_and_says_when_the_server_is_gone(page, show, path
     expect(page.locator(".run")).to_contain_text("finished")
     viewer.stop()
     expect(page.get_by_role("alert")).to_contain_text("The server does not answer")
+
+
+def test_the_verdict_says_that_a_run_died(page, show, path, tmp_path):
+    with steptape.Recorder(tmp_path / "live") as rec:
+        with rec.step():
+            rec.op("fc", outputs=np.float32([1]))
+        rec.flush()
+        shutil.copytree(tmp_path / "live", path)  # A copy has no writer.
+    show(path)
+    expect(page.get_by_role("region", name="Verdict")).to_contain_text("The run died")
 
 
 def test_restarts_and_gaps_are_marked(page, show, path):

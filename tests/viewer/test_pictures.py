@@ -1,11 +1,13 @@
 """What the server draws, against NumPy on the numbers that were recorded."""
 
+import shutil
+
 import numpy as np
 import pytest
 
 import steptape
 
-NAN, INF, ABSENT = 1, 2, 8
+NAN, INF, PARTIAL, ABSENT = 1, 2, 4, 8
 STEPS, RESTART = 9000, 5000
 
 
@@ -70,14 +72,45 @@ def test_one_step_in_a_million_stands_out(serve, steptape_synth):
 
 def test_evicted_steps_are_drawn_from_their_roll_ups(serve, path):
     values = np.random.default_rng(0).random((30_000, 2, 3), np.float32)
-    values[4321, 1, 0] = 1e9
+    values[4321, 1, 0], values[4330, 1, 0] = 1e9, np.nan
     record(path, values, budget="8MiB")
     viewer = serve(path)
     (evicted,) = viewer.ask("run")["landmarks"]
     assert (evicted["kind"], evicted["first"] < 4321 < evicted["last"]) == ("evicted", True)
     for first, last in ((0, 29_999), (4300, 4350)):
         row = pictures(viewer, first=first, last=last)[-1]["rows"][1]
-        assert (max(row["values"]), row["steps"][np.argmax(row["values"])]) == (1e9, 4321)
+        assert max(row["values"]) == 1e9
+        assert [step for step, flags in zip(row["steps"], row["flags"], strict=True) if flags & NAN] == [4330]
+    assert all(flags & PARTIAL for flags in row["flags"])
+
+
+def test_the_baseline_is_how_a_row_begins(serve, path):
+    values = np.zeros((100, 2, 1), np.float32)
+    values[60, 0], values[:30, 1], values[30:, 1] = 1e9, 1, 1e9
+    record(path, values)
+    assert [row["baseline"] for row in pictures(serve(path))[-1]["rows"]] == [0, 1]
+
+
+def test_the_axis_reaches_the_rank_that_went_furthest(serve, path):
+    record(path, np.ones((5, 1, 1), np.float32), rank=0, world_size=2, run_id="job")
+    record(path, np.float32([1] * 8 + [np.nan])[:, None, None], rank=1, world_size=2, run_id="job")
+    rows = serve(path).ask("ranks", pattern="outputs", statistic="largest")["rows"]
+    assert [row["flags"] for row in rows] == [[0] * 5 + [ABSENT] * 4, [0] * 8 + [NAN]]
+
+
+def test_a_folder_that_is_recorded_anew_is_read_anew(serve, path):
+    record(path, np.ones((3, 1, 1), np.float32))
+    viewer = serve(path)
+    assert viewer.ask("run")["steps"] == len(pictures(viewer)[-1]["rows"][0]["values"]) == 3
+    shutil.rmtree(path)
+    record(path, np.full((7, 1, 1), 2, np.float32))
+    assert (viewer.ask("run")["steps"], pictures(viewer)[-1]["rows"][0]["values"]) == (7, [2] * 7)
+
+
+@pytest.mark.parametrize("values", [np.float32([[-np.inf, 1], [-np.inf, 2]]), np.int64([[5, 2**62], [5, 2**62 + 1]])])
+def test_a_change_is_exact(serve, path, values):
+    record(path, values[:, None], keep="*")
+    assert serve(path).ask("elements", tensor="layer0/op-0", change=1)["lines"][0]["cells"] == ["0", "1"]
 
 
 def test_missing_steps_are_not_drawn_as_calm(serve, path):
@@ -86,6 +119,8 @@ def test_missing_steps_are_not_drawn_as_calm(serve, path):
             with rec.step(step):
                 rec.op("fc", outputs=np.float32([1]))
     assert pictures(serve(path))[-1]["rows"][0]["flags"] == [0, ABSENT, ABSENT, 0]
+    record(path / "thin", np.ones((1000, 1, 1), np.float32), every=10)
+    assert pictures(serve(path / "thin"), first=39, last=41)[-1]["rows"][0]["flags"] == [ABSENT, 0, ABSENT]
 
 
 def test_a_deep_model_gets_a_row_for_each_block(serve, path):

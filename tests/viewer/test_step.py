@@ -24,8 +24,8 @@ def test_keys_move_through_ops_steps_and_hits(page, show, blown_up):
         expect(selected(page)).to_have_text(name)
         expect(page.locator("aside")).to_contain_text(f"step {step} ·")
     page.keyboard.press("p")
-    expect(page.get_by_text("No earlier NaN or Inf.")).to_be_visible()
-    first, second = (hit.tensor for hit in steptape.open(blown_up.path).check("tensor_general_overflow").hits[:2])
+    expect(page.get_by_text("No earlier NaN.")).to_be_visible()
+    first, second = (hit.tensor for hit in steptape.open(blown_up.path).check("nan").hits[:2])
     for key, name in (("n", first), ("n", second), ("p", first)):
         page.keyboard.press(key)
         expect(selected(page)).to_have_text(name)
@@ -55,13 +55,13 @@ def test_search_phases_and_folding(page, show, blown_up):
     expect(selected(page)).to_have_text("blocks.0.act/relu-0")
     for _ in range(2):
         page.keyboard.press("ArrowLeft")
-    expect(ops).to_have_count(5)
+    expect(ops).to_have_count(0)
     page.keyboard.press("ArrowRight")
     expect(ops).to_have_count(6)
     page.get_by_role("button", name="optimizer").click()
     page.get_by_role("button", name="Show all").click()
     page.get_by_role("button", name="optimizer").click()
-    expect(ops).to_have_text([re.compile("optimizer.*SGD")])
+    expect(ops).to_have_text([re.compile(text) for text in ("clamp_min", "clamp_max", "optimizer.*SGD")])
 
 
 def test_stream_lanes_and_a_step_of_100000_ops(page, show, steptape_synth):
@@ -92,6 +92,6 @@ def test_what_a_step_lacks(page, show, path):
     page.goto(f"{viewer.url}#/step?step=2&tensor=b")
     expect(page.get_by_role("treeitem", selected=True)).to_contain_text("not recorded")
     page.get_by_role("link", name="Open the tensor").click()
-    expect(page.get_by_text("Record with an include that selects it")).to_be_visible()
+    expect(page.get_by_text("include or exclude")).to_be_visible()
     page.goto(f"{viewer.url}#/step?step=soon")
     expect(page.get_by_role("alert")).to_contain_text("soon")

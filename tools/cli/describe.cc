@@ -20,7 +20,7 @@ void PrintChain(const std::vector<Link>& chain, bool all) {
   Table table(row({"", ">STEP", ">RANK", "TENSOR", "OP", "VALUES", "SOURCE"}));
   size_t hidden = 0;
   for (size_t i = 0; i < chain.size(); ++i) {
-    if (!all && !IsTelling(chain, i) && (hidden > 0 || !IsTelling(chain, i + 1))) {
+    if (!all && !IsTelling(chain, i)) {
       ++hidden;
       continue;
     }

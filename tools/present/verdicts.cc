@@ -33,6 +33,16 @@ void AddDivergence(const Divergence& found, std::vector<std::string>& sentences)
   if (found.closeness) sentences.push_back(Describe(*found.closeness));
 }
 
+// Of a run of ops in one phase and rank.
+bool IsAtAnEnd(const std::vector<Link>& chain, size_t i) {
+  if (i < 2 || i + 3 >= chain.size() || chain[i].kind != Kind::kOutput) return true;
+  const auto is_like = [&](const Link& other) {
+    return other.kind == Kind::kOutput && other.place.phase == chain[i].place.phase &&
+           other.place.rank == chain[i].place.rank;
+  };
+  return !is_like(chain[i - 1]) || !is_like(chain[i + 1]);
+}
+
 }  // namespace
 
 std::string DescribeWhen(const Place& place, int64_t when, const CheckReport& report) {
@@ -84,12 +94,7 @@ std::string Headline(const Explanation& found) {
 }
 
 bool IsTelling(const std::vector<Link>& chain, size_t i) {
-  if (i < 2 || i + 3 >= chain.size() || chain[i].kind != Kind::kOutput) return true;
-  const auto is_like = [&](const Link& other) {
-    return other.kind == Kind::kOutput && other.place.phase == chain[i].place.phase &&
-           other.place.rank == chain[i].place.rank;
-  };
-  return !is_like(chain[i - 1]) || !is_like(chain[i + 1]);
+  return IsAtAnEnd(chain, i) || (IsAtAnEnd(chain, i - 1) && IsAtAnEnd(chain, i + 1));
 }
 
 std::string Headline(const DiffReport& report, bool of_ranks) {

@@ -86,7 +86,7 @@ Result<Json> AnswerDiff(const Request& request) {
   const bool of_ranks = runs.size() == 1;
   DiffOptions options = {.progress = request.progress};
   if (request.question.close && !of_ranks) options.tolerance.emplace();
-  if (of_ranks) options.a.attempt = request.question.attempt;
+  (request.question.other ? options.b : options.a).attempt = request.question.attempt;
   STEPTAPE_ASSIGN(const DiffReport report,
                   of_ranks ? DiffRanks(runs[0].path, options, {}) : Diff(runs[0].path, runs[1].path, options));
   Json json = DiffJson(report);

@@ -26,7 +26,7 @@ constexpr std::string_view kHead = R"(<!doctype html>
   --usual: #20252d; --x2: #24425f; --x10: #2f6ea8; --x100: #62a8e8; --x1000: #c4e4ff; --nan: #f2722b; --inf: #f5c542 } }
 body { max-width: 900px; margin: 40px auto; padding: 0 20px; background: var(--page); color: var(--text);
   font: 15px/1.5 system-ui, sans-serif; overflow-wrap: anywhere }
-h1 { font-size: 22px; line-height: 1.3; margin: 4px 0 } h2 { font-size: 16px; margin: 32px 0 8px }
+h1 { font-size: 22px; line-height: 1.3; margin: 4px 0 } h2, summary { font-size: 16px; font-weight: bold; margin: 32px 0 8px }
 h3 { font-size: 15px; margin: 16px 0 0 } p { margin: 4px 0 } .muted, th { color: var(--muted) }
 code, td { font: 13px/1.5 ui-monospace, monospace }
 table { border-collapse: collapse; width: 100% } th { text-align: left; font-weight: 500; font-size: 13px; white-space: nowrap }
@@ -36,14 +36,16 @@ path { fill: none; stroke: var(--x100); stroke-width: 1.5; stroke-linecap: round
 i { display: inline-block; width: 12px; height: 12px; margin: 0 4px -1px 12px; background: var(--fill) }
 rect { fill: var(--fill) } .absent { --fill: transparent } i.absent { outline: 1px solid var(--line) }
 .usual { --fill: var(--usual) } .x2 { --fill: var(--x2) } .x10 { --fill: var(--x10) } .x100 { --fill: var(--x100) }
+.less { --fill: #a4a7ad80 } .partial { --fill: var(--muted) } i.partial { height: 2px }
 .x1000 { --fill: var(--x1000) } .nan { --fill: var(--nan) } .inf { --fill: var(--inf) }
 </style>
 )";
 
 constexpr std::string_view kLegend =
-    R"(<p class="muted">Largest magnitude, over the row's median:<i class="x2"></i>2×<i class="x10"></i>10×)"
+    R"(<p class="muted" style="font-size: 12px">Largest magnitude, over the row's start:<i class="less"></i>0.1×)"
+    R"(<i class="x2"></i>2×<i class="x10"></i>10×)"
     R"(<i class="x100"></i>100×<i class="x1000"></i>1000×<i class="inf"></i>Inf<i class="nan"></i>NaN)"
-    R"(<i class="absent"></i>not recorded</p>)";
+    R"(<i class="partial"></i>underlined: in part<i class="absent"></i>not recorded</p>)";
 
 // All text goes in through Add and AddTable, which escape it.
 class Page {
@@ -80,6 +82,9 @@ class Page {
   std::string html_{kHead};
 };
 
+// Whole paths would crowd a table.
+std::string FileAndLine(const Place& place) { return place.source.substr(place.source.rfind('/') + 1); }
+
 std::string Where(const Place& place, const CheckReport& report) {
   return FormatStep(place.step) + (report.ranks.size() > 1 && !place.whole ? fmt::format(", rank {}", place.rank) : "");
 }
@@ -95,7 +100,7 @@ void AddFindings(const CheckReport& report, Page& page) {
   for (const Finding& hit : std::span(report.hits).first(std::min(kMostListed, report.hits.size()))) {
     const Rule& rule = report.rules[hit.rule];
     rows.push_back({Where(hit.place, report), hit.place.tensor, rule.text, DescribeHit(rule, hit.verdict, hit.summary),
-                    hit.place.source});
+                    FileAndLine(hit.place)});
   }
   if (!report.hits.empty()) page.AddTable(rows);
   page.AddRest(report.hit_count());
@@ -111,7 +116,7 @@ void AddChain(const Explanation& found, const CheckReport& report, Page& page) {
     const auto& [place, kind, evidence, inferred] = found.chain[i];
     if (IsTelling(found.chain, i)) {
       rows.push_back({Where(place, report), place.tensor + (inferred ? " (by order)" : ""),
-                      place.op_type.empty() ? std::string(Name(kind)) : place.op_type, evidence, place.source});
+                      place.op_type.empty() ? std::string(Name(kind)) : place.op_type, evidence, FileAndLine(place)});
     } else if (IsTelling(found.chain, i - 1)) {
       rows.push_back({"", "…", "", "", ""});
     }
@@ -129,7 +134,7 @@ Status AddPictures(Trace& trace, const ProgressCallback& progress, Page& page) {
   page.Add("h2", trace.rank_count() > 1 ? fmt::format("Rank {} over time", trace.rank()) : "The run over time");
   for (size_t i = 0; i < std::min(kMostCharts, map.logged.rows.size()); ++i)
     page.AddMarkup(ChartSvg(map.logged.rows[i]));
-  page.AddMarkup(HeatMapSvg(map.layers));
+  page.AddMarkup(HeatMapSvg(map.layers, *span));
   page.AddMarkup(kLegend);
   return {};
 }
@@ -148,6 +153,7 @@ Result<std::string> ReportPage(const std::string& path, const CheckOptions& opti
   page.Add("p", fmt::format("{}: {}, {}", path, Counted(trace.steps().size(), "step"), DescribeState(StateOf(trace))),
            "muted");
   page.Add("h1", Headline(report));
+  if (latest.state == RunState::kDied) page.Add("h3", fmt::format("The run {}.", DescribeState(StateOf(trace))));
   AddFindings(report, page);
   if (report.ranks.size() > 1) {
     STEPTAPE_ASSIGN(const JobState job, SurveyJob(path, options.trace, options.progress));
@@ -167,9 +173,12 @@ Result<std::string> ReportPage(const std::string& path, const CheckOptions& opti
   page.AddList("Not recorded, so not checked", omissions);
   if (latest.info && !latest.info->environment.empty()) {
     Page::Rows rows = {{"Name", "Value"}};
-    for (const auto& [key, value] : latest.info->environment) rows.push_back({key, value});
-    page.Add("h2", "Environment");
+    for (const auto& [key, value] : latest.info->environment) {
+      if (key != "host") rows.push_back({key, value});
+    }
+    page.AddMarkup("<details><summary>Environment</summary>");
     page.AddTable(rows);
+    page.AddMarkup("</details>");
   }
   return std::move(page).Finish();
 }

@@ -31,12 +31,26 @@ std::string Rectangle(std::string_view style, size_t column, size_t columns, siz
                      kLeft + width * column, y, width * columns, height);
 }
 
-std::string StyleOf(const Reading& reading, double typical) {
+std::string ShadeOf(const Reading& reading, double baseline) {
   if ((reading.flags & Reading::kNan) != 0) return "nan";
-  if ((reading.flags & Reading::kInf) != 0) return "inf";
   if ((reading.flags & Reading::kAbsent) != 0) return "absent";
-  const double ratio = reading.value / typical;
-  return ratio >= 1000 ? "x1000" : ratio >= 100 ? "x100" : ratio >= 10 ? "x10" : ratio >= 2 ? "x2" : "usual";
+  const double ratio = reading.value / baseline;
+  return ratio >= 1000  ? "x1000"
+         : ratio >= 100 ? "x100"
+         : ratio >= 10  ? "x10"
+         : ratio >= 2   ? "x2"
+         : ratio <= 0.1 ? "less"
+                        : "usual";
+}
+
+// A rectangle for each run of columns that have the same style, unless that is "".
+std::string Runs(const std::vector<std::string>& styles, double y, double height) {
+  std::string rectangles;
+  for (size_t first = 0, end = 0; first < styles.size(); first = end) {
+    while (end < styles.size() && styles[end] == styles[first]) ++end;
+    if (!styles[first].empty()) rectangles += Rectangle(styles[first], first, end - first, styles.size(), y, height);
+  }
+  return rectangles;
 }
 
 }  // namespace
@@ -57,8 +71,11 @@ std::string ChartSvg(const Grid::Row& series) {
     low = std::fmin(low, cell.min.value);
     high = std::fmax(high, cell.max.value);
   }
+  const bool logarithmic = low > 0 && high > 1000 * low;
+  const auto height_of = [&](double value) { return logarithmic ? std::log(value) : value / 2; };
   const auto y = [&](double value) {
-    return kTop + kHeight * (high > low ? (high / 2 - value / 2) / (high / 2 - low / 2) : 0.5);
+    const double range = height_of(high) - height_of(low);
+    return kTop + kHeight * (range > 0 ? (height_of(high) - height_of(value)) / range : 0.5);
   };
   const size_t count = series.cells.size();
   std::string contents = Rectangle("usual", 0, count, count, kTop, kHeight), line;
@@ -70,28 +87,30 @@ std::string ChartSvg(const Grid::Row& series) {
     line += fmt::format("{}{:.1f} {:.1f}V{:.1f}", begins ? "M" : "L", kLeft + kWidth * (i + 0.5) / count,
                         y(cell.max.value), y(cell.min.value));
   }
-  contents += fmt::format(R"(<path d="{}"/>)", line) + Label(kLeft, 12, series.label, "start");
+  contents += fmt::format(R"(<path d="{}"/>)", line) +
+              Label(kLeft, 12, series.label + (logarithmic ? ", log scale" : ""), "start");
   if (!std::isnan(low))
     contents += Label(kLeft - 8, kTop + 8, FormatNumber(high)) + Label(kLeft - 8, kTop + kHeight, FormatNumber(low));
   return Svg(kTop + kHeight + 6, series.label + " by step", contents);
 }
 
-std::string HeatMapSvg(const Grid& grid) {
+std::string HeatMapSvg(const Grid& grid, StepRange steps) {
   constexpr double kRow = 14;
-  const size_t count = grid.columns.count;
   std::string contents;
   double y = 0;
   for (const Grid::Row& row : grid.rows) {
-    const double typical = TypicalValue(row, Statistic::kLargest);
-    const auto style = [&](size_t i) { return StyleOf(Read(row.cells[i], Statistic::kLargest), typical); };
-    for (size_t first = 0, end = 0; first < count; first = end) {
-      while (end < count && style(end) == style(first)) ++end;
-      contents += Rectangle(style(first), first, end - first, count, y, kRow - 1);
+    const double baseline = BaselineOf(row, Statistic::kLargest);
+    std::vector<std::string> shades, infinities, partial;
+    for (const Extent& cell : row.cells) {
+      const Reading reading = Read(cell, Statistic::kLargest);
+      shades.push_back(ShadeOf(reading, baseline));
+      infinities.emplace_back(cell.inf > 0 && cell.nan == 0 ? "inf" : "");
+      partial.emplace_back((reading.flags & Reading::kPartial) != 0 ? "partial" : "");
     }
+    contents += Runs(shades, y, kRow - 1) + Runs(infinities, y, kRow / 2) + Runs(partial, y + kRow - 3, 2);
     y += kRow;
     contents += Label(kLeft - 8, y - 4, row.label);
   }
-  const StepRange steps = grid.columns.steps();
   contents += Label(kLeft, y + 14, fmt::format("step {}", steps.first), "start") +
               Label(kLeft + kWidth, y + 14, std::to_string(steps.last));
   return Svg(y + 20, "Layers by steps", contents);

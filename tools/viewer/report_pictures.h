@@ -11,7 +11,7 @@ std::string Escaped(std::string_view text);
 
 // These are SVG, in the classes of the report's styles. They are equally wide, so their steps line up.
 std::string ChartSvg(const Grid::Row& series);
-// Each cell's largest magnitude, against what is typical for its row.
-std::string HeatMapSvg(const Grid& grid);
+// Each cell's largest magnitude, against how its row begins.
+std::string HeatMapSvg(const Grid& grid, StepRange steps);
 
 }  // namespace steptape::viewer

@@ -48,6 +48,8 @@ Result<Json> AnswerDiff(const Request& request);
 
 // Five digits, which is all that a picture needs, or null for NaN.
 Json RoundedJson(double value);
+// The `previous` and the `next` step.
+Json AdjacentJson(const Trace& trace, int64_t step);
 // The question's, or else the last.
 Result<std::shared_ptr<const Step>> StepAsked(Trace& trace, const Question& question);
 

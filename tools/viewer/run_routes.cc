@@ -29,7 +29,7 @@ Json HeatRowJson(const Grid::Row& row, Statistic statistic) {
     tensors.push_back(reading.cause.is_known() ? reading.cause.tensor : int64_t{-1});
   }
   return {{"label", row.label},
-          {"typical", RoundedJson(TypicalValue(row, statistic))},
+          {"baseline", RoundedJson(BaselineOf(row, statistic))},
           {"values", std::move(values)},
           {"flags", flags},
           {"steps", steps},
@@ -62,14 +62,14 @@ Json SeriesJson(const Grid::Row& row) {
 // Sends what `draw` makes of each resolution, and returns the sharpest.
 template <typename Draw>
 Result<Json> DrawAndSharpen(const Request& request, Trace& trace, size_t ranks, const Draw& draw) {
-  const std::optional<StepRange> span = SpanOf(trace);
+  const std::optional<StepRange> span = request.shelf.SpanOf(request.question, trace);
   if (!span) return Error{ErrorCode::kNotRecorded, "no step has been recorded yet"};
   const StepRange steps = {std::max(request.question.first.value_or(0), span->first),
                            std::min(request.question.last.value_or(span->last), span->last)};
   if (steps.first > steps.last)
     return MakeError(ErrorCode::kNotRecorded, "the trace has only steps {} to {}", span->first, span->last);
   const std::vector<Resolution> plan = PlanResolutions(trace, steps, kMostColumns, ranks);
-  if (plan.size() > 1) request.send_draft(draw(plan.front()));
+  for (const Resolution& rough : std::span(plan).first(plan.size() - 1)) request.send_draft(draw(rough));
   return draw(plan.back());
 }
 
@@ -107,7 +107,7 @@ Json RoundedJson(double value) {
 Result<Json> AnswerRun(const Request& request) {
   request.shelf.NoteChange();
   STEPTAPE_ASSIGN(const Shelf::Loan trace, request.BorrowRank());
-  const std::optional<StepRange> span = SpanOf(*trace);
+  const std::optional<StepRange> span = request.shelf.SpanOf(request.question, *trace);
   const Attempt& latest = trace->attempts().back();
   const RankState state = StateOf(*trace);
   const bool stalled = IdleSeconds(state).value_or(0) >= kIdleSecondsOfAHang;
@@ -115,12 +115,14 @@ Result<Json> AnswerRun(const Request& request) {
   for (const Shelf::Run& run : request.shelf.runs()) paths.push_back(run.path);
   for (const Attempt& attempt : trace->attempts()) attempts.push_back(attempt.number);
   return Json{{"paths", paths},
-              {"version", fmt::format("{} {} {}", trace->bytes(), Name(latest.state), stalled)},
+              {"version", fmt::format("{} {} {} {}", latest.info ? latest.info->started_ns : 0, trace->bytes(),
+                                      Name(latest.state), stalled)},
               {"rank", trace->rank()},
               {"ranks", trace->ranks()},
               {"attempts", attempts},
               {"steps", trace->steps().size()},
               {"span", span ? Json{{"first", span->first}, {"last", span->last}} : Json()},
+              {"every", EveryOf(*trace)},
               {"state", Name(latest.state)},
               {"status", DescribeState(state)},
               {"landmarks", LandmarksJson(*trace)},
@@ -150,6 +152,7 @@ Result<Json> AnswerRanks(const Request& request) {
     const RankMap map = MapRanks(*trace, ranks, resolution, filter, kMostRows, request.progress);
     Json json = HeatJson(map.grid, statistic);
     json["ranks"] = map.ranks;
+    json["first_ranks"] = map.first_ranks;
     return json;
   });
 }

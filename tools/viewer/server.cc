@@ -67,9 +67,15 @@ bool IsLoopbackName(std::string_view host) {
   return host == kLoopback || Lowercase(host) == "localhost" || host == "[::1]";
 }
 
+// The provider's false closes the connection, so that a body which was not read is not taken for the next request.
 void Refuse(httplib::Response& response, int status, const std::string& why) {
   response.status = status;
-  response.set_content(why + "\n", "text/plain; charset=utf-8");
+  response.set_header("Connection", "close");
+  response.set_content_provider(why.size(), "text/plain; charset=utf-8",
+                                [why](size_t, size_t, httplib::DataSink& sink) {
+                                  sink.write(why.data(), why.size());
+                                  return false;
+                                });
 }
 
 // Through a provider, because httplib would compress a body, which on loopback only costs time.
@@ -209,7 +215,8 @@ void Server::Handle(const httplib::Request& request, httplib::Response& response
   if (request.has_header("Origin") && request.get_header_value("Origin") != "http://" + host)
     return Refuse(response, 403, "Other sites may not ask this server.");
   if (request.method != "GET") return Refuse(response, 405, "Only GET is served.");
-  if (IsSecret(request.get_param_value("launch"), launch_key_) && !launched_.exchange(true))
+  if (IsSecret(request.get_param_value("launch"), launch_key_) && std::chrono::steady_clock::now() < launch_deadline_ &&
+      !launched_.exchange(true))
     return response.set_redirect("/?token=" + token_);
   if (!IsSecret(request.get_param_value("token"), token_))
     return Refuse(response, 403,

@@ -2,9 +2,21 @@
 
 #include <algorithm>
 
+#include "replayer/overview/sweep.h"
 #include "replayer/rerun/recomputer.h"
 
 namespace steptape::viewer {
+namespace {
+
+// Refresh takes files of the same name for the same files, but the folder may have been recorded anew.
+bool IsSameRecording(const Trace& trace) {
+  const Attempt& latest = trace.attempts().back();
+  const auto files = TraceFiles::Find(LocalFileSystem(), trace.path());
+  const std::optional<SegmentInfo> now = files.ok() ? (*files)->ReadInfo(trace.rank(), latest.number) : std::nullopt;
+  return now && latest.info && now->started_ns == latest.info->started_ns;
+}
+
+}  // namespace
 
 Result<std::string> Shelf::PathOf(const Question& question) const {
   if (question.other && runs_.size() < 2)
@@ -26,6 +38,18 @@ Result<Shelf::Loan> Shelf::Borrow(const Question& question, Parts parts, const P
   return Loan(lent, &lent->trace);
 }
 
+std::optional<StepRange> Shelf::SpanOf(const Question& question, const Trace& trace) {
+  if (trace.rank_count() == 1) return steptape::SpanOf(trace);
+  std::unique_lock lock(mutex_);
+  auto& [bytes, span] = spans_[{question.other, question.attempt}];
+  if (bytes == trace.bytes()) return span;
+  lock.unlock();
+  const std::optional<StepRange> found = SpanOfAllRanks(trace);
+  lock.lock();
+  bytes = trace.bytes();
+  return span = found;
+}
+
 void Shelf::NoteChange() {
   const std::lock_guard lock(mutex_);
   ++changes_;
@@ -39,10 +63,11 @@ Result<std::unique_ptr<Shelf::Copy>> Shelf::TakeOrOpen(const Key& key, const std
     std::unique_ptr<Copy> copy = std::move(*found);
     idle_.erase(found);
     lock.unlock();
-    if (std::exchange(copy->changes, changes) != changes) STEPTAPE_TRY(copy->trace.Refresh());
-    return copy;
+    if (std::exchange(copy->changes, changes) == changes) return copy;
+    if (IsSameRecording(copy->trace) && copy->trace.Refresh().ok()) return copy;
+  } else {
+    lock.unlock();
   }
-  lock.unlock();
   TraceOptions options = {.rank = key.rank, .attempt = key.attempt, .whole = key.whole};
   if (key.recompute) {
     WorkerOptions worker = runs_[key.other ? 1 : 0].worker;

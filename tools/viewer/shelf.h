@@ -26,7 +26,9 @@ class Shelf {
 
   // One that recomputes is lent to one request at a time, and tells `executed` of its progress. That must not throw.
   Result<Loan> Borrow(const Question& question, Parts parts, const ProgressCallback& executed = {});
-  // The files have changed, so later loans look at them again.
+  // Of all ranks. It is worked out again only when the files have grown or shrunk.
+  std::optional<StepRange> SpanOf(const Question& question, const Trace& trace);
+  // The files may have changed, so later loans look at them again.
   void NoteChange();
 
  private:
@@ -53,6 +55,8 @@ class Shelf {
   std::mutex mutex_;  // Guards the rest.
   uint64_t changes_ = 0;
   std::list<std::unique_ptr<Copy>> idle_;  // The latest first.
+  // By trace and attempt, with the bytes that the files had.
+  std::map<std::pair<bool, std::optional<uint32_t>>, std::pair<uint64_t, std::optional<StepRange>>> spans_;
 };
 
 }  // namespace steptape::viewer

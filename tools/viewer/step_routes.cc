@@ -77,6 +77,12 @@ Json EntriesJson(const Step& step) {
           {"shape", shapes}};
 }
 
+std::optional<int64_t> StepBefore(const Trace& trace, int64_t step) {
+  const auto here = std::ranges::lower_bound(trace.steps(), step);
+  if (here != trace.steps().begin()) return *(here - 1);
+  return trace.has_initial() && step != kInitialStep ? std::optional(kInitialStep) : std::nullopt;
+}
+
 Status Arm(Navigator& navigator, const std::vector<std::string>& rules) {
   for (const std::string& rule : rules) STEPTAPE_TRY(navigator.Watch(rule));
   return {};
@@ -117,11 +123,16 @@ Result<std::shared_ptr<const Step>> StepAsked(Trace& trace, const Question& ques
   return trace.Load(question.step.value_or(trace.steps().empty() ? kInitialStep : trace.steps().back()));
 }
 
+Json AdjacentJson(const Trace& trace, int64_t step) {
+  const std::optional<int64_t> previous = StepBefore(trace, step);
+  const auto next = std::ranges::upper_bound(trace.steps(), step);
+  return {{"previous", previous ? StepJson(*previous) : Json()},
+          {"next", next != trace.steps().end() ? Json(*next) : Json()}};
+}
+
 Result<Json> AnswerStep(const Request& request) {
   STEPTAPE_ASSIGN(const Shelf::Loan trace, request.Borrow());
   STEPTAPE_ASSIGN(const std::shared_ptr<const Step> step, StepAsked(*trace, request.question));
-  const std::vector<int64_t> all = trace->StepsWithInitial();
-  const auto here = std::ranges::lower_bound(all, step->number);
   Navigator navigator(*trace);
   std::vector<std::string> notes;
   for (const std::string& rule : request.question.rules) {
@@ -131,14 +142,14 @@ Result<Json> AnswerStep(const Request& request) {
   const Stop found = navigator.StepSoFar();
   notes.insert(notes.end(), found.not_recorded.begin(), found.not_recorded.end());
   if (step->facts.interrupted) notes.emplace_back("an error cut this step short");
-  return Json{{"step", StepJson(step->number)},
-              {"previous", here == all.begin() ? Json() : StepJson(*(here - 1))},
-              {"next", here + 1 == all.end() ? Json() : StepJson(*(here + 1))},
-              {"seconds", static_cast<double>(step->facts.end_ns - step->facts.begin_ns) / 1e9},
-              {"tags", KeyValuesJson(step->facts.tags)},
-              {"notes", notes},
-              {"hits", HitsJson(navigator, found.hits)},
-              {"entries", EntriesJson(*step)}};
+  Json json = {{"step", StepJson(step->number)},
+               {"seconds", static_cast<double>(step->facts.end_ns - step->facts.begin_ns) / 1e9},
+               {"tags", KeyValuesJson(step->facts.tags)},
+               {"notes", notes},
+               {"hits", HitsJson(navigator, found.hits)},
+               {"entries", EntriesJson(*step)}};
+  json.update(AdjacentJson(*trace, step->number));
+  return json;
 }
 
 Result<Json> AnswerOp(const Request& request) {
@@ -179,9 +190,7 @@ Result<Json> AnswerNextHit(const Request& request) {
     return true;
   });
   STEPTAPE_TRY(Arm(navigator, question.rules));
-  const std::vector<int64_t> all = trace->StepsWithInitial();
-  const auto here = std::ranges::lower_bound(all, step->number);
-  Moment from = {question.backward ? step->number : here == all.begin() ? kInitialStep : *(here - 1)};
+  Moment from = {question.backward ? step->number : StepBefore(*trace, step->number).value_or(kInitialStep)};
   const std::span<const Entry* const> calls = step->layout->CallsAndSlot(question.tensor).first;
   if (!calls.empty())
     from = MomentAfter(step->number, *calls[std::min<size_t>(question.call.value_or(0), calls.size() - 1)]);

@@ -42,13 +42,10 @@ Result<Json> AnswerTensor(const Request& request) {
   STEPTAPE_ASSIGN(const OwnedTensor found, TensorAsked(*trace, request.question));
   const Tensor& tensor = found.tensor;
   const std::optional<OwnedTensor> before = InStepBefore(*trace, tensor);
-  const std::vector<int64_t> all = trace->StepsWithInitial();
-  const auto here = std::ranges::lower_bound(all, found.step->number);
   Json json = TensorJson(tensor);
+  json.update(AdjacentJson(*trace, found.step->number));
   json.update({{"calls", found.step->layout->Calls(tensor.node().name).size()},
                {"before", before ? TensorJson(before->tensor) : Json()},
-               {"previous", here == all.begin() ? Json() : StepJson(*(here - 1))},
-               {"next", here + 1 == all.end() ? Json() : StepJson(*(here + 1))},
                {"rerunnable", !found.step->layout->Calls(kRecipeName).empty()},
                {"why_not_kept", tensor.is_kept() || tensor.summary() == nullptr ? "" : tensor.WhyNotKept()}});
   return json;

@@ -225,6 +225,14 @@ class NonFiniteWalk {
     return message;
   }
 
+  std::optional<Tensor> LastUnreadBefore(const Tensor& origin) const {
+    for (uint32_t position = origin.entry().position; position-- > 0;) {
+      const Entry& op = view_.step().layout->entries()[position];
+      if (op.node->outputs > 0 && view_.SummaryOf(op) == nullptr && !view_.At(op).is_undefined()) return view_.At(op);
+    }
+    return std::nullopt;
+  }
+
   std::string DescribeOp(const Tensor& origin) {
     if (origin.node().kind == Kind::kInput) {
       result_.outside = Outside::kInput;
@@ -245,7 +253,11 @@ class NonFiniteWalk {
     const Birth* birth = lineage_->Of(origin.entry(), origin.slot());
     if (origin.summary()->nan == 0 && birth != nullptr && birth->entry != nullptr) message += LeadUp(*birth, view_);
     if (origin.node().inputs.empty() && !origin.node().type.starts_with("aten::")) {
-      message += " What it was computed from is not recorded, and nothing before it in the step went bad.";
+      const std::optional<Tensor> unread = LastUnreadBefore(origin);
+      if (unread) result_.outside = Outside::kNotRecorded;
+      message += " What it was computed from is not recorded, and " +
+                 (unread ? fmt::format("neither is {} before it: {}.", unread->name(), unread->WhyNotRecorded())
+                         : "nothing before it in the step went bad.");
     }
     return std::string(Trim(message));
   }

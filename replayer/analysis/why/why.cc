@@ -172,6 +172,16 @@ Result<Explanation> FromTensorOnAny(const Trace& first, const std::vector<uint32
   return *earliest;
 }
 
+void NoteUnseenCode(const Trace& trace, Explanation& found) {
+  const std::optional<SegmentInfo>& info = trace.attempts().back().info;
+  const KeyValues::value_type modules = {"torch.level", "modules"};
+  if (found.chain.empty() || found.chain.back().kind != Kind::kOutput || !info ||
+      std::ranges::count(info->environment, modules) == 0)
+    return;
+  found.message +=
+      " Only modules are recorded, so it may have begun in the code before this one. Level \"ops\" shows that.";
+}
+
 }  // namespace
 
 std::string_view Name(Explanation::Outside outside) {
@@ -192,6 +202,7 @@ Result<Explanation> Why(const std::string& path, const WhyOptions& options) {
     found = CrossCollectives(receiver, std::move(found));
   }
   found.incomplete |= found.chain.empty() && !roster.missing.empty();
+  NoteUnseenCode(trace, found);
   found.several_ranks = trace.rank_count() > 1;
   return found;
 }

@@ -59,7 +59,9 @@ export function Header(props: { view: View; attempts: number[]; onToggleTheme: (
   const place = Object.fromEntries(["step", "tensor", "call"].map((key) => [key, parameters.get(key)]));
   const isPlaced = (view: View): boolean => view === "step" || view === "tensor";
   const linkTo = (view: View): string =>
-    view !== props.view && isPlaced(view) && isPlaced(props.view) && place.tensor ? link(view, place) : linkBack(view);
+    view !== props.view && isPlaced(view) && (isPlaced(props.view) || props.view === "why") && place.tensor
+      ? link(view, place)
+      : linkBack(view);
   useKeys({ "?": showHelp, ...Object.fromEntries(VIEWS.map((view, i) => [i + 1, () => go(linkTo(view))])) });
   const path = run.paths[parameters.has("other") ? 1 : 0];
 

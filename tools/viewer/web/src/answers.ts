@@ -34,6 +34,7 @@ export interface Run {
   attempts: number[];
   steps: number;
   span: Span | null;
+  every: number;
   state: string;
   status: string;
   landmarks: Landmark[];
@@ -51,7 +52,7 @@ export interface Columns {
 
 export interface HeatRow {
   label: string;
-  typical: number | null;
+  baseline: number | null;
   values: (number | null)[];
   flags: number[];
   steps: number[];
@@ -63,7 +64,9 @@ export interface Heat {
   rows: HeatRow[];
   tensors: string[];
   scopes?: string[];
+  /** Of each tensor, and the first of each row. */
   ranks?: number[];
+  first_ranks?: number[];
 }
 
 export interface Series {

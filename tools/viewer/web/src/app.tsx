@@ -7,7 +7,7 @@ import "./tensor/tensor.css";
 import "./analysis/analysis.css";
 
 import { render, type JSX } from "preact";
-import { useEffect, useRef, useState } from "preact/hooks";
+import { useEffect } from "preact/hooks";
 import { DiffView } from "./analysis/DiffView";
 import { WatchView } from "./analysis/WatchView";
 import { WhyView } from "./analysis/WhyView";
@@ -18,6 +18,7 @@ import { Header, TITLES } from "./Header";
 import { Overview } from "./overview/Overview";
 import { Failed, Waiting } from "./parts/states";
 import { useRoute, type Parameters, type Route, type View } from "./route";
+import { useRun } from "./run";
 import { SessionContext } from "./session";
 import { StepView } from "./step/StepView";
 import { TensorView } from "./tensor/TensorView";
@@ -31,20 +32,6 @@ const PAGES: Record<View, () => JSX.Element> = {
   watch: WatchView,
   diff: DiffView,
 };
-
-/** Looks at the run each second while it is running, and now and then in case it is resumed. */
-function useRun(which: Parameters): { run?: Run; failure?: Failure } {
-  const [tick, setTick] = useState(0);
-  const { data, failure } = useAsked("run", which, String(tick));
-  const latest = useRef(data);
-  latest.current = data ?? (failure?.kind === "disconnected" ? latest.current : undefined);
-  const period = data?.state === "running" || data?.state === "unknown" ? 1000 : 5000;
-  useEffect(() => {
-    const timer = setInterval(() => setTick((count) => count + (document.hidden ? 0 : 1)), period);
-    return () => clearInterval(timer);
-  }, [period]);
-  return { run: latest.current, failure };
-}
 
 function Viewer(props: { route: Route; run: Run; which: Parameters; lost?: Failure }): JSX.Element {
   const { route, run, which } = props;

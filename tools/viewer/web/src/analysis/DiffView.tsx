@@ -1,13 +1,14 @@
 import type { JSX } from "preact";
 import { useMemo } from "preact/hooks";
-import type { Answers, Diff, Place, TensorFacts } from "../answers";
+import type { Answers, Diff, Place, Series, Span, TensorFacts } from "../answers";
 import { useAsked } from "../ask";
 import { Origin, Switch } from "../parts/bits";
 import { Answered, Notice } from "../parts/states";
 import { Summaries } from "../parts/Summaries";
 import { adjust, link, type Parameters } from "../route";
+import { useRun } from "../run";
 import { useSession } from "../session";
-import { Chart, rangeOf } from "../time/Chart";
+import { Chart, rangeOf, type Curve } from "../time/Chart";
 import { StepAxis, useZoomParameters } from "../time/StepAxis";
 
 interface Side {
@@ -19,6 +20,12 @@ interface Side {
   tensor: Parameters | null;
 }
 
+/** Of both traces. */
+interface Both {
+  span: Span | null;
+  version: string;
+}
+
 type Course = Answers["history"] | undefined;
 
 /** Both in one chart, if their steps fall into the same columns. */
@@ -28,18 +35,23 @@ function Courses(props: {
   b: Course;
   sides: [Side, Side];
   step?: Place["step"];
+  absMean?: boolean;
 }): JSX.Element {
-  const { a, b } = props;
+  const { a, b, absMean } = props;
   const [{ title: titleA }, { title: titleB }] = props.sides;
   const charts = useMemo(() => {
+    const curveOf = (series: Series, label: string, tone?: string): Curve => ({
+      ...rangeOf(series, label, tone),
+      ...(absMean && { low: series.abs_mean, high: series.abs_mean }),
+    });
     const each = [
-      ...(a ? [{ ...a, curves: [{ ...rangeOf(a.series, titleA, "second-curve"), dashed: true }] }] : []),
-      ...(b ? [{ ...b, curves: [rangeOf(b.series, titleB)] }] : []),
+      ...(a ? [{ ...a, curves: [{ ...curveOf(a.series, titleA, "second-curve"), dashed: true }] }] : []),
+      ...(b ? [{ ...b, curves: [curveOf(b.series, titleB)] }] : []),
     ].map(({ columns, curves, series }) => ({ columns, curves, flags: series.flags }));
     if (!a || !b || JSON.stringify(a.columns) !== JSON.stringify(b.columns)) return each;
     const flags = a.series.flags.map((flag, column) => flag | (b.series.flags[column] ?? 0));
     return [{ columns: a.columns, curves: each.flatMap((chart) => chart.curves), flags }];
-  }, [a, b, titleA, titleB]);
+  }, [a, b, absMean, titleA, titleB]);
   const marked = props.step === "initial" ? undefined : props.step;
   return (
     <>
@@ -51,12 +63,14 @@ function Courses(props: {
 }
 
 /** What one side shows of the tensor, and of the first thing that it logged. */
-function useSide(side: Side): { tensor?: TensorFacts; history: Course; logged: Course; loading: boolean } {
-  const { run } = useSession();
+function useSide(
+  side: Side,
+  version: string,
+): { tensor?: TensorFacts; history: Course; logged: Course; loading: boolean } {
   const zoomed = { ...side.which, ...useZoomParameters() };
-  const tensor = useAsked("tensor", side.tensor && { ...side.which, ...side.tensor }, "");
-  const history = useAsked("history", tensor.data ? { ...zoomed, tensor: tensor.data.tensor } : null, run.version);
-  const map = useAsked("layers", { ...zoomed, pattern: "logged", statistic: "largest" }, run.version);
+  const tensor = useAsked("tensor", side.tensor && { ...side.which, ...side.tensor }, version);
+  const history = useAsked("history", tensor.data ? { ...zoomed, tensor: tensor.data.tensor } : null, version);
+  const map = useAsked("layers", { ...zoomed, pattern: "logged", statistic: "largest" }, version);
   const logged = useMemo(
     () => map.data?.logged[0] && { columns: map.data.columns, series: map.data.logged[0] },
     [map.data],
@@ -69,23 +83,30 @@ function useSide(side: Side): { tensor?: TensorFacts; history: Course; logged: C
   };
 }
 
-function SideBySide({ sides, step }: { sides: [Side, Side]; step: Place["step"] }): JSX.Element {
-  const { run } = useSession();
-  const [a, b] = [useSide(sides[0]), useSide(sides[1])];
+function SideBySide({ sides, step, both }: { both: Both; sides: [Side, Side]; step: Place["step"] }): JSX.Element {
+  const [a, b] = [useSide(sides[0], both.version), useSide(sides[1], both.version)];
   const columns = [a, b].flatMap(({ tensor }, i): [string, TensorFacts][] =>
     tensor ? [[sides[i]?.title ?? "", tensor]] : [],
   );
   const name = columns.at(-1)?.[1].tensor;
   const logged = b.logged?.series.label;
+  const scalar = columns.every(([, tensor]) => tensor.summary?.count === 1);
   return (
     <div class="summary-and-history" aria-busy={a.loading || b.loading}>
       <div>
         {name !== undefined && <h2>{name}</h2>}
         {name !== undefined && <Summaries columns={columns} contrast />}
       </div>
-      {run.span && (name ?? logged) !== undefined && (
-        <StepAxis whole={run.span} controls={<h2>Over time</h2>}>
-          <Courses title="values" a={a.history} b={b.history} sides={sides} step={step} />
+      {both.span && (name ?? logged) !== undefined && (
+        <StepAxis whole={both.span} controls={<h2>Over time</h2>}>
+          <Courses
+            title={scalar ? "value" : "abs mean"}
+            a={a.history}
+            b={b.history}
+            sides={sides}
+            step={step}
+            absMean={!scalar}
+          />
           {logged !== undefined && logged !== name && logged === a.logged?.series.label && (
             <Courses title={logged} a={a.logged} b={b.logged} sides={sides} step={step} />
           )}
@@ -95,8 +116,8 @@ function SideBySide({ sides, step }: { sides: [Side, Side]; step: Place["step"] 
   );
 }
 
-function Comparison({ diff }: { diff: Diff }): JSX.Element {
-  const { run } = useSession();
+function Comparison({ diff, both }: { diff: Diff; both: Both }): JSX.Element {
+  const { run, parameters } = useSession();
   const ofRanks = run.paths.length === 1;
   const within = (place: Place | null): Parameters | null =>
     place && { step: place.step, tensor: place.tensor, call: place.call };
@@ -104,7 +125,11 @@ function Comparison({ diff }: { diff: Diff }): JSX.Element {
     const rank = (place ?? diff.first)?.rank;
     return {
       title: ofRanks ? `rank ${rank ?? ""}` : other ? "B" : "A",
-      which: { other: other && !ofRanks, attempt: null, rank: rank !== 0 || run.ranks.length > 1 ? rank : null },
+      which: {
+        other: other && !ofRanks,
+        attempt: ofRanks || other === parameters.has("other") ? parameters.get("attempt") : null,
+        rank: rank !== 0 || run.ranks.length > 1 ? rank : null,
+      },
       place: within(place),
       tensor: within(tensor),
     };
@@ -133,7 +158,7 @@ function Comparison({ diff }: { diff: Diff }): JSX.Element {
           </div>
         </div>
       </section>
-      {diff.first && <SideBySide sides={sides} step={diff.first.step} />}
+      {diff.first && <SideBySide sides={sides} step={diff.first.step} both={both} />}
       {diff.environment.length > 0 && (
         <table class="listing" aria-label="Environment">
           <thead>
@@ -163,7 +188,17 @@ export function DiffView(): JSX.Element {
   const [a, b] = run.paths;
   const possible = b !== undefined || run.ranks.length > 1;
   const close = parameters.has("close");
-  const asked = useAsked("diff", possible ? { close, attempt: parameters.get("attempt") } : null, run.version);
+  const peer = useRun(b === undefined ? null : { other: !parameters.has("other") }).run;
+  const spans = [run.span, peer?.span].flatMap((span) => span ?? []);
+  const both = {
+    span:
+      spans.length > 0
+        ? { first: Math.min(...spans.map((span) => span.first)), last: Math.max(...spans.map((span) => span.last)) }
+        : null,
+    version: `${run.version} ${peer?.version ?? ""}`,
+  };
+  const question = { close, other: parameters.has("other"), attempt: parameters.get("attempt") };
+  const asked = useAsked("diff", possible ? question : null, both.version);
   return (
     <div class="page">
       {b !== undefined && (
@@ -181,7 +216,7 @@ export function DiffView(): JSX.Element {
       )}
       {possible ? (
         <Answered asked={asked} waiting="Comparing steps">
-          {(diff) => <Comparison diff={diff} />}
+          {(diff) => <Comparison diff={diff} both={both} />}
         </Answered>
       ) : (
         <Notice title="There is one run, and nothing to compare it with">

@@ -35,8 +35,7 @@ function Chain({ chain }: { chain: Link[] }): JSX.Element {
   return (
     <ol class="chain" aria-label="Chain">
       {chain.map((item, i) => {
-        const folds = !all && !item.telling && !(chain[i - 1]?.telling && chain[i + 1]?.telling);
-        if (!folds) return <ChainLink key={i} item={item} origin={i === chain.length - 1} />;
+        if (all || item.telling) return <ChainLink key={i} item={item} origin={i === chain.length - 1} />;
         return (
           chain[i - 1]?.telling && (
             <li key={i} class="folded">

@@ -5,12 +5,14 @@ import { clamp, formatNumber, formatSpan } from "../format";
 import { handleKey } from "../keys";
 import { Badges, Tail } from "../parts/bits";
 import { fractionsOf, useCanvas, type Draw } from "../parts/canvas";
-import { go, link } from "../route";
+import { go, link, linkHere } from "../route";
+import { useSession } from "../session";
 import { color, shading } from "../theme";
 import { columnOf, percent, spanOfColumn, useAxis, type Axis } from "../time/StepAxis";
 import { absoluteLevels, relativeLevels, type Levels } from "./levels";
 
 const LABEL_HEIGHT = 13;
+const ALARMS = Flag.nan | Flag.inf;
 
 interface Cell {
   row: number;
@@ -50,11 +52,10 @@ function painter(heat: Heat, levels: Levels, axis: Axis, counts: boolean): Draw 
   };
 }
 
-function linkOf(heat: Heat, { row, column }: Cell): string | undefined {
+function linkOf(heat: Heat, { row, column }: Cell, ofAll: number | null | undefined): string | undefined {
   const index = heat.rows[row]?.tensors[column] ?? -1;
   const tensor = heat.tensors[index];
-  const rank = heat.ranks && { rank: heat.ranks[index] };
-  return tensor && link("step", { step: heat.rows[row]?.steps[column], tensor, ...rank });
+  return tensor && link("step", { step: heat.rows[row]?.steps[column], tensor, rank: heat.ranks?.[index] ?? ofAll });
 }
 
 function Tooltip({ heat, cell }: { heat: Heat; cell: Cell }): JSX.Element | null {
@@ -81,9 +82,10 @@ function Tooltip({ heat, cell }: { heat: Heat; cell: Cell }): JSX.Element | null
         <span class="muted">{formatSpan(span)}</span>
         <span>
           {value !== null && formatNumber(value)}
-          {value !== null && row.typical !== null && ` (×${formatNumber(value / row.typical, 2)} the median)`}{" "}
+          {value !== null &&
+            Boolean(row.baseline) &&
+            ` (×${formatNumber(value / (row.baseline ?? 1), 2)} the start)`}{" "}
           <Badges flags={flags} />
-          {(flags & Flag.partial) !== 0 && <span class="badge absent">partly recorded</span>}
         </span>
         {tensor && (
           <span class="muted">
@@ -96,6 +98,7 @@ function Tooltip({ heat, cell }: { heat: Heat; cell: Cell }): JSX.Element | null
 }
 
 function Legend({ levels, heat }: { levels: Levels; heat: Heat }): JSX.Element {
+  const { run } = useSession();
   const has = (flag: number): boolean => heat.rows.some((row) => row.flags.some((flags) => flags & flag));
   return (
     <p class="legend">
@@ -118,6 +121,7 @@ function Legend({ levels, heat }: { levels: Levels; heat: Heat }): JSX.Element {
           ),
       )}
       {heat.columns.width > 1 && <span>each column is the extreme of {heat.columns.width} steps</span>}
+      {run.every > 1 && <span>one step in {run.every} is recorded</span>}
     </p>
   );
 }
@@ -125,6 +129,8 @@ function Legend({ levels, heat }: { levels: Levels; heat: Heat }): JSX.Element {
 export function HeatMap(props: {
   name: string;
   heat: Heat;
+  /** Of all its tensors, unless its rows are ranks. */
+  rank?: number | null;
   scale: "relative" | "absolute" | "counts";
   mostHeight: number;
   linkOfRow: (row: number) => string | undefined;
@@ -134,7 +140,7 @@ export function HeatMap(props: {
   const levels = useMemo(() => (scale === "relative" ? relativeLevels(heat) : absoluteLevels(heat)), [heat, scale]);
   const canvas = useCanvas(useMemo(() => painter(heat, levels, axis, scale === "counts"), [heat, levels, axis, scale]));
   const [cell, setCell] = useState<Cell | null>(null);
-  const rowHeight = clamp(Math.floor(props.mostHeight / heat.rows.length), 3, 22);
+  const rowHeight = clamp(Math.floor(props.mostHeight / heat.rows.length), 3, props.mostHeight > 700 ? 32 : 22);
   const labelEvery = Math.ceil(LABEL_HEIGHT / rowHeight);
 
   const inside = useCallback(
@@ -149,7 +155,12 @@ export function HeatMap(props: {
     return inside(Math.floor(y * heat.rows.length), columnOf(heat.columns, axis.stepAt(x)));
   };
   const open = (picked: Cell | null): void => {
-    const href = picked && linkOf(heat, picked);
+    if (!picked) return;
+    // With both, a roll-up does not know which came first.
+    const both = ((heat.rows[picked.row]?.flags[picked.column] ?? 0) & ALARMS) === ALARMS;
+    const span = spanOfColumn(heat.columns, picked.column);
+    const zooms = both && span.first < span.last && span.last - span.first < axis.last - axis.first;
+    const href = zooms ? linkHere({ ...span }) : linkOf(heat, picked, props.rank);
     if (href) go(href);
   };
   const move = (rows: number, columns: number) => (): void =>

@@ -3,7 +3,7 @@ import { useMemo, useState } from "preact/hooks";
 import type { Columns, Series } from "../answers";
 import { Choice, Field } from "../parts/bits";
 import { Answered, Notice } from "../parts/states";
-import { adjust, go, link, linkHere } from "../route";
+import { adjust, go, link, linkHere, numberIn } from "../route";
 import { useAnswer, useSession } from "../session";
 import { Chart, rangeOf } from "../time/Chart";
 import { Marks } from "../time/Marks";
@@ -26,37 +26,43 @@ const STATISTICS = [
   ["non_finite", "count of NaN and Inf"],
 ] as const;
 const SCALES = [
-  ["relative", "against the row's median"],
+  ["relative", "against the row's start"],
   ["absolute", "by size"],
 ] as const;
 const CHARTS_AT_FIRST = 2;
 
-function LoggedChart({ series, columns }: { series: Series; columns: Columns }): JSX.Element {
+interface Shown {
+  columns: Columns;
+  rank: number | null;
+}
+
+function LoggedChart({ series, columns, rank }: Shown & { series: Series }): JSX.Element {
   const curves = useMemo(() => [rangeOf(series)], [series]);
+  const constant = new Set([...series.min, ...series.max]).size === 1 && series.flags.every((flags) => flags === 0);
   const open = (column: number): void => {
     const step = series.steps[column] ?? -1;
-    if (step >= 0) go(link("step", { step, tensor: series.label }));
+    if (step >= 0) go(link("step", { step, tensor: series.label, rank }));
   };
   return (
     <Chart
       title={series.label}
-      href={link("tensor", { tensor: series.label, step: series.steps.findLast((step) => step >= 0) })}
+      href={link("tensor", { tensor: series.label, rank, step: series.steps.findLast((step) => step >= 0) })}
       columns={columns}
       curves={curves}
       flags={series.flags}
-      height={innerHeight > 1000 ? 110 : 64}
+      height={constant ? 20 : innerHeight > 1000 ? 110 : 64}
       onPick={open}
     />
   );
 }
 
-function Logged({ all, columns }: { all: Series[]; columns: Columns }): JSX.Element {
+function Logged({ all, ...shown }: Shown & { all: Series[] }): JSX.Element {
   const [expanded, setExpanded] = useState(false);
   const hidden = all.slice(CHARTS_AT_FIRST);
   return (
     <>
       {(expanded ? all : all.slice(0, CHARTS_AT_FIRST)).map((series) => (
-        <LoggedChart key={series.label} series={series} columns={columns} />
+        <LoggedChart key={series.label} series={series} {...shown} />
       ))}
       {hidden.length > 0 && (
         <div class="track">
@@ -71,14 +77,16 @@ function Logged({ all, columns }: { all: Series[]; columns: Columns }): JSX.Elem
 }
 
 export function Overview(): JSX.Element {
-  const { run, parameters } = useSession();
+  const { run, parameters, findings } = useSession();
+  // Unless one is chosen, that of the finding.
+  const rank = run.ranks.length > 1 ? (numberIn(parameters, "rank") ?? findings.data?.hits[0]?.rank ?? run.rank) : null;
   const kind = parameters.get("kind") ?? "outputs";
   const scope = parameters.get("scope") ?? "";
   const statistic = parameters.get("statistic") ?? "largest";
   const chosenScale = parameters.get("scale") === "absolute" ? "absolute" : "relative";
   const scale = statistic === "non_finite" ? "counts" : chosenScale;
   const question = { ...useZoomParameters(), pattern: kind, scope, statistic };
-  const layers = useAnswer("layers", run.span && question);
+  const layers = useAnswer("layers", run.span && { ...question, rank });
   const ranks = useAnswer("ranks", run.span && run.ranks.length > 1 ? { ...question, rank: null } : null);
   const mostHeight = Math.max(innerHeight - 470, 384);
 
@@ -108,7 +116,7 @@ export function Overview(): JSX.Element {
           <Answered asked={layers} waiting="Reading steps">
             {(map) => (
               <>
-                <Logged all={map.logged} columns={map.columns} />
+                <Logged all={map.logged} columns={map.columns} rank={rank} />
                 {run.ranks.length > 1 && (
                   <Answered asked={ranks} waiting="Reading ranks">
                     {(heat) => (
@@ -118,9 +126,9 @@ export function Overview(): JSX.Element {
                           heat={heat}
                           scale={scale}
                           mostHeight={256}
-                          linkOfRow={(row) => linkHere({ rank: /\d+/.exec(heat.rows[row]?.label ?? "")?.[0] })}
+                          linkOfRow={(row) => linkHere({ rank: heat.first_ranks?.[row] })}
                         />
-                        <h2 class="track-title">Layers of rank {run.rank}</h2>
+                        <h2 class="track-title">Layers of rank {rank}</h2>
                       </>
                     )}
                   </Answered>
@@ -129,6 +137,7 @@ export function Overview(): JSX.Element {
                   <HeatMap
                     name="Layers"
                     heat={map}
+                    rank={rank}
                     scale={scale}
                     mostHeight={mostHeight}
                     linkOfRow={(row) => (map.scopes?.[row] ? linkHere({ scope: map.scopes[row] }) : undefined)}

@@ -25,19 +25,23 @@ function OtherFindings({ hits }: { hits: Hit[] }): JSX.Element | null {
 
 function Findings({ check }: { check: Check }): JSX.Element {
   const placeLink = usePlaceLink();
+  const { run } = useSession();
   const [first, ...others] = check.hits;
-  const tone = first || check.job.length > 0 ? "bad" : check.not_recorded_count > 0 ? "unsure" : "good";
+  const troubles = run.state === "died" && run.ranks.length === 1 ? [`The run ${run.status}.`] : check.job;
+  const tone = first || troubles.length > 0 ? "bad" : check.not_recorded_count > 0 ? "unsure" : "good";
   return (
     <section class={`verdict ${tone}`} aria-label="Verdict">
       <div class="lead">
         <div>
-          {check.job.map((text) => (
+          {troubles.map((text) => (
             <h2 key={text}>{text}</h2>
           ))}
           <h1>{check.headline}</h1>
           {first && <Origin place={first} />}
           {first && <p>{first.message}</p>}
-          {!first && <p class="muted">Checked for NaN, Inf, overflow, loss spikes, bad gradients and dead layers.</p>}
+          {!first && (
+            <p class="muted">Nothing that is recorded shows a NaN, an overflow, a loss spike or a layer in trouble.</p>
+          )}
         </div>
         {first && (
           <div class="group">

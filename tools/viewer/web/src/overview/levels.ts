@@ -10,12 +10,14 @@ export interface Levels {
   ends: [string, string];
 }
 
+const LEAST_DECADES = 2; // So that noise stays pale.
 const MOST_DECADES = 6;
 
-/** Each value against its row's median, so that layers of any size show when they change. */
+/** Each value against how its row begins, so that layers of any size show when they change. */
 export function relativeLevels(heat: Heat): Levels {
-  const decadesOf = (value: number, row: HeatRow): number => (row.typical ? Math.log10(value / row.typical) : 0);
-  let widest = 1;
+  const decadesOf = (value: number, { baseline }: HeatRow): number =>
+    baseline === null || value === baseline ? 0 : Math.log10(value / baseline);
+  let widest = LEAST_DECADES;
   for (const row of heat.rows) {
     for (const value of row.values) if (value) widest = Math.max(widest, Math.abs(decadesOf(value, row)));
   }

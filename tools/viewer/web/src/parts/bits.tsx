@@ -12,6 +12,7 @@ export function Badges({ flags }: { flags: number }): JSX.Element {
       {(flags & Flag.nan) !== 0 && <span class="badge nan">NaN</span>}
       {(flags & Flag.inf) !== 0 && <span class="badge inf">Inf</span>}
       {(flags & Flag.absent) !== 0 && <span class="badge absent">not recorded</span>}
+      {(flags & (Flag.partial | Flag.absent)) === Flag.partial && <span class="badge absent">partly recorded</span>}
     </>
   );
 }

@@ -7,7 +7,7 @@ import { Waiting } from "../parts/states";
 import { go, link, linkHere, type Parameters } from "../route";
 import { useSession } from "../session";
 
-const WITHOUT_WATCHPOINTS = ["nan", "inf"];
+const WITHOUT_WATCHPOINTS = ["nan"]; // Not Inf, of which every attention mask is full.
 
 /** Moves to the next or previous hit, in this step or any other. `from` names a step, and perhaps an op. */
 export function HitFinder({ from }: { from: Parameters }): JSX.Element {
@@ -16,7 +16,7 @@ export function HitFinder({ from }: { from: Parameters }): JSX.Element {
   const [message, setMessage] = useState("");
   const abort = useRef(new AbortController());
   useEffect(() => () => abort.current.abort(), []);
-  const what = rules.length > 0 ? "hit" : "NaN or Inf";
+  const what = rules.length > 0 ? "hit" : "NaN";
 
   const stop = (): void => {
     abort.current.abort();

@@ -39,6 +39,7 @@ export function Lanes(props: {
       };
       for (const phase of new Set(entries.phase))
         paint(entries.texts[phase] ?? "", (entry) => entries.phase[entry] === phase, 1, 1);
+      paint("page", (entry) => ((entries.flags[entry] ?? 0) & Flag.absent) !== 0, 0.8, 1);
       paint("inf", (entry) => ((entries.flags[entry] ?? 0) & Flag.inf) !== 0, 0.5, 2);
       paint("nan", (entry) => ((entries.flags[entry] ?? 0) & Flag.nan) !== 0, 0.5, 2);
     },

@@ -42,7 +42,20 @@ export function buildTree(entries: Entries, wanted: (entry: number) => boolean):
   const open: Row[] = [];
   const levelsByScope = new Map<string, string[]>();
   const closeDownTo = (depth: number): void => {
-    for (const group of open.splice(depth)) group.end = rows.length;
+    for (const group of open.splice(depth).reverse()) {
+      // A scope with one entry takes no row of its own.
+      const only = group.size === 1 && group.depth > 0 ? rows.splice(-2)[1] : undefined;
+      if (only) {
+        const whole = only.label === entries.name[only.entry];
+        rows.push({
+          ...only,
+          depth: group.depth,
+          label: whole ? only.label : `${group.label} / ${only.label}`,
+          end: rows.length + 1,
+        });
+      }
+      group.end = rows.length;
+    }
   };
   entries.name.forEach((name, entry) => {
     if (!wanted(entry)) return;

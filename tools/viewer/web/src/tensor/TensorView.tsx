@@ -39,15 +39,9 @@ function Summary({ tensor }: { tensor: Tensor }): JSX.Element {
     const both = tensor.before ? [tensor.before, tensor] : [tensor];
     return <Summaries columns={both.map((each) => [formatStep(each.step), each])} />;
   }
-  const unselected = /include|exclude/.test(tensor.not_recorded ?? "");
   return (
     <Notice title="Not recorded">
       <p>{sentence(tensor.not_recorded ?? "")}</p>
-      {unselected && (
-        <p>
-          Record with an <code>include</code> that selects it, and no <code>exclude</code> that does.
-        </p>
-      )}
     </Notice>
   );
 }
@@ -59,6 +53,7 @@ export function TensorView(): JSX.Element {
   const tensor = asked.data;
   const calls = Array.from({ length: tensor?.calls ?? 0 }, (_, call) => [String(call), String(call)] as const);
   const notes = [calls.length > 1 && "all calls", run.ranks.length > 1 && `rank ${run.rank}`];
+  const dimmed = asked.stale ? "answered stale" : "answered";
   const known = tensor !== undefined || asked.failure?.kind === "not_recorded";
   return (
     <div class="page tensor-view">
@@ -80,7 +75,7 @@ export function TensorView(): JSX.Element {
             {(data) => <Heading tensor={data} />}
           </Answered>
           <div class="summary-and-history">
-            <div>{tensor && <Summary tensor={tensor} />}</div>
+            <div class={dimmed}>{tensor && <Summary tensor={tensor} />}</div>
             {run.span && known && (
               <History
                 whole={run.span}
@@ -90,7 +85,9 @@ export function TensorView(): JSX.Element {
               />
             )}
           </div>
-          {tensor?.summary && <Values key={tensor.tensor} tensor={tensor} />}
+          <div class={dimmed}>
+            {tensor?.summary && <Values key={`${tensor.tensor} ${tensor.step}`} tensor={tensor} />}
+          </div>
         </>
       ) : (
         <Notice title="No tensor is chosen">

@@ -10,8 +10,6 @@ import { adjust, numberIn, type Parameters } from "../route";
 import { useSession } from "../session";
 import { Histogram, Tiles } from "./pictures";
 
-const UNCHANGING = ""; // A step's values stay as they are while the run goes on.
-
 function Table({ table, picture }: { table: Elements; picture: Picture }): JSX.Element {
   const [rows, columns] = [table.lines.length, table.headings.length];
   const by = (down: number, right: number): (() => void) | undefined => {
@@ -78,11 +76,11 @@ function Table({ table, picture }: { table: Elements; picture: Picture }): JSX.E
   );
 }
 
-function Slice({ question }: { question: Parameters }): JSX.Element {
+function Slice({ question, version }: { question: Parameters; version: string }): JSX.Element {
   const { parameters } = useSession();
-  const picture = useAsked("picture", question, UNCHANGING);
+  const picture = useAsked("picture", question, version);
   const corner = { row: numberIn(parameters, "row"), column: numberIn(parameters, "column") };
-  const table = useAsked("elements", { ...question, ...corner }, UNCHANGING);
+  const table = useAsked("elements", { ...question, ...corner }, version);
   const centre = (row: number, column: number): void => {
     const [rows = 0, columns = 0] = [table.data?.lines.length, table.data?.headings.length];
     adjust({ row: Math.max(row - (rows >> 1), 0), column: Math.max(column - (columns >> 1), 0) });
@@ -121,7 +119,7 @@ function NotKept({ tensor, onRecompute }: { tensor: Tensor; onRecompute: () => v
       </Notice>
     );
   }
-  const options = `keep=[${JSON.stringify(tensor.tensor)}], keep_steps="${tensor.step}"`;
+  const options = `keep=[${JSON.stringify(tensor.tensor)}]${tensor.step === "initial" ? "" : `, keep_steps="${tensor.step}"`}`;
   return (
     <Notice title="Not recorded">
       <p>{sentence(tensor.why_not_kept)}</p>
@@ -167,7 +165,10 @@ export function Values({ tensor }: { tensor: Tensor }): JSX.Element {
         )}
       </div>
       {available ? (
-        <Slice question={{ ...subject, slice, change }} />
+        <Slice
+          question={{ ...subject, slice, change }}
+          version={`${tensor.attempt} ${tensor.summary?.fingerprint ?? ""}`}
+        />
       ) : (
         <NotKept
           tensor={{

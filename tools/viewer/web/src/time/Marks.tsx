@@ -5,7 +5,7 @@ import { link } from "../route";
 import { usePlaceLink, useSession } from "../session";
 import { percent, useAxis } from "./StepAxis";
 
-const SLOTS = 200; // Of the marks of one kind that would overlap, the first is shown.
+const SLOTS = 200; // Of the symbols of one kind that would overlap, the first is shown.
 const SYMBOLS = { evicted: "", gap: "", hit: "●", restart: "↻", trigger: "⚑", finding: "◆" };
 
 interface Mark extends Span {
@@ -38,11 +38,11 @@ export function Marks(): JSX.Element | null {
     <div class="marks">
       {kinds.reverse().map((kind) => {
         const slots = new Map<number, Mark>();
-        for (const mark of all) {
-          const slot = Math.floor(SLOTS * axis.fractionOf(mark.first));
+        all.forEach((mark, i) => {
+          const slot = SYMBOLS[kind] ? Math.floor(SLOTS * axis.fractionOf(mark.first)) : i;
           if (mark.kind === kind && mark.last >= axis.first && mark.first <= axis.last && !slots.has(slot))
             slots.set(slot, mark);
-        }
+        });
         return (
           <div class="track" key={kind}>
             <span class="track-name">{kind === "evicted" ? kind : `${kind}s`}</span>

@@ -29,7 +29,7 @@ export function scaleFor(values: number[], ticks: number): Scale {
   if (largest < 50 * usual && largest < 1e100) {
     // uPlot wants numbers of ordinary size.
     const range = padded(least / largest, most / largest);
-    const inside = enoughTicks(range.low * largest, range.high * largest, ticks);
+    const inside = least === most ? [most] : enoughTicks(range.low * largest, range.high * largest, ticks);
     return { logarithmic: false, heightOf: (value) => value / largest, ...range, ticks: inside };
   }
   // With zeros or both signs, it is straight within one unit of zero.
