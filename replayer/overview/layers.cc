@@ -80,7 +80,9 @@ std::string Layers::KeyOf(const Named& tensor) const {
   const std::string_view name = tensor.name;
   if (by_tensor_) return std::string(FirstLevels(name, depth_));
   const std::string_view forward = WithoutGradients(name.substr(0, name.find("/backward/")));
-  return std::string(FirstLevels(ModuleOf(forward, tensor.kind), depth_)).append(forward != name ? kBackward : "");
+  std::string_view module = ModuleOf(forward, tensor.kind);
+  if (WithoutGradients(name) != name) module = module.substr(0, module.find("/grad"));  // As in fc-Dense/gradMatMul.
+  return std::string(FirstLevels(module, depth_)).append(forward != name ? kBackward : "");
 }
 
 Layers::Counts Layers::CountKeys(std::span<const Named> sample) const {

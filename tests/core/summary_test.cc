@@ -48,7 +48,11 @@ std::string Mismatch(const Summary& got, const Summary& want) {
 
 std::string Mismatch(const TensorView& view) { return Mismatch(Summarize(view), ReferenceSummary(view)); }
 
-bool SameBits(const Summary& a, const Summary& b) { return std::ranges::equal(BytesOf(a), BytesOf(b)); }
+// Of what the kernels compute. Padding follows that.
+bool SameBits(const Summary& a, const Summary& b) {
+  constexpr size_t kComputed = offsetof(Summary, unknown);
+  return std::ranges::equal(BytesOf(a).first(kComputed), BytesOf(b).first(kComputed));
+}
 
 DType AnyDType() { return static_cast<DType>(Between(1, static_cast<int>(kLastDType))); }
 

@@ -9,6 +9,7 @@ import sys
 import torch
 
 from support.commands import ROOT, steptape_command
+from support.viewer import Viewer
 
 
 def blocks(page, language):
@@ -22,7 +23,10 @@ def test_the_readme(tmp_path, monkeypatch):
     loop = {"model": model, "optimizer": torch.optim.SGD(model.parameters()), "loss_fn": torch.nn.MSELoss()}
     exec(blocks("README.md", "python")[0], loop | {"loader": [(torch.randn(4, 2), torch.randn(4, 1))] * 3})
     commands = [shlex.split(line, comments=True) for line in blocks("README.md", "sh")[1].splitlines()]
-    outputs = [steptape_command(*command[1:], input="").stdout for command in commands if command[1] != "replay"]
+    viewer = Viewer(*commands[0][2:])
+    assert viewer.ask("run")["steps"] == 3
+    viewer.stop()
+    outputs = [steptape_command(*command[1:], input="").stdout for command in commands[1:] if command[1] != "replay"]
     assert [output.split(maxsplit=1)[0] for output in outputs] == ["No", "There", "No", "loss:", "Watchpoint"]
 
 
