@@ -9,24 +9,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from printing import row
+
 SMALL, LARGE = 4_000_000, 256_000_000
-
-
-def row(
-    what: str,
-    measured: float,
-    unit: str,
-    detail: str = "",
-    *,
-    at_least: float | None = None,
-    at_most: float | None = None,
-) -> None:
-    target = ""
-    if at_least is not None:
-        target = f"at least {at_least}: {'met' if measured >= at_least else 'MISSED'}"
-    if at_most is not None:
-        target = f"at most {at_most}: {'met' if measured <= at_most else 'MISSED'}"
-    print(f"{what:<50}{measured:>8.3f} {unit:<5}{target:<24}{detail}".rstrip(), flush=True)
 
 
 def run_benchmarks(*command: str | Path) -> dict[str, Any]:
@@ -50,7 +35,7 @@ def native(programs: Path) -> None:
         row(what, ours / theirs, "x", f"{ours:.1f} against {theirs:.2f} GB/s", at_least=at_least)
 
     speed("float32 summary / running mean, 4 MB", f"Summary/float32/{SMALL}", f"RunningMean/{SMALL}", 20)
-    speed("float32 summary / memcpy, 256 MB", f"Summary/float32/{LARGE}", f"Memcpy/{LARGE}", 0.8)
+    speed("float32 summary / memcpy, 256 MB", f"Summary/float32/{LARGE}", f"Memcpy/{LARGE}", 0.95)
     speed("bfloat16 summary / memcpy, 256 MB", f"Summary/bfloat16/{LARGE}", f"Memcpy/{LARGE}", 0.6)
     speed("mean 1000 times the deviation / plain, 4 MB", f"Summary/float32_offset/{SMALL}", f"Summary/float32/{SMALL}")
     speed("with change and shadow copy / plain, 4 MB", f"WithChange/{SMALL}", f"Summary/float32/{SMALL}")
@@ -90,62 +75,32 @@ def storage(programs: Path) -> None:
     row("memory with a full queue / what the manual names", memory["taken"] / memory["allowed"], "x", detail, at_most=1)
 
 
-def pytorch() -> None:
-    import torch
+def peers(_: Path) -> None:
+    from peers import report
 
-    import torch_overhead
-    import workloads
+    report.print_costs()
 
-    def overhead_row(what: str, result: torch_overhead.Overhead, target: float | None = None) -> None:
-        low, high = result.quartiles
-        detail = f"quartiles {low:.3f}-{high:.3f}; plain step {result.plain_seconds * 1e3:.1f} ms"
-        row(what, result.ratio, "x", detail, at_most=target)
 
-    cases = (
-        ("GPT, 1 thread", workloads.gpt, 1, 1, 1.10, 1.05),
-        ("GPT, 2 threads", workloads.gpt, 2, 1, 1.12, 1.05),
-        ("MLP, 1 thread", workloads.mlp, 1, 20, 1.45, None),
-    )
-    for name, make, threads, steps, ops_target, modules_target in cases:
-        torch.set_num_threads(threads)
-        result, size = torch_overhead.of_recording(make, "ops", pairs=150, steps=steps)
-        overhead_row(f'{name}: level "ops" / plain', result, ops_target)
-        row("  its trace, for each tensor and step", size, "B", at_most=64)
-        result, _ = torch_overhead.of_recording(make, "modules", pairs=100, steps=steps)
-        overhead_row(f'{name}: level "modules" / plain', result, modules_target)
-    # These come last, because a dispatch mode leaves traces in the process.
-    for name, make, threads, steps, _, _ in cases:
-        torch.set_num_threads(threads)
-        overhead_row(
-            f"{name}: detect_anomaly / plain", torch_overhead.of_tool(make, torch_overhead.detect_anomaly, 12, steps)
-        )
-        overhead_row(
-            f"{name}: DebugMode, hashes / plain", torch_overhead.of_tool(make, torch_overhead.debug_mode, 8, steps)
-        )
-    early, late = torch_overhead.resident_megabytes(workloads.mlp, [2_000, 20_000])
-    row(
-        "MLP: memory after 20,000 steps / after 2,000",
-        late / early,
-        "x",
-        f"{late:.1f} and {early:.1f} MiB",
-        at_most=1.01,
-    )
+def bugs(_: Path) -> None:
+    from peers import report
+
+    report.print_bugs()
+
+
+def growth(programs: Path) -> None:
+    from peers import report
+
+    report.print_growth(programs / "steptape")
 
 
 def rerun(programs: Path) -> None:
-    import torch
-
     import reproduction
-    import torch_overhead
-    import workloads
+    from peers import report
 
     for threads in (1, 2):
-        torch.set_num_threads(threads)
-        cost = torch_overhead.of_rerunnable(workloads.gpt, pairs=60, steps=5)
-        detail = (
-            f"quartiles {cost.quartiles[0]:.3f}-{cost.quartiles[1]:.3f}; plain step {cost.plain_seconds * 1e3:.1f} ms"
-        )
-        row(f"GPT on {threads} of 2 cores: rerunnable / plain", cost.ratio, "x", detail, at_most=1.15)
+        cost = report.of_rerunnable(threads)
+        what = f"GPT on {threads} of 2 cores: rerunnable / plain"
+        row(what, cost.ratio_of_totals, "x", report.spread(cost), at_most=1.15)
     with tempfile.TemporaryDirectory() as directory:
         run = reproduction.of_rerunnable(Path(directory))
     detail = f"{run.tensor_bytes / 1e9:.1f} GB and {run.trace_bytes / 1e6:.1f} MB"
@@ -183,12 +138,12 @@ def ranks(programs: Path) -> None:
         row(f"{what}, a rank of 1,024 / 256", largest.cpu_seconds / costs[256][what].cpu_seconds / 4, "x", detail)
 
 
-def imported(programs: Path) -> None:
-    import dumps
+def dumps(programs: Path) -> None:
+    from dumps import STEPS, of_lenet
 
-    run = dumps.of_lenet(programs / "steptape")
+    run = of_lenet(programs / "steptape")
     detail = f"{run.files} files, {run.dump_bytes / 1e6:.0f} MB, {run.importing.seconds:.2f} s; CPU {run.importing}"
-    row(f"importing {dumps.STEPS} steps of LeNet", run.dump_bytes / run.importing.seconds / 1e6, "MB/s", detail)
+    row(f"importing {STEPS} steps of LeNet", run.dump_bytes / run.importing.seconds / 1e6, "MB/s", detail)
     row("  the dump / its trace", run.dump_bytes / run.trace_bytes, "x")
     print("Watchpoints, MindSpore's engine / check:")
     for what, (theirs, ours) in run.races.items():
@@ -212,26 +167,12 @@ def view(programs: Path) -> None:
         row(f"  frames, scrolling {pixels} pixels in each", 1000 / statistics.mean(frames), "1/s", detail)
 
 
+SECTIONS = {f.__name__: f for f in (peers, bugs, growth, native, storage, rerun, navigate, ranks, dumps, view)}
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("programs", type=Path, help="the directory of the Google Benchmark programs")
-    parser.add_argument(
-        "--only", choices=["native", "storage", "rerun", "navigate", "ranks", "dumps", "view", "pytorch"]
-    )
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
     arguments = parser.parse_args()
-    if arguments.only in (None, "native"):
-        native(arguments.programs)
-    if arguments.only in (None, "storage"):
-        storage(arguments.programs)
-    if arguments.only in (None, "rerun"):
-        rerun(arguments.programs)
-    if arguments.only in (None, "navigate"):
-        navigate(arguments.programs)
-    if arguments.only in (None, "ranks"):
-        ranks(arguments.programs)
-    if arguments.only in (None, "dumps"):
-        imported(arguments.programs)
-    if arguments.only in (None, "view"):
-        view(arguments.programs)
-    if arguments.only in (None, "pytorch"):
-        pytorch()
+    for section in arguments.only:
+        SECTIONS[section](arguments.programs.resolve())

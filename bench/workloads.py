@@ -47,10 +47,14 @@ class Workload:
     optimizer: torch.optim.Optimizer
     batch: Callable[[], tuple[torch.Tensor, torch.Tensor]]
 
+    def loss(self, inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        output = self.model(inputs)
+        return nn.functional.cross_entropy(getattr(output, "logits", output).flatten(0, -2), targets.flatten())
+
     def step(self, *, autocast: bool = False) -> torch.Tensor:
         inputs, targets = self.batch()
         with torch.autocast("cpu", torch.bfloat16) if autocast else contextlib.nullcontext():
-            loss = nn.functional.cross_entropy(self.model(inputs).flatten(0, -2), targets.flatten())
+            loss = self.loss(inputs, targets)
         self.optimizer.zero_grad()
         loss.backward()
         self.optimizer.step()
@@ -75,4 +79,27 @@ def mlp() -> Workload:
     model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 10))
     return Workload(
         model, torch.optim.AdamW(model.parameters()), lambda: (torch.randn(64, 64), torch.randint(10, (64,)))
+    )
+
+
+def distilgpt2() -> Workload:
+    """The pretrained model, with 82 million parameters, on batches of 2 x 64."""
+    from transformers import AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    model: nn.Module = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", use_cache=False)
+
+    def batch() -> tuple[torch.Tensor, torch.Tensor]:
+        text = torch.randint(50_000, (2, 65))
+        return text[:, :-1], text[:, 1:]
+
+    return Workload(model.train(), torch.optim.AdamW(model.parameters(), lr=1e-5), batch)
+
+
+def chain(layers: int, batch: int) -> Workload:
+    """Layers of width 64, in which the number of ops and the size of their outputs can be set apart."""
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64)) for _ in range(layers)))
+    return Workload(
+        model, torch.optim.AdamW(model.parameters()), lambda: (torch.randn(batch, 64), torch.randint(64, (batch,)))
     )

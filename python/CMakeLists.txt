@@ -11,11 +11,10 @@ nanobind_add_module(_native NOSTRIP NB_STATIC NB_SUPPRESS_WARNINGS
 target_compile_options(nanobind-static PRIVATE -w)
 steptape_layer(_native PRIVATE)
 target_link_libraries(_native PRIVATE steptape_recorder steptape_replayer ${CMAKE_DL_LIBS})
+target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)  # The process may also hold an installed recorder.
 target_compile_definitions(_native PRIVATE STEPTAPE_VERSION="${PROJECT_VERSION}")
 
-if(SKBUILD)
-  install(TARGETS _native DESTINATION steptape)
-else()
+if(NOT SKBUILD)
   # Beside the package's sources, so that a checkout runs in place.
   set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/steptape)
 endif()

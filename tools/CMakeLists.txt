@@ -56,10 +56,3 @@ set_source_files_properties(cli/arguments.cc PROPERTIES COMPILE_DEFINITIONS STEP
 
 # `steptape record` finds this relative to itself, in the build tree as in an installation.
 configure_file(startup/sitecustomize.py ${PROJECT_BINARY_DIR}/share/steptape/startup/sitecustomize.py COPYONLY)
-if(SKBUILD)
-  install(TARGETS steptape DESTINATION ${SKBUILD_SCRIPTS_DIR})
-  install(DIRECTORY startup DESTINATION ${SKBUILD_DATA_DIR}/share/steptape FILES_MATCHING PATTERN *.py)
-else()
-  install(TARGETS steptape)
-  install(DIRECTORY startup DESTINATION share/steptape FILES_MATCHING PATTERN *.py)
-endif()

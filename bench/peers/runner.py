@@ -1,0 +1,94 @@
+"""A training run in a process of its own, which works only when it is asked to."""
+
+import multiprocessing
+import os
+import re
+import tempfile
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from peers.watchers import Watcher
+from workloads import Workload
+
+_Answer = TypeVar("_Answer")
+_PROCESSES = multiprocessing.get_context("forkserver")
+_PROCESSES.set_forkserver_preload(["torch._dynamo", "peers.runner"])
+
+
+class WouldNotRun(Exception):
+    """The last line of what a tool raised."""
+
+
+class Runner:
+    def __init__(self, tool: type[Watcher], make: Callable[[], Workload], threads: int = 1) -> None:
+        self._folder = tempfile.TemporaryDirectory()
+        self.folder = Path(self._folder.name)
+        self._connection, theirs = _PROCESSES.Pipe()
+        self._process = _PROCESSES.Process(target=_serve, args=(theirs, tool, make, threads, self.folder))
+        self._process.start()
+        theirs.close()
+
+    def __enter__(self) -> "Runner":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.kill()
+        self._process.join()
+        self._folder.cleanup()
+
+    def ask(self, question: Callable[..., _Answer], *arguments: object) -> _Answer:
+        """Calls `question(watcher, *arguments)` over there."""
+        try:
+            self._connection.send((question, arguments))
+            answer: _Answer | WouldNotRun = self._connection.recv()
+        except (EOFError, OSError):
+            self._process.join()
+            raise WouldNotRun(f"its process ended with status {self._process.exitcode}") from None
+        if isinstance(answer, WouldNotRun):
+            raise answer
+        return answer
+
+
+def seconds_for(watcher: Watcher, steps: int) -> float:
+    start = time.perf_counter()
+    for _ in range(steps):
+        watcher.step()
+    watcher.finish_turn()
+    seconds = time.perf_counter() - start
+    time.sleep(0.01 * (torch.get_num_threads() > 1))  # OpenMP's threads spin for a while, into the next one's turn.
+    return seconds
+
+
+def peak_bytes(_: Watcher) -> int:
+    (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return int(kilobytes) * 1024
+
+
+def bytes_per_step(watcher: Watcher, steps: int) -> float:
+    return watcher.bytes_per_step(steps)
+
+
+def _serve(
+    connection: Connection, tool: type[Watcher], make: Callable[[], Workload], threads: int, folder: Path
+) -> None:
+    os.chdir(folder)
+    with open(os.devnull, "w") as nowhere:  # Some tools print in every step.
+        os.dup2(nowhere.fileno(), 1)
+        os.dup2(nowhere.fileno(), 2)
+    torch.set_num_threads(threads)
+    watcher = None
+    while True:
+        question, arguments = connection.recv()
+        answer: Any
+        try:
+            watcher = watcher or tool(make(), folder)
+            answer = question(watcher, *arguments)
+        except Exception as error:
+            answer = WouldNotRun(traceback.format_exception_only(error)[0].strip().splitlines()[0])
+        connection.send(answer)

@@ -1,0 +1,5 @@
+cmake_minimum_required(VERSION 3.22)
+project(c_project C)
+find_package(steptape 0.1 REQUIRED)
+add_executable(program main.c)
+target_link_libraries(program PRIVATE steptape::recorder)
