@@ -68,7 +68,7 @@ void FromDoubles(std::span<const double> numbers, DType dtype, Bytes& out) {
       return with(ToSmallFloat<uint16_t, 5, 10>);
     case DType::kBFloat16:
       return with(ToSmallFloat<uint16_t, 8, 7>);
-    case DType::kFloat8E4M3:
+    case DType::kFloat8E4M3Fn:
       return with(ToSmallFloat<uint8_t, 4, 3, /*kHasInfinity=*/false>);
     case DType::kFloat8E5M2:
       return with(ToSmallFloat<uint8_t, 5, 2>);

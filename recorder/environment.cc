@@ -39,6 +39,8 @@ std::string LauncherRunId() {
 
 }  // namespace
 
+const char* Version() { return STEPTAPE_VERSION; }
+
 int64_t NowNs() { return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count(); }
 
 Result<SegmentInfo> DescribeRun(const RecorderOptions& options) {

@@ -8,6 +8,9 @@ namespace steptape {
 // Describes this process and its options, for the first segment of attempt 0.
 Result<SegmentInfo> DescribeRun(const RecorderOptions& options);
 
+// As in "0.1.0".
+const char* Version();
+
 // Since the Unix epoch.
 int64_t NowNs();
 

@@ -155,7 +155,7 @@ void Recorder::Supply(const Receipt& receipt, const Summary& summary, std::optio
 
 std::optional<Slice> Recorder::SliceOf(const Receipt& receipt) const {
   std::optional<Box> box;
-  Guarded(recording_, [&] { box = recording_->SliceOf(receipt); });
+  if (IsUsable(recording_)) Contain(*recording_, [&] { box = recording_->SliceOf(receipt); });
   return box ? std::optional(Slice{std::move(box->whole_shape), std::move(box->offset)}) : std::nullopt;
 }
 
@@ -167,7 +167,7 @@ void Recorder::Supply(const Receipt& receipt, const TensorView& value) {
   Guarded(recording_, [&] { recording_->Supply(receipt, value); });
 }
 
-bool Recorder::Fire(std::string_view reason) {
+bool Recorder::Trigger(std::string_view reason) {
   bool fired = false;
   Guarded(recording_, [&] { fired = recording_->Fire(reason); });
   return fired;

@@ -6,6 +6,8 @@
 #include <map>
 #include <mutex>
 
+#include "core/errors.h"
+#include "recorder/environment.h"
 #include "steptape/recorder.h"
 
 struct steptape_recorder {
@@ -20,6 +22,14 @@ namespace {
 static_assert(STEPTAPE_COMPLEX128 == static_cast<int>(kLastDType) &&
               STEPTAPE_OPTIMIZER == static_cast<int>(kLastPhase) && STEPTAPE_SAVED == static_cast<int>(kLastKind));
 
+// Programs have these layouts built in. A `size` that took in padding could not tell whether a later field is there.
+static_assert(sizeof(void*) != 8 ||
+              (sizeof(steptape_tensor) == 72 && sizeof(steptape_receipt) == 24 && sizeof(steptape_summary) == 112 &&
+               sizeof(steptape_origin) == 40 && sizeof(steptape_collective) == 40));
+static_assert(sizeof(steptape_options) == offsetof(steptape_options, context) + sizeof(void*));
+static_assert(sizeof(steptape_step_options) == offsetof(steptape_step_options, end_ns) + sizeof(int64_t));
+static_assert(sizeof(steptape_op_record) == offsetof(steptape_op_record, collective) + sizeof(void*));
+
 std::string& LastError() {
   thread_local std::string message;
   return message;
@@ -31,8 +41,20 @@ steptape_status Fail(ErrorCode code, std::string_view message) noexcept {
   } catch (const std::bad_alloc&) {
     LastError().clear();
   }
-  if (code == ErrorCode::kInvalidArgument) return STEPTAPE_INVALID_ARGUMENT;
-  return code == ErrorCode::kAlreadyExists ? STEPTAPE_ALREADY_EXISTS : STEPTAPE_IO_ERROR;
+  switch (code) {
+    case ErrorCode::kInvalidArgument:
+      return STEPTAPE_INVALID_ARGUMENT;
+    case ErrorCode::kAlreadyExists:
+      return STEPTAPE_ALREADY_EXISTS;
+    case ErrorCode::kNotFound:
+      return STEPTAPE_NOT_FOUND;
+    case ErrorCode::kUnsupported:
+      return STEPTAPE_UNSUPPORTED;
+    case ErrorCode::kNoSpace:
+      return STEPTAPE_NO_SPACE;
+    default:
+      return STEPTAPE_IO_ERROR;
+  }
 }
 
 template <typename Call>
@@ -84,8 +106,8 @@ Origin ToOrigin(const steptape_origin* origin) {
 
 // What is malformed gets no dtype, which the recorder reports as a fault.
 TensorView ToView(const steptape_tensor* tensor) {
-  if (tensor == nullptr || tensor->rank < 0 || (tensor->rank > 0 && tensor->shape == nullptr)) return {};
-  const auto rank = static_cast<size_t>(tensor->rank);
+  if (tensor == nullptr || tensor->ndim < 0 || (tensor->ndim > 0 && tensor->shape == nullptr)) return {};
+  const auto rank = static_cast<size_t>(tensor->ndim);
   const bool known = tensor->dtype > 0 && tensor->dtype <= static_cast<int>(kLastDType);
   return {tensor->data,
           known ? static_cast<DType>(tensor->dtype) : DType::kUnknown,
@@ -97,6 +119,11 @@ TensorView ToView(const steptape_tensor* tensor) {
           {tensor->whole_shape, tensor->whole_shape == nullptr ? 0 : rank}};
 }
 
+Summary ToSummary(const steptape_summary& from) {
+  return {from.count, from.nan, from.positive_inf, from.negative_inf, from.zero,      from.negative,
+          from.min,   from.max, from.mean,         from.abs_mean,     from.deviation, from.fingerprint};
+}
+
 Collective ToCollective(const steptape_collective* from) {
   return from == nullptr ? Collective()
                          : Collective{Text(from->group), Text(from->ranks), from->sequence, from->completed != 0};
@@ -105,33 +132,49 @@ Collective ToCollective(const steptape_collective* from) {
 // `defaults`, overlaid with as much of `given` as its caller knew about.
 template <typename Struct>
 Struct Completed(const Struct* given, Struct defaults) {
-  if (given != nullptr) std::memcpy(&defaults, given, std::min(given->size, sizeof(Struct)));
+  if (given == nullptr) return defaults;
+  std::memcpy(&defaults, given, std::min(given->size, sizeof(Struct)));
+  defaults.size = given->size;
   return defaults;
 }
 
-RecorderOptions ToOptions(const steptape_options& from) {
-  RecorderOptions options = {.keep = ToPatterns(from.keep, from.keep_count),
-                             .keep_steps = from.keep_steps == nullptr ? "all" : from.keep_steps,
-                             .dump_config = std::string(Text(from.dump_config)),
-                             .include = ToPatterns(from.include, from.include_count),
-                             .exclude = ToPatterns(from.exclude, from.exclude_count),
-                             .every = from.every,
-                             .start_step = from.start_step,
-                             .if_exists = from.error_if_exists != 0 ? IfExists::kError : IfExists::kAppend,
-                             .environment = ToTags(from.environment, from.environment_count),
-                             .queue_bytes = from.queue_bytes,
-                             .max_stall = std::chrono::milliseconds(from.max_stall_ms),
-                             .shadow_bytes = from.shadow_bytes,
-                             .segment_bytes = from.segment_bytes,
-                             .budget_bytes = from.budget_bytes,
-                             .snapshot_bytes = from.snapshot_bytes,
-                             .sync = from.sync != 0,
-                             .close_timeout = std::chrono::milliseconds(from.close_timeout_ms),
-                             .trigger = ToPatterns(from.trigger, from.trigger_count),
-                             .pin_before = from.pin_before,
-                             .pin_after = from.pin_after,
-                             .trigger_cooldown = from.trigger_cooldown,
-                             .strict = from.strict != 0};
+Result<RecorderOptions> ToOptions(const steptape_options& from) {
+  if (from.size == 0) return Invalid("the options were not initialised with STEPTAPE_OPTIONS_INIT");
+  if (from.size > sizeof(from)) {  // To pass over an option would be to record something else than was asked for.
+    return MakeError(ErrorCode::kUnsupported,
+                     "the program was built for a later Steptape than {}. Install that, or build it again", Version());
+  }
+  if (from.if_exists != STEPTAPE_IF_EXISTS_APPEND && from.if_exists != STEPTAPE_IF_EXISTS_ERROR) {
+    return Invalid("if_exists is {}, and must be STEPTAPE_IF_EXISTS_APPEND or STEPTAPE_IF_EXISTS_ERROR",
+                   from.if_exists);
+  }
+  if (from.rank < STEPTAPE_NONE || from.world_size < STEPTAPE_NONE) {
+    return Invalid("rank is {} and world_size is {}, and each must be STEPTAPE_NONE or from 0 on", from.rank,
+                   from.world_size);
+  }
+  RecorderOptions options = {
+      .keep = ToPatterns(from.keep, from.keep_count),
+      .keep_steps = from.keep_steps == nullptr ? "all" : from.keep_steps,
+      .dump_config = std::string(Text(from.dump_config)),
+      .include = ToPatterns(from.include, from.include_count),
+      .exclude = ToPatterns(from.exclude, from.exclude_count),
+      .every = from.every,
+      .start_step = from.start_step,
+      .if_exists = from.if_exists == STEPTAPE_IF_EXISTS_ERROR ? IfExists::kError : IfExists::kAppend,
+      .environment = ToTags(from.environment, from.environment_count),
+      .queue_bytes = from.queue_bytes,
+      .max_stall = std::chrono::milliseconds(from.max_stall_ms),
+      .shadow_bytes = from.shadow_bytes,
+      .segment_bytes = from.segment_bytes,
+      .budget_bytes = from.budget_bytes,
+      .snapshot_bytes = from.snapshot_bytes,
+      .sync = from.sync != 0,
+      .close_timeout = std::chrono::milliseconds(from.close_timeout_ms),
+      .trigger = ToPatterns(from.trigger, from.trigger_count),
+      .pin_before = from.pin_before,
+      .pin_after = from.pin_after,
+      .trigger_cooldown = from.trigger_cooldown,
+      .strict = from.strict != 0};
   if (from.rank != STEPTAPE_NONE) options.rank = from.rank;
   if (from.world_size != STEPTAPE_NONE) options.world_size = from.world_size;
   if (from.run_id != nullptr) options.run_id = from.run_id;
@@ -140,8 +183,8 @@ RecorderOptions ToOptions(const steptape_options& from) {
   }
   if (from.on_trigger != nullptr) {
     options.on_trigger = [from](const Trigger& fired) {
-      const steptape_trigger trigger = {fired.rule.c_str(), fired.step, fired.tensor.c_str(), fired.op_type.c_str(),
-                                        fired.source.c_str()};
+      const steptape_trigger_info trigger = {fired.rule.c_str(), fired.step, fired.tensor.c_str(),
+                                             fired.op_type.c_str(), fired.source.c_str()};
       from.on_trigger(from.context, &trigger);
     };
   }
@@ -155,16 +198,26 @@ RecorderOptions ToOptions(const steptape_options& from) {
   return options;
 }
 
-void RecordOp(Recorder& recorder, const steptape_op_record& op) {
-  thread_local std::tuple<std::vector<TensorRef>, std::vector<TensorView>, std::vector<Receipt>> buffers;
+StepOptions ToStepOptions(const steptape_step_options& from) {
+  StepOptions options = {UnlessNone(from.number), ToTags(from.tags, from.tag_count)};
+  if (from.begin_ns != STEPTAPE_NONE && from.end_ns != STEPTAPE_NONE) options.times_ns = {from.begin_ns, from.end_ns};
+  return options;
+}
+
+struct OpBuffers {
+  std::vector<TensorRef> inputs;
+  std::vector<TensorView> outputs;
+  std::vector<Receipt> receipts;
+};
+
+void RecordOp(Recorder& recorder, const steptape_op_record& op, OpBuffers& buffers) {
+  if (op.size == 0) return recorder.ReportFault("an op is not recorded: it was not initialised with STEPTAPE_OP_INIT");
   auto& [inputs, outputs, receipts] = buffers;
-  inputs.clear();
-  outputs.clear();
   for (size_t i = 0; op.inputs != nullptr && i < op.input_count; ++i) {
     inputs.emplace_back(Text(op.inputs[i]), op.input_calls == nullptr ? kLatestCall : op.input_calls[i]);
   }
   for (size_t i = 0; op.outputs != nullptr && i < op.output_count; ++i) outputs.push_back(ToView(&op.outputs[i]));
-  receipts.assign(op.receipts == nullptr ? 0 : outputs.size(), {});
+  receipts.resize(op.receipts == nullptr ? 0 : outputs.size());
   const Receipt same_as = op.same_as == nullptr ? Receipt() : std::bit_cast<Receipt>(*op.same_as);
   const Collective collective = ToCollective(op.collective);
   recorder.Op({.name = Text(op.name),
@@ -182,8 +235,21 @@ void RecordOp(Recorder& recorder, const steptape_op_record& op) {
                .arguments = Text(op.arguments),
                .keep = op.keep != 0,
                .collective = op.collective == nullptr ? nullptr : &collective});
-  std::ranges::transform(receipts, op.receipts,
+}
+
+// Allocates nothing once the thread's buffers have grown.
+steptape_status RecordOp(Recorder& recorder, const steptape_op_record& op) noexcept {
+  thread_local OpBuffers spare;
+  OpBuffers buffers = std::move(spare);  // A callback may record another op on this thread meanwhile.
+  buffers.inputs.clear();
+  buffers.outputs.clear();
+  buffers.receipts.clear();
+  const steptape_status status = Catching([&] { RecordOp(recorder, op, buffers); });
+  // Also after a failure, which may be an earlier fault of the writer's.
+  std::ranges::transform(buffers.receipts, op.receipts,
                          [](const Receipt& receipt) { return std::bit_cast<steptape_receipt>(receipt); });
+  spare = std::move(buffers);
+  return status;
 }
 
 Recorder::Step TakeStep(steptape_recorder& handle, int64_t number) {
@@ -202,17 +268,16 @@ steptape_recorder* Recorder::NewCHandle() const {
 
 using namespace steptape;
 
+const char* steptape_version() { return Version(); }
+
 const char* steptape_last_error() { return LastError().c_str(); }
 
 steptape_status steptape_open(const char* path, const steptape_options* options, steptape_recorder** recorder) {
   if (recorder == nullptr) return Fail(ErrorCode::kInvalidArgument, "steptape_open has nowhere to put the recorder");
   *recorder = nullptr;
-  if (options != nullptr && options->size == 0) {
-    return Fail(ErrorCode::kInvalidArgument, "the options were not initialised with STEPTAPE_OPTIONS_INIT");
-  }
   return Catching([&] {
-    Result<Recorder> opened =
-        Recorder::Open(std::string(Text(path)), ToOptions(Completed(options, STEPTAPE_OPTIONS_INIT)));
+    const Result<RecorderOptions> chosen = ToOptions(Completed(options, STEPTAPE_OPTIONS_INIT));
+    Result<Recorder> opened = chosen.ok() ? Recorder::Open(std::string(Text(path)), *chosen) : chosen.error();
     if (!opened.ok()) throw RecordingError(opened.error());
     *recorder = new steptape_recorder{*std::move(opened), {}, {}};
   });
@@ -224,11 +289,13 @@ steptape_status steptape_close(steptape_recorder* recorder) {
   return status.ok() ? STEPTAPE_OK : Fail(status.error().code, status.error().message);
 }
 
-steptape_status steptape_begin_step(steptape_recorder* recorder, int64_t number, const steptape_tag* tags,
-                                    size_t tag_count, int64_t* step) {
+steptape_status steptape_begin_step(steptape_recorder* recorder, const steptape_step_options* options, int64_t* step) {
   if (step != nullptr) *step = STEPTAPE_NONE;
   return IfOpen(recorder, [&](Recorder& to) {
-    Recorder::Step begun = to.BeginStep({UnlessNone(number), ToTags(tags, tag_count)});
+    if (options != nullptr && options->size == 0) {
+      to.ReportFault("a step's options are ignored: they were not initialised with STEPTAPE_STEP_INIT");
+    }
+    Recorder::Step begun = to.BeginStep(ToStepOptions(Completed(options, STEPTAPE_STEP_INIT)));
     if (begun.number() == kInitialStep) return;  // In a forked child, where the lock may be held for good.
     if (step != nullptr) *step = begun.number();
     const std::lock_guard lock(recorder->mutex);
@@ -262,7 +329,7 @@ steptape_status steptape_begin_collective(steptape_recorder* recorder, const cha
 }
 
 steptape_status steptape_op(steptape_recorder* recorder, const steptape_op_record* op) {
-  return IfActive(recorder, [&](Recorder& to) { RecordOp(to, Completed(op, STEPTAPE_OP_INIT)); });
+  return steptape_active(recorder) != 0 ? RecordOp(recorder->recorder, Completed(op, STEPTAPE_OP_INIT)) : STEPTAPE_OK;
 }
 
 steptape_status steptape_parameter(steptape_recorder* recorder, const char* name, const steptape_tensor* value,
@@ -312,12 +379,13 @@ steptape_status steptape_overflow(steptape_recorder* recorder, int32_t stream, i
 }
 
 steptape_status steptape_supply_summary(steptape_recorder* recorder, steptape_receipt receipt,
-                                        steptape_summary summary) {
-  const auto& [count, nan, positive_inf, negative_inf, zero, negative, min, max, mean, abs_mean, deviation,
-               fingerprint] = summary;
-  const Summary given = {count, nan, positive_inf, negative_inf, zero,      negative,
-                         min,   max, mean,         abs_mean,     deviation, fingerprint};
-  return IfOpen(recorder, [&](Recorder& to) { to.Supply(std::bit_cast<Receipt>(receipt), given); });
+                                        const steptape_summary* summary) {
+  return IfOpen(recorder, [&](Recorder& to) {
+    if (summary == nullptr) return to.ReportFault("the summary that was supplied is NULL");
+    const uint64_t own_fingerprint =
+        summary->own_fingerprint == nullptr ? summary->fingerprint : *summary->own_fingerprint;
+    to.Supply(std::bit_cast<Receipt>(receipt), ToSummary(*summary), own_fingerprint);
+  });
 }
 
 steptape_status steptape_supply_values(steptape_recorder* recorder, steptape_receipt receipt,
@@ -325,13 +393,23 @@ steptape_status steptape_supply_values(steptape_recorder* recorder, steptape_rec
   return IfOpen(recorder, [&](Recorder& to) { to.Supply(std::bit_cast<Receipt>(receipt), ToView(value)); });
 }
 
+int steptape_slice_of(const steptape_recorder* recorder, steptape_receipt receipt, int32_t ndim, int64_t* whole_shape,
+                      int64_t* offset) {
+  if (recorder == nullptr || whole_shape == nullptr || offset == nullptr) return 0;
+  const std::optional<Slice> slice = recorder->recorder.SliceOf(std::bit_cast<Receipt>(receipt));
+  if (!slice || std::ssize(slice->offset) != ndim) return 0;
+  std::ranges::copy(slice->whole_shape, whole_shape);
+  std::ranges::copy(slice->offset, offset);
+  return 1;
+}
+
 steptape_status steptape_report_fault(steptape_recorder* recorder, const char* message) {
   return IfOpen(recorder, [&](Recorder& to) { to.ReportFault(Text(message)); });
 }
 
-steptape_status steptape_fire(steptape_recorder* recorder, const char* reason, int* fired) {
+steptape_status steptape_trigger(steptape_recorder* recorder, const char* reason, int* fired) {
   bool has_fired = false;
-  const steptape_status status = IfOpen(recorder, [&](Recorder& to) { has_fired = to.Fire(Text(reason)); });
+  const steptape_status status = IfOpen(recorder, [&](Recorder& to) { has_fired = to.Trigger(Text(reason)); });
   if (fired != nullptr) *fired = has_fired ? 1 : 0;
   return status;
 }
@@ -368,5 +446,7 @@ void steptape_get_stats(const steptape_recorder* recorder, steptape_stats* stats
     all = {recorder->recorder.attempt(), from.steps_written,  from.bytes_written,     from.faults,
            from.steps_dropped,           from.values_dropped, from.summaries_dropped, from.triggers};
   }
-  if (stats != nullptr) std::memcpy(stats, &all, std::min(size, sizeof(all)));
+  if (stats == nullptr) return;
+  std::memset(stats, 0, size);
+  std::memcpy(stats, &all, std::min(size, sizeof(all)));
 }

@@ -42,21 +42,21 @@ struct Wide {
 template <typename Function>
 HWY_INLINE auto WithFormat(DType dtype, const Function& function) {
   switch (dtype) {  // clang-format off
-    case DType::kBool:       return function(Narrow<DType::kBool, uint8_t>());
-    case DType::kInt8:       return function(Narrow<DType::kInt8, uint8_t>());
-    case DType::kUInt8:      return function(Narrow<DType::kUInt8, uint8_t>());
-    case DType::kFloat8E4M3: return function(Narrow<DType::kFloat8E4M3, uint8_t>());
-    case DType::kFloat8E5M2: return function(Narrow<DType::kFloat8E5M2, uint8_t>());
-    case DType::kInt16:      return function(Narrow<DType::kInt16, uint16_t>());
-    case DType::kUInt16:     return function(Narrow<DType::kUInt16, uint16_t>());
-    case DType::kFloat16:    return function(Narrow<DType::kFloat16, uint16_t>());
-    case DType::kBFloat16:   return function(Narrow<DType::kBFloat16, uint16_t>());
-    case DType::kFloat32:    return function(Narrow<DType::kFloat32, uint32_t>());
-    case DType::kInt32:      return function(Wide<int32_t>());
-    case DType::kUInt32:     return function(Wide<uint32_t>());
-    case DType::kInt64:      return function(Wide<int64_t>());
-    case DType::kUInt64:     return function(Wide<uint64_t>());
-    default:                 return function(Wide<double>());
+    case DType::kBool:         return function(Narrow<DType::kBool, uint8_t>());
+    case DType::kInt8:         return function(Narrow<DType::kInt8, uint8_t>());
+    case DType::kUInt8:        return function(Narrow<DType::kUInt8, uint8_t>());
+    case DType::kFloat8E4M3Fn: return function(Narrow<DType::kFloat8E4M3Fn, uint8_t>());
+    case DType::kFloat8E5M2:   return function(Narrow<DType::kFloat8E5M2, uint8_t>());
+    case DType::kInt16:        return function(Narrow<DType::kInt16, uint16_t>());
+    case DType::kUInt16:       return function(Narrow<DType::kUInt16, uint16_t>());
+    case DType::kFloat16:      return function(Narrow<DType::kFloat16, uint16_t>());
+    case DType::kBFloat16:     return function(Narrow<DType::kBFloat16, uint16_t>());
+    case DType::kFloat32:      return function(Narrow<DType::kFloat32, uint32_t>());
+    case DType::kInt32:        return function(Wide<int32_t>());
+    case DType::kUInt32:       return function(Wide<uint32_t>());
+    case DType::kInt64:        return function(Wide<int64_t>());
+    case DType::kUInt64:       return function(Wide<uint64_t>());
+    default:                   return function(Wide<double>());
   }  // clang-format on
 }
 
@@ -107,7 +107,7 @@ HWY_INLINE hn::Vec<Floats> LoadFloats(const uint8_t* bytes) {
 #else
     return DecodeSmallFloat<5, 10, 0x7C00>(words);
 #endif
-  } else if constexpr (kType == DType::kFloat8E4M3) {
+  } else if constexpr (kType == DType::kFloat8E4M3Fn) {
     return DecodeSmallFloat<4, 3, 0x7F>(words);
   } else if constexpr (kType == DType::kFloat8E5M2) {
     return DecodeSmallFloat<5, 2, 0x7C>(words);

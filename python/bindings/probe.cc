@@ -66,7 +66,7 @@ const char* RanksOfGroup(const char* name, int32_t peer) {
 }
 
 uint64_t Fingerprint(const steptape_tensor* tensor) {
-  const auto rank = static_cast<size_t>(tensor->rank);
+  const auto rank = static_cast<size_t>(tensor->ndim);
   const TensorView view = {tensor->data,
                            static_cast<DType>(tensor->dtype),
                            {tensor->shape, rank},

@@ -38,7 +38,7 @@ long double Decode(DType dtype, const uint8_t* bytes) {
     case DType::kUInt64:     return static_cast<double>(Load<uint64_t>(bytes));
     case DType::kFloat16:    return SmallFloat(Load<uint16_t>(bytes), 5, 10, true);
     case DType::kBFloat16:   return SmallFloat(Load<uint16_t>(bytes), 8, 7, true);
-    case DType::kFloat8E4M3: return SmallFloat(bytes[0], 4, 3, false);
+    case DType::kFloat8E4M3Fn: return SmallFloat(bytes[0], 4, 3, false);
     case DType::kFloat8E5M2: return SmallFloat(bytes[0], 5, 2, true);
     case DType::kFloat32:    return Load<float>(bytes);
     default:                 return Load<double>(bytes);

@@ -106,7 +106,7 @@ TEST_P(OnEveryTarget, MatchesTheReferenceAtAnySizeAndAlignment) {
 
 TEST_P(OnEveryTarget, DecodesEveryValueOfTheNarrowTypes) {
   for (const DType dtype : {DType::kBool, DType::kInt8, DType::kUInt8, DType::kInt16, DType::kUInt16, DType::kFloat16,
-                            DType::kBFloat16, DType::kFloat8E4M3, DType::kFloat8E5M2}) {
+                            DType::kBFloat16, DType::kFloat8E4M3Fn, DType::kFloat8E5M2}) {
     const size_t width = ElementSize(dtype);
     Bytes bytes;
     for (uint32_t bits = 0; bits < 1U << (8 * width); ++bits)

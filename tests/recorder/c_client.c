@@ -8,16 +8,16 @@ int record_from_c(const char* path) {
   options.keep_count = 1;
   options.start_step = 7;
   options.strict = 1;
-  options.error_if_exists = 1;
+  options.if_exists = STEPTAPE_IF_EXISTS_ERROR;
   steptape_recorder* recorder = NULL;
   const steptape_status opened = steptape_open(path, &options, &recorder);
   if (opened != STEPTAPE_OK) return opened;
 
   const float numbers[] = {1, 2, 3, 4};
   const int64_t shape[] = {2, 2}, transposed[] = {1, 2};
-  const steptape_tensor weight = {.data = numbers, .dtype = STEPTAPE_FLOAT32, .rank = 2, .shape = shape};
+  const steptape_tensor weight = {.data = numbers, .dtype = STEPTAPE_FLOAT32, .ndim = 2, .shape = shape};
   const steptape_tensor output = {
-      .data = numbers, .dtype = STEPTAPE_FLOAT32, .rank = 2, .shape = shape, .strides = transposed};
+      .data = numbers, .dtype = STEPTAPE_FLOAT32, .ndim = 2, .shape = shape, .strides = transposed};
   const steptape_tag tag = {"request", "42"};
   const steptape_origin origin = {"fc", "model.c:3", NULL, NULL, NULL};
   const char* inputs[] = {"w"};
@@ -31,8 +31,12 @@ int record_from_c(const char* path) {
   op.task = 5;
   op.origin = &origin;
 
+  steptape_step_options step_options = STEPTAPE_STEP_INIT;
+  step_options.tags = &tag;
+  step_options.tag_count = 1;
+
   int64_t step = 0;
-  int wrong = steptape_begin_step(recorder, STEPTAPE_NONE, &tag, 1, &step) != STEPTAPE_OK;
+  int wrong = steptape_begin_step(recorder, &step_options, &step) != STEPTAPE_OK;
   wrong |= steptape_op(recorder, &op) != STEPTAPE_OK;
   wrong |= steptape_overflow(recorder, 1, 5, STEPTAPE_NONE) != STEPTAPE_OK;
   wrong |= steptape_gradient(recorder, "w", &weight, NULL) != STEPTAPE_OK;

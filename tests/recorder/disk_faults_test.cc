@@ -170,7 +170,7 @@ TEST_F(DiskFaultsTest, AFullQueueStillTakesAPin) {
   {
     const std::lock_guard stalled(disk_.stall);
     while (recorder.stats().steps_dropped == 0) run_.RecordStep(recorder);
-    for (const char* reason : {"a", "b", "c", "d", "e", "f", "g", "h"}) recorder.Fire(reason);
+    for (const char* reason : {"a", "b", "c", "d", "e", "f", "g", "h"}) recorder.Trigger(reason);
   }
   std::ignore = recorder.Close();
   EXPECT_EQ(Open().pins().size(), 8);

@@ -73,7 +73,7 @@ TEST_F(ReceiptsTest, ACHandleSharesTheRecording) {
   const auto step = recorder.BeginStep();
   steptape_tensor tensor = {};
   tensor.dtype = STEPTAPE_FLOAT32;
-  tensor.rank = 1;
+  tensor.ndim = 1;
   tensor.shape = kTwo;
   tensor.deferred = 1;
   steptape_receipt receipt;
@@ -84,7 +84,8 @@ TEST_F(ReceiptsTest, ACHandleSharesTheRecording) {
   op.output_count = 1;
   op.receipts = &receipt;
   steptape_op(handle, &op);
-  steptape_supply_summary(handle, receipt, {2, 0, 0, 0, 0, 1, -1, 3, 1, 2, 2.8, 99});
+  const steptape_summary summary = {2, 0, 0, 0, 0, 1, -1, 3, 1, 2, 2.8, 99, nullptr, nullptr};
+  steptape_supply_summary(handle, receipt, &summary);
   EXPECT_EQ(steptape_close(handle), STEPTAPE_OK);
   EXPECT_FALSE(recorder.active());
 

@@ -69,7 +69,7 @@ TEST_F(TriggersTest, AParameterThatChangedBetweenStepsIsNotPassedOffAsTheEarlier
   run_.RecordSteps(recorder, 2);
   {
     const auto step = recorder.BeginStep();
-    recorder.Fire("manual");
+    recorder.Trigger("manual");
     recorder.ParameterBefore("w", Floats(run_.Weights(99)));
   }
   ASSERT_TRUE(recorder.Close().ok());

@@ -269,7 +269,7 @@ bool Event::Strikes(const GraphNode& node, uint32_t slot) const {
   const Output& output = node.outputs[slot];
   if (output.elements() == 0) return false;
   if (type == Type::kFreeze || type == Type::kUpdate) return IsHeld(node.kind);
-  if (type == Type::kInf && output.dtype == DType::kFloat8E4M3) return false;
+  if (type == Type::kInf && output.dtype == DType::kFloat8E4M3Fn) return false;
   return (type != Type::kNan && type != Type::kInf) || IsFloating(output.dtype);
 }
 

@@ -6,6 +6,8 @@
 #include <string_view>
 #include <type_traits>
 
+#include "steptape/api.h"
+
 namespace steptape {
 
 // The numbers are stored in traces and used by the C API.
@@ -24,7 +26,7 @@ enum class DType : uint8_t {
   kFloat32 = 11,
   kFloat64 = 12,
   kBFloat16 = 13,
-  kFloat8E4M3 = 14,  // The finite variant: no infinities, one NaN of each sign.
+  kFloat8E4M3Fn = 14,  // The finite variant: no infinities, one NaN of each sign.
   kFloat8E5M2 = 15,
   kComplex64 = 16,
   kComplex128 = 17,
@@ -40,8 +42,8 @@ constexpr size_t ElementSize(DType dtype) {
 }
 
 // The name that NumPy and PyTorch use, such as "bfloat16".
-std::string_view Name(DType dtype);
-std::optional<DType> DTypeNamed(std::string_view name);
+STEPTAPE_API std::string_view Name(DType dtype);
+STEPTAPE_API std::optional<DType> DTypeNamed(std::string_view name);
 
 // A complex element counts as two numbers of its component type. Any other element is one number.
 constexpr bool IsComplex(DType dtype) { return dtype == DType::kComplex64 || dtype == DType::kComplex128; }

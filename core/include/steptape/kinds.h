@@ -4,6 +4,8 @@
 #include <optional>
 #include <string_view>
 
+#include "steptape/api.h"
+
 namespace steptape {
 
 // What a tensor is to the run. The numbers are stored in traces and used by the C API.
@@ -33,15 +35,15 @@ struct TaggedName {
   std::string_view name;
   std::optional<LoggedAs> tag;  // If there is none, `name` is all of the text.
 };
-TaggedName SplitTag(std::string_view text);
-std::string_view TagOf(LoggedAs kind);
+STEPTAPE_API TaggedName SplitTag(std::string_view text);
+STEPTAPE_API std::string_view TagOf(LoggedAs kind);
 
 enum class Phase : uint8_t { kForward = 0, kBackward = 1, kRecompute = 2, kOptimizer = 3 };
 inline constexpr Phase kLastPhase = Phase::kOptimizer;
 
-std::string_view Name(Kind kind);
-std::string_view Name(Phase phase);
-std::optional<Phase> PhaseNamed(std::string_view name);
+STEPTAPE_API std::string_view Name(Kind kind);
+STEPTAPE_API std::string_view Name(Phase phase);
+STEPTAPE_API std::optional<Phase> PhaseNamed(std::string_view name);
 
 // The state before an attempt's first step, wherever a step number is expected.
 inline constexpr int64_t kInitialStep = -1;

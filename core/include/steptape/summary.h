@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <limits>
 
+#include "steptape/api.h"
+
 namespace steptape {
 
 // What is recorded about every tensor. It counts numbers: one per element, or two per complex element.
@@ -39,7 +41,7 @@ struct Summary {
   uint64_t positive() const { return finite() - zero - negative; }
   bool all_finite() const { return finite() == count; }
   // The Euclidean norm of the finite numbers.
-  double l2() const;
+  STEPTAPE_API double l2() const;
 
   static constexpr double kNothing = std::numeric_limits<double>::quiet_NaN();
 };

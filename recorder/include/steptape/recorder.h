@@ -3,6 +3,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstdint>
+#include <exception>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -13,6 +14,7 @@
 #include <utility>
 #include <vector>
 
+#include "steptape/api.h"
 #include "steptape/kinds.h"
 #include "steptape/parallel_for.h"
 #include "steptape/result.h"
@@ -166,7 +168,7 @@ struct OpRecord {
   Origin origin = {};
   // With another kind this records one parameter, gradient or the like, under exactly this name and with these edges.
   Kind kind = Kind::kOutput;
-  // Room for an entry per output, which the call fills in. Deferred outputs need it.
+  // Room for an entry per output, which the call fills in unless the recorder is inactive. Deferred outputs need it.
   std::span<Receipt> receipts = {};
   // A promise that the only output holds the same elements as this earlier tensor of the step, which spares reading it.
   const Receipt* same_as = nullptr;
@@ -209,7 +211,7 @@ struct RecorderStats {
 };
 
 // Thrown by a strict recorder, and by no other.
-class RecordingError : public std::runtime_error {
+class STEPTAPE_API RecordingError : public std::runtime_error {
  public:
   explicit RecordingError(const Error& error) : std::runtime_error(error.message), code_(error.code) {}
   ErrorCode code() const { return code_; }
@@ -224,10 +226,10 @@ class RecordingError : public std::runtime_error {
 // leave compression and I/O to a background thread. They belong to the newest open step that the calling thread began,
 // or else to the newest open step. Calls before the first step make up the initial state. In a forked child the
 // recorder does nothing.
-class Recorder {
+class STEPTAPE_API Recorder {
  public:
   // Ends its step when it goes out of scope. It may outlive the recorder.
-  class Step {
+  class STEPTAPE_API Step {
    public:
     Step() = default;
     Step(Step&&) noexcept = default;
@@ -327,7 +329,7 @@ class Recorder {
   std::optional<Slice> SliceOf(const Receipt& receipt) const;
 
   // Acts as a rule that fires now would, but calls no `on_trigger`. False if this reason is cooling down.
-  bool Fire(std::string_view reason);
+  bool Trigger(std::string_view reason);
   // Whether a trigger has fired in the current step, whose parameters have not been recorded yet. It has kept those
   // that fit the `shadow` memory. To keep the others, pass them all to ParameterBefore ahead of the update.
   bool WantsParametersBefore() const;

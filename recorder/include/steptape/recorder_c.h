@@ -1,9 +1,13 @@
 /* The recorder for C, and for code built with another C++ compiler. It mirrors steptape/recorder.h, which has the full
  * contracts.
  *
- * Strings are NUL-terminated, and NULL means empty. Zero-initialise each struct that you pass, or use its INIT macro
- * where it has one. A NULL recorder is a disabled one. Recording calls return STEPTAPE_OK unless the recorder is
- * strict. */
+ * Strings are NUL-terminated, and NULL means empty. A call keeps none of your pointers, but for the callbacks and the
+ * `context` of the options. A NULL recorder is a disabled one. Recording calls return STEPTAPE_OK unless the recorder
+ * is strict.
+ *
+ * Start a struct that has a `size` from its INIT macro, and any other from zeros. Later versions add fields after the
+ * last of the former, and behind the `extension` of the latter, so a program that was built with this header goes on
+ * working. */
 #ifndef STEPTAPE_RECORDER_C_H
 #define STEPTAPE_RECORDER_C_H
 
@@ -15,15 +19,21 @@
 extern "C" {
 #endif
 
+#ifndef STEPTAPE_API
 #define STEPTAPE_API __attribute__((visibility("default")))
+#endif
 
 typedef struct steptape_recorder steptape_recorder;
 
+/* Later versions may add other failures. */
 typedef enum {
   STEPTAPE_OK = 0,
   STEPTAPE_INVALID_ARGUMENT = 1,
   STEPTAPE_ALREADY_EXISTS = 2,
-  STEPTAPE_IO_ERROR = 3
+  STEPTAPE_IO_ERROR = 3,
+  STEPTAPE_NOT_FOUND = 4,
+  STEPTAPE_UNSUPPORTED = 5,
+  STEPTAPE_NO_SPACE = 6
 } steptape_status;
 
 enum {
@@ -58,20 +68,21 @@ enum {
   STEPTAPE_SAVED = 8
 };
 enum { STEPTAPE_OWES_NOTHING = 0, STEPTAPE_OWES_SUMMARY = 1, STEPTAPE_OWES_VALUES = 2 };
-/* In place of a stream, task, call, rank or step number. */
+enum { STEPTAPE_IF_EXISTS_APPEND = 0, STEPTAPE_IF_EXISTS_ERROR = 1 };
+/* In place of a stream, task, call, rank, world size, step number or time. */
 enum { STEPTAPE_NONE = -1 };
 
 typedef struct {
   const void* data;
   int32_t dtype;
-  int32_t rank;
+  int32_t ndim;
   const int64_t* shape;
   const int64_t* strides;     /* In elements. NULL means row-major. */
   const char* skipped;        /* Why the tensor cannot be read, if it cannot. */
   int32_t deferred;           /* It lies on a device. See steptape_supply_summary. */
   const char* placement;      /* For a part of a larger tensor. */
-  const int64_t* whole_shape; /* NULL, or `rank` sizes. */
-  const void* extension;      /* NULL. Tensors come in arrays, so this is the only way for them to grow. */
+  const int64_t* whole_shape; /* NULL, or `ndim` sizes. */
+  const void* extension;      /* NULL. */
 } steptape_tensor;
 
 typedef struct {
@@ -84,7 +95,9 @@ typedef struct {
 typedef struct {
   uint64_t count, nan, positive_inf, negative_inf, zero, negative;
   double min, max, mean, abs_mean, deviation;
-  uint64_t fingerprint;
+  uint64_t fingerprint;            /* A slice's is keyed by index in the whole tensor. See steptape_slice_of. */
+  const uint64_t* own_fingerprint; /* NULL, or a slice's as if it stood alone, which a rerun needs. */
+  const void* extension;           /* NULL. */
 } steptape_summary;
 
 typedef struct {
@@ -92,64 +105,85 @@ typedef struct {
   const char* value;
 } steptape_tag;
 
-/* Its strings last for the call that it is passed to. */
+/* A rule that has fired. It and its strings last for the call that it is passed to. */
 typedef struct {
   const char* rule;
   int64_t step;
   const char* tensor;
   const char* op_type;
   const char* source;
-} steptape_trigger;
+} steptape_trigger_info;
 
 /* For max_stall_ms and close_timeout_ms. */
 #define STEPTAPE_FOREVER INT64_MAX
 
-/* `size` lets later versions add fields to a struct, and still serve programs built against this one. */
 typedef struct {
   size_t size;
+
   const char* const* keep;
   size_t keep_count;
   const char* keep_steps; /* NULL means all. */
-  int64_t every;
-  int64_t start_step;
-  int32_t error_if_exists;
-  int32_t strict;
-  int32_t rank;
-  int32_t world_size;
-  const char* run_id;
-  const steptape_tag* environment;
-  size_t environment_count;
-  uint64_t queue_bytes;
-  int64_t max_stall_ms;
-  uint64_t shadow_bytes;
-  uint64_t segment_bytes;
-  void (*log)(void* context, const char* message);
-  /* Calls task(task_context, i) for each i below count, on any threads, and returns when all have finished. */
-  void (*parallel_for)(void* context, size_t count, void (*task)(void* task_context, size_t i), void* task_context);
-  void* context;
+  const char* dump_config;
   const char* const* include;
   size_t include_count;
   const char* const* exclude;
   size_t exclude_count;
+  int64_t every;
+  int64_t start_step;
+  int32_t if_exists;
+
+  int32_t rank;
+  int32_t world_size;
+  const char* run_id; /* NULL means the launcher's. */
+  const steptape_tag* environment;
+  size_t environment_count;
+
+  uint64_t queue_bytes;
+  int64_t max_stall_ms;
+  uint64_t shadow_bytes;
+  uint64_t segment_bytes;
   uint64_t budget_bytes;
+  uint64_t snapshot_bytes;
   int32_t sync;
   int64_t close_timeout_ms;
+
   const char* const* trigger;
   size_t trigger_count;
-  void (*on_trigger)(void* context, const steptape_trigger* trigger);
+  void (*on_trigger)(void* context, const steptape_trigger_info* trigger);
   int64_t pin_before;
   int64_t pin_after;
   int64_t trigger_cooldown;
-  uint64_t snapshot_bytes;
-  const char* dump_config;
+
+  int32_t strict;
+  void (*log)(void* context, const char* message);
+  /* Calls task(task_context, i) for each i below count, on any threads, and returns when all have finished. */
+  void (*parallel_for)(void* context, size_t count, void (*task)(void* task_context, size_t i), void* task_context);
+  void* context; /* For the three callbacks, until steptape_close returns. */
 } steptape_options;
 
-#define STEPTAPE_OPTIONS_INIT                                                                                          \
-  {                                                                                                                    \
-    sizeof(steptape_options), NULL, 0, NULL, 1, 0, 0, 0, STEPTAPE_NONE, STEPTAPE_NONE, NULL, NULL, 0, 268435456, 2000, \
-        268435456, 268435456, NULL, NULL, NULL, NULL, 0, NULL, 0, 4294967296, 0, 30000, NULL, 0, NULL, 10, 10, 100, 0, \
-        NULL                                                                                                           \
-  }
+/* A line for each group of fields. */
+/* clang-format off */
+#define STEPTAPE_OPTIONS_INIT {                                                           \
+    sizeof(steptape_options),                                                             \
+    NULL, 0, NULL, NULL, NULL, 0, NULL, 0, 1, 0, STEPTAPE_IF_EXISTS_APPEND,               \
+    STEPTAPE_NONE, STEPTAPE_NONE, NULL, NULL, 0,                                          \
+    256ULL << 20, 2000, 256ULL << 20, 256ULL << 20, 4ULL << 30, 0, 0, 30000,              \
+    NULL, 0, NULL, 10, 10, 100,                                                           \
+    0, NULL, NULL, NULL}
+/* clang-format on */
+
+typedef struct {
+  size_t size;
+  int64_t number; /* STEPTAPE_NONE means the next. */
+  const steptape_tag* tags;
+  size_t tag_count;
+  /* For a step that is not happening now, both: nanoseconds since the Unix epoch. */
+  int64_t begin_ns;
+  int64_t end_ns;
+} steptape_step_options;
+
+#define STEPTAPE_STEP_INIT \
+  { sizeof(steptape_step_options), STEPTAPE_NONE, NULL, 0, STEPTAPE_NONE, STEPTAPE_NONE }
 
 typedef struct {
   const char* scope;
@@ -183,7 +217,7 @@ typedef struct {
   int32_t forward_call;
   const steptape_origin* origin;
   int32_t kind;
-  steptape_receipt* receipts; /* NULL, or room for an entry per output. */
+  steptape_receipt* receipts; /* NULL, or room for an entry per output. An inactive recorder leaves them alone. */
   const steptape_receipt* same_as;
   const char* arguments;
   int32_t keep;
@@ -207,6 +241,8 @@ typedef struct {
   uint64_t triggers;
 } steptape_stats;
 
+/* The library's, as in "0.1.0". */
+STEPTAPE_API const char* steptape_version(void);
 /* The message of the calling thread's last failed call. It lasts until the next one. */
 STEPTAPE_API const char* steptape_last_error(void);
 
@@ -216,9 +252,9 @@ STEPTAPE_API steptape_status steptape_open(const char* path, const steptape_opti
 /* Frees the recorder, which no other thread may be using. Returns the first fault there was, strict or not. */
 STEPTAPE_API steptape_status steptape_close(steptape_recorder* recorder);
 
-/* `number` is STEPTAPE_NONE for the next one. *step, if `step` is not NULL, gets the number to end it by. */
-STEPTAPE_API steptape_status steptape_begin_step(steptape_recorder* recorder, int64_t number, const steptape_tag* tags,
-                                                 size_t tag_count, int64_t* step);
+/* `options` may be NULL. *step, if `step` is not NULL, gets the number to end it by, whatever the call returns. */
+STEPTAPE_API steptape_status steptape_begin_step(steptape_recorder* recorder, const steptape_step_options* options,
+                                                 int64_t* step);
 STEPTAPE_API steptape_status steptape_end_step(steptape_recorder* recorder, int64_t step);
 STEPTAPE_API void steptape_interrupt_step(steptape_recorder* recorder, int64_t step);
 
@@ -228,8 +264,8 @@ STEPTAPE_API steptape_status steptape_end_op(steptape_recorder* recorder, const 
                                              int32_t phase, const char* source);
 STEPTAPE_API steptape_status steptape_begin_collective(steptape_recorder* recorder, const char* type, int32_t phase,
                                                        const char* source, const steptape_collective* collective);
-/* `origin` may be NULL. */
 STEPTAPE_API steptape_status steptape_op(steptape_recorder* recorder, const steptape_op_record* op);
+/* `origin` may be NULL. */
 STEPTAPE_API steptape_status steptape_parameter(steptape_recorder* recorder, const char* name,
                                                 const steptape_tensor* value, const steptape_origin* origin);
 STEPTAPE_API steptape_status steptape_state(steptape_recorder* recorder, const char* name, const steptape_tensor* value,
@@ -248,16 +284,19 @@ STEPTAPE_API steptape_status steptape_checkpoint(steptape_recorder* recorder, co
                                                  const char* const* names, const steptape_tensor* values, size_t count);
 /* `step` is STEPTAPE_NONE for the current one. */
 STEPTAPE_API steptape_status steptape_overflow(steptape_recorder* recorder, int32_t stream, int64_t task, int64_t step);
-/* Each gives what is owed for a deferred tensor, while its step is open. A split part's fingerprint is keyed by index
- * in the whole tensor. */
+/* Each gives what is owed for a deferred tensor, while its step is open. */
 STEPTAPE_API steptape_status steptape_supply_summary(steptape_recorder* recorder, steptape_receipt receipt,
-                                                     steptape_summary summary);
+                                                     const steptape_summary* summary);
 STEPTAPE_API steptape_status steptape_supply_values(steptape_recorder* recorder, steptape_receipt receipt,
                                                     const steptape_tensor* value);
+/* Whether the deferred tensor is a slice of a whole, and has `ndim` dimensions. If so each array gets `ndim` entries.
+ */
+STEPTAPE_API int steptape_slice_of(const steptape_recorder* recorder, steptape_receipt receipt, int32_t ndim,
+                                   int64_t* whole_shape, int64_t* offset);
 STEPTAPE_API steptape_status steptape_report_fault(steptape_recorder* recorder, const char* message);
 
 /* *fired, if `fired` is not NULL, gets 0 if this reason is cooling down. */
-STEPTAPE_API steptape_status steptape_fire(steptape_recorder* recorder, const char* reason, int* fired);
+STEPTAPE_API steptape_status steptape_trigger(steptape_recorder* recorder, const char* reason, int* fired);
 STEPTAPE_API int steptape_wants_parameters_before(const steptape_recorder* recorder);
 STEPTAPE_API steptape_status steptape_parameter_before(steptape_recorder* recorder, const char* name,
                                                        const steptape_tensor* value, const steptape_origin* origin);
@@ -266,7 +305,7 @@ STEPTAPE_API int steptape_active(const steptape_recorder* recorder);
 STEPTAPE_API steptape_status steptape_pause(steptape_recorder* recorder);
 STEPTAPE_API steptape_status steptape_resume(steptape_recorder* recorder);
 STEPTAPE_API steptape_status steptape_flush(steptape_recorder* recorder);
-/* `size` is sizeof(steptape_stats). */
+/* `size` is sizeof(steptape_stats). Counts that this library does not know are 0. */
 STEPTAPE_API void steptape_get_stats(const steptape_recorder* recorder, steptape_stats* stats, size_t size);
 
 #ifdef __cplusplus

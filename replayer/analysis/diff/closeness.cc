@@ -24,7 +24,7 @@ Bounds DefaultsFor(DType dtype) {
       return {1.3e-6, 1e-5};
     case DType::kFloat64:
       return {1e-7, 1e-7};
-    case DType::kFloat8E4M3:
+    case DType::kFloat8E4M3Fn:
       return {0x1p-3, 0x1p-9};
     case DType::kFloat8E5M2:
       return {0x1p-2, 0x1p-16};

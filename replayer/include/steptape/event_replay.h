@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "steptape/api.h"
 #include "steptape/dtype.h"
 #include "steptape/kinds.h"
 #include "steptape/result.h"
@@ -51,6 +52,6 @@ struct EventReplayReport {
 };
 
 // Calls back for each summary and checkpoint of a trace, in the order in which they were recorded.
-Result<EventReplayReport> ReplayEvents(const std::string& path, const EventReplayOptions& options);
+STEPTAPE_API Result<EventReplayReport> ReplayEvents(const std::string& path, const EventReplayOptions& options);
 
 }  // namespace steptape

@@ -63,7 +63,7 @@ bool KnownMemory::SealHolds(const Region& region, const c10::Storage& memory) co
   steptape_tensor tensor = {};
   tensor.data = static_cast<const uint8_t*>(memory.data()) + region.extent.begin;
   tensor.dtype = view.dtype;
-  tensor.rank = view.rank;
+  tensor.ndim = view.rank;
   tensor.shape = dimensions_.data() + view.first_dimension;
   tensor.strides = region.plain ? nullptr : tensor.shape + view.rank;
   return host_.fingerprint(&tensor) == region.seal;

@@ -86,7 +86,7 @@ steptape_tensor ViewOf(const c10::TensorImpl& tensor, bool defer_cpu_tensors, st
   if (&tensor == c10::UndefinedTensorImpl::singleton()) {  // A result that nobody asked for. It keeps its slot.
     static constexpr int64_t kEmpty = 0;
     view.dtype = STEPTAPE_FLOAT32;
-    view.rank = 1;
+    view.ndim = 1;
     view.shape = &kEmpty;
     return view;
   }
@@ -97,7 +97,7 @@ steptape_tensor ViewOf(const c10::TensorImpl& tensor, bool defer_cpu_tensors, st
   if (view.data != nullptr && (tensor.is_conj() || tensor.is_neg()))
     view.data = copies.emplace_back(Resolved(tensor)).data();
   view.dtype = DTypeOf(tensor);
-  view.rank = static_cast<int32_t>(tensor.dim());
+  view.ndim = static_cast<int32_t>(tensor.dim());
   view.shape = tensor.sizes().data();
   view.strides = tensor.is_contiguous() ? nullptr : tensor.strides().data();
   return view;
