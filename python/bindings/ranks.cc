@@ -16,8 +16,6 @@ namespace {
 
 using namespace nb::literals;
 
-std::string TextOf(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
-
 nb::tuple ParsePlacement(std::string_view text) {
   const Placement placement = ValueOf(Placement::Parse(text));
   nb::list roles, sizes;

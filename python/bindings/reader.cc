@@ -21,6 +21,8 @@ namespace {
 
 using namespace nb::literals;
 
+std::optional<int64_t> IdOrNone(int64_t id) { return id == kNoId ? std::nullopt : std::optional(id); }
+
 nb::tuple SummaryFields(const Summary& s) {
   const auto unless = [&](Summary::Unknown lacking, uint64_t value) {
     return s.lacks(lacking) ? std::nullopt : std::optional(value);
@@ -81,7 +83,6 @@ std::vector<OwnedTensor> SelectTensors(Trace& trace, int64_t number, std::string
 
 nb::tuple DescribeStep(Trace& trace, int64_t number) {
   const std::shared_ptr<const Step> step = ValueOf(trace.Load(number));
-  const auto id = [](int64_t value) { return value == kNoId ? std::nullopt : std::optional(value); };
   const std::vector<std::string_view> arguments = Split(step->tensors.arguments, {"\0", 1});  // The last is empty.
   nb::list ops;
   for (const Entry& entry : step->layout->ops()) {
@@ -91,7 +92,7 @@ nb::tuple DescribeStep(Trace& trace, int64_t number) {
     for (const Edge& edge : node.inputs) inputs.append(edge.tensor);
     ops.append(nb::make_tuple(
         node.name, entry.call, node.type, Name(node.kind), node.scope, Name(node.phase), step->layout->SourceOf(entry),
-        *entry.graph, node.device, id(node.stream), id(node.task), nb::tuple(inputs), node.outputs,
+        *entry.graph, node.device, IdOrNone(node.stream), IdOrNone(node.task), nb::tuple(inputs), node.outputs,
         std::ranges::binary_search(step->overflowed, entry.position),
         node.forward.tensor.empty() ? nb::none() : nb::cast(node.forward.tensor),
         ValidUtf8(arguments.at(std::min<size_t>(entry.position, arguments.size() - 1))),
@@ -125,6 +126,15 @@ nb::list ListTriggers(const Trace& trace) {
   return triggers;
 }
 
+nb::list ListGaps(const Trace& trace) {
+  nb::list gaps;
+  for (const Gap& gap : trace.gaps()) {
+    gaps.append(nb::make_tuple(ValidUtf8(gap.file), gap.offset, gap.size, gap.steps, ValidUtf8(gap.cause),
+                               ValidUtf8(gap.Describe())));
+  }
+  return gaps;
+}
+
 nb::list ListEvicted(const Trace& trace) {
   nb::list ranges;
   for (const auto& [first, last] : trace.evicted()) ranges.append(nb::make_tuple(first, last));
@@ -145,7 +155,9 @@ nb::list ListRollUps(Trace& trace, std::string_view name) {
 nb::list ListEvents(Trace& trace) {
   nb::list events;
   trace.ForEachEvent([&](int64_t step, const Event& e) {
-    events.append(nb::make_tuple(step, Name(e.kind), e.name, e.value, e.stream, e.task, e.count, e.detail));
+    if (e.kind == EventKind::kStateKept) return;  // Only the reader has a use for this mark.
+    events.append(
+        nb::make_tuple(step, Name(e.kind), e.name, e.value, IdOrNone(e.stream), IdOrNone(e.task), e.count, e.detail));
   });
   return events;
 }
@@ -176,19 +188,18 @@ nb::tuple RunCheck(const Source& source, const std::vector<std::string>& rules, 
 }
 
 void BindSource(nb::module_& module) {
-  const auto text = [](const nb::bytes& bytes) { return std::string(bytes.c_str(), bytes.size()); };
   nb::class_<Source>(module, "Source")
       .def(
           "__init__",
-          [text](Source* self, const nb::bytes& path, std::optional<uint32_t> rank, std::optional<uint32_t> attempt) {
-            new (self) Source{text(path), {.rank = rank, .attempt = attempt}, {}};
+          [](Source* self, const nb::bytes& path, std::optional<uint32_t> rank, std::optional<uint32_t> attempt) {
+            new (self) Source{TextOf(path), {.rank = rank, .attempt = attempt}, {}};
           },
           "path"_a, "rank"_a.none(), "attempt"_a.none())
       .def("set_worker",
-           [text](Source& self, const nb::bytes& python, const nb::bytes& package_directory,
-                  const std::vector<nb::bytes>& checkpoints) {
-             self.worker = {text(python), text(package_directory), self.path, {}, RaisePendingSignal};
-             for (const nb::bytes& checkpoint : checkpoints) self.worker.checkpoints.push_back(text(checkpoint));
+           [](Source& self, const nb::bytes& python, const nb::bytes& package_directory,
+              const std::vector<nb::bytes>& checkpoints) {
+             self.worker = {TextOf(python), TextOf(package_directory), self.path, {}, RaisePendingSignal};
+             for (const nb::bytes& checkpoint : checkpoints) self.worker.checkpoints.push_back(TextOf(checkpoint));
            })
       .def("recompute", [](Source& self) { self.options.value_source = MakeRecomputer(self.worker); });
 }
@@ -235,12 +246,7 @@ void BindReader(nb::module_& module) {
       .def("events", ListEvents)
       .def("step", DescribeStep)
       .def("tensors", SelectTensors)
-      .def("gaps",
-           [](const Trace& trace) {
-             std::vector<std::string> gaps;
-             for (const Gap& gap : trace.gaps()) gaps.push_back(ValidUtf8(gap.Describe()));
-             return gaps;
-           })
+      .def("gaps", ListGaps)
       .def(
           "tensor",
           [](Trace& trace, std::string_view name, int64_t number, std::optional<uint32_t> call) {

@@ -19,6 +19,9 @@ struct Source {
   }
 };
 
+// Paths come as bytes, because they need not be UTF-8.
+inline std::string TextOf(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
 nb::tuple Fields(const Place& place);
 // An array that owns the bytes.
 nb::ndarray<nb::numpy, uint8_t> ToArray(Result<Bytes> read);

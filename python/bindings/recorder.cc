@@ -234,9 +234,11 @@ void BindRecorder(nb::module_& module) {
            [](Recorder& recorder, std::string_view name, std::string_view type, std::string_view phase) {
              recorder.EndOp({name, type, PhaseOf(phase)});
            })
-      .def("op", RecordOp, "name"_a, "type"_a, "inputs"_a, "outputs"_a, "stream"_a, "task"_a, "phase"_a, "forward"_a,
-           "where"_a, "kind"_a, "arguments"_a, "collective"_a = nb::none(), WithoutGil())
-      .def("fire", &Recorder::Fire, WithoutGil())
+      .def("op", RecordOp, "name"_a, "type"_a = "", "inputs"_a = nb::tuple(), "outputs"_a = nb::tuple(),
+           "stream"_a = kNoId, "task"_a = kNoId, "phase"_a = "forward", "forward"_a = nb::make_tuple("", kLatestCall),
+           "where"_a = nb::make_tuple("", "", "", ""), "kind"_a = static_cast<int>(Kind::kOutput), "arguments"_a = "",
+           "collective"_a = nb::none(), WithoutGil())
+      .def("fire", &Recorder::Trigger, WithoutGil())
       .def_prop_ro("wants_parameters_before", &Recorder::WantsParametersBefore)
       .def("parameter_before", RecordTensor<&Recorder::ParameterBefore>, WithoutGil())
       .def("parameter", RecordTensor<&Recorder::Parameter>, WithoutGil())

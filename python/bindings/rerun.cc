@@ -1,4 +1,4 @@
-// Both ends of a rerun: what asks a worker, and what the worker reads. steptape/torch/rerun/recipe.py names the fields.
+// Both ends of a rerun: what asks a worker, and what the worker reads. steptape/torch/_rerun/recipe.py has the fields.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -152,7 +152,7 @@ nb::bytes Rerun(const Source& source, const std::optional<std::string>& wanted, 
 }
 
 nb::tuple ExtractSteps(Source source, std::string_view steps, const nb::bytes& output) {
-  const std::string path(output.c_str(), output.size());
+  const std::string path = TextOf(output);
   source.options.value_source = MakeRecomputer(source.worker);
   const Extraction file = WithoutGil([&]() -> Result<Extraction> {
     STEPTAPE_ASSIGN(Trace trace, Trace::Open(source.path, source.options));
@@ -163,7 +163,7 @@ nb::tuple ExtractSteps(Source source, std::string_view steps, const nb::bytes& o
 }
 
 nb::bytes ExtractOp(const Source& source, const OwnedTensor& output, const nb::bytes& script) {
-  const std::string path(script.c_str(), script.size());
+  const std::string path = TextOf(script);
   ValueOf(LoadRecipe(*output.step));
   return ToBytes(WithoutGil([&] { return Worker(source.worker).WriteScript(output.tensor, path); }));
 }

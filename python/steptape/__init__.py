@@ -1,24 +1,15 @@
 """Steptape records machine-learning runs and reads the traces back. PyTorch has its own entry: steptape.torch."""
 
+from ._events import Checkpoint, EventReplay, LoggedValue
 from ._native import VERSION as _VERSION
-from .errors import (
-    CallbackFailed,
-    DamagedTrace,
-    Error,
-    NotFound,
-    NotRecorded,
-    RecordingError,
-    Triggered,
-    UnsupportedTrace,
-)
-from .events import Checkpoint, EventReplay, LoggedValue
-from .placement import Collective, Part, Placement
-from .recorder import OpenStep, Recorder, RecorderOptions, RecorderStats
-from .records import (
+from ._options import RecorderOptions
+from ._placement import Collective, Part, Placement
+from ._records import (
     Attempt,
     Change,
     CheckReport,
     Event,
+    Gap,
     Hit,
     Op,
     Param,
@@ -30,7 +21,7 @@ from .records import (
     Trigger,
     Unchecked,
 )
-from .reports import (
+from ._reports import (
     Closeness,
     DiffReport,
     Explanation,
@@ -43,9 +34,24 @@ from .reports import (
     RerunReport,
     UnsupportedOp,
 )
-from .tensor import Tensor
-from .timeline import Breakpoint, Neighbour, Stop, Timeline
-from .trace import Trace, diff, open
+from ._tensor import Tensor
+from ._timeline import Breakpoint, Neighbour, Stop, Timeline
+from ._trace import Trace, diff, open
+from .errors import (
+    CallbackFailed,
+    DamagedTrace,
+    Error,
+    FileError,
+    InvalidArgument,
+    NotFound,
+    NotRecorded,
+    RecordingError,
+    TraceExists,
+    TraceNotFound,
+    Triggered,
+    UnsupportedTrace,
+)
+from .recorder import OpenStep, Recorder, RecorderStats
 
 __version__ = _VERSION
 
@@ -66,7 +72,10 @@ __all__ = [
     "Explanation",
     "Export",
     "Extraction",
+    "FileError",
+    "Gap",
     "Hit",
+    "InvalidArgument",
     "Link",
     "LoggedValue",
     "Neighbour",
@@ -94,6 +103,8 @@ __all__ = [
     "Tensor",
     "Timeline",
     "Trace",
+    "TraceExists",
+    "TraceNotFound",
     "Trigger",
     "Triggered",
     "Unchecked",

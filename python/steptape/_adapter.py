@@ -14,15 +14,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
-from . import _arrays, _options, _triggers
+from . import _arguments, _arrays
 from ._kinds import Kind
 from ._options import RecorderOptions
-from .recorder import BaseRecorder, LoggedAs, OpenStep
+from ._records import LoggedAs
+from .errors import InvalidArgument
+from .recorder import BaseRecorder, OpenStep
 
 Edge = tuple[str, int]  # NAME or NAME:SLOT, and its call.
 
 LATEST = -1
-_NO_ID = -1
 _LIBRARIES = ("steptape", "mindspore", "mxnet", "oneflow")
 
 
@@ -66,7 +67,7 @@ class Recording(BaseRecorder, abc.ABC):
         has_optimizer: bool,
         evaluation_calls: int,
     ) -> None:
-        self._evaluation_calls = _options.whole_number("evaluation_calls", evaluation_calls)
+        self._evaluation_calls = _arguments.whole_number("evaluation_calls", evaluation_calls)
         facts = {framework.__name__: framework.__version__, **options.get("environment", {})}
         super().__init__(path, {**options, "environment": facts})
         self._has_optimizer = has_optimizer
@@ -221,9 +222,17 @@ class Recording(BaseRecorder, abc.ABC):
         arguments: str = "",
     ) -> list[Edge]:
         """Records an op, an input or a gradient, and gives the edges that lead to its outputs."""
-        edges, where = list(dict.fromkeys(inputs)), (scope, source, self._graph, "")
         write = functools.partial(
-            self._native.op, name, type, edges, outputs, _NO_ID, _NO_ID, phase, forward, where, kind, arguments
+            self._native.op,
+            name,
+            type=type,
+            inputs=list(dict.fromkeys(inputs)),
+            outputs=outputs,
+            phase=phase,
+            forward=forward,
+            where=(scope, source, self._graph, ""),
+            kind=kind,
+            arguments=arguments,
         )
         call = self._calls[name]
         self._calls[name] += 1
@@ -246,8 +255,7 @@ class Recording(BaseRecorder, abc.ABC):
 
     def _record_members(self, members: Iterable[Member]) -> None:
         for name, scope, tensor, kind, phase in members:
-            memory, where = self._memory(tensor), (scope, "", "", "")
-            self._native.op(name, "", [], [memory], _NO_ID, _NO_ID, phase, ("", LATEST), where, kind, "")
+            self._native.op(name, outputs=[self._memory(tensor)], phase=phase, where=(scope, "", "", ""), kind=kind)
 
     def _memory(self, tensor: Any) -> _arrays.Memory:
         try:
@@ -295,12 +303,6 @@ class Recording(BaseRecorder, abc.ABC):
         self._evaluations = 0
         self._graph = ""
         self._calls: Counter[str] = Counter()
-
-    def _close_at_exit(self) -> None:
-        error = _triggers.last_uncaught()
-        if error is self._earlier_error:
-            error = None
-        self.__exit__(None if error is None else type(error), error, None)
 
     def _close(self, *, interrupted: bool) -> None:
         atexit.unregister(self._close_at_exit)
@@ -350,5 +352,7 @@ def named_optimizers(given: object, expected: type) -> list[tuple[str, Any]]:
     for optimizer in optimizers:
         if not isinstance(optimizer, expected):
             wanted = f"{expected.__module__}.{expected.__name__}"
-            raise TypeError(f"the optimizer is a {type(optimizer).__name__}, and for this model must be a {wanted}")
+            raise InvalidArgument(
+                f"the optimizer is a {type(optimizer).__name__}, and for this model must be a {wanted}"
+            )
     return [(f"optimizer{number or ''}", optimizer) for number, optimizer in enumerate(optimizers)]

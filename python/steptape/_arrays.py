@@ -9,8 +9,8 @@ import numpy as np
 import numpy.typing as npt
 
 from . import _native
+from ._placement import Part
 from ._signals import raise_if_from_handler
-from .placement import Part
 
 # Address, dtype code, shape, strides in elements, why it is skipped, the object that keeps the address valid, and for a
 # part its placement and whole shape. A deferred tensor, which lies on a device, has no address.

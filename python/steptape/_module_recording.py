@@ -12,6 +12,7 @@ from typing import Any
 
 from ._adapter import LATEST, Edge, Recording, source_line
 from ._kinds import Kind
+from .errors import InvalidArgument
 
 _DEEPEST_NESTING = 8
 _MOST_GUESSED_EDGES = 16
@@ -50,7 +51,7 @@ def name_modules(model: object, expected: type, children: Callable[[Any], Mappin
 
     for prefix, root in model.items() if isinstance(model, Mapping) else [("", model)]:
         if not isinstance(root, expected):
-            raise TypeError(
+            raise InvalidArgument(
                 f"the model is a {type(root).__name__}, and must be a {expected.__name__} or a dict of them"
             )
         visit(root, str(prefix))

@@ -122,18 +122,17 @@ class Recorder:
     def op(
         self,
         name: str,
-        op_type: str,
-        inputs: Sequence[tuple[str, int]],
-        outputs: Sequence[Memory],
-        stream: int,
-        task: int,
-        phase: str,
-        forward: tuple[str, int],
-        where: _Where,
-        kind: int,
-        arguments: str,
+        type: str = "",
+        inputs: Sequence[tuple[str, int]] = (),
+        outputs: Sequence[Memory] = (),
+        stream: int = -1,
+        task: int = -1,
+        phase: str = "forward",
+        forward: tuple[str, int] = ("", -1),
+        where: _Where = ("", "", "", ""),
+        kind: int = 0,
+        arguments: str = "",
         collective: tuple[str, str, int, bool] | None = None,
-        /,
     ) -> list[_Receipt]: ...
     def supply_summary(
         self, receipt: _Receipt, counts: Sequence[int], moments: Sequence[float], share: int | None = None, /
@@ -220,7 +219,7 @@ class Trace:
     def steps(self) -> list[int]: ...
     def is_synthetic(self) -> bool: ...
     def names(self) -> list[str]: ...
-    def gaps(self) -> list[str]: ...
+    def gaps(self) -> list[_Fields]: ...
     def attempts(self) -> list[_Fields]: ...
     def triggers(self) -> list[_Fields]: ...
     def evicted(self) -> list[tuple[int, int]]: ...

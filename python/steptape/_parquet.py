@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from . import _native, errors
+from ._records import gap_of
 
 _ROWS_PER_GROUP = 1 << 18
 _COUNTS = ("count", "nan", "positive_inf", "negative_inf", "zero", "negative")
@@ -52,7 +53,7 @@ class _Rows:
         self._names: list[pa.Array] = []
 
     def of_rank(self, trace: _native.Trace, steps: list[int]) -> Iterator[pa.RecordBatch]:
-        self.not_recorded += trace.gaps()
+        self.not_recorded += [str(gap_of(*fields)) for fields in trace.gaps()]
         for step in steps:
             try:
                 yield self._of_step(trace, step)

@@ -64,7 +64,7 @@ def _service(family: str, trace: str, checkpoints: list[str], progress: Progress
             from ._cluster import Cluster
         return Cluster(trace, progress)
     with _extras.needing("torch", "executing steps takes PyTorch"):
-        from .torch.rerun.service import Service
+        from .torch._rerun.service import Service
     return Service(trace, checkpoints, progress)
 
 

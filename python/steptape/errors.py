@@ -1,4 +1,19 @@
-"""The exceptions that Steptape raises. Each is an Error, and also the built-in exception that one would expect."""
+"""The exceptions that Steptape raises. Each is an Error, and most are also a fitting built-in exception."""
+
+__all__ = [
+    "CallbackFailed",
+    "DamagedTrace",
+    "Error",
+    "FileError",
+    "InvalidArgument",
+    "NotFound",
+    "NotRecorded",
+    "RecordingError",
+    "TraceExists",
+    "TraceNotFound",
+    "Triggered",
+    "UnsupportedTrace",
+]
 
 
 class Error(Exception):

@@ -16,7 +16,7 @@ from ._adapter import Member, Recording, Unreadable, named_optimizers, settings_
 from ._kinds import Kind
 from ._module_recording import ModuleRecording, joined, name_modules
 from ._options import RecorderOptions
-from .placement import Part, Placement
+from ._placement import Part, Placement
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

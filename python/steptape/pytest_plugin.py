@@ -7,8 +7,10 @@ from typing import Any
 
 import pytest
 
+from ._trace import Trace
 from .replayer import Replayer, synth
-from .trace import Trace
+
+__all__ = ["steptape_replay", "steptape_synth"]
 
 
 @pytest.fixture(scope="session")

@@ -8,24 +8,22 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from types import TracebackType
-from typing import TYPE_CHECKING, Literal, get_args
+from typing import TYPE_CHECKING, get_args
 
-from . import _arrays, _native, _options, _triggers
-from ._kinds import Kind
+from . import _arguments, _arrays, _native, _options, _triggers
 from ._options import RecorderOptions
+from ._placement import Collective
+from ._records import LoggedAs, Phase
 from ._signals import raise_if_from_handler
 from .errors import RecordingError
-from .placement import Collective
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
-__all__ = ["OpenStep", "Recorder", "RecorderOptions", "RecorderStats"]
+__all__ = ["OpenStep", "Recorder", "RecorderStats"]
 
 # NAME or NAME:SLOT, meaning its latest call, or that and the number of an earlier call.
 Reference = str | tuple[str, int]
-
-LoggedAs = Literal["scalar", "tensor", "histogram", "image"]
 
 _NONE = -1
 _TAGS = tuple(f"[:{kind.title()}]" for kind in get_args(LoggedAs))
@@ -193,6 +191,13 @@ class BaseRecorder:
         if self._callback:
             self._callback.deliver(self._native.attempt, before_step)
 
+    def _close_at_exit(self) -> None:
+        """For a subclass that has more to end than the native recorder. It registers this with `atexit`."""
+        error = _triggers.last_uncaught()
+        if error is self._earlier_error:
+            error = None
+        self.__exit__(None if error is None else type(error), error, None)
+
     def _close(self, *, interrupted: bool) -> None:
         try:
             for step in sorted(self._open_steps, key=lambda step: step.number):
@@ -206,7 +211,7 @@ class BaseRecorder:
 
     def _begin_step(self, number: int | None = None, tags: Mapping[str, object] | None = None) -> OpenStep:
         try:
-            native = self._native.begin_step(number, _options.text_pairs(tags or {}))
+            native = self._native.begin_step(number, _arguments.text_pairs(tags or {}))
         except Exception as error:
             self._fault(f"a step's number {number!r} or its tags are not usable", error)
             native = self._native.begin_step(None, [])
@@ -237,7 +242,7 @@ class Recorder(BaseRecorder):
         self._deliver_triggers()
         return self._begin_step(number, tags)
 
-    def begin_op(self, name: str, *, type: str = "", phase: str = "forward", source: str | None = None) -> None:
+    def begin_op(self, name: str, *, type: str = "", phase: Phase = "forward", source: str | None = None) -> None:
         """Says that an op is about to run, so that the trace can name it if the process hangs or dies in it."""
         if not self._native.active:
             return
@@ -255,7 +260,7 @@ class Recorder(BaseRecorder):
         outputs: object = (),
         stream: int | None = None,
         task: int | None = None,
-        phase: str = "forward",
+        phase: Phase = "forward",
         forward: Reference = "",
         scope: str = "",
         source: str | None = None,
@@ -274,17 +279,16 @@ class Recorder(BaseRecorder):
             values = outputs if isinstance(outputs, list | tuple) else [outputs]
             self._native.op(
                 name,
-                type,
-                [_with_call(reference) for reference in ([inputs] if isinstance(inputs, str) else inputs)],
-                [_arrays.memory_of(value) for value in values],
-                _NONE if stream is None else stream,
-                _NONE if task is None else task,
-                phase,
-                _with_call(forward),
-                (scope, _caller() if source is None else source, graph, device),
-                Kind.OUTPUT,
-                arguments,
-                _fields_of(collective) if collective else None,
+                type=type,
+                inputs=[_with_call(reference) for reference in ([inputs] if isinstance(inputs, str) else inputs)],
+                outputs=[_arrays.memory_of(value) for value in values],
+                stream=_NONE if stream is None else stream,
+                task=_NONE if task is None else task,
+                phase=phase,
+                forward=_with_call(forward),
+                where=(scope, _caller() if source is None else source, graph, device),
+                arguments=arguments,
+                collective=_fields_of(collective) if collective else None,
             )
         except Exception as error:
             self._fault(f"{name!r} is not recorded", error)

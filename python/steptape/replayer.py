@@ -13,12 +13,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from . import _command
+from . import _arguments, _command
+from ._arguments import AnyPath
+from ._records import StepNumber
+from ._trace import Trace
 from .errors import Error, InvalidArgument
-from .records import StepNumber
-from .trace import Trace
 
-_Path = str | os.PathLike[str]
+__all__ = ["ReplayFailed", "ReplayResult", "Replayer", "synth"]
+
 _NOT_FOR_CALLERS = frozenset({"connect", "script", "wait", "no_prompt", "json"})
 
 
@@ -44,20 +46,18 @@ class Replayer:
 
     def __init__(
         self,
-        trace: Trace | _Path,
+        trace: Trace | AnyPath,
         address: str,
         *,
-        faults: str | Iterable[str] = (),
+        fault: str | Iterable[str] = (),
         timeout: float = 60,
         **options: Any,
     ) -> None:
         if taken := sorted(_NOT_FOR_CALLERS.intersection(options)):
             raise InvalidArgument(f"a Replayer does not take {taken[0]}=: it connects, waits and prompts by itself")
-        options |= {
-            "fault": [*_as_list(options.get("fault", ())), *_as_list(faults)],
-            "connect": address,
-            "timeout": timeout,
-        }
+        options |= {"fault": _arguments.texts("fault", fault), "connect": address, "timeout": timeout}
+        if isinstance(trace, Trace):
+            options = {"rank": trace._rank, "attempt": trace._attempt, **options}
         path = os.path.abspath(trace.path if isinstance(trace, Trace) else trace)
         self._timeout = timeout
         self._waited = False
@@ -164,7 +164,7 @@ class Replayer:
             pass
 
 
-def synth(scenario: str | os.PathLike[str], output: _Path, *, seed: int | None = None) -> Trace:
+def synth(scenario: AnyPath, output: AnyPath, *, seed: int | None = None) -> Trace:
     """Makes a synthetic trace. A `str` is the scenario's text, and a `Path` is its file."""
     with tempfile.NamedTemporaryFile("w", encoding="utf-8", prefix="scenario-") as text:
         if isinstance(scenario, str):
@@ -178,10 +178,6 @@ def synth(scenario: str | os.PathLike[str], output: _Path, *, seed: int | None =
     if done.returncode != 0:
         raise InvalidArgument(done.stderr.strip().removeprefix("steptape: ").replace(text.name, "scenario"))
     return Trace(output)
-
-
-def _as_list(texts: str | Iterable[str]) -> list[str]:
-    return [texts] if isinstance(texts, str) else list(texts)
 
 
 def _flags(options: dict[str, Any]) -> list[str]:

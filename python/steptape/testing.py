@@ -9,11 +9,15 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .reports import DiffReport
-from .trace import Trace, diff
+from ._reports import DiffReport
+from ._trace import Trace, diff
 
 if TYPE_CHECKING:
-    from .torch import Recording
+    from typing_extensions import Unpack
+
+    from .torch import Recording, TorchOptions
+
+__all__ = ["assert_matches_golden", "golden"]
 
 _UPDATE = "STEPTAPE_UPDATE_GOLDEN"
 
@@ -66,12 +70,14 @@ def golden(
     exact: bool = False,
     rtol: float | None = None,
     atol: float | None = None,
-    **options: Any,
+    **options: Unpack[TorchOptions],
 ) -> Iterator[Recording]:
     """Records the PyTorch steps inside the block, with these options, and then does `assert_matches_golden`."""
     from .torch import record
 
+    options.setdefault("strict", True)
+    options.setdefault("enabled", True)  # Whatever STEPTAPE_ENABLED says.
     with tempfile.TemporaryDirectory() as scratch:
-        with record(scratch, model, optimizer, **{"strict": True, "enabled": True, **options}) as recording:
+        with record(scratch, model, optimizer, **options) as recording:
             yield recording
         assert_matches_golden(scratch, path, exact=exact, rtol=rtol, atol=atol)

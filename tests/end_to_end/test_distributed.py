@@ -147,7 +147,7 @@ def test_collectives_have_what_was_sent_and_received(folder):
                     for tensor in trace.tensors(0)
                     if tensor.place.tensor.split(":")[0] == op.name
                 ]
-                found[op.type, op.collective.sequence, op.collective.completed] = values
+                found[op.op_type, op.collective.sequence, op.collective.completed] = values
         return found
 
     first, last = exchanged(0), exchanged(3)

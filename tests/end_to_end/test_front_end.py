@@ -101,7 +101,7 @@ def test_a_graph_from_a_mindspore_file(start, steptape_synth, outside_data, show
 
 
 def test_training_that_ends_early(start, trace):
-    replayer, session = start(trace, faults="end at 2")
+    replayer, session = start(trace, fault="end at 2")
     session.post("control", mode="continue", level="step", steps=-1)
     result = replayer.wait()
     assert (result.ended_by, result.last_step) == ("fault", 1)
@@ -109,7 +109,7 @@ def test_training_that_ends_early(start, trace):
 
 
 def test_a_disconnect_leaves_the_server_running_until_the_replayer_is_back(start, trace):
-    replayer, session = start(trace, faults="disconnect(seconds=2) on net.layer1/relu at 2")
+    replayer, session = start(trace, fault="disconnect(seconds=2) on net.layer1/relu at 2")
     session.post("control", mode="continue", level="step", steps=-1)
     wait_for(lambda: "on purpose" in replayer.messages, "the disconnect")
     assert replayer.where() == (2, "net.layer1/relu")
@@ -119,14 +119,14 @@ def test_a_disconnect_leaves_the_server_running_until_the_replayer_is_back(start
 
 
 def test_lost_heartbeats_make_the_server_drop_the_session(start, trace):
-    replayer, session = start(trace, faults="lost_heartbeats at 1")
+    replayer, session = start(trace, fault="lost_heartbeats at 1")
     assert session.run_steps(2) == (2, "")
     wait_for(lambda: session.metadata()["state"] == "pending", "the watchdog")
     assert replayer.where() == (1, None)  # The server does not tell it.
 
 
 def test_a_version_mismatch(server, steptape_replay, trace):
-    replayer = steptape_replay(trace, server.address, faults="version_mismatch")
+    replayer = steptape_replay(trace, server.address, fault="version_mismatch")
     session = Session(server)
     assert session.metadata()["state"] == "mismatch"
     session.post("control", mode="terminate")
@@ -134,7 +134,7 @@ def test_a_version_mismatch(server, steptape_replay, trace):
 
 
 def test_a_missing_and_an_oversized_tensor(start, trace):
-    _, session = start(trace, faults=["missing_tensor on net.layer0/add", "oversized_tensor on net.layer1/relu at 0"])
+    _, session = start(trace, fault=["missing_tensor on net.layer0/add", "oversized_tensor on net.layer1/relu at 0"])
     session.run_steps()
 
     def entry(node):
@@ -166,4 +166,4 @@ def test_the_fixture_says_why_it_cannot_start(server, steptape_replay, trace):
     with pytest.raises(ReplayFailed, match="no debugger answers"):
         steptape_replay(trace, f"127.0.0.1:{free_port()}", timeout=1)
     with pytest.raises(ReplayFailed, match="there is no fault 'crash'"):
-        steptape_replay(trace, server.address, faults="crash")
+        steptape_replay(trace, server.address, fault="crash")

@@ -54,7 +54,7 @@ def test_the_same_bits_and_no_findings(path, make, autocast):
 
     assert fine_tune(True) == fine_tune(False)
     trace = steptape.open(path)
-    assert sum(op.type.startswith("aten::") for op in trace.step(2).ops) > 200
+    assert sum(op.op_type.startswith("aten::") for op in trace.step(2).ops) > 200
     assert trace.check() == steptape.CheckReport(0, [], [], [])
 
 

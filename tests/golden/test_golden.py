@@ -76,7 +76,7 @@ def test_the_rerunnable_file(version):
     assert (report.steps, report.mismatched, report.unverified, report.unsupported) == ([1, 2], 0, 0, 0)
     weight = runs.train_exactly(lambda *_: contextlib.nullcontext())
     np.testing.assert_array_equal(trace.tensor("weight", 2).values(), weight)
-    assert {op.type: op.arguments for op in trace.step(1).ops}["aten::slice"].startswith("start=1")
+    assert {op.op_type: op.arguments for op in trace.step(1).ops}["aten::slice"].startswith("start=1")
 
 
 def declarations(schema):

@@ -52,7 +52,7 @@ def test_every_tensor_equals_its_file(lenet, release):
 def test_it_has_the_runs_order_losses_and_checkpoint(lenet, release):
     folder, trace = lenet(release)
     order = (folder / "dump/rank_0/execution_order/ms_execution_order_graph_0.csv").read_text().split()[1:]
-    assert [op.name for op in trace.step(3).ops if op.name in order or op.type not in ("", "Identity")] == order
+    assert [op.name for op in trace.step(3).ops if op.name in order or op.op_type not in ("", "Identity")] == order
     loss = next(name for name in order if name.startswith("Default") and "CrossEntropy" in name)
     assert [trace.tensor(loss, step).values() for step in trace.steps] == json.loads(
         (folder / "losses.json").read_text()
@@ -88,7 +88,7 @@ def server(tmp_path_factory):
 @RELEASES
 def test_it_replays_to_mindinsight(lenet, server, release):
     folder, trace = lenet(release)
-    convolution = next(op.name for op in trace.step(0).ops if op.type == "Conv2D")
+    convolution = next(op.name for op in trace.step(0).ops if op.op_type == "Conv2D")
     with server.replay(folder / "run") as session:
         assert len(session.search(category="weight")) >= 8
         session.watch("tensor_overflow")

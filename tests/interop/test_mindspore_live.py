@@ -112,7 +112,7 @@ def test_edges_lead_through_the_code_between_cells(runs, name):
     assert set(ops["MSELoss"].inputs) == {"Net", "input.1"}
     path, line = ops["stem"].source.rsplit(":", 1)
     assert "self.stem(x * 2)" in (ROOT / path).read_text().splitlines()[int(line) - 1]
-    assert ops["stem"].type == "Dense"
+    assert ops["stem"].op_type == "Dense"
 
 
 def test_cells_in_a_graph_read_as_not_recorded(runs):
@@ -238,7 +238,7 @@ def test_an_exception_of_the_run_passes_and_is_noted(runs, name, interrupted):
     trace = runs.trace(name)
     assert runs[name]["error"] == "ZeroDivisionError"
     assert [trace.step(step).interrupted for step in (0, 1)] == [False, interrupted]
-    assert [(trigger.rule, trigger.step) for trigger in trace.triggers] == [("uncaught ZeroDivisionError", 1)]
+    assert [(trigger.reason, trigger.step) for trigger in trace.triggers] == [("uncaught ZeroDivisionError", 1)]
 
 
 def test_a_fault_of_the_adapter_is_logged_once_and_training_goes_on(runs):

@@ -85,7 +85,7 @@ def test_the_graph_of_an_executor(runs):
     ops = ops_of(trace, 0)
     forward = [op.name for op in trace.step(0).ops if op.phase == "forward"]
     assert forward[:6] == ["data", "softmax_label", "conv", "bn", "act", "_plus0"]
-    assert (ops["conv"].type, ops["conv"].arguments) == ("Convolution", "kernel=(3, 3), num_filter=16")
+    assert (ops["conv"].op_type, ops["conv"].arguments) == ("Convolution", "kernel=(3, 3), num_filter=16")
     assert ops["conv"].inputs == ("data", "conv_weight", "conv_bias")
     assert ops["_mul0"].inputs == ("halves", "halves:1")
     assert ops["_plus1"].inputs == ("tanh",)  # MXNet has merged tanh_again with it.
@@ -109,7 +109,7 @@ def test_backward_ops_hold_the_gradients(runs):
 
 
 def test_a_fused_graph_is_recorded_as_it_ran(runs):
-    assert "_sg_mkldnn_fully_connected" in {op.type for op in steptape.open(runs / "fused").step(0).ops}
+    assert "_sg_mkldnn_fully_connected" in {op.op_type for op in steptape.open(runs / "fused").step(0).ops}
 
 
 def test_why_finds_a_bad_batch(runs):
@@ -216,9 +216,9 @@ def test_closing_removes_the_hooks(facts):
 
 def test_wrong_arguments_raise_at_once(runs, facts):
     assert [error.split(",")[0] for error in facts["refused"]] == [
-        "TypeError: the model is a Symbol",
+        "InvalidArgument: the model is a Symbol",
         "InvalidArgument: inputs has 'date'",
-        "TypeError: the optimizer is a SGD",
+        "InvalidArgument: the optimizer is a SGD",
     ]
     assert not (runs / "refused").exists()
 

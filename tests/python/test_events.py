@@ -141,7 +141,7 @@ def test_its_overflow_mode_is_a_trigger(tmp_path, path):
         rec.overflow(stream=0, task=1)
         for task, name in enumerate(OPS):
             rec.op(name, outputs=WEIGHT, stream=0, task=task)
-    assert [(trigger.rule, trigger.tensor) for trigger in steptape.open(path).triggers] == [("overflow", OPS[1])]
+    assert [(trigger.reason, trigger.tensor) for trigger in steptape.open(path).triggers] == [("overflow", OPS[1])]
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,9 @@ import json
 
 import pytest
 
-from steptape.errors import InvalidArgument
+from steptape import InvalidArgument
 from steptape.mxnet import Graph, Node, read_symbol
-from steptape.mxnet.symbols import read_listing
+from steptape.mxnet._symbols import read_listing
 
 
 @pytest.mark.parametrize("name", ["mxnet/save_000800.json", "mxnet/test-symbol.json"])

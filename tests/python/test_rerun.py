@@ -336,7 +336,7 @@ def test_a_trace_cannot_touch_a_file(path, tmp_path):
 
 
 def test_only_pure_tensor_ops_are_found():
-    from steptape.torch.rerun import ops
+    from steptape.torch._rerun import ops
 
     refused = (
         "aten::from_file.default aten::from_file.out aten::save.default aten::_print.default aten::manual_seed.default"

@@ -60,7 +60,7 @@ def test_every_op_and_value_of_forward_and_backward(path, autocast):
     trace = steptape.open(path)
     recorded = [op for op in ops_of(trace, 0) if op.outputs]
     # Under a mode autograd adds out of place.
-    assert [op.type.rstrip("_") for op in recorded] == [name.rstrip("_") for name, _ in log.ops]
+    assert [op.op_type.rstrip("_") for op in recorded] == [name.rstrip("_") for name, _ in log.ops]
     assert len(recorded) > 60
     for op, (_, values) in zip(recorded, log.ops, strict=True):
         for slot, value in enumerate(values):
@@ -106,7 +106,7 @@ def test_every_backward_op_points_to_its_forward_op(path):
     for op in backward:
         calls = [other for other in ops if other.name == op.forward]
         assert ("forward", op.source, op.scope) in [(call.phase, call.source, call.scope) for call in calls]
-        assert (op.type == "aten::gelu_backward") == (calls[0].type == "aten::gelu")
+        assert (op.op_type == "aten::gelu_backward") == (calls[0].op_type == "aten::gelu")
 
 
 def test_an_inserted_op_renames_nothing_outside_its_module(tmp_path):
@@ -152,7 +152,7 @@ def test_the_optimizer_and_its_state(path, kind, temporaries):
     trace, weight = steptape.open(path), model[0].weight
     for key, value in optimizer.state[weight].items():
         np.testing.assert_array_equal(trace.tensor(f"0.weight.opt.{key}", 1).values(), value)
-    assert by_name(trace, 1)["optimizer"].type == "AdamW"
+    assert by_name(trace, 1)["optimizer"].op_type == "AdamW"
     written = [tensor.summary.fingerprint for tensor in trace.tensors(1, "outputs:optimizer/*")]
     assert (trace.tensor("0.weight", 1).summary.fingerprint in written) == bool(written) == temporaries
 
@@ -176,7 +176,7 @@ def test_recomputed_ops(path, reentrant):
     with record(path, model):
         model(torch.ones(1, 2, requires_grad=True)).sum().backward()
     trace = steptape.open(path)
-    assert [op.phase for op in ops_of(trace, 0) if op.type == "aten::sin"] == ["forward", "recompute"]
+    assert [op.phase for op in ops_of(trace, 0) if op.op_type == "aten::sin"] == ["forward", "recompute"]
     first, again = trace.tensors(0, "fc/addmm-0")
     assert (again.place.phase, again.summary) == ("recompute", first.summary)
     assert by_name(trace)["fc/addmm-0/backward/mm-0"].phase == "backward"
@@ -275,7 +275,7 @@ def test_conjugate_views_on_one_thread_while_another_runs_ops_under_the_gil(path
 def test_an_op_that_raises_is_the_last_of_its_step(path):
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         run_once(path, lambda m, x: x.exp() @ x, torch.ones(2, 3))
-    assert [(op.type, op.outputs) for op in ops_of(steptape.open(path), 0)] == [("aten::exp", 1), ("aten::mm", 0)]
+    assert [(op.op_type, op.outputs) for op in ops_of(steptape.open(path), 0)] == [("aten::exp", 1), ("aten::mm", 0)]
 
 
 def test_no_python_runs_for_an_op(path):
@@ -349,7 +349,7 @@ def test_a_compiled_region_is_one_op_with_its_outputs(path, backend, warm):
     assert run(True) == run(False)
     trace = steptape.open(path)
     for step in trace.steps:
-        forward = [op.type for op in ops_of(trace, step) if op.name.startswith("Calls/") and op.phase == "forward"]
+        forward = [op.op_type for op in ops_of(trace, step) if op.name.startswith("Calls/") and op.phase == "forward"]
         assert forward == ["aten::exp", "compiled", "aten::mul"]
         region = by_name(trace, step)["Calls/compiled-0"]
         assert {"Calls/exp-0", "body.0.weight"} <= set(region.inputs)

@@ -135,7 +135,7 @@ def test_an_exception_fires_but_an_interrupt_does_not(path, error, reasons):
     with pytest.raises(error):
         fail()
     trace = steptape.open(path)
-    assert [trigger.rule for trigger in trace.triggers] == reasons
+    assert [trigger.reason for trigger in trace.triggers] == reasons
     assert trace.tensor("0.weight", 1).has_values == bool(reasons)
 
 
@@ -148,7 +148,7 @@ def test_a_trigger_from_the_api_outlives_the_ring(path):
                 rec.op("x", outputs=np.random.default_rng(step).random(200))
     assert sum(file.stat().st_size for file in path.iterdir()) <= 1 << 20
     trace = steptape.open(path)
-    assert trace.triggers == [steptape.Trigger("odd batch 100", 100, "", 0)]
+    assert trace.triggers == [steptape.Trigger("odd batch 100", 100, None, 0)]
     assert (trace.tensor("x", 98).values() == np.random.default_rng(98).random(200)).all()
     assert any(500 in steps for steps in trace.evicted)
     with pytest.raises(steptape.NotRecorded, match="budget"):

@@ -26,7 +26,7 @@ def train_step(model, optimizer):
 
 def ops_of(trace, step):
     """Without module outputs and whatever else no op made."""
-    return [op for op in trace.step(step).ops if "::" in op.type or op.type == "compiled"]
+    return [op for op in trace.step(step).ops if "::" in op.op_type or op.op_type == "compiled"]
 
 
 def module_names(trace, step, graph=""):

@@ -107,7 +107,7 @@ def test_names_ids_edges_and_dtypes(tmp_path, folder, path):
     statistics = header + "Negative Inf Count,Positive Inf Count\nOutput,0,8,DT_FLOAT16,ND,2x2,5,1,2,4,1,0,0\n"
     write(folder / f"Div.stated.13.3.{TIME + 3}.csv", statistics)
     trace, _, (note,) = imported(path, tmp_path / "dump")
-    assert [(op.name, op.type, op.stream, op.task, op.inputs) for op in trace.step(4).ops[1:]] == [
+    assert [(op.name, op.op_type, op.stream, op.task, op.inputs) for op in trace.step(4).ops[1:]] == [
         ("net/a.b", "Cast", 3, 10, ("net/a.b/input-0",)),
         ("old", "Mul", None, 11, ("net/a.b",)),
         ("ffts", "Add", 3, 12, ()),

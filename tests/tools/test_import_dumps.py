@@ -261,7 +261,7 @@ def test_the_layout_of_version_1_2(source, path):
     write(folder / "fc_1.bias_output_0_shape_1_Bool_DefaultFormat.bin", b"\1")
     trace, _, _ = imported(path, source)
     assert (trace.ranks, trace.steps) == ([3], [2])
-    assert [(op.name, op.type) for op in trace.step(2).ops] == [
+    assert [(op.name, op.op_type) for op in trace.step(2).ops] == [
         ("Default/net/Conv2D-op9", "Conv2D"),
         ("Default/net/ReLU-op12", "ReLU"),
     ]

@@ -124,7 +124,7 @@ def test_an_unchanged_script_is_stopped_by_a_trigger_or_fires_one_by_crashing(st
     assert "MemoryError" in train(start, ["step", "raise"]).communicate()[1]
     trace = steptape.open(path)
     assert trace.attempts[0].steps == [0, 1]
-    assert (trace.triggers[-1].rule, trace.triggers[-1].attempt) == ("uncaught MemoryError", 1)
+    assert (trace.triggers[-1].reason, trace.triggers[-1].attempt) == ("uncaught MemoryError", 1)
     assert trace.tensor("0.weight", 0).has_values
 
 

@@ -1,4 +1,4 @@
-// The work is that of steptape/torch/rerun/, which answers in JSON.
+// The work is that of steptape/torch/_rerun/, which answers in JSON.
 #include "core/errors.h"
 #include "core/text.h"
 #include "replayer/rerun/plan.h"

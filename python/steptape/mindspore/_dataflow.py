@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from .._adapter import LATEST, Edge
 from ._network import Network
 
-_LATEST_CALL = -1
 _MOST_NODES_VISITED = 256
 
 # A recorded tensor: its op, the call of that op, and NAME or NAME:SLOT.
@@ -47,10 +47,8 @@ class Dataflow:
         node = _node_of(tensor)
         return (node is None or node.is_leaf()) and id(tensor) not in self._held and not self._producer(tensor)
 
-    def sources(
-        self, parameters: Iterable[Any], arguments: Sequence[Any], outputs: Sequence[Any]
-    ) -> list[tuple[str, int]]:
-        found: dict[tuple[str, int], None] = {}  # An ordered set, so that equal steps give equal programs.
+    def sources(self, parameters: Iterable[Any], arguments: Sequence[Any], outputs: Sequence[Any]) -> list[Edge]:
+        found: dict[Edge, None] = {}  # An ordered set, so that equal steps give equal programs.
         edges = [(node, tensor._output_index) for tensor in outputs if (node := _node_of(tensor)) is not None]
         untracked = [tensor for tensor in (*arguments, *outputs) if not edges or _node_of(tensor) is None]
         producers = [self._producer(tensor) for tensor in untracked]
@@ -65,8 +63,8 @@ class Dataflow:
                 visited.add(key)
                 edges.extend([edge for edge in node.next_functions if edge[0] is not None])
         for name, call, tensor_name in filter(None, producers):
-            found[tensor_name, _LATEST_CALL if call + 1 == self.calls[name] else call] = None
-        found.update({(name, _LATEST_CALL): None for name in leaves if name})
+            found[tensor_name, LATEST if call + 1 == self.calls[name] else call] = None
+        found.update({(name, LATEST): None for name in leaves if name})
         return list(found)
 
     def _producer(self, tensor: Any) -> _Producer | None:

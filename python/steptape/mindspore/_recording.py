@@ -28,13 +28,12 @@ from ._tensors import memory_of, readable, tensors_in
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_NONE = -1
 _COMPILED = _arrays.skipped("no call of this cell was seen, and it may have run inside a compiled graph")
 
 
 def record(
     path: str | os.PathLike[str],
-    network: Any,
+    model: Any,
     optimizer: Any = None,
     *,
     probe_graph: bool = False,
@@ -42,10 +41,10 @@ def record(
 ) -> Recording:
     """Records a loop of your own, each step of which is a `with rec.step():` block.
 
-    `network` and `optimizer` are cells, or lists of them. With `probe_graph`, graph mode gives cell outputs too, at the
+    `model` and `optimizer` are cells, or lists of them. With `probe_graph`, graph mode gives cell outputs too, at the
     price of further operators in the graph.
     """
-    models, optimizers = _listed(network), _listed(optimizer)
+    models, optimizers = _listed(model), _listed(optimizer)
     for cell in (*models, *optimizers):
         if not isinstance(cell, ms.nn.Cell):
             raise InvalidArgument(f"a network or optimizer must be a mindspore.nn.Cell, and {cell!r} is not")
@@ -243,8 +242,14 @@ class Recording(BaseRecorder):
         inputs: Sequence[tuple[str, int]] = (),
         source: str = "",
     ) -> None:
-        kind, phase, where = type(named.cell).__name__, self._thread.phase, (named.scope, source, "", "")
-        self._native.op(named.name, kind, inputs, outputs, _NONE, _NONE, phase, ("", _NONE), where, Kind.OUTPUT, "")
+        self._native.op(
+            named.name,
+            type=type(named.cell).__name__,
+            inputs=inputs,
+            outputs=outputs,
+            phase=self._thread.phase,
+            where=(named.scope, source, "", ""),
+        )
 
     def _record_inputs(self, flow: Dataflow, tensors: list[Any]) -> None:
         for tensor in tensors:
@@ -266,7 +271,7 @@ class Recording(BaseRecorder):
             memory = memory_of(value if value.inited_param is None else value.inited_param)
             kind = Kind.PARAMETER if trained else Kind.STATE
             phase = "forward" if of_model and not trained else "optimizer"
-            self._native.op(name, "", [], [memory], _NONE, _NONE, phase, ("", _NONE), (scope, "", "", ""), kind, "")
+            self._native.op(name, outputs=[memory], phase=phase, where=(scope, "", "", ""), kind=kind)
 
 
 def _listed(cells: Any) -> list[Any]:

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from .._adapter import Recording
 from .._options import RecorderOptions
-from .symbols import Graph, Node, read_symbol
+from ..errors import InvalidArgument
+from ._symbols import Graph, Node, read_symbol
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -38,11 +39,11 @@ def record(
     if isinstance(model, mx.executor.Executor):
         return ExecutorRecording(path, model, optimizer, inputs, evaluation_calls, options)
     if inputs is not None:
-        raise TypeError("inputs= is for an Executor. A block or Module knows its own")
+        raise InvalidArgument("inputs= is for an Executor. A block or Module knows its own")
     if isinstance(model, mx.mod.Module):
         if optimizer is not None:
-            raise TypeError("a Module has its own optimizer, so give none")
+            raise InvalidArgument("a Module has its own optimizer, so give none")
         return ModuleApiRecording(path, model, evaluation_calls, options)
     if isinstance(model, mx.gluon.Block | dict):
         return GluonRecording(path, model, optimizer, evaluation_calls, options)
-    raise TypeError(f"the model is a {type(model).__name__}, and must be a Gluon block, an Executor or a Module")
+    raise InvalidArgument(f"the model is a {type(model).__name__}, and must be a Gluon block, an Executor or a Module")

@@ -13,14 +13,14 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 
-from .. import _arrays, _options
+from .. import _arguments, _arrays
 from .._adapter import LATEST, Edge, Member, Recording, named_optimizers
 from .._kinds import Kind
 from .._options import RecorderOptions
 from ..errors import InvalidArgument
 from . import _monitor, _updaters
 from ._passes import BackwardPlan, ForwardPlan, Pass
-from .symbols import Entry, read_listing
+from ._symbols import Entry, read_listing
 
 _USUAL_INPUT = re.compile(r"data\d*|.*label")
 
@@ -158,7 +158,7 @@ class ExecutorRecording(_SymbolicRecording):
         self._updaters = [found for _, found in named_optimizers(updater, mx.optimizer.Updater)]
         self._arguments = list(executor.arg_dict)
         usual = filter(_USUAL_INPUT.fullmatch, self._arguments)
-        self._inputs = _options.texts("inputs", usual if inputs is None else inputs)
+        self._inputs = _arguments.texts("inputs", usual if inputs is None else inputs)
         if unknown := [name for name in self._inputs if name not in self._arguments]:
             raise InvalidArgument(f"inputs has {unknown[0]!r}, and the arguments are {', '.join(self._arguments)}")
         self._executor, self._family = executor, weakref.WeakSet([executor])

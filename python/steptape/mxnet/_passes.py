@@ -12,7 +12,7 @@ import numpy as np
 from .. import _arrays
 from .._adapter import LATEST, Edge, Recording
 from . import _monitor
-from .symbols import Entry, Graph, Node, read_symbol
+from ._symbols import Entry, Graph, Node, read_symbol
 
 _UNUSED = _arrays.memory_of(np.empty(0, np.float32))
 _UNREPORTED = _arrays.skipped("MXNet did not report it: another monitor is set, or static_shape hides the op")

@@ -13,7 +13,7 @@ from torch._C import _current_graph_task_id
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import _native
-from ..placement import Placement
+from .._placement import Placement
 from . import _hooks
 from ._names import ModelNames
 from ._parts import Local, is_dtensor, local_of

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..placement import Placement
+from .._placement import Placement
 from ._hidden import hidden
 from ._messages import warn_once
 

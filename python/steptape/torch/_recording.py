@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from .. import _triggers
-from ..recorder import BaseRecorder, LoggedAs
+from .._records import LoggedAs
+from ..recorder import BaseRecorder
 from . import _hooks, _levels, _settings, _stepper
 from ._names import ModelNames, Models
 from ._optimizers import OptimizerList, Optimizers
@@ -87,12 +87,6 @@ class Recording(BaseRecorder):
         if self._stepper:
             self._stepper.wait_for_devices()
         super().flush()
-
-    def _close_at_exit(self) -> None:
-        error = _triggers.last_uncaught()
-        if error is self._earlier_error:
-            error = None
-        self.__exit__(None if error is None else type(error), error, None)
 
     def _close(self, *, interrupted: bool) -> None:
         atexit.unregister(self._close_at_exit)

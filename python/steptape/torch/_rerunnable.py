@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch.optim import Optimizer
 
-from .. import _native, _options
+from .. import _arguments, _native
 from .._kinds import Keep
 from ..errors import InvalidArgument
 from ..recorder import RecorderStats
@@ -22,10 +22,10 @@ class RerunPolicy:
     def __init__(self, options: TorchOptions, names: ModelNames, optimizers: list[Optimizer]) -> None:
         wanted = options["rerunnable"]
         armed = wanted == "trigger"
-        self._steps = _native.StepSet("all" if wanted is True or armed else _options.steps_text(wanted))
+        self._steps = _native.StepSet("all" if wanted is True or armed else _arguments.steps_text(wanted))
         self._every = options.get("snapshot_every", 0 if armed else SNAPSHOT_EVERY)
         size = _snapshot_bytes(names, optimizers)
-        budget = _options.byte_size("budget", options.get("budget", _native.RecorderOptions().budget_bytes))
+        budget = _arguments.byte_size("budget", options.get("budget", _native.RecorderOptions().budget_bytes))
         # What the budget must hold two of. Without snapshots of its own, a trigger takes one only if that is so.
         self.snapshot_bytes = size if self._every or armed or 2 * size <= budget else 0
         # A trigger fires after the forward pass has updated them.

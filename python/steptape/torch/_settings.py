@@ -4,11 +4,11 @@ import codecs
 import difflib
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, cast
 
-from .. import _native, _options
+from .. import _arguments, _native, _options
 from .._options import RecorderOptions
 from ..errors import InvalidArgument
 from ._messages import warn_once
@@ -28,7 +28,7 @@ class TorchOptions(RecorderOptions, total=False):
 
     level: Literal["ops", "modules"] | None
     optimizer_temporaries: bool
-    rerunnable: bool | Literal["trigger"] | _options.Steps
+    rerunnable: bool | str | Iterable[int]  # As text, "trigger" or steps.
     snapshot_every: int
     evaluation_calls: int
     trigger_sync: bool
@@ -74,15 +74,15 @@ _FORMS: dict[str, _Form] = {
 
 def resolve(given: TorchOptions, directory: Path | None = None) -> tuple[TorchOptions, str | None]:
     """Returns the checked options, and the trace's path if one is set. The config file is relative to `directory`."""
-    _options.refuse_unknown(given, TorchOptions.__annotations__)
+    _arguments.refuse_unknown(given, TorchOptions.__annotations__)
     merged = {**_from_file(given.get("config"), directory or Path()), **_from_variables(os.environ), **given}
     merged.pop("config", None)
     output = merged.pop("output", None)
     options = cast("TorchOptions", merged)
     if options.get("level") not in (None, "ops", "modules"):
         raise InvalidArgument(f"level is {options['level']!r}, and must be 'ops' or 'modules'")
-    _options.whole_number("evaluation_calls", options.get("evaluation_calls", 0))
-    _options.whole_number("snapshot_every", options.get("snapshot_every", 0))
+    _arguments.whole_number("evaluation_calls", options.get("evaluation_calls", 0))
+    _arguments.whole_number("snapshot_every", options.get("snapshot_every", 0))
     _check_rerunnable(options)
     _options.to_native(recorder_options(options))
     return options, output
@@ -95,7 +95,7 @@ def _check_rerunnable(options: TorchOptions) -> None:
     if wanted is None or type(wanted) is int:  # 1 might mean True, or step 1.
         raise InvalidArgument(f"rerunnable is {wanted!r}. Write True or False, or steps as text, such as '100-200'")
     if not isinstance(wanted, bool) and wanted != "trigger":
-        options["rerunnable"] = text = _options.steps_text(wanted)
+        options["rerunnable"] = text = _arguments.steps_text(wanted)
         try:
             _native.StepSet(text)
         except InvalidArgument:
@@ -132,7 +132,7 @@ def _from_file(given: str | os.PathLike[str] | None, directory: Path) -> dict[st
         return {}
     try:
         options = {key.replace("-", "_"): value for key, value in tomllib.loads(_decoded(path.read_bytes())).items()}
-        _options.refuse_unknown(options, [*_FORMS, "environment"])
+        _arguments.refuse_unknown(options, [*_FORMS, "environment"])
     except OSError as error:
         raise InvalidArgument(f"cannot read the config file {str(path)!r}: {error.strerror}") from None
     except (TypeError, ValueError) as error:

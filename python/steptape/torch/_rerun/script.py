@@ -7,27 +7,16 @@ from typing import Any
 
 import torch
 
+from ..._records import Place
 from ...errors import InvalidArgument, TraceExists
-from ...records import Place
 from .. import _numerics
 from . import ops
+from .enums import choices_for
 from .execution import Watcher
 from .memory import Memory, write
 from .recipe import CALL, CHECK, Call, Recipe, views_in
 
 _DEFAULTS = _numerics.settings()
-# By the numbers that c10 gives them.
-_CONSTANTS = {
-    "ScalarType": {
-        **dict(enumerate(["uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"])),
-        9: "complex64",
-        10: "complex128",
-        11: "bool",
-        15: "bfloat16",
-    },
-    "Layout": {0: "strided"},
-    "MemoryFormat": dict(enumerate(["contiguous_format", "preserve_format", "channels_last", "channels_last_3d"])),
-}
 
 
 def paths_for(output: str) -> tuple[Path, Path]:
@@ -148,7 +137,6 @@ def _literal(value: Any, type_name: str) -> str | None:
         return f"complex({_literal(value.real, '')}, {_literal(value.imag, '')})"
     if isinstance(value, float) and not math.isfinite(value):
         return f"float('{value}')"
-    for kind, names in _CONSTANTS.items():
-        if kind in type_name and value in names:
-            return f"torch.{names[value]}"
+    if name := choices_for(type_name).get(value):
+        return f"torch.{name}"
     return ascii(str(value) if isinstance(value, torch.device) else value)

@@ -6,32 +6,33 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
-from . import _command, _extras, _native, _options, reports
-from . import events as _events
-from .errors import InvalidArgument, NotFound, TraceNotFound
-from .placement import Collective
-from .records import (
+from . import _arguments, _command, _events, _extras, _native, _reports
+from ._arguments import AnyPath, Steps
+from ._records import (
     Attempt,
     CheckReport,
     Event,
-    Op,
-    Position,
+    Gap,
     RollUp,
     Step,
     StepNumber,
     Trigger,
-    Unchecked,
+    attempt_of,
+    event_of,
+    gap_of,
     hit_of,
-    step_number,
+    op_of,
+    trigger_of,
+    unchecked_of,
 )
-from .tensor import Tensor
-from .timeline import Timeline
+from ._tensor import Tensor
+from ._timeline import Timeline
+from .errors import InvalidArgument, NotFound, TraceNotFound
 
-_Path = str | os.PathLike[str]
-_Folders = _Path | Sequence[_Path]
-Checkpoints = _Path | Iterable[_Path] | None
+_Folders = AnyPath | Sequence[AnyPath]
+Checkpoints = AnyPath | Iterable[AnyPath] | None
 ExportFormat = Literal["safetensors", "ckpt", "npy", "csv", "parquet", "tensorboard", "perfetto", "mindspore-dump"]
 _MOST_OPEN_RANKS = 64
 
@@ -50,8 +51,8 @@ class Trace:
     ) -> None:
         folders = _folders_of(path)
         self.path = ":".join(folders)
-        self._rank = _options.optional_id("rank", rank)
-        self._attempt = _options.optional_id("attempt", attempt)
+        self._rank = _arguments.optional_id("rank", rank)
+        self._attempt = _arguments.optional_id("attempt", attempt)
         self._state = _checkpoint_paths(state)
         self._recomputes = recompute or bool(self._state)
         self._source = self._source_with(None)
@@ -96,12 +97,12 @@ class Trace:
 
     @cached_property
     def attempts(self) -> list[Attempt]:
-        return [_attempt(fields) for fields in self._native.attempts()]
+        return [attempt_of(fields) for fields in self._native.attempts()]
 
     @cached_property
     def triggers(self) -> list[Trigger]:
         """Those that pin their steps: the first, and the 31 latest."""
-        return [Trigger(rule, step_number(step), *rest) for rule, step, *rest in self._native.triggers()]
+        return [trigger_of(*fields) for fields in self._native.triggers()]
 
     @cached_property
     def evicted(self) -> list[range]:
@@ -109,9 +110,9 @@ class Trace:
         return [range(first, last + 1) for first, last in self._native.evicted()]
 
     @cached_property
-    def gaps(self) -> list[str]:
+    def gaps(self) -> list[Gap]:
         """The damage that opening found."""
-        return self._native.gaps()
+        return [gap_of(*fields) for fields in self._native.gaps()]
 
     @cached_property
     def synthetic(self) -> bool:
@@ -123,27 +124,28 @@ class Trace:
         return Timeline(self, self._native)
 
     def events(self) -> list[Event]:
-        return [Event(step_number(step), *rest) for step, *rest in self._native.events()]
+        """In the recorded order. This reads no summaries."""
+        return [event_of(*fields) for fields in self._native.events()]
 
     def replay_events(
         self,
         *,
         on_summary: Callable[[_events.LoggedValue], object] | None = None,
         on_checkpoint: Callable[[_events.Checkpoint], object] | None = None,
-        steps: _options.Steps = "all",
+        steps: Steps = "all",
     ) -> _events.EventReplay:
         """Calls back for each logged value and checkpoint, in the order in which they were recorded.
 
         A callback that raises an exception, or returns False, ends the replay with CallbackFailed.
         """
-        return _events.replay(self._source, _options.steps_text(steps), on_summary, on_checkpoint)
+        return _events.replay(self._source, _arguments.steps_text(steps), on_summary, on_checkpoint)
 
     def tensor(self, name: str, step: StepNumber, *, call: int | None = None, rank: int | None = None) -> Tensor:
         """Finds NAME or NAME:SLOT. `call` picks a repeat: by default the first, or for a gradient the last.
 
         With several ranks it is the whole tensor, and `rank` gives one rank's part.
         """
-        wanted = name, _options.native_step(step), _options.optional_id("call", call)
+        wanted = name, _arguments.native_step(step), _arguments.optional_id("call", call)
         if rank is None and self._rank is None:
             return Tensor(self._native.tensor_of_run(self.ranks, *wanted), self)
         return Tensor(self._of_rank(rank).tensor(*wanted), self)
@@ -153,7 +155,7 @@ class Trace:
 
         With several ranks these are the lowest rank's, with each split or partial one joined, unless `rank` picks one.
         """
-        return [Tensor(native, self) for native in self._of_rank(rank).tensors(_options.native_step(step), pattern)]
+        return [Tensor(native, self) for native in self._of_rank(rank).tensors(_arguments.native_step(step), pattern)]
 
     def rollups(self, name: str, *, rank: int | None = None) -> list[RollUp]:
         """What is left of a tensor's summaries in the evicted steps."""
@@ -161,104 +163,106 @@ class Trace:
 
     def step(self, step: StepNumber, *, rank: int | None = None) -> Step:
         attempt, begin_ns, end_ns, interrupted, tags, ops, loss_scale, skipped = self._of_rank(rank).step(
-            _options.native_step(step)
+            _arguments.native_step(step)
         )
         return Step(
-            step, attempt, begin_ns, end_ns, interrupted, dict(tags), [_op(*op) for op in ops], loss_scale, skipped
+            step, attempt, begin_ns, end_ns, interrupted, dict(tags), [op_of(*op) for op in ops], loss_scale, skipped
         )
 
     def check(
         self,
-        rules: str | Iterable[str] = (),
+        watch: str | Iterable[str] = (),
         *,
-        steps: _options.Steps = "all",
+        steps: Steps = "all",
         max_hits: int = 100_000,
         ray: str | None = None,
     ) -> CheckReport:
-        """Does what `steptape check` does, on the files as they are now. Without rules: the default findings."""
+        """Does what `steptape check` does, on the files as they are now. `watch` has the rules, if there are any."""
         count, hits, unchecked, notes = _native.check(
             self._source,
-            _options.texts("rules", rules),
-            _options.steps_text(steps),
-            _options.whole_number("max_hits", max_hits),
+            _arguments.texts("watch", watch),
+            _arguments.steps_text(steps),
+            _arguments.whole_number("max_hits", max_hits),
             ray,
         )
-        return CheckReport(count, [hit_of(*hit) for hit in hits], [_unchecked(*item) for item in unchecked], notes)
+        return CheckReport(count, [hit_of(*hit) for hit in hits], [unchecked_of(*item) for item in unchecked], notes)
 
     def why(
-        self, tensor: str | None = None, step: StepNumber | None = None, *, call: int | None = None
-    ) -> reports.Explanation:
+        self, name: str | None = None, step: StepNumber | None = None, *, call: int | None = None
+    ) -> _reports.Explanation:
         """Follows a bad value back to its birth. By default it starts from the first finding."""
-        number = None if step is None else _options.native_step(step)
-        return reports.explanation_of(*_native.why(self._source, tensor, number, _options.optional_id("call", call)))
+        number = None if step is None else _arguments.native_step(step)
+        return _reports.explanation_of(*_native.why(self._source, name, number, _arguments.optional_id("call", call)))
 
     def diff_ranks(
         self,
         *,
-        steps: _options.Steps = "all",
+        steps: Steps = "all",
         include: str | Iterable[str] = (),
         exclude: str | Iterable[str] = (),
         ray: str | None = None,
-    ) -> reports.DiffReport:
+    ) -> _reports.DiffReport:
         """Finds the first tensor whose copies on several ranks should agree, and do not."""
         if self._rank is not None:
             raise InvalidArgument("this is one rank alone. Open the trace without rank= to compare its ranks")
-        patterns = _options.texts("include", include), _options.texts("exclude", exclude)
-        return reports.diff_report_of(_native.diff_ranks(self._source, _options.steps_text(steps), *patterns, ray))
+        patterns = _arguments.texts("include", include), _arguments.texts("exclude", exclude)
+        return _reports.diff_report_of(_native.diff_ranks(self._source, _arguments.steps_text(steps), *patterns, ray))
 
     def export(
         self,
-        output: _Path,
+        output: AnyPath,
         *,
         format: ExportFormat,
-        steps: _options.Steps | None = None,
+        steps: Steps | None = None,
         tensors: str | Iterable[str] = (),
         watch: str | Iterable[str] = (),
-    ) -> reports.Export:
+    ) -> _reports.Export:
         """Does what `steptape export` does. By default it writes all steps, or for a checkpoint's format the last."""
         if format not in get_args(ExportFormat):
             raise InvalidArgument(f"format is {format!r}, and must be one of {', '.join(get_args(ExportFormat))}")
-        steps = None if steps is None else _options.steps_text(steps)
+        steps = None if steps is None else _arguments.steps_text(steps)
         if format == "parquet" and not tensors and not watch:
             with _extras.needing("parquet", "writing Parquet takes pyarrow"):
                 from . import _parquet
-            return reports.Export(**_parquet.write(self._source, os.fspath(output), steps or "all", lambda *_: None))
+            return _reports.Export(**_parquet.write(self._source, os.fspath(output), steps or "all", lambda *_: None))
         single = {"format": format, "output": os.fspath(output), "steps": steps, "rank": self._rank}
         flags = [
             f"--{flag}={value}" for flag, value in (single | {"attempt": self._attempt}).items() if value is not None
         ]
         for flag, values in (("tensors", tensors), ("watch", watch), ("state", self._state)):
-            flags += [f"--{flag}={value}" for value in _options.texts(flag, values)]
+            flags += [f"--{flag}={value}" for value in _arguments.texts(flag, values)]
         flags += ["--recompute"] if self._recomputes else []
-        return reports.Export(**_command.run_json("export", self.path, *flags))
+        return _reports.Export(**_command.run_json("export", self.path, *flags))
 
     def rerun(
-        self, step: _options.Steps | None = None, *, dtype: Literal["float64"] | None = None, state: Checkpoints = None
-    ) -> reports.RerunReport:
+        self, steps: Steps | None = None, *, dtype: Literal["float64"] | None = None, state: Checkpoints = None
+    ) -> _reports.RerunReport:
         """Executes steps in a new process, and verifies every output. By default the first trigger's, or the last."""
         if dtype is not None and str(dtype).removeprefix("torch.") != "float64":
             raise InvalidArgument(f"dtype is {dtype!r}, and must be 'float64' or None")
         self._require_one_rank()
-        steps = None if step is None else _options.steps_text(step)
-        return reports.rerun_report_of(
-            json.loads(_native.rerun(self._source_with(state), steps, "float64" if dtype else ""))
+        wanted = None if steps is None else _arguments.steps_text(steps)
+        return _reports.rerun_report_of(
+            json.loads(_native.rerun(self._source_with(state), wanted, "float64" if dtype else ""))
         )
 
-    def extract(self, step: _options.Steps, output: _Path, *, state: Checkpoints = None) -> reports.Extraction:
+    def extract(self, steps: Steps, output: AnyPath, *, state: Checkpoints = None) -> _reports.Extraction:
         """Writes one file that holds these steps and what reruns them. `open` reads it."""
         self._require_one_rank()
-        steps, size, obstacle, discloses = _native.extract(
-            self._source_with(state), _options.steps_text(step), os.fsencode(output)
+        held, size, obstacle, discloses = _native.extract(
+            self._source_with(state), _arguments.steps_text(steps), os.fsencode(output)
         )
-        return reports.Extraction(os.fspath(output), steps, size, not obstacle, obstacle or None, discloses)
+        return _reports.Extraction(os.fspath(output), held, size, not obstacle, obstacle or None, discloses)
 
     def extract_op(
-        self, op: str, step: int, output: _Path, *, call: int | None = None, state: Checkpoints = None
-    ) -> reports.OpScript:
+        self, op: str, step: int, output: AnyPath, *, call: int | None = None, state: Checkpoints = None
+    ) -> _reports.OpScript:
         """Writes one op as a PyTorch script, OUTPUT.py, and its inputs as OUTPUT.pt."""
         self._require_one_rank()
         tensor = self.tensor(op, step, call=call, rank=self._native.rank)._native
-        return reports.OpScript(**json.loads(_native.extract_op(self._source_with(state), tensor, os.fsencode(output))))
+        return _reports.OpScript(
+            **json.loads(_native.extract_op(self._source_with(state), tensor, os.fsencode(output)))
+        )
 
     def __repr__(self) -> str:
         return f"<steptape.Trace {self.path!r}: {len(self.steps)} steps>"
@@ -285,7 +289,7 @@ class Trace:
         if rank not in self._other_ranks:
             if len(self._other_ranks) == _MOST_OPEN_RANKS:
                 del self._other_ranks[next(iter(self._other_ranks))]
-            self._other_ranks[rank] = self._native.peer(_options.whole_number("rank", rank, limit=2**31 - 1))
+            self._other_ranks[rank] = self._native.peer(_arguments.whole_number("rank", rank, limit=2**31 - 1))
         return self._other_ranks[rank]
 
 
@@ -308,23 +312,23 @@ def open(
 
 
 def diff(
-    a: Trace | _Path,
-    b: Trace | _Path,
+    a: Trace | AnyPath,
+    b: Trace | AnyPath,
     *,
-    steps: _options.Steps = "all",
+    steps: Steps = "all",
     include: str | Iterable[str] = (),
     exclude: str | Iterable[str] = (),
     close: bool = False,
     rtol: float | None = None,
     atol: float | None = None,
     recompute: bool = False,
-) -> reports.DiffReport:
+) -> _reports.DiffReport:
     """Finds where two runs first diverge, and why. It compares bits, unless `close` or a tolerance is given."""
     traces = [run if isinstance(run, Trace) else Trace(run) for run in (a, b)]
     first, second = ((t._recomputing(t._attempt) if recompute and not t._recomputes else t)._source for t in traces)
-    patterns = _options.texts("include", include), _options.texts("exclude", exclude)
-    return reports.diff_report_of(
-        _native.diff(first, second, _options.steps_text(steps), *patterns, bool(close), rtol, atol)
+    patterns = _arguments.texts("include", include), _arguments.texts("exclude", exclude)
+    return _reports.diff_report_of(
+        _native.diff(first, second, _arguments.steps_text(steps), *patterns, bool(close), rtol, atol)
     )
 
 
@@ -337,27 +341,9 @@ def _folders_of(path: _Folders) -> list[str]:
     return [os.path.abspath(folder) for folder in ([path] if os.path.exists(path) else os.fspath(path).split(":"))]
 
 
-def _op(*fields: Any) -> Op:
-    *rest, collective = fields
-    if collective:
-        group, ranks, sequence, completed = collective
-        collective = Collective(group, _native.parse_ranks(ranks), sequence, completed)
-    return Op(*(*rest, collective))
-
-
 def _checkpoint_paths(state: Checkpoints) -> list[str]:
     paths = [state] if isinstance(state, str | os.PathLike) else list(state or ())
     for path in paths:
         if not os.path.exists(path):
             raise TraceNotFound(f"there is no checkpoint at {os.fspath(path)!r}")
     return [os.path.abspath(path) for path in paths]
-
-
-def _attempt(fields: tuple[Any, ...]) -> Attempt:
-    number, state, steps, run_id, world_size, environment, options, threads = fields
-    positions = [Position(step_number(step), *rest) for step, *rest in threads]
-    return Attempt(number, state, steps, run_id, world_size or None, dict(environment), dict(options), positions)
-
-
-def _unchecked(rule: str, tensor: str, rank: int | None, step: int | None, steps: int, reason: str) -> Unchecked:
-    return Unchecked(rule or None, tensor or None, rank, None if step is None else step_number(step), steps, reason)

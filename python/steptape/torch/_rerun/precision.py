@@ -10,14 +10,13 @@ from typing import Any
 
 import torch
 
-from ...tensor import Tensor
+from ..._tensor import Tensor
 from . import ops
+from .enums import DTYPES, FLOATS
 from .execution import Watcher, pair_results
 from .memory import Memory, device_for, write
 from .recipe import Call, Check, Recipe, View, views_in
 
-_FLOATS = frozenset({"float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "float64"})
-_FLOAT_CODES = frozenset({5, 6, 15, 23, 24})  # As c10::ScalarType numbers them.
 _NEARLY_ZERO = 1e-6
 
 
@@ -46,7 +45,7 @@ class Precision(Watcher):
         self._lengths = {
             storage: step.storage_sizes[storage] // getattr(torch, *names).itemsize
             for storage, names in dtypes.items()
-            if len(names) == 1 and names <= _FLOATS
+            if len(names) == 1 and names <= FLOATS
         }
         self._wide: dict[int, torch.Tensor] = {}
         self._totals: dict[int, float] = {}
@@ -66,7 +65,7 @@ class Precision(Watcher):
             return
         widened = op.bind(call.arguments, lambda view: self._argument(view, call))
         for index, parameter in enumerate(op.parameters[: len(widened)]):
-            if parameter.name.endswith("dtype") and widened[index] in _FLOAT_CODES:
+            if parameter.name.endswith("dtype") and DTYPES.get(widened[index]) in FLOATS:
                 widened[index] = torch.float64
         default = torch.get_default_dtype()
         torch.set_default_dtype(torch.float64)

@@ -7,9 +7,8 @@ from typing import Any
 import numpy.typing as npt
 
 from . import _arrays, _native
+from ._records import LoggedAs, StepNumber, step_number
 from .errors import CallbackFailed
-from .recorder import LoggedAs
-from .records import StepNumber, step_number
 
 
 @dataclass(frozen=True)

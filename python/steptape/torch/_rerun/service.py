@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from ... import _native
+from ..._records import Place
+from ..._tensor import Tensor
 from ...errors import NotRecorded
-from ...records import Place
-from ...tensor import Tensor
 from . import checkpoints, script, verdict
 from .execution import Watcher
 from .precision import Precision

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 import numpy.typing as npt
 
 from . import _arrays, _native, _slices
-from .placement import Placement
-from .records import Change, Place, Summary, place_of
+from ._placement import Placement
+from ._records import Change, Place, Summary, place_of
 
 if TYPE_CHECKING:
-    from .trace import Trace
+    from ._trace import Trace
 
 
 class Tensor:

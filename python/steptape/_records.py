@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from .placement import Collective
+from . import _native
+from ._placement import Collective
 
 StepNumber = int | Literal["initial"]
+Phase = Literal["forward", "backward", "recompute", "optimizer"]
+LoggedAs = Literal["scalar", "tensor", "histogram", "image"]
 
 INITIAL = -1  # What native code calls that step.
 
@@ -57,7 +60,7 @@ class Place:
     call: int
     op_type: str
     scope: str
-    phase: str
+    phase: Phase
     source: str
 
 
@@ -69,10 +72,10 @@ def place_of(fields: tuple[Any, ...]) -> Place:
 class Op:
     name: str
     call: int
-    type: str
+    op_type: str
     kind: str
     scope: str
-    phase: str
+    phase: Phase
     source: str
     graph: str
     device: str
@@ -104,32 +107,47 @@ class Step:
 @dataclass(frozen=True)
 class Event:
     """A logged "scalar", "tensor", "histogram" or "image"; a "checkpoint" of `count` tensors; a device "overflow"; a
-    "trigger"; or a "loss" of `count` things called `name`.
+    "trigger"; or that `count` things called `name` were "dropped".
     """
 
     step: StepNumber
     kind: str
     name: str
     value: float
-    stream: int
-    task: int
+    stream: int | None
+    task: int | None
     count: int
     detail: str
 
 
 @dataclass(frozen=True)
 class Trigger:
-    """A rule that has fired, or the reason that a caller gave. Only a callback learns `op_type` and `source`."""
+    """Only a callback learns `op_type` and `source`."""
 
-    rule: str
+    reason: str  # The rule that has fired, or what a caller gave.
     step: StepNumber
-    tensor: str  # The first that it hit.
+    tensor: str | None  # The first that a rule hit.
     attempt: int
-    op_type: str = ""
-    source: str = ""
+    op_type: str | None = None
+    source: str | None = None
 
     def __str__(self) -> str:
-        return f"trigger {self.rule!r} fired in step {self.step}" + (f", in {self.tensor}" if self.tensor else "")
+        return f"trigger {self.reason!r} fired in step {self.step}" + (f", in {self.tensor}" if self.tensor else "")
+
+
+@dataclass(frozen=True)
+class Gap:
+    """Bytes of a trace that cannot be used."""
+
+    file: str
+    offset: int
+    bytes: int
+    steps: list[StepNumber]  # Those that it costs something, as far as is known.
+    cause: str
+    message: str  # All of that in a sentence.
+
+    def __str__(self) -> str:
+        return self.message
 
 
 @dataclass(frozen=True)
@@ -155,10 +173,10 @@ class Position:
 
     step: StepNumber
     where: Literal["step_began", "inside_op", "after_op", "step_ended"]
-    op: str
-    op_type: str
-    phase: str
-    source: str
+    op: str | None
+    op_type: str | None
+    phase: Phase | None
+    source: str | None
 
 
 @dataclass(frozen=True)
@@ -228,3 +246,39 @@ def hit_of(
         message,
     )
     return Hit(step_number(place[0]), *fields)
+
+
+def op_of(*fields: Any) -> Op:
+    *rest, collective = fields
+    if collective:
+        group, ranks, sequence, completed = collective
+        collective = Collective(group, _native.parse_ranks(ranks), sequence, completed)
+    return Op(*(*rest, collective))
+
+
+def attempt_of(fields: tuple[Any, ...]) -> Attempt:
+    number, state, steps, run_id, world_size, environment, options, threads = fields
+    positions = [_position(*thread) for thread in threads]
+    return Attempt(number, state, steps, run_id, world_size or None, dict(environment), dict(options), positions)
+
+
+def unchecked_of(rule: str, tensor: str, rank: int | None, step: int | None, steps: int, reason: str) -> Unchecked:
+    return Unchecked(rule or None, tensor or None, rank, None if step is None else step_number(step), steps, reason)
+
+
+def trigger_of(reason: str, step: int, tensor: str, attempt: int, op_type: str = "", source: str = "") -> Trigger:
+    return Trigger(reason, step_number(step), tensor or None, attempt, op_type or None, source or None)
+
+
+def event_of(step: int, kind: str, *rest: Any) -> Event:
+    return Event(step_number(step), "dropped" if kind == "loss" else kind, *rest)
+
+
+def gap_of(file: str, offset: int, size: int, steps: list[int], cause: str, message: str) -> Gap:
+    return Gap(file, offset, size, [step_number(step) for step in steps], cause, message)
+
+
+def _position(step: int, where: Any, op: str, op_type: str, phase: Phase, source: str) -> Position:
+    if where in ("inside_op", "after_op"):
+        return Position(step_number(step), where, op, op_type, phase, source)
+    return Position(step_number(step), where, None, None, None, None)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ... import _native
-from ...records import Place
-from ...tensor import Tensor
+from ..._records import Place
+from ..._tensor import Tensor
 from .. import _numerics
 from .execution import Watcher
 from .memory import Memory

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from .enums import choices_for
 from .memory import device_for
 from .recipe import View
 
@@ -40,9 +41,6 @@ _PLAIN_TYPES = frozenset(
     {"Tensor", "bool", "complex", "float", "int", "number", "str", "Device", "Generator", "List", "Optional"}
 )
 
-# The numbers that c10 gives to the dtypes of a trace, to the strided layout, and to memory formats.
-_ENUMS = {"ScalarType": {*range(8), 9, 10, 11, 15, 23, 24, 27, 28, 29}, "Layout": {0}, "MemoryFormat": {*range(4)}}
-
 
 class Refused(Exception):
     """Its text says why an op is not executed."""
@@ -67,9 +65,7 @@ class Op:
         is_view = any(result.alias_info and not result.alias_info.is_write for result in schema.returns)
         if is_view or torch.Tag.inplace_view in self._function.tags:
             raise Refused("it is a view, which no recipe calls")
-        self._choices = [
-            next((c for name, c in _ENUMS.items() if name in str(a.real_type)), None) for a in self.parameters
-        ]
+        self._choices = [choices_for(str(argument.real_type)) for argument in self.parameters]
         self.path = f"torch.ops.aten.{label}.{overload}"
         self.result_count = len(schema.returns)
         self._keywords = [argument.name for argument in self.parameters if argument.kwarg_only]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from .records import Place, place_of
+from ._records import Place, place_of
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,11 @@ import torch
 from ...errors import UnsupportedTrace
 from .. import _numerics
 from . import ops, recipe
+from .enums import DTYPES
 from .memory import Memory, device_for, write
 from .recipe import Call, Check, Key, Recipe, View
 
-_AUTOCAST_DTYPES = {5: torch.float16, 15: torch.bfloat16}  # By c10::ScalarType.
+_AUTOCAST_DTYPES = {code: getattr(torch, name) for code, name in DTYPES.items() if name in ("float16", "bfloat16")}
 
 
 class Watcher:

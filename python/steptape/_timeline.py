@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from . import _native, _options
+from . import _arguments, _native
+from ._records import Hit, Place, StepNumber, hit_of, place_of, step_number
+from ._reports import Explanation
+from ._tensor import Tensor
 from .errors import InvalidArgument
-from .records import Hit, Place, StepNumber, hit_of, place_of, step_number
-from .reports import Explanation
-from .tensor import Tensor
 
 if TYPE_CHECKING:
-    from .trace import Trace
+    from ._trace import Trace
 
 
 @dataclass(frozen=True)
@@ -80,8 +80,8 @@ class Timeline:
         """Stops after the ops with this name, glob, type or FILE:LINE. Returns an id."""
         return self._native.break_at_op(op)
 
-    def break_at_step(self, steps: _options.Steps) -> int:
-        return self._native.break_at_step(_options.steps_text(steps))
+    def break_at_step(self, steps: _arguments.Steps) -> int:
+        return self._native.break_at_step(_arguments.steps_text(steps))
 
     def watch(self, rule: str) -> int:
         return self._native.watch(rule)
@@ -97,15 +97,15 @@ class Timeline:
 
     def next_op(self, count: int = 1, *, reverse: bool = False) -> Stop:
         """The end of a step counts as an op."""
-        return self._stop(*self._native.move_by_ops(bool(reverse), _options.whole_number("count", count)))
+        return self._stop(*self._native.move_by_ops(bool(reverse), _arguments.whole_number("count", count)))
 
     def next_step(self, count: int = 1, *, reverse: bool = False) -> Stop:
         """To the end of a step. From inside one, that is its own end, or in reverse that of the step before."""
-        return self._stop(*self._native.move_by_steps(bool(reverse), _options.whole_number("count", count)))
+        return self._stop(*self._native.move_by_steps(bool(reverse), _arguments.whole_number("count", count)))
 
     def resume(self, count: int = 1, *, reverse: bool = False) -> Stop:
         """To the nearest breakpoint or hit, or the `count`th, or else as far as the trace goes."""
-        return self._stop(*self._native.resume(bool(reverse), _options.whole_number("count", count)))
+        return self._stop(*self._native.resume(bool(reverse), _arguments.whole_number("count", count)))
 
     def goto(
         self, step: StepNumber | Literal["start", "end"] | Place, op: str | None = None, *, call: int | None = None
@@ -119,7 +119,7 @@ class Timeline:
             return self.goto(steps[-1] if step == "end" and steps else "initial", op, call=call)
         if call is not None and op is None:
             raise InvalidArgument("call picks a repeat of an op, so name the op too")
-        return self._stop(*self._native.goto(_options.native_step(step), *_subject(op, call)))
+        return self._stop(*self._native.goto(_arguments.native_step(step), *_subject(op, call)))
 
     def tensor(self, name: str | None = None, *, call: int | None = None) -> Tensor:
         """Its value now. Inside a step, a parameter has the one that the step began with."""
@@ -148,7 +148,7 @@ class Timeline:
         return f"<steptape.Timeline {'at the start' if self.step == 'initial' else where}>"
 
     def _check_own(self, place: Place) -> None:
-        own = place_of(self._trace._native.tensor(place.tensor, _options.native_step(place.step), place.call).place())
+        own = place_of(self._trace._native.tensor(place.tensor, _arguments.native_step(place.step), place.call).place())
         if (own.rank, own.attempt) != (place.rank, place.attempt):
             raise InvalidArgument(f"that place is of rank {place.rank} and attempt {place.attempt}. Open those")
 
@@ -163,7 +163,7 @@ class Timeline:
 
 
 def _subject(name: str | None, call: int | None) -> tuple[str, int | None]:
-    return name or "", _options.optional_id("call", call)
+    return name or "", _arguments.optional_id("call", call)
 
 
 def _optional_place(fields: tuple[Any, ...] | None) -> Place | None:
