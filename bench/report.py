@@ -167,12 +167,14 @@ def view(programs: Path) -> None:
         row(f"  frames, scrolling {pixels} pixels in each", 1000 / statistics.mean(frames), "1/s", detail)
 
 
-SECTIONS = {f.__name__: f for f in (peers, bugs, growth, native, storage, rerun, navigate, ranks, dumps, view)}
+# Those that fork come before any that trains in this process.
+SECTIONS = {f.__name__: f for f in (peers, bugs, growth, rerun, native, storage, navigate, ranks, dumps, view)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("programs", type=Path, help="the directory of the Google Benchmark programs")
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
     arguments = parser.parse_args()
-    for section in arguments.only:
-        SECTIONS[section](arguments.programs.resolve())
+    for name, section in SECTIONS.items():
+        if name in arguments.only:
+            section(arguments.programs.resolve())

@@ -17,7 +17,7 @@ _STEPS, _BAD_STEP = 6, 3
 _FUTURE = torch.ones(8, 8, dtype=torch.bool).triu(1)
 
 
-def culprit_takes_a_log(x: torch.Tensor, bad: bool) -> torch.Tensor:
+def culprit_goes_below_zero(x: torch.Tensor, bad: bool) -> torch.Tensor:
     return (x.abs() + (-9 if bad else 1)).log().tanh()
 
 
@@ -25,7 +25,7 @@ def culprit_takes_a_root_of_zero(x: torch.Tensor, bad: bool) -> torch.Tensor:
     return (x.abs() * (not bad)).sqrt() * (not bad) + x
 
 
-def culprit_multiplies_inf_by_zero(x: torch.Tensor, bad: bool) -> torch.Tensor:
+def culprit_makes_nan_of_inf(x: torch.Tensor, bad: bool) -> torch.Tensor:
     return (x.abs() + (999 if bad else 0)).exp() * 0 + x
 
 
@@ -55,13 +55,13 @@ class Bug:
 
 
 BUGS = {
-    "The log of a negative number": Bug(culprit_takes_a_log, origin=r"log(?!_?softmax)"),
-    "0 / 0 in the backward pass of sqrt": Bug(culprit_takes_a_root_of_zero, origin="sqrt"),
-    "An Inf that a later op turns into NaN": Bug(culprit_multiplies_inf_by_zero, origin="exp"),
+    "The log of a negative number": Bug(culprit_goes_below_zero, origin=r"log(?!_?softmax)"),
+    "0 / 0 in the backward pass of sqrt": Bug(culprit_takes_a_root_of_zero, origin="sqrt|div"),
+    "An Inf that a later op turns into NaN": Bug(culprit_makes_nan_of_inf, origin="exp"),
     "float16 overflows": Bug(culprit_overflows_float16, origin="pow|square"),
     "A row of attention that is all masked": Bug(culprit_masks_a_whole_row, origin=r"(?<!log)(?<!log_)softmax"),
     "Adam with eps=0 divides 0 by 0": Bug(innocent, 0, r"addcdiv|culprit\.gain$", bad_update=True),
-    "A weight is NaN before training": Bug(innocent, None, r"culprit\.gain$|nan gain", bad_weight=True),
+    "A weight is NaN before training": Bug(innocent, None, r"culprit\.gain$", bad_weight=True),
     "No bug: a causal mask of -Inf": Bug(innocent_with_a_mask),
 }
 
@@ -107,8 +107,6 @@ def grade(bug: Bug, blame: Blame | None) -> str:
         return "false alarm"
     if (blame.step or 0) > (bug.step or 0):
         return "late"
-    if re.search(bug.origin, blame.place if bug.function is innocent else blame.op, re.IGNORECASE) or (
-        bug.bad_update and re.search(bug.origin, blame.op)
-    ):
+    if re.search(bug.origin, f"{blame.op} {blame.place}", re.IGNORECASE):
         return "origin"
     return "module" if "culprit" in blame.place else "step"

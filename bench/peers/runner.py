@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import re
+import signal
 import tempfile
 import time
 import traceback
@@ -12,34 +13,40 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+import torch._dynamo  # Every optimizer imports it, and each process would take seconds to.
 
 from peers.watchers import Watcher
 from workloads import Workload
 
 _Answer = TypeVar("_Answer")
-_PROCESSES = multiprocessing.get_context("forkserver")
-_PROCESSES.set_forkserver_preload(["torch._dynamo", "peers.runner"])
 
 
 class WouldNotRun(Exception):
-    """The last line of what a tool raised."""
+    """The first line of what a tool raised."""
 
 
 class Runner:
+    """It is forked, so the caller must not have run any op: OpenMP's threads do not survive that."""
+
     def __init__(self, tool: type[Watcher], make: Callable[[], Workload], threads: int = 1) -> None:
         self._folder = tempfile.TemporaryDirectory()
         self.folder = Path(self._folder.name)
-        self._connection, theirs = _PROCESSES.Pipe()
-        self._process = _PROCESSES.Process(target=_serve, args=(theirs, tool, make, threads, self.folder))
-        self._process.start()
+        self._connection, theirs = multiprocessing.Pipe()
+        self._process = os.fork()  # TorchLens refuses to work in a child of multiprocessing's.
+        if self._process == 0:
+            try:
+                self._connection.close()
+                _serve(theirs, tool, make, threads, self.folder)
+            finally:
+                os._exit(1)
         theirs.close()
 
     def __enter__(self) -> "Runner":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._process.kill()
-        self._process.join()
+        os.kill(self._process, signal.SIGKILL)
+        os.waitpid(self._process, 0)
         self._folder.cleanup()
 
     def ask(self, question: Callable[..., _Answer], *arguments: object) -> _Answer:
@@ -48,8 +55,7 @@ class Runner:
             self._connection.send((question, arguments))
             answer: _Answer | WouldNotRun = self._connection.recv()
         except (EOFError, OSError):
-            self._process.join()
-            raise WouldNotRun(f"its process ended with status {self._process.exitcode}") from None
+            raise WouldNotRun("its process died") from None
         if isinstance(answer, WouldNotRun):
             raise answer
         return answer

@@ -105,7 +105,8 @@ class DetectAnomaly(Watcher):
                 self.step()
             except RuntimeError as error:
                 (function,) = re.findall(r"Function '(\w+)' returned nan", str(error))
-                return Blame(step, function, str(caught[-1].message))  # The traceback of its forward call.
+                forward_calls = re.findall(r", in (\w+)", str(caught[-1].message))
+                return Blame(step, function, forward_calls[-1])
         return None
 
 
@@ -137,14 +138,17 @@ class DebugUnderflowOverflow(Watcher):
         from transformers import debug_utils
 
         super().__init__(workload, folder)
-        self._hooks = debug_utils.DebugUnderflowOverflow(workload.model)  # type: ignore[no-untyped-call]
+        debug_utils.DebugUnderflowOverflow(workload.model)  # type: ignore[no-untyped-call]
 
     def hunt_in(self, step: int) -> Blame | None:
         try:
-            with contextlib.redirect_stdout(io.StringIO()):
+            with contextlib.redirect_stdout(io.StringIO()) as printed:
                 self.step()
         except ValueError:
-            return Blame(step, place=self._hooks.frames[-1])
+            # The last frame: a module and its class, and then a line for each of its tensors.
+            module, lines = re.findall(r"^ {18}(\S*) \w+\n((?:.{17} \S+\n)+)", printed.getvalue(), re.MULTILINE)[-1]
+            first_bad = next(line for line in lines.splitlines() if re.search(r"\b(nan|inf) ", line))
+            return Blame(step, place=f"{module}.{first_bad.split()[-1]}")
         return None
 
 
@@ -200,6 +204,7 @@ class MindStudioProbe(Watcher):
         from msprobe.pytorch import PrecisionDebugger
 
         super().__init__(workload, folder)
+        vars(torch.jit).setdefault("script", None)  # It wraps this, which PyTorch has removed. No model here calls it.
         self._debugger = PrecisionDebugger(task="statistics", dump_path=str(folder), level="mix")
 
     def step(self) -> None:
