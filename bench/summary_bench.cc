@@ -66,6 +66,16 @@ void Summary(benchmark::State& state, DType dtype, float mean) {
   Measure(state, [&] { benchmark::DoNotOptimize(Summarize({bytes.data(), dtype, {count}})); });
 }
 
+// Attention scores under a causal mask.
+void Masked(benchmark::State& state) {
+  Bytes bytes = Numbers(state.range(0), DType::kFloat32);
+  const float mask = -std::numeric_limits<float>::infinity();
+  for (size_t i = 0; i < bytes.size() / sizeof(mask); ++i) {
+    if (i % 128 > i / 128 % 128) std::memcpy(&bytes[i * sizeof(mask)], &mask, sizeof(mask));
+  }
+  Measure(state, [&] { benchmark::DoNotOptimize(Summarize({bytes.data(), DType::kFloat32, {state.range(0) / 4}})); });
+}
+
 void Transposed(benchmark::State& state) {
   const Bytes bytes = Numbers(state.range(0), DType::kFloat32);
   Measure(state, [&] {
@@ -88,6 +98,7 @@ BENCHMARK(RunningMean)->Arg(kSmall);
 BENCHMARK_CAPTURE(Summary, float32, DType::kFloat32, 0)->Arg(kSmall)->Arg(kLarge);
 BENCHMARK_CAPTURE(Summary, bfloat16, DType::kBFloat16, 0)->Arg(kSmall)->Arg(kLarge);
 BENCHMARK_CAPTURE(Summary, float32_offset, DType::kFloat32, 1000)->Arg(kSmall);
+BENCHMARK(Masked)->Arg(kSmall);
 BENCHMARK(Transposed)->Arg(kSmall);
 BENCHMARK(WithChange)->Arg(kSmall);
 

@@ -21,7 +21,9 @@ function(steptape_installed_library name description)
   set(target steptape_${name}_shared)
   add_library(${target} SHARED)
   target_link_libraries(${target} PRIVATE steptape_${name})
-  target_link_options(${target} PRIVATE LINKER:--gc-sections LINKER:--no-undefined)
+  # It is never unloaded, because it may leave a signal handler and a thread behind.
+  target_link_options(${target} PRIVATE
+    LINKER:-z,nodelete,--gc-sections,--no-undefined,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
   target_compile_features(${target} INTERFACE cxx_std_20)
   file(CONFIGURE OUTPUT empty.cc CONTENT "")  # CMake wants a source.
   target_sources(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/empty.cc)

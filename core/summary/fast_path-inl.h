@@ -50,10 +50,16 @@ HWY_INLINE hn::Vec<Products> KeyedWords(hn::Vec<Words> words, size_t index) {
 inline constexpr size_t kPairsPerFlush = 16;
 inline constexpr size_t kPrefetchBytes = 2048;
 
-// `sum` and `squares` are of the numbers less the shift. If they are not finite, only the fingerprint is right.
+enum class Pass {
+  kPlain,
+  kShifted,  // `sum` and `squares` are of the numbers less a shift.
+  kMasked,   // -Inf is counted and left out. Attention scores are full of it.
+};
+
+// If the sums are not finite, only the fingerprint is right.
 struct FloatSums {
   double min, max, sum, abs_sum, squares;
-  uint64_t zero, negative, fingerprint;
+  uint64_t zero, negative, masked, fingerprint;
 };
 
 // With AVX-512 a mask is bits, which the scalar units can count while the vector units are busy.
@@ -80,17 +86,26 @@ class LaneCounter {
 };
 
 // Takes what is exact: extremes, counts, and the keyed sum of a group's words.
-template <typename Format>
+template <typename Format, bool kMasked>
 class FloatScanner {
  public:
   HWY_INLINE FloatScanner() : low_(hn::Set(Floats(), std::numeric_limits<float>::infinity())), high_(hn::Neg(low_)) {}
 
-  HWY_INLINE void Add(const uint8_t* bytes, size_t index, const Pair& pair) {
+  // Turns what is masked into zeros.
+  HWY_INLINE void Add(const uint8_t* bytes, size_t index, Pair& pair) {
     using Stored = typename Format::Stored;
     const Floats f;
     const size_t lanes = hn::Lanes(f);
-    low_ = hn::Min(low_, hn::Min(pair.a, pair.b));
     high_ = hn::Max(high_, hn::Max(pair.a, pair.b));
+    if constexpr (kMasked) {
+      const auto mask = hn::Set(f, -std::numeric_limits<float>::infinity());
+      const auto a = hn::Eq(pair.a, mask), b = hn::Eq(pair.b, mask);
+      masked_.Add(a, b);
+      low_ = hn::Min(low_, hn::Min(hn::IfThenElse(a, hn::Neg(mask), pair.a), hn::IfThenElse(b, hn::Neg(mask), pair.b)));
+      pair = {hn::IfThenZeroElse(a, pair.a), hn::IfThenZeroElse(b, pair.b)};
+    } else {
+      low_ = hn::Min(low_, hn::Min(pair.a, pair.b));
+    }
     zeros_.Add(hn::Eq(pair.a, hn::Zero(f)), hn::Eq(pair.b, hn::Zero(f)));
     negatives_.Add(hn::Lt(pair.a, hn::Zero(f)), hn::Lt(pair.b, hn::Zero(f)));
     keyed_ = hn::Add(keyed_, KeyedWords(LoadWords<Stored>(bytes), index));
@@ -106,13 +121,14 @@ class FloatScanner {
   HWY_INLINE void Finish(size_t /*count*/, FloatSums& sums) const {
     sums.min = hn::GetLane(hn::MinOfLanes(Floats(), low_));
     sums.max = hn::GetLane(hn::MaxOfLanes(Floats(), high_));
-    sums.zero = zeros_.Sum();
+    sums.masked = masked_.Sum();
+    sums.zero = zeros_.Sum() - sums.masked;
     sums.negative = negatives_.Sum();
   }
 
  private:
   hn::Vec<Floats> low_, high_;
-  LaneCounter zeros_, negatives_;
+  LaneCounter zeros_, negatives_, masked_;
   hn::Vec<Products> keyed_ = hn::Zero(Products());
 };
 
@@ -205,18 +221,19 @@ HWY_INLINE hn::Vec<Doubles> AddFloats(hn::Vec<Doubles> total, hn::Vec<Floats> fl
 }
 
 // `count` is a whole number of pairs of vectors, and under 65536. `first` is a multiple of 1024.
-template <typename Format, bool kShifted>
+template <typename Format, Pass kPass>
 #if defined(__GNUC__) && !defined(__clang__)
 [[gnu::optimize("no-tree-reassoc")]]  // GCC would regroup the integer sums until they no longer fit the registers.
 #endif
 HWY_NOINLINE FloatSums
 SumFloats(const uint8_t* bytes, size_t count, uint64_t first, float shift) {
-  constexpr bool kHalf = Format::kType == DType::kFloat16 || Format::kType == DType::kBFloat16;
+  constexpr bool kMasked = kPass == Pass::kMasked;
+  constexpr bool kHalf = !kMasked && (Format::kType == DType::kFloat16 || Format::kType == DType::kBFloat16);
   constexpr size_t kWidth = sizeof(typename Format::Stored);
   const Floats f;
   const size_t pair_size = 2 * hn::Lanes(f);
   const auto shifts = hn::Set(f, shift);
-  std::conditional_t<kHalf, HalfScanner<Format>, FloatScanner<Format>> scanner;
+  std::conditional_t<kHalf, HalfScanner<Format>, FloatScanner<Format, kMasked>> scanner;
   auto total = hn::Zero(Doubles()), abs_total = total, squares_total = total;
   FloatSums sums = {};
 
@@ -233,7 +250,7 @@ SumFloats(const uint8_t* bytes, size_t count, uint64_t first, float shift) {
         Pair pair = LoadPair<Format>(at);
         if constexpr (!kHalf) scanner.Add(at, i, pair);
         abs_sum = hn::Add(abs_sum, hn::Add(hn::Abs(pair.a), hn::Abs(pair.b)));
-        if constexpr (kShifted) pair = {hn::Sub(pair.a, shifts), hn::Sub(pair.b, shifts)};
+        if constexpr (kPass == Pass::kShifted) pair = {hn::Sub(pair.a, shifts), hn::Sub(pair.b, shifts)};
         sum = hn::Add(sum, hn::Add(pair.a, pair.b));
         squares_a = hn::MulAdd(pair.a, pair.a, squares_a);
         squares_b = hn::MulAdd(pair.b, pair.b, squares_b);

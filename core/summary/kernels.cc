@@ -1,6 +1,7 @@
 // Numbers are tallied in blocks that fit the first-level cache. A block of a narrow dtype first tries the fast path:
 // one fused loop in float lanes. That loop knows when float was not enough (NaN, Inf, extreme magnitudes,
-// cancellation), and the block is then done again from the cache, with a better shift or on the careful path in double.
+// cancellation), and the block is then done again from the cache: with a better shift, without its -Inf, or on the
+// careful path in double.
 #include "core/summary/kernels.h"
 
 #include <cmath>
@@ -144,28 +145,49 @@ void TallyCarefully(const uint8_t* bytes, size_t count, uint64_t first, Tally& t
 }
 
 #if HWY_TARGET != HWY_SCALAR
-// Nothing if float lanes cannot meet the error bounds on this block. `shift` carries over between blocks: it is 0 for
-// numbers spread around zero, and their mean where they cluster away from it.
+// What one block suggests for the next.
+struct Guess {
+  float shift = 0;  // 0 for numbers spread around zero, and their mean where they cluster away from it.
+  bool masked = false;
+};
+
 template <typename Format>
-std::optional<Tally> TallyQuickly(const uint8_t* bytes, size_t count, uint64_t first, float& shift) {
+FloatSums SumAsGuessed(const uint8_t* bytes, size_t count, uint64_t first, Guess guess) {
+  constexpr DType kType = Format::kType;
+  if constexpr (kType == DType::kFloat32 || kType == DType::kFloat16 || kType == DType::kBFloat16) {
+    if (guess.masked) return SumFloats<Format, Pass::kMasked>(bytes, count, first, 0);
+  }
+  return guess.shift == 0 ? SumFloats<Format, Pass::kPlain>(bytes, count, first, 0)
+                          : SumFloats<Format, Pass::kShifted>(bytes, count, first, guess.shift);
+}
+
+// Nothing if float lanes cannot meet the error bounds on this block.
+template <typename Format>
+std::optional<Tally> TallyQuickly(const uint8_t* bytes, size_t count, uint64_t first, Guess& guess) {
   constexpr double kMostCancellation = 7;  // Squares over squared deviations; bounds the deviation's error by 9e-6.
   constexpr double kSmallestVariance = 0x1p-110;  // Below it, float squares underflow.
-  const auto n = static_cast<double>(count);
   for (int attempt = 0; attempt < 2; ++attempt) {
-    const double used = shift;
-    const FloatSums sums = shift == 0 ? SumFloats<Format, false>(bytes, count, first, 0)
-                                      : SumFloats<Format, true>(bytes, count, first, shift);
-    if (!std::isfinite(sums.abs_sum + sums.squares)) break;
+    const Guess used = guess;
+    const FloatSums sums = SumAsGuessed<Format>(bytes, count, first, used);
+    if (!std::isfinite(sums.abs_sum + sums.squares)) {
+      if (used.masked || sums.min != -kInfinity) break;
+      guess = {.masked = true};
+      continue;
+    }
+    if (sums.masked == count) return Tally{.negative_inf = count, .fingerprint = sums.fingerprint};
+    const auto n = static_cast<double>(count - sums.masked);
     const bool constant = sums.min == sums.max;
-    const double mean = constant ? sums.min : used + sums.sum / n;
+    const double mean = constant ? sums.min : used.shift + sums.sum / n;
     const double squared_deviations = constant ? 0 : sums.squares - sums.sum * sums.sum / n;
-    shift = mean * mean * n > 4 * squared_deviations ? static_cast<float>(mean) : 0;
+    guess = {.masked = sums.masked > 0};
+    if (!guess.masked && mean * mean * n > 4 * squared_deviations) guess.shift = static_cast<float>(mean);
     if (!constant) {
       if (sums.squares < kSmallestVariance * n) break;
-      const bool shift_outweighs_numbers = used != 0 && sums.squares * n > 0.8 * sums.abs_sum * sums.abs_sum;
+      const bool shift_outweighs_numbers = used.shift != 0 && sums.squares * n > 0.8 * sums.abs_sum * sums.abs_sum;
       if (sums.squares > kMostCancellation * squared_deviations || shift_outweighs_numbers) continue;
     }
-    return Tally{.finite = count,
+    return Tally{.finite = count - sums.masked,
+                 .negative_inf = sums.masked,
                  .zero = sums.zero,
                  .negative = sums.negative,
                  .fingerprint = sums.fingerprint,
@@ -187,10 +209,10 @@ Tally TallyAs(const uint8_t* bytes, size_t count, uint64_t first) {
 #if HWY_TARGET != HWY_SCALAR
   if constexpr (Format::kNarrow) {
     const size_t whole_pairs = count - count % (2 * hn::Lanes(Floats()));
-    float shift = 0;
+    Guess guess;
     while (done < whole_pairs) {
       const size_t size = std::min(kFastBlock, whole_pairs - done);
-      if (const std::optional<Tally> block = TallyQuickly<Format>(bytes + done * kWidth, size, first + done, shift)) {
+      if (const std::optional<Tally> block = TallyQuickly<Format>(bytes + done * kWidth, size, first + done, guess)) {
         if (size == count) return *block;
         total.Merge(*block);
       } else {

@@ -63,7 +63,7 @@ Bytes AnyElements(DType dtype, int64_t count) {
   const size_t width = ElementSize(type);
   Bytes bytes(count * ElementSize(dtype));
   for (uint8_t& byte : bytes) byte = random();
-  const int64_t style = Between(0, 7);
+  const int64_t style = Between(0, 10);
   if (style == 0 || (type != DType::kFloat32 && type != DType::kFloat64 && type != DType::kBFloat16)) return bytes;
 
   const double scale =
@@ -77,6 +77,9 @@ Bytes AnyElements(DType dtype, int64_t count) {
     if (style == 4) x = offset + 0.1;
     if (style == 5) x += i / 3000 % 2 == 0 ? 0 : 5000;
     if (style == 6 && random() % 3000 == 0) x = std::array<double, 3>{NAN, INFINITY, -INFINITY}[random() % 3];
+    if (style == 7 && i % 128 > i / 128 % 128) x = -INFINITY;  // A causal mask.
+    if (style == 8 && i / 9000 % 2 == 0) x = random() % 20000 == 0 ? NAN : -INFINITY;
+    if (style == 9) x = random() % 3 == 0 ? -INFINITY : offset;
     x *= scale;
     const auto narrow = static_cast<float>(x);
     std::memcpy(&bytes[i * width], type == DType::kFloat64 ? BytesOf(x).data() : BytesOf(narrow).data() + 4 - width,

@@ -11,14 +11,14 @@ int main(int argc, char** argv) {
   }
   const float numbers[] = {1, NAN, 3};
   const int64_t shape[] = {3};
-  const steptape_tensor output = {.data = numbers, .dtype = STEPTAPE_FLOAT32, .rank = 1, .shape = shape};
+  const steptape_tensor output = {.data = numbers, .dtype = STEPTAPE_FLOAT32, .ndim = 1, .shape = shape};
   steptape_op_record op = STEPTAPE_OP_INIT;
   op.name = "divide";
   op.outputs = &output;
   op.output_count = 1;
 
   int64_t step = 0;
-  steptape_begin_step(recorder, STEPTAPE_NONE, NULL, 0, &step);
+  steptape_begin_step(recorder, NULL, &step);
   steptape_op(recorder, &op);
   steptape_end_step(recorder, step);
   return steptape_close(recorder);
