@@ -149,6 +149,34 @@ def test_a_wrong_call_is_logged_once_unless_strict(path, capfd):
         rec.op("a", phase="sideways")
 
 
+def test_events_have_only_the_documented_kinds_and_ids_only_for_an_overflow(path):
+    with steptape.Recorder(path, trigger="nan") as rec:
+        for value in (1.0, 2.0, np.nan):
+            with rec.step():
+                rec.op("a", outputs=np.float32(value), stream=0, task=3)
+                rec.parameter("w", np.full(2, value))
+        with rec.step():
+            rec.overflow(stream=0, task=3)
+            rec.op("b", phase="sideways")
+    trace = steptape.open(path)
+    assert trace.tensor("w", 1).has_values  # The trigger kept it, and the mark that says so is no event for users.
+    events = [(event.step, event.kind, event.stream, event.task) for event in trace.events()]
+    assert events == [(2, "trigger", None, None), (3, "overflow", 0, 3), (3, "dropped", None, None)]
+
+
+def test_a_gap_says_where_the_damage_is(path):
+    recorded(path, [1])
+    (file,) = path.glob("*.steps")
+    contents = bytearray(file.read_bytes())
+    contents[middle := len(contents) // 2] ^= 0xFF
+    file.write_bytes(contents)
+    (gap,) = steptape.open(path).gaps
+    assert gap.file == str(file)
+    assert gap.offset <= middle < gap.offset + gap.bytes
+    assert str(gap).startswith(gap.file)
+    assert str(gap).endswith(gap.cause)
+
+
 def test_reading_errors_are_the_builtin_ones_too(path):
     with pytest.raises(FileNotFoundError):
         steptape.open(path)
