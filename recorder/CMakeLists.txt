@@ -1,6 +1,7 @@
 add_library(steptape_recorder STATIC
-  capture_policy.cc dump_config.cc environment.cc fault_log.cc fork_guard.cc node_table.cc open_step.cc placer.cc
-  recorder.cc recorder_c.cc recording.cc recording_logs.cc recording_tensors.cc recording_triggers.cc shadow_store.cc
+  capture_policy.cc dump_config.cc environment.cc fault_log.cc fork_guard.cc node_table.cc open_step.cc
+  option_limits.cc placer.cc recorder.cc recorder_c.cc recording.cc recording_logs.cc recording_tensors.cc
+  recording_triggers.cc shadow_store.cc
   disk/arrangement.cc disk/eviction.cc disk/job_queue.cc disk/journal_writer.cc disk/pins.cc disk/rank_claim.cc
   disk/ring.cc disk/rollup_builder.cc disk/trace_writer.cc disk/writer_thread.cc
   triggers/announcer.cc triggers/cooldown.cc triggers/live_rules.cc)

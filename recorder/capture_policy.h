@@ -21,7 +21,7 @@ struct Watch {
 // Which steps are recorded, which tensors are read, which values are kept, and which rules watch them.
 class CapturePolicy {
  public:
-  // Checks every option, not only those that it uses.
+  // The options must have passed CheckLimits.
   static Result<CapturePolicy> Make(const RecorderOptions& options);
 
   bool Records(int64_t step) const { return step % every_ == 0; }

@@ -2,6 +2,7 @@
 #include "steptape/recorder.h"
 
 #include "core/errors.h"
+#include "recorder/option_limits.h"
 #include "recorder/recording.h"
 
 namespace steptape {
@@ -68,6 +69,7 @@ void Recorder::Step::Finish(bool interrupted) noexcept {
 }
 
 Result<Recorder> Recorder::Open(const std::string& path, const RecorderOptions& options) try {
+  STEPTAPE_TRY(CheckLimits(options));
   STEPTAPE_ASSIGN(CapturePolicy policy, CapturePolicy::Make(options));
   STEPTAPE_ASSIGN(std::unique_ptr<TraceWriter> writer, TraceWriter::Create(path, options));
   const auto destroy_in_parent_only = [](Recording* recording) {

@@ -204,6 +204,8 @@ void Recording::Announce(const Triggers& fired) {
       if (on_trigger_) on_trigger_(trigger);
     } catch (const std::exception& exception) {
       faults().Report("on_trigger", Invalid("on_trigger threw an exception: {}", exception.what()));
+    } catch (...) {
+      faults().Report("on_trigger", Invalid("on_trigger threw an exception"));
     }
   }
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/errors.h"
+#include "core/numbers.h"
 #include "schema/limits.h"
 
 namespace steptape {
@@ -15,7 +16,7 @@ constexpr uint64_t kBaseOverhead = 128;
 
 uint64_t SeriesOf(const Node& node, uint64_t block_index) {
   if (!IsHeld(node.kind) || node.kind == Kind::kBefore) return 0;
-  return Checksum({reinterpret_cast<const uint8_t*>(node.name.data()), node.name.size()}, block_index) | 1;
+  return Checksum(BytesOfText(node.name), block_index) | 1;
 }
 
 Result<BlockRef> ValueWriter::Write(int64_t step, ValueBlock block) {
@@ -39,7 +40,7 @@ Result<ValueWriter::Stored> ValueWriter::Append(int64_t step, const ValueBlock& 
   Frame frame = {FrameKind::kValueBlock,
                  step,
                  block.span(),
-                 {ElementSize(number), number >= DType::kFloat16 ? Content::kFloats : Content::kIntegers}};
+                 {ElementSize(number), IsFloating(number) ? Content::kFloats : Content::kIntegers}};
   const auto base = bases_.find(block.series);
   if (base != bases_.end() && base->second.stored.differences < kMaxDifferences) {
     frame.content.base = base->second.block.span();

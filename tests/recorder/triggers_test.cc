@@ -121,6 +121,17 @@ TEST_F(TriggersTest, ACallbackMayUseTheRecorderOrThrow) {
   EXPECT_THAT(HitsOf(CheckRules({"max_gt(param=0) on seen"})), ElementsAre("5 seen"));
 }
 
+TEST_F(TriggersTest, WhateverTheCallbackThrowsCostsNoRecord) {
+  struct Stop {};
+  Recorder recorder = Record({.trigger = {"max_gt(param=0)"},
+                              .on_trigger = [](const Trigger&) { throw Stop(); },
+                              .log = [](std::string_view) {}});
+  const auto step = recorder.BeginStep();
+  recorder.Op({.name = "f", .outputs = {Floats{1}}});
+  EXPECT_THAT(MessageOf(recorder.Close()), HasSubstr("on_trigger threw"));
+  EXPECT_EQ(Must(Open().Load(0))->events.size(), 1);  // The trigger's, and no loss.
+}
+
 TEST_F(TriggersTest, AnExceptionThatLeavesTheRecorderFires) {
   const auto train = [this] {
     Recorder recorder = Begin({});
