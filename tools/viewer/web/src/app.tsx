@@ -1,6 +1,10 @@
 import "uplot/dist/uPlot.min.css";
 import "./theme.css";
 import "./base.css";
+import "./parts/controls.css";
+import "./frame.css";
+import "./parts/states.css";
+import "./parts/marks.css";
 import "./time/time.css";
 import "./step/step.css";
 import "./tensor/tensor.css";
