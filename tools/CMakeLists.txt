@@ -6,8 +6,8 @@ pkg_check_modules(LIBZIP REQUIRED IMPORTED_TARGET libzip)
 add_library(steptape_formats STATIC
   convert/formats/array.cc convert/formats/ascend.cc convert/formats/ckpt.cc convert/formats/csv.cc
   convert/formats/device_layout.cc convert/formats/dump_name.cc convert/formats/event_file.cc
-  convert/formats/file_name.cc convert/formats/graph.cc convert/formats/npy.cc convert/formats/safetensors.cc
-  convert/formats/statistics.cc)
+  convert/formats/file_name.cc convert/formats/graph.cc convert/formats/naming.cc convert/formats/npy.cc
+  convert/formats/safetensors.cc convert/formats/statistics.cc)
 steptape_layer(steptape_formats PUBLIC)
 target_include_directories(steptape_formats SYSTEM PUBLIC ${PROTOZERO_INCLUDE})
 target_link_libraries(steptape_formats
@@ -18,7 +18,7 @@ if(NOT STEPTAPE_TOOLS)
 endif()
 
 add_library(steptape_convert STATIC
-  convert/staged_output.cc
+  convert/output_file.cc convert/staged_output.cc
   convert/import/catalog.cc convert/import/dump.cc convert/import/dumped_ops.cc convert/import/files.cc
   convert/import/import.cc convert/import/job.cc convert/import/step_plan.cc convert/import/step_writer.cc
   convert/import/survey.cc
@@ -40,14 +40,14 @@ target_link_libraries(steptape_present PUBLIC steptape_formats steptape_replayer
 add_subdirectory(viewer)
 
 add_executable(steptape
-  cli/arguments.cc cli/check.cc cli/debug.cc cli/describe.cc cli/diff.cc cli/export.cc cli/extract.cc cli/import.cc
-  cli/info.cc cli/info_ranks.cc cli/ls.cc cli/main.cc cli/record.cc cli/recover.cc cli/replay.cc cli/replay_prompt.cc
-  cli/report.cc cli/rerun.cc cli/show.cc cli/snapshot.cc cli/synth.cc cli/terminal.cc cli/values.cc cli/verify.cc
-  cli/view.cc cli/why.cc
+  cli/arguments.cc cli/check.cc cli/command.cc cli/completer.cc cli/completion.cc cli/debug.cc cli/describe.cc
+  cli/diff.cc cli/export.cc cli/extract.cc cli/import.cc cli/info.cc cli/info_ranks.cc cli/ls.cc cli/main.cc
+  cli/parser.cc cli/record.cc cli/recover.cc cli/replay.cc cli/replay_prompt.cc cli/report.cc cli/rerun.cc cli/show.cc
+  cli/snapshot.cc cli/synth.cc cli/terminal.cc cli/values.cc cli/verify.cc cli/view.cc cli/why.cc
   debug/breakpoints.cc debug/commands.cc debug/histogram.cc debug/line_editor.cc debug/looking.cc debug/moving.cc)
 target_link_libraries(steptape
   PRIVATE steptape_convert steptape_debugger steptape_synth steptape_viewer CLI11::CLI11 PkgConfig::LIBEDIT Threads::Threads)
-set_source_files_properties(cli/main.cc PROPERTIES COMPILE_DEFINITIONS STEPTAPE_VERSION="${PROJECT_VERSION}")
+set_source_files_properties(cli/parser.cc PROPERTIES COMPILE_DEFINITIONS STEPTAPE_VERSION="${PROJECT_VERSION}")
 # A checkout's command executes steps with the checkout's Python. An installed one finds that beside itself.
 if(STEPTAPE_PYTHON AND NOT SKBUILD)
   set(build_python ${Python_EXECUTABLE})

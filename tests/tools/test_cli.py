@@ -1,12 +1,14 @@
 import json
 import shlex
 import shutil
+import signal
+import subprocess
 
 import numpy as np
 import pytest
 
 import steptape
-from support.commands import steptape_command, steptape_json
+from support.commands import BIN, steptape_command, steptape_json, wait_for
 
 GRID = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
 READING_VERBS = [["info"], ["ls"], ["show", "fc"], ["check"], ["replay", "--connect", "127.0.0.1:1"]]
@@ -82,6 +84,10 @@ def test_show_values(trace):
     assert "keep_steps" in steptape_command("show", trace, "fc", "--step", 1, "--values", status=3).stderr
 
 
+def test_step_and_steps_are_one_flag(trace):
+    assert steptape_json("check", trace, "--step", 2) == steptape_json("check", trace, "--steps", 2)
+
+
 def test_check_has_three_answers(trace):
     report = steptape_json("check", trace, "--watch", "max_gt(param=50) on fc:0", status=1)
     assert report["hits"] == [
@@ -137,6 +143,13 @@ def test_a_rules_file_reads_the_same_however_it_was_saved(trace, tmp_path, encod
         ("check --steps 3-1", 2, "ends before it starts"),
         ("check --rules missing.txt", 2, "missing.txt"),
         ("check --frobnicate", 2, "steptape check --help"),
+        ("check --steps 1 --steps 2", 2, "--steps: it is given more than once"),
+        ("check --follow --ray local", 2, "excludes"),
+        ("show fc --values", 2, "--values requires --step"),
+        ("snapshot --timeout nan", 2, "must be a number of seconds"),
+        ("export --format onnx -o out", 2, "perfetto or mindspore-dump"),
+        ("info --rank -1", 2, "must be a whole number"),
+        ("info --rank 010", 2, "has no rank 10"),
         ("info --rank 1", 2, "has no rank 1"),
         ("info --attempt 1", 2, "has no attempt 1"),
         ("replay --connect 127.0.0.1:0", 2, "not a port"),
@@ -147,6 +160,49 @@ def test_a_rules_file_reads_the_same_however_it_was_saved(trace, tmp_path, encod
 def test_a_mistake_is_named(trace, arguments, status, message):
     verb, *rest = shlex.split(arguments)
     assert message in steptape_command(verb, trace, *rest, status=status).stderr
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "record -o - -- true",
+        "import run -o -",
+        "synth scenario -o -",
+        "report run -o -",
+        "extract run --step 0 -o -",
+        "export run --format csv -o -",
+        "recover run -o -",
+        "replay run --script script --transcript -",
+    ],
+)
+def test_a_dash_is_no_output(trace, arguments):
+    assert "standard output" in steptape_command(*arguments.split(), status=2, cwd=trace.parent).stderr
+    assert list(trace.parent.iterdir()) == [trace]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_leaves_no_partial_output(tmp_path, number):
+    (tmp_path / "scenario").write_text("steps 1000000\ngraph net nodes=100\n")
+    command = ["env", "--default-signal", BIN / "steptape", "synth", "scenario", "-o", "run"]
+    with subprocess.Popen(command, cwd=tmp_path) as process:
+        try:
+            wait_for(lambda: list(tmp_path.glob("run.*.part/*.steps")), "the first file", seconds=30)
+            process.send_signal(number)
+            assert process.wait(60) == -number
+        finally:
+            process.kill()
+    assert [file.name for file in tmp_path.iterdir()] == ["scenario"]
+
+
+def test_a_name_is_looked_for_on_other_ranks(path):
+    for rank in range(3):
+        with steptape.Recorder(path, rank=rank, run_id="job") as rec, rec.step():
+            rec.op(f"stage{rank}", outputs=GRID)
+    assert steptape_json("show", path, "stage2", "--step", 0)["rank"] == 2
+    assert steptape_json("ls", path, "*e1")["rank"] == 1
+    assert "this is rank 1 of 3" in steptape_command("show", path, "stage1").stderr
+    assert "Did you mean stage0" in steptape_command("show", path, "stage1", "--rank", 0, status=2).stderr
+    assert "Did you mean stage0" in steptape_command("show", path, "stage3", status=2).stderr
 
 
 @pytest.mark.parametrize("verb", READING_VERBS, ids=lambda verb: verb[0])

@@ -169,7 +169,6 @@ def test_from_a_nan_loss_to_its_line_in_pytorch(path):
         ("contnue", "continue"),
         ("re", "could be reverse-next or reverse-step or reverse-continue"),
         ("next many", "many"),
-        ("goto 9", "0-3"),
         ("goto origin", "why"),
         ("goto 1 6", "5 ops"),
         ("watch log > 3", "watch nan on log"),
@@ -193,6 +192,13 @@ def test_a_script_stops_at_a_mistake_and_names_its_line(trace, tmp_path, command
     assert complaint in done.stderr.partition(":4: ")[2]
     assert "End of step" not in done.stdout
     assert "line 2: " in debug(trace, "next", command, status=2).stderr
+
+
+def test_a_script_stops_at_a_goto_to_a_step_that_is_not_recorded(trace, tmp_path):
+    (tmp_path / "inner").write_text("next\ngoto 9\nstep\n")
+    done = debug(trace, f"source {tmp_path / 'inner'}", "step", status=3)
+    assert re.search("inner:2: .*0-3", done.stderr)
+    assert "End of step" not in done.stdout
 
 
 def test_a_script_that_sources_itself_is_refused(trace, tmp_path):

@@ -169,7 +169,7 @@ def test_names_stay_text_in_a_spreadsheet(odd_names, tmp_path):
 def test_what_is_not_recorded_is_said(run, tmp_path):
     arguments = ["export", run, "--format", "npy", "--tensors", "fc.*", "--steps", "1-3", "-o", tmp_path / "out"]
     missing, unkept = steptape_json(*arguments, status=3)["not_recorded"]
-    assert missing == "steps 3 are not in the trace"
+    assert missing == "step 3 is not in the trace"
     assert unkept.startswith("fc.weight in step 2, and 1 other tensor: its values were not kept")
 
 
@@ -178,7 +178,7 @@ def test_refusals_leave_nothing_behind(run, tmp_path):
     for arguments, status, cause in [
         (["safetensors"], 3, "its values were not kept"),
         (["ckpt", "--steps", "0-1"], 2, "holds one step"),
-        (["csv", "--steps", "9"], 3, "steps 9 are not in the trace"),
+        (["csv", "--steps", "9"], 3, "step 9 is not in the trace"),
         (["npy", "--tensors", "fc.wieght"], 2, "Did you mean fc.weight"),
         (["csv", "--watch", "nan"], 2, "--watch is for the format perfetto"),
         (["perfetto", "--watch", "nun"], 2, "nun"),

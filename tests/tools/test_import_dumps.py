@@ -152,10 +152,9 @@ def test_a_dump_of_later_iterations_equals_the_whole(tmp_path, source, path):
 def test_notes_on_a_rank_that_is_behind_and_on_keeping_nothing(source, path):
     _, _, notes = imported(path, dump(dump(source, 3), 2, rank=1), "--keep", "fc.wieght", "--keep-steps", "7")
     assert notes == [
-        "keep pattern 'fc.wieght' matches nothing in step 0. "
-        "Did you mean fc.weight, fc.weight.grad or moments.fc.weight?",
         "Rank 1 lacks what others have of step 2.",
         "No values are kept, because no step is among 7.",
+        "--keep 'fc.wieght' matches nothing. Did you mean fc.weight, fc.weight.grad or moments.fc.weight?",
     ]
 
 

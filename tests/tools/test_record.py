@@ -153,6 +153,12 @@ def test_a_script_that_records_itself_is_left_to_it(tmp_path):
     assert (steptape.open(tmp_path / "own").steps, (tmp_path / "steptape-trace").exists()) == ([0], False)
 
 
+@pytest.mark.parametrize("dashes", [["--"], []])
+def test_the_command_gets_its_words_as_they_are(dashes):
+    words = ["[1,2]", "[]", "{}", "", "%%", "--strict", "--", "info", "-h"]
+    assert steptape_command("record", *dashes, "printf", "%s\n", *words).stdout.splitlines() == words
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [

@@ -6,6 +6,7 @@
 #include <filesystem>
 
 #include "core/errors.h"
+#include "core/machine.h"
 #include "core/text.h"
 #include "replayer/rerun/recomputer.h"
 #include "tools/cli/terminal.h"
@@ -16,7 +17,7 @@ namespace {
 
 // That of the environment that this command was installed into, which a link may lead out of.
 std::string FindPython() {
-  if (const char* chosen = std::getenv("STEPTAPE_RERUN_PYTHON"); chosen != nullptr && *chosen != '\0') return chosen;
+  if (const std::string_view chosen = Variable("STEPTAPE_RERUN_PYTHON"); !chosen.empty()) return std::string(chosen);
   // NOLINTNEXTLINE(performance-no-int-to-ptr): it is an address.
   const auto* command = reinterpret_cast<const char*>(getauxval(AT_EXECFN));
   const std::string beside = std::filesystem::path(command != nullptr ? command : "").replace_filename("python3");
@@ -26,7 +27,80 @@ std::string FindPython() {
   return "python3";
 }
 
+Result<Trace> OpenQuietly(const TraceArguments& arguments, const RecomputeArguments& values, bool whole) {
+  TraceOptions options = OptionsOf(arguments, values);
+  options.whole = whole && !arguments.rank;
+  return Trace::Open(arguments.path, options);
+}
+
+void WarnOfChoiceAndDamage(const Trace& trace, const TraceArguments& arguments, bool whole) {
+  if (!arguments.rank && trace.rank_count() > 1) {
+    Warn(fmt::format("this is rank {} of {}{}. Choose {} with --rank", trace.rank(),
+                     Counted(trace.rank_count(), "rank"), whole ? ", with each split or partial tensor joined" : "",
+                     whole ? "one alone" : "another"));
+  }
+  if (!trace.gaps().empty()) {
+    Warn(fmt::format("the trace is damaged in {}, first {}", Counted(trace.gaps().size(), "place"),
+                     trace.gaps().front().Describe()));
+  }
+}
+
+std::optional<Trace> FindPeer(const Trace& trace, const std::function<bool(Trace&)>& has) {
+  const std::vector<uint32_t> ranks = trace.ranks();
+  Progress progress("ranks");
+  for (size_t i = 0; i < ranks.size(); ++i) {
+    progress.Update(i, ranks.size());
+    if (ranks[i] == trace.rank()) continue;
+    Result<Trace> peer = trace.OpenPeer(ranks[i]);
+    if (!peer.ok() || !has(*peer)) continue;
+    peer->BeginJoining();
+    return *std::move(peer);
+  }
+  return std::nullopt;
+}
+
+Status Exists(const std::string& path) {
+  if (access(path.c_str(), F_OK) == 0) return {};
+  return Invalid("'{}' does not exist", path);
+}
+
 }  // namespace
+
+void AddTrace(Command& command, TraceArguments& to) {
+  command.Add("TRACE", to.path, "The trace's directory, those of its ranks joined by ':', or a file that extract wrote")
+      .Required();
+  command.Add("--rank N", to.rank, "Read this rank alone");
+  command.Add("--attempt N", to.attempt, "Read this attempt alone");
+  command.Add("--json", to.json, "Print JSON");
+}
+
+void AddRecompute(Command& command, RecomputeArguments& to) {
+  AddRecomputeSwitch(command, to.recompute);
+  AddState(command, to);
+}
+
+void AddRecomputeSwitch(Command& command, bool& to) {
+  command.Add("--recompute", to, "Execute rerunnable steps to get the values that were not kept");
+}
+
+void AddState(Command& command, RecomputeArguments& to) {
+  command.Add("--state FILE", to.checkpoints, "A checkpoint whose tensors stand in for a snapshot").Check(Exists);
+}
+
+Parameter& AddRay(Command& command, ClusterArguments& to) {
+  return command.Add("--ray ADDRESS", to.ray,
+                     "Read each rank on the node of this Ray cluster that has it; local starts one");
+}
+
+void AddRules(Command& command, RuleArguments& to) {
+  command.Add("--watch RULE", to.rules, "A rule to evaluate, in place of the default findings");
+  command.Add("--rules FILE", to.rules_files, "A file with one rule a line");
+  command.Add("--step,--steps STEPS", to.steps, "The steps to check, like 0|5-8, 100- or 'every 50'").ByDefault("all");
+}
+
+void AddOutput(Command& command, const std::string& type, std::string& to, std::string description) {
+  command.Add("-o,--output " + type, to, std::move(description)).Required().Check(IsOutputPath);
+}
 
 WorkerOptions WorkerFor(const std::string& path, const std::vector<std::string>& checkpoints, const char* unit) {
   const auto progress = std::make_shared<std::optional<Progress>>();
@@ -72,18 +146,18 @@ std::string Selection(const TraceArguments& arguments) {
 }
 
 Result<Trace> OpenTrace(const TraceArguments& arguments, const RecomputeArguments& values, bool whole) {
-  TraceOptions options = OptionsOf(arguments, values);
-  options.whole = whole && !arguments.rank;
-  STEPTAPE_ASSIGN(Trace trace, Trace::Open(arguments.path, options));
-  if (!arguments.rank && trace.rank_count() > 1) {
-    Warn(fmt::format("this is rank {} of {}{}. Choose {} with --rank", trace.rank(),
-                     Counted(trace.rank_count(), "rank"), whole ? ", with each split or partial tensor joined" : "",
-                     whole ? "one alone" : "another"));
+  STEPTAPE_ASSIGN(Trace trace, OpenQuietly(arguments, values, whole));
+  WarnOfChoiceAndDamage(trace, arguments, whole);
+  return trace;
+}
+
+Result<Trace> OpenRankThat(const std::function<bool(Trace&)>& has, const TraceArguments& arguments,
+                           const RecomputeArguments& values) {
+  STEPTAPE_ASSIGN(Trace trace, OpenQuietly(arguments, values, /*whole=*/true));
+  if (!arguments.rank && trace.rank_count() > 1 && !has(trace)) {
+    if (std::optional<Trace> peer = FindPeer(trace, has)) trace = *std::move(peer);
   }
-  if (!trace.gaps().empty()) {
-    Warn(fmt::format("the trace is damaged in {}, first {}", Counted(trace.gaps().size(), "place"),
-                     trace.gaps().front().Describe()));
-  }
+  WarnOfChoiceAndDamage(trace, arguments, /*whole=*/true);
   return trace;
 }
 

@@ -10,10 +10,16 @@
 #include "tools/cli/arguments.h"
 #include "tools/cli/describe.h"
 #include "tools/cli/terminal.h"
+#include "tools/cli/verbs.h"
 #include "tools/present/report_json.h"
 
 namespace steptape::cli {
 namespace {
+
+struct CheckArguments : TraceArguments, RuleArguments, RecomputeArguments, ClusterArguments {
+  std::optional<uint32_t> max_hits;
+  bool follow = false;
+};
 
 constexpr uint64_t kLinesForPeople = 10;
 
@@ -170,26 +176,49 @@ Result<CheckReport> FollowRun(const CheckArguments& arguments, CheckOptions opti
   return Follow(arguments.path, std::move(options), {print, [](const std::string& warning) { Warn(warning); }, wait});
 }
 
-}  // namespace
-
 Result<Exit> Check(const CheckArguments& arguments) {
   CheckOptions options = {.trace = OptionsOf(arguments, arguments), .cluster = ClusterOf(arguments.path, arguments)};
   STEPTAPE_ASSIGN(options.rules, RulesOf(arguments));
   STEPTAPE_ASSIGN(options.steps, StepSet::Parse(arguments.steps));
-  const uint64_t listed = arguments.max_hits.value_or(arguments.json ? options.max_hits : kLinesForPeople);
+  const uint64_t listed = arguments.max_hits ? *arguments.max_hits
+                          : arguments.json   ? options.max_hits
+                                             : kLinesForPeople;
   // The verdict needs the first, and a follower's lines count them all.
   if (arguments.json || !arguments.follow) options.max_hits = arguments.json ? listed : std::max<uint64_t>(listed, 1);
-  auto progress = std::make_optional<Progress>(arguments.ray ? "ranks" : "steps");
-  if (!arguments.follow) options.progress = [&](uint64_t done, uint64_t total) { progress->Update(done, total); };
+  Progress progress(arguments.ray ? "ranks" : "steps");
+  if (!arguments.follow) options.progress = progress.callback();
   STEPTAPE_ASSIGN(const CheckReport report, arguments.follow ? FollowRun(arguments, std::move(options))
                                                              : steptape::Check(arguments.path, std::move(options)));
-  progress.reset();
+  progress.Clear();
   if (arguments.json) {
     PrintJson(CheckJson(report, listed));
   } else {
     PrintForPeople(report, arguments, listed);
   }
   return ExitOf(report);
+}
+
+}  // namespace
+
+Command CheckCommand() {
+  Command command = {.name = "check",
+                     .purpose = "Find what went wrong in a recorded run, or evaluate watchpoints",
+                     .examples =
+                         "  steptape check run\n"
+                         "  steptape check run --watch 'max_gt(param=1e4) on blocks.*'\n"
+                         "  steptape check run --watch 'tensor_too_small(abs_mean_lt=1e-9) on gradients'\n"
+                         "  steptape check run --follow\n"
+                         "  steptape check run --rules rules.txt --steps 1000- --json",
+                     .details = "A rule is CONDITION[(parameter=number, ...)] [on PATTERN]. The conditions are:\n" +
+                                DescribeConditions()};
+  auto& to = command.Runs(Check);
+  AddTrace(command, to);
+  AddRules(command, to);
+  command.Add("--max-hits N", to.max_hits, "How many hits to list").ByDefault("10, or 100000 with --json");
+  command.Add("--follow", to.follow, "Go on checking new steps until the run ends. JSON then comes line by line");
+  AddRay(command, to).Excludes({"--follow"});
+  AddRecompute(command, to);
+  return command;
 }
 
 }  // namespace steptape::cli

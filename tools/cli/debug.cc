@@ -7,10 +7,21 @@
 #include "core/text.h"
 #include "tools/cli/arguments.h"
 #include "tools/cli/describe.h"
+#include "tools/cli/verbs.h"
 #include "tools/debug/commands.h"
 
 namespace steptape::cli {
 namespace {
+
+struct DebugArguments : TraceArguments, RecomputeArguments {
+  struct Input {
+    bool is_file;
+    std::string text;
+  };
+  std::vector<Input> inputs;  // In the order given.
+  bool batch = false;
+  bool echo = false;
+};
 
 std::atomic<bool> interrupted = false;
 
@@ -55,8 +66,6 @@ Status ReadStandardInput(Interpreter& interpreter) {
   return {};
 }
 
-}  // namespace
-
 Result<Exit> Debug(const DebugArguments& arguments) {
   STEPTAPE_ASSIGN(Trace trace, OpenTrace(arguments, arguments));
   DebugSession session(trace, OptionsOf(arguments), interrupted);
@@ -82,6 +91,34 @@ Result<Exit> Debug(const DebugArguments& arguments) {
   }
   if (!arguments.batch) STEPTAPE_TRY(ReadStandardInput(interpreter));
   return session.incomplete || !trace.gaps().empty() ? Exit::kNotRecorded : Exit::kClean;
+}
+
+}  // namespace
+
+Command DebugCommand() {
+  Command command = {.name = "debug",
+                     .purpose = "Step through a run, forwards and backwards",
+                     .examples =
+                         "  steptape debug run\n"
+                         "  steptape debug run -e 'watch nan' -e continue\n"
+                         "  steptape debug run -x commands.txt --batch",
+                     .details = "Type help at its prompt for the commands. They can also come from standard input."};
+  auto& to = command.Runs(Debug);
+  AddTrace(command, to);
+  command.Remove("--json");
+  const auto queue = [&to](bool is_file) {
+    return [&to, is_file](const std::string& text) {
+      to.inputs.push_back({is_file, text});
+      return Status();
+    };
+  };
+  command.AddAction("-x,--command FILE", "Carry out the commands in this file first", queue(true)).Repeats();
+  command.AddAction("-e,--eval-command LINE", "Carry out this command first", queue(false)).Repeats();
+  command.Add("--batch", to.batch, "Leave after those, without reading more");
+  command.Add("--echo", to.echo, "Print each command that was not typed at the prompt");
+  AddRecompute(command, to);
+  command.respellings = {{"-ex", "-e"}, {"-batch", "--batch"}};  // As in gdb.
+  return command;
 }
 
 }  // namespace steptape::cli

@@ -6,10 +6,25 @@
 #include "replayer/rerun/recomputer.h"
 #include "tools/cli/arguments.h"
 #include "tools/cli/terminal.h"
+#include "tools/cli/verbs.h"
 #include "tools/present/report_json.h"
 
 namespace steptape::cli {
 namespace {
+
+struct DiffArguments : TraceArguments, ClusterArguments {
+  std::string other_path;
+  bool ranks = false;
+  std::optional<uint32_t> attempt_a;
+  std::optional<uint32_t> attempt_b;
+  std::string steps = "all";
+  std::vector<std::string> include;
+  std::vector<std::string> exclude;
+  bool close = false;
+  std::optional<double> rtol;
+  std::optional<double> atol;
+  bool recompute = false;
+};
 
 void PrintForPeople(const DiffReport& report, bool of_ranks) {
   PrintLine(Headline(report, of_ranks));
@@ -22,16 +37,14 @@ void PrintForPeople(const DiffReport& report, bool of_ranks) {
   table.Print("  ");
 }
 
-}  // namespace
-
 Result<Exit> Diff(const DiffArguments& arguments) {
   if (!arguments.ranks && arguments.other_path.empty())
     return Invalid("give another trace to compare it with, or --ranks to compare its ranks");
-  auto progress = std::make_optional<Progress>(arguments.ray ? "ranks" : "steps");
+  Progress progress(arguments.ray ? "ranks" : "steps");
   DiffOptions options = {
       .a = {.rank = arguments.rank, .attempt = arguments.attempt_a ? arguments.attempt_a : arguments.attempt},
       .b = {.rank = arguments.rank, .attempt = arguments.attempt_b ? arguments.attempt_b : arguments.attempt},
-      .progress = [&](uint64_t done, uint64_t total) { progress->Update(done, total); }};
+      .progress = progress.callback()};
   STEPTAPE_ASSIGN(options.steps, StepSet::Parse(arguments.steps));
   STEPTAPE_ASSIGN(options.include, ParseSelectors(arguments.include));
   STEPTAPE_ASSIGN(options.exclude, ParseSelectors(arguments.exclude));
@@ -43,9 +56,39 @@ Result<Exit> Diff(const DiffArguments& arguments) {
   STEPTAPE_ASSIGN(const DiffReport report,
                   arguments.ranks ? DiffRanks(arguments.path, options, ClusterOf(arguments.path, arguments))
                                   : steptape::Diff(arguments.path, arguments.other_path, options));
-  progress.reset();
+  progress.Clear();
   arguments.json ? PrintJson(DiffJson(report)) : PrintForPeople(report, arguments.ranks);
   return report.first ? Exit::kFindings : report.undecided > 0 ? Exit::kNotRecorded : Exit::kClean;
+}
+
+}  // namespace
+
+Command DiffCommand() {
+  Command command = {.name = "diff",
+                     .purpose = "Find where two runs, or the ranks of one, first diverge, and why",
+                     .examples =
+                         "  steptape diff good bad\n"
+                         "  steptape diff run --ranks\n"
+                         "  steptape diff run run --attempt-a 0 --attempt-b 1\n"
+                         "  steptape diff cpu gpu --rtol 1e-3 --atol 1e-5 --include gradients",
+                     .details = "TRACE is called A, and OTHER is called B."};
+  auto& to = command.Runs(Diff);
+  AddTrace(command, to);
+  command.Add("OTHER", to.other_path, "The trace to compare it with");
+  command.Add("--attempt-a N", to.attempt_a, "Read this attempt of A alone");
+  command.Add("--attempt-b N", to.attempt_b, "Read this attempt of B alone");
+  command.Add("--step,--steps STEPS", to.steps, "The steps to compare, like 0|5-8, 100- or 'every 50'")
+      .ByDefault("all");
+  command.Add("--include PATTERN", to.include, "Compare only these tensors");
+  command.Add("--exclude PATTERN", to.exclude, "Do not compare these tensors");
+  command.Add("--close", to.close, "Allow each dtype's default tolerances, and do not compare bits");
+  command.Add("--rtol X", to.rtol, "The relative tolerance, which implies --close");
+  command.Add("--atol X", to.atol, "The absolute tolerance, which implies --close");
+  AddRecomputeSwitch(command, to.recompute);
+  command.Add("--ranks", to.ranks, "Compare the bits of the copies that TRACE's ranks should share")
+      .Excludes({"OTHER", "--rank", "--attempt-a", "--attempt-b", "--close", "--rtol", "--atol", "--recompute"});
+  AddRay(command, to).Needs("--ranks");
+  return command;
 }
 
 }  // namespace steptape::cli

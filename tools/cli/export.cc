@@ -5,10 +5,19 @@
 #include "core/text.h"
 #include "tools/cli/arguments.h"
 #include "tools/cli/terminal.h"
+#include "tools/cli/verbs.h"
 #include "tools/present/json.h"
 
 namespace steptape::cli {
 namespace {
+
+struct ExportArguments : TraceArguments, RecomputeArguments {
+  std::string format;
+  std::string output;
+  std::optional<std::string> steps;
+  std::vector<std::string> tensors;
+  std::vector<std::string> rules;
+};
 
 // pyarrow writes it.
 Result<convert::ExportReport> ExportParquet(const ExportArguments& arguments) {
@@ -28,11 +37,8 @@ Result<convert::ExportReport> Write(const ExportArguments& arguments) {
   if (arguments.format == "parquet") return ExportParquet(arguments);
   Progress progress("steps");
   return convert::Export(arguments.path, {arguments.format, arguments.output, OptionsOf(arguments, arguments),
-                                          arguments.steps, arguments.tensors, arguments.rules,
-                                          [&](uint64_t done, uint64_t total) { progress.Update(done, total); }});
+                                          arguments.steps, arguments.tensors, arguments.rules, progress.callback()});
 }
-
-}  // namespace
 
 Result<Exit> Export(const ExportArguments& arguments) {
   constexpr size_t kMostListed = 10;
@@ -44,9 +50,42 @@ Result<Exit> Export(const ExportArguments& arguments) {
     PrintLine(fmt::format("Wrote {}: {} from {}.", arguments.output, Counted(report.count, report.unit),
                           Counted(report.ranks.size(), "rank")));
     for (size_t i = 0; i < std::min(lacks.size(), kMostListed); ++i) PrintLine("Not in it: " + lacks[i]);
-    if (lacks.size() > kMostListed) PrintLine(fmt::format("--json lists {} more.", lacks.size() - kMostListed));
+    if (lacks.size() > kMostListed) PrintLine(fmt::format("And {} more (see --json).", lacks.size() - kMostListed));
   }
   return lacks.empty() ? Exit::kClean : Exit::kNotRecorded;
+}
+
+}  // namespace
+
+Command ExportCommand() {
+  Command command = {
+      .name = "export",
+      .purpose = "Write a trace's contents for other tools",
+      .examples =
+          "  steptape export run --format safetensors --step 41199 -o before.safetensors\n"
+          "  steptape export run --format npy --step 3 --tensors 'fc*' -o arrays\n"
+          "  steptape export run --format perfetto --watch nan -o run.json",
+      .details =
+          "The formats are:\n"
+          "  safetensors, ckpt  one step's parameters and buffers\n"
+          "  npy                a directory with a file for each kept tensor\n"
+          "  csv, parquet       a row for each summary\n"
+          "  tensorboard        a directory with what was logged, and parameters' and gradients' statistics\n"
+          "  perfetto           a timeline of ops by rank and stream, with hits as markers\n"
+          "  mindspore-dump     a directory for MindSpore's offline tools"};
+  auto& to = command.Runs(Export);
+  AddTrace(command, to);
+  command.Add("--format FORMAT", to.format, "See below")
+      .Required()
+      .OneOf({"safetensors", "ckpt", "npy", "csv", "parquet", "tensorboard", "perfetto", "mindspore-dump"});
+  AddOutput(command, "OUT", to.output, "A new file, or a new or empty directory");
+  command.Add("--step,--steps STEPS", to.steps, "Like 7, 0|5-8 or 'every 50'")
+      .ByDefault("all, or for a checkpoint the last");
+  command.Add("--tensors PATTERN", to.tensors, "Write these, in place of the format's choice");
+  command.Add("--watch RULE", to.rules, "For perfetto, a rule whose hits are marked")
+      .ByDefault("the findings of check");
+  AddRecompute(command, to);
+  return command;
 }
 
 }  // namespace steptape::cli

@@ -5,10 +5,18 @@
 #include "replayer/rerun/plan.h"
 #include "tools/cli/arguments.h"
 #include "tools/cli/terminal.h"
+#include "tools/cli/verbs.h"
 #include "tools/present/json.h"
 
 namespace steptape::cli {
 namespace {
+
+struct ExtractArguments : TraceArguments, RecomputeArguments {
+  std::string steps;
+  std::string output;
+  std::optional<std::string> op;
+  std::optional<uint32_t> call;
+};
 
 void PrintDisclosure(const std::vector<std::string>& phrases) {
   PrintLine();
@@ -42,8 +50,6 @@ Result<Exit> ExtractOp(Trace& trace, const ExtractArguments& arguments, const st
   return Exit::kClean;
 }
 
-}  // namespace
-
 Result<Exit> Extract(const ExtractArguments& arguments) {
   STEPTAPE_ASSIGN(Trace trace,
                   OpenTrace(arguments, {.recompute = true, .checkpoints = arguments.checkpoints}, /*whole=*/false));
@@ -70,6 +76,26 @@ Result<Exit> Extract(const ExtractArguments& arguments) {
                        : "It can be read, checked and compared, but " + file.why_not_rerunnable);
   PrintDisclosure(file.discloses);
   return Exit::kClean;
+}
+
+}  // namespace
+
+Command ExtractCommand() {
+  Command command = {
+      .name = "extract",
+      .purpose = "Write one file for a bug report: a step, and what reruns it",
+      .examples =
+          "  steptape extract run --step 41200 -o bug.tape\n"
+          "  steptape extract run --step 41200 --op blocks.0.mlp/gelu-0 -o repro.py",
+      .details = "To get the state that a rerunnable step began with, it executes the steps since the last snapshot."};
+  auto& to = command.Runs(Extract);
+  AddTrace(command, to);
+  command.Add("--step,--steps STEPS", to.steps, "One, or several like 5-8").Required();
+  AddOutput(command, "FILE", to.output, "A new file");
+  command.Add("--op OP", to.op, "Write this op as a PyTorch script, FILE.py, with its inputs in FILE.pt");
+  command.Add("--call N", to.call, "Which repeat within a step, from 0").Needs("--op");
+  AddState(command, to);
+  return command;
 }
 
 }  // namespace steptape::cli

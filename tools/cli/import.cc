@@ -3,6 +3,7 @@
 #include "core/errors.h"
 #include "core/step_set.h"
 #include "core/text.h"
+#include "tools/cli/arguments.h"
 #include "tools/cli/terminal.h"
 #include "tools/cli/verbs.h"
 #include "tools/present/json.h"
@@ -10,11 +11,20 @@
 namespace steptape::cli {
 namespace {
 
+struct ImportArguments {
+  std::vector<std::string> sources;
+  std::string output;
+  std::vector<std::string> keep;
+  std::string keep_steps = "all";
+  bool no_values = false;
+  bool json = false;
+};
+
 void PrintProblems(const std::vector<convert::Problem>& problems, void (*print)(std::string_view)) {
   constexpr size_t kMostListed = 20;
   for (size_t i = 0; i < std::min(problems.size(), kMostListed); ++i)
     print(fmt::format("  {}: {}", problems[i].file, problems[i].cause));
-  if (problems.size() > kMostListed) print(fmt::format("  --json lists {} more.", problems.size() - kMostListed));
+  if (problems.size() > kMostListed) print(fmt::format("  and {} more (see --json)", problems.size() - kMostListed));
 }
 
 Json ReportJson(const convert::ImportReport& report, const std::string& output) {
@@ -48,12 +58,10 @@ Result<convert::ImportReport> Run(const ImportArguments& arguments) {
   convert::ImportOptions options = {.sources = arguments.sources,
                                     .output = arguments.output,
                                     .keep_steps = arguments.keep_steps,
-                                    .progress = [&](uint64_t done, uint64_t total) { progress.Update(done, total); }};
+                                    .progress = progress.callback()};
   if (arguments.no_values || !arguments.keep.empty()) options.keep = arguments.keep;
   return convert::Import(options);
 }
-
-}  // namespace
 
 Result<Exit> Import(const ImportArguments& arguments) {
   STEPTAPE_ASSIGN(const convert::ImportReport report, Run(arguments));
@@ -68,6 +76,30 @@ Result<Exit> Import(const ImportArguments& arguments) {
   }
   if (!arguments.json) Print(report, arguments.output);
   return report.problems.empty() ? Exit::kClean : Exit::kFindings;
+}
+
+}  // namespace
+
+Command ImportCommand() {
+  Command command = {
+      .name = "import",
+      .purpose = "Make a trace from a MindSpore or Ascend dump, checkpoints or arrays",
+      .examples =
+          "  steptape import /data/dump -o run\n"
+          "  steptape import /data/dump -o run --keep parameters\n"
+          "  steptape import lenet-1_1875.ckpt lenet-2_1875.ckpt -o run",
+      .details =
+          "It reads MindSpore dumps from 1.2 on, Ascend and GraphEngine dumps, .ckpt, .safetensors, .npy and .npz.\n"
+          "Exit status: 0 if all was read, 1 if some files were cut or unknown, 2 if no trace was made."};
+  auto& to = command.Runs(Import);
+  command.Add("SOURCE", to.sources, "Directories or files. Their format is detected").Required();
+  AddOutput(command, "TRACE", to.output, "The trace's directory, new or empty");
+  command.Add("--keep PATTERN", to.keep, "Keep only these tensors' values").ByDefault("all");
+  command.Add("--keep-steps STEPS", to.keep_steps, "The steps in which to keep them, like 0|5-8 or 'every 50'")
+      .ByDefault("all");
+  command.Add("--no-values", to.no_values, "Keep summaries alone").Excludes({"--keep", "--keep-steps"});
+  command.Add("--json", to.json, "Print JSON");
+  return command;
 }
 
 }  // namespace steptape::cli

@@ -9,6 +9,7 @@
 #include "tools/cli/arguments.h"
 #include "tools/cli/info_ranks.h"
 #include "tools/cli/terminal.h"
+#include "tools/cli/verbs.h"
 
 namespace steptape::cli {
 namespace {
@@ -170,15 +171,12 @@ void PrintForPeople(const Trace& trace, Overview& overview) {
   PrintKeyValues("Environment", latest.info->environment);
 }
 
-}  // namespace
-
 Result<Exit> Info(const TraceArguments& arguments) {
   STEPTAPE_ASSIGN(Trace trace, Trace::Open(arguments.path, OptionsOf(arguments)));
   Overview overview = Survey(trace);
   {
     Progress progress("ranks");
-    STEPTAPE_ASSIGN(overview.job, SurveyJob(arguments.path, OptionsOf(arguments),
-                                            [&](uint64_t done, uint64_t total) { progress.Update(done, total); }));
+    STEPTAPE_ASSIGN(overview.job, SurveyJob(arguments.path, OptionsOf(arguments), progress.callback()));
   }
   if (arguments.json) {
     PrintAsJson(trace, overview);
@@ -186,6 +184,19 @@ Result<Exit> Info(const TraceArguments& arguments) {
     PrintForPeople(trace, overview);
   }
   return Exit::kClean;
+}
+
+}  // namespace
+
+Command InfoCommand() {
+  Command command = {.name = "info",
+                     .purpose = "Describe a run: whether it is running, where it stopped, its steps and triggers",
+                     .examples =
+                         "  steptape info run\n"
+                         "  steptape info run --json"};
+  auto& to = command.Runs(Info);
+  AddTrace(command, to);
+  return command;
 }
 
 }  // namespace steptape::cli

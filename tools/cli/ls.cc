@@ -5,10 +5,16 @@
 #include "core/step_set.h"
 #include "tools/cli/arguments.h"
 #include "tools/cli/terminal.h"
+#include "tools/cli/verbs.h"
 #include "tools/present/json.h"
 
 namespace steptape::cli {
 namespace {
+
+struct LsArguments : TraceArguments {
+  std::string pattern = "*";
+  std::optional<std::string> step;
+};
 
 // An op and those of its outputs that match.
 struct Match {
@@ -121,11 +127,10 @@ Error NothingMatches(Trace& trace, int64_t number, const Selector& selector) {
                    selector.text(), FormatStep(*elsewhere));
 }
 
-}  // namespace
-
 Result<Exit> Ls(const LsArguments& arguments) {
   STEPTAPE_ASSIGN(const Selector selector, Selector::Parse(arguments.pattern));
-  STEPTAPE_ASSIGN(Trace trace, OpenTrace(arguments));
+  const auto has_it = [&](Trace& rank) { return rank.Has(selector); };
+  STEPTAPE_ASSIGN(Trace trace, OpenRankThat(has_it, arguments));
   const int64_t last = trace.steps().empty() ? kInitialStep : trace.steps().back();
   STEPTAPE_ASSIGN(const int64_t number, arguments.step ? ParseStep(*arguments.step) : last);
   STEPTAPE_ASSIGN(const std::shared_ptr<const Step> step, trace.Load(number));
@@ -139,6 +144,22 @@ Result<Exit> Ls(const LsArguments& arguments) {
   if (step->incomplete.empty()) return Exit::kClean;
   Warn("part of this step is missing: " + step->incomplete);
   return Exit::kNotRecorded;
+}
+
+}  // namespace
+
+Command LsCommand() {
+  Command command = {.name = "ls",
+                     .purpose = "List a step's ops and tensors, in execution order",
+                     .examples =
+                         "  steptape ls run\n"
+                         "  steptape ls run 'blocks.0.*' --step 120\n"
+                         "  steptape ls run gradients"};
+  auto& to = command.Runs(Ls);
+  AddTrace(command, to);
+  command.Add("PATTERN", to.pattern, "A glob or a kind: parameters, gradients, inputs, outputs, state, logged");
+  command.Add("--step STEP", to.step, "A number, or initial").ByDefault("the last");
+  return command;
 }
 
 }  // namespace steptape::cli

@@ -7,8 +7,10 @@
 #include <cstdlib>
 #include <cstring>
 #include <filesystem>
+#include <map>
 
 #include "core/errors.h"
+#include "core/machine.h"
 #include "core/selector.h"
 #include "core/step_set.h"
 #include "core/text.h"
@@ -20,32 +22,32 @@ namespace {
 
 namespace fs = std::filesystem;
 
+struct RecordArguments {
+  std::vector<std::string> command;
+  // By the names of steptape.torch.record's options, and "output". A repeated flag gives a list.
+  std::map<std::string, std::vector<std::string>> options;
+};
+
 // Python checks all options again, but only once the script has imported torch, which may be minutes later.
-Status Validate(const std::string& option, const std::string& value) {
-  const auto refuse = [&](std::string_view expected) { return Invalid("it is '{}', and must be {}", value, expected); };
-  if (option == "keep" || option == "include" || option == "exclude") {
-    STEPTAPE_TRY(Selector::Parse(value));
-  } else if (option == "trigger") {
-    STEPTAPE_TRY(ParseRule(value));
-  } else if (option == "budget") {
-    STEPTAPE_TRY(ParseByteSize(value));
-  } else if (option == "on_trigger" && value != "continue" && value != "stop") {
-    return refuse("continue or stop");
-  } else if (option == "keep_steps" || (option == "rerunnable" && value != "true" && value != "trigger")) {
-    STEPTAPE_TRY(StepSet::Parse(value));
-  } else if (option == "every" || option == "start_step" || option == "snapshot_every") {
-    const int64_t least = option == "every" ? 1 : 0;
-    if (ParseInteger(value).value_or(-1) < least) return refuse(fmt::format("a whole number from {} on", least));
-  } else if (option == "level" && value != "ops" && value != "modules") {
-    return refuse("ops or modules");
-  } else if (option == "if_exists" && value != "append" && value != "error") {
-    return refuse("append or error");
-  } else if (option == "config" && access(value.c_str(), R_OK) != 0) {
-    return Invalid("cannot read '{}': {}", value, std::strerror(errno));
-  } else if (value.empty()) {
-    return Invalid("it is empty");
-  }
+template <auto kParse>
+Status Parses(const std::string& value) {
+  STEPTAPE_TRY(kParse(value));
   return {};
+}
+
+template <int kLeast>
+Status IsAtLeast(const std::string& value) {
+  if (ParseInteger(value).value_or(-1) >= kLeast) return {};
+  return Invalid("it is '{}', and must be a whole number from {} on", value, kLeast);
+}
+
+Status IsStepsOrTrigger(const std::string& value) {
+  return value == "trigger" ? Status() : Parses<StepSet::Parse>(value);
+}
+
+Status IsReadable(const std::string& path) {
+  if (access(path.c_str(), R_OK) == 0) return {};
+  return Invalid("cannot read '{}': {}", path, std::strerror(errno));
 }
 
 Status RefuseIsolatedPython(const std::vector<std::string>& command) {
@@ -77,24 +79,18 @@ void SetVariable(std::string name, const std::string& value) {
   setenv(name.c_str(), value.c_str(), /*overwrite=*/1);
 }
 
-}  // namespace
-
+// It returns only if it fails.
 Result<Exit> Record(const RecordArguments& arguments) {
   STEPTAPE_TRY(RefuseIsolatedPython(arguments.command));
   for (const auto& [option, values] : arguments.options) {
-    std::string flag = "--" + option;
-    std::ranges::replace(flag, '_', '-');
-    for (const std::string& value : values) {
-      if (const Status status = Validate(option, value); !status.ok()) return Within(flag, status.error());
-    }
     // A lone 1 would read as "true".
-    const bool one_step = option == "rerunnable" && !values.empty() && ParseInteger(values[0]);
+    const bool one_step = option == "rerunnable" && ParseInteger(values[0]);
     const std::string joined = one_step ? values[0] + "-" + values[0] : Join(values, option == "trigger" ? ";" : ",");
-    if (!values.empty()) SetVariable("steptape_" + option, joined);
+    SetVariable("steptape_" + option, joined);
   }
   STEPTAPE_ASSIGN(const fs::path startup, StartupDirectory());
-  const char* path = std::getenv("PYTHONPATH");
-  SetVariable("PYTHONPATH", startup.string() + (path != nullptr && *path != '\0' ? std::string(":") + path : ""));
+  const std::string path(Variable("PYTHONPATH"));
+  SetVariable("PYTHONPATH", startup.string() + (path.empty() ? "" : ":" + path));
   // Who began it, and where: relative paths must mean the same to a script that changes directory, and to its workers.
   std::error_code no_directory;
   SetVariable("STEPTAPE_RECORD", fmt::format("{}:{}", getpid(), fs::current_path(no_directory).string()));
@@ -106,6 +102,76 @@ Result<Exit> Record(const RecordArguments& arguments) {
   const bool is_script = arguments.command.front().ends_with(".py");
   return MakeError(ErrorCode::kIo, "cannot run '{}': {}{}", words.front(), std::strerror(errno),
                    is_script ? ". Put python before it" : "");
+}
+
+}  // namespace
+
+Command RecordCommand() {
+  Command command = {
+      .name = "record",
+      .purpose = "Record a PyTorch script, unchanged",
+      .examples =
+          "  steptape record -- python train.py --lr 3e-4\n"
+          "  steptape record -o run --keep gradients --keep-steps 'every 100' -- python train.py\n"
+          "  steptape record -o run --trigger nan --budget 2GiB -- python train.py\n"
+          "  steptape record -o run --rerunnable -- python train.py\n"
+          "  steptape record -o run -- torchrun --nproc-per-node 4 train.py",
+      .details =
+          "The command takes over this process, so signals and the exit status are its own.\n"
+          "Options also come from STEPTAPE_* variables, such as STEPTAPE_KEEP_STEPS, and from steptape.toml."};
+  auto& to = command.Runs(Record);
+  const auto add = [&](const char* usage, const char* option, const char* description) -> Parameter& {
+    return command.AddAction(usage, description, [&to, option](const std::string& value) {
+      to.options[option].push_back(value);
+      return Status();
+    });
+  };
+  const auto add_switch = [&](const char* flag, const char* option, const char* description) {
+    command.AddAction(flag, description, [&to, option](const std::string&) {
+      to.options[option] = {"true"};
+      return Status();
+    });
+  };
+  add("-o,--output TRACE", "output", "The trace's directory").ByDefault("steptape-trace").Check(IsOutputPath);
+  add("--config FILE", "config", "A TOML file of options")
+      .ByDefault("steptape.toml, if there is one")
+      .Check(IsReadable);
+  add("--level LEVEL", "level", "What to record")
+      .OneOf({"ops", "modules"})
+      .ByDefault("ops, but modules on an accelerator");
+  add("--keep PATTERN", "keep", "Keep these tensors' values too").Repeats().Check(Parses<Selector::Parse>);
+  add("--keep-steps STEPS", "keep_steps", "The steps in which to keep them, like 0|5-8 or 'every 50'")
+      .ByDefault("all")
+      .Check(Parses<StepSet::Parse>);
+  add("--include PATTERN", "include", "Read only these tensors").Repeats().Check(Parses<Selector::Parse>);
+  add("--exclude PATTERN", "exclude", "Do not read these tensors").Repeats().Check(Parses<Selector::Parse>);
+  add("--every N", "every", "Record only every Nth step").Check(IsAtLeast<1>);
+  add("--start-step N", "start_step", "The first step's number, for a run that resumes").Check(IsAtLeast<0>);
+  add("--if-exists ACTION", "if_exists", "Whether an existing trace gets a new attempt")
+      .OneOf({"append", "error"})
+      .ByDefault("append");
+  add("--budget SIZE", "budget", "The most disk that each rank may use").ByDefault("4GiB").Check(Parses<ParseByteSize>);
+  add("--trigger RULE", "trigger", "Pin the steps around this rule's hits, and keep tensors")
+      .Repeats()
+      .Check(Parses<ParseRule>);
+  add("--on-trigger ACTION", "on_trigger", "What the script does then")
+      .OneOf({"continue", "stop"})
+      .ByDefault("continue");
+  add_switch("--trigger-sync", "trigger_sync",
+             "Wait for the accelerator before each update, so that triggers fire in time");
+  add_switch("--rerunnable", "rerunnable", "Record what it takes to execute each step again");
+  add("--rerunnable-steps STEPS", "rerunnable", "The same for some steps, like 100-200, or from a 'trigger' on")
+      .Excludes({"--rerunnable"})
+      .Check(IsStepsOrTrigger);
+  add("--snapshot-every N", "snapshot_every", "Keep the state every Nth rerunnable step, or never for 0")
+      .ByDefault("50")
+      .Check(IsAtLeast<0>);
+  add_switch("--sync", "sync", "Make written steps survive a power cut");
+  add_switch("--optimizer-temporaries", "optimizer_temporaries", "Record the optimizer op by op");
+  add_switch("--strict", "strict", "Raise an error in the script if recording fails");
+  command.Add("COMMAND", to.command, "What to run, after --").Required();
+  command.flags_come_first = true;
+  return command;
 }
 
 }  // namespace steptape::cli

@@ -4,10 +4,16 @@
 #include "replayer/rerun/plan.h"
 #include "tools/cli/arguments.h"
 #include "tools/cli/terminal.h"
+#include "tools/cli/verbs.h"
 #include "tools/present/json.h"
 
 namespace steptape::cli {
 namespace {
+
+struct RerunArguments : TraceArguments, RecomputeArguments {
+  std::optional<std::string> steps;
+  std::string dtype;
+};
 
 constexpr size_t kErrorsForPeople = 10;
 constexpr size_t kMostChangedForPeople = 3;
@@ -94,8 +100,6 @@ void PrintForPeople(const Json& report) {
   }
 }
 
-}  // namespace
-
 Result<Exit> Rerun(const RerunArguments& arguments) {
   STEPTAPE_ASSIGN(Trace trace, OpenTrace(arguments, {}, /*whole=*/false));
   STEPTAPE_ASSIGN(const std::vector<int64_t> steps, ChooseStepsToRerun(trace, arguments.steps));
@@ -104,6 +108,25 @@ Result<Exit> Rerun(const RerunArguments& arguments) {
   const Json report = Json::parse(answer);
   arguments.json ? PrintJson(report) : PrintForPeople(report);
   return report["mismatched"] > 0 ? Exit::kFindings : report["unverified"] > 0 ? Exit::kNotRecorded : Exit::kClean;
+}
+
+}  // namespace
+
+Command RerunCommand() {
+  Command command = {.name = "rerun",
+                     .purpose = "Execute a step again from the trace alone, and verify every output",
+                     .examples =
+                         "  steptape rerun run --step 41200\n"
+                         "  steptape rerun run --step 41200 --dtype float64\n"
+                         "  steptape rerun run --step 41200 --state checkpoint-41000.pt"};
+  auto& to = command.Runs(Rerun);
+  AddTrace(command, to);
+  command.Add("--step,--steps STEPS", to.steps, "One, or several like 5-8 or all")
+      .ByDefault("the first trigger's, or the last");
+  command.Add("--dtype DTYPE", to.dtype, "Execute it in this too, and rank the ops by the error that each adds")
+      .OneOf({"float64"});
+  AddState(command, to);
+  return command;
 }
 
 }  // namespace steptape::cli

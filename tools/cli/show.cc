@@ -9,9 +9,19 @@
 #include "tools/cli/describe.h"
 #include "tools/cli/terminal.h"
 #include "tools/cli/values.h"
+#include "tools/cli/verbs.h"
 
 namespace steptape::cli {
 namespace {
+
+struct ShowArguments : TraceArguments, RecomputeArguments {
+  std::string tensor;
+  std::optional<std::string> step;
+  std::string steps = "all";
+  std::optional<uint32_t> call;
+  bool values = false;
+  std::optional<std::string> slice;
+};
 
 Result<Exit> ShowStep(Trace& trace, const ShowArguments& arguments) {
   STEPTAPE_ASSIGN(const int64_t number, ParseStep(*arguments.step));
@@ -188,11 +198,34 @@ Result<Exit> ShowHistory(Trace& trace, const ShowArguments& arguments) {
   return all_recorded && problems.empty() ? Exit::kClean : Exit::kNotRecorded;
 }
 
+Result<Exit> Show(const ShowArguments& arguments) {
+  const auto in_step = [&](const Step& step) { return !step.layout->CallsAndSlot(arguments.tensor).first.empty(); };
+  const auto has_it = [&](Trace& rank) { return rank.FindStep(in_step).has_value(); };
+  STEPTAPE_ASSIGN(Trace trace, OpenRankThat(has_it, arguments, arguments));
+  return arguments.step ? ShowStep(trace, arguments) : ShowHistory(trace, arguments);
+}
+
 }  // namespace
 
-Result<Exit> Show(const ShowArguments& arguments) {
-  STEPTAPE_ASSIGN(Trace trace, OpenTrace(arguments, arguments));
-  return arguments.step ? ShowStep(trace, arguments) : ShowHistory(trace, arguments);
+Command ShowCommand() {
+  Command command = {.name = "show",
+                     .purpose = "Show one tensor over time, or its values in one step",
+                     .examples =
+                         "  steptape show run loss\n"
+                         "  steptape show run fc.weight --steps 100-120\n"
+                         "  steptape show run fc.weight --step 3 --slice '0:2, -4:'"};
+  auto& to = command.Runs(Show);
+  AddTrace(command, to);
+  command.Add("TENSOR", to.tensor, "NAME, or NAME:SLOT for another output than the first").Required();
+  command.Add("--step STEP", to.step, "Show this step in full: a number, or initial");
+  command.Add("--steps STEPS", to.steps, "The steps to list, like 0|5-8, 100- or 'every 50'")
+      .ByDefault("all")
+      .Excludes({"--step"});
+  command.Add("--call N", to.call, "Which repeat within a step, from 0");
+  command.Add("--values", to.values, "Print every value").Needs("--step");
+  command.Add("--slice SLICE", to.slice, "Print these values, written as for NumPy").Needs("--step");
+  AddRecompute(command, to);
+  return command;
 }
 
 }  // namespace steptape::cli

@@ -6,9 +6,15 @@
 #include "core/text.h"
 #include "tools/cli/arguments.h"
 #include "tools/cli/terminal.h"
+#include "tools/cli/verbs.h"
 #include "tools/present/json.h"
 
 namespace steptape::cli {
+namespace {
+
+struct SnapshotArguments : TraceArguments {
+  double timeout_seconds = 10;
+};
 
 Result<Exit> Snapshot(const SnapshotArguments& arguments) {
   const std::chrono::milliseconds timeout(static_cast<int64_t>(arguments.timeout_seconds * 1000));
@@ -39,6 +45,23 @@ Result<Exit> Snapshot(const SnapshotArguments& arguments) {
   return std::ranges::all_of(answers, [](const SnapshotAnswer& answer) { return answer.step.has_value(); })
              ? Exit::kClean
              : Exit::kError;
+}
+
+}  // namespace
+
+Command SnapshotCommand() {
+  Command command = {.name = "snapshot",
+                     .purpose = "Pin a running job's latest steps, and say where it is",
+                     .examples =
+                         "  steptape snapshot run\n"
+                         "  steptape snapshot run --rank 3"};
+  auto& to = command.Runs(Snapshot);
+  AddTrace(command, to);
+  command.Remove("--attempt");
+  command.Add("--timeout SECONDS", to.timeout_seconds, "How long to wait for the recorder's answer")
+      .ByDefault("10")
+      .Check(IsSeconds);
+  return command;
 }
 
 }  // namespace steptape::cli

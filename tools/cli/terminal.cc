@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "core/step_set.h"
 #include "core/text.h"
@@ -93,8 +94,12 @@ Progress::Progress(std::string unit)
       on_terminal_(isatty(STDERR_FILENO) != 0),
       next_(std::chrono::steady_clock::now() + 2 * kProgressInterval) {}
 
-Progress::~Progress() {
-  if (shown_) std::fputs("\r\033[K", stderr);
+std::function<void(uint64_t, uint64_t)> Progress::callback() {
+  return [this](uint64_t done, uint64_t total) { Update(done, total); };
+}
+
+void Progress::Clear() {
+  if (std::exchange(shown_, false)) std::fputs("\r\033[K", stderr);
 }
 
 void Progress::Update(uint64_t done, uint64_t total) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <functional>
 #include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <string_view>
@@ -39,8 +40,14 @@ class Table {
 class Progress {
  public:
   explicit Progress(std::string unit);
-  ~Progress();
+  Progress(const Progress&) = delete;
+  ~Progress() { Clear(); }
+
   void Update(uint64_t done, uint64_t total);
+  // Calls Update, for as long as this lives.
+  std::function<void(uint64_t done, uint64_t total)> callback();
+  // Call it before printing.
+  void Clear();
 
  private:
   std::string unit_;

@@ -7,23 +7,28 @@
 #include <csignal>
 #include <thread>
 
+#include "core/machine.h"
 #include "tools/cli/arguments.h"
 #include "tools/cli/terminal.h"
+#include "tools/cli/verbs.h"
 #include "tools/present/json.h"
 #include "tools/viewer/server.h"
 
 namespace steptape::cli {
 namespace {
 
-bool IsSet(const char* variable) {
-  const char* value = std::getenv(variable);
-  return value != nullptr && *value != '\0';
-}
+struct ViewArguments : TraceArguments, RecomputeArguments {
+  std::string other_path;
+  std::optional<uint16_t> port;
+  bool no_browser = false;
+};
+
+bool IsSet(const char* variable) { return !Variable(variable).empty(); }
 
 // Without a display, xdg-open would start a text browser in this terminal.
 void OpenBrowser(std::string url) {
   if (!IsSet("BROWSER") && !IsSet("DISPLAY") && !IsSet("WAYLAND_DISPLAY")) return;
-  std::string program = IsSet("BROWSER") ? std::getenv("BROWSER") : "xdg-open";
+  std::string program(IsSet("BROWSER") ? Variable("BROWSER") : "xdg-open");
   const std::array<char*, 3> arguments = {program.data(), url.data(), nullptr};
   posix_spawn_file_actions_t files;
   posix_spawn_file_actions_init(&files);
@@ -48,8 +53,7 @@ std::string FragmentOf(const ViewArguments& arguments) {
   return (arguments.other_path.empty() ? "#/overview" : "#/diff") + (chosen.empty() ? "" : "?" + chosen.substr(1));
 }
 
-}  // namespace
-
+// It returns only if it fails.
 Result<Exit> View(const ViewArguments& arguments) {
   STEPTAPE_TRY(Trace::Open(arguments.path, OptionsOf(arguments)));
   std::vector<viewer::Shelf::Run> runs = {{arguments.path, WorkerFor(arguments.path, arguments.checkpoints)}};
@@ -69,6 +73,25 @@ Result<Exit> View(const ViewArguments& arguments) {
   if (!arguments.no_browser) OpenBrowser(server.launch_url() + FragmentOf(arguments));
   STEPTAPE_TRY(server.Serve());
   return Exit::kClean;
+}
+
+}  // namespace
+
+Command ViewCommand() {
+  Command command = {.name = "view",
+                     .purpose = "Look at a run in the browser, or compare two",
+                     .examples =
+                         "  steptape view run\n"
+                         "  steptape view good bad\n"
+                         "  steptape view run --port 7770 --no-browser",
+                     .details = "It listens on 127.0.0.1 alone. From another machine: ssh -L 7770:127.0.0.1:7770 HOST"};
+  auto& to = command.Runs(View);
+  AddTrace(command, to);
+  command.Add("OTHER", to.other_path, "A trace to compare it with");
+  command.Add("--port N", to.port, "The port, or 0 for any").ByDefault("7770, or any if that is taken");
+  command.Add("--no-browser", to.no_browser, "Only print the URL");
+  AddState(command, to);
+  return command;
 }
 
 }  // namespace steptape::cli

@@ -5,23 +5,50 @@
 #include "tools/cli/arguments.h"
 #include "tools/cli/describe.h"
 #include "tools/cli/terminal.h"
+#include "tools/cli/verbs.h"
 #include "tools/present/report_json.h"
 
 namespace steptape::cli {
+namespace {
+
+struct WhyArguments : TraceArguments {
+  std::optional<std::string> tensor;
+  std::optional<std::string> step;
+  std::optional<uint32_t> call;
+  bool all = false;
+};
 
 Result<Exit> Why(const WhyArguments& arguments) {
-  auto progress = std::make_optional<Progress>("steps");
+  Progress progress("steps");
   WhyOptions options = {.tensor = arguments.tensor,
                         .call = arguments.call,
                         .trace = OptionsOf(arguments),
-                        .progress = [&](uint64_t done, uint64_t total) { progress->Update(done, total); }};
+                        .progress = progress.callback()};
   if (arguments.step) {
     STEPTAPE_ASSIGN(options.step, ParseStep(*arguments.step));
   }
   STEPTAPE_ASSIGN(const Explanation found, steptape::Why(arguments.path, options));
-  progress.reset();
+  progress.Clear();
   arguments.json ? PrintJson(ExplanationJson(found)) : PrintExplanation(found, arguments.all);
   return !found.chain.empty() ? Exit::kFindings : found.incomplete ? Exit::kNotRecorded : Exit::kClean;
+}
+
+}  // namespace
+
+Command WhyCommand() {
+  Command command = {.name = "why",
+                     .purpose = "Follow a bad value back to where it was born",
+                     .examples =
+                         "  steptape why run\n"
+                         "  steptape why run loss\n"
+                         "  steptape why run fc.weight.grad --step 41200"};
+  auto& to = command.Runs(Why);
+  AddTrace(command, to);
+  command.Add("TENSOR", to.tensor, "Where to start").ByDefault("at the first finding");
+  command.Add("--step STEP", to.step, "The step to start in").ByDefault("the first in which it is not finite");
+  command.Add("--call N", to.call, "Which repeat within a step, from 0").Needs("TENSOR");
+  command.Add("--all", to.all, "List every link");
+  return command;
 }
 
 }  // namespace steptape::cli

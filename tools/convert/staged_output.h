@@ -9,7 +9,7 @@
 namespace steptape::convert {
 
 // A file or directory that is written under another name, and gets its own only once it is whole. Otherwise it is
-// removed. Nothing is ever overwritten.
+// removed, also if SIGINT, SIGTERM or SIGHUP ends the process. Nothing is ever overwritten.
 class StagedOutput {
  public:
   // The caller creates the file.

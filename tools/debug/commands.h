@@ -19,7 +19,7 @@ class Interpreter {
 
   // An empty line repeats a move.
   Status RunTyped(std::string_view line);
-  // What was not recorded is reported and noted in the session, and is no reason for a script to stop.
+  // What was not recorded is reported and noted in the session, and stops a script only in a goto.
   Status RunScripted(std::string_view line);
   Status RunFile(const std::string& path);
   bool has_quit() const { return has_quit_; }

@@ -8,6 +8,7 @@
 #include <clocale>
 #include <filesystem>
 
+#include "core/machine.h"
 #include "core/text.h"
 #include "tools/cli/terminal.h"
 
@@ -19,11 +20,9 @@ constexpr size_t kMostOffered = 60;
 
 // Empty if there is no place for one.
 std::string HistoryFile() {
-  const char* state = std::getenv("XDG_STATE_HOME");
-  const char* home = std::getenv("HOME");
-  const bool has_state = state != nullptr && *state == '/';
-  if (!has_state && home == nullptr) return "";
-  const auto directory = (has_state ? state : std::filesystem::path(home) / ".local/state") / "steptape";
+  const std::filesystem::path state = Variable("XDG_STATE_HOME"), home = Variable("HOME");
+  if (!state.is_absolute() && home.empty()) return "";
+  const auto directory = (state.is_absolute() ? state : home / ".local/state") / "steptape";
   std::error_code failure;
   std::filesystem::create_directories(directory, failure);
   return failure ? "" : directory / "history";

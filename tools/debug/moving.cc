@@ -40,6 +40,14 @@ Result<Moment> MomentOfOrigin(DebugSession& session) {
   return MomentAfter(session.trace, origin.step, origin.tensor, origin.call);
 }
 
+Result<Moment> MomentNamed(DebugSession& session, std::string_view place) {
+  if (place == "origin") return MomentOfOrigin(session);
+  // A step that the trace lacks is not recorded, as for the other verbs, and no mistake.
+  if (const int64_t step = ParseInteger(SplitWord(place).first).value_or(-1); step >= 0)
+    STEPTAPE_TRY(session.trace.Load(step));
+  return ParseMoment(session.trace, place);
+}
+
 }  // namespace
 
 DebugSession::DebugSession(Trace& opened, TraceOptions opened_with, std::atomic<bool>& interrupted)
@@ -83,11 +91,11 @@ Status Run(DebugSession& session, std::string_view nothing) {
 
 Status GoTo(DebugSession& session, std::string_view place) {
   if (const auto [word, rest] = SplitWord(place); word == "step") place = rest;
-  const Result<Moment> moment = place == "origin" ? MomentOfOrigin(session) : ParseMoment(session.trace, place);
-  // Whatever the cause, a script must not go on as if it stood there.
-  if (!moment.ok()) return Invalid("{}", moment.error().message);
-  STEPTAPE_ASSIGN(const Stop stop, session.navigator.GoTo(*moment));
-  Report(session, stop);
+  const Result<Moment> moment = MomentNamed(session, place);
+  const Result<Stop> stop = moment.ok() ? session.navigator.GoTo(*moment) : moment.error();
+  session.goto_failed = !stop.ok();
+  STEPTAPE_TRY(stop);
+  Report(session, *stop);
   return {};
 }
 

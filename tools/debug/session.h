@@ -24,6 +24,7 @@ struct DebugSession {
   std::vector<std::string> displays;
   std::optional<uint32_t> attempt;  // Of the last stop.
   bool incomplete = false;          // Something that was asked for was not recorded.
+  bool goto_failed = false;         // In the last command. A script must not go on as if it stood there.
 };
 
 // moving.cc

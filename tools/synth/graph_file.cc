@@ -5,6 +5,7 @@
 #include "core/errors.h"
 #include "core/file_system.h"
 #include "tools/convert/formats/graph.h"
+#include "tools/convert/formats/naming.h"
 #include "tools/synth/graph.h"
 
 namespace steptape::synth {

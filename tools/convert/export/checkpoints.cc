@@ -7,7 +7,7 @@
 #include "core/text.h"
 #include "schema/limits.h"
 #include "tools/convert/export/exporter.h"
-#include "tools/convert/formats/graph.h"
+#include "tools/convert/formats/naming.h"
 
 namespace steptape::convert {
 namespace {

@@ -6,25 +6,9 @@
 
 #include "replayer/trace/trace.h"
 #include "tools/convert/export/export.h"
+#include "tools/convert/output_file.h"
 
 namespace steptape::convert {
-
-// Writes a new file in large pieces. After a failure it writes no more, and Close reports that.
-class OutputFile {
- public:
-  explicit OutputFile(const std::filesystem::path& path);
-  void Write(ByteSpan bytes);
-  void Write(std::string_view text) { Write(BytesOfText(text)); }
-  const Status& status() const { return status_; }
-  Status Close();
-
- private:
-  void Drain();
-
-  std::unique_ptr<WritableFile> file_;
-  Bytes waiting_;
-  Status status_;
-};
 
 // What an exporter is given, and reports to.
 class ExportJob {

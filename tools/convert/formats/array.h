@@ -32,6 +32,9 @@ struct Array {
   // Fails unless the shape is valid and `data` has its elements. It may have more.
   static Result<Array> Make(DType dtype, std::vector<int64_t> shape, Blob data);
   static Array Skipped(std::string why) { return {.skipped = std::move(why)}; }
+  static Array Damaged(const Error& cause) {
+    return {.skipped = "its file is damaged: " + cause.message, .damaged = true};
+  }
 
   TensorView view() const { return {data.bytes.data(), dtype, shape, strides, skipped}; }
 
@@ -40,6 +43,7 @@ struct Array {
   std::vector<int64_t> strides = {};  // Empty for row-major.
   Blob data = {};
   std::string skipped = {};  // Why it has no numbers that a trace could hold.
+  bool damaged = false;
 };
 
 // For files of many tensors. A reader that fails has first visited all that it could read.

@@ -123,9 +123,7 @@ Result<AscendDump> ParseAscendDump(const Blob& file) {
         Result<Array> array = whole.ok() ? TakeArray(operand, *fields, rest) : whole.error();
         if (!array.ok() && dump.damage.ok()) dump.damage = array.error();
         (fields == &kInput ? dump.inputs : dump.outputs)
-            .push_back(
-                {array.ok() ? *std::move(array) : Array::Skipped("its file is damaged: " + array.error().message),
-                 LayoutOf(operand, *fields)});
+            .push_back({array.ok() ? *std::move(array) : Array::Damaged(array.error()), LayoutOf(operand, *fields)});
       });
     }
     return dump;

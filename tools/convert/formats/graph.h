@@ -5,13 +5,9 @@
 #include <vector>
 
 #include "steptape/dtype.h"
-#include "steptape/kinds.h"
 #include "steptape/result.h"
 
 namespace steptape::convert {
-
-// In a trace, the type of state that is a constant of its graph.
-inline constexpr std::string_view kConstantType = "Constant";
 
 // A MindSpore graph file. Its text is valid UTF-8.
 struct GraphFile {
@@ -46,11 +42,5 @@ struct GraphFile {
 
 // A ModelProto, or a bare GraphProto.
 Result<GraphFile> ParseGraph(std::string_view bytes);
-
-// What MindSpore's names say, which its files do not.
-Phase PhaseOfOp(std::string_view scoped_name);
-bool IsOptimizerState(std::string_view parameter);
-// kParameter or kState.
-Kind KindOfHeld(std::string_view parameter);
 
 }  // namespace steptape::convert

@@ -8,6 +8,7 @@
 #include "tools/convert/formats/array.h"
 #include "tools/convert/formats/dump_name.h"
 #include "tools/convert/formats/file_name.h"
+#include "tools/convert/formats/naming.h"
 
 namespace steptape::convert {
 namespace {

@@ -123,7 +123,7 @@ class Lister {
     const Status damage = dump.ok() ? dump->damage : dump.error();
     if (!damage.ok()) job_.Lose(file, damage.error().message);
     if (!dump.ok()) {
-      op.damage = "its file is damaged: " + dump.error().message;
+      op.damage = Array::Damaged(dump.error()).skipped;
       return;
     }
     op.exact_name = dump->op_name;
@@ -216,7 +216,7 @@ Array ReadTensor(const DumpedTensor& tensor, const std::vector<int64_t>* host_sh
   Result<AscendDump::Operand> read = ReadAsStored(tensor);
   if (!read.ok()) {
     job.Lose(tensor.file, read.error().message);
-    return Array::Skipped("its file is damaged: " + read.error().message);
+    return Array::Damaged(read.error());
   }
   auto& [array, layout] = *read;
   if (!array.skipped.empty() || !IsBlocked(layout.format)) return std::move(array);

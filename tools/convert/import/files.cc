@@ -4,7 +4,7 @@
 #include "core/text.h"
 #include "tools/convert/formats/checkpoints.h"
 #include "tools/convert/formats/file_name.h"
-#include "tools/convert/formats/graph.h"
+#include "tools/convert/formats/naming.h"
 #include "tools/convert/formats/npy.h"
 #include "tools/convert/import/importers.h"
 

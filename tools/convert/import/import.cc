@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/errors.h"
+#include "replayer/trace/trace.h"
 #include "tools/convert/import/importers.h"
 #include "tools/convert/staged_output.h"
 
@@ -16,6 +17,25 @@ Status RefuseOutputInside(const std::string& source, const std::string& output) 
   if (folder.empty() || std::mismatch(folder.begin(), folder.end(), inner.begin(), inner.end()).first != folder.end())
     return {};
   return Invalid("'{}' lies inside the source '{}', which is never changed. Write the trace elsewhere", output, source);
+}
+
+// The recorder judges a pattern by one step of one rank, but here the whole trace is at hand.
+Status NoteIdlePatterns(const std::vector<std::string>& patterns, const Path& trace, ImportReport& report) {
+  for (const std::string& pattern : patterns) {
+    if (pattern == "*") continue;
+    STEPTAPE_ASSIGN(const Selector selector, Selector::Parse(pattern));
+    std::vector<std::string> names;
+    const auto has_it = [&](uint32_t rank) {
+      Result<Trace> opened = Trace::Open(trace, {.rank = rank});
+      if (!opened.ok()) return false;
+      if (opened->Has(selector)) return true;
+      if (names.empty()) names = opened->Names();
+      return false;
+    };
+    if (std::ranges::none_of(report.ranks, has_it))
+      report.notes.push_back(fmt::format("--keep '{}' matches nothing.{}", pattern, SuggestPattern(pattern, names)));
+  }
+  return {};
 }
 
 }  // namespace
@@ -34,7 +54,9 @@ Result<ImportReport> Import(const ImportOptions& options) {
   }
   ImportReport report = std::move(job).Finish();
   if (report.tensors + report.overflows == 0) report.steps.clear();
-  if (!report.steps.empty()) STEPTAPE_TRY(output.Publish());
+  if (report.steps.empty()) return report;
+  STEPTAPE_TRY(NoteIdlePatterns(options.keep, output.path(), report));
+  STEPTAPE_TRY(output.Publish());
   return report;
 }
 

@@ -36,10 +36,6 @@ Result<Recorder> ImportJob::OpenRecorder(uint32_t rank, int64_t first_step, Tags
   constexpr uint64_t kUnlimited = uint64_t{1} << 62;
   environment.emplace(environment.begin(), kImportedKey, report_.format);
   rank_ = rank;
-  const auto log = [this](std::string_view message) {
-    const std::lock_guard lock(mutex_);
-    if (message.starts_with("keep pattern")) warnings_.emplace(message);
-  };
   return Recorder::Open(directory_, {.keep = options_.keep,
                                      .keep_steps = options_.keep_steps,
                                      .start_step = first_step,
@@ -49,7 +45,7 @@ Result<Recorder> ImportJob::OpenRecorder(uint32_t rank, int64_t first_step, Tags
                                      .max_stall = kForever,
                                      .budget_bytes = kUnlimited,
                                      .close_timeout = kForever,
-                                     .log = log});
+                                     .log = [](std::string_view) {}});  // Close returns the fault.
 }
 
 Recorder::Step ImportJob::BeginStep(Recorder& recorder, StepOptions options) {
@@ -82,7 +78,6 @@ ImportReport ImportJob::Finish() && {
   const Result<StepSet> kept = StepSet::Parse(options_.keep_steps);
   if (kept.ok() && !all.empty() && std::ranges::none_of(all, [&](int64_t step) { return kept->Contains(step); }))
     Note("keep", fmt::format("No values are kept, because no step is among {}.", options_.keep_steps));
-  report_.notes.assign(warnings_.begin(), warnings_.end());
   report_.ranks.assign(ranks_.begin(), ranks_.end());
   for (const auto& [topic, note] : notes_) {
     const auto& [sentence, count] = note;

@@ -2,7 +2,6 @@
 
 #include <filesystem>
 #include <map>
-#include <mutex>
 #include <set>
 
 #include "steptape/recorder.h"
@@ -46,8 +45,6 @@ class ImportJob {
   std::vector<std::string> losses_;
   std::set<std::string> marked_;
   std::map<std::string, std::pair<std::string, uint64_t>> notes_;
-  std::mutex mutex_;  // Guards the next, which the recorder's thread may add to.
-  std::set<std::string> warnings_;
   std::map<uint32_t, std::set<int64_t>> steps_;  // By rank.
   uint32_t rank_ = 0;
   std::set<uint32_t> ranks_;

@@ -4,6 +4,7 @@
 
 #include "core/strided.h"
 #include "tools/convert/formats/file_name.h"
+#include "tools/convert/formats/naming.h"
 
 namespace steptape::convert {
 namespace {

@@ -7,6 +7,7 @@
 #include "core/selector.h"
 #include "core/strided.h"
 #include "core/summary/summary.h"
+#include "tools/convert/formats/naming.h"
 
 namespace steptape::convert {
 namespace {
@@ -41,8 +42,7 @@ StepWriter::Identity StepWriter::Loaded::Identify() const {
 StepWriter::Loaded StepWriter::Load(const DumpedTensor& tensor, const std::vector<int64_t>* host_shape) {
   if (!tensor.stated) {
     Array array = ReadTensor(tensor, host_shape, job_);
-    const bool damaged = array.skipped.starts_with("its file is damaged");
-    if (!array.skipped.empty() && !damaged)
+    if (!array.skipped.empty() && !array.damaged)
       job_.Note("skipped", fmt::format("{} is not recorded: {}.", tensor.file.native(), array.skipped));
     return {std::move(array)};
   }
