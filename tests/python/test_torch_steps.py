@@ -96,7 +96,7 @@ def test_pausing_between_iterations_leaves_whole_steps(path):
             train_step(model, optimizer)
     trace = steptape.open(path)
     assert trace.steps == [0, 1, 3]
-    assert [missing.reason for missing in trace.check().not_recorded] == ["the trace lacks steps 2"]
+    assert [missing.reason for missing in trace.check().not_recorded] == ["the trace lacks step 2"]
     assert all(trace.tensor("0.weight", step).has_values for step in trace.steps)
 
 
