@@ -19,6 +19,8 @@ constexpr Seconds kPauseAfterEmptyReply{0.1};
 constexpr std::string_view kPromptHelp =
     "goto STEP [OP], goto start and goto end jump there; back [N] goes back by steps; where; quit";
 
+bool IsRefusal(const Status& sent) { return !sent.ok() && sent.error().code == ErrorCode::kInvalidArgument; }
+
 // The end of the Nth step before the one on show, or the start.
 Result<Moment> MomentBefore(const Trace& trace, Moment now, std::string_view text) {
   STEPTAPE_ASSIGN(const uint64_t count, ParseCount(text));
@@ -83,7 +85,7 @@ void Session::SayGoodbye() {
 
 // The server fails some answers through faults of its own, and the session can go on.
 Status Session::Tolerating(const Status& sent) const {
-  if (sent.ok() || sent.error().code != ErrorCode::kInvalidArgument) return sent;
+  if (!IsRefusal(sent)) return sent;
   options_.notify(sent.error().message);
   return {};
 }
@@ -92,25 +94,36 @@ Status Session::Transmit(const Debuggee::Hits& hits) {
   return connection_.Send(Upload::kHits, [&](const Connection::Writer& write) { std::ranges::for_each(hits, write); });
 }
 
-Status Session::SendHits(const Debuggee::Hits& hits) {
-  if (hits.empty()) return {};  // Even an empty stream cancels a run.
+void Session::NoteSent(const Debuggee::Hits& hits) {
   result_.hits_sent += hits.size();
   report_->NoteHitsSent();
+}
+
+Status Session::SendHits(const Debuggee::Hits& hits) {
+  if (hits.empty()) return {};  // Even an empty stream cancels a run.
+  NoteSent(hits);
   return Tolerating(Transmit(hits));
 }
 
 // The page may have deleted a watchpoint, which the server tells only with the next run. It refuses a whole stream for
-// a hit of that one, and each stream replaces the one before.
-Result<Debuggee::Hits> Session::WithoutDeleted(Debuggee::Hits hits) {
+// a hit of that one, so a refusal is followed by a hit of each on its own. Each stream replaces the one before.
+Result<bool> Session::SendHitsOfJump(Debuggee::Hits hits) {
+  if (hits.empty()) return false;
+  if (const Status sent = Transmit(hits); !IsRefusal(sent)) {
+    STEPTAPE_TRY(sent);
+    NoteSent(hits);
+    return true;
+  }
   std::map<int32_t, bool> deleted;
   for (const debugger::WatchpointHit& hit : hits) {
     if (deleted.contains(hit.id())) continue;
     const Status sent = Transmit({hit});
-    if (!sent.ok() && sent.error().code != ErrorCode::kInvalidArgument) return sent.error();
-    deleted[hit.id()] = !sent.ok();
+    if (!IsRefusal(sent)) STEPTAPE_TRY(sent);
+    deleted[hit.id()] = IsRefusal(sent);
   }
   std::erase_if(hits, [&](const debugger::WatchpointHit& hit) { return deleted.at(hit.id()); });
-  return hits;
+  STEPTAPE_TRY(SendHits(hits));
+  return !hits.empty();
 }
 
 Status Session::Answer(const debugger::ViewCMD& view) {
@@ -191,12 +204,12 @@ Result<Outcome> Session::ObeyTyped(std::string_view line) {
 Status Session::Jump(Moment moment) {
   STEPTAPE_ASSIGN(Debuggee::Hits hits, debuggee_.JumpTo(moment));
   if (report_->CanJumpTo(Position())) {
-    STEPTAPE_ASSIGN(hits, WithoutDeleted(std::move(hits)));
-    // MindInsight's page asks for the hits only after a run, or when there are new ones.
-    if (hits.empty() && report_->server_has_hits() && options_.script.empty())
-      options_.notify("there are no hits here. MindInsight's page lists the old ones until you switch its left tab");
+    const bool had_hits = report_->server_has_hits();
     STEPTAPE_TRY(report_->PrepareJump(Position()));
-    STEPTAPE_TRY(SendHits(hits));
+    STEPTAPE_ASSIGN(const bool has_hits, SendHitsOfJump(std::move(hits)));
+    // MindInsight's page asks for the hits only after a run, or when there are new ones.
+    if (had_hits && !has_hits && options_.script.empty())
+      options_.notify("there are no hits here. MindInsight's page lists the old ones until you switch its left tab");
   } else {
     if (options_.script.empty())
       options_.notify("too many jumps without a run between them: the session starts anew, without its watchpoints");

@@ -27,8 +27,10 @@ class Session {
   Result<bool> Handshake();
   Status Tolerating(const Status& sent) const;
   Status Transmit(const Debuggee::Hits& hits);
+  void NoteSent(const Debuggee::Hits& hits);
   Status SendHits(const Debuggee::Hits& hits);
-  Result<Debuggee::Hits> WithoutDeleted(Debuggee::Hits hits);
+  // Says whether the server took any.
+  Result<bool> SendHitsOfJump(Debuggee::Hits hits);
   Status Answer(const debugger::ViewCMD& view);
   // Both say how the session ends, if it does.
   Result<std::optional<ReplayResult::Ending>> Obey(const debugger::EventReply& command);

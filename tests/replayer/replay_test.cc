@@ -9,6 +9,7 @@
 
 #include <deque>
 #include <mutex>
+#include <sstream>
 
 #include "debug_grpc.grpc.pb.h"
 #include "tests/support/scratch.h"
@@ -230,6 +231,26 @@ TEST(ResolveAddress, CompletesFromTheEnvironment) {
   EXPECT_THAT(MessageOf(ResolveAddress("http://localhost:1")), HasSubstr("not a host"));
   setenv("MS_DEBUGGER_PORT", "x", 1);
   EXPECT_THAT(MessageOf(ResolveAddress("")), HasSubstr("in MS_DEBUGGER_PORT"));
+}
+
+TEST_F(ReplayTest, AJumpSendsItsHitsOnceAndSortsThemOnlyAfterARefusal) {
+  RecordSteps({});
+  const std::string script = directory_ + "/script", transcript = directory_ + "/transcript";
+  // The watchpoint of each hit that is sent, and how many the server took.
+  const auto play = [&](const std::string& answers) {
+    WriteFile(script, "watch max_gt(param=1) on a\nwatch max_gt(param=2) on a\ngoto 1\n" + answers);
+    Trace trace = Open();
+    const ReplayResult result = Must(Replay(trace, {.script = script, .transcript = transcript}));
+    std::string ids;
+    std::istringstream lines(ReadFile(transcript));
+    for (std::string line; std::getline(lines, line);) {
+      if (line.starts_with("> SendWatchpointHits")) ids += line.at(line.find(" id: ") + 5);
+    }
+    return fmt::format("{}, {} taken", ids, result.hits_sent);
+  };
+  EXPECT_EQ(play(""), "12, 2 taken");
+  const std::string ok = "< SendWatchpointHits ok\n", refused = "< SendWatchpointHits refused\n";
+  EXPECT_EQ(play(ok + refused + refused + ok), "12122, 1 taken");
 }
 
 }  // namespace
