@@ -9,9 +9,10 @@ add_library(steptape_replayer STATIC
   ranks/cluster.cc ranks/job.cc ranks/pool.cc ranks/serve.cc ranks/threads.cc
   watch/engine.cc watch/recorded_evidence.cc
   timeline/moment.cc timeline/navigator.cc timeline/timeline.cc timeline/visible.cc
-  analysis/check.cc analysis/check_tasks.cc analysis/live_check.cc analysis/rank_check.cc analysis/rollups.cc
+  analysis/check.cc analysis/check_tasks.cc analysis/live_check.cc analysis/rank_check.cc
+  analysis/roles.cc analysis/rollups.cc
   analysis/diff/alignment.cc analysis/diff/cause.cc analysis/diff/closeness.cc analysis/diff/diff.cc
-  analysis/diff/replica_tasks.cc analysis/diff/replicas.cc analysis/diff/runs.cc
+  analysis/diff/rank_diff.cc analysis/diff/replica_tasks.cc analysis/diff/replicas.cc
   analysis/findings/diagnoser.cc analysis/findings/lineage.cc analysis/findings/non_finite.cc
   analysis/findings/series.cc analysis/findings/step_view.cc analysis/findings/tensor_trends.cc
   analysis/why/crossing.cc analysis/why/non_finite_walk.cc analysis/why/surge_walk.cc analysis/why/walk.cc

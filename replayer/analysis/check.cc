@@ -7,6 +7,7 @@
 #include "core/errors.h"
 #include "replayer/analysis/check_tasks.h"
 #include "replayer/analysis/live_check.h"
+#include "replayer/trace/step_phrase.h"
 
 namespace steptape {
 namespace {
@@ -106,7 +107,7 @@ class UnjudgedWholes {
       if (lacking.empty()) continue;
       NoteIncomplete(
           std::nullopt, kAllRanks,
-          fmt::format("whole tensors of steps {} need rank {}, which lacks them", FormatSteps(lacking), leader),
+          fmt::format("whole tensors of {} need rank {}, which lacks them", NameSteps(FormatSteps(lacking)), leader),
           report);
     }
   }

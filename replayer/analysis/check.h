@@ -69,7 +69,7 @@ struct CheckReport {
   // Whether any of that is damage, or something that the user's own rules or steps name.
   bool incomplete = false;
   std::vector<uint32_t> ranks;
-  uint64_t steps_checked = 0;    // Over all ranks.
+  uint64_t steps_checked = 0;    // By the rank that has the most.
   uint64_t steps_rolled_up = 0;  // Of those, the ones that roll-ups cleared without reading them.
   std::vector<Unfinished> unfinished;
   std::vector<Fired> triggers;  // Also those of steps that a later attempt replaced.

@@ -5,6 +5,7 @@
 
 #include "core/errors.h"
 #include "replayer/analysis/rollups.h"
+#include "replayer/trace/step_phrase.h"
 #include "schema/files.h"
 
 namespace steptape {
@@ -54,7 +55,17 @@ void RankCheck::BeginAnew() {
   if (report_.rules.empty()) diagnoser_.emplace(HasUpdates(trace_));
 }
 
-void RankCheck::CheckEvicted() { CheckEvictedSteps(trace_, options_.steps, report_, seen_in_rollup_); }
+void RankCheck::CheckEvicted() {
+  CountSteps(CheckEvictedSteps(trace_, options_.steps, report_, seen_in_rollup_), /*rolled_up=*/true);
+}
+
+// The ranks of a live check share one report.
+void RankCheck::CountSteps(uint64_t count, bool rolled_up) {
+  steps_checked_ += count;
+  steps_rolled_up_ += rolled_up ? count : 0;
+  report_.steps_checked = std::max(report_.steps_checked, steps_checked_);
+  report_.steps_rolled_up = std::max(report_.steps_rolled_up, steps_rolled_up_);
+}
 
 Status RankCheck::CheckSteps(std::vector<int64_t> steps) {
   const auto unwanted = [this](int64_t step) { return !options_.steps.Contains(step); };
@@ -66,8 +77,7 @@ Status RankCheck::CheckSteps(std::vector<int64_t> steps) {
     if (diagnoser_ && i == kStepsReadInFull && options_.use_rollups) cleared = ThinByRollUps(steps);
     if (options_.progress) options_.progress(i, steps.size());
     if (trace_.BeginsAttempt(steps[i])) CheckStateBefore(steps[i]);
-    ++report_.steps_checked;
-    report_.steps_rolled_up += cleared[i];
+    CountSteps(1, cleared[i]);
     if (!cleared[i]) STEPTAPE_TRY(CheckStep(steps[i]));
   }
   return {};
@@ -98,12 +108,12 @@ void RankCheck::NoteWhatTheTraceLacks() {
     NoteDamage(std::nullopt, "the trace has no complete step");
   } else if (!options_.steps.is_all()) {
     const std::string missing = options_.steps.MissingFrom(trace_.StepsWithInitial(), trace_.evicted());
-    if (!missing.empty()) NoteDamage(std::nullopt, "the trace lacks steps " + missing);
+    if (!missing.empty()) NoteDamage(std::nullopt, "the trace lacks " + NameSteps(missing));
   } else if (const std::string holes =
                  StepSet::Between(steps.front(), steps.back()).MissingFrom(steps, trace_.evicted());
              !holes.empty()) {
     // The recorder was most likely told to leave them out, so they are worth a word and no more.
-    Note(std::nullopt, "", std::nullopt, "the trace lacks steps " + holes);
+    Note(std::nullopt, "", std::nullopt, "the trace lacks " + NameSteps(holes));
   }
   NoteHowAttemptsEnded();
   if (!latest.finished()) report_.unfinished.push_back({trace_.rank(), latest.state, latest.threads});
@@ -115,8 +125,8 @@ void RankCheck::NoteHowAttemptsEnded() {
     const std::optional<StepRange> unwritten = attempt.Unwritten();
     if (unwritten && counts(unwritten->first, attempt.number) &&
         options_.steps.ContainsAnyOf(unwritten->first, unwritten->last)) {
-      NoteDamage(std::nullopt, fmt::format("steps {} had ended, but were not written yet when the run died",
-                                           FormatRanges({&*unwritten, 1})));
+      NoteDamage(std::nullopt, NameSteps(FormatRanges({&*unwritten, 1}), "had ended, but was", "had ended, but were") +
+                                   " not written yet when the run died");
     }
     if (attempt.lost_in_recovery && options_.steps.is_all() && counts(attempt.first_step.value_or(0), attempt.number)) {
       NoteDamage(std::nullopt,
@@ -126,7 +136,7 @@ void RankCheck::NoteHowAttemptsEnded() {
   for (const Pin& pin : trace_.pins()) {
     if (!options_.steps.Contains(pin.step)) continue;
     report_.triggers.push_back({trace_.rank(), pin});
-    const auto attempt = std::ranges::find(trace_.attempts(), pin.attempt, &Attempt::number);
+    const Attempt* attempt = trace_.FindAttempt(pin.attempt);
     if (!pin.tensor.empty() && attempt->state == RunState::kDied && counts(pin.step, pin.attempt) &&
         (attempt->steps.empty() || attempt->steps.back() < pin.step)) {
       NoteDamage(pin.step, fmt::format("trigger '{}' fired in {}, but the run died before the step was written",
@@ -221,9 +231,7 @@ void RankCheck::AddToDiagnoser(const std::shared_ptr<const Step>& step) {
     for (uint32_t slot = 0; slot < entry.node->outputs; ++slot) {
       const Tensor tensor(*step, entry, slot);
       if (tensor.summary() != nullptr) continue;
-      // The collective's own op has that.
-      const bool in_flight =
-          !step->tensors.collectives.empty() && tensor.WhyNotRecorded().ends_with("is still under way");
+      const bool in_flight = !step->tensors.collectives.empty() && tensor.WasSkippedAs(Skip::kInFlight);
       if (!in_flight) Note(std::nullopt, tensor.name(), step->number, tensor.WhyNotRecorded());
     }
   }

@@ -45,6 +45,7 @@ class RankCheck {
 
  private:
   void NoteHowAttemptsEnded();
+  void CountSteps(uint64_t count, bool rolled_up);
   void CheckStateBefore(int64_t first_step);
   void NoteParametersWithoutInitialValue(size_t rule, const Step& first, const Step* initial);
   Status CheckStep(int64_t number);
@@ -74,6 +75,8 @@ class RankCheck {
   std::optional<Diagnoser> diagnoser_;
   int64_t now_ = 0;
   uint64_t listed_ = 0;
+  uint64_t steps_checked_ = 0;
+  uint64_t steps_rolled_up_ = 0;
   std::vector<bool> seen_in_rollup_;  // For each rule.
   // By rule, and tensor or else reason: where it is in the report, and the last step that was counted.
   std::map<std::pair<std::optional<size_t>, std::string>, std::pair<size_t, std::optional<int64_t>>> noted_;

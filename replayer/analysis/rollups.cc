@@ -7,6 +7,7 @@
 #include "core/errors.h"
 #include "core/selector.h"
 #include "core/text.h"
+#include "replayer/trace/step_phrase.h"
 
 namespace steptape {
 namespace {
@@ -40,15 +41,15 @@ class EvictedCheck {
   EvictedCheck(Trace& trace, const StepSet& wanted, CheckReport& report, std::vector<bool>& evaluated)
       : trace_(trace), wanted_(wanted), report_(report), evaluated_(evaluated), doubts_(report.rules.size()) {}
 
-  void Run() {
-    std::vector<StepRange> ranges = trace_.evicted();
-    std::erase_if(ranges, [this](const StepRange& range) { return !wanted_.ContainsAnyOf(range.first, range.last); });
-    if (ranges.empty()) return;
+  uint64_t Run() {
+    const std::vector<StepRange> ranges = trace_.EvictedAmong(wanted_);
+    if (ranges.empty()) return 0;
     trace_.ForEachEvictedRollUp(
         [this](int64_t first, int64_t last) { return wanted_.ContainsAnyOf(first, last); },
         [this](const RollUp& rollup, const std::vector<int64_t>& steps) { Add(rollup, steps); });
-    if (report_.rules.empty()) return FinishFindings(ranges);
-    FinishRules(ranges);
+    if (!report_.rules.empty()) return FinishRules(ranges);
+    FinishFindings(ranges);
+    return 0;
   }
 
  private:
@@ -120,17 +121,17 @@ class EvictedCheck {
 
   void FinishFindings(const std::vector<StepRange>& ranges) {
     if (nan_) report_.diagnoses.push_back(*nan_);
-    std::string reason = fmt::format("steps {} were {}", FormatRanges(ranges), kEvicted);
+    std::string reason = fmt::format("{} {}", NameSteps(FormatRanges(ranges), "was", "were"), kEvicted);
     if (!covered_.empty()) {
       reason += ". Their roll-ups were checked for NaN parameters, and steptape show lists them";
       const std::vector<StepRange> uncovered = Uncovered(ranges);
-      if (!uncovered.empty()) reason += fmt::format(", but steps {} have none", FormatRanges(uncovered));
+      if (!uncovered.empty()) reason += ", but " + NameSteps(FormatRanges(uncovered), "has none", "have none");
     }
     Note(std::nullopt, std::nullopt, 0, std::move(reason));
     report_.incomplete |= !wanted_.is_all();
   }
 
-  void FinishRules(const std::vector<StepRange>& ranges) {
+  uint64_t FinishRules(const std::vector<StepRange>& ranges) {
     std::set<int64_t> open;
     for (size_t rule = 0; rule < doubts_.size(); ++rule) {
       std::erase_if(doubts_[rule], [](const auto& entry) { return entry.second == nullptr; });
@@ -140,23 +141,22 @@ class EvictedCheck {
       Note(rule, first, doubts_[rule].size(),
            fmt::format("{}, and their roll-up leaves it open: {}", kEvicted, *doubt));
     }
-    const auto cleared =
-        std::ranges::count_if(covered_, [&](int64_t step) { return wanted_.Contains(step) && !open.contains(step); });
-    report_.steps_checked += cleared;
-    report_.steps_rolled_up += cleared;
     const std::vector<StepRange> uncovered = Uncovered(ranges);
     if (!uncovered.empty()) {
+      const std::string list = FormatRanges(uncovered);
       Note(std::nullopt, std::nullopt, 0,
-           fmt::format("steps {} were {}, and have no roll-up", FormatRanges(uncovered), kEvicted));
+           fmt::format("{} {}, and {} no roll-up", NameSteps(list, "was", "were"), kEvicted,
+                       IsOneStep(list) ? "has" : "have"));
     }
     report_.incomplete |= !open.empty() || !uncovered.empty();
+    return std::ranges::count_if(covered_,
+                                 [&](int64_t step) { return wanted_.Contains(step) && !open.contains(step); });
   }
 
   std::vector<StepRange> Uncovered(const std::vector<StepRange>& ranges) const {
     std::vector<StepRange> uncovered;
     for (const StepRange& range : ranges) {
-      const int64_t every =
-          std::ranges::find(trace_.attempts(), trace_.AttemptOf(range.first), &Attempt::number)->every();
+      const int64_t every = trace_.FindAttempt(trace_.AttemptOf(range.first))->every();
       int64_t next = range.first;
       const auto add_up_to = [&](int64_t last) {
         if (last - last % every >= next && wanted_.ContainsAnyOf(next, last)) uncovered.push_back({next, last});
@@ -198,8 +198,8 @@ bool Clears(const RollUp& rollup, const Rule& rule, int64_t last_step) {
   return rule.evaluator.condition() == Condition::kInitialization || Suspect(rollup, rule, last_step) == nullptr;
 }
 
-void CheckEvictedSteps(Trace& trace, const StepSet& wanted, CheckReport& report, std::vector<bool>& evaluated) {
-  EvictedCheck(trace, wanted, report, evaluated).Run();
+uint64_t CheckEvictedSteps(Trace& trace, const StepSet& wanted, CheckReport& report, std::vector<bool>& evaluated) {
+  return EvictedCheck(trace, wanted, report, evaluated).Run();
 }
 
 std::vector<RolledUp> EvictedHistory(Trace& trace, std::string_view tensor, const StepSet& wanted) {

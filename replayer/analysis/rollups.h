@@ -10,8 +10,8 @@ bool WatchesAnyRow(const Rule& rule, const RollUp& rollup);
 bool Clears(const RollUp& rollup, const Rule& rule, int64_t last_step);
 
 // Checks the steps that the ring has removed, as far as roll-ups can, and adds the outcome to the report. Sets
-// `evaluated` for each rule that met a tensor.
-void CheckEvictedSteps(Trace& trace, const StepSet& wanted, CheckReport& report, std::vector<bool>& evaluated);
+// `evaluated` for each rule that met a tensor, and returns how many steps it cleared.
+uint64_t CheckEvictedSteps(Trace& trace, const StepSet& wanted, CheckReport& report, std::vector<bool>& evaluated);
 
 // One tensor over some evicted steps.
 struct RolledUp {

@@ -186,11 +186,10 @@ std::optional<Tensor> Debuggee::Lookup(const debugger::TensorProto& request) {
   const std::optional<int64_t> slot = request.slot().empty() ? 0 : ParseInteger(request.slot());
   if (!index || !slot) return std::nullopt;
   const bool held = graph_.nodes()[*index].is_parameter(), previous = request.iter() == "prev";
-  viewed_ = held ? timeline_.held_state() : timeline_.step();
-  if (viewed_ != nullptr && previous) viewed_ = trace_.LoadPrevious(*viewed_);
+  viewed_ = previous ? timeline_.previous_state(held) : held ? timeline_.held_state() : timeline_.step();
   const Entry* entry = viewed_ != nullptr ? graph_.EntryOf(*index, *viewed_) : nullptr;
   if (entry == nullptr || *slot < 0 || *slot >= entry->node->outputs) return std::nullopt;
-  if (!held && !previous && entry->position >= timeline_.ops_done().size()) return std::nullopt;
+  if (!held && !previous && !timeline_.HasRun(*entry)) return std::nullopt;
   return Tensor(*viewed_, *entry, *slot);
 }
 

@@ -63,10 +63,7 @@ class Translator {
   Result<Cue> Translate(std::string_view line) {
     const auto [first, rest] = SplitWord(line);
     const std::string word = Lowercase(first);
-    if (word == "goto") {
-      if (const Result<Moment> place = ParseMoment(trace_, rest); !place.ok())
-        return Invalid("{}", place.error().message);
-    }
+    if (word == "goto") STEPTAPE_TRY(ParseMoment(trace_, rest));
     if (word == "step" || word == "back") STEPTAPE_TRY(ParseCount(rest));
     if (word == "goto" || word == "back") return Typed(line);
     if (!rest.empty() && (word == "continue" || word == "recheck" || word == "exit"))

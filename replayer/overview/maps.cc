@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <array>
 
-#include "core/text.h"
+#include "core/errors.h"
+#include "replayer/analysis/roles.h"
 
 namespace steptape {
 namespace {
@@ -27,8 +28,6 @@ std::vector<Layers::Named> SampleOf(Trace& trace, const TensorFilter& filter) {
   if (std::ranges::all_of(sample, is_gradient)) std::ranges::reverse(sample);
   return sample;
 }
-
-bool IsLoss(const std::string& name) { return Lowercase(name).find("loss") != std::string::npos; }
 
 void AddHoles(const Trace& trace, std::vector<Landmark>& marks) {
   const std::vector<int64_t>& steps = trace.steps();
@@ -65,12 +64,13 @@ LayerMap MapLayers(Trace& trace, const Resolution& resolution, const TensorFilte
     return row;
   };
   const auto series_of = [&](const std::string& name, uint32_t, Kind kind) -> std::optional<size_t> {
-    if (kind != Kind::kLogged || map.logged.rows.size() >= (IsLoss(name) ? 2 : 1) * kMostLogged) return std::nullopt;
+    if (kind != Kind::kLogged || map.logged.rows.size() >= (NamesALoss(name) ? 2 : 1) * kMostLogged)
+      return std::nullopt;
     map.logged.rows.push_back({name});
     return map.logged.rows.size() - 1;
   };
   Sweep(trace, resolution, std::array{Tally{map.layers, layer_of}, Tally{map.logged, series_of}}, progress);
-  std::ranges::stable_sort(map.logged.rows, std::greater(), [](const Grid::Row& row) { return IsLoss(row.label); });
+  std::ranges::stable_sort(map.logged.rows, std::greater(), [](const Grid::Row& row) { return NamesALoss(row.label); });
   return map;
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "replayer/ranks/pool.h"
+#include "replayer/progress.h"
 #include "replayer/trace/slice.h"
 
 namespace steptape {

@@ -3,7 +3,8 @@
 #include <functional>
 
 #include "replayer/overview/grid.h"
-#include "replayer/ranks/pool.h"
+#include "replayer/progress.h"
+#include "replayer/trace/trace.h"
 
 // Fills grids from a trace's roll-ups and steps.
 namespace steptape {

@@ -20,7 +20,8 @@ Result<RankPool> RankPool::Open(const std::string& path, const TraceOptions& opt
   if (options.rank) {
     if (!std::ranges::binary_search(pool.all_ranks_, *options.rank))
       return NoSuchRank(path, *options.rank, pool.all_ranks_);
-    pool.roster_.ranks = pool.all_ranks_ = {*options.rank};
+    pool.roster_ = Roster::OfOne(*options.rank);
+    pool.all_ranks_ = pool.roster_.ranks;
     return pool;
   }
   std::vector<Membership> members;

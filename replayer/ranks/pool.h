@@ -5,6 +5,7 @@
 #include <span>
 
 #include "core/errors.h"
+#include "replayer/progress.h"
 #include "replayer/ranks/wire_types.h"
 #include "replayer/rerun/worker.h"
 #include "replayer/trace/trace.h"
@@ -16,7 +17,6 @@
 namespace steptape {
 
 // It may throw, to end the work.
-using ProgressCallback = std::function<void(uint64_t done, uint64_t total)>;
 
 // What a task has at hand.
 struct RankContext {

@@ -18,8 +18,8 @@ namespace {
 // The state that the file's first step begins with.
 struct Beginning {
   struct Held {
-    KeptTensor described;
-    std::optional<KeptTensor> values = {};
+    OwnedTensor described;
+    std::optional<OwnedTensor> values = {};
   };
   std::vector<Held> held;
   bool complete = true;  // It has the values that the step's recipe needs.
@@ -30,7 +30,7 @@ Result<Beginning> BeginningOf(Trace& trace, int64_t number) {
   Beginning beginning;
   if (const std::shared_ptr<const Step> previous = trace.LoadPrevious(*step)) {
     for (const Entry& entry : previous->layout->held()) {
-      const KeptTensor held = {previous, Tensor(*previous, entry, 0)};
+      const OwnedTensor held = {previous, Tensor(*previous, entry, 0)};
       if (entry.node->kind == Kind::kBefore || held.tensor.summary() == nullptr) continue;
       beginning.held.push_back({held, held.tensor.is_kept() ? std::optional(held) : std::nullopt});
     }
@@ -181,7 +181,7 @@ class Extractor {
 Status WriteFiles(Trace& trace, const Beginning& beginning, CopyDirectory& directory, Extraction& extraction) {
   const std::vector<int64_t>& steps = extraction.steps;
   const uint32_t attempt = trace.AttemptOf(steps.back());
-  SegmentInfo info = std::ranges::find(trace.attempts(), attempt, &Attempt::number)->info.value_or(SegmentInfo());
+  SegmentInfo info = trace.FindAttempt(attempt)->info.value_or(SegmentInfo());
   info.id = {trace.rank(), attempt, 0};
   std::erase_if(info.environment, [](const auto& fact) { return fact.first == "host"; });
   STEPTAPE_ASSIGN(const auto writer, SegmentWriter::Create(directory, info, kMemoryForBasesOfCopy));

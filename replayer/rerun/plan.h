@@ -36,16 +36,11 @@ Result<std::vector<StartingTensor>> StartingState(Trace& trace, const Step& step
 // else the last step.
 Result<std::vector<int64_t>> ChooseStepsToRerun(Trace& trace, const std::optional<std::string>& wanted);
 
-struct KeptTensor {
-  std::shared_ptr<const Step> step;
-  Tensor tensor;
-};
-
 struct RerunPlan {
   // The steps to execute, from the latest whose state is at hand up to the one asked for. Empty if there is none.
   std::vector<int64_t> steps;
-  std::map<StateKey, KeptTensor> kept;  // The held tensors with values that lie on the way.
-  std::string obstacle;                 // Why there are no steps.
+  std::map<StateKey, OwnedTensor> kept;  // The held tensors with values that lie on the way.
+  std::string obstacle;                  // Why there are no steps.
 };
 // The caller has the values of `at_hand`, from a checkpoint or an earlier rerun.
 Result<RerunPlan> PlanRerun(Trace& trace, int64_t number, const std::set<StateKey>& at_hand = {});

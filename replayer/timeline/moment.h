@@ -23,7 +23,8 @@ Moment MomentAfter(int64_t step, const Entry& entry);
 // The same by name. Without `call` it takes the first.
 Result<Moment> MomentAfter(Trace& trace, int64_t step, std::string_view op, std::optional<uint32_t> call);
 
-// "start", "end", "STEP" for its end, or "STEP OP[#CALL]".
+// "start", "end", "STEP" for its end, or "STEP OP[#CALL]". Every failure is kInvalidArgument, even for a step that is
+// not recorded, so that a script does not go on as if it stood there.
 Result<Moment> ParseMoment(Trace& trace, std::string_view text);
 
 struct NameAndCall {

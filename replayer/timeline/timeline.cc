@@ -25,6 +25,12 @@ std::span<const Entry> Timeline::ops_done() const {
 
 std::shared_ptr<const Step> Timeline::held_state() const { return inside_step_ ? trace_.LoadPrevious(*step_) : step_; }
 
+std::shared_ptr<const Step> Timeline::previous_state(bool held) const {
+  const std::shared_ptr<const Step> current = held ? held_state() : step_;
+  std::shared_ptr<const Step> before = current != nullptr ? trace_.LoadPrevious(*current) : nullptr;
+  return before != nullptr && (held || before->number != kInitialStep) ? before : nullptr;
+}
+
 void Timeline::SeekToStart() {
   Result<std::shared_ptr<const Step>> initial = trace_.Load(kInitialStep);
   step_ = initial.ok() ? *std::move(initial) : nullptr;

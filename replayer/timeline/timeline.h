@@ -56,6 +56,9 @@ class Timeline {
   std::shared_ptr<const Step> held_state() const;
   // The ops of this step that have run.
   std::span<const Entry> ops_done() const;
+  bool HasRun(const Entry& op) const { return op.position < ops_done().size(); }
+  // The step that has the previous values of held tensors, or of ops. Null if those are not recorded.
+  std::shared_ptr<const Step> previous_state(bool held) const;
 
  private:
   Status EnterNextStep();

@@ -7,8 +7,6 @@
 namespace steptape {
 namespace {
 
-bool HasRun(const Timeline& timeline, const Entry& op) { return op.position < timeline.ops_done().size(); }
-
 uint32_t SlotOf(const Step& step, std::string_view name) { return step.layout->CallsAndSlot(name).second; }
 
 Result<OwnedTensor> Own(Trace& trace, const std::shared_ptr<const Step>& step, std::string_view name,
@@ -18,7 +16,7 @@ Result<OwnedTensor> Own(Trace& trace, const std::shared_ptr<const Step>& step, s
 }
 
 std::optional<OwnedTensor> OutputIfRun(const Timeline& timeline, const Entry& op, uint32_t slot) {
-  if (!HasRun(timeline, op) || slot >= op.node->outputs) return std::nullopt;
+  if (!timeline.HasRun(op) || slot >= op.node->outputs) return std::nullopt;
   return OwnedTensor{timeline.step(), Tensor(*timeline.step(), op, slot)};
 }
 
@@ -37,14 +35,13 @@ Result<const Entry*> EntryOf(Trace& trace, const Timeline& timeline, const Subje
   const std::span<const Entry* const> calls =
       step != nullptr ? step->layout->CallsAndSlot(subject.name).first : std::span<const Entry* const>();
   if (calls.empty() && timeline.at_start()) {
-    if (!trace.FindStep([&](const Step& any) { return !any.layout->CallsAndSlot(subject.name).first.empty(); }))
-      return trace.UnknownName(subject.name);
+    if (!trace.FindStepWith(subject.name)) return trace.UnknownName(subject.name);
     return MakeError(ErrorCode::kNotRecorded, "{} has no recorded value before the first step", subject.name);
   }
   if (subject.call.value_or(0) >= calls.size()) return trace.Find(*step, subject.name, subject.call).error();
   if (subject.call) return calls[*subject.call];
   const auto latest = std::find_if(calls.rbegin(), calls.rend(), [&](const Entry* call) {
-    return IsHeld(call->node->kind) || HasRun(timeline, *call);
+    return IsHeld(call->node->kind) || timeline.HasRun(*call);
   });
   return latest != calls.rend() ? *latest : calls.front();
 }
@@ -54,7 +51,7 @@ Result<OwnedTensor> CurrentValue(Trace& trace, const Timeline& timeline, const S
   const std::string_view name = NameOf(subject, *entry);
   const int64_t number = timeline.step()->number;
   if (!IsHeld(entry->node->kind) || entry->node->kind == Kind::kBefore) {
-    if (entry->node->kind != Kind::kBefore && !HasRun(timeline, *entry))
+    if (entry->node->kind != Kind::kBefore && !timeline.HasRun(*entry))
       return Invalid("{} has not run yet in step {}", name, number);
     return Own(trace, timeline.step(), name, entry->call);
   }
@@ -68,9 +65,8 @@ Result<OwnedTensor> PreviousValue(Trace& trace, const Timeline& timeline, const 
   STEPTAPE_ASSIGN(const Entry* entry, EntryOf(trace, timeline, subject));
   const std::string_view name = NameOf(subject, *entry);
   const bool held = IsHeld(entry->node->kind);
-  const std::shared_ptr<const Step> now = held ? timeline.held_state() : timeline.step();
-  const std::shared_ptr<const Step> before = now != nullptr ? trace.LoadPrevious(*now) : nullptr;
-  if (before == nullptr || (!held && before->number == kInitialStep))
+  const std::shared_ptr<const Step> before = timeline.previous_state(held);
+  if (before == nullptr)
     return MakeError(ErrorCode::kNotRecorded, "no value of {} is recorded for the step before", name);
   return Own(trace, before, name, held ? std::nullopt : std::optional(entry->call));
 }

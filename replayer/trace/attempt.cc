@@ -28,11 +28,14 @@ void Attempt::TakeJournal(const Journal& journal) {
   if (journal.status->mark == Mark::kClosed) state = RunState::kFinished;
 }
 
+int64_t Attempt::LastWritten() const {
+  return std::max(steps.empty() ? kInitialStep : steps.back(), evicted.empty() ? kInitialStep : evicted.back().last);
+}
+
 std::optional<StepRange> Attempt::Unwritten() const {
   if (state != RunState::kDied || threads.empty()) return std::nullopt;
   const int64_t ended = threads.front().step - (threads.front().mark == Mark::kStepEnded ? 0 : 1);
-  const int64_t written =
-      std::max(steps.empty() ? kInitialStep : steps.back(), evicted.empty() ? kInitialStep : evicted.back().last);
+  const int64_t written = LastWritten();
   const int64_t last = ended - ended % every();
   if (written == kInitialStep || last <= written) return std::nullopt;
   return StepRange{written - written % every() + every(), last};

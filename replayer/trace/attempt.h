@@ -46,6 +46,8 @@ struct Attempt {
   bool finished() const { return state == RunState::kFinished; }
   bool may_be_running() const { return state == RunState::kRunning || state == RunState::kUnknown; }
   int64_t every() const { return info ? std::max<int64_t>(info->every, 1) : 1; }
+  // The last step that it wrote, even if that has been evicted. kInitialStep if there is none.
+  int64_t LastWritten() const;
   // The steps that ended, by its journal, and that its process did not live to write.
   std::optional<StepRange> Unwritten() const;
   void TakeJournal(const Journal& journal);

@@ -59,11 +59,11 @@ Result<std::shared_ptr<const Step>> Peers::StepOf(const Step& own, uint32_t rank
   if (!home_.HasRank(rank)) return lacking("is missing");
   const Result<std::shared_ptr<Trace>> opened = OpenNear(rank, number);
   if (!opened.ok()) return lacking("cannot be read: " + opened.error().message);
-  const auto attempt = std::ranges::find(home_.attempts(), own.segment.attempt, &Attempt::number);
-  if (attempt == home_.attempts().end()) return lacking("is from another run");
+  const Attempt* attempt = home_.FindAttempt(own.segment.attempt);
+  if (attempt == nullptr) return lacking("is from another run");
   // A rank that missed a restart, or moved to another folder, has fewer attempts. So they are paired from the last.
   const std::vector<const Attempt*> ours = AttemptsOf(home_, *attempt), theirs = AttemptsOf(**opened, *attempt);
-  const auto from_last = static_cast<size_t>(std::find(ours.rbegin(), ours.rend(), &*attempt) - ours.rbegin());
+  const auto from_last = static_cast<size_t>(std::find(ours.rbegin(), ours.rend(), attempt) - ours.rbegin());
   const char* const kElsewhere = "is from another run, or had no part in this attempt";
   if (theirs.empty()) return lacking(kElsewhere);
   const Attempt& paired = *theirs[theirs.size() - 1 - std::min(from_last, theirs.size() - 1)];

@@ -214,8 +214,6 @@ void RankSurvey::NoteCutFiles(const TraceFiles& files, const Attempt& attempt, c
   const bool closed = entry.closed || std::ranges::any_of(segments, ClosesRecording);
   const auto later = std::ranges::find_if(
       attempts_, [&](const Attempt& other) { return other.number > attempt.number && other.first_step; });
-  const int64_t highest_known = std::max(attempt.steps.empty() ? kInitialStep : attempt.steps.back(),
-                                         attempt.evicted.empty() ? kInitialStep : attempt.evicted.back().last);
   for (const Segment& segment : segments) {
     const bool end_is_a_gap =
         !segment.gaps.empty() && segment.gaps.back().offset + segment.gaps.back().size >= segment.size;
@@ -231,7 +229,7 @@ void RankSurvey::NoteCutFiles(const TraceFiles& files, const Attempt& attempt, c
     // A writer leaves no segment for another before something is in it.
     const bool left_empty = !is_last && segment.index.commits.empty() && segment.index.events.empty();
     std::string cause;
-    if (closed || left_empty || (is_last && entry.last_step > highest_known)) {
+    if (closed || left_empty || (is_last && entry.last_step > attempt.LastWritten())) {
       cause = segment.size == 0 ? "the file is empty" : "its end is cut off";
     } else if (steps && !evicted_next && resumed - reached > attempt.every()) {
       cause = fmt::format("it ends early, and the steps between {} and {} are missing", reached, resumed);

@@ -76,6 +76,12 @@ Roster ReadRoster(TraceFiles& files, std::optional<uint32_t> attempt) {
   return MakeRoster(all);
 }
 
+Roster Roster::OfOne(uint32_t rank) {
+  Roster roster;
+  roster.ranks = {rank};
+  return roster;
+}
+
 std::vector<std::string> Roster::Problems() const {
   std::vector<std::string> problems;
   if (!missing.empty()) {

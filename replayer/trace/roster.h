@@ -31,6 +31,9 @@ struct Roster {
   RankList not_restarted;            // The others have a later attempt, which these lack.
   std::vector<Strangers> strangers;  // They are left out.
 
+  // For a reader that has named its rank, and so asks nothing about the others.
+  static Roster OfOne(uint32_t rank);
+
   // A sentence for the missing ranks, for those that were not restarted, and for each other run.
   std::vector<std::string> Problems() const;
 };

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 
 #include "core/errors.h"
 #include "core/selector.h"
@@ -13,6 +14,14 @@
 
 namespace steptape {
 namespace {
+
+// A trace has a reason only as a sentence, so these words of its writers are part of the format.
+constexpr std::array<std::pair<Skip, std::string_view>, 4> kSkipPhrases = {{
+    {Skip::kUndefined, "is a workspace"},
+    {Skip::kUndefined, "be uninitialised"},
+    {Skip::kLeftOut, "include or exclude"},
+    {Skip::kInFlight, "is still under way"},
+}};
 
 double LoggedScalar(const Step& step, size_t index) {
   for (const Event& event : step.events) {
@@ -47,7 +56,7 @@ std::vector<std::string> OverflowsWithoutTensor(const Step& step) {
 }
 
 bool HasParts(const Step& step) {
-  return std::ranges::any_of(step.placements, [](const auto& placement) { return placement && placement->is_cut(); });
+  return std::ranges::any_of(step.placements, [](const auto& placement) { return placement->is_cut(); });
 }
 
 std::vector<Turn> TurnsIn(const Step& step) {
@@ -90,9 +99,12 @@ bool Tensor::Equals(const Tensor& other) const {
          row().summary.fingerprint == other.row().summary.fingerprint && std::ranges::equal(shape(), other.shape());
 }
 
-bool Tensor::is_undefined() const {
-  const std::string why = row().skipped() ? WhyNotRecorded() : "";
-  return why.find("is a workspace") != std::string::npos || why.find("be uninitialised") != std::string::npos;
+bool Tensor::WasSkippedAs(Skip skip) const {
+  if (!row().skipped()) return false;
+  const std::string why = WhyNotRecorded();
+  return std::ranges::any_of(kSkipPhrases, [&](const auto& phrase) {
+    return phrase.first == skip && why.find(phrase.second) != std::string::npos;
+  });
 }
 
 bool Tensor::is_kept() const {

@@ -38,7 +38,7 @@ struct Step {
   std::vector<uint32_t> overflowed;  // The positions of the ops that the device flagged, ascending.
   std::vector<Event> unmatched_overflows;
   std::shared_ptr<TraceFiles> files;
-  std::vector<std::shared_ptr<const Placement>> placements;  // Those of `tensors`. Null for one that is not understood.
+  std::vector<std::shared_ptr<const Placement>> placements;  // Those of `tensors`, parsed.
   // The rows that stand for whole tensors, each with why its values are not kept, or "". `joiner` gives their values.
   std::map<uint32_t, std::string> joined;
   std::shared_ptr<ValueSource> joiner;
@@ -82,6 +82,13 @@ struct Place {
 // The place of something that is no entry of the step.
 Place PlaceIn(const Step& step, std::string name);
 
+// The reasons for skipping a tensor that a reader acts on.
+enum class Skip {
+  kUndefined,  // A workspace, or partly uninitialised. There is nothing to know of it.
+  kLeftOut,    // By include or exclude.
+  kInFlight,   // The collective that gives it had not completed. The op that completes it has the result.
+};
+
 // One output of one entry. The step must outlive it.
 class Tensor {
  public:
@@ -114,8 +121,7 @@ class Tensor {
   // A part's fingerprint is keyed by index in the whole. This one is keyed as if it stood alone.
   uint64_t own_fingerprint() const { return row().placement > 0 ? row().own_fingerprint : row().summary.fingerprint; }
 
-  // Whether it was skipped as a workspace, or as partly uninitialised. There is then nothing to know of it.
-  bool is_undefined() const;
+  bool WasSkippedAs(Skip skip) const;
   // Whether its values are in the trace.
   bool is_kept() const;
   // Whether they are, or the trace's ValueSource gives them. Finding that out may take as long as recomputing them.

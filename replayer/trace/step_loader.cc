@@ -18,31 +18,25 @@ void NoteIncomplete(Step& step, const std::string& why) {
   if (step.incomplete.empty()) step.incomplete = why;
 }
 
-Status ReadTensors(const FrameReader& file, const Commit& commit, Step& step) {
-  const uint32_t rows = step.layout->stored_rows();
-  Result<TensorTable> table = file.Read(commit.summaries, FrameKind::kSummaries, DecodeTensorTable);
-  if (table.ok() && table->rows.size() != rows) {
-    table = file.At(commit.summaries, {ErrorCode::kDamaged, "its summaries do not fit its programs"});
+// `damage` is what reading them gave. A commit names none if the recorder dropped them.
+void NoteLostSummaries(const Commit& commit, const Error& damage, Step& step) {
+  step.tensors.rows.resize(step.layout->stored_rows());
+  step.values.clear();
+  if (commit.summaries != 0) {
+    step.incomplete = step.summary_damage = damage.message;
+    return;
   }
-  if (table.ok()) {
-    step.tensors = *std::move(table);
-  } else if (table.error().code == ErrorCode::kDamaged) {
-    step.tensors.rows.resize(rows);
-    step.values.clear();
-    const auto loss = std::ranges::find_if(
-        step.events, [](const Event& event) { return event.kind == EventKind::kLoss && event.name == kLostSummaries; });
-    if (commit.summaries != 0) step.summary_damage = table.error().message;
-    step.incomplete = commit.summaries != 0       ? step.summary_damage
-                      : loss != step.events.end() ? "its summaries were dropped: " + loss->detail
-                                                  : "its summaries were dropped";
-  } else {
-    return table.error();
-  }
+  const auto loss = std::ranges::find_if(
+      step.events, [](const Event& event) { return event.kind == EventKind::kLoss && event.name == kLostSummaries; });
+  step.incomplete =
+      loss != step.events.end() ? "its summaries were dropped: " + loss->detail : "its summaries were dropped";
+}
+
+void AddRowsOfScalars(Step& step) {
   for (const Event& event : step.events) {
     if (event.kind != EventKind::kScalar) continue;
     step.tensors.rows.push_back({.summary = SummarizeScalar(event.value), .dtype = DType::kFloat64, .change = {}});
   }
-  return {};
 }
 
 bool ValuesFit(const Step& step) {
@@ -123,16 +117,28 @@ Result<std::shared_ptr<const Program>> StepLoader::ProgramAt(const FrameReader& 
   return programs_[id] = std::make_shared<const Program>(*std::move(program));
 }
 
-void StepLoader::ParsePlacements(Step& step) {
+Result<std::shared_ptr<const Placement>> StepLoader::PlacementOf(const std::string& text) {
+  if (const auto known = placements_.find(text); known != placements_.end()) return known->second;
+  STEPTAPE_ASSIGN(Placement parsed, Placement::Parse(text));
   if (placements_.size() >= kMaxPlacements) placements_.clear();
-  for (const std::string& text : step.tensors.placements) {
-    const auto [known, added] = placements_.try_emplace(text);
-    if (added) {
-      if (Result<Placement> parsed = Placement::Parse(text); parsed.ok())
-        known->second = std::make_shared<const Placement>(*std::move(parsed));
-    }
-    step.placements.push_back(known->second);
+  return placements_[text] = std::make_shared<const Placement>(std::move(parsed));
+}
+
+// After a failure the step is as it was.
+Status StepLoader::ReadSummaries(const FrameReader& file, uint64_t offset, Step& step) {
+  STEPTAPE_ASSIGN(TensorTable table, file.Read(offset, FrameKind::kSummaries, DecodeTensorTable));
+  if (table.rows.size() != step.layout->stored_rows())
+    return file.At(offset, {ErrorCode::kDamaged, "its summaries do not fit its programs"});
+  std::vector<std::shared_ptr<const Placement>> placements;
+  for (const std::string& text : table.placements) {
+    const Result<std::shared_ptr<const Placement>> placement = PlacementOf(text);
+    // Without it, a part would pass for a whole tensor.
+    if (!placement.ok()) return file.At(offset, {ErrorCode::kDamaged, "it has a placement that is malformed"});
+    placements.push_back(*placement);
   }
+  step.tensors = std::move(table);
+  step.placements = std::move(placements);
+  return {};
 }
 
 Result<std::shared_ptr<const Layout>> StepLoader::LayoutOf(const FrameReader& file, const Step& step, Commit& commit) {
@@ -177,9 +183,12 @@ Result<std::shared_ptr<Step>> StepLoader::Build(const FrameLocation& at, std::sp
     if (event.kind == EventKind::kLoss && event.name == kLostRecords) NoteIncomplete(*step, event.detail);
   }
   STEPTAPE_ASSIGN(step->layout, LayoutOf(*file, *step, commit));
-  STEPTAPE_TRY(ReadTensors(*file, commit, *step));
+  if (const Status read = ReadSummaries(*file, commit.summaries, *step); !read.ok()) {
+    if (read.error().code != ErrorCode::kDamaged) return read.error();
+    NoteLostSummaries(commit, read.error(), *step);
+  }
+  AddRowsOfScalars(*step);
   if (!ValuesFit(*step)) return file->At(at.offset, {ErrorCode::kDamaged, "its values do not fit its summaries"});
-  ParsePlacements(*step);
   NoteRemovedValues(*step);
   ResolveOverflows(*step);
   return step;

@@ -36,14 +36,15 @@ class StepLoader {
 
  private:
   Result<std::shared_ptr<Step>> Build(const FrameLocation& at, std::span<const FrameLocation> event_frames);
-  void ParsePlacements(Step& step);
+  Status ReadSummaries(const FrameReader& file, uint64_t offset, Step& step);
+  Result<std::shared_ptr<const Placement>> PlacementOf(const std::string& text);
   Result<std::shared_ptr<const Layout>> LayoutOf(const FrameReader& file, const Step& step, Commit& commit);
 
   std::shared_ptr<TraceFiles> files_;
   // By content, so that segments and ranks share their programs, and with those their layouts.
   std::map<std::pair<SegmentId, uint64_t>, ContentId> program_ids_;
   std::unordered_map<ContentId, std::shared_ptr<const Program>, Hasher> programs_;
-  StringMap<std::shared_ptr<const Placement>> placements_;  // Null for text that is none.
+  StringMap<std::shared_ptr<const Placement>> placements_;  // By text.
   std::deque<std::shared_ptr<const Layout>> layouts_;
   std::deque<std::pair<FrameLocation, std::shared_ptr<const Step>>> recent_;
 };

@@ -10,7 +10,7 @@
 #include "core/step_set.h"
 #include "core/text.h"
 #include "replayer/trace/joiner.h"
-#include "replayer/trace/roster.h"
+#include "replayer/trace/step_phrase.h"
 #include "schema/payloads.h"
 
 namespace steptape {
@@ -29,12 +29,13 @@ Result<Trace> Trace::Open(const std::string& path, const TraceOptions& options) 
 }
 
 Result<Trace> Trace::Open(std::shared_ptr<TraceFiles> files, const TraceOptions& options) {
-  STEPTAPE_ASSIGN(const uint32_t chosen, files->ChooseRank(options.rank));
-  const std::vector<uint32_t> ranks =
-      !options.rank && files->ranks().size() > 1 ? ReadRoster(*files, options.attempt).ranks : std::vector{chosen};
+  STEPTAPE_TRY(files->ChooseRank(options.rank));
+  const auto roster =
+      std::make_shared<const Roster>(options.rank ? Roster::OfOne(*options.rank) : ReadRoster(*files, options.attempt));
+  const std::vector<uint32_t>& ranks = roster->ranks;
   files->set_value_source(options.value_source);
   const auto loader = std::make_shared<StepLoader>(files);
-  const auto open = [&](uint32_t rank) { return Surveyed({files, loader, RankSurvey(rank, options)}); };
+  const auto open = [&](uint32_t rank) { return Surveyed({files, loader, roster, RankSurvey(rank, options)}); };
   Result<Trace> trace = open(ranks.front());
   const auto has_steps = [](const Result<Trace>& opened) { return opened.ok() && !opened->steps().empty(); };
   for (size_t i = 1; i < ranks.size() && !has_steps(trace); ++i) {
@@ -48,7 +49,7 @@ void Trace::BeginJoining() { joiner_ = std::make_shared<Joiner>(*this); }
 
 Result<Trace> Trace::OpenPeer(uint32_t rank) const {
   STEPTAPE_TRY(files_->ChooseRank(rank));
-  return Surveyed({files_, loader_, RankSurvey(rank, survey_.options())});
+  return Surveyed({files_, loader_, roster_, RankSurvey(rank, survey_.options())});
 }
 
 Trace Trace::AsOneRank() const {
@@ -134,6 +135,16 @@ void Trace::AddAttempt(const Attempt& attempt) {
   evicted_.insert(evicted_.end(), attempt.evicted.begin(), attempt.evicted.end());
 }
 
+const Attempt* Trace::FindAttempt(uint32_t number) const {
+  const auto found = std::ranges::find(attempts(), number, &Attempt::number);
+  return found != attempts().end() ? &*found : nullptr;
+}
+
+const SegmentInfo* Trace::InfoOf(const Step& step) const {
+  const Attempt* attempt = FindAttempt(step.segment.attempt);
+  return attempt != nullptr && attempt->info ? &*attempt->info : nullptr;
+}
+
 bool Trace::is_synthetic() const {
   return std::ranges::any_of(attempts(), [](const Attempt& attempt) {
     return attempt.info &&
@@ -157,6 +168,12 @@ bool Trace::IsReplaced(const Gap& gap) const {
 bool Trace::IsEvicted(int64_t step) const {
   const auto range = std::ranges::lower_bound(evicted_, step, {}, &StepRange::last);
   return range != evicted_.end() && range->Contains(step);
+}
+
+std::vector<StepRange> Trace::EvictedAmong(const StepSet& wanted) const {
+  std::vector<StepRange> ranges = evicted_;
+  std::erase_if(ranges, [&](const StepRange& range) { return !wanted.ContainsAnyOf(range.first, range.last); });
+  return ranges;
 }
 
 uint32_t Trace::AttemptOf(int64_t step) const {
@@ -206,6 +223,7 @@ Result<std::shared_ptr<const Step>> Trace::Load(int64_t step) {
 }
 
 std::shared_ptr<const Step> Trace::LoadOfAttempt(uint32_t attempt, int64_t step) {
+  if (!frames_.contains(attempt)) return nullptr;
   const std::span<const FrameLocation> found = FramesOf(step, frames_.at(attempt).commits);
   if (found.empty()) return nullptr;
   Result<std::shared_ptr<const Step>> loaded = LoadAt(found.front());
@@ -235,14 +253,13 @@ Result<std::vector<int64_t>> Trace::Select(const StepSet& wanted) const {
   const std::string missing = wanted.MissingFrom(steps_);
   if (missing.empty() && !chosen.empty()) return chosen;
   return MakeError(ErrorCode::kNotRecorded, "'{}' lacks {}. Its steps are: {}", path(),
-                   missing.empty() ? "those steps" : "step " + missing, FormatSteps(steps_));
+                   missing.empty() ? "those steps" : NameSteps(missing), FormatSteps(steps_));
 }
 
 Result<Tensor> Trace::Find(const Step& step, std::string_view name, std::optional<uint32_t> call) {
   Result<Tensor> tensor = FindTensor(step, name, call);
   if (tensor.ok() || !step.layout->CallsAndSlot(name).first.empty()) return tensor;
-  const std::optional<int64_t> elsewhere =
-      FindStep([&](const Step& other) { return !other.layout->CallsAndSlot(name).first.empty(); });
+  const std::optional<int64_t> elsewhere = FindStepWith(name);
   if (!elsewhere) return UnknownName(name);
   return MakeError(ErrorCode::kNotRecorded, "{} is not recorded in step {}. Step {} has it", name,
                    FormatStep(step.number), FormatStep(*elsewhere));
@@ -312,6 +329,10 @@ std::optional<int64_t> Trace::FindStep(const std::function<bool(const Step&)>& h
     return !found;
   });
   return found;
+}
+
+std::optional<int64_t> Trace::FindStepWith(std::string_view name) {
+  return FindStep([name](const Step& step) { return !step.layout->CallsAndSlot(name).first.empty(); });
 }
 
 bool Trace::Has(const Selector& pattern) {
@@ -389,12 +410,10 @@ std::vector<std::string> AbsentFrom(const Trace& trace, const StepSet& wanted) {
   for (const Gap& gap : trace.gaps()) {
     if (!trace.IsReplaced(gap)) absent.push_back(gap.Describe());
   }
-  std::vector<StepRange> evicted = trace.evicted();
-  std::erase_if(evicted, [&](const StepRange& range) { return !wanted.ContainsAnyOf(range.first, range.last); });
-  if (!evicted.empty())
-    absent.push_back(fmt::format("steps {} were removed to stay within the budget", FormatRanges(evicted)));
+  if (const std::vector<StepRange> evicted = trace.EvictedAmong(wanted); !evicted.empty())
+    absent.push_back(NameSteps(FormatRanges(evicted), "was", "were") + " removed to stay within the budget");
   if (const std::string missing = wanted.MissingFrom(trace.StepsWithInitial(), trace.evicted()); !missing.empty())
-    absent.push_back(fmt::format("steps {} are not in the trace", missing));
+    absent.push_back(NameSteps(missing, "is", "are") + " not in the trace");
   return absent;
 }
 

@@ -8,6 +8,7 @@
 
 #include "core/selector.h"
 #include "replayer/trace/rank_survey.h"
+#include "replayer/trace/roster.h"
 #include "replayer/trace/step_loader.h"
 
 namespace steptape {
@@ -40,11 +41,17 @@ class Trace {
   uint32_t rank() const { return survey_.rank(); }
   std::vector<uint32_t> ranks() const { return files_->ranks(); }
   size_t rank_count() const { return files_->ranks().size(); }
+  // The ranks of its run when it was opened, or only the one that the options named.
+  const Roster& roster() const { return *roster_; }
   // A sentence for each folder whose files of some ranks are left out.
   const std::vector<std::string>& left_out() const { return files_->left_out(); }
   bool HasRank(uint32_t rank) const { return !files_->FilesOf(rank).empty(); }
   bool is_whole() const { return joiner_ != nullptr; }
   const std::vector<Attempt>& attempts() const { return survey_.attempts(); }
+  // Null if it has none of that number.
+  const Attempt* FindAttempt(uint32_t number) const;
+  // How the step's attempt described itself. Null if that is lost.
+  const SegmentInfo* InfoOf(const Step& step) const;
   // Whether `steptape synth` made it.
   bool is_synthetic() const;
   // The triggers whose steps are held against the budget, oldest first.
@@ -58,6 +65,8 @@ class Trace {
   const std::vector<int64_t>& steps() const { return steps_; }
   // Where the ring has removed steps that would be among them.
   const std::vector<StepRange>& evicted() const { return evicted_; }
+  // Those that hold a wanted step.
+  std::vector<StepRange> EvictedAmong(const StepSet& wanted) const;
   // Whether the state before the first of them was recorded.
   bool has_initial() const { return initial_.has_value(); }
 
@@ -95,6 +104,8 @@ class Trace {
   void ForEachDistinctStep(const std::function<bool(const Step&)>& visit);
   // The first of those that has something.
   std::optional<int64_t> FindStep(const std::function<bool(const Step&)>& has);
+  // The first of those that has NAME or NAME:SLOT.
+  std::optional<int64_t> FindStepWith(std::string_view name);
   // Whether any step has a node that the pattern picks.
   bool Has(const Selector& pattern);
   // The name of every node.
@@ -117,8 +128,9 @@ class Trace {
     std::vector<int64_t> new_programs;
   };
 
-  Trace(std::shared_ptr<TraceFiles> files, std::shared_ptr<StepLoader> loader, RankSurvey survey)
-      : files_(std::move(files)), loader_(std::move(loader)), survey_(std::move(survey)) {}
+  Trace(std::shared_ptr<TraceFiles> files, std::shared_ptr<StepLoader> loader, std::shared_ptr<const Roster> roster,
+        RankSurvey survey)
+      : files_(std::move(files)), loader_(std::move(loader)), roster_(std::move(roster)), survey_(std::move(survey)) {}
   static Result<Trace> Surveyed(Trace trace);
   Result<std::shared_ptr<const Step>> LoadOwn(const FrameLocation& commit);
   Status Survey();
@@ -132,6 +144,7 @@ class Trace {
 
   std::shared_ptr<TraceFiles> files_;
   std::shared_ptr<StepLoader> loader_;
+  std::shared_ptr<const Roster> roster_;
   std::shared_ptr<Joiner> joiner_;  // Null unless it reads whole tensors.
   RankSurvey survey_;
   std::map<uint32_t, Frames> frames_;

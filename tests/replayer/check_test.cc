@@ -227,5 +227,31 @@ TEST_F(CheckTest, KnowsNamesThatAppearLate) {
               HasSubstr("Did you mean validation"));
 }
 
+TEST_F(CheckTest, FollowingSeveralRanksCountsEachStepOnce) {
+  for (const uint32_t rank : {0, 1}) {
+    Recorder recorder = Record({.rank = rank, .world_size = 2});
+    for (int i = 0; i < 3; ++i) {
+      const auto step = recorder.BeginStep();
+      recorder.Op({.name = "op", .outputs = {Floats{1}}});
+    }
+  }
+  const Follower follower = {[](const CheckReport&) {}, [](const std::string&) {}, [] { return false; }};
+  EXPECT_EQ(Must(Follow(path_, {}, follower)).steps_checked, 3);
+  EXPECT_EQ(CheckRules({}).steps_checked, 3);
+}
+
+TEST_F(CheckTest, OneMissingStepIsNamedInTheSingular) {
+  {
+    Recorder recorder = Record();
+    const auto step = recorder.BeginStep();
+    recorder.Op({.name = "op", .outputs = {Floats{1}}});
+  }
+  const StepSet one = Must(StepSet::Parse("0-1")), two = Must(StepSet::Parse("0-2"));
+  EXPECT_THAT(AbsentFrom(Open(), one), ElementsAre("step 1 is not in the trace"));
+  EXPECT_THAT(AbsentFrom(Open(), two), ElementsAre("steps 1-2 are not in the trace"));
+  EXPECT_EQ(CheckRules({}, {.steps = one}).not_recorded.at(0).reason, "the trace lacks step 1");
+  EXPECT_THAT(MessageOf(Open().Select(two)), HasSubstr("lacks steps 1-2"));
+}
+
 }  // namespace
 }  // namespace steptape::testing

@@ -3,7 +3,9 @@
 #include <filesystem>
 #include <random>
 
+#include "replayer/integrity/copying.h"
 #include "replayer/integrity/recover.h"
+#include "schema/segment_writer.h"
 #include "tests/support/unreliable_disk.h"
 #include "tests/support/workload.h"
 
@@ -275,6 +277,28 @@ TEST_F(DamageTest, ANewerFormatIsRefusedByName) {
   EXPECT_THAT(open_with(2, 0, 0), HasSubstr("format version 2.0, newer"));
   EXPECT_THAT(open_with(1, 0, 4), HasSubstr("needs features (0x4)"));
   EXPECT_EQ(open_with(1, 9, 0), "(no error)");
+}
+
+TEST_F(DamageTest, APartWithAMalformedPlacementDoesNotPassForAWholeTensor) {
+  CopyDirectory directory(LocalFileSystem(), path_);
+  ASSERT_TRUE(directory.Prepare().ok());
+  const auto writer = Must(SegmentWriter::Create(directory, SegmentInfo(), 0));
+  Program program;
+  program.nodes.emplace_back().name = "op";
+  program.nodes.back().outputs = 1;
+  TensorTable table;
+  table.rows.push_back({.summary = SummarizeScalar(1), .dtype = DType::kFloat64, .change = {}});
+  table.Place(table.rows.back(), "sbp=P ranks=both", {});
+  Commit commit;
+  commit.programs = {Must(writer->AddProgram(0, {}, [&] { return program; }))};
+  commit.summaries = Must(writer->AddSummaries(0, table));
+  ASSERT_TRUE(writer->WriteCommit(0, commit).ok());
+  ASSERT_TRUE(writer->Finish(/*last=*/true).ok());
+
+  const std::shared_ptr<const Step> step = Must(Open({.whole = true}).Load(0));
+  EXPECT_EQ(Must(FindTensor(*step, "op")).summary(), nullptr);
+  EXPECT_THAT(step->incomplete, HasSubstr("a placement that is malformed"));
+  EXPECT_THAT(Gaps(), ElementsAre(HasSubstr("a placement that is malformed")));
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <filesystem>
 #include <map>
 #include <random>
 #include <set>
@@ -87,6 +88,35 @@ TEST_F(DiffTest, APackedTraceCutAnywhereGivesItsStepOrNone) {
   }
   EXPECT_GT(readable, 0);
   EXPECT_LT(readable, whole.size() / 8);
+}
+
+TEST_F(DiffTest, AttemptsWithOtherNumbersOfRanksCompareOnlyWholeTensors) {
+  for (const uint32_t ranks : {1, 2}) {
+    Recorder recorder = Record({.rank = 0, .world_size = ranks});
+    const auto step = recorder.BeginStep();
+    recorder.Input("batch", Floats(std::vector<float>(2 / ranks, 1)));
+    recorder.Parameter("w", Floats{3});
+  }
+  const DiffReport report = Must(Diff(path_, path_, {.a = {.attempt = 0}, .b = {.attempt = 1}}));
+  EXPECT_EQ(report.first ? report.first->place().tensor : "", "");
+  EXPECT_EQ(report.tensors, 1);
+}
+
+TEST_F(DiffTest, WhatNeitherRunCouldReadIsUndecidedUnlessItIsLeftOutOrUndefined) {
+  const auto equal = [&](std::string_view reason, const std::vector<std::string>& exclude) {
+    std::filesystem::remove_all(path_);
+    {
+      Recorder recorder = Record({.exclude = exclude});
+      const auto step = recorder.BeginStep();
+      recorder.Op({.name = "read", .outputs = {Floats{1}}});
+      recorder.Op({.name = "unread", .outputs = {TensorView{.skipped = reason}}});
+    }
+    return Must(Diff(path_, path_, {})).equal();
+  };
+  EXPECT_EQ(equal("sparse", {}), std::nullopt);
+  EXPECT_EQ(equal("sparse", {"unread"}), true);
+  EXPECT_EQ(equal("it is a workspace, and only partly written", {}), true);
+  EXPECT_EQ(equal("part of it may still be uninitialised", {}), true);
 }
 
 }  // namespace

@@ -30,5 +30,17 @@ TEST_F(PeersTest, ReadsEveryStepInAnyOrderWithFewStepsIndexed) {
   }
 }
 
+TEST_F(PeersTest, ATraceKnowsTheRanksOfItsRunUnlessOneIsNamed) {
+  {
+    Recorder recorder = Record({.rank = 1, .world_size = 3});
+    const auto step = recorder.BeginStep();
+    recorder.Parameter("w", Floats{1});
+  }
+  EXPECT_EQ(Open().roster().ranks, std::vector<uint32_t>{1});
+  EXPECT_EQ(Open().roster().missing.size(), 2);
+  EXPECT_TRUE(Open({.rank = 1}).roster().missing.empty());
+  EXPECT_EQ(Open().LoadOfAttempt(7, 0), nullptr);
+}
+
 }  // namespace
 }  // namespace steptape::testing

@@ -6,7 +6,7 @@
 #include <map>
 
 #include "core/text.h"
-#include "replayer/analysis/findings/step_view.h"
+#include "replayer/analysis/roles.h"
 
 namespace steptape {
 namespace {
@@ -136,7 +136,7 @@ class Inquiry {
                               has_generator ? ", and its generator was in another state" : " from the same inputs"));
     }
     for (const auto& [x, y] : PairedInputs()) {
-      if (x.is_undefined()) continue;
+      if (x.WasSkippedAs(Skip::kUndefined)) continue;
       if (x.summary() == nullptr || y.summary() == nullptr) {
         return Here(Cause::kInput, fmt::format("It reads {}, which is not recorded and may differ.", y.name()));
       }
@@ -241,7 +241,7 @@ class Inquiry {
       return Here(Cause::kState, "A step without ops, such as a checkpoint's, does not show what wrote to it.");
     for (const Side* side : {&in_b_, &in_a_}) {
       const Tensor& held = side->is_a ? a_ : b_;
-      const bool trained = held.node().kind == Kind::kParameter || held.node().phase == Phase::kOptimizer;
+      const bool trained = IsTrained(held.node());
       const std::optional<Tensor> gradient = GradientFor(held, held.entry().position);
       if (gradient && side->Partner(gradient->entry()) == nullptr) {
         const bool rewritten = gradient->entry().call > 0 && gradient->node().inputs.empty();

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "replayer/analysis/findings/step_view.h"
+#include "replayer/analysis/magnitude.h"
 #include "replayer/trace/number_stream.h"
 
 namespace steptape {
@@ -105,7 +105,7 @@ bool ProvenApart(const Tensor& a, const Tensor& b, const Tolerance& tolerance) {
   const bool counted = !x.lacks(Summary::kNonFiniteCounts) && !y.lacks(Summary::kNonFiniteCounts);
   if (counted && (x.nan != y.nan || x.positive_inf != y.positive_inf || x.negative_inf != y.negative_inf)) return true;
   const auto [rtol, atol] = BoundsFor(a, b, tolerance);
-  const double for_extremes = atol + rtol * Peak(x);
+  const double for_extremes = atol + rtol * AbsMax(x);
   const double for_means = atol + rtol * x.abs_mean + kErrorOfMeans * std::max(x.abs_mean, y.abs_mean);
   return std::abs(x.max - y.max) > for_extremes || std::abs(x.min - y.min) > for_extremes ||
          std::abs(x.mean - y.mean) > for_means || std::abs(x.abs_mean - y.abs_mean) > for_means;

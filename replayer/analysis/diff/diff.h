@@ -80,11 +80,6 @@ bool IsPicked(const std::vector<Selector>& include, const std::vector<Selector>&
 // Like "float32 [4, 8] from -1 to 2, mean 0.5". It must have a summary.
 std::string DescribeContents(const Tensor& tensor);
 
-// Compares one rank of each, or their wholes, up to `last_step`, and gives the step in which they diverge. With
-// `of_stages`, what only one of them has may be on another rank of the other.
-Result<std::optional<int64_t>> DiffOneRank(Trace& a, Trace& b, const DiffOptions& options, int64_t last_step,
-                                           bool of_stages, DiffReport& report);
-
 // Finds the first divergence of two runs, in the steps that both have. Fails with kNotRecorded if there are none.
 Result<DiffReport> Diff(const std::string& a, const std::string& b, const DiffOptions& options);
 

@@ -64,7 +64,7 @@ class Chooser {
   Found In(const Step& step) const {
     std::map<const Placement*, uint64_t> sets;
     for (const std::shared_ptr<const Placement>& placement : step.placements) {
-      if (placement == nullptr || !placement->Has(MeshAxis::Role::kBroadcast)) continue;
+      if (!placement->Has(MeshAxis::Role::kBroadcast)) continue;
       if (const std::optional<uint32_t> index = placement->ranks().IndexOf(step.segment.rank))
         sets[placement.get()] = HashOf({HashOf(placement->text()), placement->PartAt(*index)});
     }
@@ -107,8 +107,8 @@ class Chooser {
 };
 
 SharedStep SharedStepOf(const Trace& trace, const Step& step) {
-  const auto attempt = std::ranges::find(trace.attempts(), step.segment.attempt, &Attempt::number);
-  const Launch launch = attempt != trace.attempts().end() && attempt->info ? LaunchOf(*attempt->info) : Launch();
+  const SegmentInfo* info = trace.InfoOf(step);
+  const Launch launch = info != nullptr ? LaunchOf(*info) : Launch();
   return {step.number, HashOf({HashOf(launch.run_id), static_cast<uint64_t>(launch.start_step)}), launch.world_size};
 }
 

@@ -8,6 +8,7 @@
 
 #include "core/text.h"
 #include "replayer/analysis/diff/replica_tasks.h"
+#include "replayer/trace/step_phrase.h"
 
 namespace steptape {
 namespace {
@@ -57,13 +58,13 @@ class ReplicaDiff {
     report_.steps = compared.size() - std::ranges::count(compared, kInitialStep);
     NoteStepsThatSomeLack();
     if (tallies_.empty()) {
-      report_.Undecided(steps_.is_all() ? "no rank has a step" : "no rank has steps " + steps_.text());
+      report_.Undecided(steps_.is_all() ? "no rank has a step" : "no rank has " + NameSteps(steps_.text()));
     } else if (report_.tensors == 0) {
       report_.Undecided(choice_.include.empty()
                             ? "no tensor is known to have copies on several ranks. --include names some"
                             : "no two ranks have a tensor that --include names, or they hold different parts of it");
     } else if (const std::string missing = report_.first ? "" : steps_.MissingFrom(compared); !missing.empty()) {
-      report_.Undecided("no two ranks have steps " + missing);
+      report_.Undecided("no two ranks have " + NameSteps(missing));
     }
     return std::move(report_);
   }
@@ -99,7 +100,7 @@ class ReplicaDiff {
       lost |= due_.Contains(step) || !steps_.is_all();
     }
     if (lacking.empty()) return;
-    const std::string which = fmt::format("step{} {}", lacking.size() > 1 ? "s" : "", FormatSteps(lacking));
+    const std::string which = NameSteps(FormatSteps(lacking));
     lost ? report_.Undecided("not all ranks have " + which)
          : report_.notes.push_back(fmt::format("Not all ranks have {}.", which));
   }

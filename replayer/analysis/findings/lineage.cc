@@ -7,6 +7,8 @@
 #include <cmath>
 
 #include "core/text.h"
+#include "replayer/analysis/magnitude.h"
+#include "replayer/analysis/roles.h"
 
 namespace steptape {
 namespace {
@@ -26,8 +28,7 @@ bool OnlyFills(std::string_view type) {
 
 // Nothing that is not finite belongs in these.
 bool IsResult(const Node& node) {
-  return node.kind == Kind::kGradient ||
-         (node.kind == Kind::kLogged && Lowercase(node.name).find("loss") != std::string::npos);
+  return node.kind == Kind::kGradient || (node.kind == Kind::kLogged && NamesALoss(node.name));
 }
 
 }  // namespace
@@ -133,11 +134,11 @@ std::string LeadUp(const Birth& birth, const StepView& view) {
     std::optional<Tensor> largest;
     for (const StepView::Input& input : view.InputsOf(*entry)) {
       const Summary* summary = IsHeld(input.entry->node->kind) ? nullptr : view.SummaryOf(*input.entry, input.slot);
-      if (summary != nullptr && Peak(*summary) > (largest ? Peak(*largest->summary()) : 0)) {
+      if (summary != nullptr && AbsMax(*summary) > (largest ? AbsMax(*largest->summary()) : 0)) {
         largest = view.At(*input.entry, input.slot);
       }
     }
-    const double peak = largest ? Peak(*largest->summary()) : 0;
+    const double peak = largest ? AbsMax(*largest->summary()) : 0;
     if (peak < std::sqrt(LimitOf(dtype)) / 4 || LimitOf(dtype) == 0) break;
     if (peak != next_peak) links.insert(links.begin(), fmt::format("{:.5g} in {}", peak, largest->name()));
     next_peak = peak;

@@ -23,7 +23,6 @@ struct Birth {
 
 inline bool OnlyNegativeInf(const Summary& summary) { return summary.nan == 0 && summary.positive_inf == 0; }
 inline bool LooksLikeMask(const Summary& s) { return OnlyNegativeInf(s) && s.zero == s.finite() && s.zero > 0; }
-inline bool IsForward(const Node& node) { return node.phase == Phase::kForward || node.phase == Phase::kRecompute; }
 
 // Traces each NaN and Inf of one step to its birth. Its arguments must outlive it.
 class Lineage {

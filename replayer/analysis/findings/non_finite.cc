@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/text.h"
+#include "replayer/analysis/roles.h"
 
 namespace steptape {
 namespace {
@@ -84,7 +85,7 @@ std::optional<Birth> NonFiniteFinder::FollowHeldTensors(const StepView& view, bo
     const auto known = held_.find(entry.node->name);
     if (known != held_.end() && (known->second.summary.nan > 0 || summary->nan == 0)) continue;
     // A buffer may be a mask, a running minimum that starts at Inf, or room that is written before it is read.
-    const bool trained = entry.node->kind == Kind::kParameter || entry.node->phase == Phase::kOptimizer;
+    const bool trained = IsTrained(*entry.node);
     const bool overflowed = last_step_.has_value() && summary->positive_inf > 0 && summary->count > 1;
     const bool bad = trained ? !(initial && OnlyNegativeInf(*summary)) : !initial && (summary->nan > 0 || overflowed);
     const Grade harmless = summary->nan == 0 && LooksLikeMask(*summary) ? Grade::kDeliberate : Grade::kTolerable;

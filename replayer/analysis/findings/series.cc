@@ -163,12 +163,13 @@ void ScaleFinder::Finish(std::vector<Diagnosis>& diagnoses, std::vector<std::str
                                 steps.size() < skips_.size() ? " and more" : ""));
     return;
   }
-  const Skip& first = skips_[*collapse_];
+  const SkippedUpdate& first = skips_[*collapse_];
+  const size_t skipped = skips_.size() - *collapse_;
   diagnoses.push_back(
       {Symptom::kLossScaleCollapse,
        first.place,
        fmt::format("From this step on the loss scale fell from {:g} to {:g}, and {} skipped.{}", first.scale,
-                   lowest_scale_, Counted(skips_.size() - *collapse_, "update") + " were",
+                   lowest_scale_, Counted(skipped, "update") + (skipped == 1 ? " was" : " were"),
                    first.place.tensor == kLossScale ? "" : " This is where the gradients were first not finite."),
        {{"scale_lt", first.scale, lowest_scale_}}});
 }

@@ -55,13 +55,13 @@ class ScaleFinder {
   void Finish(std::vector<Diagnosis>& diagnoses, std::vector<std::string>& notes);
 
  private:
-  struct Skip {
+  struct SkippedUpdate {
     Place place;
     double scale;
   };
   size_t FirstOfDecline() const;
 
-  std::vector<Skip> skips_;
+  std::vector<SkippedUpdate> skips_;
   double highest_good_scale_ = 0;
   size_t skips_in_a_row_ = 0;
   std::optional<size_t> collapse_;  // The skip with which it began.

@@ -1,7 +1,6 @@
 #include "replayer/analysis/findings/step_view.h"
 
 #include <algorithm>
-#include <cfloat>
 
 #include "core/text.h"
 
@@ -67,57 +66,6 @@ std::optional<StepView::Loss> StepView::loss() const {
   }
   if (largest == nullptr) return std::nullopt;
   return Loss{largest, sum / count / (logged ? 1 : loss_scale().value_or(1))};
-}
-
-bool IsReceived(const Tensor& tensor) {
-  if (const CollectiveOp* op = CollectiveOf(tensor.step(), tensor.entry())) return op->completed;
-  return tensor.node().kind == Kind::kGradient && tensor.placement() != nullptr &&
-         tensor.placement()->ranks().size() > 1;
-}
-
-bool IsUpdate(const Entry& entry) {
-  const Node& node = *entry.node;
-  return node.phase == Phase::kOptimizer && node.outputs == 0 && node.inputs.empty() &&
-         !node.type.starts_with("aten::") && !node.type.starts_with("c10d::");
-}
-
-const Entry* UpdateOf(const Step& step) {
-  const auto ops = step.layout->ops();
-  const auto update = std::find_if(ops.rbegin(), ops.rend(), IsUpdate);
-  return update == ops.rend() ? nullptr : &*update;
-}
-
-std::optional<Tensor> GradientFor(const Tensor& held, uint32_t before) {
-  const std::string& name = held.node().name;
-  const auto calls = held.step().layout->Calls(name.substr(0, name.rfind(".opt.")) + ".grad");
-  const auto last = std::find_if(calls.rbegin(), calls.rend(), [&](const Entry* call) {
-    return call->position < before && !IsHeld(call->node->kind) && call->node->outputs > 0;
-  });
-  return last == calls.rend() ? std::nullopt : std::optional(Tensor(held.step(), **last, 0));
-}
-
-const Entry* UpdateOf(const Tensor& held, uint32_t before) {
-  const std::optional<Tensor> gradient = GradientFor(held, before);
-  const auto ops = held.step().layout->ops();
-  const auto between = ops.first(std::min<size_t>(before, ops.size()));
-  const auto update =
-      gradient ? std::ranges::find_if(between.subspan(gradient->entry().position), IsUpdate) : between.end();
-  return update == between.end() ? nullptr : &*update;
-}
-
-double LimitOf(DType dtype) {
-  switch (NumberType(dtype)) {
-    case DType::kFloat16:
-      return 65504;
-    case DType::kBFloat16:
-      return 0x1.FEp127;
-    case DType::kFloat32:
-      return FLT_MAX;
-    case DType::kFloat64:
-      return DBL_MAX;
-    default:
-      return 0;  // That goes for fp8 too, whose tensors are scaled to fill its range.
-  }
 }
 
 }  // namespace steptape

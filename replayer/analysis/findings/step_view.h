@@ -57,20 +57,4 @@ class StepView {
   std::vector<const Entry*> differentiated_;
 };
 
-// Whether other ranks have had a hand in it: it is the result of a collective, or a gradient that they share.
-bool IsReceived(const Tensor& tensor);
-// Whether the entry stands for an optimizer's step.
-bool IsUpdate(const Entry& entry);
-// The last of those, or null.
-const Entry* UpdateOf(const Step& step);
-// The gradient of a parameter, or of optimizer state's parameter, as it was last recorded before a position.
-std::optional<Tensor> GradientFor(const Tensor& held, uint32_t before);
-// The first update after that gradient, if it too lies before the position.
-const Entry* UpdateOf(const Tensor& held, uint32_t before);
-
-// The largest magnitude among the finite numbers, or NaN if there are none.
-inline double Peak(const Summary& summary) { return std::max(-summary.min, summary.max); }
-// The largest finite number of a floating dtype, or 0.
-double LimitOf(DType dtype);
-
 }  // namespace steptape

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "core/text.h"
+#include "replayer/analysis/magnitude.h"
 
 namespace steptape {
 namespace {
@@ -27,7 +28,7 @@ double LargestGradient(const StepView& view) {
   for (const StepView::Trained& trained : view.trained()) {
     const Summary* summary = view.SummaryOf(*trained.gradient);
     if (summary != nullptr && !summary->all_finite()) return 0;
-    if (summary != nullptr && Peak(*summary) > largest) largest = Peak(*summary);
+    if (summary != nullptr && AbsMax(*summary) > largest) largest = AbsMax(*summary);
   }
   return largest;
 }
@@ -62,7 +63,7 @@ void GrowthFinder::Add(const StepView& view) {
 }
 
 void GrowthFinder::Observe(const Tensor& tensor, Growth& growth) {
-  const double peak = Peak(*tensor.summary());
+  const double peak = AbsMax(*tensor.summary());
   if (!(peak > growth.record * 1.05)) return;
   if (growth.record == 0) growth = {.first_step = tensor.step().number, .first = peak};
   growth.record = peak;
@@ -153,7 +154,7 @@ void StarvationFinder::AddGradients(const StepView& view) {
     if (summary == nullptr || summary->count == 0) continue;
     if (std::ranges::count_if(gradient.shape(), [](int64_t size) { return size > 1; }) < 2)
       continue;  // See kNoiseRatio.
-    const double ratio = Peak(*summary) / largest;
+    const double ratio = AbsMax(*summary) / largest;
     vanishing_.Observe(
         gradient.node().name, ratio < kVanishingRatio, ratio == 0 ? kPersistenceOfZeros : kPersistence, [&] {
           return Diagnosis{Symptom::kVanishingGradients,
@@ -187,7 +188,7 @@ void StuckFinder::Add(const StepView& view) {
     // All calls count: in a GAN the last may be one that the parameter's own optimizer never sees.
     const auto counts = [&](const Entry* call) {
       const Summary* push = view.SummaryOf(*call);
-      return push != nullptr && Peak(*push) > least;
+      return push != nullptr && AbsMax(*push) > least;
     };
     if (!std::ranges::all_of(view.step().layout->Calls(gradient->node->name), counts)) continue;
     if (parameter.pushes++ == 0) parameter.first_push = view.At(*entry).place();

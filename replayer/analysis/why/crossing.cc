@@ -5,6 +5,8 @@
 
 #include "core/text.h"
 #include "replayer/analysis/findings/lineage.h"
+#include "replayer/analysis/magnitude.h"
+#include "replayer/analysis/roles.h"
 #include "replayer/analysis/why/walk.h"
 #include "replayer/trace/peers.h"
 
@@ -92,7 +94,7 @@ Senders FindSenders(Peers& peers, const Tensor& result, const CollectiveOp& coll
       const Tensor sent(**step, *start, slot);
       if (sent.summary() == nullptr) note_unknown(fmt::format("on rank {} {}", rank, sent.WhyNotRecorded()));
       if (sent.summary() == nullptr || (surge ? sent.summary()->finite() == 0 : !IsBad(sent))) continue;
-      const double score = surge ? Peak(*sent.summary()) : -static_cast<double>(FirstBadPosition(**step));
+      const double score = surge ? AbsMax(*sent.summary()) : -static_cast<double>(FirstBadPosition(**step));
       if (!senders.culprit || score > best) {
         senders.culprit = {*step, sent};
         best = score;

@@ -4,6 +4,8 @@
 
 #include "core/text.h"
 #include "replayer/analysis/findings/lineage.h"
+#include "replayer/analysis/magnitude.h"
+#include "replayer/analysis/roles.h"
 #include "replayer/analysis/rollups.h"
 #include "replayer/analysis/why/walk.h"
 
@@ -15,8 +17,7 @@ using Outside = Explanation::Outside;
 
 // A buffer that is a mask, or starts at Inf, is not yet what it will be when it holds NaN.
 bool IsAsBadAs(const Tensor& earlier, const Tensor& later) {
-  const bool trained = later.node().kind == Kind::kParameter || later.node().phase == Phase::kOptimizer;
-  return IsBad(earlier) && (trained || earlier.summary()->nan > 0 || later.summary()->nan == 0);
+  return IsBad(earlier) && (IsTrained(later.node()) || earlier.summary()->nan > 0 || later.summary()->nan == 0);
 }
 
 // Each move goes to an earlier entry of the step, or to an earlier step, so the walk ends.
@@ -156,11 +157,10 @@ class NonFiniteWalk {
 
   std::optional<Tensor> WriterOf(const Tensor& held) {
     const uint32_t end = horizon_;
-    const bool trained = held.node().kind == Kind::kParameter || held.node().phase == Phase::kOptimizer;
     const auto reads_it = [&](const Tensor& op) {
       return std::ranges::count(view_.InputsOf(op.entry()), &held.entry(), &StepView::Input::entry) > 0;
     };
-    if (!trained) return LastBad(end, reads_it);
+    if (!IsTrained(held.node())) return LastBad(end, reads_it);
     const auto updates = [](const Tensor& op) {
       return op.node().phase == Phase::kOptimizer && op.node().kind == Kind::kOutput;
     };
@@ -205,7 +205,7 @@ class NonFiniteWalk {
     }
     if (!follows_) return Unrecorded(held);
     const Entry* update = UpdateFor(held);
-    if (held.node().kind != Kind::kParameter && held.node().phase != Phase::kOptimizer) {
+    if (!IsTrained(held.node())) {
       return "It was finite when the step began, and no recorded op that read it went bad. Other code wrote to it.";
     }
     std::string message =
@@ -220,7 +220,7 @@ class NonFiniteWalk {
     if (const std::optional<Tensor> gradient = GradientFor(held, horizon_);
         gradient && gradient->summary() != nullptr) {
       message += fmt::format(" {} held {}, and reached {:.6g}.", gradient->name(),
-                             Counted(gradient->summary()->zero, "zero"), Peak(*gradient->summary()));
+                             Counted(gradient->summary()->zero, "zero"), AbsMax(*gradient->summary()));
     }
     return message;
   }
@@ -228,23 +228,20 @@ class NonFiniteWalk {
   std::optional<Tensor> LastUnreadBefore(const Tensor& origin) const {
     for (uint32_t position = origin.entry().position; position-- > 0;) {
       const Entry& op = view_.step().layout->entries()[position];
-      if (op.node->outputs > 0 && view_.SummaryOf(op) == nullptr && !view_.At(op).is_undefined()) return view_.At(op);
+      if (op.node->outputs > 0 && view_.SummaryOf(op) == nullptr && !view_.At(op).WasSkippedAs(Skip::kUndefined))
+        return view_.At(op);
     }
     return std::nullopt;
   }
 
   std::string DescribeOp(const Tensor& origin) {
-    if (origin.node().kind == Kind::kInput) {
-      result_.outside = Outside::kInput;
-      return "No recorded op wrote it, so the cause lies outside the trace: in the batch, or in code that ran without "
-             "an op.";
-    }
+    if (origin.node().kind == Kind::kInput) return BlameTheInput(result_);
     for (const StepView::Input& input : view_.InputsOf(origin.entry())) {
       const bool may_have_been_bad = !follows_ && IsHeld(input.entry->node->kind) && IsBad(view_.At(*input.entry));
       if (may_have_been_bad && IsForward(origin.node())) return Unrecorded(view_.At(*input.entry));
       if (input.slot >= input.entry->node->outputs || view_.SummaryOf(*input.entry, input.slot) != nullptr) continue;
       const Tensor unread = view_.At(*input.entry, input.slot);
-      if (unread.is_undefined()) continue;
+      if (unread.WasSkippedAs(Skip::kUndefined)) continue;
       result_.outside = Outside::kNotRecorded;
       return fmt::format("It may come from its input {}, which is not recorded: {}.", unread.name(),
                          unread.WhyNotRecorded());

@@ -4,6 +4,8 @@
 #include <cmath>
 
 #include "core/text.h"
+#include "replayer/analysis/magnitude.h"
+#include "replayer/analysis/roles.h"
 #include "replayer/analysis/why/walk.h"
 
 namespace steptape {
@@ -29,11 +31,12 @@ class SurgeWalk {
     while (next) {
       const auto [tensor, growth] = *next;
       if (&tensor.step() != &view_.step()) Enter(before_);
-      AddLink(tensor, last ? &*last : nullptr,
-              {.place = tensor.place(),
-               .evidence = fmt::format("reaches {:.4g}, {:.3g} times the step before", Peak(*tensor.summary()), growth),
-               .inferred = last && last->node().kind == Kind::kLogged},
-              result_);
+      AddLink(
+          tensor, last ? &*last : nullptr,
+          {.place = tensor.place(),
+           .evidence = fmt::format("reaches {:.4g}, {:.3g} times the step before", AbsMax(*tensor.summary()), growth),
+           .inferred = last && last->node().kind == Kind::kLogged},
+          result_);
       last = tensor;
       next = LargestCause(tensor);
       // A part that has grown far less than the whole does not explain it.
@@ -54,7 +57,7 @@ class SurgeWalk {
   static std::optional<Grown> Measure(const Tensor& tensor, const Step* before) {
     const std::optional<Tensor> then = before != nullptr ? SameTensorIn(*before, tensor) : std::nullopt;
     if (!then || then->summary() == nullptr || tensor.summary() == nullptr) return std::nullopt;
-    const double growth = Peak(*tensor.summary()) / Peak(*then->summary());
+    const double growth = AbsMax(*tensor.summary()) / AbsMax(*then->summary());
     return std::isfinite(growth) ? std::optional(Grown{tensor, growth}) : std::nullopt;
   }
 
@@ -91,11 +94,7 @@ class SurgeWalk {
   }
 
   std::string Describe(const Tensor& origin) {
-    if (origin.node().kind == Kind::kInput) {
-      result_.outside = Explanation::Outside::kInput;
-      return "No recorded op wrote it, so the cause lies outside the trace: in the batch, or in code that ran without "
-             "an op.";
-    }
+    if (origin.node().kind == Kind::kInput) return BlameTheInput(result_);
     if (!IsHeld(origin.node().kind)) {
       return std::string(Trim("Nothing that it is known to read has grown like it. " +
                               DescribeOperands(origin, view_, before_.get(), result_)));

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/text.h"
+#include "replayer/analysis/roles.h"
 
 namespace steptape {
 namespace {
@@ -58,6 +59,12 @@ void AddLink(const Tensor& tensor, const Tensor* last, Link link, Explanation& e
     explanation.chain.pop_back();
   }
   explanation.chain.push_back(std::move(link));
+}
+
+std::string BlameTheInput(Explanation& explanation) {
+  explanation.outside = Explanation::Outside::kInput;
+  return "No recorded op wrote it, so the cause lies outside the trace: in the batch, or in code that ran without an "
+         "op.";
 }
 
 std::string DescribeOperands(const Tensor& origin, const StepView& view, const Step* before, Explanation& explanation) {

@@ -18,6 +18,8 @@ inline bool IsBad(const Tensor& tensor) { return tensor.summary() != nullptr && 
 bool OnlyMoves(std::string_view type);
 // Adds a link, in place of the last one if that was a mere copy of it.
 void AddLink(const Tensor& tensor, const Tensor* last, Link link, Explanation& explanation);
+// For an origin that entered its step from outside: says so, and sets `outside`.
+std::string BlameTheInput(Explanation& explanation);
 // Says what the op at the origin read, and sets `forward`. `before` has the state that its step began with, or is null.
 std::string DescribeOperands(const Tensor& origin, const StepView& view, const Step* before, Explanation& explanation);
 

@@ -115,9 +115,7 @@ Result<Explanation> FromTensorIn(Trace& trace, int64_t number, const std::string
 }
 
 Result<Explanation> FromTensor(Trace& trace, const std::string& name, const WhyOptions& options) {
-  if (!trace.FindStep([&](const Step& step) { return !step.layout->CallsAndSlot(name).first.empty(); })) {
-    return trace.UnknownName(name);
-  }
+  if (!trace.FindStepWith(name)) return trace.UnknownName(name);
   std::optional<Explanation> harmless;
   std::optional<int64_t> first_skipped;
   bool incomplete = !trace.gaps().empty() || !trace.evicted().empty();
@@ -152,11 +150,10 @@ Result<Explanation> FromTensor(Trace& trace, const std::string& name, const WhyO
 }
 
 // A rank may lack the tensor or the step, as the stages of a pipeline do.
-Result<Explanation> FromTensorOnAny(const Trace& first, const std::vector<uint32_t>& ranks, const std::string& name,
-                                    const WhyOptions& options) {
+Result<Explanation> FromTensorOnAny(const Trace& first, const std::string& name, const WhyOptions& options) {
   std::optional<Explanation> earliest;
   std::optional<Error> error;
-  for (const uint32_t rank : ranks) {
+  for (const uint32_t rank : first.roster().ranks) {
     Result<Trace> trace = rank == first.rank() ? first : first.OpenPeer(rank);
     Result<Explanation> found = !trace.ok()    ? trace.error()
                                 : options.step ? FromTensorIn(*trace, *options.step, name, options.call)
@@ -190,18 +187,15 @@ std::string_view Name(Explanation::Outside outside) {
 }
 
 Result<Explanation> Why(const std::string& path, const WhyOptions& options) {
-  STEPTAPE_ASSIGN(const auto files, TraceFiles::Find(options.trace.disk(), path));
-  STEPTAPE_ASSIGN(Trace trace, Trace::Open(files, options.trace));
-  const Roster roster = options.trace.rank ? Roster() : ReadRoster(*files, options.trace.attempt);
-  const std::vector<uint32_t> ranks = options.trace.rank ? std::vector{trace.rank()} : roster.ranks;
-  if (options.step && ranks.size() == 1) STEPTAPE_TRY(trace.Load(*options.step));
-  STEPTAPE_ASSIGN(Explanation found, options.tensor ? FromTensorOnAny(trace, ranks, *options.tensor, options)
-                                                    : FromFirstFinding(trace, options));
+  STEPTAPE_ASSIGN(Trace trace, Trace::Open(path, options.trace));
+  if (options.step && trace.roster().ranks.size() == 1) STEPTAPE_TRY(trace.Load(*options.step));
+  STEPTAPE_ASSIGN(Explanation found,
+                  options.tensor ? FromTensorOnAny(trace, *options.tensor, options) : FromFirstFinding(trace, options));
   if (!found.chain.empty() && (found.received || trace.rank_count() > 1)) {
     STEPTAPE_ASSIGN(const Trace receiver, trace.OpenPeer(found.chain.back().place.rank));
     found = CrossCollectives(receiver, std::move(found));
   }
-  found.incomplete |= found.chain.empty() && !roster.missing.empty();
+  found.incomplete |= found.chain.empty() && !trace.roster().missing.empty();
   NoteUnseenCode(trace, found);
   found.several_ranks = trace.rank_count() > 1;
   return found;
