@@ -183,7 +183,7 @@ Result<RecorderOptions> ToOptions(const steptape_options& from) {
   }
   if (from.on_trigger != nullptr) {
     options.on_trigger = [from](const Trigger& fired) {
-      const steptape_trigger_info trigger = {fired.rule.c_str(), fired.step, fired.tensor.c_str(),
+      const steptape_trigger_info trigger = {fired.reason.c_str(), fired.step, fired.tensor.c_str(),
                                              fired.op_type.c_str(), fired.source.c_str()};
       from.on_trigger(from.context, &trigger);
     };

@@ -92,18 +92,18 @@ void Recording::WatchOverflow(Slot* slot, int64_t step, const Event& report, Tri
 
 bool Recording::NoteHit(Slot* slot, Trigger trigger, Triggers& fired, Lock& lock) {
   if (slot != nullptr) {
-    const auto earlier = std::ranges::find(slot->triggered.events, trigger.rule, &Event::name);
+    const auto earlier = std::ranges::find(slot->triggered.events, trigger.reason, &Event::name);
     if (earlier != slot->triggered.events.end()) {
       ++earlier->count;
       return true;
     }
   }
-  if (!cooldown_.Fires(trigger.tensor.empty() ? WithoutNumbers(trigger.rule) : trigger.rule, trigger.step))
+  if (!cooldown_.Fires(trigger.tensor.empty() ? WithoutNumbers(trigger.reason) : trigger.reason, trigger.step))
     return false;
   ++stats_.triggers;
   // It is refused only by a disk so far behind that steps are being dropped, which is reported.
-  std::ignore = writer_.queue().PushNote(PinRequest{trigger.step, trigger.rule, trigger.tensor});
-  Event event = {.kind = EventKind::kTrigger, .name = trigger.rule, .count = 1, .detail = trigger.tensor};
+  std::ignore = writer_.queue().PushNote(PinRequest{trigger.step, trigger.reason, trigger.tensor});
+  Event event = {.kind = EventKind::kTrigger, .name = trigger.reason, .count = 1, .detail = trigger.tensor};
   if (slot != nullptr) {
     slot->triggered.events.push_back(std::move(event));
     slot->triggered.wants_parameters = true;
@@ -187,7 +187,7 @@ bool Recording::Fire(std::string_view reason) {
     KeepShadows(*slot, lock);
   }
   lock.unlock();
-  faults().Warn(writer_.writer().announcer().OfReason(fired[0].rule, step));
+  faults().Warn(writer_.writer().announcer().OfReason(fired[0].reason, step));
   return true;
 }
 

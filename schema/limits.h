@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-// Writers stay within these, and readers refuse what goes beyond. docs/format.md lists them.
+// Writers stay within these, and readers refuse what goes beyond. docs/limits.md lists them.
 namespace steptape {
 
 inline constexpr uint32_t kMaxFrameBytes = 256 << 20;

@@ -139,7 +139,7 @@ class TriggerInbox {
     const Trigger first = std::move(*found);
     waiting_.erase(found);
     lock.unlock();
-    return nb::make_tuple(ValidUtf8(first.rule), first.step, ValidUtf8(first.tensor), ValidUtf8(first.op_type),
+    return nb::make_tuple(ValidUtf8(first.reason), first.step, ValidUtf8(first.tensor), ValidUtf8(first.op_type),
                           ValidUtf8(first.source));
   }
 

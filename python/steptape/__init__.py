@@ -4,6 +4,7 @@ from ._events import Checkpoint, EventReplay, LoggedValue
 from ._native import VERSION as _VERSION
 from ._options import RecorderOptions
 from ._placement import Collective, Part, Placement
+from ._recorder import OpenStep, Recorder, RecorderStats
 from ._records import (
     Attempt,
     Change,
@@ -51,7 +52,6 @@ from .errors import (
     Triggered,
     UnsupportedTrace,
 )
-from .recorder import OpenStep, Recorder, RecorderStats
 
 __version__ = _VERSION
 

@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 from . import _arguments, _arrays
 from ._kinds import Kind
 from ._options import RecorderOptions
+from ._recorder import BaseRecorder, OpenStep
 from ._records import LoggedAs
 from .errors import InvalidArgument
-from .recorder import BaseRecorder, OpenStep
 
 Edge = tuple[str, int]  # NAME or NAME:SLOT, and its call.
 

@@ -95,7 +95,7 @@ class _Rows:
 def write(source: _native.Source, output: str, steps: str, progress: Callable[[int, int], None]) -> dict[str, Any]:
     """The file appears only once it is whole."""
     if os.path.lexists(output):
-        raise errors.InvalidArgument(f"{output!r} exists. Give a new file")
+        raise errors.InvalidArgument(f"{output!r} exists. Name a new file")
     wanted = _native.StepSet(steps)
     ranks, _, problems = _native.read_ranks(source)
     first, rows, count = _native.Trace.open(source), _Rows(), 0

@@ -19,8 +19,9 @@ std::string Announcer::OfRule(const Trigger& trigger) const {
   return fmt::format(
       "trigger '{}' fired in step {}{}, in {}{}. The steps around it are pinned. Next: steptape check {} --watch {} "
       "--steps {}",
-      trigger.rule, FormatStep(trigger.step), on_rank_, trigger.tensor, op.empty() ? "" : " (" + Join(op, " at ") + ")",
-      arguments_, ShellQuoted(trigger.rule), FormatStep(trigger.step));
+      trigger.reason, FormatStep(trigger.step), on_rank_, trigger.tensor,
+      op.empty() ? "" : " (" + Join(op, " at ") + ")", arguments_, ShellQuoted(trigger.reason),
+      FormatStep(trigger.step));
 }
 
 std::string Announcer::OfReason(std::string_view reason, int64_t step) const {

@@ -59,7 +59,9 @@ def test_a_cpp_project_records_and_replays(prefix, tmp_path, path, build):
 
 def test_the_recorder_exports_its_c_api_and_needs_no_grpc(prefix):
     (library,) = prefix.rglob("libsteptape-recorder.so")
-    declared = set(re.findall(r"^STEPTAPE_API .*?(\w+)\(", (prefix / "include/steptape/recorder_c.h").read_text(), re.M))
+    declared = set(
+        re.findall(r"^STEPTAPE_API .*?(\w+)\(", (prefix / "include/steptape/recorder_c.h").read_text(), re.M)
+    )
     assert "steptape_open" in declared
     assert declared <= set(run("nm", "--dynamic", "--defined-only", library).split())
     assert not re.search("grpc|protobuf", run("ldd", library))

@@ -74,7 +74,7 @@ def is_listed(name):
 
 def section(module):
     """Modules that only repeat names of `steptape` go by its section."""
-    module = "steptape" if module in ("steptape.errors", "steptape.recorder") else module
+    module = "steptape" if module == "steptape.errors" else module
     (text,) = [text for text in PAGE.split("\n## ") if f"`{module}`" in text.partition("\n")[0]]
     return text
 
@@ -108,9 +108,8 @@ def test_the_page_names_no_class_that_is_not_public():
     assert [name for name in sorted(classes) if not is_listed(name)] == []
 
 
-@pytest.mark.parametrize("module", ["steptape.errors", "steptape.recorder"])
-def test_these_modules_only_repeat_the_package(module):
-    assert set(exports(MODULES[module])) <= set(steptape.__all__)
+def test_the_module_of_errors_only_repeats_the_package():
+    assert set(steptape.errors.__all__) <= set(steptape.__all__)
 
 
 def test_every_exception_is_exported():

@@ -6,6 +6,7 @@
 #include "core/errors.h"
 #include "core/step_set.h"
 #include "core/text.h"
+#include "replayer/trace/step_phrase.h"
 #include "tools/cli/arguments.h"
 #include "tools/cli/info_ranks.h"
 #include "tools/cli/terminal.h"
@@ -134,7 +135,7 @@ void PrintForPeople(const Trace& trace, Overview& overview) {
                                    pin.tensor.empty() ? "" : ", in " + pin.tensor));
   }
   if (!trace.evicted().empty()) {
-    facts.emplace_back("evicted", fmt::format("steps {}, to stay within the budget", FormatRanges(trace.evicted())));
+    facts.emplace_back("evicted", NameSteps(FormatRanges(trace.evicted())) + ", to stay within the budget");
   }
   for (const Gap& gap : trace.gaps()) facts.emplace_back("damage", gap.Describe());
   for (const auto& [what, count] : overview.dropped) facts.emplace_back("dropped", fmt::format("{}: {}", what, count));
@@ -156,7 +157,7 @@ void PrintForPeople(const Trace& trace, Overview& overview) {
   for (const Attempt& attempt : trace.attempts()) {
     facts.emplace_back(
         fmt::format("attempt {}", attempt.number),
-        fmt::format("steps {}, {}{}", FormatSteps(attempt.steps),
+        fmt::format("{}, {}{}", NameSteps(FormatSteps(attempt.steps)),
                     &attempt == &latest ? std::string(Name(attempt.state)) : Verdict(attempt, false),
                     attempt.info
                         ? fmt::format(", started {} by {}", FormatTime(attempt.info->started_ns), attempt.info->writer)

@@ -15,7 +15,7 @@ from mindspore.train import Callback, ModelCheckpoint
 
 from .. import _options, _triggers
 from .._options import RecorderOptions
-from ..recorder import OpenStep
+from .._recorder import OpenStep
 from ._recording import Recording
 from ._tensors import tensors_in
 

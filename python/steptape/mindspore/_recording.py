@@ -17,8 +17,8 @@ from .. import _arrays
 from .._adapter import source_line
 from .._kinds import Kind
 from .._options import RecorderOptions
+from .._recorder import BaseRecorder, OpenStep
 from ..errors import InvalidArgument
-from ..recorder import BaseRecorder, OpenStep
 from ._dataflow import Dataflow
 from ._network import RECOMPUTE_MODULE, NamedCell, Network
 from ._probes import Probes

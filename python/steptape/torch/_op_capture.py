@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from .. import _native
 from .._kinds import Kind, Phase, ScopeKind
-from ..recorder import RecorderStats
+from .._recorder import RecorderStats
 from . import _compiled, _probe
 from ._custom_ops import CustomOps
 from ._distribution import Distribution

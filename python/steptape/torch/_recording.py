@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from .._recorder import BaseRecorder
 from .._records import LoggedAs
-from ..recorder import BaseRecorder
 from . import _hooks, _levels, _settings, _stepper
 from ._names import ModelNames, Models
 from ._optimizers import OptimizerList, Optimizers

@@ -7,8 +7,8 @@ from torch.optim import Optimizer
 
 from .. import _arguments, _native
 from .._kinds import Keep
+from .._recorder import RecorderStats
 from ..errors import InvalidArgument
-from ..recorder import RecorderStats
 from . import _numerics
 from ._names import ModelNames
 from ._parts import local_of

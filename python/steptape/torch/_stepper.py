@@ -16,7 +16,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from .._kinds import Kind
-from ..recorder import BaseRecorder
+from .._recorder import BaseRecorder
 from . import _hooks
 from ._capture import Capture
 from ._distribution import Distribution

@@ -4,7 +4,7 @@ import threading
 from dataclasses import dataclass, field
 from types import FrameType
 
-from ..recorder import OpenStep
+from .._recorder import OpenStep
 from ._capture import StepCapture
 from ._names import NamedModule
 

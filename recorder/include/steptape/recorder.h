@@ -35,7 +35,7 @@ enum class IfExists { kAppend, kError };
 
 // A rule that has fired, and the first tensor of the step on which it did.
 struct Trigger {
-  std::string rule;
+  std::string reason;  // The rule, as it was written.
   int64_t step = kInitialStep;
   std::string tensor = {};
   std::string op_type = {};

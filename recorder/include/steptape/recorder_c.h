@@ -107,7 +107,7 @@ typedef struct {
 
 /* A rule that has fired. It and its strings last for the call that it is passed to. */
 typedef struct {
-  const char* rule;
+  const char* reason;
   int64_t step;
   const char* tensor;
   const char* op_type;

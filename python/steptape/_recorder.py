@@ -20,8 +20,6 @@ from .errors import RecordingError
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
-__all__ = ["OpenStep", "Recorder", "RecorderStats"]
-
 # NAME or NAME:SLOT, meaning its latest call, or that and the number of an earlier call.
 Reference = str | tuple[str, int]
 
