@@ -36,7 +36,7 @@ COURSES = {
 def print_costs() -> None:
     packages = ("torch", "transformers", "torchlens", "mindstudio-probe")
     print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages))
-    tools = {"No tool, as a control": Watcher, **OURS, **PEERS}
+    tools: dict[str, type[Watcher]] = {"No tool, as a control": Watcher, **OURS, **PEERS}
     results = {name: _run(course, tools) for name, course in COURSES.items()}
     rows = [[tool, *(_cell(results[course][tool]) for course in COURSES)] for tool in tools]
     table(["Step time over plain; bytes a step; added peak memory", *COURSES], rows)
