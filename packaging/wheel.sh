@@ -8,8 +8,9 @@ cd "$(dirname "$0")/.."
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
-# At the same depth as build/, so that ccache has its objects.
-pip wheel --quiet --no-deps --no-build-isolation --config-settings build-dir=build-wheel --wheel-dir "$work/bare" .
+# At the depth of build/ and with its names for the compilers, so that ccache has its objects.
+CC=${CC:-cc} CXX=${CXX:-c++} SKBUILD_BUILD_DIR=build-wheel \
+  pip wheel --quiet --no-deps --no-build-isolation --wheel-dir "$work/bare" .
 auditwheel repair --strip --wheel-dir "$work/repaired" "$work"/bare/*.whl 2>"$work/log" || { cat "$work/log" >&2 && exit 1; }
 wheel unpack --dest "$work/open" "$work"/repaired/*.whl >/dev/null
 root=$(echo "$work"/open/*)

@@ -33,7 +33,14 @@ for step in range(3):
 """
 TORCH = Path(torch.__file__).parents[1]
 # They change nothing that is built. With them, what this checkout has compiled is not compiled again.
-WITH_CCACHE = {"CMAKE_CXX_COMPILER_LAUNCHER": "ccache", "CCACHE_DIR": "/mnt/ccache", "CCACHE_BASEDIR": "/home/user"}
+WITH_CCACHE = {
+    "CC": "cc",
+    "CXX": "c++",
+    "CMAKE_CXX_COMPILER_LAUNCHER": "ccache",
+    "CCACHE_DIR": "/mnt/ccache",
+    "CCACHE_BASEDIR": "/home/user",
+    "TMPDIR": "/home/user",  # Where pip builds.
+}
 
 
 def commands_with(word, page):
@@ -113,9 +120,7 @@ def test_pip_builds_from_a_git_url(home, wheels, tmp_path):
     machine = Chroot([*packages_in(packages), "ccache"], home, shared)
     offline = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": "/mnt/wheels", "npm_config_cache": "/mnt/npm"}
     as_cached = {"SKBUILD_BUILD_DIR": "build", "CMAKE_ARGS": f"-DSTEPTAPE_WERROR={os.environ.get('CI', 'OFF')}"}
-    machine.run(
-        f"python3 -m venv venv; cd clone; {install}", **offline, **as_cached, **WITH_CCACHE | {"CCACHE_BASEDIR": "/tmp"}
-    )
+    machine.run(f"python3 -m venv venv; cd clone; {install}", **offline, **as_cached, **WITH_CCACHE)
     shutil.rmtree(home / "clone")
     assert_records_and_replays(machine, tmp_path)
 
