@@ -16,6 +16,8 @@ if(SKBUILD)
   return()
 endif()
 
+configure_file(exports.map.in exports.map @ONLY)
+
 # Each is installed as a shared library that shows only its public API, so a user's build needs none of our dependencies.
 function(steptape_installed_library name description)
   set(target steptape_${name}_shared)
@@ -23,12 +25,13 @@ function(steptape_installed_library name description)
   target_link_libraries(${target} PRIVATE steptape_${name})
   # It is never unloaded, because it may leave a signal handler and a thread behind.
   target_link_options(${target} PRIVATE
-    LINKER:-z,nodelete,--gc-sections,--no-undefined,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+    LINKER:-z,nodelete,--gc-sections,--no-undefined,--version-script=${CMAKE_CURRENT_BINARY_DIR}/exports.map)
   target_compile_features(${target} INTERFACE cxx_std_20)
   file(CONFIGURE OUTPUT empty.cc CONTENT "")  # CMake wants a source.
   target_sources(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/empty.cc)
   set_target_properties(${target} PROPERTIES
     LINK_LIBRARY_OVERRIDE "WHOLE_ARCHIVE,steptape_${name},steptape_core"
+    LINK_DEPENDS ${CMAKE_CURRENT_BINARY_DIR}/exports.map
     EXPORT_NAME ${name} OUTPUT_NAME steptape-${name} VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
   install(TARGETS ${target} EXPORT steptape INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
   install(DIRECTORY ${PROJECT_SOURCE_DIR}/${name}/include/ TYPE INCLUDE)

@@ -25,6 +25,10 @@ done
 for package in "${packages[@]}"; do
   cp "/usr/share/doc/$package/copyright" "$licenses/$package.txt"
 done
+# Those files only refer to the texts that Debian has in common.
+grep -ohE 'common-licenses/[A-Za-z0-9.-]*[A-Za-z0-9]' "$licenses"/*.txt | sort -u | while read -r text; do
+  cp "/usr/share/$text" "$licenses/"
+done
 cp build-wheel/tools/viewer/web/licenses.txt "$licenses/viewer.txt"
 python -c 'import importlib.metadata as m; print(m.distribution("nanobind").read_text("licenses/LICENSE"))' >"$licenses/nanobind.txt"
 

@@ -14,6 +14,7 @@ from peers.watchers import Blame, Watcher
 from workloads import Workload
 
 _STEPS, _BAD_STEP = 6, 3
+_GRADES = ("origin", "quiet", "module", "step", "late", "missed", "false alarm")
 _FUTURE = torch.ones(8, 8, dtype=torch.bool).triu(1)
 
 
@@ -90,17 +91,17 @@ def _planted(bug: Bug) -> Workload:
     return Workload(model, optimizer, lambda: (torch.randn(8, 8), torch.randint(8, (8,))))
 
 
-def _hunt(watcher: Watcher) -> Blame | None:
+def _hunt(watcher: Watcher) -> list[Blame | None]:
     return watcher.hunt(_STEPS)
 
 
-def blame_of(tool: type[Watcher], bug: Bug) -> Blame | None:
+def grade(tool: type[Watcher], bug: Bug) -> str:
+    """How near its best answer gets: to the "origin", its "module" or only its "step"."""
     with Runner(tool, functools.partial(_planted, bug)) as runner:
-        return runner.ask(_hunt)
+        return min((_grade_of(blame, bug) for blame in runner.ask(_hunt)), key=_GRADES.index)
 
 
-def grade(bug: Bug, blame: Blame | None) -> str:
-    """How near it gets: the "origin", its "module" or only its "step"."""
+def _grade_of(blame: Blame | None, bug: Bug) -> str:
     if blame is None:
         return "missed" if bug.origin else "quiet"
     if not bug.origin or (bug.step is not None and (blame.step is None or blame.step < bug.step)):

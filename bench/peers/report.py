@@ -42,15 +42,15 @@ def print_costs() -> None:
     table(["Step time over plain; bytes a step; added peak memory", *COURSES], rows)
     table(["Tool", "Captures"], [[name, tool.captures] for name, tool in (OURS | PEERS).items()])
     for name, course in COURSES.items():
-        for level, tool in OURS.items():
-            if isinstance(result := results[name][level], Race):
-                row(f"{name}: {level}", result.ratio, "x", spread(result), at_most=course.targets.get(tool))
+        for label, tool in tools.items():
+            if isinstance(result := results[name][label], Race):
+                row(f"{name}: {label}", result.ratio, "x", spread(result), at_most=course.targets.get(tool))
 
 
 def print_bugs() -> None:
     def cell(tool: type[Watcher], bug: bugs.Bug) -> str:
         try:
-            return bugs.grade(bug, bugs.blame_of(tool, bug))
+            return bugs.grade(tool, bug)
         except WouldNotRun as error:
             return f"would not run: {error}"
 

@@ -46,13 +46,31 @@ class Watcher:
     def bytes_per_step(self, steps: int) -> float:
         return sum(file.stat().st_size for file in self.folder.rglob("*") if file.is_file()) / steps
 
-    def hunt(self, steps: int) -> Blame | None:
-        """Trains until there is something to blame."""
-        return next(filter(None, map(self.hunt_in, range(steps))), None)
+    def hunt(self, steps: int) -> list[Blame | None]:
+        """Trains until there is something to blame. It answers once for each way to read its output."""
+        return [next(filter(None, map(self.hunt_in, range(steps))), None)]
 
     def hunt_in(self, step: int) -> Blame | None:
         self.step()
         return None
+
+
+class Dumper(Watcher):
+    """It gives no verdict. Its user would look for the first Inf or NaN, or, knowing of masks, for the first NaN."""
+
+    def hunt(self, steps: int) -> list[Blame | None]:
+        dumped = []
+        for step in range(steps):
+            self.step()
+            dumped += [(blame, list(_floats_in(numbers))) for blame, numbers in self.dump_of(step)]
+        return [
+            next((blame for blame, numbers in dumped if any(map(is_bad, numbers))), None)
+            for is_bad in (math.isnan, lambda number: not math.isfinite(number))
+        ]
+
+    def dump_of(self, step: int) -> Iterator[tuple[Blame, object]]:
+        """The places in the step just taken, in order, each with its numbers."""
+        raise NotImplementedError
 
 
 class SteptapeOps(Watcher):
@@ -72,13 +90,12 @@ class SteptapeOps(Watcher):
         self._recording.next_step()
         self._recording.flush()
 
-    def hunt(self, steps: int) -> Blame | None:
+    def hunt(self, steps: int) -> list[Blame | None]:
         with self._recording:
             super().hunt(steps)
         for hit in steptape.open(self.folder).check().hits:
-            if hit.condition in ("nan", "inf"):
-                return Blame(hit.step if isinstance(hit.step, int) else None, hit.op_type, hit.tensor)
-        return None
+            return [Blame(hit.step if isinstance(hit.step, int) else None, hit.op_type, hit.tensor)]
+        return [None]
 
 
 class SteptapeModules(SteptapeOps):
@@ -110,7 +127,7 @@ class DetectAnomaly(Watcher):
         return None
 
 
-class DebugMode(Watcher):
+class DebugMode(Dumper):
     captures = "The norm of every op's outputs, in memory, for one step"
 
     def step(self) -> None:
@@ -122,13 +139,10 @@ class DebugMode(Watcher):
     def bytes_per_step(self, steps: int) -> float:
         return len(self._log.debug_string())
 
-    def hunt_in(self, step: int) -> Blame | None:
-        self.step()
+    def dump_of(self, step: int) -> Iterator[tuple[Blame, object]]:
         for call in self._log.operators:
-            op = str(getattr(call, "op", ""))
-            if "empty" not in op and not _is_finite((call.log or {}).get("hash")):
-                return Blame(step, op)
-        return None
+            if "empty" not in (op := str(getattr(call, "op", ""))):
+                yield Blame(step, op), (call.log or {}).get("hash")
 
 
 class DebugUnderflowOverflow(Watcher):
@@ -197,7 +211,7 @@ class TorchLens(Watcher):
         return None
 
 
-class MindStudioProbe(Watcher):
+class MindStudioProbe(Dumper):
     captures = "Max, min, mean and norm of the inputs and outputs of modules and torch calls, forward and backward"
 
     def __init__(self, workload: Workload, folder: Path) -> None:
@@ -213,17 +227,14 @@ class MindStudioProbe(Watcher):
         self._debugger.stop()
         self._debugger.step()
 
-    def hunt_in(self, step: int) -> Blame | None:
-        self.step()
+    def dump_of(self, step: int) -> Iterator[tuple[Blame, object]]:
         (dump,) = self.folder.glob(f"step{step}/*/dump.json")
         modules = json.loads(dump.with_name("construct.json").read_text())
         for name, call in json.loads(dump.read_text())["data"].items():
-            if not _is_finite(call):
-                return Blame(step, name, f"{name} {modules.get(name)}")
-        return None
+            yield Blame(step, name, f"{name} {modules.get(name)}"), call
 
 
-class TorchSave(Watcher):
+class TorchSave(Dumper):
     captures = "The values of module outputs, gradients and parameters"
 
     def __init__(self, workload: Workload, folder: Path) -> None:
@@ -244,18 +255,13 @@ class TorchSave(Watcher):
     def bytes_per_step(self, steps: int) -> float:
         return super().bytes_per_step(1)
 
-    def hunt_in(self, step: int) -> Blame | None:
-        self.step()
-        saved = torch.load(self.folder / "step.pt")
-        return next((Blame(step, place=name) for name, tensor in saved.items() if not tensor.isfinite().all()), None)
+    def dump_of(self, step: int) -> Iterator[tuple[Blame, object]]:
+        for name, tensor in torch.load(self.folder / "step.pt").items():
+            yield Blame(step, place=name), tensor.tolist()
 
     def _keep(self, module: nn.Module, _: object, output: object) -> None:
         if isinstance(output, torch.Tensor):
             self._tensors[self._names[module]] = output.detach()
-
-
-def _is_finite(nested: object) -> bool:
-    return all(map(math.isfinite, _floats_in(nested)))
 
 
 def _floats_in(nested: object) -> Iterator[float]:

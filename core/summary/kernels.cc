@@ -184,7 +184,10 @@ std::optional<Tally> TallyQuickly(const uint8_t* bytes, size_t count, uint64_t f
     if (!constant) {
       if (sums.squares < kSmallestVariance * n) break;
       const bool shift_outweighs_numbers = used.shift != 0 && sums.squares * n > 0.8 * sums.abs_sum * sums.abs_sum;
-      if (sums.squares > kMostCancellation * squared_deviations || shift_outweighs_numbers) continue;
+      if (sums.squares > kMostCancellation * squared_deviations || shift_outweighs_numbers) {
+        if (guess.masked) break;  // That pass has no shift.
+        continue;
+      }
     }
     return Tally{.finite = count - sums.masked,
                  .negative_inf = sums.masked,

@@ -64,6 +64,13 @@ Bytes AnyElements(DType dtype, int64_t count) {
   Bytes bytes(count * ElementSize(dtype));
   for (uint8_t& byte : bytes) byte = random();
   const int64_t style = Between(0, 10);
+  if (type == DType::kFloat16 && style >= 7) {  // Finite numbers, and a mask.
+    constexpr uint16_t kMask = 0xFC00;
+    for (size_t high = 1; high < bytes.size(); high += 2) {
+      bytes[high] &= 0xBF;
+      if (high % 256 > high / 256 % 256) std::memcpy(&bytes[high - 1], &kMask, sizeof(kMask));
+    }
+  }
   if (style == 0 || (type != DType::kFloat32 && type != DType::kFloat64 && type != DType::kBFloat16)) return bytes;
 
   const double scale =

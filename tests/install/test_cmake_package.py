@@ -63,7 +63,9 @@ def test_the_recorder_exports_its_c_api_and_needs_no_grpc(prefix):
         re.findall(r"^STEPTAPE_API .*?(\w+)\(", (prefix / "include/steptape/recorder_c.h").read_text(), re.M)
     )
     assert "steptape_open" in declared
-    assert declared <= set(run("nm", "--dynamic", "--defined-only", library).split())
+    symbols = dict(re.findall(r"(\w+)@@(\S+)", run("nm", "--dynamic", "--defined-only", library)))
+    assert {name for name, version in symbols.items() if version == "STEPTAPE_C"} == declared
+    assert set(symbols.values()) == {"STEPTAPE_C", f"STEPTAPE_CXX_{steptape.__version__}"}
     assert not re.search("grpc|protobuf", run("ldd", library))
 
 

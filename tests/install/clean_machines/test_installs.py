@@ -99,8 +99,14 @@ def assert_records_and_replays(machine, tmp_path):
     assert "<script" in machine.run("python fetch.py").stdout
 
 
+def assert_reruns(machine):
+    script = "steptape record -o again --rerunnable -- python train.py; steptape rerun again --step 1 --json"
+    rerun = json.loads(machine.run(script, PYTHONPATH="/mnt/torch").stdout)
+    assert (rerun["verified"] > 0, rerun["mismatched"], rerun["unsupported"]) == (True, 0, 0)
+
+
 def test_the_wheel_needs_no_development_packages(home, wheels, tmp_path):
-    (wheel,) = ROOT.glob(f"dist/steptape-{steptape.__version__}-*.whl")
+    (wheel,) = ROOT.glob(f"dist/steptape-{steptape.__version__}-cp311-*.whl")
     machine = Chroot(["python3-venv"], home, {"wheels": wheels, "torch": TORCH})
     assert not [*machine.root.glob("usr/bin/*cc"), *machine.root.glob("usr/include/*.h")]
     shutil.rmtree(home / "clone")
@@ -111,6 +117,12 @@ def test_the_wheel_needs_no_development_packages(home, wheels, tmp_path):
     said = machine.run("steptape record -o run -- python train.py", PYTHONPATH="/mnt/torch").stderr
     assert "no C++ compiler" in said
     assert steptape.open(home / "run").check().hits[0].step == 2
+
+    elsewhere = os.environ | {"STEPTAPE_CACHE": str(home / ".cache/steptape")}
+    subprocess.run([sys.executable, "-m", "steptape.torch", "build"], env=elsewhere, check=True)
+    assert_reruns(machine)
+    licenses = {file.name for file in home.glob("venv/lib/*/site-packages/steptape-*/licenses/*")}
+    assert {"LICENSE", "libssl3.txt", "Apache-2.0", "viewer.txt"} <= licenses
 
 
 def test_pip_builds_from_a_git_url(home, wheels, tmp_path):
@@ -123,10 +135,7 @@ def test_pip_builds_from_a_git_url(home, wheels, tmp_path):
     machine.run(f"python3 -m venv venv; cd clone; {install}", **offline, **as_cached, **WITH_CCACHE)
     shutil.rmtree(home / "clone")
     assert_records_and_replays(machine, tmp_path)
-
-    script = "steptape record -o run --rerunnable -- python train.py; steptape rerun run --step 1 --json"
-    rerun = json.loads(machine.run(script, PYTHONPATH="/mnt/torch").stdout)
-    assert (rerun["verified"] > 0, rerun["mismatched"], rerun["unsupported"]) == (True, 0, 0)
+    assert_reruns(machine)
 
 
 def test_the_recorder_builds_alone(home):
