@@ -83,7 +83,7 @@ def assert_records_and_replays(machine, tmp_path):
                 assert "connected" in client.stderr.readline()
                 session = Session(server, client)
                 session.settle()
-                session.watch("tensor_general_overflow")
+                session.watch("tensor_overflow")
                 assert session.run_steps(3) == (3, "Default/Div-op1")
             finally:
                 client.kill()
@@ -107,7 +107,7 @@ def assert_reruns(machine):
 
 def test_the_wheel_needs_no_development_packages(home, wheels, tmp_path):
     (wheel,) = ROOT.glob(f"dist/steptape-{steptape.__version__}-cp311-*.whl")
-    machine = Chroot(["python3-venv"], home, {"wheels": wheels, "torch": TORCH})
+    machine = Chroot(["python3-venv", "libstdc++6"], home, {"wheels": wheels, "torch": TORCH})
     assert not [*machine.root.glob("usr/bin/*cc"), *machine.root.glob("usr/include/*.h")]
     shutil.rmtree(home / "clone")
     shutil.copy(wheel, home)
