@@ -197,8 +197,7 @@ class TorchLens(Watcher):
         self.workload.optimizer.step()
 
     def bytes_per_step(self, steps: int) -> float:
-        self._lens.save(self._trace, self.folder / "step")
-        return super().bytes_per_step(1)
+        return int(self._trace.saved_activation_memory) + int(self._trace.saved_gradient_memory)
 
     def hunt_in(self, step: int) -> Blame | None:
         from torchlens import debug
