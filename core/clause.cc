@@ -119,6 +119,7 @@ std::string DescribeForms(std::span<const ClauseForm> forms) {
   std::vector<std::string> lines;
   for (const ClauseForm& form : forms) {
     std::vector<std::string> settings;
+    settings.reserve(form.settings.size());
     for (const ClauseForm::Setting& setting : form.settings)
       settings.push_back(fmt::format("{}={}", setting.name, setting.fallback));
     lines.push_back(fmt::format("  {}{}{}{}", form.word, settings.empty() ? "" : "(" + Join(settings, ", ") + ")",

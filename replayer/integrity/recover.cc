@@ -81,6 +81,7 @@ class AttemptCopy {
     if (!file.ok()) return UnlessLost(file);
     // In their old order, in which a step's own events come before its commit.
     std::vector<std::pair<FrameRef, bool>> frames;
+    frames.reserve(segment.index.events.size() + segment.index.commits.size());
     for (const FrameRef& ref : segment.index.events) frames.emplace_back(ref, false);
     for (const FrameRef& ref : segment.index.commits) frames.emplace_back(ref, true);
     std::ranges::sort(frames, {}, [](const auto& frame) { return frame.first.offset; });

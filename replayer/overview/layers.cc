@@ -8,7 +8,6 @@ namespace steptape {
 namespace {
 
 constexpr std::string_view kSeparators = "./";
-constexpr size_t kDeepest = 32;
 constexpr size_t kFewRows = 40;
 constexpr size_t kSpareRows = 16;
 constexpr std::string_view kBackward = " (backward)";
@@ -44,7 +43,7 @@ bool IsUnder(std::string_view name, std::string_view scope) {
   return scope.empty() || has_prefix(name) || has_prefix(WithoutGradients(name));
 }
 
-Layers::Layers(std::span<const Named> sample, std::string_view scope, size_t most) : most_(most), depth_(kDeepest) {
+Layers::Layers(std::span<const Named> sample, std::string_view scope, size_t most) : most_(most) {
   const bool one_module = CountKeys(sample).size() <= 2;
   by_tensor_ = true;
   by_tensor_ = one_module || (!scope.empty() && CountKeys(sample).size() <= kFewRows);

@@ -39,9 +39,11 @@ class Layers {
   Counts CountKeys(std::span<const Named> sample) const;
   size_t Add(const std::string& key);
 
+  static constexpr size_t kDeepest = 32;
+
   size_t most_;
   bool by_tensor_ = false;
-  size_t depth_;
+  size_t depth_ = kDeepest;
   StringMap<size_t> row_of_key_;
   std::vector<Layer> rows_;
 };

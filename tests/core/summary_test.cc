@@ -210,9 +210,9 @@ TEST_P(OnEveryTarget, SurvivesTheExtremesOfFloat64) {
 
 TEST(Summary, ThreadsChangeNothing) {
   const ParallelFor backwards_on_three_threads = [](size_t count, const std::function<void(size_t)>& task) {
-    std::vector<std::jthread> threads;
+    std::array<std::jthread, 3> threads;
     for (size_t lane = 0; lane < 3; ++lane) {
-      threads.emplace_back([&, lane] {
+      threads[lane] = std::jthread([&, lane] {
         for (size_t i = lane; i < count; i += 3) task(count - 1 - i);
       });
     }

@@ -140,9 +140,9 @@ std::optional<Stop> AnyCommand(Navigator& navigator, Model& model) {
     model.at = Between(0, std::ssize(model.places) - 1);
     return Must(navigator.GoTo(model.places[model.at].moment));
   }
-  const Stop stop = kind == 2   ? navigator.MoveByOps(direction, count)
-                    : kind == 3 ? navigator.MoveBySteps(direction, count)
-                                : navigator.Continue(direction);
+  Stop stop = kind == 2   ? navigator.MoveByOps(direction, count)
+              : kind == 3 ? navigator.MoveBySteps(direction, count)
+                          : navigator.Continue(direction);
   RC_ASSERT(Name(stop.reason) == Name(model.Move(stride, kind == 4 ? 1000 : count, kind == 3)));
   return stop;
 }

@@ -39,10 +39,11 @@ TEST(FormatsTest, ReadsMindSporesOwnGraphFiles) {
     for (size_t i = 0; const Json& node : expected["first_nodes"]) ExpectNode(graph.nodes[i++], node);
     ExpectNode(graph.nodes.back(), expected["last_node"]);
     for (size_t i = 0; const Json& parameter : expected["first_parameters"]) {
-      EXPECT_EQ(graph.parameters[i].name, parameter["name"]);
+      EXPECT_EQ(graph.parameters[i].name, parameter["name"].get<std::string>());
       ExpectType(graph.parameters[i++].type, parameter["type"]);
     }
-    for (size_t i = 0; const Json& key : expected["first_constants"]) EXPECT_EQ(graph.constants[i++].key, key);
+    for (size_t i = 0; const Json& key : expected["first_constants"])
+      EXPECT_EQ(graph.constants[i++].key, key.get<std::string>());
   }
 }
 

@@ -117,6 +117,7 @@ void PrintForPeople(const CheckReport& report, const CheckArguments& arguments, 
     PrintLine(Headline(report));
   } else {
     std::vector<std::string> checked;
+    checked.reserve(report.rules.size());
     for (const Rule& rule : report.rules) checked.push_back(rule.text);
     if (checked.empty()) checked.assign(kSymptomNames.begin(), kSymptomNames.end());
     PrintLine(Headline(report));

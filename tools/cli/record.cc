@@ -96,6 +96,7 @@ Result<Exit> Record(const RecordArguments& arguments) {
   SetVariable("STEPTAPE_RECORD", fmt::format("{}:{}", getpid(), fs::current_path(no_directory).string()));
 
   std::vector<char*> words;
+  words.reserve(arguments.command.size() + 1);
   for (const std::string& word : arguments.command) words.push_back(const_cast<char*>(word.c_str()));
   words.push_back(nullptr);
   execvp(words.front(), words.data());

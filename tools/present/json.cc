@@ -10,7 +10,9 @@ namespace steptape {
 namespace {
 
 Json SummaryJson(const Summary& summary) {
-  const auto unless = [&](Summary::Unknown lacking, Json value) { return summary.lacks(lacking) ? Json() : value; };
+  const auto unless = [&](Summary::Unknown lacking, const Json& value) {
+    return summary.lacks(lacking) ? Json() : value;
+  };
   const auto number = [&](double value) {
     return summary.unknown != 0 && std::isnan(value) ? Json() : NumberJson(value);
   };

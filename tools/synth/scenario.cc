@@ -234,6 +234,7 @@ class Reader {
 
   Status CheckSize() const {
     std::vector<Selector> kept;
+    kept.reserve(scenario_.keep.size());
     for (const std::string& pattern : scenario_.keep) kept.push_back(*Selector::Parse(pattern));
     double numbers = 0, bytes = 0;
     AnyOutput([&](const GraphNode& node, uint32_t slot) {

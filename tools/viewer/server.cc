@@ -195,7 +195,10 @@ Server::~Server() = default;
 Result<int> Server::Bind(std::optional<int> port) {
   port_ = port.value_or(kUsualPort);
   if (port_ != 0 && http_->bind_to_port(kLoopback, port_)) return port_;
-  if (port.value_or(0) == 0 && (port_ = http_->bind_to_any_port(kLoopback)) > 0) return port_;
+  if (port.value_or(0) == 0) {
+    port_ = http_->bind_to_any_port(kLoopback);
+    if (port_ > 0) return port_;
+  }
   return MakeError(ErrorCode::kUnavailable, "cannot listen on port {} of {}: {}. Choose another with --port",
                    port.value_or(0), kLoopback, std::strerror(errno));
 }

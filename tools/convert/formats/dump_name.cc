@@ -20,7 +20,9 @@ std::optional<int64_t> Natural(std::string_view text, int64_t limit) {
 }
 
 // The text that these parts of one string span.
-std::string Spanned(Parts parts) { return {parts.front().data(), parts.back().data() + parts.back().size()}; }
+std::string Spanned(Parts parts) {
+  return {std::to_address(parts.front().begin()), std::to_address(parts.back().end())};
+}
 
 // The index of the last "input" or "output" that a slot follows, or 0.
 size_t ReadSlot(Parts parts, DumpName& name) {

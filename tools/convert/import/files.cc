@@ -82,6 +82,7 @@ std::optional<std::vector<int64_t>> StepsInNames(const std::vector<Group>& group
   if (groups.size() == 1 && NumberAfter("step_", groups.front().name)) varying.insert(0);
   if (varying.size() != 1) return std::nullopt;
   std::vector<int64_t> steps;
+  steps.reserve(groups.size());
   for (const Group& group : groups)
     steps.push_back(NumberAfter("", NumbersIn(group.name)[*varying.begin()]).value_or(-1));
   const bool usable = std::ranges::min(steps) >= 0 && std::set(steps.begin(), steps.end()).size() == steps.size();

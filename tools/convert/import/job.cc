@@ -55,7 +55,7 @@ Recorder::Step ImportJob::BeginStep(Recorder& recorder, StepOptions options) {
 }
 
 Status ImportJob::Close(Recorder& recorder, uint32_t rank) {
-  const Status closed = recorder.Close();
+  Status closed = recorder.Close();
   const RecorderStats stats = recorder.stats();
   if (stats.steps_written > 0) ranks_.insert(rank);
   if (closed.ok() || closed.error().code != ErrorCode::kInvalidArgument) return closed;

@@ -176,7 +176,7 @@ void StepWriter::WriteBatch(const Planned& batch) {
 std::string StepWriter::WriteInput(const Planned& op, uint32_t slot, const Catalog::Edge* edge) {
   const Loaded loaded = Load(op.dumped.inputs.at(slot), edge != nullptr ? ShapeOf(*edge) : nullptr);
   const Identity identity = loaded.Identify();
-  const std::string expected = edge != nullptr ? NameOf(*edge) : "";
+  std::string expected = edge != nullptr ? NameOf(*edge) : "";
   if (identity && Holds(expected, *identity)) return expected;
   const auto equal = identity && edge == nullptr ? by_identity_.find(*identity) : by_identity_.end();
   if (equal != by_identity_.end() && Holds(equal->second, *identity)) return equal->second;

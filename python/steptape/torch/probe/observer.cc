@@ -395,7 +395,8 @@ void Observer::Enter(ScopeKind kind, const char* name, const char* scope_path) {
 
 void Observer::Leave(ScopeKind kind) {
   if (op_.call != nullptr) return;
-  for (size_t i = scopes_.size(); i-- > 0 && scopes_[i].backward == nullptr;) {
+  for (size_t i = scopes_.size(); i-- > 0;) {
+    if (scopes_[i].backward != nullptr) return;
     if (scopes_[i].kind != kind) continue;
     left_scope_had_ops_ = !scopes_[i].ops.empty();
     return PopTo(i);
