@@ -15,7 +15,6 @@ from workloads import Workload
 
 _STEPS, _BAD_STEP = 6, 3
 _GRADES = ("origin", "quiet", "module", "step", "late", "missed", "false alarm")
-_FUTURE = torch.ones(8, 8, dtype=torch.bool).triu(1)
 
 
 def culprit_goes_below_zero(x: torch.Tensor, bad: bool) -> torch.Tensor:
@@ -35,7 +34,8 @@ def culprit_overflows_float16(x: torch.Tensor, bad: bool) -> torch.Tensor:
 
 
 def culprit_masks_a_whole_row(x: torch.Tensor, bad: bool) -> torch.Tensor:
-    return (x @ x.T).masked_fill(~_FUTURE if bad else _FUTURE, -math.inf).softmax(-1)
+    future = torch.ones(8, 8, dtype=torch.bool).triu(1)
+    return (x @ x.T).masked_fill(~future if bad else future, -math.inf).softmax(-1)
 
 
 def innocent(x: torch.Tensor, bad: bool) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,7 +38,7 @@ def print_costs() -> None:
     packages = ("torch", "transformers", "torchlens", "mindstudio-probe")
     print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages))
     tools: dict[str, type[Watcher]] = {"No tool, as a control": Watcher, **OURS, **PEERS}
-    results = {name: _run(course, tools) for name, course in COURSES.items()}
+    results = {name: _run(name, course, tools) for name, course in COURSES.items()}
     rows = [[tool, *(_cell(results[course][tool]) for course in COURSES)] for tool in tools]
     table(["Step time over plain; bytes a step; added peak memory", *COURSES], rows)
     table(["Tool", "Captures"], [[name, tool.captures] for name, tool in (OURS | PEERS).items()])
@@ -97,7 +98,7 @@ def spread(result: Race) -> str:
     return f"quartiles {low:.3f}-{high:.3f} of {len(result.turns)} pairs; plain {result.plain_seconds * 1e3:.1f} ms"
 
 
-def _run(course: Course, tools: dict[str, type[Watcher]]) -> dict[str, Race | WouldNotRun]:
+def _run(title: str, course: Course, tools: dict[str, type[Watcher]]) -> dict[str, Race | WouldNotRun]:
     results: dict[str, Race | WouldNotRun] = {}
     with Runner(Watcher, course.make, course.threads) as plain:
         for name, tool in tools.items():
@@ -107,6 +108,7 @@ def _run(course: Course, tools: dict[str, type[Watcher]]) -> dict[str, Race | Wo
                     results[name] = race(plain, watched, steps=course.steps_per_turn, pairs=3, seconds=seconds)
                 except WouldNotRun as error:
                     results[name] = error
+            print(f"{title}, {name}: {_cell(results[name])}", file=sys.stderr, flush=True)
     return results
 
 

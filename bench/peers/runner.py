@@ -19,6 +19,7 @@ from peers.watchers import Watcher
 from workloads import Workload
 
 _Answer = TypeVar("_Answer")
+_LONGEST_SECONDS = 120
 
 
 class WouldNotRun(Exception):
@@ -53,6 +54,8 @@ class Runner:
         """Calls `question(watcher, *arguments)` over there."""
         try:
             self._connection.send((question, arguments))
+            if not self._connection.poll(_LONGEST_SECONDS):
+                raise WouldNotRun(f"no answer in {_LONGEST_SECONDS} s")
             answer: _Answer | WouldNotRun = self._connection.recv()
         except (EOFError, OSError):
             raise WouldNotRun("its process died") from None
