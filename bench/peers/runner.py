@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import re
 import signal
 import tempfile
 import time
@@ -15,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 import torch._dynamo  # Every optimizer imports it, and each process would take seconds to.
 
+from memory import mebibytes
 from peers.watchers import Watcher
 from workloads import Workload
 
@@ -75,8 +75,7 @@ def seconds_for(watcher: Watcher, steps: int) -> float:
 
 
 def peak_bytes(_: Watcher) -> int:
-    (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    return int(kilobytes) * 1024
+    return int(mebibytes("VmHWM") * 2**20)
 
 
 def bytes_per_step(watcher: Watcher, steps: int) -> float:

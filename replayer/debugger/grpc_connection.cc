@@ -148,7 +148,7 @@ class GrpcConnection final : public Connection {
         : owner_(owner), what_(what) {
       if (timeout) context.set_deadline(Clock::now() + *timeout);
       if (!abortable) return;
-      // gRPC would connect again unasked, to a new server that knows nothing of this session.
+      // gRPC would connect again unasked, to a new server that knows nothing of this replay.
       if (owner_.channel_->GetState(/*try_to_connect=*/false) != GRPC_CHANNEL_READY) owner_.Abort(Lost());
       const std::lock_guard lock(owner_.mutex_);
       if (owner_.aborted_) context.TryCancel();
