@@ -34,6 +34,34 @@ def test_keys_move_through_ops_steps_and_hits(page, show, blown_up):
     expect(page.get_by_role("heading", level=1)).to_have_text(first)
 
 
+def test_keys_that_come_before_a_step_is_read_act_on_that_step(page, show, blown_up):
+    show(blown_up.path, at="step?step=3&tensor=stem/addmm-0")
+    expect(selected(page)).to_have_text("stem/addmm-0")
+    held = []
+    page.route("**/api/step?*", lambda route: held.append(route), times=1)
+    with page.expect_request("**/api/step?*"):
+        page.keyboard.press("]")
+    for key in ("]", "j", "]", "Enter"):
+        page.keyboard.press(key)
+    expect(page.locator("aside")).to_contain_text("step 3 ·")
+    held[0].continue_()
+    expect(page.get_by_role("heading", level=1)).to_have_text("stem")
+    expect(page.get_by_role("textbox", name="Step")).to_have_value("6")
+
+
+def test_a_search_for_hits_starts_in_the_step_that_is_being_read(page, show, blown_up):
+    first, second = steptape.open(blown_up.path).check("nan").hits[:2]
+    show(blown_up.path, at="step?step=3&tensor=stem/addmm-0")
+    expect(selected(page)).to_have_text("stem/addmm-0")
+    held = []
+    page.route("**/api/step?*", lambda route: held.append(route), times=1)
+    page.keyboard.press("n")
+    expect(selected(page)).to_have_text(first.tensor)  # As yet that of step 3.
+    page.keyboard.press("n")
+    held[0].continue_()
+    expect(selected(page)).to_have_text(second.tensor)
+
+
 def test_the_graph_leads_to_inputs_and_users(page, show, blown_up):
     show(blown_up.path, at="step?step=3&tensor=blocks.1/add-0")
     inputs = page.get_by_role("list", name="inputs").locator(".node-name")

@@ -1,5 +1,5 @@
 // All that a view shows follows from the URL's fragment: #/VIEW?PARAMETERS.
-import { useEffect, useState } from "preact/hooks";
+import { useLayoutEffect, useState } from "preact/hooks";
 
 export const VIEWS = ["overview", "step", "tensor", "why", "watch", "diff"] as const;
 export type View = (typeof VIEWS)[number];
@@ -61,7 +61,7 @@ addEventListener("hashchange", () => {
 
 export function useRoute(): Route {
   const [, setRoute] = useState(current);
-  useEffect(() => {
+  useLayoutEffect(() => {
     listeners.add(setRoute);
     return () => void listeners.delete(setRoute);
   }, []);

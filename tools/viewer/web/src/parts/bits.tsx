@@ -122,14 +122,14 @@ export function StepPicker({ step, adjacent }: { step: string; adjacent?: Adjace
   const moveTo = (to: StepNumber | null | undefined): (() => void) | undefined =>
     to === null || to === undefined ? undefined : () => go(linkHere({ step: to }));
   const [back, forward] = [moveTo(adjacent?.previous), moveTo(adjacent?.next)];
-  useKeys({ "[": back, "]": forward });
+  const press = useKeys({ "[": back, "]": forward });
   return (
     <div class="group">
       <Field label="Step" value={step} size={7} onCommit={(text) => go(linkHere({ step: text }))} />
-      <button aria-label="Previous step" title="Previous step  [" disabled={!back} onClick={back}>
+      <button aria-label="Previous step" title="Previous step  [" disabled={!back} onClick={() => press("[")}>
         ‹
       </button>
-      <button aria-label="Next step" title="Next step  ]" disabled={!forward} onClick={forward}>
+      <button aria-label="Next step" title="Next step  ]" disabled={!forward} onClick={() => press("]")}>
         ›
       </button>
     </div>

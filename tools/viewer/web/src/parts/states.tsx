@@ -1,6 +1,8 @@
 import type { ComponentChildren, JSX } from "preact";
+import { useContext } from "preact/hooks";
 import type { Asked, Failure } from "../ask";
 import { sentence } from "../format";
+import { Outdated } from "../keys";
 
 export function Notice(props: { title?: string; tone?: "error"; children?: ComponentChildren }): JSX.Element {
   return (
@@ -37,9 +39,12 @@ export function Answered<T>(props: {
   children: (data: T) => ComponentChildren;
 }): JSX.Element {
   const { data, failure, stale, loading, progress } = props.asked;
+  const enclosingOutdated = useContext(Outdated) ?? false;
   return (
     <div class={`answered ${props.class ?? ""} ${stale && data !== undefined ? "stale" : ""}`} aria-busy={loading}>
-      {failure ? <Failed failure={failure} /> : data !== undefined && props.children(data)}
+      <Outdated.Provider value={stale || enclosingOutdated}>
+        {failure ? <Failed failure={failure} /> : data !== undefined && props.children(data)}
+      </Outdated.Provider>
       {loading && <Waiting text={props.waiting} progress={progress} />}
     </div>
   );

@@ -44,17 +44,17 @@ export function HitFinder({ from }: { from: Parameters }): JSX.Element {
       (failure: unknown) => finish(sentence((failure as Failure).message)),
     );
   };
-  useKeys({ n: find(false), p: find(true), N: find(true), Escape: search || message ? stop : undefined });
+  const press = useKeys({ n: find(false), p: find(true), N: find(true), Escape: search || message ? stop : undefined });
 
   return (
     <div class="group">
       <a href={link("watch")} title="Choose what counts as a hit">
         {rules.length > 0 ? "Hits" : what}
       </a>
-      <button aria-label={`Previous ${what}`} title={`Previous ${what}  p`} onClick={find(true)}>
+      <button aria-label={`Previous ${what}`} title={`Previous ${what}  p`} onClick={() => press("p")}>
         ‹
       </button>
-      <button aria-label={`Next ${what}`} title={`Next ${what}  n`} onClick={find(false)}>
+      <button aria-label={`Next ${what}`} title={`Next ${what}  n`} onClick={() => press("n")}>
         ›
       </button>
       {(search ?? message) && (

@@ -2,7 +2,7 @@ import type { JSX } from "preact";
 import { useMemo, useRef } from "preact/hooks";
 import { Flag, type Step } from "../answers";
 import { counted, formatNumber, sentence } from "../format";
-import { useKeys } from "../keys";
+import { Outdated, useKeys } from "../keys";
 import { StepPicker } from "../parts/bits";
 import { Answered, Notice } from "../parts/states";
 import { adjust, numberIn, type Parameters } from "../route";
@@ -124,8 +124,10 @@ export function StepView(): JSX.Element {
   return (
     <div class="page step-view">
       <div class="toolbar">
-        <StepPicker step={parameters.get("step") ?? String(step?.step ?? "")} adjacent={step} />
-        <HitFinder from={step ? subjectOf(step, selected) : { step: parameters.get("step") }} />
+        <Outdated.Provider value={asked.stale}>
+          <StepPicker step={parameters.get("step") ?? String(step?.step ?? "")} adjacent={step} />
+          <HitFinder from={step ? subjectOf(step, selected) : { step: parameters.get("step") }} />
+        </Outdated.Provider>
         <input
           ref={searchField}
           type="search"

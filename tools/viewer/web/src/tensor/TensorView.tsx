@@ -1,7 +1,7 @@
 import type { JSX } from "preact";
 import type { Tensor } from "../answers";
 import { formatStep, sentence } from "../format";
-import { useKeys } from "../keys";
+import { Outdated, useKeys } from "../keys";
 import { Choice, Facts, Field, Source, StepPicker } from "../parts/bits";
 import { Answered, Notice } from "../parts/states";
 import { Summaries } from "../parts/Summaries";
@@ -59,7 +59,9 @@ export function TensorView(): JSX.Element {
     <div class="page tensor-view">
       <div class="toolbar">
         <Field label="Tensor" value={name} size={40} onCommit={(text) => go(link("tensor", { tensor: text, step }))} />
-        {name && <StepPicker step={step ?? String(tensor?.step ?? "")} adjacent={tensor} />}
+        <Outdated.Provider value={asked.stale}>
+          {name && <StepPicker step={step ?? String(tensor?.step ?? "")} adjacent={tensor} />}
+        </Outdated.Provider>
         {tensor && calls.length > 1 && (
           <Choice
             label="Call"
