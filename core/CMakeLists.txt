@@ -16,3 +16,4 @@ target_compile_definitions(steptape_core PRIVATE $<$<BOOL:${STEPTAPE_XXH_DISPATC
 # The kernels keep vectors in structs, which SVE's sizeless ones cannot be. Arm uses NEON.
 target_compile_definitions(steptape_core PUBLIC "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")
 target_link_libraries(steptape_core PUBLIC fmt::fmt PRIVATE PkgConfig::HWY PkgConfig::XXHASH)
+steptape_clears_small_structs(summary/kernels.cc summary/summary.cc)

@@ -13,3 +13,4 @@ target_include_directories(steptape_recorder PUBLIC include ${PROJECT_SOURCE_DIR
 target_compile_features(steptape_recorder PUBLIC cxx_std_20)
 target_link_libraries(steptape_recorder PRIVATE steptape_schema nlohmann_json::nlohmann_json PkgConfig::HWY Threads::Threads)
 set_source_files_properties(environment.cc PROPERTIES COMPILE_DEFINITIONS STEPTAPE_VERSION="${PROJECT_VERSION}")
+steptape_clears_small_structs(recording_tensors.cc)

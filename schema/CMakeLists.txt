@@ -33,7 +33,4 @@ if(STEPTAPE_TOOLS)
   target_include_directories(steptape_protocol SYSTEM PUBLIC ${generated})
   target_link_libraries(steptape_protocol PUBLIC PkgConfig::GRPC)
 endif()
-# GCC would clear each row of summaries with `rep stos`, which costs a check of a long run a tenth of its speed.
-if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_SYSTEM_PROCESSOR MATCHES x86_64)
-  set_source_files_properties(decode.cc PROPERTIES COMPILE_OPTIONS -mstringop-strategy=vector_loop)
-endif()
+steptape_clears_small_structs(decode.cc)

@@ -6,7 +6,6 @@
 
 #include <cmath>
 #include <limits>
-#include <optional>
 
 #include "core/summary/fingerprint.h"
 
@@ -104,15 +103,12 @@ Tally TallyDoubles(double* values, size_t count) {
     if (tally.finite == 0) return tally;
   }
 
-  // Squares of float64 values this far from 1 leave the range of double, so take the moments of a scaled copy.
-  const double magnitude = std::max(-tally.min, tally.max);
-  if (magnitude > 0x1p400 || (magnitude < 0x1p-400 && magnitude > 0)) {
-    const double scale = magnitude > 1 ? 0x1p-700 : 0x1p700;
+  if (const double scale = tally.scale(); scale != 1) {
     for (size_t i = 0; i < count; ++i) values[i] *= scale;
     const Tally scaled = TallyDoubles(values, count);
-    tally.mean = scaled.mean / scale;
-    tally.abs_sum = scaled.abs_sum / scale;
-    tally.squared_deviations = scaled.squared_deviations / scale / scale;
+    tally.mean = scaled.mean;
+    tally.abs_sum = scaled.abs_sum;
+    tally.squared_deviations = scaled.squared_deviations;
     return tally;
   }
 
@@ -126,14 +122,15 @@ Tally TallyDoubles(double* values, size_t count) {
     squares = hn::MulAdd(deviation, deviation, squares);
   }
   const double correction = Total(d, residue) / n;
-  tally.mean = static_cast<long double>(rough_mean) + correction;
+  tally.mean = rough_mean + correction;
   tally.abs_sum = Total(d, abs_sum);
   tally.squared_deviations = std::max(0.0, Total(d, squares) - correction * correction * n);
   return tally;
 }
 
 template <typename Format>
-void TallyCarefully(const uint8_t* bytes, size_t count, uint64_t first, Tally& total) {
+HWY_NOINLINE Tally TallyCarefully(const uint8_t* bytes, size_t count, uint64_t first) {
+  Tally total;
   HWY_ALIGN double values[kCarefulBlock];
   for (size_t done = 0; done < count; done += kCarefulBlock) {
     const size_t size = std::min(kCarefulBlock, count - done);
@@ -142,6 +139,7 @@ void TallyCarefully(const uint8_t* bytes, size_t count, uint64_t first, Tally& t
     total.Merge(TallyDoubles(values, size));
     total.fingerprint += FingerprintNumbers<Format>(block, size, first + done);
   }
+  return total;
 }
 
 #if HWY_TARGET != HWY_SCALAR
@@ -161,9 +159,9 @@ FloatSums SumAsGuessed(const uint8_t* bytes, size_t count, uint64_t first, Guess
                           : SumFloats<Format, Pass::kShifted>(bytes, count, first, guess.shift);
 }
 
-// Nothing if float lanes cannot meet the error bounds on this block.
+// It takes the careful path if float lanes cannot meet the error bounds on this block.
 template <typename Format>
-std::optional<Tally> TallyQuickly(const uint8_t* bytes, size_t count, uint64_t first, Guess& guess) {
+Tally TallyBlock(const uint8_t* bytes, size_t count, uint64_t first, Guess& guess) {
   constexpr double kMostCancellation = 7;  // Squares over squared deviations; bounds the deviation's error by 9e-6.
   constexpr double kSmallestVariance = 0x1p-110;  // Below it, float squares underflow.
   for (int attempt = 0; attempt < 2; ++attempt) {
@@ -200,33 +198,35 @@ std::optional<Tally> TallyQuickly(const uint8_t* bytes, size_t count, uint64_t f
                  .abs_sum = constant ? std::abs(mean) * n : sums.abs_sum,
                  .squared_deviations = squared_deviations};
   }
-  return std::nullopt;
+  return TallyCarefully<Format>(bytes, count, first);
+}
+
+template <typename Format>
+Tally TallyInBlocks(const uint8_t* bytes, size_t count, uint64_t first) {
+  constexpr size_t kWidth = sizeof(typename Format::Stored);
+  const size_t whole_pairs = count - count % (2 * hn::Lanes(Floats()));
+  Tally total;
+  Guess guess;
+  for (size_t done = 0; done < whole_pairs; done += kFastBlock) {
+    const size_t size = std::min(kFastBlock, whole_pairs - done);
+    total.Merge(TallyBlock<Format>(bytes + done * kWidth, size, first + done, guess));
+  }
+  if (whole_pairs < count)
+    total.Merge(TallyCarefully<Format>(bytes + whole_pairs * kWidth, count - whole_pairs, first + whole_pairs));
+  return total;
 }
 #endif
 
 template <typename Format>
 Tally TallyAs(const uint8_t* bytes, size_t count, uint64_t first) {
-  constexpr size_t kWidth = sizeof(typename Format::Stored);
-  Tally total;
-  size_t done = 0;
 #if HWY_TARGET != HWY_SCALAR
   if constexpr (Format::kNarrow) {
-    const size_t whole_pairs = count - count % (2 * hn::Lanes(Floats()));
+    const bool one_block = count > 0 && count <= kFastBlock && count % (2 * hn::Lanes(Floats())) == 0;
     Guess guess;
-    while (done < whole_pairs) {
-      const size_t size = std::min(kFastBlock, whole_pairs - done);
-      if (const std::optional<Tally> block = TallyQuickly<Format>(bytes + done * kWidth, size, first + done, guess)) {
-        if (size == count) return *block;
-        total.Merge(*block);
-      } else {
-        TallyCarefully<Format>(bytes + done * kWidth, size, first + done, total);
-      }
-      done += size;
-    }
+    return one_block ? TallyBlock<Format>(bytes, count, first, guess) : TallyInBlocks<Format>(bytes, count, first);
   }
 #endif
-  if (done < count) TallyCarefully<Format>(bytes + done * kWidth, count - done, first + done, total);
-  return total;
+  return TallyCarefully<Format>(bytes, count, first);
 }
 
 template <typename Format>

@@ -102,12 +102,6 @@ class ChunkedTensor {
   bool only_fingerprint_;
 };
 
-// In double where that has the range, which is quicker.
-double SquareRoot(long double value) {
-  const auto narrow = static_cast<double>(value);
-  return std::isnormal(narrow) ? std::sqrt(narrow) : static_cast<double>(std::sqrt(value));
-}
-
 Summary ToSummary(const Tally& tally, uint64_t count) {
   Summary summary = {count, tally.nan, tally.positive_inf, tally.negative_inf, tally.zero, tally.negative};
   summary.fingerprint = tally.fingerprint;
@@ -115,9 +109,10 @@ Summary ToSummary(const Tally& tally, uint64_t count) {
   // Adding 0 turns -0 into +0; which of the two a vector minimum picks depends on the machine.
   summary.min = tally.min + 0.0;
   summary.max = tally.max + 0.0;
-  summary.mean = std::min(std::max(static_cast<double>(tally.mean), tally.min), tally.max) + 0.0;
-  summary.abs_mean = std::min(static_cast<double>(tally.abs_sum / tally.finite), std::max(-tally.min, tally.max)) + 0.0;
-  summary.deviation = tally.finite == 1 ? 0 : SquareRoot(tally.squared_deviations / (tally.finite - 1));
+  const double n = static_cast<double>(tally.finite), unit = 1 / tally.scale();
+  summary.mean = std::min(std::max(tally.mean * unit, tally.min), tally.max) + 0.0;
+  summary.abs_mean = std::min(tally.abs_sum / n * unit, std::max(-tally.min, tally.max)) + 0.0;
+  summary.deviation = tally.finite == 1 ? 0 : std::sqrt(tally.squared_deviations / (n - 1)) * unit;
   return summary;
 }
 
@@ -126,9 +121,10 @@ Tally ToTally(const Summary& s) {
   if (tally.finite == 0) return tally;
   tally.min = s.min;
   tally.max = s.max;
-  tally.mean = s.mean;
-  tally.abs_sum = static_cast<long double>(s.abs_mean) * tally.finite;
-  tally.squared_deviations = static_cast<long double>(s.deviation) * s.deviation * (tally.finite - 1);
+  const double n = static_cast<double>(tally.finite), deviation = s.deviation * tally.scale();
+  tally.mean = s.mean * tally.scale();
+  tally.abs_sum = s.abs_mean * tally.scale() * n;
+  tally.squared_deviations = deviation * deviation * (n - 1);
   return tally;
 }
 

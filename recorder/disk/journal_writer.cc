@@ -16,7 +16,7 @@ size_t JournalWriter::LaneOfThisThread() {
   return lane - lanes_.begin();
 }
 
-uint64_t JournalWriter::Store(size_t index, CellView cell) {
+uint64_t JournalWriter::Store(size_t index, CellView& cell) {
   cell.sequence = sequence_.load(std::memory_order_relaxed) + 1;
   std::unique_lock lock(copying_, std::defer_lock);
   if (!writes_through_) lock.lock();
@@ -25,7 +25,7 @@ uint64_t JournalWriter::Store(size_t index, CellView cell) {
   return cell.sequence;
 }
 
-void JournalWriter::Note(CellView cell) {
+void JournalWriter::Note(CellView&& cell) {
   const size_t index = LaneOfThisThread();
   Lane& lane = lanes_[index];
   lane.last_sequence = Store(index * kCellsPerLane + lane.cells++ % kCellsPerLane, cell);

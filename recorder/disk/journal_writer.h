@@ -18,7 +18,7 @@ class JournalWriter {
       : file_(std::move(file)), bytes_(file_->bytes()), writes_through_(file_->writes_through()) {}
 
   // Adds a cell to the calling thread's lane, and gives it its sequence number. It makes no system call.
-  void Note(CellView cell);
+  void Note(CellView&& cell);
   // Takes the place of the oldest collective that is not the latest of its group.
   void NoteCollective(CellView cell);
   // Stores the status, which is kOpen or kClosed, if there is any news.
@@ -32,7 +32,7 @@ class JournalWriter {
   };
   size_t LaneOfThisThread();
   // Returns the sequence number that it gave the cell.
-  uint64_t Store(size_t index, CellView cell);
+  uint64_t Store(size_t index, CellView& cell);
 
   const std::unique_ptr<MappedFile> file_;
   const std::span<uint8_t> bytes_;

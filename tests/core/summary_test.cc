@@ -208,6 +208,25 @@ TEST_P(OnEveryTarget, SurvivesTheExtremesOfFloat64) {
   EXPECT_DOUBLE_EQ(summary.deviation, DBL_MAX);
 }
 
+TEST_P(OnEveryTarget, MergesFloat64OfAnyMagnitudes) {
+  ForAll(200, [] {
+    std::mt19937 random(Between(0, 1 << 30));
+    std::vector<double> numbers;
+    Summary merged;
+    for (int64_t part = Between(2, 4); part > 0; --part) {
+      const double scale = *rc::gen::element(0.0, 1e-310, 1e-200, 0x1p-402, 0x1p-399, 1.0, 0x1p398, 0x1p401, 1e300);
+      std::vector<double> block(1024);
+      for (double& number : block) number = scale * std::normal_distribution<double>(1)(random);
+      merged = Merge(merged, Summarize(ViewOf(block.data(), {1024})));
+      numbers.insert(numbers.end(), block.begin(), block.end());
+    }
+    const Summary want = ReferenceSummary(ViewOf(numbers.data(), {std::ssize(numbers)}));
+    RC_ASSERT(Mismatch(ViewOf(numbers.data(), {std::ssize(numbers)})) == "");
+    merged.fingerprint = want.fingerprint;  // The parts were not keyed as shards.
+    RC_ASSERT(Mismatch(merged, want) == "");
+  });
+}
+
 TEST(Summary, ThreadsChangeNothing) {
   const ParallelFor backwards_on_three_threads = [](size_t count, const std::function<void(size_t)>& task) {
     std::array<std::jthread, 3> threads;
