@@ -43,6 +43,43 @@ def test_options_arguments_output_and_exit_status_pass_through(tmp_path):
     assert kept == [True, True, False]
 
 
+@pytest.mark.parametrize("level", ["modules", "ops"])
+def test_what_the_script_differentiates_is_its_loss(tmp_path, level):
+    body = """
+from torch.utils.checkpoint import checkpoint
+model, idle, scaler = make(), torch.amp.GradScaler("cpu"), torch.amp.GradScaler("cpu", growth_interval=1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for _ in range(3):
+    for _ in range(2):
+        loss = checkpoint(lambda x: model(x).square().mean(), torch.randn(5, 2, requires_grad=True), use_reentrant=True)
+        scaler.scale(loss).backward()
+        print(loss.item())
+    model(torch.ones(2)).sum().backward(torch.zeros(()))
+    scaler.step(optimizer); scaler.update()
+"""
+    printed = run(tmp_path, body, "-o", "run", "--strict", "--level", level).stdout.split()
+    logged = [(event.step, event.value) for event in steptape.open(tmp_path / "run").events() if event.name == "loss"]
+    assert logged == [(i // 2, float(text)) for i, text in enumerate(printed)]
+
+
+def test_a_compiled_step_keeps_its_graphs_and_has_a_loss(tmp_path):
+    body = """
+model, graphs = make(), []
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+@torch.compile(backend=lambda graph, _: graphs.append(len(graph.graph.nodes)) or graph)
+def step(x):
+    (loss := model(x).square().mean()).backward()
+    return loss * 2
+for _ in range(3):
+    print(step(torch.randn(5, 2)).item() / 2); optimizer.step()
+print(graphs)
+"""
+    printed = run(tmp_path, body, "-o", "run", "--strict").stdout
+    assert printed == subprocess.check_output([sys.executable, "train.py"], cwd=tmp_path, text=True)
+    trace = steptape.open(tmp_path / "run")
+    assert [trace.tensor("loss", step).summary.max for step in trace.steps] == [*map(float, printed.split()[:3])]
+
+
 def test_several_models_and_optimizers_made_after_a_trial_call(tmp_path):
     body = """
 import copy

@@ -20,6 +20,7 @@ from .._signals import raise_if_from_handler
 from ..errors import Error, TraceExists
 from . import _compiled, _discovery, _hooks, _settings
 from ._hooks import Closure
+from ._losses import watch_losses
 from ._messages import say, warn_once
 from ._optimizers import FoundOptimizers
 from ._recording import Recording
@@ -62,6 +63,7 @@ class _Watcher(_hooks.Listener):
         self._stood_down = False
         self._watch_optimizers_being_made()
         self._watch_compiling()
+        watch_losses(self._log_loss)
         _hooks.add(self)
         os.register_at_fork(after_in_child=self._after_fork)
 
@@ -92,6 +94,10 @@ class _Watcher(_hooks.Listener):
         written = self._path.is_dir() and any(f.stat().st_mtime >= self._began - 1 for f in self._path.iterdir())
         if not written and not self._stood_down:
             say(f"nothing was recorded to {self._path}: no module with parameters was called")
+
+    def _log_loss(self, loss: torch.Tensor) -> None:
+        if self._recording is not None:
+            self._recording.log("loss", loss)
 
     def _adopt(self, module: nn.Module, before: Stepper | None) -> Stepper | None:
         """Returns the stepper unless it is `before`. A new one has not heard of the present call."""
