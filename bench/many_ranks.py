@@ -33,7 +33,7 @@ def record(path: Path, world: int) -> None:
                         rec.op(f"{layer}", outputs=nan if odd and layer == LAYERS - 1 else values + rank, source="")
                         rec.parameter(f"{layer}.weight", Part(values + rank, rows, [4 * world]))
                         rec.parameter(f"{layer}.bias", Part(values + odd, copies))
-                    start, done = (Collective("world", rows.ranks, step, completed) for completed in (False, True))
+                    start, done = (Collective("world", rows.ranks, step, completed=end) for end in (False, True))
                     rec.op("sum", inputs=f"{LAYERS - 1}", outputs=nan if odd else layers[0], collective=start)
                     rec.op("sum.done", inputs="sum", outputs=Part(nan if last else layers[0], copies), collective=done)
 

@@ -112,14 +112,12 @@ constexpr probe::Host kHost = {
     .ranks_of_group = RanksOfGroup,
 };
 
-void Load(const nb::bytes& path, std::vector<std::string> library_prefixes, nb::handle defer, nb::handle backward,
-          nb::handle group) {
+void Load(const nb::bytes& path, nb::handle defer, nb::handle backward, nb::handle group) {
   if (the_probe != nullptr) return;
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   auto* load =
       library == nullptr ? nullptr : reinterpret_cast<probe::LoadProbe*>(dlsym(library, probe::kLoadProbeSymbol));
   if (load == nullptr) throw Failure{MakeError(ErrorCode::kIo, "{}", dlerror())};
-  SetLibraryPrefixes(std::move(library_prefixes));
   torch_threads = new ParallelFor(TorchThreads());
   on_defer = defer.inc_ref();
   on_backward = backward.inc_ref();
@@ -253,6 +251,8 @@ void BindStep(nb::module_& module) {
 }  // namespace
 
 void BindProbe(nb::module_& module) {
+  module.def("set_library_prefixes", SetLibraryPrefixes);
+  module.def("source_line", NearestSourceLine);
   module.def("load_probe", Load);
   module.def("tensor_capsule", [](uintptr_t tensor) {
     return nb::capsule(reinterpret_cast<void*>(tensor));  // NOLINT(performance-no-int-to-ptr)

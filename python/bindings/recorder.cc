@@ -67,7 +67,7 @@ std::vector<ReceiptFields> RecordOp(Recorder& recorder, std::string_view name, s
                                     const std::vector<Reference>& inputs, const std::vector<Memory>& outputs,
                                     int32_t stream, int64_t task, std::string_view phase, const Reference& forward,
                                     const Where& where, uint8_t kind, std::string_view arguments,
-                                    const std::optional<CollectiveFields>& exchange) {
+                                    const std::optional<CollectiveFields>& exchange, bool keep) {
   const auto [group, ranks, sequence, completed] = exchange.value_or(CollectiveFields());
   const Collective collective = {group, ranks, sequence, completed};
   std::vector<TensorRef> references;
@@ -90,7 +90,7 @@ std::vector<ReceiptFields> RecordOp(Recorder& recorder, std::string_view name, s
                receipts,
                /*same_as=*/nullptr,
                arguments,
-               /*keep=*/false,
+               keep,
                exchange ? &collective : nullptr});
   std::vector<ReceiptFields> fields;
   fields.reserve(receipts.size());
@@ -237,7 +237,7 @@ void BindRecorder(nb::module_& module) {
       .def("op", RecordOp, "name"_a, "type"_a = "", "inputs"_a = nb::tuple(), "outputs"_a = nb::tuple(),
            "stream"_a = kNoId, "task"_a = kNoId, "phase"_a = "forward", "forward"_a = nb::make_tuple("", kLatestCall),
            "where"_a = nb::make_tuple("", "", "", ""), "kind"_a = static_cast<int>(Kind::kOutput), "arguments"_a = "",
-           "collective"_a = nb::none(), WithoutGil())
+           "collective"_a = nb::none(), "keep"_a = false, WithoutGil())
       .def("fire", &Recorder::Trigger, WithoutGil())
       .def_prop_ro("wants_parameters_before", &Recorder::WantsParametersBefore)
       .def("parameter_before", RecordTensor<&Recorder::ParameterBefore>, WithoutGil())

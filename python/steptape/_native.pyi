@@ -133,6 +133,7 @@ class Recorder:
         kind: int = 0,
         arguments: str = "",
         collective: tuple[str, str, int, bool] | None = None,
+        keep: bool = False,
     ) -> list[_Receipt]: ...
     def supply_summary(
         self, receipt: _Receipt, counts: Sequence[int], moments: Sequence[float], share: int | None = None
@@ -154,9 +155,10 @@ class Recorder:
     def close(self) -> None: ...
     def stats(self) -> tuple[int, int, int, int, int, int, int]: ...
 
+def set_library_prefixes(prefixes: Sequence[str], /) -> None: ...
+def source_line() -> str: ...
 def load_probe(
     path: bytes,
-    library_prefixes: Sequence[str],
     defer: Callable[[int, int, int, int, int], None],
     backward_begins: Callable[[], None],
     ranks_of_group: Callable[[str, int], str],

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -96,7 +96,7 @@ class Collective:
     group: str
     ranks: Sequence[int]
     sequence: int
-    completed: bool = False
+    completed: bool = field(default=False, kw_only=True)
 
 
 def _rank_array(ranks: Any) -> np.ndarray[Any, Any]:

@@ -249,6 +249,26 @@ class Recorder(BaseRecorder):
         except Exception as error:
             self._fault(f"the beginning of {name!r} is not recorded", error)
 
+    def end_op(self, name: str, *, type: str = "", phase: Phase = "forward") -> None:
+        """For an op that `begin_op` announced, and that has ended without a record."""
+        try:
+            self._native.end_op(name, type, phase)
+        except Exception as error:
+            self._fault(f"the end of {name!r} is not recorded", error)
+
+    def log(self, name: str, value: object, *, kind: LoggedAs | None = None, step: int | None = None) -> None:
+        """A number that arrives late, as from a device, names the `step` that it belongs to."""
+        if step is None:
+            return super().log(name, value, kind=kind)
+        try:
+            scalar = _arrays.scalar_of(_arrays.memory_of(value)) if kind in (None, "scalar") else None
+            if scalar is None:
+                raise ValueError("only a number can be logged for another step")
+            self._native.log_scalar(name, scalar, step)
+        except Exception as error:
+            self._fault(f"{name!r} is not recorded", error)
+        return self._deliver_triggers()
+
     def op(
         self,
         name: str,
@@ -266,10 +286,12 @@ class Recorder(BaseRecorder):
         device: str = "",
         arguments: str = "",
         collective: Collective | None = None,
+        keep: bool = False,
     ) -> None:
         """Records an op that has just run. `outputs` is a list of tensors, or one. `source` defaults to this call.
 
-        `arguments` says what else the result depends on, as in "eps=1e-05". `diff` compares it.
+        `arguments` says what else the result depends on, as in "eps=1e-05". `diff` compares it. `keep` keeps the
+        outputs' values, whatever the options say.
         """
         if not self._native.active:
             return
@@ -287,6 +309,7 @@ class Recorder(BaseRecorder):
                 where=(scope, _caller() if source is None else source, graph, device),
                 arguments=arguments,
                 collective=_fields_of(collective) if collective else None,
+                keep=bool(keep),
             )
         except Exception as error:
             self._fault(f"{name!r} is not recorded", error)

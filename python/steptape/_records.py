@@ -252,7 +252,7 @@ def op_of(*fields: Any) -> Op:
     *rest, collective = fields
     if collective:
         group, ranks, sequence, completed = collective
-        collective = Collective(group, _native.parse_ranks(ranks), sequence, completed)
+        collective = Collective(group, _native.parse_ranks(ranks), sequence, completed=completed)
     return Op(*(*rest, collective))
 
 

@@ -232,6 +232,33 @@ def test_a_recorder_that_is_never_closed_finishes_at_exit(path):
     assert (trace.attempts[0].finished, trace.tensor("loss", 0).values()) == (True, 1)
 
 
+def test_a_late_number_names_its_step_and_an_op_may_insist_on_its_values(path):
+    with steptape.Recorder(path) as rec:
+        for _ in range(3):
+            with rec.step():
+                rec.op("kept", outputs=np.float32([1, 2]), keep=True)
+                rec.op("summarised", outputs=np.float32([3]))
+        rec.log("loss", np.float32(0.5), step=1)
+        assert rec.stats.faults == 0
+        rec.log("weights", np.ones(2), step=1)
+        rec.log("loss", 1.0, step=3)
+        assert rec.stats.faults == 2
+    trace = steptape.open(path)
+    assert [(event.step, event.name, event.value) for event in trace.events() if event.kind == "scalar"] == [
+        (1, "loss", 0.5)
+    ]
+    assert (trace.tensor("kept", 2).values().tolist(), trace.tensor("summarised", 2).has_values) == ([1, 2], False)
+
+
+def test_an_op_that_ended_without_a_record_is_not_taken_for_a_hang(path):
+    with steptape.Recorder(path, strict=True) as rec, rec.step():
+        rec.begin_op("load")
+        inside = steptape.open(path).attempts[0].threads[0]
+        rec.end_op("load")
+        after = steptape.open(path).attempts[0].threads[0]
+    assert [(each.where, each.op) for each in (inside, after)] == [("inside_op", "load"), ("after_op", "load")]
+
+
 def test_a_disabled_recorder_writes_nothing(path):
     with steptape.Recorder(path, enabled=False) as rec, rec.step():
         rec.op("a", outputs=[1])

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 import steptape
 import workloads
+from steptape._arrays import skipped
 from steptape.torch import _device_summary
 from support.models import record, small_model, train_step
 
@@ -105,6 +106,16 @@ def test_a_whole_run(tmp_path, level):
             assert_agree(ours.summary, theirs.summary)
     np.testing.assert_array_equal(device.tensor("0.bias", 2).values(), native.tensor("0.bias", 2).values())
     assert {op.stream for op in device.step(1).ops if op.outputs and op.kind != "logged"} == {0}
+
+
+def test_a_number_that_its_device_cannot_give_is_marked(path, monkeypatch):
+    model, optimizer = small_model()
+    with record(path, model, optimizer, level="modules", force_device_path=True) as rec:
+        loss = train_step(model, optimizer)
+        monkeypatch.setattr("steptape.torch._transfers._refusal", lambda _: skipped("a graph is being captured"))
+        rec.log("loss", loss)
+    with pytest.raises(steptape.NotRecorded, match="a graph is being captured"):
+        steptape.open(path).tensor("loss", 0).values()
 
 
 @pytest.mark.parametrize("level", ["ops", "modules"])

@@ -408,6 +408,11 @@ def test_without_a_compiler_there_is_one_warning_and_level_modules(path, tmp_pat
     assert steptape.open(path).names == ["ReLU", "input.0"]
 
 
+def test_a_compiler_that_fails_is_quoted_and_not_said_to_be_missing(path, tmp_path):
+    _, errors = start_script(path, CXX="c++ -include absent.h", STEPTAPE_CACHE=tmp_path / "cache").communicate()
+    assert ("absent.h: No such file" in errors, "Install" in errors) == (True, False)
+
+
 def test_ranks_that_start_at_once_compile_once_and_the_result_needs_no_compiler(tmp_path):
     cache = tmp_path / "cache"
     ranks = [start_script(tmp_path / str(rank), STEPTAPE_CACHE=cache) for rank in range(3)]

@@ -28,7 +28,7 @@ def record_rank(path, rank, world, *, steps=5, nan_on=None, drift_on=None, **opt
                     total[0], own[0] = np.nan, np.nan if rank == nan_on else rank
                 rec.input("batch", np.float32([rank]))
                 rec.op("grad", type="log", inputs="batch", outputs=own, source="t.py:1")
-                start, done = (Collective("world", range(world), step, completed) for completed in (False, True))
+                start, done = (Collective("world", range(world), step, completed=end) for end in (False, True))
                 rec.op("sum", type="all_reduce", inputs="grad", outputs=own, collective=start, source="t.py:2")
                 rec.op("sum.done", inputs="sum", outputs=Part(total, copies), collective=done, source="t.py:2")
                 copy = weight(step)

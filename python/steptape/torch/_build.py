@@ -6,6 +6,7 @@ import fcntl
 import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -55,7 +56,7 @@ def probe_path(*, rebuild: bool = False) -> Path:
         with contextlib.suppress(OSError):  # Some network file systems have no locks. Each process then compiles.
             fcntl.flock(lock, fcntl.LOCK_EX)
         if log.exists() and log.stat().st_mtime > asked:
-            raise ProbeUnavailable(f"the probe did not compile. See {log}")
+            raise _failure(log)
         if rebuild or not library.exists():
             _compile(compiler, library, log)
     return library
@@ -76,7 +77,9 @@ def _find_compiler() -> list[str]:
         return chosen
     if found := next(filter(None, map(shutil.which, ("c++", "g++", "clang++"))), None):
         return [found]
-    raise ProbeUnavailable("there is no C++ compiler on the PATH")
+    raise ProbeUnavailable(
+        "there is no C++ compiler on the PATH. Install g++, or run 'python -m steptape.torch build' where there is one"
+    )
 
 
 def _make_writable(directory: Path) -> bool:
@@ -107,4 +110,9 @@ def _compile(compiler: list[str], library: Path, log: Path) -> None:
             built.replace(library)
         except (OSError, subprocess.SubprocessError) as error:
             log.write_bytes(f"{shlex.join(command)}\n{error}\n".encode() + (getattr(error, "stderr", None) or b""))
-            raise ProbeUnavailable(f"the probe did not compile. See {log}") from None
+            raise _failure(log) from None
+
+
+def _failure(log: Path) -> ProbeUnavailable:
+    first = re.search(r"error: (.{1,200})", log.read_text(errors="replace"))
+    return ProbeUnavailable(f"the probe did not compile{f' ({first[1]})' if first else ''}. See {log}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from types import FrameType
 from typing import Protocol
 
 from torch.optim import Optimizer
@@ -39,8 +38,7 @@ class StepCapture(Protocol):
 
     def enter(self, named: NamedModule) -> None: ...
 
-    def leave(self, named: NamedModule, args: tuple[object, ...], output: object, caller: FrameType | None) -> None:
-        """The output is recorded only if there is a `caller`."""
+    def leave(self, named: NamedModule, args: tuple[object, ...], output: object, with_output: bool) -> None: ...
 
     def reduced_gradients(self) -> None:
         """Records the gradients that ranks share, once a backward pass has reduced them."""

@@ -21,12 +21,13 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
+from .. import _native
+
 # Code in these files is not the user's. The last is what torch.fx generates.
-LIBRARY_PREFIXES = (
-    os.path.dirname(torch.__file__) + os.sep,
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-    "<eval_with_key>",
+_native.set_library_prefixes(
+    [os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep, "<eval_with_key>"]
 )
+
 _COMPILE_WARNING = r"Using `torch\.compile\(module\)` when there are global hooks"
 
 Closure = Callable[[], object]
@@ -42,7 +43,7 @@ class Listener:
     """Hears of every call on every thread, and by default does nothing."""
 
     def before_call(self, module: nn.Module, args: tuple[object, ...], caller: FrameType) -> None: ...
-    def after_call(self, module: nn.Module, args: tuple[object, ...], output: object, caller: FrameType) -> None: ...
+    def after_call(self, module: nn.Module, args: tuple[object, ...], output: object) -> None: ...
     def before_graph(self, inputs: list[torch.Tensor]) -> None: ...
     def after_graph(self) -> None: ...
     def backward_begins(self) -> None: ...
@@ -117,14 +118,6 @@ def is_inside(frame: FrameType | None, outer: FrameType | None) -> bool:
     return frame is not None
 
 
-def source_line(caller: FrameType) -> str:
-    """The nearest line outside PyTorch."""
-    frame = caller
-    while (file := frame.f_code.co_filename).startswith(LIBRARY_PREFIXES) and (outer := frame.f_back):
-        frame = outer
-    return f"{file}:{frame.f_lineno}"
-
-
 def _hook_modules() -> None:
     _module_hooks.append(nn.modules.module.register_module_forward_pre_hook(_before))
     _module_hooks.append(nn.modules.module.register_module_forward_hook(_after, always_call=True))
@@ -189,7 +182,7 @@ def _after(module: nn.Module, args: tuple[object, ...], output: object) -> None:
     if is_compiling() or _is_tracing():
         return
     for listener in _listeners:
-        listener.after_call(module, args, output, sys._getframe(1))
+        listener.after_call(module, args, output)
 
 
 # A compiled optimizer must still end its step, so these two are kept from the compiler instead.

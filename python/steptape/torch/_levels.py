@@ -22,7 +22,7 @@ def choose(wanted: Level | None, names: ModelNames, *, probe_taken: bool, rerunn
     if probe_taken:
         obstacle = "another recording is taking the ops. Close it, or give it both models"
     elif error := _probe.load():
-        obstacle = f"{error}. Install g++, or run 'python -m steptape.torch build' where there is one"
+        obstacle = error
     else:
         return "ops"
     if rerunnable:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable
-from types import FrameType
 
 import torch
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from .. import _native
 from .._kinds import Kind
 from . import _hooks
 from ._dataflow import Dataflow
@@ -32,7 +32,7 @@ class ModuleCapture:
         self.names = names
         self.gradients_seen: set[str] = set()
         self._before_gradient = before_gradient
-        self._guarded = _hooks.uncompiled(lambda *args: guarded(*args))
+        self._guarded = _hooks.uncompiled(functools.partial(guarded))  # Torch cannot mark a bound method.
         self._gradient_hooks: dict[int, tuple[torch.Tensor, RemovableHandle]] = {}
         self._lock = threading.Lock()
 
@@ -125,8 +125,8 @@ class ModuleStep:
             named.name, named.type, "recompute" if _hooks.in_backward() else "forward", ""
         )
 
-    def leave(self, named: NamedModule, args: tuple[object, ...], output: object, caller: FrameType | None) -> None:
-        if caller is None or not self._capture.sink.native.active:
+    def leave(self, named: NamedModule, args: tuple[object, ...], output: object, with_output: bool) -> None:
+        if not with_output or not self._capture.sink.native.active:
             return
         tensors = [output] if isinstance(output, torch.Tensor) else [tensor for _, tensor in tensors_in(output)]
         self._capture.sink.record(
@@ -137,7 +137,7 @@ class ModuleStep:
             type=named.type,
             inputs=self._flow.sources(tensors, args, named.module._parameters.values(), named.is_plain_layer),
             scope=named.path,
-            source=_hooks.source_line(caller),
+            source=_native.source_line(),
             graph=self._graph,
         )
         self._flow.add(named.name, tensors)

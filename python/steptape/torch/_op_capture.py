@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from types import FrameType
 from typing import Any
 
 import torch
@@ -148,9 +147,9 @@ class OpStep:
     def enter(self, named: NamedModule) -> None:
         _native.enter_scope(ScopeKind.MODULE, named.name, named.path)
 
-    def leave(self, named: NamedModule, args: tuple[object, ...], output: object, caller: FrameType | None) -> None:
+    def leave(self, named: NamedModule, args: tuple[object, ...], output: object, with_output: bool) -> None:
         _native.leave_scope(ScopeKind.MODULE)
-        if caller is not None:
+        if with_output:
             tensors: list[Any] = [output] if isinstance(output, torch.Tensor) else [t for _, t in tensors_in(output)]
             if self._distribution.active:
                 tensors = [*map(local_of, tensors)]

@@ -13,6 +13,7 @@ Optimizers = Optimizer | Iterable[Optimizer] | None
 
 # A critic may step several times for each step of its generator. Beyond this, the others are taken to be idle.
 _MOST_REPEATS = 10
+_NUMBERS = (float, int)
 
 
 class OptimizerList:
@@ -27,7 +28,8 @@ class OptimizerList:
         self.items = [_unwrapped(item) for item in items]
 
     def number_of(self, optimizer_id: int) -> int | None:
-        return next((number for number, item in enumerate(self.items) if id(item) == optimizer_id), None)
+        ids = [*map(id, self.items)]
+        return ids.index(optimizer_id) if optimizer_id in ids else None
 
     def completes(self, number: int, earlier: list[int]) -> bool:
         """Whether this optimizer's step ends a step in which the `earlier` ones have stepped."""
@@ -77,13 +79,13 @@ def optimizer_name(number: int) -> str:
 
 def describe_settings(optimizer: Optimizer) -> str:
     """Like "lr=0.001, eps=1e-08". Groups that differ in a setting give it as "lr=0.1|0.01". Tensors are left out."""
-    settings = tuple(
+    settings = [
         (key, value)
         for group in optimizer.param_groups
         for key, value in group.items()
-        if isinstance(value, float | int) or (type(value) is tuple and type(value and value[0]) is float)
-    )
-    return _described(settings)
+        if isinstance(value, _NUMBERS) or (type(value) is tuple and type(value and value[0]) is float)
+    ]
+    return _described(tuple(settings))
 
 
 @functools.lru_cache(maxsize=16)  # It runs in every step, and formatting floats is slow.

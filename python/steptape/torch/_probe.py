@@ -33,7 +33,7 @@ def load() -> str | None:
 
 def _load(*, rebuild: bool) -> None:
     path = os.fsencode(probe_path(rebuild=rebuild))
-    _native.load_probe(path, _hooks.LIBRARY_PREFIXES, _defer, _hooks.backward_begins, _hooks.uncompiled(ranks_of_group))
+    _native.load_probe(path, _defer, _hooks.backward_begins, _hooks.uncompiled(ranks_of_group))
 
 
 @_hooks.uncompiled

@@ -1,7 +1,7 @@
 """Hands tensors to the recorder from Python, wherever they lie."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -49,20 +49,27 @@ class Sink:
         source: str = "",
         graph: str = "",
     ) -> None:
+        if len(tensors) == 1 and self._reads_plainly(tensor := tensors[0]):  # Nearly all, so it is kept short.
+            where = (scope, source, graph, "cpu")
+            self.native.op(name, type, inputs, (torch_memory(tensor),), _NO_ID, _NO_ID, phase, forward, where, kind)
+            return
         memories, read, stream, device = [], [], _NO_ID, ""
         for given in tensors:
             part = given if isinstance(given, Local) else local_of(given) if self.distribution.active else None
-            tensor: Any = part.tensor if part else given
-            if deferred := self.defers(tensor):
-                stream = stream_id(tensor.device)
+            local: Any = part.tensor if part else given
+            if deferred := self.defers(local):
+                stream = stream_id(local.device)
             if part:
                 memories.append(memory_of_part(part, deferred=deferred))
             else:
-                memories.append(deferred_memory(tensor) if deferred else torch_memory(tensor))
-            read.append(tensor)
-            device = device or ("cpu" if tensor.is_cpu else str(tensor.device))
+                memories.append(deferred_memory(local) if deferred else torch_memory(local))
+            read.append(local)
+            device = device or ("cpu" if local.is_cpu else str(local.device))
         where = (scope, source, graph, device)
-        receipts = self.native.op(name, type, inputs, memories, stream, _NO_ID, phase, forward, where, kind, "")
-        for tensor, receipt in zip(read, receipts, strict=False):
+        receipts = self.native.op(name, type, inputs, memories, stream, _NO_ID, phase, forward, where, kind)
+        for local, receipt in zip(read, receipts, strict=False):
             if receipt[2]:
-                self.transfers.start(tensor, receipt)
+                self.transfers.start(local, receipt)
+
+    def _reads_plainly(self, tensor: torch.Tensor | Local) -> TypeGuard[torch.Tensor]:
+        return not (self.defers_cpu_tensors or self.distribution.active or isinstance(tensor, Local)) and tensor.is_cpu

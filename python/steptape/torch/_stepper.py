@@ -150,7 +150,7 @@ class Stepper(_hooks.Listener):
         if len(calls) == 1 and self._recorder._callback:
             self._deliver_earlier_triggers()
 
-    def after_call(self, module: nn.Module, args: tuple[object, ...], output: object, caller: FrameType) -> None:
+    def after_call(self, module: nn.Module, args: tuple[object, ...], output: object) -> None:
         thread = self._thread
         calls = thread.calls
         if not calls or (module is not calls[-1].module and self.names.find(module) is None):
@@ -160,7 +160,7 @@ class Stepper(_hooks.Listener):
             raised = output is None and sys.exc_info()[0] is not None
             wrapped = calls and calls[-1].name == named.name  # Its wrapper has the same name, and is recorded instead.
             try:
-                thread.capture.leave(named, args, output, None if raised or wrapped else caller)
+                thread.capture.leave(named, args, output, not (raised or wrapped))
             except Exception as error:
                 self._recorder._fault(_LOST, error)
         if not calls:

@@ -11,12 +11,18 @@ from .._arrays import Memory, placed, skipped, unreadable
 from ._messages import warn_once
 from ._parts import Local, local_of
 
+CAPTURING = "a CUDA graph was being captured"
 _DEEPEST_NESTING = 8
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _COMMON_DTYPES = {
     getattr(torch, name): (_native.dtype_code(name), getattr(torch, name).itemsize)
     for name in ("float32", "bfloat16", "float16", "int64")
 }
+
+
+def capturing_graph() -> bool:
+    """Work that is queued meanwhile does not run, and would become part of the graph."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def torch_memory(tensor: torch.Tensor) -> Memory:
@@ -33,7 +39,7 @@ def torch_memory(tensor: torch.Tensor) -> Memory:
                 and tensor.is_contiguous()
                 and tensor.storage_offset() * itemsize + tensor.nbytes <= storage_bytes
             ):
-                return (address, code, tensor.shape, tensor.stride(), "", tensor, "", ())
+                return (address, code, tensor.shape, (), "", tensor, "", ())
     except RuntimeError:
         pass
     try:
@@ -71,8 +77,8 @@ def _any_memory(tensor: torch.Tensor, *, deferred: bool = False) -> Memory:
     if tensor.is_meta:
         return skipped("it is a meta tensor")
     if not tensor.is_cpu and not deferred:
-        if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
-            return skipped("a CUDA graph was being captured")
+        if tensor.is_cuda and capturing_graph():
+            return skipped(CAPTURING)
         warn_once(f"{tensor.device.type} tensors are copied to the host, which waits for the device and is slow")
         tensor = tensor.detach().cpu()
     last = tensor.storage_offset() + sum(

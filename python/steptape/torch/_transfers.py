@@ -15,7 +15,7 @@ from .. import _native
 from .._arrays import Memory, skipped, unreadable
 from . import _device_summary
 from ._hidden import hidden
-from ._tensors import torch_memory
+from ._tensors import CAPTURING, capturing_graph, torch_memory
 
 Receipt = tuple[int, int, int]  # Step, row, and what is owed: nothing, a summary or values.
 Rows = npt.NDArray[np.int64]
@@ -23,7 +23,6 @@ Rows = npt.NDArray[np.int64]
 _OWES_VALUES = 2
 _MOST_BATCHES_UNDER_WAY = 16  # A host that is further ahead of its device than this waits for it.
 _MOST_KEPT_BYTES_UNDER_WAY = 256 << 20  # They lie in pinned memory.
-_CAPTURING = "a CUDA graph was being captured"
 
 
 @dataclass
@@ -71,10 +70,12 @@ class Transfers:
             self.send(wait=True)
 
     def log(self, name: str, scalar: torch.Tensor, step: int) -> None:
-        if _refusal(scalar.device) is None:
-            with hidden():
-                row = _device_summary.scalar_row(scalar.detach())
-            self._add(scalar.device, [row], lambda rows: self._native.log_scalar(name, rows.view(float)[0, 0], step))
+        if (refusal := _refusal(scalar.device)) is not None:
+            self._native.log(name, refusal)
+            return
+        with hidden():
+            row = _device_summary.scalar_row(scalar.detach())
+        self._add(scalar.device, [row], lambda rows: self._native.log_scalar(name, rows.view(float)[0, 0], step))
 
     def send(self, then: Callable[[], None] = lambda: None, *, wait: bool = False) -> None:
         """Starts one transfer for each device. `then` is called once they, and all before them, have been paid in."""
@@ -83,7 +84,7 @@ class Transfers:
                 return then()
             self._under_way.append((list(self._gathering.values()), then))
             self._gathering = {}
-            if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            if capturing_graph():
                 return None
             for batches, _ in self._under_way:
                 for batch in batches:
@@ -156,4 +157,4 @@ def _pay(batch: _Batch) -> None:
 def _refusal(device: torch.device) -> Memory | None:
     if device.type not in ("cpu", "cuda", "xpu"):
         return skipped(f"level 'ops' cannot summarise on {device.type} devices")
-    return skipped(_CAPTURING) if device.type == "cuda" and torch.cuda.is_current_stream_capturing() else None
+    return skipped(CAPTURING) if device.type == "cuda" and capturing_graph() else None

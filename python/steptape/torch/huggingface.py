@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -27,7 +26,7 @@ class _LossLogger(_hooks.Listener):
         self._model = model
         self._recording = recording
 
-    def after_call(self, module: nn.Module, args: tuple[object, ...], output: object, caller: FrameType) -> None:
+    def after_call(self, module: nn.Module, args: tuple[object, ...], output: object) -> None:
         if module is self._model and module.training and isinstance(output, Mapping) and "loss" in output:
             self._recording.log("loss", output["loss"])
 
