@@ -39,7 +39,8 @@ def native(programs: Path) -> None:
     speed("bfloat16 summary / memcpy, 256 MB", f"Summary/bfloat16/{LARGE}", f"Memcpy/{LARGE}", 0.6)
     speed("mean 1000 times the deviation / plain, 4 MB", f"Summary/float32_offset/{SMALL}", f"Summary/float32/{SMALL}")
     speed("with change and shadow copy / plain, 4 MB", f"WithChange/{SMALL}", f"Summary/float32/{SMALL}")
-    speed("half of it -Inf / plain, 4 MB", f"Masked/{SMALL}", f"Summary/float32/{SMALL}")
+    speed("half of it -Inf / plain, 4 MB", f"Masked/inf/{SMALL}", f"Summary/float32/{SMALL}")
+    speed("half of it the lowest float / plain, 4 MB", f"Masked/lowest/{SMALL}", f"Summary/float32/{SMALL}")
     speed("transposed / plain, 4 MB", f"Transposed/{SMALL}", f"Summary/float32/{SMALL}")
     for size in (16, 256):
         run = medians[f"RecordOp/{size}/process_time/real_time"]

@@ -67,9 +67,8 @@ void Summary(benchmark::State& state, DType dtype, float mean) {
 }
 
 // Attention scores under a causal mask.
-void Masked(benchmark::State& state) {
+void Masked(benchmark::State& state, float mask) {
   Bytes bytes = Numbers(state.range(0), DType::kFloat32);
-  const float mask = -std::numeric_limits<float>::infinity();
   for (size_t i = 0; i < bytes.size() / sizeof(mask); ++i) {
     if (i % 128 > i / 128 % 128) std::memcpy(&bytes[i * sizeof(mask)], &mask, sizeof(mask));
   }
@@ -98,7 +97,8 @@ BENCHMARK(RunningMean)->Arg(kSmall);
 BENCHMARK_CAPTURE(Summary, float32, DType::kFloat32, 0)->Arg(kSmall)->Arg(kLarge);
 BENCHMARK_CAPTURE(Summary, bfloat16, DType::kBFloat16, 0)->Arg(kSmall)->Arg(kLarge);
 BENCHMARK_CAPTURE(Summary, float32_offset, DType::kFloat32, 1000)->Arg(kSmall);
-BENCHMARK(Masked)->Arg(kSmall);
+BENCHMARK_CAPTURE(Masked, inf, -std::numeric_limits<float>::infinity())->Arg(kSmall);
+BENCHMARK_CAPTURE(Masked, lowest, std::numeric_limits<float>::lowest())->Arg(kSmall);
 BENCHMARK(Transposed)->Arg(kSmall);
 BENCHMARK(WithChange)->Arg(kSmall);
 

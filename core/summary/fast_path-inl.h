@@ -53,7 +53,7 @@ inline constexpr size_t kPrefetchBytes = 2048;
 enum class Pass {
   kPlain,
   kShifted,  // `sum` and `squares` are of the numbers less a shift.
-  kMasked,   // -Inf is counted and left out. Attention scores are full of it.
+  kMasked,   // One value is counted and left out. Attention scores are full of -Inf, or of the lowest finite number.
 };
 
 // If the sums are not finite, only the fingerprint is right.
@@ -92,16 +92,16 @@ class FloatScanner {
   HWY_INLINE FloatScanner() : low_(hn::Set(Floats(), std::numeric_limits<float>::infinity())), high_(hn::Neg(low_)) {}
 
   // Turns what is masked into zeros.
-  HWY_INLINE void Add(const uint8_t* bytes, size_t index, Pair& pair) {
+  HWY_INLINE void Add(const uint8_t* bytes, size_t index, hn::Vec<Floats> mask, Pair& pair) {
     using Stored = typename Format::Stored;
     const Floats f;
     const size_t lanes = hn::Lanes(f);
     high_ = hn::Max(high_, hn::Max(pair.a, pair.b));
     if constexpr (kMasked) {
-      const auto mask = hn::Set(f, -std::numeric_limits<float>::infinity());
+      const auto inf = hn::Set(f, std::numeric_limits<float>::infinity());
       const auto a = hn::Eq(pair.a, mask), b = hn::Eq(pair.b, mask);
       masked_.Add(a, b);
-      low_ = hn::Min(low_, hn::Min(hn::IfThenElse(a, hn::Neg(mask), pair.a), hn::IfThenElse(b, hn::Neg(mask), pair.b)));
+      low_ = hn::Min(low_, hn::Min(hn::IfThenElse(a, inf, pair.a), hn::IfThenElse(b, inf, pair.b)));
       pair = {hn::IfThenZeroElse(a, pair.a), hn::IfThenZeroElse(b, pair.b)};
     } else {
       low_ = hn::Min(low_, hn::Min(pair.a, pair.b));
@@ -220,19 +220,20 @@ HWY_INLINE hn::Vec<Doubles> AddFloats(hn::Vec<Doubles> total, hn::Vec<Floats> fl
                                 hn::PromoteTo(Doubles(), hn::UpperHalf(half, floats))));
 }
 
-// `count` is a whole number of pairs of vectors, and under 65536. `first` is a multiple of 1024.
+// `count` is a whole number of pairs of vectors, and under 65536. `first` is a multiple of 1024. `operand` is
+// the shift or the mask.
 template <typename Format, Pass kPass>
 #if defined(__GNUC__) && !defined(__clang__)
 [[gnu::optimize("no-tree-reassoc")]]  // GCC would regroup the integer sums until they no longer fit the registers.
 #endif
 HWY_NOINLINE FloatSums
-SumFloats(const uint8_t* bytes, size_t count, uint64_t first, float shift) {
+SumFloats(const uint8_t* bytes, size_t count, uint64_t first, float operand) {
   constexpr bool kMasked = kPass == Pass::kMasked;
   constexpr bool kHalf = !kMasked && (Format::kType == DType::kFloat16 || Format::kType == DType::kBFloat16);
   constexpr size_t kWidth = sizeof(typename Format::Stored);
   const Floats f;
   const size_t pair_size = 2 * hn::Lanes(f);
-  const auto shifts = hn::Set(f, shift);
+  const auto operands = hn::Set(f, operand);
   std::conditional_t<kHalf, HalfScanner<Format>, FloatScanner<Format, kMasked>> scanner;
   auto total = hn::Zero(Doubles()), abs_total = total, squares_total = total;
   FloatSums sums = {};
@@ -248,9 +249,9 @@ SumFloats(const uint8_t* bytes, size_t count, uint64_t first, float shift) {
         const uint8_t* at = bytes + i * kWidth;
         for (size_t line = 0; line < pair_size * kWidth; line += 64) hwy::Prefetch(at + kPrefetchBytes + line);
         Pair pair = LoadPair<Format>(at);
-        if constexpr (!kHalf) scanner.Add(at, i, pair);
+        if constexpr (!kHalf) scanner.Add(at, i, operands, pair);
         abs_sum = hn::Add(abs_sum, hn::Add(hn::Abs(pair.a), hn::Abs(pair.b)));
-        if constexpr (kPass == Pass::kShifted) pair = {hn::Sub(pair.a, shifts), hn::Sub(pair.b, shifts)};
+        if constexpr (kPass == Pass::kShifted) pair = {hn::Sub(pair.a, operands), hn::Sub(pair.b, operands)};
         sum = hn::Add(sum, hn::Add(pair.a, pair.b));
         squares_a = hn::MulAdd(pair.a, pair.a, squares_a);
         squares_b = hn::MulAdd(pair.b, pair.b, squares_b);

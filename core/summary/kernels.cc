@@ -1,6 +1,6 @@
 // Numbers are tallied in blocks that fit the first-level cache. A block of a narrow dtype first tries the fast path:
 // one fused loop in float lanes. That loop knows when float was not enough (NaN, Inf, extreme magnitudes,
-// cancellation), and the block is then done again from the cache: with a better shift, without its -Inf, or on the
+// cancellation), and the block is then done again from the cache: with a better shift, without its mask, or on the
 // careful path in double.
 #include "core/summary/kernels.h"
 
@@ -146,17 +146,30 @@ HWY_NOINLINE Tally TallyCarefully(const uint8_t* bytes, size_t count, uint64_t f
 // What one block suggests for the next.
 struct Guess {
   float shift = 0;  // 0 for numbers spread around zero, and their mean where they cluster away from it.
-  bool masked = false;
+  float mask = 0;   // Or 0 for none.
 };
 
 template <typename Format>
+constexpr bool kMayBeMasked =
+    Format::kType == DType::kFloat32 || Format::kType == DType::kFloat16 || Format::kType == DType::kBFloat16;
+
+template <typename Format>
 FloatSums SumAsGuessed(const uint8_t* bytes, size_t count, uint64_t first, Guess guess) {
-  constexpr DType kType = Format::kType;
-  if constexpr (kType == DType::kFloat32 || kType == DType::kFloat16 || kType == DType::kBFloat16) {
-    if (guess.masked) return SumFloats<Format, Pass::kMasked>(bytes, count, first, 0);
+  if constexpr (kMayBeMasked<Format>) {
+    if (guess.mask != 0) return SumFloats<Format, Pass::kMasked>(bytes, count, first, guess.mask);
   }
   return guess.shift == 0 ? SumFloats<Format, Pass::kPlain>(bytes, count, first, 0)
                           : SumFloats<Format, Pass::kShifted>(bytes, count, first, guess.shift);
+}
+
+// Adds `count` times the mask.
+HWY_NOINLINE void AddMask(double mask, uint64_t count, Tally& tally) {
+  if (mask == -kInfinity) {
+    tally.negative_inf += count;
+  } else {
+    const double abs_sum = -mask * static_cast<double>(count);
+    tally.Merge({.finite = count, .negative = count, .min = mask, .max = mask, .mean = mask, .abs_sum = abs_sum});
+  }
 }
 
 // It takes the careful path if float lanes cannot meet the error bounds on this block.
@@ -164,39 +177,46 @@ template <typename Format>
 Tally TallyBlock(const uint8_t* bytes, size_t count, uint64_t first, Guess& guess) {
   constexpr double kMostCancellation = 7;  // Squares over squared deviations; bounds the deviation's error by 9e-6.
   constexpr double kSmallestVariance = 0x1p-110;  // Below it, float squares underflow.
+  constexpr double kHighestMask = -0x1p60;        // Above it, they do not overflow.
   for (int attempt = 0; attempt < 2; ++attempt) {
     const Guess used = guess;
     const FloatSums sums = SumAsGuessed<Format>(bytes, count, first, used);
     if (!std::isfinite(sums.abs_sum + sums.squares)) {
-      if (used.masked || sums.min != -kInfinity) break;
-      guess = {.masked = true};
+      const bool has_mask = kMayBeMasked<Format> && sums.min < kHighestMask;
+      guess = {.mask = has_mask ? static_cast<float>(sums.min) : used.mask};
+      if (!has_mask) break;
       continue;
     }
-    if (sums.masked == count) return Tally{.negative_inf = count, .fingerprint = sums.fingerprint};
+    if (sums.masked == count) {
+      Tally tally = {.fingerprint = sums.fingerprint};
+      AddMask(used.mask, count, tally);
+      return tally;
+    }
     const auto n = static_cast<double>(count - sums.masked);
     const bool constant = sums.min == sums.max;
     const double mean = constant ? sums.min : used.shift + sums.sum / n;
     const double squared_deviations = constant ? 0 : sums.squares - sums.sum * sums.sum / n;
-    guess = {.masked = sums.masked > 0};
-    if (!guess.masked && mean * mean * n > 4 * squared_deviations) guess.shift = static_cast<float>(mean);
+    guess = {.mask = sums.masked > 0 ? used.mask : 0};
+    if (guess.mask == 0 && mean * mean * n > 4 * squared_deviations) guess.shift = static_cast<float>(mean);
     if (!constant) {
       if (sums.squares < kSmallestVariance * n) break;
       const bool shift_outweighs_numbers = used.shift != 0 && sums.squares * n > 0.8 * sums.abs_sum * sums.abs_sum;
       if (sums.squares > kMostCancellation * squared_deviations || shift_outweighs_numbers) {
-        if (guess.masked) break;  // That pass has no shift.
+        if (guess.mask != 0) break;  // That pass has no shift.
         continue;
       }
     }
-    return Tally{.finite = count - sums.masked,
-                 .negative_inf = sums.masked,
-                 .zero = sums.zero,
-                 .negative = sums.negative,
-                 .fingerprint = sums.fingerprint,
-                 .min = sums.min,
-                 .max = sums.max,
-                 .mean = mean,
-                 .abs_sum = constant ? std::abs(mean) * n : sums.abs_sum,
-                 .squared_deviations = squared_deviations};
+    Tally tally = {.finite = count - sums.masked,
+                   .zero = sums.zero,
+                   .negative = sums.negative,
+                   .fingerprint = sums.fingerprint,
+                   .min = sums.min,
+                   .max = sums.max,
+                   .mean = mean,
+                   .abs_sum = constant ? std::abs(mean) * n : sums.abs_sum,
+                   .squared_deviations = squared_deviations};
+    if (sums.masked > 0) AddMask(used.mask, sums.masked, tally);
+    return tally;
   }
   return TallyCarefully<Format>(bytes, count, first);
 }

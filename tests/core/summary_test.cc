@@ -63,7 +63,7 @@ Bytes AnyElements(DType dtype, int64_t count) {
   const size_t width = ElementSize(type);
   Bytes bytes(count * ElementSize(dtype));
   for (uint8_t& byte : bytes) byte = random();
-  const int64_t style = Between(0, 10);
+  const int64_t style = Between(0, 11);
   if (type == DType::kFloat16 && style >= 7) {  // Finite numbers, and a mask.
     constexpr uint16_t kMask = 0xFC00;
     for (size_t high = 1; high < bytes.size(); high += 2) {
@@ -76,6 +76,7 @@ Bytes AnyElements(DType dtype, int64_t count) {
   const double scale =
       Between(0, 1) == 0 ? 1 : std::pow(10.0, type == DType::kFloat64 ? Between(-320, 300) : Between(-44, 33));
   const double offset = *rc::gen::element(0.0, 0.0, 2.0, 2.5, -3.0, 1000.0, 1e6);
+  const double mask = *rc::gen::element<double>(-INFINITY, -INFINITY, -FLT_MAX, -1e30, -1e9) / scale;
   std::normal_distribution<double> normal;
   for (size_t i = 0; i < bytes.size() / width; ++i) {
     double x = offset + normal(random);
@@ -84,9 +85,10 @@ Bytes AnyElements(DType dtype, int64_t count) {
     if (style == 4) x = offset + 0.1;
     if (style == 5) x += i / 3000 % 2 == 0 ? 0 : 5000;
     if (style == 6 && random() % 3000 == 0) x = std::array<double, 3>{NAN, INFINITY, -INFINITY}[random() % 3];
-    if (style == 7 && i % 128 > i / 128 % 128) x = -INFINITY;  // A causal mask.
-    if (style == 8 && i / 9000 % 2 == 0) x = random() % 20000 == 0 ? NAN : -INFINITY;
-    if (style == 9) x = random() % 3 == 0 ? -INFINITY : offset;
+    if (style == 7 && i % 128 > i / 128 % 128) x = mask;  // A causal mask.
+    if (style == 8 && i / 9000 % 2 == 0) x = random() % 20000 == 0 ? NAN : mask;
+    if (style == 9) x = random() % 3 == 0 ? mask : offset;
+    if (style == 10 && random() % 2 == 0) x = i / 5000 % 2 == 0 ? mask : -INFINITY;
     x *= scale;
     const auto narrow = static_cast<float>(x);
     std::memcpy(&bytes[i * width], type == DType::kFloat64 ? BytesOf(x).data() : BytesOf(narrow).data() + 4 - width,
