@@ -34,6 +34,11 @@ if(STEPTAPE_SANITIZE)
   add_link_options(-fsanitize=${STEPTAPE_SANITIZE})
 endif()
 
+if(SKBUILD)
+  set(CMAKE_INSTALL_BINDIR bin)  # Where the wheel's launcher looks.
+endif()
+include(GNUInstallDirs)
+
 include(cmake/layers.cmake)
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)

@@ -1,11 +1,10 @@
-# What `cmake --install` and pip put where. Both trees can be moved.
-include(GNUInstallDirs)
+# What `cmake --install` and pip put where. Both trees can be moved, unless one of GNUInstallDirs is absolute.
 include(CMakePackageConfigHelpers)
 
 if(STEPTAPE_TOOLS)
   # The command finds the second relative to itself.
-  install(TARGETS steptape DESTINATION bin)
-  install(FILES ${PROJECT_SOURCE_DIR}/tools/startup/sitecustomize.py DESTINATION share/steptape/startup)
+  install(TARGETS steptape DESTINATION ${CMAKE_INSTALL_BINDIR})
+  install(FILES ${PROJECT_SOURCE_DIR}/tools/startup/sitecustomize.py DESTINATION ${CMAKE_INSTALL_DATADIR}/steptape/startup)
 endif()
 
 if(SKBUILD)
@@ -17,6 +16,16 @@ if(SKBUILD)
 endif()
 
 configure_file(exports.map.in exports.map @ONLY)
+
+if(IS_ABSOLUTE "${CMAKE_INSTALL_LIBDIR}")
+  set(pc_prefix ${CMAKE_INSTALL_PREFIX})
+else()
+  file(RELATIVE_PATH prefix_from_pc ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INSTALL_PREFIX})
+  set(pc_prefix "\${pcfiledir}/${prefix_from_pc}")
+endif()
+# An absolute folder replaces the prefix.
+cmake_path(APPEND pc_libdir "\${prefix}" "${CMAKE_INSTALL_LIBDIR}")
+cmake_path(APPEND pc_includedir "\${prefix}" "${CMAKE_INSTALL_INCLUDEDIR}")
 
 # Each is installed as a shared library that shows only its public API, so a user's build needs none of our dependencies.
 function(steptape_installed_library name description)
@@ -36,7 +45,6 @@ function(steptape_installed_library name description)
   install(TARGETS ${target} EXPORT steptape INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
   install(DIRECTORY ${PROJECT_SOURCE_DIR}/${name}/include/ TYPE INCLUDE)
 
-  file(RELATIVE_PATH prefix_from_pc ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INSTALL_PREFIX})
   configure_file(library.pc.in steptape-${name}.pc @ONLY)
   install(FILES ${CMAKE_CURRENT_BINARY_DIR}/steptape-${name}.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
 endfunction()

@@ -54,5 +54,10 @@ if(STEPTAPE_PYTHON AND NOT SKBUILD)
 endif()
 set_source_files_properties(cli/arguments.cc PROPERTIES COMPILE_DEFINITIONS STEPTAPE_BUILD_PYTHON="${build_python}")
 
-# `steptape record` finds this relative to itself, in the build tree as in an installation.
+# `steptape record` finds this relative to itself, in an installation or else in the build tree.
+set(data_from_bin ${CMAKE_INSTALL_FULL_DATADIR})
+if(NOT IS_ABSOLUTE "${CMAKE_INSTALL_DATADIR}")
+  file(RELATIVE_PATH data_from_bin ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_DATADIR})
+endif()
+set_source_files_properties(cli/record.cc PROPERTIES COMPILE_DEFINITIONS STEPTAPE_DATA_FROM_BIN="${data_from_bin}")
 configure_file(startup/sitecustomize.py ${PROJECT_BINARY_DIR}/share/steptape/startup/sitecustomize.py COPYONLY)

@@ -75,3 +75,24 @@ def test_the_command_finds_its_files_and_all_agree_on_the_version(prefix):
     assert steptape.__version__ == version
     startup = run(prefix / "bin/steptape", "record", "--", "printenv", "PYTHONPATH").split(":")[0].strip()
     assert Path(startup, "sitecustomize.py").is_relative_to(prefix)
+
+
+@pytest.mark.parametrize(
+    ("folders", "flags", "command", "data"),
+    [
+        ("LIBDIR=/abs/lib BINDIR=libexec/st DATADIR=data", "-I/opt/st/include -L/abs/lib", "libexec/st", "../../data"),
+        ("LIBDIR=/abs/lib INCLUDEDIR=/abs/inc DATADIR=/abs/data", "-I/abs/inc -L/abs/lib", "bin", "/abs/data"),
+    ],
+)
+def test_the_folders_are_those_of_gnu_install_dirs(
+    tmp_path: Path, folders: str, flags: str, command: str, data: str
+) -> None:
+    """It only configures, because a second build takes too long."""
+    options = [f"-DCMAKE_INSTALL_{each}" for each in ("PREFIX=/opt/st", *folders.split())]
+    run("cmake", "-S", ROOT, "-B", tmp_path, "-G", "Ninja", *options)
+    given = run("pkg-config", "--cflags", "--libs", tmp_path / "packaging/steptape-recorder.pc")
+    assert given.split() == [*flags.split(), "-lsteptape-recorder"]
+    script = (tmp_path / "packaging/cmake_install.cmake").read_text().replace("${CMAKE_INSTALL_PREFIX}", "/opt/st")
+    assert f'DESTINATION "/opt/st/{command}" TYPE EXECUTABLE' in script
+    assert f'DESTINATION "{os.path.normpath(Path("/opt/st", command, data))}/steptape/startup"' in script
+    assert f'STEPTAPE_DATA_FROM_BIN=\\"{data}\\"' in (tmp_path / "build.ninja").read_text()

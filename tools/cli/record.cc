@@ -65,13 +65,14 @@ Status RefuseIsolatedPython(const std::vector<std::string>& command) {
 
 Result<fs::path> StartupDirectory() {
   std::error_code error;
-  const fs::path directory =
-      fs::read_symlink("/proc/self/exe", error).parent_path().parent_path() / "share/steptape/startup";
-  if (error || !fs::exists(directory / "sitecustomize.py", error)) {
-    return MakeError(ErrorCode::kNotFound, "'{}' is missing. Install Steptape again",
-                     (directory / "sitecustomize.py").string());
+  const fs::path bin = fs::read_symlink("/proc/self/exe", error).parent_path();
+  const auto under = [&](const char* data) { return (bin / data / "steptape/startup").lexically_normal(); };
+  const fs::path installed = under(STEPTAPE_DATA_FROM_BIN), in_build_tree = under("../share");
+  for (const fs::path& directory : {installed, in_build_tree}) {
+    if (!bin.empty() && fs::exists(directory / "sitecustomize.py", error)) return directory;
   }
-  return directory;
+  return MakeError(ErrorCode::kNotFound, "'{}' is missing. Install Steptape again",
+                   (installed / "sitecustomize.py").string());
 }
 
 void SetVariable(std::string name, const std::string& value) {
