@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -41,6 +42,19 @@ def test_options_arguments_output_and_exit_status_pass_through(tmp_path):
     assert (trace.steps, trace.attempts[0].finished) == ([10, 12, 14], True)
     kept = [trace.tensor(name, 12).has_values for name in ("0/addmm-0", "2.bias.grad", "2.bias.opt.exp_avg")]
     assert kept == [True, True, False]
+
+
+def test_a_pattern_reaches_the_recorder_unchanged(tmp_path: Path) -> None:
+    names = ["a,b", "a", "b", ' "c\\', "d,e"]
+    body = f"""
+from collections import OrderedDict
+m = nn.Sequential(OrderedDict((name, nn.Linear(2, 2)) for name in {names}))
+train(m, torch.optim.SGD(m.parameters()), 1)
+"""
+    run(tmp_path, body, "-o", "run", "--level", "modules", "--keep", "a,b", "--keep", names[3], "--exclude", "d,e*")
+    tensors = steptape.open(tmp_path / "run").tensors(0)
+    assert [tensor.name for tensor in tensors if tensor.has_values] == ["a,b", names[3]]
+    assert not [tensor for tensor in tensors if tensor.name.startswith("d,e") and tensor.has_summary]
 
 
 def test_several_models_and_optimizers_made_after_a_trial_call(tmp_path):

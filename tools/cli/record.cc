@@ -7,7 +7,9 @@
 #include <cstdlib>
 #include <cstring>
 #include <filesystem>
+#include <iomanip>
 #include <map>
+#include <sstream>
 
 #include "core/errors.h"
 #include "core/machine.h"
@@ -80,15 +82,26 @@ void SetVariable(std::string name, const std::string& value) {
   setenv(name.c_str(), value.c_str(), /*overwrite=*/1);
 }
 
+// As a JSON list, because plain text would be cut at its commas.
+std::string PatternList(const std::vector<std::string>& patterns) {
+  std::vector<std::string> quoted;
+  quoted.reserve(patterns.size());
+  for (const std::string& pattern : patterns) quoted.push_back((std::ostringstream() << std::quoted(pattern)).str());
+  return "[" + Join(quoted, ",") + "]";
+}
+
+std::string VariableText(const std::string& option, const std::vector<std::string>& values) {
+  if (option == "keep" || option == "include" || option == "exclude") return PatternList(values);
+  // A lone 1 would read as "true".
+  if (option == "rerunnable" && ParseInteger(values[0])) return values[0] + "-" + values[0];
+  return Join(values, ";");  // Of the others, only --trigger repeats.
+}
+
 // It returns only if it fails.
 Result<Exit> Record(const RecordArguments& arguments) {
   STEPTAPE_TRY(RefuseIsolatedPython(arguments.command));
-  for (const auto& [option, values] : arguments.options) {
-    // A lone 1 would read as "true".
-    const bool one_step = option == "rerunnable" && ParseInteger(values[0]);
-    const std::string joined = one_step ? values[0] + "-" + values[0] : Join(values, option == "trigger" ? ";" : ",");
-    SetVariable("steptape_" + option, joined);
-  }
+  for (const auto& [option, values] : arguments.options)
+    SetVariable("steptape_" + option, VariableText(option, values));
   STEPTAPE_ASSIGN(const fs::path startup, StartupDirectory());
   const std::string path(Variable("PYTHONPATH"));
   SetVariable("PYTHONPATH", startup.string() + (path.empty() ? "" : ":" + path));

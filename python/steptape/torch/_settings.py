@@ -2,6 +2,7 @@
 
 import codecs
 import difflib
+import json
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -37,6 +38,9 @@ class TorchOptions(RecorderOptions, total=False):
 
 
 def _patterns(text: str) -> list[str]:
+    """Parted by commas, or a JSON list, whose patterns stay as they are. `steptape record` writes its flags so."""
+    if text.startswith('["'):
+        return list(json.loads(text, strict=False))
     return [pattern.strip() for pattern in text.split(",")]
 
 
