@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import signal
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -92,39 +95,75 @@ class _Rows:
         return pa.record_batch(columns, schema=_SCHEMA)
 
 
+@contextlib.contextmanager
+def _scratch_beside(output: str) -> Iterator[str]:
+    """A name for a file that is removed afterwards, also if SIGINT, SIGTERM or SIGHUP ends the process."""
+    scratch = f"{output}.{os.getpid()}.part"
+
+    def remove() -> None:
+        with contextlib.suppress(OSError):
+            os.remove(scratch)
+
+    def remove_and_end(number: int, _frame: object) -> None:
+        remove()
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    # Only the main thread may set handlers, and those of the program stay.
+    numbers = (
+        (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
+    )
+    fatal = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
+    try:
+        for number in fatal:
+            signal.signal(number, remove_and_end)
+        yield scratch
+    finally:
+        remove()
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def _write_ranks(
+    file: Any, first: _native.Trace, ranks: list[int], steps: _native.StepSet, progress: Callable[[int, int], None]
+) -> tuple[int, list[str]]:
+    """Returns the number of rows, and what they lack."""
+    rows, unreadable = _Rows(), []
+    waiting: list[pa.RecordBatch] = []
+    count = written = 0
+    with pq.ParquetWriter(file, _SCHEMA, compression="zstd") as writer:
+        for done, rank in enumerate(ranks):
+            try:
+                trace = first.peer(rank)
+            except errors.DamagedTrace as error:
+                unreadable.append(f"rank {rank}: {error}")
+                continue
+            numbers = [step for step in trace.steps_with_initial() if steps.contains(step)]
+            for index, batch in enumerate(rows.of_rank(trace, numbers)):
+                progress(done * len(numbers) + index, len(ranks) * len(numbers))
+                waiting.append(batch)
+                count += batch.num_rows
+                if count - written >= _ROWS_PER_GROUP:
+                    writer.write_table(pa.Table.from_batches(waiting))
+                    waiting, written = [], count
+        writer.write_table(pa.Table.from_batches(waiting, _SCHEMA))
+    return count, unreadable + rows.not_recorded
+
+
 def write(source: _native.Source, output: str, steps: str, progress: Callable[[int, int], None]) -> dict[str, Any]:
     """The file appears only once it is whole."""
     if os.path.lexists(output):
         raise errors.InvalidArgument(f"{output!r} exists. Name a new file")
     wanted = _native.StepSet(steps)
     ranks, _, problems = _native.read_ranks(source)
-    first, rows, count = _native.Trace.open(source), _Rows(), 0
-    scratch = f"{output}.{os.getpid()}.part"
+    first = _native.Trace.open(source)
     try:
-        with open(scratch, "xb") as file, pq.ParquetWriter(file, _SCHEMA, compression="zstd") as writer:
-            waiting: list[pa.RecordBatch] = []
-            written = 0
-            for done, rank in enumerate(ranks):
-                try:
-                    trace = first.peer(rank)
-                except errors.DamagedTrace as error:
-                    problems.append(f"rank {rank}: {error}")
-                    continue
-                numbers = [step for step in trace.steps_with_initial() if wanted.contains(step)]
-                for index, batch in enumerate(rows.of_rank(trace, numbers)):
-                    progress(done * len(numbers) + index, len(ranks) * len(numbers))
-                    waiting.append(batch)
-                    count += batch.num_rows
-                    if count - written >= _ROWS_PER_GROUP:
-                        writer.write_table(pa.Table.from_batches(waiting))
-                        waiting, written = [], count
-            writer.write_table(pa.Table.from_batches(waiting, _SCHEMA))
-        if not count:
-            raise errors.NotRecorded(f"there is no tensor in those steps, so {output!r} was not written")
-        os.replace(scratch, output)
+        with _scratch_beside(output) as scratch:
+            with open(scratch, "xb") as file:
+                count, lacking = _write_ranks(file, first, ranks, wanted, progress)
+            if not count:
+                raise errors.NotRecorded(f"there is no tensor in those steps, so {output!r} was not written")
+            os.replace(scratch, output)
     except OSError as error:
         raise errors.FileError(f"cannot write {output!r}: {error.strerror or error}") from None
-    finally:
-        if os.path.exists(scratch):
-            os.remove(scratch)
-    return {"output": output, "rows": count, "ranks": ranks, "not_recorded": problems + rows.not_recorded}
+    return {"output": output, "rows": count, "ranks": ranks, "not_recorded": problems + lacking}

@@ -2,6 +2,10 @@
 
 import csv
 import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet
@@ -11,7 +15,7 @@ import torch
 
 import steptape
 import steptape.torch
-from support.commands import steptape_command, steptape_json
+from support.commands import BIN, steptape_command, steptape_json, wait_for
 from support.dumps import BFLOAT16
 from support.importing import imported, same
 
@@ -191,3 +195,31 @@ def test_refusals_leave_nothing_behind(run, tmp_path):
     with pytest.raises(steptape.NotRecorded, match="was not written"):
         steptape.open(run).export(tmp_path / "out", format="ckpt")
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("taken", "mine")]
+
+
+@pytest.fixture(scope="module")
+def long_run(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    path = tmp_path_factory.mktemp("long") / "run"
+    with steptape.Recorder(path, max_stall=float("inf")) as rec:
+        for step in range(10_000):
+            with rec.step():
+                rec.log("loss", step)
+    return path
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize("in_python", [False, True])
+def test_a_signal_leaves_no_part_of_a_parquet_file(
+    long_run: Path, tmp_path: Path, number: int, in_python: bool
+) -> None:
+    script = f"import steptape; steptape.open({str(long_run)!r}).export('out', format='parquet')"
+    command = (
+        [sys.executable, "-c", script]
+        if in_python
+        else [BIN / "steptape", "export", long_run, "--format", "parquet", "-o", "out"]
+    )
+    with subprocess.Popen(["env", "--default-signal", *command], cwd=tmp_path, stderr=subprocess.PIPE) as process:
+        wait_for(lambda: list(tmp_path.glob("*.part")), "the file")
+        process.send_signal(number)
+        process.communicate(timeout=60)  # The command's worker has the pipe too.
+    assert (process.returncode, list(tmp_path.iterdir())) == (-number, [])

@@ -85,16 +85,15 @@ Result<ExportReport> Export(const std::string& trace, const ExportOptions& optio
   const bool one_rank = options.trace.rank || format->shape == Format::kCheckpoint;
   TraceOptions which = options.trace;
   which.whole = one_rank && !which.rank;
-  STEPTAPE_ASSIGN(const auto files, TraceFiles::Find(which.disk(), trace));
-  STEPTAPE_ASSIGN(Trace first, Trace::Open(files, which));
+  STEPTAPE_ASSIGN(Trace first, Trace::Open(trace, which));
   STEPTAPE_ASSIGN(const StepSet wanted, WantedSteps(*format, first, options.steps));
   STEPTAPE_ASSIGN(const std::vector<Selector> patterns, ParseSelectors(options.tensors));
   STEPTAPE_ASSIGN(StagedOutput output, format->shape == Format::kDirectory ? StagedOutput::Directory(options.output)
                                                                            : StagedOutput::File(options.output));
 
   ExportJob job(trace, options, patterns, output.path());
-  const Roster roster = one_rank ? Roster() : ReadRoster(*files, which.attempt);
-  job.report() = {0, format->unit, one_rank ? std::vector{first.rank()} : roster.ranks, roster.Problems()};
+  const Roster roster = one_rank ? Roster::OfOne(first.rank()) : first.roster();
+  job.report() = {0, format->unit, roster.ranks, roster.Problems()};
   const std::unique_ptr<Exporter> exporter = format->make(job);
   RankExport each(job, *exporter, wanted, patterns);
   for (size_t done = 0; const uint32_t rank : job.report().ranks) {
