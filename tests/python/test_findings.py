@@ -1,6 +1,7 @@
 """Planted bugs, several of them retold from public reports, and what `check` says of each without rules."""
 
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -184,6 +185,25 @@ def test_exploding_gradients(path):
 def test_vanishing_gradients(path):
     model = layers(*[layer for _ in range(12) for layer in (nn.Sigmoid(), nn.Linear(8, 8))])
     assert the_one(train(path, model, 5), "vanishing_gradients").tensor.endswith("weight.grad")
+
+
+@pytest.mark.parametrize(
+    ("bad_step", "every", "words"),
+    [
+        (None, 1, "for 15 steps in a row"),
+        (7, 1, "from step 0 to 14, in all 14 steps"),
+        (None, 2, "from step 0 to 14, in all 8 steps"),
+    ],
+)
+def test_a_streak_counts_the_steps_that_were_judged(path: Path, bad_step: int | None, every: int, words: str) -> None:
+    with steptape.Recorder(path, every=every) as rec:
+        for step in range(15):
+            with rec.step():
+                for name, size in (("small", 1e-9), ("large", math.nan if step == bad_step else 1)):
+                    rec.gradient(name, np.full((2, 2), size))
+                    rec.parameter(name, np.full((2, 2), float(step)))
+    (hit,) = [hit for hit in steptape.open(path).check().hits if hit.condition == "vanishing_gradients"]
+    assert f"That held {words}" in hit.message
 
 
 @pytest.mark.parametrize("level", ["ops", "modules"])

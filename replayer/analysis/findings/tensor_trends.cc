@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "core/text.h"
 #include "replayer/analysis/magnitude.h"
@@ -41,7 +42,11 @@ std::string AndOthers(size_t count, std::string_view noun) {
 
 void Streaks::Finish(std::vector<Diagnosis>& diagnoses) {
   if (!first_) return;
-  first_->message += fmt::format(" That held for {} steps in a row.{}", longest_, AndOthers(counted_.size(), "tensor"));
+  first_->message += std::cmp_equal(span_.last - span_.first + 1, longest_)
+                         ? fmt::format(" That held for {} steps in a row.", longest_)
+                         : fmt::format(" That held from step {} to {}, in all {} steps that were judged.", span_.first,
+                                       span_.last, longest_);
+  first_->message += AndOthers(counted_.size(), "tensor");
   diagnoses.push_back(*first_);
 }
 
@@ -124,7 +129,7 @@ void StarvationFinder::AddActivation(const Tensor& tensor, Shape shape) {
   const auto count = static_cast<double>(s->count);
   if (shape == Shape::kRectifier) {
     const double share = static_cast<double>(s->zero) / count;
-    return dead_.Observe(tensor.node().name, share >= kDeadShare, kPersistence, [&] {
+    return dead_.Observe(tensor, share >= kDeadShare, kPersistence, [&] {
       return Diagnosis{Symptom::kDeadActivation,
                        tensor.place(),
                        fmt::format("{:.4g}% of its outputs are zero, and pass no gradient back.", 100 * share),
@@ -135,7 +140,7 @@ void StarvationFinder::AddActivation(const Tensor& tensor, Shape shape) {
   const double mean_square = s->l2() * s->l2() / count;
   if (std::isnan(mean_square) || (shape == Shape::kSigmoid && std::isnan(s->mean))) return;
   const double slope = std::max(0.0, shape == Shape::kTanh ? 1 - mean_square : 4 * (s->mean - mean_square));
-  saturated_.Observe(tensor.node().name, slope < kSaturatedSlope, kPersistence, [&] {
+  saturated_.Observe(tensor, slope < kSaturatedSlope, kPersistence, [&] {
     return Diagnosis{
         Symptom::kSaturatedActivation,
         tensor.place(),
@@ -155,15 +160,13 @@ void StarvationFinder::AddGradients(const StepView& view) {
     if (std::ranges::count_if(gradient.shape(), [](int64_t size) { return size > 1; }) < 2)
       continue;  // See kNoiseRatio.
     const double ratio = AbsMax(*summary) / largest;
-    vanishing_.Observe(
-        gradient.node().name, ratio < kVanishingRatio, ratio == 0 ? kPersistenceOfZeros : kPersistence, [&] {
-          return Diagnosis{Symptom::kVanishingGradients,
-                           gradient.place(),
-                           ratio == 0
-                               ? "It is all zeros, while other gradients are not."
-                               : fmt::format("Its largest value is {:.2g} of the largest in any gradient.", ratio),
-                           {{"ratio_lt", kVanishingRatio, ratio}}};
-        });
+    vanishing_.Observe(gradient, ratio < kVanishingRatio, ratio == 0 ? kPersistenceOfZeros : kPersistence, [&] {
+      return Diagnosis{Symptom::kVanishingGradients,
+                       gradient.place(),
+                       ratio == 0 ? "It is all zeros, while other gradients are not."
+                                  : fmt::format("Its largest value is {:.2g} of the largest in any gradient.", ratio),
+                       {{"ratio_lt", kVanishingRatio, ratio}}};
+    });
   }
 }
 

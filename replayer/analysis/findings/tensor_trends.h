@@ -9,21 +9,27 @@
 // Findings about single tensors over time. Each finder names the first such tensor, and counts the others.
 namespace steptape {
 
-// Gathers the tensors that show a symptom for several steps in a row.
+// Gathers the tensors that show a symptom for several steps. A step that cannot be judged, because it is not finite,
+// was skipped or was not read, neither counts nor ends a streak.
 class Streaks {
  public:
   // `describe` is called when a streak begins. It counts once it has lasted `needed` steps.
   template <typename Describe>
-  void Observe(const std::string& name, bool shows, size_t needed, const Describe& describe) {
+  void Observe(const Tensor& tensor, bool shows, size_t needed, const Describe& describe) {
+    const std::string& name = tensor.node().name;
     if (!shows) {
       if (!open_.empty()) open_.erase(name);
       return;
     }
     auto streak = open_.find(name);
     if (streak == open_.end()) streak = open_.emplace(name, Streak{describe()}).first;
-    if (++streak->second.length < needed) return;
-    if (!first_) first_ = streak->second.start;
-    if (first_->place.tensor == streak->second.start.place.tensor) longest_ = std::max(longest_, streak->second.length);
+    auto& [start, length] = streak->second;
+    if (++length < needed) return;
+    if (!first_) first_ = start;
+    if (first_->place.tensor == start.place.tensor && length > longest_) {
+      longest_ = length;
+      span_ = {start.place.step, tensor.step().number};
+    }
     counted_.try_emplace(name);
   }
   bool found() const { return first_.has_value(); }
@@ -37,7 +43,8 @@ class Streaks {
   StringMap<Streak> open_;
   StringMap<bool> counted_;
   std::optional<Diagnosis> first_;
-  size_t longest_ = 0;
+  size_t longest_ = 0;  // Of the first tensor's streaks.
+  StepRange span_;      // Of that one.
 };
 
 // Values that grow, step by step, towards the end of their dtype.
