@@ -110,6 +110,14 @@ void BindTimeline(nb::module_& module) {
             return StopFields(self, ValueOf(self.navigator.GoTo(moment)));
           },
           "step"_a, "op"_a, "call"_a.none())
+      .def(
+          "goto_place",
+          [](Traveller& self, int64_t step, uint32_t attempt, std::optional<uint32_t> rank, const std::string& tensor,
+             uint32_t call) {
+            const Place place = {step, attempt, rank.value_or(0), tensor, call, "", "", Phase::kForward, "", !rank};
+            return StopFields(self, ValueOf(self.navigator.GoTo(ValueOf(MomentAfter(self.trace, place)))));
+          },
+          "step"_a, "attempt"_a, "rank"_a.none(), "tensor"_a, "call"_a)
       .def("step_so_far", [](Traveller& self) { return StopFields(self, self.navigator.StepSoFar()); })
       .def("tensor", ValueOfSubject<CurrentValue>, "name"_a, "call"_a.none())
       .def("previous", ValueOfSubject<PreviousValue>, "name"_a, "call"_a.none())

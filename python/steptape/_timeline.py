@@ -112,8 +112,8 @@ class Timeline:
     ) -> Stop:
         """To the end of a step, to just after one of its ops, or to a place such as a hit. Nothing stops it."""
         if isinstance(step, Place):
-            self._check_own(step)
-            return self.goto(step.step, step.tensor, call=step.call)
+            number = _arguments.native_step(step.step)
+            return self._stop(*self._native.goto_place(number, step.attempt, step.rank, step.tensor, step.call))
         if step == "start" or step == "end":
             steps = self._trace.steps
             return self.goto(steps[-1] if step == "end" and steps else "initial", op, call=call)
@@ -146,11 +146,6 @@ class Timeline:
         op = self.op
         where = f"in step {self.step}, after {op.tensor!r}" if op else f"at the end of step {self.step}"
         return f"<steptape.Timeline {'at the start' if self.step == 'initial' else where}>"
-
-    def _check_own(self, place: Place) -> None:
-        own = place_of(self._trace._native.tensor(place.tensor, _arguments.native_step(place.step), place.call).place())
-        if (own.rank, own.attempt) != (place.rank, place.attempt):
-            raise InvalidArgument(f"that place is of rank {place.rank} and attempt {place.attempt}. Open those")
 
     def _stop(self, reason: Any, breakpoints: list[int], hits: list[Any], not_recorded: list[str]) -> Stop:
         return Stop(reason, self.step, self.op, breakpoints, [hit_of(*hit) for hit in hits], not_recorded)

@@ -36,7 +36,8 @@ Status CheckPossible(const Clause& fault, Trace& trace) {
   const bool needs_a_step_to_run = fault.form < kLostHeartbeats;
   if (std::ranges::none_of(trace.steps(), [&](int64_t step) { return Covers(fault, step); }) &&
       (needs_a_step_to_run || !Covers(fault, kInitialStep)))
-    return Invalid("it names none of the trace's steps, which are {}", FormatSteps(trace.steps()));
+    return MakeError(ErrorCode::kNotRecorded, "it names none of the trace's steps, which are {}",
+                     FormatSteps(trace.steps()));
   if (!fault.pattern) return {};
   if (!trace.Has(*fault.pattern)) return trace.UnknownName(fault.pattern->text());
   const auto has_op = [&](const Step& step) {
@@ -61,6 +62,12 @@ Seconds RecordedDuration(Trace& trace, int64_t number) {
 }  // namespace
 
 std::string DescribeFaults() { return DescribeForms(Forms()); }
+
+std::vector<std::string_view> FaultNames() {
+  std::vector<std::string_view> names;
+  for (const ClauseForm& form : Forms()) names.push_back(form.word);
+  return names;
+}
 
 Result<Faults> Faults::Parse(std::span<const std::string> texts, uint64_t seed, Trace& trace) {
   Faults faults;

@@ -14,6 +14,7 @@ namespace steptape {
 
 // A line for each kind of fault, with its settings.
 std::string DescribeFaults();
+std::vector<std::string_view> FaultNames();
 
 // What is to go wrong in a replay, and when. Whether a fault strikes depends on the seed and the place alone, not on
 // the commands that led there.

@@ -7,9 +7,31 @@
 #include "core/text.h"
 
 namespace steptape {
-namespace {
 
-Result<Moment> LookUpMoment(Trace& trace, std::string_view text) {
+Moment MomentAfter(int64_t step, const Entry& entry) {
+  return {step, step == kInitialStep || IsHeld(entry.node->kind) ? Moment::kEnded : entry.position + 1};
+}
+
+Result<Moment> MomentAfter(Trace& trace, int64_t step, std::string_view op, std::optional<uint32_t> call) {
+  STEPTAPE_ASSIGN(const std::shared_ptr<const Step> loaded, trace.Load(step));
+  const auto [calls, slot] = loaded->layout->CallsAndSlot(op);
+  if (call.value_or(0) < calls.size() && (slot == 0 || slot < calls[call.value_or(0)]->node->outputs))
+    return MomentAfter(step, *calls[call.value_or(0)]);
+  return trace.Find(*loaded, op, call).error();
+}
+
+Result<Moment> MomentAfter(Trace& trace, const Place& place) {
+  const Result<std::shared_ptr<const Step>> step = trace.Load(place.step);
+  const uint32_t attempt = step.ok() ? (*step)->segment.attempt : trace.AttemptOf(place.step);
+  if (!place.whole && place.rank != trace.rank())
+    return Invalid("that place is on rank {}. Open that rank to go there", place.rank);
+  if (place.attempt != attempt)
+    return Invalid("that place is in attempt {}. Open that attempt to go there", place.attempt);
+  if (place.step == kInitialStep) return Moment();
+  return MomentAfter(trace, place.step, place.tensor, place.call);
+}
+
+Result<Moment> ParseMoment(Trace& trace, std::string_view text) {
   const auto [first, op] = SplitWord(text);
   const std::string word = Lowercase(first);
   if (op.empty() && (word == "start" || word == "initial")) return Moment();
@@ -25,25 +47,6 @@ Result<Moment> LookUpMoment(Trace& trace, std::string_view text) {
   }
   const auto [name, call] = SplitCall(op, step.get());
   return MomentAfter(trace, *number, name, call);
-}
-
-}  // namespace
-
-Moment MomentAfter(int64_t step, const Entry& entry) {
-  return {step, step == kInitialStep || IsHeld(entry.node->kind) ? Moment::kEnded : entry.position + 1};
-}
-
-Result<Moment> MomentAfter(Trace& trace, int64_t step, std::string_view op, std::optional<uint32_t> call) {
-  STEPTAPE_ASSIGN(const std::shared_ptr<const Step> loaded, trace.Load(step));
-  const auto [calls, slot] = loaded->layout->CallsAndSlot(op);
-  if (call.value_or(0) < calls.size() && (slot == 0 || slot < calls[call.value_or(0)]->node->outputs))
-    return MomentAfter(step, *calls[call.value_or(0)]);
-  return trace.Find(*loaded, op, call).error();
-}
-
-Result<Moment> ParseMoment(Trace& trace, std::string_view text) {
-  Result<Moment> moment = LookUpMoment(trace, text);
-  return moment.ok() ? moment : Invalid("{}", moment.error().message);
 }
 
 NameAndCall SplitCall(std::string_view text, const Step* step) {

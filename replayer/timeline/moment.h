@@ -22,9 +22,10 @@ struct Moment {
 Moment MomentAfter(int64_t step, const Entry& entry);
 // The same by name. Without `call` it takes the first.
 Result<Moment> MomentAfter(Trace& trace, int64_t step, std::string_view op, std::optional<uint32_t> call);
+// The same for a hit or an origin. It refuses one of another rank, or of another attempt than the trace shows there.
+Result<Moment> MomentAfter(Trace& trace, const Place& place);
 
-// "start", "end", "STEP" for its end, or "STEP OP[#CALL]". Every failure is kInvalidArgument, even for a step that is
-// not recorded, so that a script does not go on as if it stood there.
+// "start", "end", "STEP" for its end, or "STEP OP[#CALL]". Fails with kNotRecorded for a step that the trace lacks.
 Result<Moment> ParseMoment(Trace& trace, std::string_view text);
 
 struct NameAndCall {

@@ -112,8 +112,9 @@ Result<int> Navigator::BreakAtOp(std::string_view pattern) {
 
 Result<int> Navigator::BreakAtStep(std::string_view steps) {
   STEPTAPE_ASSIGN(const StepSet wanted, StepSet::Parse(steps));
+  if (Trim(steps) == "initial") return Invalid("the start needs no breakpoint: every move backwards ends there");
   if (std::ranges::none_of(trace_.steps(), [&](int64_t step) { return wanted.Contains(step); }))
-    return Invalid("{}", trace_.Select(wanted).error().message);
+    return trace_.Select(wanted).error();
   return Add({fmt::format("step {}", steps), wanted});
 }
 

@@ -1,4 +1,5 @@
 import dataclasses
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -106,6 +107,26 @@ def test_a_refused_command_leaves_it_where_it_was(trace):
         with pytest.raises(steptape.Error):
             mistake()
     assert (timeline.step, timeline.op.tensor, timeline.breakpoints) == (1, ADD, [])
+
+
+def test_a_step_that_the_trace_lacks_is_not_recorded(trace: steptape.Trace) -> None:
+    for command in (trace.timeline().goto, trace.timeline().break_at_step):
+        with pytest.raises(steptape.NotRecorded, match="0-7"):
+            command(99)
+
+
+@pytest.mark.parametrize("step", [0, 1])
+def test_a_place_of_a_replaced_attempt_is_refused(path: Path, step: int) -> None:
+    for steps in (2, 1):
+        with steptape.Recorder(path) as rec:
+            for _ in range(steps):
+                with rec.step():
+                    rec.op("x", outputs=np.ones(1))
+    first = steptape.open(path, attempt=0)
+    place = first.tensor("x", step).place
+    assert first.timeline().goto(place).op == place
+    with pytest.raises(steptape.InvalidArgument, match="in attempt 0"):
+        steptape.open(path).timeline().goto(place)
 
 
 def test_it_keeps_its_trace_open(trace):

@@ -102,9 +102,11 @@ TEST_F(TimelineTest, SeekingEqualsRunning) {
   EXPECT_EQ(timeline_->SeekBefore(3).error().code, ErrorCode::kNotRecorded);
 }
 
-TEST_F(TimelineTest, APlaceThatTheTraceLacksIsAnInvalidArgument) {
+TEST_F(TimelineTest, AStepThatTheTraceLacksIsNotRecordedAndOtherPlacesAreMistakes) {
   EXPECT_EQ(Must(ParseMoment(*trace_, "1 b")), (Moment{1, 2}));
-  for (const char* place : {"9", "1 z", "1 4", "soon"})
+  EXPECT_EQ(ParseMoment(*trace_, "9").error().code, ErrorCode::kNotRecorded);
+  EXPECT_EQ(ParseMoment(*trace_, "1 z").error().code, ErrorCode::kNotFound);
+  for (const char* place : {"1 4", "soon"})
     EXPECT_EQ(ParseMoment(*trace_, place).error().code, ErrorCode::kInvalidArgument) << place;
 }
 

@@ -7,6 +7,7 @@ import select
 import subprocess
 import termios
 import tty
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -175,7 +176,7 @@ def test_from_a_nan_loss_to_its_line_in_pytorch(path):
         ("break log if max > 3", "watch max_gt"),
         ("display fc.wieght", "fc.weight"),
         ("goto 1 fc:7", "fc"),
-        ("break step 9", "0-3"),
+        ("break step initial", "needs no breakpoint"),
         ("print fc.wieght", "fc.weight"),
         ("print fc.weight[9]", "9"),
         ("watch max_gt", "param"),
@@ -194,11 +195,16 @@ def test_a_script_stops_at_a_mistake_and_names_its_line(trace, tmp_path, command
     assert "line 2: " in debug(trace, "next", command, status=2).stderr
 
 
-def test_a_script_stops_at_a_goto_to_a_step_that_is_not_recorded(trace, tmp_path):
-    (tmp_path / "inner").write_text("next\ngoto 9\nstep\n")
+@pytest.mark.parametrize("command", ["goto 9", "break step 9", "tbreak step 9-"])
+def test_a_script_stops_at_a_step_that_is_not_recorded(trace, tmp_path, command):
+    (tmp_path / "inner").write_text(f"next\n{command}\nstep\n")
     done = debug(trace, f"source {tmp_path / 'inner'}", "step", status=3)
     assert re.search("inner:2: .*0-3", done.stderr)
     assert "End of step" not in done.stdout
+
+
+def test_a_breakpoint_names_those_of_its_steps_that_are_not_recorded(trace: Path) -> None:
+    assert "lacks step 9\nBreakpoint 1, step 1|9\nEnd of step 1" in debug(trace, "break step 1|9", "c", status=3).stdout
 
 
 def test_a_script_that_sources_itself_is_refused(trace, tmp_path):

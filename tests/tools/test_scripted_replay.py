@@ -152,7 +152,7 @@ def test_a_script_keeps_its_watchpoints_through_any_number_of_jumps(play):
 def test_a_mistake_in_a_script_is_reported_with_its_line(trace, tmp_path, line, complaint):
     script = tmp_path / "script"
     script.write_text(f"step\n\n{line}")
-    message = steptape_command("replay", trace.path, "--script", script, status=2).stderr
+    message = steptape_command("replay", trace.path, "--script", script, status=3 if line == "goto 8" else 2).stderr
     assert complaint in message.partition(f"{script}:3: ")[2]
 
 
@@ -189,5 +189,6 @@ def test_an_early_ending(play, fault, last, goodbye):
     [("slow(seconds=-1)", "seconds"), ("end at 9", "0-7"), (f"end on {WEIGHT}", "no op"), ("pace on x", "on")],
 )
 def test_a_fault_that_cannot_be_is_refused(trace, fault, complaint):
-    message = steptape_command("replay", trace.path, "--fault", fault, "--connect", "127.0.0.1:1", status=2).stderr
+    status = 3 if fault == "end at 9" else 2
+    message = steptape_command("replay", trace.path, "--fault", fault, "--connect", "127.0.0.1:1", status=status).stderr
     assert complaint in message.partition(f"'{fault}': ")[2]

@@ -3,6 +3,7 @@
 #include "core/clause.h"
 #include "core/errors.h"
 #include "core/text.h"
+#include "replayer/trace/step_phrase.h"
 #include "tools/cli/describe.h"
 #include "tools/debug/session.h"
 
@@ -39,6 +40,16 @@ Status Announce(const DebugSession& session, std::string_view what, const Result
   return {};
 }
 
+Status BreakAtStep(DebugSession& session, std::string_view steps) {
+  const Result<int> id = session.navigator.BreakAtStep(steps);
+  session.lost_its_way = !id.ok();
+  STEPTAPE_TRY(Announce(session, "Breakpoint", id));
+  const auto& wanted = std::get<StepSet>(session.navigator.breakpoints().at(*id).what);
+  if (const std::string missing = wanted.MissingFrom(session.trace.StepsWithInitial()); !missing.empty())
+    PrintOmissions(session, {.not_recorded = {"the trace lacks " + NameSteps(missing)}});
+  return {};
+}
+
 void PrintBreakpoints(const Navigator& navigator) {
   if (navigator.breakpoints().empty()) return PrintLine("No breakpoints or watchpoints.");
   Table table({">ID", "TYPE", "ENABLED", "WHAT"});
@@ -61,7 +72,7 @@ Status Break(DebugSession& session, std::string_view where) {
   const auto [word, rest] = SplitWord(where);
   if (rest.starts_with("if "))
     return Invalid("a breakpoint has no condition. Write a rule, as in: watch max_gt(param=3) on {}", word);
-  if (word == "step" && !rest.empty()) return Announce(session, "Breakpoint", navigator.BreakAtStep(Unquote(rest)));
+  if (word == "step" && !rest.empty()) return BreakAtStep(session, Unquote(rest));
   return Announce(session, "Breakpoint", navigator.BreakAtOp(Unquote(word == "op" && !rest.empty() ? rest : where)));
 }
 

@@ -134,7 +134,7 @@ Status Interpreter::Help(std::string_view topic) {
 Status Interpreter::RunTyped(std::string_view line) {
   const std::string text = Trim(line).empty() ? last_move_ : std::string(WithoutComment(line));
   last_move_.clear();
-  session_.goto_failed = false;
+  session_.lost_its_way = false;
   if (text.empty()) return {};
   const auto [word, arguments] = SplitCommand(text);
   STEPTAPE_ASSIGN(const Command* command, Find(word));
@@ -147,7 +147,7 @@ Status Interpreter::RunScripted(std::string_view line) {
   if (has_quit_ || WithoutComment(line).empty()) return {};
   if (echo_) PrintLine(fmt::format("{}{}", kDebugPrompt, Trim(line)));
   Status status = RunTyped(line);
-  if (status.ok() || status.error().code != ErrorCode::kNotRecorded || session_.goto_failed) return status;
+  if (status.ok() || status.error().code != ErrorCode::kNotRecorded || session_.lost_its_way) return status;
   Warn(status.error().message);
   session_.incomplete = true;
   return {};

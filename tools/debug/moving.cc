@@ -1,6 +1,5 @@
 #include "core/clause.h"
 #include "core/errors.h"
-#include "core/text.h"
 #include "tools/cli/describe.h"
 #include "tools/debug/session.h"
 
@@ -31,21 +30,10 @@ void Report(DebugSession& session, const Stop& stop) {
   }
 }
 
-Result<Moment> MomentOfOrigin(DebugSession& session) {
-  if (!session.origin) return Invalid("there is no origin to go to until `why` has found one");
-  const Place& origin = *session.origin;
-  if (origin.step == kInitialStep) return Moment();
-  if (const auto step = session.trace.Load(origin.step); step.ok() && (*step)->segment.attempt != origin.attempt)
-    return Invalid("the origin lies in attempt {}. Open that with --attempt", origin.attempt);
-  return MomentAfter(session.trace, origin.step, origin.tensor, origin.call);
-}
-
 Result<Moment> MomentNamed(DebugSession& session, std::string_view place) {
-  if (place == "origin") return MomentOfOrigin(session);
-  // A step that the trace lacks is not recorded, as for the other verbs, and no mistake.
-  if (const int64_t step = ParseInteger(SplitWord(place).first).value_or(-1); step >= 0)
-    STEPTAPE_TRY(session.trace.Load(step));
-  return ParseMoment(session.trace, place);
+  if (place != "origin") return ParseMoment(session.trace, place);
+  if (!session.origin) return Invalid("there is no origin to go to until `why` has found one");
+  return MomentAfter(session.trace, *session.origin);
 }
 
 }  // namespace
@@ -93,7 +81,7 @@ Status GoTo(DebugSession& session, std::string_view place) {
   if (const auto [word, rest] = SplitWord(place); word == "step") place = rest;
   const Result<Moment> moment = MomentNamed(session, place);
   const Result<Stop> stop = moment.ok() ? session.navigator.GoTo(*moment) : moment.error();
-  session.goto_failed = !stop.ok();
+  session.lost_its_way = !stop.ok();
   STEPTAPE_TRY(stop);
   Report(session, *stop);
   return {};

@@ -24,7 +24,7 @@ struct DebugSession {
   std::vector<std::string> displays;
   std::optional<uint32_t> attempt;  // Of the last stop.
   bool incomplete = false;          // Something that was asked for was not recorded.
-  bool goto_failed = false;         // In the last command. A script must not go on as if it stood there.
+  bool lost_its_way = false;        // The last goto or break failed, so a script would go on in the wrong place.
 };
 
 // moving.cc
