@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/selector.h"
 #include "core/text.h"
@@ -120,9 +121,13 @@ nb::list ListAttempts(const Trace& trace) {
   return attempts;
 }
 
+nb::tuple TriggerFields(const Pin& pin, uint32_t rank) {
+  return nb::make_tuple(pin.reason, pin.step, pin.tensor, pin.attempt, rank);
+}
+
 nb::list ListTriggers(const Trace& trace) {
   nb::list triggers;
-  for (const Pin& pin : trace.pins()) triggers.append(nb::make_tuple(pin.reason, pin.step, pin.tensor, pin.attempt));
+  for (const Pin& pin : trace.pins()) triggers.append(TriggerFields(pin, trace.rank()));
   return triggers;
 }
 
@@ -145,9 +150,11 @@ nb::list ListRollUps(Trace& trace, std::string_view name) {
   nb::list rollups;
   for (const auto& [steps, row] : EvictedHistory(trace, name, StepSet::All())) {
     const auto step = [](int64_t number) { return number == kNoStep ? std::nullopt : std::optional(number); };
+    const auto value = [](const Extreme& found) { return found.step == kNoStep ? NAN : found.value; };
     rollups.append(nb::make_tuple(steps.first, steps.last, row.nan, row.inf, step(row.first_non_finite_step),
-                                  row.min.value, step(row.min.step), row.max.value, step(row.max.step),
-                                  row.lowest_abs_mean.value, row.highest_abs_mean.value));
+                                  value(row.min), step(row.min.step), value(row.max), step(row.max.step),
+                                  value(row.lowest_abs_mean), step(row.lowest_abs_mean.step),
+                                  value(row.highest_abs_mean), step(row.highest_abs_mean.step)));
   }
   return rollups;
 }
@@ -171,7 +178,10 @@ nb::tuple RunCheck(const Source& source, const std::vector<std::string>& rules, 
                           .cluster = source.ClusterAt(ray)};
   for (const std::string& rule : rules) options.rules.push_back(ValueOf(ParseRule(rule)));
   const CheckReport report = ValueOf(Check(source.path, std::move(options)));
-  nb::list hits, not_recorded;
+  nb::list counts, hits, triggers, not_recorded;
+  for (size_t i = 0; i < report.rules.size(); ++i)
+    counts.append(nb::make_tuple(report.rules[i].text, report.hit_counts[i]));
+  for (const auto& [rank, pin] : report.triggers) triggers.append(TriggerFields(pin, rank));
   for (const ListedHit& hit : ListHits(report, max_hits)) {
     nb::list params;
     for (const auto& [name, value, met, actual_value] : hit.params)
@@ -184,7 +194,8 @@ nb::tuple RunCheck(const Source& source, const std::vector<std::string>& rules, 
                                        missing.rank == kAllRanks ? std::nullopt : std::optional(missing.rank),
                                        missing.first_step, missing.steps, ValidUtf8(missing.reason)));
   }
-  return nb::make_tuple(report.hit_count(), hits, not_recorded, report.notes);
+  return nb::make_tuple(report.hit_count(), report.steps_checked, report.unfinished.empty(), counts, hits, report.notes,
+                        triggers, not_recorded);
 }
 
 void BindSource(nb::module_& module) {

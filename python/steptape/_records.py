@@ -122,12 +122,13 @@ class Event:
 
 @dataclass(frozen=True)
 class Trigger:
-    """Only a callback learns `op_type` and `source`."""
+    """Only a callback learns `op_type` and `source`, and only a reader `rank`."""
 
     reason: str  # The rule that has fired, or what a caller gave.
     step: StepNumber
     tensor: str | None  # The first that a rule hit.
     attempt: int
+    rank: int | None = None
     op_type: str | None = None
     source: str | None = None
 
@@ -152,7 +153,7 @@ class Gap:
 
 @dataclass(frozen=True)
 class RollUp:
-    """One tensor over some steps. The extremes cover its finite numbers, and have no step if there were none."""
+    """One tensor over some steps. The extremes cover its finite numbers. Without any they are NaN, and have no step."""
 
     first_step: int
     last_step: int
@@ -164,7 +165,9 @@ class RollUp:
     max: float
     max_step: int | None
     lowest_abs_mean: float
+    lowest_abs_mean_step: int | None
     highest_abs_mean: float
+    highest_abs_mean_step: int | None
 
 
 @dataclass(frozen=True)
@@ -227,11 +230,35 @@ class Unchecked:
 
 
 @dataclass(frozen=True)
+class RuleCount:
+    rule: str
+    hits: int
+
+
+@dataclass(frozen=True)
 class CheckReport:
     hit_count: int
+    steps: int
+    finished: bool  # No rank is still running, or died.
+    rules: list[RuleCount]
     hits: list[Hit]
-    not_recorded: list[Unchecked]
     notes: list[str]  # On what may look like trouble, and is none.
+    triggers: list[Trigger]
+    not_recorded: list[Unchecked]
+
+
+def check_report_of(fields: tuple[Any, ...]) -> CheckReport:
+    hit_count, steps, finished, rules, hits, notes, triggers, unchecked = fields
+    return CheckReport(
+        hit_count,
+        steps,
+        finished,
+        [RuleCount(*rule) for rule in rules],
+        [hit_of(*hit) for hit in hits],
+        notes,
+        [trigger_of(*trigger) for trigger in triggers],
+        [_unchecked(*item) for item in unchecked],
+    )
 
 
 def hit_of(
@@ -262,12 +289,14 @@ def attempt_of(fields: tuple[Any, ...]) -> Attempt:
     return Attempt(number, state, steps, run_id, world_size or None, dict(environment), dict(options), positions)
 
 
-def unchecked_of(rule: str, tensor: str, rank: int | None, step: int | None, steps: int, reason: str) -> Unchecked:
+def _unchecked(rule: str, tensor: str, rank: int | None, step: int | None, steps: int, reason: str) -> Unchecked:
     return Unchecked(rule or None, tensor or None, rank, None if step is None else step_number(step), steps, reason)
 
 
-def trigger_of(reason: str, step: int, tensor: str, attempt: int, op_type: str = "", source: str = "") -> Trigger:
-    return Trigger(reason, step_number(step), tensor or None, attempt, op_type or None, source or None)
+def trigger_of(
+    reason: str, step: int, tensor: str, attempt: int, rank: int | None, op_type: str = "", source: str = ""
+) -> Trigger:
+    return Trigger(reason, step_number(step), tensor or None, attempt, rank, op_type or None, source or None)
 
 
 def event_of(step: int, kind: str, *rest: Any) -> Event:

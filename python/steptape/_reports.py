@@ -52,6 +52,22 @@ class Closeness:
 
 
 @dataclass(frozen=True)
+class Farthest(Place):
+    """Of the tensors that differ within the tolerance, the one that differs most."""
+
+    closeness: Closeness
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A fact of the environment that is not the same in two runs."""
+
+    key: str
+    a: str
+    b: str
+
+
+@dataclass(frozen=True)
 class DiffReport:
     equal: bool | None  # None if no divergence is proven, but something could not be compared.
     first: Place | None  # `b`, or `a` if only that run has it.
@@ -61,13 +77,13 @@ class DiffReport:
     a: Place | None
     b: Place | None
     closeness: Closeness | None
-    farthest: tuple[Place, Closeness] | None  # Of the tensors that differ within the tolerance.
+    farthest: Farthest | None
     steps: int
     tensors: int
     not_recorded: int
     why_not_recorded: str | None
     alike: int  # Those of `not_recorded` that lack values, and whose summaries are within the tolerance.
-    environment: dict[str, tuple[str, str]]  # Where the runs differ.
+    environment: list[Difference]
     notes: list[str]
     # Between the ranks of one run: the most that agree, whether they are over half, and the rest.
     agreeing: list[int]
@@ -82,7 +98,7 @@ class DiffReport:
             lines += [str(line) for line in (self.evidence, self.closeness) if line]
         if self.not_recorded:
             lines.append(f"{self.not_recorded} could not be compared. First: {self.why_not_recorded}")
-        lines += [f"{key} is {a!r} in A, and {b!r} in B." for key, (a, b) in self.environment.items()]
+        lines += [f"{fact.key} is {fact.a!r} in A, and {fact.b!r} in B." for fact in self.environment]
         return "\n".join(lines + self.notes)
 
 
@@ -126,7 +142,7 @@ class RerunReport:
     same_environment: bool
     repeatable: bool | None  # Whether a second rerun gave the first mismatch the same bits.
     message: str | None
-    environment: dict[str, tuple[str, str]]  # As recorded and as it is here, where those differ.
+    environment: list[Difference]  # `a` is as recorded, and `b` as it is here.
     errors: list[OpError] | None  # With dtype="float64": the ops, by the error that each adds.
     without_float64: list[str]  # The types of the ops that are left out of those.
 
@@ -167,15 +183,17 @@ def diff_report_of(fields: tuple[Any, ...]) -> DiffReport:
     equal, first, farthest, steps, tensors, undecided, why, alike, environment, notes = fields
     a, b, cause, message, evidence, closeness, outliers, agreeing, by_majority = first or [*[None] * 6, [], [], False]
     a, b = a and place_of(a), b and place_of(b)
+    if farthest:
+        farthest = Farthest(**vars(place_of(farthest[0])), closeness=Closeness(*farthest[1]))
     return DiffReport(
         *(equal, b or a, cause, message, evidence, a, b, closeness and Closeness(*closeness)),
-        farthest=farthest and (place_of(farthest[0]), Closeness(*farthest[1])),
+        farthest=farthest,
         steps=steps,
         tensors=tensors,
         not_recorded=undecided,
         why_not_recorded=why or None,
         alike=alike,
-        environment={key: (ours, theirs) for key, ours, theirs in environment},
+        environment=[Difference(*fact) for fact in environment],
         notes=notes,
         agreeing=agreeing,
         by_majority=by_majority,
@@ -187,7 +205,7 @@ def rerun_report_of(answer: dict[str, Any]) -> RerunReport:
     answer["unsupported_ops"] = [UnsupportedOp(**op) for op in answer["unsupported_ops"]]
     answer["raised"] = [Raised(**op) for op in answer["raised"]]
     answer["first"] = answer["first"] and Place(**answer["first"])
-    answer["environment"] = {fact["key"]: (fact["a"], fact["b"]) for fact in answer["environment"]}
+    answer["environment"] = [Difference(**fact) for fact in answer["environment"]]
     for op in answer["errors"] or ():
         op.update(added=float(op["added"]), error=float(op["error"]))
     answer["errors"] = answer["errors"] and [OpError(**op) for op in answer["errors"]]

@@ -20,12 +20,11 @@ from ._records import (
     StepNumber,
     Trigger,
     attempt_of,
+    check_report_of,
     event_of,
     gap_of,
-    hit_of,
     op_of,
     trigger_of,
-    unchecked_of,
 )
 from ._tensor import Tensor
 from ._timeline import Timeline
@@ -178,14 +177,14 @@ class Trace:
         ray: str | None = None,
     ) -> CheckReport:
         """Does what `steptape check` does, on the files as they are now. `watch` has the rules, if there are any."""
-        count, hits, unchecked, notes = _native.check(
+        fields = _native.check(
             self._source,
             _arguments.texts("watch", watch),
             _arguments.steps_text(steps),
             _arguments.whole_number("max_hits", max_hits),
             ray,
         )
-        return CheckReport(count, [hit_of(*hit) for hit in hits], [unchecked_of(*item) for item in unchecked], notes)
+        return check_report_of(fields)
 
     def why(
         self, name: str | None = None, step: StepNumber | None = None, *, call: int | None = None

@@ -26,7 +26,7 @@ class Callback:
     def deliver(self, attempt: int, before: int | None) -> None:
         while (fired := self._inbox.take(sys.maxsize if before is None else before)) is not None:
             rule, step, tensor, op_type, source = fired
-            self._action(trigger_of(rule, step, tensor, attempt, op_type, source))
+            self._action(trigger_of(rule, step, tensor, attempt, None, op_type, source))
 
 
 def _stop(trigger: Trigger) -> None:

@@ -12,6 +12,7 @@ import steptape
 import steptape.torch
 import workloads
 from support.mindinsight import hits_of_check
+from support.reports import assert_clean
 
 MODEL = "distilbert/distilgpt2"
 TEXT = "The recorder wrote down every step, so that nobody had to train the model again to see where it went wrong."
@@ -77,7 +78,7 @@ def test_at_level_modules_too_recording_changes_no_bit_and_check_is_silent(run):
     assert run.losses == plain.losses
     assert run.losses[-1] < run.losses[0]
     assert all(torch.equal(value, plain.parameters[name]) for name, value in run.parameters.items())
-    assert steptape.open(run.path).check() == steptape.CheckReport(0, [], [], [])
+    assert_clean(steptape.open(run.path).check())
 
 
 def test_weights_gradients_and_activations_show_as_such(server, run):

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokeni
 
 import steptape
 from support.models import record
+from support.reports import assert_clean
 
 TEXTS = ["The recorder wrote down every step of the run.", "Nobody had to train it again.", "It went well."]
 
@@ -55,7 +56,7 @@ def test_the_same_bits_and_no_findings(path, make, autocast):
     assert fine_tune(True) == fine_tune(False)
     trace = steptape.open(path)
     assert sum(op.op_type.startswith("aten::") for op in trace.step(2).ops) > 200
-    assert trace.check() == steptape.CheckReport(0, [], [], [])
+    assert_clean(trace.check())
 
 
 def test_generate_makes_a_step_of_each_token(path):

@@ -33,7 +33,7 @@ def test_the_mixed_trace(version):
         ("finished", "golden", 5),
     ]
     assert trace.attempts[0].threads == [steptape.Position(6, "inside_op", "fc/mm-0", "mm", "forward", "t.py:1")]
-    assert trace.triggers == [steptape.Trigger("nan", runs.BAD_STEP, "fc/mm-0", 0)]
+    assert trace.triggers == [steptape.Trigger("nan", runs.BAD_STEP, "fc/mm-0", 0, 0)]
     assert trace.step(6).tags == {"request": "é"}
     for step in trace.steps:
         assert trace.tensor("loss", step).values() == step / 2

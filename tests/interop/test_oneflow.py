@@ -13,6 +13,7 @@ import pytest
 import steptape
 from support.commands import ROOT
 from support.frameworks import PROGRAMS, environment_of, run_in
+from support.reports import assert_clean
 
 
 def run_on_two_ranks(program, cwd):
@@ -136,7 +137,7 @@ def test_a_rank_has_nothing_of_another_stage(pair):
 
 def test_the_ranks_are_clean_and_agree(pair):
     trace = steptape.open(pair / "global")
-    assert trace.check("nan") == steptape.CheckReport(0, [], [], [])
+    assert_clean(trace.check("nan"))
     assert trace.diff_ranks().equal
     assert [event.value for event in trace.events() if event.name == "loss"] == facts_of(pair)["global.losses"]
 

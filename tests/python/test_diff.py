@@ -224,11 +224,11 @@ with steptape.torch.record(sys.argv[1], model):
             check=True,
         )
     report = steptape.diff(tmp_path / "base", tmp_path / "hashed")
-    assert (report.cause, report.environment) == ("input", {"env.PYTHONHASHSEED": ("1", "2")})
+    assert (report.cause, report.environment) == ("input", [steptape.Difference("env.PYTHONHASHSEED", "1", "2")])
     if torch.backends.cpu.get_cpu_capability() != "DEFAULT":
         report = steptape.diff(tmp_path / "base", tmp_path / "scalar")
         assert (report.cause, report.first.op_type) == ("kernel", "aten::_softmax")
-        assert "torch.cpu_capability" in report.environment
+        assert "torch.cpu_capability" in [fact.key for fact in report.environment]
 
 
 def record_values(path, values, **options):
@@ -248,7 +248,7 @@ def test_tolerances_give_the_figures_that_numpy_does(tmp_path):
     assert closeness["max_rel_error"] == abs((y - x) / x).max()
     assert 1 - closeness["cosine"] == pytest.approx(1 - x @ y / np.linalg.norm(x) / np.linalg.norm(y), rel=1e-3)
     report = steptape.diff(a, b, atol=1e-3)
-    assert (report.equal, report.farthest[1].mismatches) == (True, 0)
+    assert (report.equal, report.farthest.closeness.mismatches) == (True, 0)
     assert "must be a number" in steptape_command("diff", a, b, "--rtol", "-1", status=2).stderr
 
 

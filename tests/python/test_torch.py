@@ -17,6 +17,7 @@ import steptape.torch
 import workloads
 from steptape.torch import _device_summary
 from support.models import Calls, module_names, record, small_model, train_step
+from support.reports import assert_clean
 
 pytestmark = pytest.mark.usefixtures("level")
 
@@ -34,7 +35,7 @@ def test_recording_changes_no_bit(path, make, autocast, level):
     assert all(torch.equal(on, off) for on, off in zip(run(True), run(False), strict=True))
     trace = steptape.open(path)
     assert trace.attempts[0].environment["torch.level"] == level
-    assert trace.check() == steptape.CheckReport(0, [], [], [])
+    assert_clean(trace.check())
 
 
 def test_each_value_is_as_it_was_when_produced(path):

@@ -148,7 +148,7 @@ def test_a_trigger_from_the_api_outlives_the_ring(path):
                 rec.op("x", outputs=np.random.default_rng(step).random(200))
     assert sum(file.stat().st_size for file in path.iterdir()) <= 1 << 20
     trace = steptape.open(path)
-    assert trace.triggers == [steptape.Trigger("odd batch 100", 100, None, 0)]
+    assert trace.triggers == [steptape.Trigger("odd batch 100", 100, None, 0, 0)]
     assert (trace.tensor("x", 98).values() == np.random.default_rng(98).random(200)).all()
     assert any(500 in steps for steps in trace.evicted)
     with pytest.raises(steptape.NotRecorded, match="budget"):

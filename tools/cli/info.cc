@@ -55,23 +55,22 @@ std::string FormatTime(int64_t ns) {
 std::string Verdict(const Attempt& attempt, bool interrupted) { return DescribeState(StateOf(attempt, interrupted)); }
 
 Json AttemptJson(const Attempt& attempt) {
-  Json json = {{"attempt", attempt.number},
-               {"state", Name(attempt.state)},
-               {"finished", attempt.finished()},
-               {"steps", attempt.steps.size()},
-               {"first_step", attempt.steps.empty() ? Json() : Json(attempt.steps.front())},
-               {"last_step", attempt.steps.empty() ? Json() : Json(attempt.steps.back())},
-               {"threads", ThreadsJson(attempt.threads)},
-               {"last_active", attempt.last_active_ns ? Json(FormatTime(*attempt.last_active_ns)) : Json()},
-               {"write_error", attempt.write_error.empty() ? Json() : Json(attempt.write_error)}};
-  if (!attempt.info) return json;
-  json["started"] = FormatTime(attempt.info->started_ns);
-  json["run_id"] = attempt.info->run_id;
-  json["world_size"] = attempt.info->world_size > 0 ? Json(attempt.info->world_size) : Json();
-  json["writer"] = attempt.info->writer;
-  json["options"] = KeyValuesJson(attempt.info->options);
-  json["environment"] = KeyValuesJson(attempt.info->environment);
-  return json;
+  const SegmentInfo info = attempt.info.value_or(SegmentInfo());
+  return {{"attempt", attempt.number},
+          {"state", Name(attempt.state)},
+          {"finished", attempt.finished()},
+          {"steps", attempt.steps.size()},
+          {"first_step", attempt.steps.empty() ? Json() : Json(attempt.steps.front())},
+          {"last_step", attempt.steps.empty() ? Json() : Json(attempt.steps.back())},
+          {"threads", ThreadsJson(attempt.threads)},
+          {"last_active", attempt.last_active_ns ? Json(FormatTime(*attempt.last_active_ns)) : Json()},
+          {"write_error", attempt.write_error.empty() ? Json() : Json(attempt.write_error)},
+          {"started", attempt.info ? Json(FormatTime(info.started_ns)) : Json()},
+          {"run_id", info.run_id},
+          {"world_size", info.world_size > 0 ? Json(info.world_size) : Json()},
+          {"writer", info.writer},
+          {"options", KeyValuesJson(info.options)},
+          {"environment", KeyValuesJson(info.environment)}};
 }
 
 void PrintAsJson(const Trace& trace, const Overview& overview) {

@@ -1,8 +1,10 @@
 #include <algorithm>
 
 #include "core/errors.h"
+#include "core/rank_list.h"
 #include "core/selector.h"
 #include "core/step_set.h"
+#include "core/text.h"
 #include "tools/cli/arguments.h"
 #include "tools/cli/terminal.h"
 #include "tools/cli/verbs.h"
@@ -42,11 +44,16 @@ bool Overflowed(const Step& step, const Entry& entry) {
 
 Json CollectiveJson(const CollectiveOp* op) {
   if (op == nullptr) return {};
-  return {{"group", op->group}, {"ranks", op->ranks}, {"sequence", op->sequence}, {"completed", op->completed}};
+  const Result<RankList> ranks = RankList::Parse(op->ranks);
+  return {{"group", op->group},
+          {"ranks", ranks.ok() ? Json(ranks->Expanded()) : Json()},
+          {"sequence", op->sequence},
+          {"completed", op->completed}};
 }
 
 void PrintAsJson(const Step& step, const std::vector<Match>& matches) {
   Json ops = Json::array(), tensors = Json::array();
+  const std::vector<std::string_view> arguments = Split(step.tensors.arguments, {"\0", 1});  // The last is empty.
   for (const auto& [entry, outputs] : matches) {
     for (const Tensor& tensor : outputs) tensors.push_back(TensorJson(tensor));
     const Node& node = *entry->node;
@@ -68,13 +75,19 @@ void PrintAsJson(const Step& step, const std::vector<Match>& matches) {
                    {"forward", node.forward.tensor.empty() ? Json() : Json(node.forward.tensor)},
                    {"outputs", node.outputs},
                    {"overflowed", Overflowed(step, *entry)},
+                   {"arguments", ValidUtf8(arguments[std::min<size_t>(entry->position, arguments.size() - 1)])},
                    {"collective", CollectiveJson(CollectiveOf(step, *entry))}});
   }
+  const std::optional<double> loss_scale = LoggedNumber(step, kLossScale);
   PrintJson({{"step", StepJson(step.number)},
              {"attempt", step.segment.attempt},
              {"rank", step.segment.rank},
+             {"begin_ns", step.facts.begin_ns},
+             {"end_ns", step.facts.end_ns},
              {"interrupted", step.facts.interrupted},
              {"tags", KeyValuesJson(step.facts.tags)},
+             {"loss_scale", loss_scale ? NumberJson(*loss_scale) : Json()},
+             {"skipped", LoggedNumber(step, kUpdateSkipped).value_or(0) != 0},
              {"ops", ops},
              {"tensors", tensors}});
 }

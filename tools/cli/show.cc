@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 
 #include "core/errors.h"
 #include "core/selector.h"
@@ -115,19 +116,21 @@ std::vector<std::string> HistoryRow(const RolledUp& entry) {
 }
 
 Json RollUpJson(const RolledUp& entry) {
-  const auto extreme = [](const Extreme& found) {
-    return found.step == kNoStep ? Json() : Json{{"value", NumberJson(found.value)}, {"step", found.step}};
-  };
   const RollUpRow& row = entry.row;
-  return {{"first_step", entry.steps.first},
-          {"last_step", entry.steps.last},
-          {"nan", row.nan},
-          {"inf", row.inf},
-          {"first_non_finite_step", row.nan + row.inf > 0 ? Json(row.first_non_finite_step) : Json()},
-          {"min", extreme(row.min)},
-          {"max", extreme(row.max)},
-          {"lowest_abs_mean", extreme(row.lowest_abs_mean)},
-          {"highest_abs_mean", extreme(row.highest_abs_mean)}};
+  Json json = {{"first_step", entry.steps.first},
+               {"last_step", entry.steps.last},
+               {"nan", row.nan},
+               {"inf", row.inf},
+               {"first_non_finite_step", row.nan + row.inf > 0 ? Json(row.first_non_finite_step) : Json()}};
+  const auto add = [&](const std::string& name, const Extreme& found) {
+    json[name] = NumberJson(found.step == kNoStep ? NAN : found.value);
+    json[name + "_step"] = found.step == kNoStep ? Json() : Json(found.step);
+  };
+  add("min", row.min);
+  add("max", row.max);
+  add("lowest_abs_mean", row.lowest_abs_mean);
+  add("highest_abs_mean", row.highest_abs_mean);
+  return json;
 }
 
 Result<Exit> ShowHistory(Trace& trace, const ShowArguments& arguments) {

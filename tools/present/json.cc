@@ -16,22 +16,21 @@ Json SummaryJson(const Summary& summary) {
   const auto number = [&](double value) {
     return summary.unknown != 0 && std::isnan(value) ? Json() : NumberJson(value);
   };
-  Json json = {{"count", summary.count},
-               {"nan", summary.nan},
-               {"positive_inf", summary.positive_inf},
-               {"negative_inf", summary.negative_inf},
-               {"zero", unless(Summary::kSignCounts, summary.zero)},
-               {"negative", unless(Summary::kSignCounts, summary.negative)},
-               {"min", number(summary.min)},
-               {"max", number(summary.max)},
-               {"mean", number(summary.mean)},
-               {"abs_mean", number(summary.abs_mean)},
-               {"std", number(summary.deviation)},
-               {"l2", number(summary.l2())},
-               // Text: many parsers keep only 53 bits.
-               {"fingerprint", unless(Summary::kFingerprint, fmt::format("{:016x}", summary.fingerprint))}};
-  if (summary.lacks(Summary::kNonFiniteCounts)) json["non_finite_counted"] = false;
-  return json;
+  return {{"count", summary.count},
+          {"nan", summary.nan},
+          {"positive_inf", summary.positive_inf},
+          {"negative_inf", summary.negative_inf},
+          {"zero", unless(Summary::kSignCounts, summary.zero)},
+          {"negative", unless(Summary::kSignCounts, summary.negative)},
+          {"min", number(summary.min)},
+          {"max", number(summary.max)},
+          {"mean", number(summary.mean)},
+          {"abs_mean", number(summary.abs_mean)},
+          {"std", number(summary.deviation)},
+          {"l2", number(summary.l2())},
+          // Text: many parsers keep only 53 bits.
+          {"fingerprint", unless(Summary::kFingerprint, fmt::format("{:016x}", summary.fingerprint))},
+          {"non_finite_counted", !summary.lacks(Summary::kNonFiniteCounts)}};
 }
 
 }  // namespace
@@ -82,8 +81,12 @@ Json GapsJson(const std::vector<Gap>& gaps) {
   for (const Gap& gap : gaps) {
     Json steps = Json::array();
     for (const int64_t step : gap.steps) steps.push_back(StepJson(step));
-    json.push_back(
-        {{"file", gap.file}, {"offset", gap.offset}, {"bytes", gap.size}, {"steps", steps}, {"cause", gap.cause}});
+    json.push_back({{"file", gap.file},
+                    {"offset", gap.offset},
+                    {"bytes", gap.size},
+                    {"steps", steps},
+                    {"cause", gap.cause},
+                    {"message", gap.Describe()}});
   }
   return json;
 }

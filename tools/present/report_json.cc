@@ -77,7 +77,10 @@ Json DiffJson(const DiffReport& report) {
   Json environment = Json::array();
   for (const auto& [key, a, b] : report.environment) environment.push_back({{"key", key}, {"a", a}, {"b", b}});
   Json farthest;
-  if (report.farthest) (farthest = PlaceJson(report.farthest->first)).update(ClosenessJson(report.farthest->second));
+  if (report.farthest) {
+    farthest = PlaceJson(report.farthest->first);
+    farthest["closeness"] = ClosenessJson(report.farthest->second);
+  }
   return {{"equal", equal ? Json(*equal) : Json()},
           {"first", first ? PlaceJson(first->place()) : Json()},
           {"cause", first ? Json(Name(first->cause)) : Json()},
