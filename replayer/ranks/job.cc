@@ -6,6 +6,7 @@
 #include <set>
 
 #include "core/text.h"
+#include "replayer/trace/source_phrase.h"
 
 namespace steptape {
 
@@ -179,9 +180,9 @@ std::string Standoff::Describe() const {
   std::vector<std::string> clauses;
   clauses.reserve(sides.size());
   for (const auto& [type, source, ranks] : sides) {
-    clauses.push_back(
-        type.empty() ? ranks.Describe() + " did not start it"
-                     : fmt::format("{} started {}{}", ranks.Describe(), type, source.empty() ? "" : " at " + source));
+    clauses.push_back(type.empty()
+                          ? ranks.Describe() + " did not start it"
+                          : fmt::format("{} started {}{}", ranks.Describe(), type, ShortSource(" at ", source)));
   }
   return fmt::format("collective {} of group {}, in step {}: {}", sequence, group, FormatStep(step),
                      Join(clauses, "; "));

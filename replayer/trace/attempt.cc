@@ -6,6 +6,7 @@
 #include <array>
 
 #include "core/text.h"
+#include "replayer/trace/source_phrase.h"
 
 namespace steptape {
 
@@ -52,8 +53,7 @@ std::string DescribePosition(const Cell& last) {
   const std::string step = last.step == kInitialStep ? "before the first step" : fmt::format("in step {}", last.step);
   if (last.mark == Mark::kStepBegan) return step + ", before its first op";
   return fmt::format("{}, {} {} ({}{} phase{})", step, last.mark == Mark::kOpBegan ? "inside" : "after", last.name,
-                     last.type.empty() ? "" : last.type + ", ", Name(last.phase),
-                     last.source.empty() ? "" : ", at " + last.source);
+                     last.type.empty() ? "" : last.type + ", ", Name(last.phase), ShortSource(", at ", last.source));
 }
 
 }  // namespace steptape

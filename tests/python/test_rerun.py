@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -29,6 +30,16 @@ def test_every_output_of_a_step_is_verified(run):
     assert (report.from_step, report.same_environment) == (5, True)
     made = [tensor for tensor in trace.tensors(8) if tensor.kind != "input" and tensor.summary.count]
     assert report.verified == len(made)
+
+
+def test_check_says_how_to_send_a_rerunnable_step(run: tuple[Path, object, object], tmp_path: Path) -> None:
+    flags = "--watch", "max_gt(param=0) on 3", "--steps", "5-"
+    advice = steptape_command("check", run[0], *flags, status=1).stdout.partition("To send the step:   steptape ")[2]
+    assert advice == f"extract {run[0]} --step 5 -o step-5.tape\n"
+    assert steptape_json(*advice.split(), cwd=tmp_path)["rerunnable"]
+    train(tmp_path / "plain", 6, rerunnable=False)
+    for other in ("plain", "step-5.tape"):
+        assert "extract" not in steptape_command("check", other, *flags, status=1, cwd=tmp_path).stdout
 
 
 def test_being_rerunnable_changes_no_bit_and_no_name(run, path):

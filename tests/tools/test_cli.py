@@ -3,6 +3,7 @@ import shlex
 import shutil
 import signal
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -145,7 +146,10 @@ def test_a_rules_file_reads_the_same_however_it_was_saved(trace, tmp_path, encod
         ("check --frobnicate", 2, "steptape check --help"),
         ("check --steps 1 --steps 2", 2, "--steps: it is given more than once"),
         ("check --follow --ray local", 2, "excludes"),
-        ("show fc --values", 2, "--values requires --step"),
+        ("show fc --values", 2, "--values needs --step"),
+        ("show fc --slice 0 --steps 1", 2, "excludes"),
+        ("extract -o out", 2, "has steps 0-3"),
+        ("show loss --steps 3-4", 3, "lacks step 4\n"),
         ("snapshot --timeout nan", 2, "must be a number of seconds"),
         ("export --format onnx -o out", 2, "perfetto or mindspore-dump"),
         ("info --rank -1", 2, "must be a whole number"),
@@ -259,3 +263,38 @@ def test_help_has_examples(verb):
 
 def test_version():
     assert steptape_command("--version").stdout == f"steptape {steptape.__version__}\n"
+
+
+def test_the_only_step_needs_no_naming(trace: Path, tmp_path: Path) -> None:
+    file = tmp_path / "one.tape"
+    steptape_command("extract", trace, "--step", 2, "-o", file)
+    assert steptape_json("show", file, "fc", "--values")["values"] == (GRID * 2).tolist()
+    assert steptape_json("show", file, "fc.weight", "--slice", "0, 0")["values"] == [3, 4, 5, 6]
+    assert steptape_json("extract", file, "-o", tmp_path / "again.tape")["steps"] == [2]
+
+
+@pytest.mark.parametrize("folder", ["/venv/lib/python3.11/site-packages/", "/usr/lib/python3/dist-packages/"])
+def test_people_get_a_source_line_from_its_package_on(tmp_path: Path, folder: str) -> None:
+    short = "nets/gpt.py:12"
+    for name, value in (("a", np.nan), ("b", 1)):
+        with steptape.Recorder(tmp_path / name) as rec, rec.step():
+            rec.op(f"div-{name}", type="Div", source=folder + short, outputs=np.array([value]))
+            rec.op("sum", type="Sum", inputs=f"div-{name}", source=folder + short, outputs=np.array([value]))
+    for line in ("check a", "check a --watch nan", "check a --follow", "why a sum", "diff a b", "show a sum"):
+        status = 0 if line.startswith("show") else 1
+        output = steptape_command(*line.split(), status=status, cwd=tmp_path).stdout
+        assert (f" {short}" in output, folder in output) == (True, False), output
+    assert steptape_json("why", tmp_path / "a", status=1)["origin"]["source"] == folder + short
+    moved, where = steptape_command("debug", tmp_path / "a", input=f"b {short}\nc\nwhere").stdout.split("  type")
+    assert (f"at {short}" in moved, folder + short in where) == (True, True)
+
+
+def test_help_is_a_word_too() -> None:
+    assert steptape_command("help").stdout == steptape_command("--help").stdout
+    for verb in ("check", "record"):
+        assert f"Usage: steptape {verb} " in steptape_command("help", verb).stdout
+
+
+@pytest.mark.parametrize("line", ["chekc run", "help chekc", "chekc --help"])
+def test_a_mistyped_command_gets_the_nearest(line: str) -> None:
+    assert "'chekc' is not a command. Did you mean check" in steptape_command(*line.split(), status=2).stderr

@@ -61,7 +61,7 @@ def test_it_serves_no_other_file(viewer, blown_up):
 def test_bad_questions_get_their_cause(viewer):
     assert "rank must be a whole number" in viewer.error("run", rank=-1)
     assert "no rank 7" in viewer.error("run", rank=7)
-    assert "only steps 0 to 2" in viewer.error("layers", pattern="*", statistic="largest", first=2**40)
+    assert "only steps 0-2" in viewer.error("layers", pattern="*", statistic="largest", first=2**40)
     assert viewer.ask("elements", tensor="sum", row=2**62, column=2**62)["lines"][0]["cells"] == ["nan"]
 
 

@@ -145,6 +145,12 @@ std::string Selection(const TraceArguments& arguments) {
          (arguments.attempt ? fmt::format(" --attempt {}", *arguments.attempt) : "");
 }
 
+Result<int64_t> OnlyStep(const Trace& trace, std::string_view asker) {
+  const std::vector<int64_t>& steps = trace.steps();
+  if (steps.size() <= 1) return steps.empty() ? kInitialStep : steps.front();
+  return Invalid("{} needs --step, because '{}' has steps {}", asker, trace.path(), FormatSteps(steps));
+}
+
 Result<Trace> OpenTrace(const TraceArguments& arguments, const RecomputeArguments& values, bool whole) {
   STEPTAPE_ASSIGN(Trace trace, OpenQuietly(arguments, values, whole));
   WarnOfChoiceAndDamage(trace, arguments, whole);

@@ -54,6 +54,9 @@ Exit ExitOf(const CheckReport& report);
 // " --rank 1 --attempt 0", as far as they were given, for a command to suggest.
 std::string Selection(const TraceArguments& arguments);
 
+// What --step means when it is left out. Fails if there is a choice, saying that `asker` needs the flag.
+Result<int64_t> OnlyStep(const Trace& trace, std::string_view asker);
+
 // Opens the rank that is named, or else the lowest, whose split and partial tensors then read as whole ones unless that
 // is turned off. Warns of damage, and if it had to choose among ranks.
 Result<Trace> OpenTrace(const TraceArguments& arguments, const RecomputeArguments& values = {}, bool whole = true);

@@ -2,11 +2,14 @@
 
 #include <algorithm>
 #include <csignal>
+#include <filesystem>
 #include <map>
 #include <thread>
 
 #include "core/errors.h"
 #include "core/text.h"
+#include "replayer/rerun/plan.h"
+#include "replayer/trace/source_phrase.h"
 #include "tools/cli/arguments.h"
 #include "tools/cli/describe.h"
 #include "tools/cli/terminal.h"
@@ -25,14 +28,31 @@ constexpr uint64_t kLinesForPeople = 10;
 
 std::string Evidence(const Finding& hit, const Rule& rule) { return DescribeHit(rule, hit.verdict, hit.summary); }
 
+// The flags that lead another command to the place's rank and attempt.
+std::string SelectionOf(const Place& place, const CheckReport& report, const CheckArguments& arguments) {
+  return ((report.ranks.size() > 1 || arguments.rank) && !place.whole ? fmt::format(" --rank {}", place.rank) : "") +
+         (arguments.attempt ? fmt::format(" --attempt {}", place.attempt) : "");
+}
+
 void SuggestShow(const Place& place, const CheckReport& report, const CheckArguments& arguments) {
   if (place.step == kInitialStep) return;
   PrintLine();
-  PrintLine(fmt::format(
-      "To see it build up: steptape show {} {}{}{}{}", ShellQuoted(arguments.path), ShellQuoted(place.tensor),
-      place.call > 0 ? fmt::format(" --call {}", place.call) : "",
-      (report.ranks.size() > 1 || arguments.rank) && !place.whole ? fmt::format(" --rank {}", place.rank) : "",
-      arguments.attempt ? fmt::format(" --attempt {}", place.attempt) : ""));
+  PrintLine(fmt::format("To see it build up: steptape show {} {}{}{}", ShellQuoted(arguments.path),
+                        ShellQuoted(place.tensor), place.call > 0 ? fmt::format(" --call {}", place.call) : "",
+                        SelectionOf(place, report, arguments)));
+}
+
+// Only for a step that whoever gets the file could rerun, and not for such a file itself.
+void SuggestExtract(const Place& place, const CheckReport& report, const CheckArguments& arguments) {
+  std::error_code unreadable;
+  if (arguments.ray || std::filesystem::is_regular_file(arguments.path, unreadable)) return;
+  Result<Trace> trace =
+      Trace::Open(arguments.path, {.rank = place.rank, .attempt = arguments.attempt, .trust_index_from = 0});
+  if (!trace.ok()) return;
+  const Result<std::shared_ptr<const Step>> step = trace->Load(place.step);
+  if (!step.ok() || (*step)->segment.attempt != place.attempt || !LoadRecipe(**step).ok()) return;
+  PrintLine(fmt::format("To send the step:   steptape extract {0}{1} --step {2} -o step-{2}.tape",
+                        ShellQuoted(arguments.path), SelectionOf(place, report, arguments), place.step));
 }
 
 void PrintDiagnoses(const CheckReport& report, const CheckArguments& arguments, uint64_t listed) {
@@ -51,6 +71,7 @@ void PrintDiagnoses(const CheckReport& report, const CheckArguments& arguments, 
   if (all.front().place.tensor.starts_with('(')) return;
   SuggestShow(all.front().place, report, arguments);
   PrintLine(fmt::format("To follow it back:  steptape why {}{}", ShellQuoted(arguments.path), Selection(arguments)));
+  SuggestExtract(all.front().place, report, arguments);
 }
 
 void PrintHits(const CheckReport& report, const CheckArguments& arguments, uint64_t listed) {
@@ -60,8 +81,7 @@ void PrintHits(const CheckReport& report, const CheckArguments& arguments, uint6
   PrintLine(Headline(report));
   if (!place.op_type.empty() || !place.source.empty()) {
     PrintLine(fmt::format("It was first seen in the {} phase, after {}{}.", Name(place.phase),
-                          place.op_type.empty() ? "the op" : place.op_type,
-                          place.source.empty() ? "" : " at " + place.source));
+                          place.op_type.empty() ? "the op" : place.op_type, ShortSource(" at ", place.source)));
   }
   PrintLine();
   Table table({">STEP", ">RANK", "TENSOR", ">CALL", "CONDITION", "EVIDENCE"});
@@ -84,7 +104,9 @@ void PrintHits(const CheckReport& report, const CheckArguments& arguments, uint6
       counts.Add({std::to_string(report.hit_counts[i]), report.rules[i].text});
     counts.Print("  ");
   }
-  if (first.summary.count > 0) SuggestShow(place, report, arguments);
+  if (first.summary.count == 0) return;
+  SuggestShow(place, report, arguments);
+  SuggestExtract(place, report, arguments);
 }
 
 void PrintNotRecorded(const CheckReport& report) {
@@ -143,8 +165,7 @@ void PrintForPeople(const CheckReport& report, const CheckArguments& arguments, 
 void PrintNews(const CheckReport& report) {
   for (const Diagnosis& found : report.diagnoses) {
     PrintLine(fmt::format("{}: {} in {}{}. {}", DescribeWhen(found.place, found.when, report), Title(found.symptom),
-                          found.place.tensor, found.place.source.empty() ? "" : " at " + found.place.source,
-                          found.message));
+                          found.place.tensor, ShortSource(" at ", found.place.source), found.message));
   }
   const auto group_of = [](const Finding& hit) { return std::tuple(hit.when, hit.place.rank, hit.rule); };
   std::map<std::tuple<int64_t, uint32_t, size_t>, std::pair<const Finding*, uint64_t>> groups;

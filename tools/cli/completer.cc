@@ -7,6 +7,7 @@
 #include "core/machine.h"
 #include "core/text.h"
 #include "core/watch/condition.h"
+#include "replayer/debugger/faults.h"
 #include "replayer/trace/trace.h"
 
 namespace steptape::cli {
@@ -77,6 +78,7 @@ Offer ValuesOf(const Parameter& parameter, const Position& position, const std::
   if (std::ranges::count(kNameTypes, parameter.type) > 0)
     std::ranges::for_each(NamesIn(position.trace, position.rank), add);
   for (int i = 0; parameter.type == "RULE" && i < kConditionCount; ++i) add(Name(static_cast<Condition>(i)));
+  if (parameter.type == "FAULT") std::ranges::for_each(FaultNames(), add);
   return offer;
 }
 
@@ -91,9 +93,10 @@ Offer FlagsOf(const Command& command) {
 }
 
 Offer AllThatFit(std::span<const Command> commands, std::span<const std::string> before, const std::string& typed) {
-  if (before.empty()) {
-    if (typed.starts_with('-')) return {.words = {{"--help", ""}, {"--version", ""}}};
+  if (before.empty() && typed.starts_with('-')) return {.words = {{"--help", ""}, {"--version", ""}}};
+  if (before.empty() || (before.size() == 1 && before.front() == "help")) {
     Offer offer;
+    if (before.empty()) offer.words.push_back({"help", "Print a command's flags and examples"});
     for (const Command& command : commands) offer.words.push_back({command.name, command.purpose});
     return offer;
   }

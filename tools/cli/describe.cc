@@ -5,6 +5,7 @@
 #include "core/errors.h"
 #include "core/step_set.h"
 #include "core/text.h"
+#include "replayer/trace/source_phrase.h"
 #include "tools/cli/terminal.h"
 
 namespace steptape::cli {
@@ -27,8 +28,9 @@ void PrintChain(const std::vector<Link>& chain, bool all) {
     if (hidden > 0) table.Add(row({"<-", "", "", fmt::format("({} more, see --all)", std::exchange(hidden, 0))}));
     const auto& [place, kind, evidence, inferred] = chain[i];
     const char* arrow = inferred ? "<~" : "<-";
-    table.Add(row({i == 0 ? "" : arrow, FormatStep(place.step), std::to_string(place.rank), place.tensor,
-                   place.op_type.empty() ? std::string(Name(kind)) : place.op_type, evidence, place.source}));
+    table.Add(
+        row({i == 0 ? "" : arrow, FormatStep(place.step), std::to_string(place.rank), place.tensor,
+             place.op_type.empty() ? std::string(Name(kind)) : place.op_type, evidence, ShortSource(place.source)}));
   }
   table.Print("  ");
   if (std::ranges::any_of(chain, &Link::inferred))
@@ -40,7 +42,7 @@ void PrintChain(const std::vector<Link>& chain, bool all) {
 std::string TypeAndSource(const Tensor& tensor) {
   const Node& node = tensor.node();
   const std::string& source = tensor.step().layout->SourceOf(tensor.entry());
-  return fmt::format("{}{}{}", node.type.empty() ? Name(node.kind) : node.type, source.empty() ? "" : " at ", source);
+  return fmt::format("{}{}", node.type.empty() ? Name(node.kind) : node.type, ShortSource(" at ", source));
 }
 
 void PrintSummary(const Tensor& tensor) {

@@ -3,6 +3,7 @@
 #include "core/errors.h"
 #include "core/text.h"
 #include "replayer/rerun/plan.h"
+#include "replayer/trace/step_phrase.h"
 #include "tools/cli/arguments.h"
 #include "tools/cli/terminal.h"
 #include "tools/cli/verbs.h"
@@ -12,7 +13,7 @@ namespace steptape::cli {
 namespace {
 
 struct ExtractArguments : TraceArguments, RecomputeArguments {
-  std::string steps;
+  std::optional<std::string> steps;
   std::string output;
   std::optional<std::string> op;
   std::optional<uint32_t> call;
@@ -24,8 +25,7 @@ void PrintDisclosure(const std::vector<std::string>& phrases) {
   for (const std::string& phrase : phrases) PrintLine("  - " + phrase);
 }
 
-Result<Exit> ExtractOp(Trace& trace, const ExtractArguments& arguments, const std::string& op) {
-  STEPTAPE_ASSIGN(const int64_t number, ParseStep(arguments.steps));
+Result<Exit> ExtractOp(Trace& trace, const ExtractArguments& arguments, const std::string& op, int64_t number) {
   STEPTAPE_ASSIGN(const std::shared_ptr<const Step> step, trace.Load(number));
   if (const auto calls = step->layout->Calls(op); !calls.empty() && calls.front()->node->outputs == 0) {
     return Invalid(
@@ -53,8 +53,16 @@ Result<Exit> ExtractOp(Trace& trace, const ExtractArguments& arguments, const st
 Result<Exit> Extract(const ExtractArguments& arguments) {
   STEPTAPE_ASSIGN(Trace trace,
                   OpenTrace(arguments, {.recompute = true, .checkpoints = arguments.checkpoints}, /*whole=*/false));
-  if (arguments.op) return ExtractOp(trace, arguments, *arguments.op);
-  STEPTAPE_ASSIGN(const StepSet steps, StepSet::Parse(arguments.steps));
+  std::string wanted = arguments.steps.value_or("");
+  if (!arguments.steps) {
+    STEPTAPE_ASSIGN(const int64_t only, OnlyStep(trace, "extract"));
+    wanted = FormatStep(only);
+  }
+  if (arguments.op) {
+    STEPTAPE_ASSIGN(const int64_t number, ParseStep(wanted));
+    return ExtractOp(trace, arguments, *arguments.op, number);
+  }
+  STEPTAPE_ASSIGN(const StepSet steps, StepSet::Parse(wanted));
   STEPTAPE_ASSIGN(const Extraction file, steptape::Extract(trace, steps, arguments.output));
   const bool rerunnable = file.why_not_rerunnable.empty();
   if (arguments.json) {
@@ -66,8 +74,8 @@ Result<Exit> Extract(const ExtractArguments& arguments) {
                {"discloses", file.discloses}});
     return Exit::kClean;
   }
-  PrintLine(fmt::format("Wrote {}: step{} {}, {}.", arguments.output, file.steps.size() > 1 ? "s" : "",
-                        FormatSteps(file.steps), FormatByteSize(file.bytes)));
+  PrintLine(fmt::format("Wrote {}: {}, {}.", arguments.output, NameSteps(FormatSteps(file.steps)),
+                        FormatByteSize(file.bytes)));
   if (!steps.Contains(file.steps.front())) {
     PrintLine("Its state could not be recomputed here, so the steps that lead up to it from a snapshot are in it too.");
   }
@@ -90,7 +98,7 @@ Command ExtractCommand() {
       .details = "To get the state that a rerunnable step began with, it executes the steps since the last snapshot."};
   auto& to = command.Runs(Extract);
   AddTrace(command, to);
-  command.Add("--step,--steps STEPS", to.steps, "One, or several like 5-8").Required();
+  command.Add("--step,--steps STEPS", to.steps, "One, or several like 5-8").ByDefault("the trace's only step");
   AddOutput(command, "FILE", to.output, "A new file");
   command.Add("--op OP", to.op, "Write this op as a PyTorch script, FILE.py, with its inputs in FILE.pt");
   command.Add("--call N", to.call, "Which repeat within a step, from 0").Needs("--op");

@@ -3,6 +3,7 @@
 #include "core/errors.h"
 #include "core/step_set.h"
 #include "core/text.h"
+#include "replayer/trace/step_phrase.h"
 #include "tools/cli/arguments.h"
 #include "tools/cli/terminal.h"
 #include "tools/cli/verbs.h"
@@ -41,9 +42,8 @@ Json ReportJson(const convert::ImportReport& report, const std::string& output) 
 }
 
 void Print(const convert::ImportReport& report, const std::string& output) {
-  PrintLine(fmt::format("Imported {} into {}: {} in step{} {}{}{}.", report.format == "dump" ? "a dump" : report.format,
-                        output, Counted(report.tensors, "tensor"), report.steps.size() > 1 ? "s" : "",
-                        FormatSteps(report.steps),
+  PrintLine(fmt::format("Imported {} into {}: {} in {}{}{}.", report.format == "dump" ? "a dump" : report.format,
+                        output, Counted(report.tensors, "tensor"), NameSteps(FormatSteps(report.steps)),
                         report.ranks.size() > 1 ? " of " + Counted(report.ranks.size(), "rank") : "",
                         report.overflows > 0 ? ", and " + Counted(report.overflows, "overflow report") : ""));
   if (!report.problems.empty())

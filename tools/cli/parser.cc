@@ -79,7 +79,7 @@ std::unique_ptr<CLI::App> MakeApp(std::span<const Command> commands) {
   app->set_version_flag("--version", "steptape " STEPTAPE_VERSION, "Print the version");
   app->footer(
       "Exit status: 0 clean, 1 findings, 2 error, 3 no findings but part of what you named was not recorded.\n"
-      "Each command's --help has examples. Start with: steptape check TRACE");
+      "steptape help COMMAND has its flags and examples. Start with: steptape check TRACE");
   app->require_subcommand(1);
   for (const Command& command : commands) Declare(*app, command);
   return app;
@@ -88,14 +88,24 @@ std::unique_ptr<CLI::App> MakeApp(std::span<const Command> commands) {
 Error UnknownCommand(std::span<const Command> commands, const std::string& word) {
   std::vector<std::string> names;
   for (const Command& command : commands) names.push_back(command.name);
-  return Invalid("'{}' is not a command. The commands are {}", word, Join(names, ", "));
+  return Invalid("'{}' is not a command.{} `steptape help` lists them all", word,
+                 word.starts_with('-') ? "" : Suggest(word, names));
+}
+
+// `help COMMAND` is `COMMAND --help`.
+void RespellHelp(std::vector<std::string>& words) {
+  if (words.empty() || words.front() != "help") return;
+  words = words.size() > 1 && words[1] != "help" ? std::vector<std::string>{words[1], "--help"}
+                                                 : std::vector<std::string>{"--help"};
 }
 
 }  // namespace
 
 Result<const Command*> Parse(std::span<const Command> commands, std::vector<std::string> words) {
+  RespellHelp(words);
   const std::string first = words.empty() ? "" : words.front();
   const auto command = std::ranges::find(commands, first, &Command::name);
+  if (command == commands.end() && !first.starts_with('-')) return UnknownCommand(commands, first);
   if (command != commands.end()) {
     for (const auto& [word, flag] : command->respellings) std::ranges::replace(words, word, flag);
   }

@@ -2,6 +2,8 @@
 #include "core/errors.h"
 #include "core/text.h"
 #include "replayer/rerun/plan.h"
+#include "replayer/trace/source_phrase.h"
+#include "replayer/trace/step_phrase.h"
 #include "tools/cli/arguments.h"
 #include "tools/cli/terminal.h"
 #include "tools/cli/verbs.h"
@@ -37,7 +39,7 @@ void PrintErrors(const Json& errors) {
   for (size_t i = 0; i < std::min(errors.size(), kErrorsForPeople); ++i) {
     const Json& op = errors[i];
     table.Add({FormatError(op["added"]), FormatError(op["error"]), op["step"].dump(), op["tensor"], op["op_type"],
-               op["dtype"], op["source"]});
+               op["dtype"], ShortSource(op["source"].get<std::string>())});
   }
   table.Print("  ");
 }
@@ -63,7 +65,7 @@ void PrintForPeople(const Json& report) {
     PrintLine(fmt::format("Its state was recomputed from step {} on.", from));
   }
   if (const std::vector<int64_t> cut = report["interrupted"]; !cut.empty()) {
-    PrintLine(fmt::format("An exception cut step {} short.", FormatSteps(cut)));
+    PrintLine(fmt::format("An exception cut {} short.", NameSteps(FormatSteps(cut))));
   }
   for (const Json& op : report["raised"]) {
     PrintLine(fmt::format(

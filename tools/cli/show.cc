@@ -6,6 +6,7 @@
 #include "core/step_set.h"
 #include "core/text.h"
 #include "replayer/analysis/rollups.h"
+#include "replayer/trace/step_phrase.h"
 #include "tools/cli/arguments.h"
 #include "tools/cli/describe.h"
 #include "tools/cli/terminal.h"
@@ -25,7 +26,8 @@ struct ShowArguments : TraceArguments, RecomputeArguments {
 };
 
 Result<Exit> ShowStep(Trace& trace, const ShowArguments& arguments) {
-  STEPTAPE_ASSIGN(const int64_t number, ParseStep(*arguments.step));
+  STEPTAPE_ASSIGN(const int64_t number, arguments.step ? ParseStep(*arguments.step)
+                                                       : OnlyStep(trace, arguments.slice ? "--slice" : "--values"));
   STEPTAPE_ASSIGN(const std::shared_ptr<const Step> step, trace.Load(number));
   STEPTAPE_ASSIGN(const Tensor tensor, trace.Find(*step, arguments.tensor, arguments.call));
   const bool wants_values = arguments.values || arguments.slice;
@@ -138,7 +140,7 @@ Result<Exit> ShowHistory(Trace& trace, const ShowArguments& arguments) {
   const std::vector<int64_t> present = trace.StepsWithInitial();
   std::vector<std::string> problems;
   if (const std::string missing = wanted.MissingFrom(present); !missing.empty())
-    problems.push_back("the trace lacks steps " + missing);
+    problems.push_back("the trace lacks " + NameSteps(missing));
 
   Table table(
       {">STEP", ">CALL", ">VALUE", "SHAPE", ">MIN", ">MAX", ">MEAN", ">STD", ">ZEROS", ">CHANGE", "VALUES", "NOTE"});
@@ -205,7 +207,8 @@ Result<Exit> Show(const ShowArguments& arguments) {
   const auto in_step = [&](const Step& step) { return !step.layout->CallsAndSlot(arguments.tensor).first.empty(); };
   const auto has_it = [&](Trace& rank) { return rank.FindStep(in_step).has_value(); };
   STEPTAPE_ASSIGN(Trace trace, OpenRankThat(has_it, arguments, arguments));
-  return arguments.step ? ShowStep(trace, arguments) : ShowHistory(trace, arguments);
+  return arguments.step || arguments.values || arguments.slice ? ShowStep(trace, arguments)
+                                                               : ShowHistory(trace, arguments);
 }
 
 }  // namespace
@@ -225,8 +228,8 @@ Command ShowCommand() {
       .ByDefault("all")
       .Excludes({"--step"});
   command.Add("--call N", to.call, "Which repeat within a step, from 0");
-  command.Add("--values", to.values, "Print every value").Needs("--step");
-  command.Add("--slice SLICE", to.slice, "Print these values, written as for NumPy").Needs("--step");
+  command.Add("--values", to.values, "Print every value of one step").Excludes({"--steps"});
+  command.Add("--slice SLICE", to.slice, "Print these values, written as for NumPy").Excludes({"--steps"});
   AddRecompute(command, to);
   return command;
 }

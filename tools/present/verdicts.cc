@@ -6,6 +6,7 @@
 #include "replayer/analysis/check.h"
 #include "replayer/analysis/diff/diff.h"
 #include "replayer/analysis/why/why.h"
+#include "replayer/trace/source_phrase.h"
 #include "tools/present/words.h"
 
 namespace steptape {
@@ -25,8 +26,7 @@ void AddDivergence(const Divergence& found, std::vector<std::string>& sentences)
         fmt::format("{}: {} {} {}.", found.by_majority ? "Outvoted" : "There is no majority", found.outliers.Describe(),
                     found.by_majority ? "against" : "did not get the result of", found.agreeing.Describe()));
   } else if (found.a && found.b && (found.a->tensor != place.tensor || found.a->source != place.source)) {
-    sentences.push_back(
-        fmt::format("In A that is {}{}", found.a->tensor, found.a->source.empty() ? "" : ", at " + found.a->source));
+    sentences.push_back(fmt::format("In A that is {}{}", found.a->tensor, ShortSource(", at ", found.a->source)));
   }
   sentences.push_back(found.message);
   if (!found.evidence.empty()) sentences.push_back(found.evidence);

@@ -8,6 +8,7 @@
 #include "core/text.h"
 #include "core/watch/rule.h"
 #include "replayer/ranks/job.h"
+#include "replayer/trace/source_phrase.h"
 
 namespace steptape {
 namespace {
@@ -35,7 +36,7 @@ std::string DescribeWhere(const Place& place, bool with_rank) {
 std::string DescribeOp(const Place& place) {
   if (place.op_type.empty() && place.source.empty()) return "";
   return fmt::format("{}{} phase{}", place.op_type.empty() ? "" : place.op_type + ", ", Name(place.phase),
-                     place.source.empty() ? "" : ", at " + place.source);
+                     ShortSource(", at ", place.source));
 }
 
 std::string Brief(const Tensor& tensor) {

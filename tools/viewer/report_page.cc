@@ -167,7 +167,8 @@ Result<std::string> ReportPage(const std::string& path, const CheckOptions& opti
 
   std::vector<std::string> marks, omissions;
   for (const Landmark& mark : LandmarksOf(trace))
-    marks.push_back(fmt::format("Step {}: {}.", FormatRanges(std::span(&mark.steps, 1)), mark.text));
+    marks.push_back(fmt::format("{} {}: {}.", mark.steps.first == mark.steps.last ? "Step" : "Steps",
+                                FormatRanges(std::span(&mark.steps, 1)), mark.text));
   for (const NotRecorded& missing : report.not_recorded) omissions.push_back(Describe(missing, report));
   page.AddList("Triggers, restarts and gaps", marks);
   page.AddList("Not recorded, so not checked", omissions);

@@ -4,6 +4,7 @@
 #include "core/watch/condition.h"
 #include "replayer/overview/maps.h"
 #include "replayer/ranks/job.h"
+#include "replayer/trace/step_phrase.h"
 #include "tools/present/words.h"
 #include "tools/viewer/routes.h"
 
@@ -67,7 +68,7 @@ Result<Json> DrawAndSharpen(const Request& request, Trace& trace, size_t ranks, 
   const StepRange steps = {std::max(request.question.first.value_or(0), span->first),
                            std::min(request.question.last.value_or(span->last), span->last)};
   if (steps.first > steps.last)
-    return MakeError(ErrorCode::kNotRecorded, "the trace has only steps {} to {}", span->first, span->last);
+    return MakeError(ErrorCode::kNotRecorded, "the trace has only {}", NameSteps(FormatRanges({&*span, 1})));
   const std::vector<Resolution> plan = PlanResolutions(trace, steps, kMostColumns, ranks);
   for (const Resolution& rough : std::span(plan).first(plan.size() - 1)) request.send_draft(draw(rough));
   return draw(plan.back());

@@ -6,6 +6,7 @@
 
 #include "core/text.h"
 #include "replayer/analysis/roles.h"
+#include "replayer/trace/source_phrase.h"
 
 namespace steptape {
 namespace {
@@ -74,9 +75,9 @@ std::string DescribeOperands(const Tensor& origin, const StepView& view, const S
     explanation.forward = view.At(*forward).place();
     const std::vector<std::string> inputs = DescribeInputs(*forward, view, before);
     const Node& node = *forward->node;
-    sentences.push_back(fmt::format(
-        "It is part of the backward of {}{}{}{}.", node.type.empty() ? node.name : node.type,
-        node.source.empty() ? "" : " at " + node.source, inputs.empty() ? "" : ", whose input ", Join(inputs, "; ")));
+    sentences.push_back(fmt::format("It is part of the backward of {}{}{}{}.",
+                                    node.type.empty() ? node.name : node.type, ShortSource(" at ", node.source),
+                                    inputs.empty() ? "" : ", whose input ", Join(inputs, "; ")));
   }
   const std::vector<std::string> inputs = DescribeInputs(origin.entry(), view, before);
   if (!inputs.empty())

@@ -6,6 +6,7 @@
 #include "core/errors.h"
 #include "core/step_set.h"
 #include "core/text.h"
+#include "replayer/trace/step_phrase.h"
 #include "schema/model.h"
 
 namespace steptape::convert {
@@ -73,7 +74,7 @@ ImportReport ImportJob::Finish() && {
     std::vector<int64_t> lacking;
     std::ranges::set_difference(all, steps, std::back_inserter(lacking));
     if (!lacking.empty())
-      Note("behind", fmt::format("Rank {} lacks what others have of step {}.", rank, FormatSteps(lacking)));
+      Note("behind", fmt::format("Rank {} lacks what others have of {}.", rank, NameSteps(FormatSteps(lacking))));
   }
   const Result<StepSet> kept = StepSet::Parse(options_.keep_steps);
   if (kept.ok() && !all.empty() && std::ranges::none_of(all, [&](int64_t step) { return kept->Contains(step); }))
