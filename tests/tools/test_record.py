@@ -80,6 +80,22 @@ print(graphs)
     assert [trace.tensor("loss", step).summary.max for step in trace.steps] == [*map(float, printed.split()[:3])]
 
 
+def test_a_pattern_reaches_the_recorder_unchanged(tmp_path):
+    names = ["a,b", "a", "b", ' "c\\', "d,e", "f;g"]
+    body = f"""
+from collections import OrderedDict
+m = nn.Sequential(OrderedDict((name, nn.Linear(2, 2)) for name in {names}))
+train(m, torch.optim.SGD(m.parameters()), 1)
+"""
+    patterns = ["--keep", "a,b", "--keep", names[3], "--exclude", "d,e*", "--trigger", "max_lt(param=99) on f;g"]
+    run(tmp_path, body, "-o", "run", "--level", "modules", *patterns)
+    trace = steptape.open(tmp_path / "run")
+    tensors = trace.tensors(0, "outputs")
+    assert [trigger.tensor for trigger in trace.triggers] == ["f;g"]
+    assert [tensor.name for tensor in tensors if tensor.has_values] == ["a,b", names[3], "f;g"]
+    assert not [tensor for tensor in tensors if tensor.name.startswith("d,e") and tensor.has_summary]
+
+
 def test_several_models_and_optimizers_made_after_a_trial_call(tmp_path):
     body = """
 import copy

@@ -7,7 +7,9 @@
 #include <cstdlib>
 #include <cstring>
 #include <filesystem>
+#include <iomanip>
 #include <map>
+#include <sstream>
 
 #include "core/errors.h"
 #include "core/machine.h"
@@ -65,13 +67,14 @@ Status RefuseIsolatedPython(const std::vector<std::string>& command) {
 
 Result<fs::path> StartupDirectory() {
   std::error_code error;
-  const fs::path directory =
-      fs::read_symlink("/proc/self/exe", error).parent_path().parent_path() / "share/steptape/startup";
-  if (error || !fs::exists(directory / "sitecustomize.py", error)) {
-    return MakeError(ErrorCode::kNotFound, "'{}' is missing. Install Steptape again",
-                     (directory / "sitecustomize.py").string());
+  const fs::path bin = fs::read_symlink("/proc/self/exe", error).parent_path();
+  const auto under = [&](const char* data) { return (bin / data / "steptape/startup").lexically_normal(); };
+  const fs::path installed = under(STEPTAPE_DATA_FROM_BIN), in_build_tree = under("../share");
+  for (const fs::path& directory : {installed, in_build_tree}) {
+    if (!bin.empty() && fs::exists(directory / "sitecustomize.py", error)) return directory;
   }
-  return directory;
+  return MakeError(ErrorCode::kNotFound, "'{}' is missing. Install Steptape again",
+                   (installed / "sitecustomize.py").string());
 }
 
 void SetVariable(std::string name, const std::string& value) {
@@ -79,15 +82,25 @@ void SetVariable(std::string name, const std::string& value) {
   setenv(name.c_str(), value.c_str(), /*overwrite=*/1);
 }
 
+// Plain text would be cut at its commas or semicolons.
+std::string JsonList(const std::vector<std::string>& items) {
+  std::vector<std::string> quoted;
+  quoted.reserve(items.size());
+  for (const std::string& item : items) quoted.push_back((std::ostringstream() << std::quoted(item)).str());
+  return "[" + Join(quoted, ",") + "]";
+}
+
+std::string VariableText(const std::string& option, const std::vector<std::string>& values) {
+  if (option == "keep" || option == "include" || option == "exclude" || option == "trigger") return JsonList(values);
+  // A lone 1 would read as "true".
+  return option == "rerunnable" && ParseInteger(values[0]) ? values[0] + "-" + values[0] : values[0];
+}
+
 // It returns only if it fails.
 Result<Exit> Record(const RecordArguments& arguments) {
   STEPTAPE_TRY(RefuseIsolatedPython(arguments.command));
-  for (const auto& [option, values] : arguments.options) {
-    // A lone 1 would read as "true".
-    const bool one_step = option == "rerunnable" && ParseInteger(values[0]);
-    const std::string joined = one_step ? values[0] + "-" + values[0] : Join(values, option == "trigger" ? ";" : ",");
-    SetVariable("steptape_" + option, joined);
-  }
+  for (const auto& [option, values] : arguments.options)
+    SetVariable("steptape_" + option, VariableText(option, values));
   STEPTAPE_ASSIGN(const fs::path startup, StartupDirectory());
   const std::string path(Variable("PYTHONPATH"));
   SetVariable("PYTHONPATH", startup.string() + (path.empty() ? "" : ":" + path));

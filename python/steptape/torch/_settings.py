@@ -2,6 +2,7 @@
 
 import codecs
 import difflib
+import json
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -36,12 +37,13 @@ class TorchOptions(RecorderOptions, total=False):
     config: str | os.PathLike[str] | None
 
 
-def _patterns(text: str) -> list[str]:
-    return [pattern.strip() for pattern in text.split(",")]
+def _list_parted_by(separator: str) -> Callable[[str], list[str]]:
+    def parse(text: str) -> list[str]:
+        if text.startswith('["'):  # The items of a JSON list stay as they are. `steptape record` writes its flags so.
+            return list(json.loads(text, strict=False))
+        return [item.strip() for item in text.split(separator) if item.strip()]
 
-
-def _rules(text: str) -> list[str]:
-    return [rule.strip() for rule in text.split(";") if rule.strip()]
+    return parse
 
 
 def _truth(text: str) -> bool:
@@ -55,7 +57,7 @@ _NUMBER: _Form = (int, (int,), "a whole number")
 _SIZE: _Form = (str, (str, int), "a size, such as 64MiB")
 _SWITCH: _Form = (_truth, (bool,), "true or false")
 _SECONDS: _Form = (float, (int, float), "a number of seconds")
-_PATTERNS: _Form = (_patterns, (str, list), "a list of patterns")
+_PATTERNS: _Form = (_list_parted_by(","), (str, list), "a list of patterns")
 _FORMS: dict[str, _Form] = {
     **dict.fromkeys(["output", "level", "if_exists", "run_id", "on_trigger", "dump_config"], _TEXT),
     **dict.fromkeys(["every", "start_step", "rank", "world_size", "evaluation_calls", "snapshot_every"], _NUMBER),
@@ -67,7 +69,7 @@ _FORMS: dict[str, _Form] = {
     **dict.fromkeys(["keep", "include", "exclude"], _PATTERNS),
     "keep_steps": (str, (str, int, list), "steps, such as 0|5-8"),
     "rerunnable": (lambda text: _TRUTHS.get(text.lower(), text), (bool, str, list), "true, trigger, or steps"),
-    "trigger": (_rules, (str, list), "a list of rules"),
+    "trigger": (_list_parted_by(";"), (str, list), "a list of rules"),
     **dict.fromkeys(["max_stall", "close_timeout"], _SECONDS),
 }
 

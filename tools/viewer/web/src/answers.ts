@@ -153,7 +153,7 @@ export interface Op {
 
 export type Statistic = "min" | "max" | "mean" | "abs_mean" | "std" | "l2";
 export type Summary = Record<"count" | "nan" | "positive_inf" | "negative_inf", number> &
-  Record<Statistic | "zero", Real | null> & { fingerprint: string | null; non_finite_counted?: false };
+  Record<Statistic | "zero", Real | null> & { fingerprint: string | null; non_finite_counted: boolean };
 
 export interface TensorFacts extends Place {
   kind: string;

@@ -6,7 +6,7 @@ type Line = [label: string, text: (tensor: TensorFacts, summary: Summary) => str
 
 const statistic = (label: string, key: Statistic): Line => [label, (_, summary) => formatNumber(summary[key], 6)];
 const count = (summary: Summary, number: number): string =>
-  summary.non_finite_counted === false ? (number > 0 ? "some" : "–") : formatCount(number);
+  summary.non_finite_counted ? formatCount(number) : number > 0 ? "some" : "–";
 
 const LINES: Line[] = [
   ["type", (tensor) => `${tensor.dtype ?? ""} [${tensor.shape?.join(", ") ?? ""}]`],
