@@ -1,6 +1,7 @@
 import re
 
 import numpy as np
+import pytest
 from playwright.sync_api import expect
 
 import steptape
@@ -8,6 +9,19 @@ import steptape
 
 def selected(page):
     return page.locator("aside h2")
+
+
+def hold_next(page, routes):
+    """Keeps the next request for one of these from the server. Returns what lets it go."""
+    held = []
+    page.route(re.compile(rf"/api/({routes})\?"), lambda route: held.append(route), times=1)
+
+    def release():
+        while not held:
+            page.wait_for_timeout(10)
+        held[0].continue_()
+
+    return release
 
 
 def test_keys_move_through_ops_steps_and_hits(page, show, blown_up):
@@ -37,14 +51,11 @@ def test_keys_move_through_ops_steps_and_hits(page, show, blown_up):
 def test_keys_that_come_before_a_step_is_read_act_on_that_step(page, show, blown_up):
     show(blown_up.path, at="step?step=3&tensor=stem/addmm-0")
     expect(selected(page)).to_have_text("stem/addmm-0")
-    held = []
-    page.route("**/api/step?*", lambda route: held.append(route), times=1)
-    with page.expect_request("**/api/step?*"):
-        page.keyboard.press("]")
-    for key in ("]", "j", "]", "Enter"):
+    release = hold_next(page, "step")
+    for key in ("]", "]", "j", "]", "Enter"):
         page.keyboard.press(key)
     expect(page.locator("aside")).to_contain_text("step 3 ·")
-    held[0].continue_()
+    release()
     expect(page.get_by_role("heading", level=1)).to_have_text("stem")
     expect(page.get_by_role("textbox", name="Step")).to_have_value("6")
 
@@ -53,13 +64,36 @@ def test_a_search_for_hits_starts_in_the_step_that_is_being_read(page, show, blo
     first, second = steptape.open(blown_up.path).check("nan").hits[:2]
     show(blown_up.path, at="step?step=3&tensor=stem/addmm-0")
     expect(selected(page)).to_have_text("stem/addmm-0")
-    held = []
-    page.route("**/api/step?*", lambda route: held.append(route), times=1)
+    release = hold_next(page, "step")
     page.keyboard.press("n")
     expect(selected(page)).to_have_text(first.tensor)  # As yet that of step 3.
     page.keyboard.press("n")
-    held[0].continue_()
+    release()
     expect(selected(page)).to_have_text(second.tensor)
+
+
+@pytest.mark.parametrize(
+    ("keys", "url"),
+    [
+        ("n n", "step.*step=7"),
+        ("n ]", "step.*step=4"),
+        ("n w", "why.*step=3&tensor=b"),
+        ("j Enter ]", "tensor.*step=2"),
+    ],
+)
+def test_keys_wait_for_a_search_and_for_the_next_view(page, show, path, keys, url):
+    with steptape.Recorder(path) as rec:
+        for step in range(9):
+            with rec.step():
+                rec.op("a", outputs=np.float32([1]))
+                rec.op("b", inputs="a", outputs=np.float32([np.nan if step in (3, 7) else 1]))
+    show(path, at="step?step=1")
+    expect(selected(page)).to_have_text("a")
+    release = hold_next(page, "hit|op")
+    for key in keys.split():
+        page.keyboard.press(key)
+    release()
+    expect(page).to_have_url(re.compile(f"#/{url}"))
 
 
 def test_the_graph_leads_to_inputs_and_users(page, show, blown_up):

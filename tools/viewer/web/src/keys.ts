@@ -1,9 +1,10 @@
+// The page's keys may be typed ahead: each acts on what the one before it led to, and waits until that is shown.
 import { createContext } from "preact";
 import { useContext, useLayoutEffect, useRef } from "preact/hooks";
 
 export type Keys = Record<string, (() => void) | undefined>;
 
-/** Whether what it encloses still shows the answer to an earlier question. If so, its keys wait for the new one. */
+/** Whether what it encloses still shows the answer to an earlier question. */
 export const Outdated = createContext<boolean | undefined>(undefined);
 
 interface Binding {
@@ -13,7 +14,9 @@ interface Binding {
 }
 
 const bindings = new Set<Binding>();
-const typedAhead: { key: string; binding: Binding }[] = [];
+let typedAhead: string[] = [];
+let moves = 0; // That are under way.
+let timer: number | undefined;
 
 function isForPage(event: KeyboardEvent): boolean {
   const target = event.target as Element;
@@ -32,46 +35,67 @@ export function handleKey(event: KeyboardEvent, keys: Keys): void {
   action();
 }
 
-/** One key at a time, so that each acts on the page that the one before it led to. */
-function catchUp(): void {
-  const [next] = typedAhead;
-  if (!next || (next.binding.outdated && bindings.has(next.binding))) return;
-  typedAhead.shift();
-  if (bindings.has(next.binding)) next.binding.keys[next.key]?.();
-  catchUpSoon();
+const bindingOf = (key: string): Binding | undefined => [...bindings].find((binding) => key in binding.keys);
+
+/** A key that nothing takes may be for a part of the page that is still being read. */
+function mustWait(key: string): boolean {
+  return moves > 0 || (bindingOf(key)?.outdated ?? [...bindings].some((binding) => binding.outdated));
 }
 
-let timer: number | undefined;
 function catchUpSoon(): void {
   clearTimeout(timer);
-  if (typedAhead.length > 0) timer = setTimeout(catchUp);
+  timer = setTimeout(() => {
+    const [key] = typedAhead;
+    if (key === undefined || mustWait(key)) return;
+    typedAhead.shift();
+    bindingOf(key)?.keys[key]?.();
+    catchUpSoon();
+  });
 }
 
-function press(binding: Binding, key: string, repeated = false): void {
-  const waits = binding.outdated === true || (binding.outdated === false && typedAhead.length > 0);
-  if (!waits) binding.keys[key]?.();
-  else if (!repeated) typedAhead.push({ key, binding }); // A key that is held down would overshoot.
+/** Says whether the page took the key. Escape, and any key that never waits, drops those that were typed ahead. */
+export function press(key: string, repeated = false): boolean {
+  const binding = bindingOf(key);
+  if (key === "Escape" || (binding && binding.outdated === undefined)) {
+    typedAhead = [];
+  } else if ((binding ?? key.length === 1) && (typedAhead.length > 0 || mustWait(key))) {
+    if (!repeated) typedAhead.push(key); // One that is held down would overshoot.
+    return binding !== undefined;
+  }
+  const action = binding?.keys[key];
+  action?.();
+  return action !== undefined;
 }
 
-/** Keys for the whole page, while the component is shown. Returns a way for a button to press one. */
-export function useKeys(keys: Keys): (key: string) => void {
+addEventListener("keydown", (event) => {
+  if (isForPage(event) && press(event.key, event.repeat)) event.preventDefault();
+});
+addEventListener("pointerdown", (event) => {
+  if (!(event.target as Element).closest("button")) typedAhead = [];
+});
+
+/** Keys for the whole page, while the component is shown. */
+export function useKeys(keys: Keys): void {
   const binding = useRef<Binding>({ keys }).current;
   Object.assign(binding, { keys, outdated: useContext(Outdated) });
   useLayoutEffect(catchUpSoon, [binding.outdated]);
   useLayoutEffect(() => {
-    const listener = (event: KeyboardEvent): void => {
-      const bound = binding.outdated ? event.key in binding.keys : binding.keys[event.key];
-      if (!bound || !isForPage(event)) return;
-      event.preventDefault();
-      press(binding, event.key, event.repeat);
-    };
     bindings.add(binding);
-    addEventListener("keydown", listener);
     return () => {
-      removeEventListener("keydown", listener);
       bindings.delete(binding);
       catchUpSoon();
     };
   }, [binding]);
-  return (key) => press(binding, key);
+}
+
+/** Keys wait while the page is `moving` to a place that is not known yet. */
+export function useMoving(moving: boolean): void {
+  useLayoutEffect(() => {
+    if (!moving) return undefined;
+    ++moves;
+    return () => {
+      --moves;
+      catchUpSoon();
+    };
+  }, [moving]);
 }

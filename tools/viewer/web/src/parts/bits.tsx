@@ -2,7 +2,7 @@ import type { ComponentChildren, JSX } from "preact";
 import { useState } from "preact/hooks";
 import { Flag, type Adjacent, type Place, type StepNumber } from "../answers";
 import { formatStep } from "../format";
-import { useKeys } from "../keys";
+import { press, useKeys } from "../keys";
 import { go, linkHere } from "../route";
 import { useSession } from "../session";
 
@@ -122,7 +122,7 @@ export function StepPicker({ step, adjacent }: { step: string; adjacent?: Adjace
   const moveTo = (to: StepNumber | null | undefined): (() => void) | undefined =>
     to === null || to === undefined ? undefined : () => go(linkHere({ step: to }));
   const [back, forward] = [moveTo(adjacent?.previous), moveTo(adjacent?.next)];
-  const press = useKeys({ "[": back, "]": forward });
+  useKeys({ "[": back, "]": forward });
   return (
     <div class="group">
       <Field label="Step" value={step} size={7} onCommit={(text) => go(linkHere({ step: text }))} />

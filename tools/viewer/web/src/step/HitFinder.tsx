@@ -2,7 +2,7 @@ import type { JSX } from "preact";
 import { useEffect, useRef, useState } from "preact/hooks";
 import { ask, type Failure } from "../ask";
 import { sentence } from "../format";
-import { useKeys } from "../keys";
+import { press, useKeys, useMoving } from "../keys";
 import { Waiting } from "../parts/states";
 import { go, link, linkHere, type Parameters } from "../route";
 import { useSession } from "../session";
@@ -44,7 +44,8 @@ export function HitFinder({ from }: { from: Parameters }): JSX.Element {
       (failure: unknown) => finish(sentence((failure as Failure).message)),
     );
   };
-  const press = useKeys({ n: find(false), p: find(true), N: find(true), Escape: search || message ? stop : undefined });
+  useMoving(search !== null);
+  useKeys({ n: find(false), p: find(true), N: find(true), Escape: search || message ? stop : undefined });
 
   return (
     <div class="group">
