@@ -282,3 +282,29 @@ def test_a_long_run_is_read_through_its_rollups_and_still_shows_single_steps(pat
         ("exploding_gradients", 4321),
         ("loss_spike", 3210),
     ]
+
+
+def record_accumulation(path, groups):
+    """`groups` has each step's losses."""
+    with steptape.Recorder(path) as rec:
+        for losses in groups:
+            with rec.step():
+                for loss in losses:
+                    rec.op("head", outputs=np.float32(loss))
+                    rec.log("loss", loss)
+    return steptape.open(path)
+
+
+@pytest.mark.parametrize("last", [[3.4], [0.85], [0.425] * 8, [0.85] * 8])
+def test_a_step_with_more_or_fewer_batches_is_no_spike(path, last):
+    assert record_accumulation(path, [[0.85] * 4] * 12 + [last] + [[0.85] * 4]).check().hits == []
+
+
+@pytest.mark.parametrize("last", [[34.0], [8.5] * 4, [8.5] * 8])
+def test_a_spike_is_one_with_any_number_of_batches(path, last):
+    assert the_one(record_accumulation(path, [[0.85] * 4] * 12 + [last]).check(), "loss_spike").step == 12
+
+
+def test_why_follows_the_first_of_the_losses_that_are_not_finite(path):
+    trace = record_accumulation(path, [[1.0] * 4, [1.0, math.nan, math.nan, math.nan]])
+    assert [(place.tensor, place.call) for place in (trace.check().hits[0], trace.why().origin)] == [("head", 1)] * 2

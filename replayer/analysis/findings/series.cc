@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "core/step_set.h"
 #include "core/text.h"
@@ -52,8 +53,14 @@ void InstabilityFinder::Add(const StepView& view) {
 }
 
 void InstabilityFinder::AddLoss(const StepView& view) {
-  const std::optional<StepView::Loss> loss = view.loss();
+  std::optional<StepView::Loss> loss = view.loss();
   if (!loss || !std::isfinite(loss->value)) return;
+  const bool logged = loss->entry->node->kind == Kind::kLogged;
+  if (logged && !std::exchange(loss_is_logged_, true)) losses_ = loss_counts_ = {};
+  if (logged != loss_is_logged_) return;
+  // A trainer may divide each batch's loss by the number of batches, and an epoch's last step may have fewer.
+  loss_counts_.Add(loss->count);
+  loss->value = std::min(loss->value, loss->value * loss->count / loss_counts_.Median());
   if (losses_.size() >= kFewestLosses) {
     const double median = losses_.Median(), spread = losses_.Spread();
     double least_rise = std::max({10 * spread, std::abs(median) / 4, 2 * (losses_.Max() - median)});
@@ -63,7 +70,8 @@ void InstabilityFinder::AddLoss(const StepView& view) {
     if (loss->value > median + least_rise) {
       Note({Symptom::kLossSpike,
             view.At(*loss->entry).place(),
-            fmt::format("The loss jumped to {:.4g}, from about {:.4g}.", loss->value, median),
+            fmt::format("The loss jumped to {:.4g}, from about {:.4g}{}.", loss->value, median,
+                        loss->count > 1 ? fmt::format(", as the mean of the step's {}", loss->count) : ""),
             {{"loss_gt", median + least_rise, loss->value}}});
     }
   }

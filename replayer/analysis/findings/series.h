@@ -42,6 +42,8 @@ class InstabilityFinder {
   void Note(Diagnosis diagnosis);
 
   History losses_;
+  History loss_counts_;
+  bool loss_is_logged_ = false;
   History norms_;
   std::vector<Episode> episodes_;
 };

@@ -60,12 +60,13 @@ std::optional<StepView::Loss> StepView::loss() const {
   for (const Entry* entry : logged ? logged_losses_ : differentiated_) {
     const Summary* summary = SummaryOf(*entry);
     if (summary == nullptr || summary->count != 1) continue;
-    if (largest == nullptr || summary->max > SummaryOf(*largest)->max) largest = entry;
+    if (largest == nullptr || (SummaryOf(*largest)->all_finite() && !(summary->max <= SummaryOf(*largest)->max)))
+      largest = entry;
     sum += summary->max;
     ++count;
   }
   if (largest == nullptr) return std::nullopt;
-  return Loss{largest, sum / count / (logged ? 1 : loss_scale().value_or(1))};
+  return Loss{largest, sum / count / (logged ? 1 : loss_scale().value_or(1)), count};
 }
 
 }  // namespace steptape

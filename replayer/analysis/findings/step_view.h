@@ -39,10 +39,11 @@ class StepView {
   std::optional<double> loss_scale() const { return LoggedNumber(*step_, kLossScale); }
   bool update_skipped() const { return LoggedNumber(*step_, kUpdateSkipped).value_or(0) != 0; }
   // The logged training loss, or else the number that a backward pass began with. With several, as under gradient
-  // accumulation, it is their mean at the place of the largest. It may not be finite.
+  // accumulation, it is their mean at the place of the first that is not finite, or else of the largest.
   struct Loss {
     const Entry* entry;
     double value;
+    double count;
   };
   std::optional<Loss> loss() const;
 

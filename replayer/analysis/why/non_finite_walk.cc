@@ -138,13 +138,8 @@ class NonFiniteWalk {
       return std::nullopt;
     if (entry.node->kind == Kind::kOutput && !entry.node->inputs.empty()) return std::nullopt;
     // What it was computed from is not recorded.
-    std::optional<Tensor> likely;
-    if (entry.node->kind == Kind::kLogged) {
-      likely = LastBad(entry.position, [](const Tensor& op) {
-        return op.node().kind == Kind::kOutput && IsForward(op.node()) && op.summary()->count == 1;
-      });
-    }
     const Birth* culprit = lineage_->Culprit();
+    std::optional<Tensor> likely = entry.node->kind == Kind::kLogged ? NumberBehind(entry, culprit) : std::nullopt;
     for (const bool forward_only : {true, false}) {
       if (likely || culprit == birth) break;
       likely = LastBad(entry.position, [&](const Tensor& op) {
@@ -153,6 +148,22 @@ class NonFiniteWalk {
     }
     inferred_ = likely.has_value();
     return likely;
+  }
+
+  // Logged numbers stand at the end of their step. Of several bad ones, the first goes with the step's first birth.
+  std::optional<Tensor> NumberBehind(const Entry& logged, const Birth* culprit) {
+    const auto is_number = [](const Tensor& op) {
+      return op.node().kind == Kind::kOutput && IsForward(op.node()) && op.summary()->count == 1;
+    };
+    const auto is_bad = [&](const Entry* call) { return IsBad(view_.At(*call)); };
+    const std::span<const Entry* const> calls = view_.step().layout->Calls(logged.node->name);
+    if (calls.size() > 1 && std::ranges::none_of(calls.first(logged.call), is_bad)) {
+      const auto from_culprit = [&](const Tensor& op) {
+        return is_number(op) && lineage_->Of(op.entry(), op.slot()) == culprit;
+      };
+      if (std::optional<Tensor> found = LastBad(logged.position, from_culprit)) return found;
+    }
+    return LastBad(logged.position, is_number);
   }
 
   std::optional<Tensor> WriterOf(const Tensor& held) {
