@@ -101,8 +101,8 @@ nb::tuple DescribeStep(Trace& trace, int64_t number) {
                               : nb::object(nb::make_tuple(collective->group, collective->ranks, collective->sequence,
                                                           collective->completed))));
   }
-  return nb::make_tuple(step->segment.attempt, step->facts.begin_ns, step->facts.end_ns, step->facts.interrupted,
-                        step->facts.tags, ops, LoggedNumber(*step, kLossScale),
+  return nb::make_tuple(step->segment.attempt, step->segment.rank, step->facts.begin_ns, step->facts.end_ns,
+                        step->facts.interrupted, step->facts.tags, ops, LoggedNumber(*step, kLossScale),
                         LoggedNumber(*step, kUpdateSkipped).value_or(0) != 0);
 }
 

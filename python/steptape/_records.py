@@ -95,6 +95,7 @@ class Step:
 
     number: StepNumber
     attempt: int
+    rank: int
     begin_ns: int
     end_ns: int
     interrupted: bool

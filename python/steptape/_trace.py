@@ -161,12 +161,11 @@ class Trace:
         return [RollUp(*fields) for fields in self._of_rank(rank).rollups(name)]
 
     def step(self, step: StepNumber, *, rank: int | None = None) -> Step:
-        attempt, begin_ns, end_ns, interrupted, tags, ops, loss_scale, skipped = self._of_rank(rank).step(
+        attempt, rank, begin_ns, end_ns, interrupted, tags, ops, loss_scale, skipped = self._of_rank(rank).step(
             _arguments.native_step(step)
         )
-        return Step(
-            step, attempt, begin_ns, end_ns, interrupted, dict(tags), [op_of(*op) for op in ops], loss_scale, skipped
-        )
+        ops = [op_of(*op) for op in ops]
+        return Step(step, attempt, rank, begin_ns, end_ns, interrupted, dict(tags), ops, loss_scale, skipped)
 
     def check(
         self,

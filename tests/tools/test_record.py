@@ -31,6 +31,10 @@ def run(tmp_path, body, *flags, launcher=(), status=0):
     )
 
 
+def losses(folder):
+    return [(event.step, event.value) for event in steptape.open(folder / "run").events() if event.name == "loss"]
+
+
 def test_options_arguments_output_and_exit_status_pass_through(tmp_path):
     body = "os.chdir('/')\nm = make()\nprint(train(m, torch.optim.Adam(m.parameters()), 5), sys.argv[1:])\nsys.exit(7)"
     (tmp_path / "steptape.toml").write_text("every = 2")
@@ -47,19 +51,43 @@ def test_options_arguments_output_and_exit_status_pass_through(tmp_path):
 def test_what_the_script_differentiates_is_its_loss(tmp_path, level):
     body = """
 from torch.utils.checkpoint import checkpoint
-model, idle, scaler = make(), torch.amp.GradScaler("cpu"), torch.amp.GradScaler("cpu", growth_interval=1)
-optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+model, scalers = make(), [torch.amp.GradScaler("cpu", scale, growth_interval=1) for scale in (8.0, 512.0)]
+optimizers = [torch.optim.SGD(model[i].parameters(), lr=0.1) for i in (0, 2)]
 for _ in range(3):
-    for _ in range(2):
+    for scaler in scalers:
         loss = checkpoint(lambda x: model(x).square().mean(), torch.randn(5, 2, requires_grad=True), use_reentrant=True)
         scaler.scale(loss).backward()
         print(loss.item())
-    model(torch.ones(2)).sum().backward(torch.zeros(()))
-    scaler.step(optimizer); scaler.update()
+    (scaler.scale(model(torch.ones(2)).sum()) * 0).backward()
+    for scaler, optimizer in zip(scalers, optimizers):
+        scaler.step(optimizer); scaler.update()
 """
     printed = run(tmp_path, body, "-o", "run", "--strict", "--level", level).stdout.split()
-    logged = [(event.step, event.value) for event in steptape.open(tmp_path / "run").events() if event.name == "loss"]
-    assert logged == [(i // 2, float(text)) for i, text in enumerate(printed)]
+    assert losses(tmp_path) == [(i // 2, float(text)) for i, text in enumerate(printed)]
+
+
+def test_each_form_of_a_training_pass_has_its_loss_and_an_analysis_has_none(tmp_path):
+    body = """
+class Marked(torch.Tensor): pass
+def fail(loss):
+    loss.register_hook(lambda _: 1 / 0)
+    try: loss.backward()
+    except ZeroDivisionError: pass
+def scripted(loss: torch.Tensor): torch.autograd.backward([loss])
+if hasattr(torch.jit, "script"): torch.jit.script(scripted)
+model = make()
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+for form in [scripted, lambda l: l.backward(torch.ones(())), lambda l: l.as_subclass(Marked).backward(), fail] * 3:
+    optimizer.zero_grad()
+    form(loss := (model(torch.ones(5, 2)) - 5).square().mean())
+    print(loss.item())
+    torch.autograd.grad(model(torch.ones(2)).sum(), model[0].bias)
+    optimizer.step()
+(model.eval()(x := torch.ones(2, requires_grad=True)).sum().abs() * 1e3).backward(inputs=[x])
+"""
+    printed = run(tmp_path, body, "-o", "run", "--strict").stdout.split()
+    assert losses(tmp_path) == list(enumerate(map(float, printed)))
+    assert steptape.open(tmp_path / "run").check().hits == []
 
 
 def test_a_compiled_step_keeps_its_graphs_and_has_a_loss(tmp_path):
@@ -70,9 +98,12 @@ optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 def step(x):
     (loss := model(x).square().mean()).backward()
     return loss * 2
+@torch.compile(backend=lambda graph, _: graphs.append(len(graph.graph.nodes)) or graph)
+def scaled(x): return scaler.scale(x.sin()).cos()
 for _ in range(3):
     print(step(torch.randn(5, 2)).item() / 2); optimizer.step()
-print(graphs)
+scaler = torch.amp.GradScaler("cpu")
+print(graphs, scaled(torch.ones(())), scaled(torch.ones(())), graphs)
 """
     printed = run(tmp_path, body, "-o", "run", "--strict").stdout
     assert printed == subprocess.check_output([sys.executable, "train.py"], cwd=tmp_path, text=True)

@@ -1,40 +1,80 @@
-"""Finds the losses of a script that logs none: they are the numbers that it calls `backward` on."""
+"""Finds the losses of a script that logs none: they are the numbers that its backward passes begin with."""
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.amp import GradScaler
 
 from . import _hooks
 from ._hidden import hidden
 
 
-def watch_losses(on_loss: Callable[[torch.Tensor], None]) -> None:
-    """From now on, calls `on_loss` after each outermost backward pass from one number, with that number unscaled."""
-    scalers: list[weakref.ref[torch.amp.GradScaler]] = []
-    make_scaler, run_backward = torch.amp.GradScaler.__init__, torch.autograd.backward
+class LossWatcher:
+    """From now on, calls `on_loss` after each outermost backward pass that accumulates the gradients of one number.
 
-    @functools.wraps(make_scaler)
-    def init(scaler: torch.amp.GradScaler, *args: Any, **kwargs: Any) -> None:
-        make_scaler(scaler, *args, **kwargs)
-        scalers[:] = [weakref.ref(scaler), *(older for older in scalers if older())]
+    Where a gradient scaler is in use, it passes over any number that is not the result of `scaler.scale`.
+    """
+
+    def __init__(self, on_loss: Callable[[torch.Tensor], None]) -> None:
+        self._on_loss = on_loss
+        self._scalers: weakref.WeakSet[GradScaler] = weakref.WeakSet()
+        self._watch_scalers()
+        self._watch_the_engine()
+
+    def _watch_scalers(self) -> None:
+        """Wrapping `scale` instead would change what torch.compile makes of it."""
+        make = GradScaler.__init__
+
+        @functools.wraps(make)
+        def init(scaler: GradScaler, *args: Any, **kwargs: Any) -> None:
+            make(scaler, *args, **kwargs)
+            self._scalers.add(scaler)
+
+        GradScaler.__init__ = init  # type: ignore[assignment,method-assign]
+
+    def _watch_the_engine(self) -> None:
+        """It wraps what `torch.autograd.backward` calls, because TorchScript knows that function by its identity."""
+        autograd: Any = torch.autograd
+        run = autograd._engine_run_backward
+
+        def run_backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+            loss = self._loss_of(outputs[0]) if kwargs.get("accumulate_grad") and len(outputs) == 1 else None
+            try:
+                return run(outputs, *args, **kwargs)
+            finally:  # By now the step has begun, even in a loop that calls no module.
+                if loss is not None:
+                    self._report(loss)
+
+        # Only this frame is kept from torch.compile. Hooks that the pass runs are compiled if they would have been.
+        wrapper = functools.wraps(run)(torch._compile._disable_dynamo(run_backward, recursive=False))
+        autograd._engine_run_backward = autograd.graph._engine_run_backward = wrapper
 
     @_hooks.uncompiled
-    def report(loss: object) -> None:
-        if type(loss) is not torch.Tensor or loss.numel() != 1 or _hooks.in_backward():
-            return
-        scales = (getattr(scaler(), "_scale", None) for scaler in scalers)  # A scaler has none until it is used.
+    def _loss_of(self, output: object) -> torch.Tensor | None:
+        # A fake tensor has no number, and a DTensor may have only a part.
+        if getattr(type(output), "__torch_dispatch__", None) is not torch.Tensor.__torch_dispatch__:
+            return None
+        with hidden(), contextlib.suppress(RuntimeError):  # The pass itself will raise that.
+            if isinstance(output, torch.Tensor) and output.numel() == 1 and not _hooks.in_backward():
+                return self._unscaled(output)
+        return None
+
+    def _unscaled(self, output: torch.Tensor) -> torch.Tensor | None:
+        scales = [scale for scaler in list(self._scalers) if (scale := getattr(scaler, "_scale", None)) is not None]
+        if not scales:  # A scaler has none until it is used.
+            return output.detach()
+        node: Any = output.grad_fn
+        if node is None or node.name() != "MulBackward0" or output.dtype is torch.float16:  # That may have overflowed.
+            return None
+        factor = node._saved_other
+        is_scale = factor is not None and any(factor.data_ptr() == scale.data_ptr() for scale in scales)
+        return output.detach() / factor if is_scale else None
+
+    @_hooks.uncompiled
+    def _report(self, loss: torch.Tensor) -> None:
         with hidden():
-            scale = next((scale for scale in scales if scale is not None and scale.device == loss.device), None)
-            on_loss(loss.detach() if scale is None else loss.detach() / scale)
-
-    def backward(tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> None:
-        run_backward(tensors, grad_tensors, *args, **kwargs)
-        if grad_tensors is None:
-            report(tensors)
-
-    torch.amp.GradScaler.__init__ = init  # type: ignore[assignment,method-assign]
-    # Only this frame is kept from torch.compile. Hooks that the pass runs are still compiled, if they would have been.
-    torch.autograd.backward = functools.wraps(run_backward)(torch._compile._disable_dynamo(backward, recursive=False))
+            self._on_loss(loss)

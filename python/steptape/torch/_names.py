@@ -67,7 +67,7 @@ class ModelNames:
             if "" not in self._roots and not self._roots.keys() & model._modules.keys() and self.version:
                 self._add_root(model, "")  # It succeeds a first model that is gone.
                 continue
-            kind = _class_name(model)
+            kind = class_name(model)
             self._add_root(model, next(name for n in itertools.count() if (name := f"{kind}{n or ''}") not in taken))
 
     @contextlib.contextmanager
@@ -90,8 +90,8 @@ class ModelNames:
     def modules(self) -> list[nn.Module]:
         return [named.module for named in self._modules.values()]
 
-    def root_count(self) -> int:
-        return len(self._roots)
+    def roots(self) -> list[nn.Module]:
+        return list(self._roots.values())
 
     def is_frozen_helper(self, module: nn.Module) -> bool:
         """Whether no optimizer trains it, while a model that one trains is in training mode."""
@@ -181,7 +181,7 @@ class ModelNames:
     def _add(self, module: nn.Module, path: str) -> None:
         if id(module) in self._modules:
             return
-        kind, path = _class_name(module), _lasting(path)
+        kind, path = class_name(module), _lasting(path)
         self._modules[id(module)] = NamedModule(module, _lasting(path or kind), path, kind, _is_plain_layer(module))
         self._tables += [module._parameters, module._buffers]
         for key, child in module.named_children():
@@ -206,7 +206,7 @@ def _unwrapped(module: nn.Module) -> nn.Module:
     return next((_unwrapped(child) for key, child in module.named_children() if _is_wrapped(module, key)), module)
 
 
-def _class_name(module: nn.Module) -> str:
+def class_name(module: nn.Module) -> str:
     """fully_shard moves a module to a class of its own, whose bases are FSDPModule and the module's."""
     kind = type(_unwrapped(module))
     return (kind.__bases__[-1] if kind.__bases__[0].__name__ == "FSDPModule" else kind).__name__

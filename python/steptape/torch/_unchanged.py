@@ -19,9 +19,11 @@ from torch.optim import Optimizer
 from .._signals import raise_if_from_handler
 from ..errors import Error, TraceExists
 from . import _compiled, _discovery, _hooks, _settings
+from ._distribution import is_distributed
 from ._hooks import Closure
-from ._losses import watch_losses
+from ._losses import LossWatcher
 from ._messages import say, warn_once
+from ._names import class_name
 from ._optimizers import FoundOptimizers
 from ._recording import Recording
 from ._stepper import Stepper
@@ -61,9 +63,10 @@ class _Watcher(_hooks.Listener):
         self._stepper: Stepper | None = None
         self._sees_graphs = False
         self._stood_down = False
+        self._has_trained = False
         self._watch_optimizers_being_made()
         self._watch_compiling()
-        watch_losses(self._log_loss)
+        LossWatcher(self._log_loss)
         _hooks.add(self)
         os.register_at_fork(after_in_child=self._after_fork)
 
@@ -96,8 +99,12 @@ class _Watcher(_hooks.Listener):
             say(f"nothing was recorded to {self._path}: no module with parameters was called")
 
     def _log_loss(self, loss: torch.Tensor) -> None:
-        if self._recording is not None:
-            self._recording.log("loss", loss)
+        """Once a model has trained in training mode, a pass in `eval()` mode is an analysis, such as a saliency map."""
+        if self._recording and self._stepper:
+            training = any(root.training for root in self._stepper.names.roots())
+            self._has_trained |= training
+            if training or not self._has_trained:
+                self._recording.log("loss", loss)
 
     def _adopt(self, module: nn.Module, before: Stepper | None) -> Stepper | None:
         """Returns the stepper unless it is `before`. A new one has not heard of the present call."""
@@ -130,7 +137,7 @@ class _Watcher(_hooks.Listener):
 
     def _take_in(self, module: nn.Module) -> None:
         stepper = self._stepper
-        full = stepper is not None and stepper.names.root_count() >= _MOST_MODELS
+        full = stepper is not None and len(stepper.names.roots()) >= _MOST_MODELS
         if stepper and (self._made or not full) and stepper.close_step_if_ending():
             with stepper.names.held_weakly(), self._optimizers.held_weakly():  # As after a fold of a cross-validation.
                 gc.collect()
@@ -144,7 +151,7 @@ class _Watcher(_hooks.Listener):
             stepper = None
         if stepper is None:
             self._start(_discovery.roots_of(module, self._optimizers.items))
-        elif stepper.names.root_count() >= _MOST_MODELS:
+        elif len(stepper.names.roots()) >= _MOST_MODELS:
             warn_once(f"the script uses more than {_MOST_MODELS} models, and the rest have no names in the trace")
         elif not stepper.knows(module):
             stepper.add_models([r for r in _discovery.roots_of(module, self._optimizers.items) if not stepper.knows(r)])
@@ -156,7 +163,8 @@ class _Watcher(_hooks.Listener):
         multiprocessing.util.Finalize(
             None, self._recording._close_at_exit, exitpriority=0
         )  # A forked rank runs no atexit.
-        say(f"recording {', '.join(type(root).__name__ for root in roots)} to {self._path}")
+        rank = f" of rank {torch.distributed.get_rank()}" if is_distributed() else ""
+        say(f"recording {', '.join(map(class_name, roots))}{rank} to {self._path}")
 
     def _watch_optimizers_being_made(self) -> None:
         """A scaler may skip the first updates, so an optimizer must be known before it steps."""
