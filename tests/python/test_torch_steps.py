@@ -114,7 +114,9 @@ def test_checkpointing_is_a_phase_and_no_step(path, reentrant):
 
 def test_loader_workers_that_use_the_model_write_nothing(path):
     model, optimizer = small_model()
-    loader = torch.utils.data.DataLoader(range(3), num_workers=1, collate_fn=lambda _: model(torch.ones(3)).item())
+    loader = torch.utils.data.DataLoader(
+        range(3), num_workers=1, multiprocessing_context="fork", collate_fn=lambda _: model(torch.ones(3)).item()
+    )
     with record(path, model, optimizer):
         train_step(model, optimizer)
         for _ in loader:

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import steptape
-from support.commands import BIN, steptape_command
+from support.commands import BIN, steptape_command, wait_for
 
 HEAD = """
 import os, sys, torch
@@ -207,20 +207,25 @@ torch.distributed.destroy_process_group()
 
 @pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGINT])
 def test_signals_reach_the_script(tmp_path, sent):
-    body = (
-        "m = make()\ntrain(m, torch.optim.SGD(m.parameters()))\nimport time\ntime.sleep(1)\nprint(flush=True)\ninput()"
-    )
+    body = """
+import time
+train(m := make(), torch.optim.SGD(m.parameters()))
+print(flush=True)
+while True: time.sleep(0.01)  # Python misses a signal that comes just before a call that blocks for good.
+"""
     (tmp_path / "train.py").write_text(HEAD + body)
     command = [BIN / "steptape", "record", "-o", "run", "--", sys.executable, "train.py"]
     with subprocess.Popen(
         command,
         cwd=tmp_path,
-        stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A background job ignores it.
     ) as process:
         process.stdout.readline()
-        process.send_signal(sent)
+        try:
+            wait_for(lambda: steptape.open(tmp_path / "run").steps == [0, 1], "the steps that have ended")
+        finally:
+            process.send_signal(sent)
         assert process.wait(60) == -sent
     assert steptape.open(tmp_path / "run").steps[:2] == [0, 1]
 
