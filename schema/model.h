@@ -100,7 +100,7 @@ struct TensorTable {
   // Gives a placement to the row whose shape was the last to be added.
   void Place(TensorRow& row, std::string_view placement, Span<int64_t> shape_of_whole) {
     dimensions.insert(dimensions.end(), shape_of_whole.begin(), shape_of_whole.end());
-    row.placement = 1 + std::find(placements.begin(), placements.end(), placement) - placements.begin();
+    row.placement = std::ranges::find(placements, placement) - placements.begin() + 1;
     if (row.placement > placements.size()) placements.emplace_back(placement);
   }
 };
