@@ -30,7 +30,7 @@ COURSES = {
     "GPT, 1 thread": Course(workloads.gpt, 1, 1, 30, _GPT_TARGETS),
     "GPT, 2 threads": Course(workloads.gpt, 2, 1, 20, _GPT_TARGETS),
     "MLP, 1 thread": Course(workloads.mlp, 1, 50, 10, {SteptapeOps: 1.30}),
-    "distilgpt2, 2 threads": Course(workloads.distilgpt2, 2, 1, 30, {}),
+    "distilgpt2, 2 threads": Course(workloads.distilgpt2, 2, 1, 75, {}),
 }
 
 
