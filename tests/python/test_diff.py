@@ -252,6 +252,13 @@ def test_tolerances_give_the_figures_that_numpy_does(tmp_path):
     assert "must be a number" in steptape_command("diff", a, b, "--rtol", "-1", status=2).stderr
 
 
+@pytest.mark.parametrize(("ours", "theirs"), [(2.0**1021, 2.0**1021), (2**-1074, 2**-1074), (1e300, 1e-300)])
+def test_the_cosine_does_not_depend_on_magnitude(tmp_path, ours, theirs):
+    a = record_values(tmp_path / "a", np.array([0, 1, 2, 2, 4, np.inf]) * ours, keep="*")
+    b = record_values(tmp_path / "b", np.array([4, 2, -1, 0, 2, 1.0]) * theirs, keep="*")
+    assert steptape_json("diff", a, b, "--close", status=1)["closeness"]["cosine"] == pytest.approx(8 / 25, rel=1e-15)
+
+
 def test_without_values_a_tolerance_is_decided_only_if_the_summaries_do(tmp_path):
     x = np.linspace(0, 1, 100, dtype="f")
     a, reordered, shifted = (

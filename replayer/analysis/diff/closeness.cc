@@ -43,6 +43,42 @@ Bounds BoundsFor(const Tensor& a, const Tensor& b, const Tolerance& tolerance) {
           tolerance.atol.value_or(std::max(ours.atol, theirs.atol))};
 }
 
+// The cosine between two runs of finite numbers. Each run is scaled by a power of two that follows its largest number,
+// so that no sum overflows or vanishes. `long double` would do that too, but differs between processors.
+class Angle {
+ public:
+  void Add(double x, double y) {
+    x = Scaled(x, a_);
+    y = Scaled(y, b_);
+    dot_ += x * y;
+    a_.squares += x * x;
+    b_.squares += y * y;
+  }
+
+  double cosine() const {
+    const double norms = std::sqrt(a_.squares * b_.squares);
+    return norms > 0 ? std::clamp(dot_ / norms, -1.0, 1.0) : a_.squares == b_.squares ? 1 : 0;
+  }
+
+ private:
+  struct Run {
+    double scale = 0x1p1000;
+    double squares = 0;
+  };
+
+  double Scaled(double number, Run& run) {
+    if (std::abs(number) * run.scale >= 4) {
+      const double scale = std::ldexp(2.0, -std::ilogb(number)), factor = scale / run.scale;
+      dot_ *= factor;
+      run = {scale, run.squares * factor * factor};
+    }
+    return number * run.scale;
+  }
+
+  Run a_, b_;
+  double dot_ = 0;
+};
+
 }  // namespace
 
 Result<Closeness> MeasureCloseness(const Tensor& a, const Tensor& b, const Tolerance& tolerance) {
@@ -51,7 +87,7 @@ Result<Closeness> MeasureCloseness(const Tensor& a, const Tensor& b, const Toler
   }
   const auto [rtol, atol] = BoundsFor(a, b, tolerance);
   Closeness result = {.count = a.row().summary.count, .rtol = rtol, .atol = atol};
-  long double dot = 0, a_squares = 0, b_squares = 0;
+  Angle angle;
   NumberStream a_numbers(a), b_numbers(b);
   for (uint64_t done = 0; done < result.count;) {
     STEPTAPE_ASSIGN(const std::span<const double> xs, a_numbers.Next());
@@ -66,14 +102,11 @@ Result<Closeness> MeasureCloseness(const Tensor& a, const Tensor& b, const Toler
       result.mismatches += error > atol + rtol * std::abs(x) ? 1 : 0;
       result.max_abs_error = std::max(result.max_abs_error, error);
       if (error > 0) result.max_rel_error = std::max(result.max_rel_error, error / std::abs(x));
-      dot += static_cast<long double>(x) * y;
-      a_squares += static_cast<long double>(x) * x;
-      b_squares += static_cast<long double>(y) * y;
+      angle.Add(x, y);
     }
     done += xs.size();
   }
-  const long double norms = std::sqrt(a_squares) * std::sqrt(b_squares);
-  result.cosine = norms > 0 ? static_cast<double>(dot / norms) : a_squares == b_squares ? 1 : 0;
+  result.cosine = angle.cosine();
   return result;
 }
 
