@@ -90,6 +90,34 @@ for form in [scripted, lambda l: l.backward(torch.ones(())), lambda l: l.as_subc
     assert steptape.open(tmp_path / "run").check().hits == []
 
 
+def test_a_copied_scaler_is_known_and_no_hook_of_the_script_runs_twice(tmp_path):
+    body = """
+import copy
+model, scaler, stored = make(), copy.deepcopy(torch.amp.GradScaler("cpu", 8.0)), {}
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+def pack(tensor): stored[key := object()] = tensor; return key
+scaler.scale(loss := model(torch.ones(2)).sum()).backward()
+print(loss.item())
+with torch.autograd.graph.saved_tensors_hooks(pack, stored.pop):
+    scaler.scale(model(torch.ones(2)).sum()).backward()
+scaler.step(optimizer); scaler.update()
+"""
+    printed = run(tmp_path, body, "-o", "run", "--strict").stdout
+    assert losses(tmp_path) == [(0, float(printed))]
+
+
+def test_a_model_that_takes_gradients_can_be_exported(tmp_path):
+    body = """
+class Force(nn.Module):
+    def forward(self, x): return torch.func.grad(lambda x: x.square().sum())(x)
+train(model := make(), torch.optim.SGD(model.parameters(), lr=0.1))
+print(torch.export.export(Force(), (torch.ones(2),), strict=False).graph)
+"""
+    printed = run(tmp_path, body, "-o", "run", "--strict").stdout
+    assert printed == subprocess.check_output([sys.executable, "train.py"], cwd=tmp_path, text=True)
+    assert [step for step, _ in losses(tmp_path)] == [0, 1, 2]
+
+
 def test_a_compiled_step_keeps_its_graphs_and_has_a_loss(tmp_path):
     body = """
 model, graphs = make(), []
