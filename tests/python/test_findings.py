@@ -302,7 +302,20 @@ def test_a_step_with_more_or_fewer_batches_is_no_spike(path, last):
 
 @pytest.mark.parametrize("last", [[34.0], [8.5] * 4, [8.5] * 8])
 def test_a_spike_is_one_with_any_number_of_batches(path, last):
-    assert the_one(record_accumulation(path, [[0.85] * 4] * 12 + [last]).check(), "loss_spike").step == 12
+    hit = the_one(record_accumulation(path, [[0.85] * 4] * 12 + [last]).check(), "loss_spike")
+    assert (hit.step, hit.params[0].actual_value) == (12, last[0])
+
+
+def test_a_spike_is_found_between_the_steps_that_log_a_loss(path):
+    with steptape.Recorder(path) as rec:
+        for step in range(20):
+            with rec.step():
+                rec.op("mean", outputs=np.float32(9 if step == 15 else 1))
+                rec.op("mean/backward", phase="backward", forward="mean", outputs=np.float32(1))
+                if step % 10 == 0:
+                    rec.log("loss", 100.0)
+    hit = the_one(steptape.open(path).check(), "loss_spike")
+    assert (hit.step, hit.tensor) == (15, "mean")
 
 
 def test_why_follows_the_first_of_the_losses_that_are_not_finite(path):

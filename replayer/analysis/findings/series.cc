@@ -53,29 +53,28 @@ void InstabilityFinder::Add(const StepView& view) {
 }
 
 void InstabilityFinder::AddLoss(const StepView& view) {
-  std::optional<StepView::Loss> loss = view.loss();
+  const std::optional<StepView::Loss> loss = view.loss();
   if (!loss || !std::isfinite(loss->value)) return;
-  const bool logged = loss->entry->node->kind == Kind::kLogged;
-  if (logged && !std::exchange(loss_is_logged_, true)) losses_ = loss_counts_ = {};
-  if (logged != loss_is_logged_) return;
+  auto& [losses, counts] = loss->entry->node->kind == Kind::kLogged ? logged_ : differentiated_;
   // A trainer may divide each batch's loss by the number of batches, and an epoch's last step may have fewer.
-  loss_counts_.Add(loss->count);
-  loss->value = std::min(loss->value, loss->value * loss->count / loss_counts_.Median());
-  if (losses_.size() >= kFewestLosses) {
-    const double median = losses_.Median(), spread = losses_.Spread();
-    double least_rise = std::max({10 * spread, std::abs(median) / 4, 2 * (losses_.Max() - median)});
+  counts.Add(loss->count);
+  const double batches = loss->count / counts.Median();
+  const double weight = loss->value * batches < loss->value ? batches : 1;
+  if (losses.size() >= kFewestLosses) {
+    const double median = losses.Median(), spread = losses.Spread();
+    double least_rise = std::max({10 * spread, std::abs(median) / 4, 2 * (losses.Max() - median)});
     // With small batches, or near zero, a healthy loss jumps to many times itself.
-    const bool steady = spread < std::abs(median) / 10 && std::abs(median) > std::abs(losses_.EarlyMedian()) / 10;
-    if (!steady) least_rise = std::max({least_rise, std::abs(losses_.EarlyMedian()) / 2, 5 * (losses_.Max() - median)});
-    if (loss->value > median + least_rise) {
+    const bool steady = spread < std::abs(median) / 10 && std::abs(median) > std::abs(losses.EarlyMedian()) / 10;
+    if (!steady) least_rise = std::max({least_rise, std::abs(losses.EarlyMedian()) / 2, 5 * (losses.Max() - median)});
+    if (const double limit = (median + least_rise) / weight; loss->value > limit) {
       Note({Symptom::kLossSpike,
             view.At(*loss->entry).place(),
             fmt::format("The loss jumped to {:.4g}, from about {:.4g}{}.", loss->value, median,
                         loss->count > 1 ? fmt::format(", as the mean of the step's {}", loss->count) : ""),
-            {{"loss_gt", median + least_rise, loss->value}}});
+            {{"loss_gt", limit, loss->value}}});
     }
   }
-  losses_.Add(loss->value);
+  losses.Add(loss->value * weight);
 }
 
 void InstabilityFinder::AddGradients(const StepView& view) {

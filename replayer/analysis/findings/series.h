@@ -37,13 +37,15 @@ class InstabilityFinder {
     std::optional<Diagnosis> companion = {};
     int64_t last_step = diagnosis.when;
   };
+  struct Losses {
+    History values;
+    History counts;  // Of the batches in a step.
+  };
   void AddLoss(const StepView& view);
   void AddGradients(const StepView& view);
   void Note(Diagnosis diagnosis);
 
-  History losses_;
-  History loss_counts_;
-  bool loss_is_logged_ = false;
+  Losses logged_, differentiated_;  // The two need not be of one scale.
   History norms_;
   std::vector<Episode> episodes_;
 };
