@@ -96,6 +96,33 @@ def test_keys_wait_for_a_search_and_for_the_next_view(page, show, path, keys, ur
     expect(page).to_have_url(re.compile(f"#/{url}"))
 
 
+def test_keys_wait_for_the_first_op(page, show, blown_up):
+    release = hold_next(page, "op")
+    show(blown_up.path, at="step?step=3&tensor=stem")
+    expect(page.get_by_role("treeitem", selected=True)).to_be_visible()
+    page.keyboard.press("Enter")
+    release()
+    expect(page.get_by_role("heading", level=1)).to_have_text("stem")
+
+
+def test_keys_that_were_typed_ahead_do_not_hide_what_a_search_passed(page, show, path):
+    with steptape.Recorder(path, exclude="b") as rec:
+        for step in range(9):
+            with rec.step():
+                rec.op("a", outputs=np.float32([np.nan if step in (3, 7) else 1]))
+                rec.op("b" if step == 2 else "c", outputs=np.float32([1]))
+    show(path, at="step?step=1")
+    expect(selected(page)).to_have_text("a")
+    release = hold_next(page, "hit")
+    for key in "nn":
+        page.keyboard.press(key)
+    release()
+    expect(page.locator("aside")).to_contain_text("step 3 ·")
+    page.keyboard.press("j")  # It would come after the second search.
+    expect(page).to_have_url(re.compile("step=3.*tensor=c"))
+    expect(page.get_by_text("Not recorded on the way")).to_be_visible()
+
+
 def test_the_graph_leads_to_inputs_and_users(page, show, blown_up):
     show(blown_up.path, at="step?step=3&tensor=blocks.1/add-0")
     inputs = page.get_by_role("list", name="inputs").locator(".node-name")

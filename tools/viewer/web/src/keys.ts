@@ -53,12 +53,17 @@ function catchUpSoon(): void {
   });
 }
 
+/** For when a key did not lead where those after it assume, or led to something that must be read first. */
+export function dropTypedAhead(): void {
+  typedAhead = [];
+}
+
 /** Says whether the page took the key. Escape, and any key that never waits, drops those that were typed ahead. */
 export function press(key: string, repeated = false): boolean {
   const binding = bindingOf(key);
   if (key === "Escape" || (binding && binding.outdated === undefined)) {
-    typedAhead = [];
-  } else if ((binding ?? key.length === 1) && (typedAhead.length > 0 || mustWait(key))) {
+    dropTypedAhead();
+  } else if ((binding ?? (key.length === 1 || key === "Enter")) && (typedAhead.length > 0 || mustWait(key))) {
     if (!repeated) typedAhead.push(key); // One that is held down would overshoot.
     return binding !== undefined;
   }
@@ -71,7 +76,7 @@ addEventListener("keydown", (event) => {
   if (isForPage(event) && press(event.key, event.repeat)) event.preventDefault();
 });
 addEventListener("pointerdown", (event) => {
-  if (!(event.target as Element).closest("button")) typedAhead = [];
+  if (!(event.target as Element).closest("button")) dropTypedAhead();
 });
 
 /** Keys for the whole page, while the component is shown. */

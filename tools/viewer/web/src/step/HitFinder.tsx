@@ -2,7 +2,7 @@ import type { JSX } from "preact";
 import { useEffect, useRef, useState } from "preact/hooks";
 import { ask, type Failure } from "../ask";
 import { sentence } from "../format";
-import { press, useKeys, useMoving } from "../keys";
+import { dropTypedAhead, press, useKeys, useMoving } from "../keys";
 import { Waiting } from "../parts/states";
 import { go, link, linkHere, type Parameters } from "../route";
 import { useSession } from "../session";
@@ -24,12 +24,17 @@ export function HitFinder({ from }: { from: Parameters }): JSX.Element {
     setSearch(null);
     setMessage("");
   };
+  const dismiss = (): void => {
+    dropTypedAhead();
+    stop();
+  };
   const find = (backward: boolean) => (): void => {
     stop();
     setSearch({});
     const { signal } = abort.current;
     const finish = (text: string): void => {
       if (signal.aborted) return;
+      if (text) dropTypedAhead();
       setSearch(null);
       setMessage(text);
     };
@@ -61,7 +66,7 @@ export function HitFinder({ from }: { from: Parameters }): JSX.Element {
       {(search ?? message) && (
         <div class="toast">
           {search ? <Waiting text="Searching" progress={search.progress} /> : <span role="status">{message}</span>}
-          <button class="quiet" onClick={stop}>
+          <button class="quiet" onClick={dismiss}>
             {search ? "Stop" : "Close"}
           </button>
         </div>

@@ -2,7 +2,7 @@ import type { JSX } from "preact";
 import { useMemo, useRef } from "preact/hooks";
 import { Flag, type Step } from "../answers";
 import { counted, formatNumber, sentence } from "../format";
-import { Outdated, useKeys } from "../keys";
+import { Outdated, useKeys, useMoving } from "../keys";
 import { StepPicker } from "../parts/bits";
 import { Answered, Notice } from "../parts/states";
 import { adjust, numberIn, type Parameters } from "../route";
@@ -53,6 +53,7 @@ function Contents({ step, selected }: { step: Step; selected: number | undefined
   const rows = useMemo(() => buildTree(entries, matcher(entries, search, phase)), [entries, search, phase]);
   const hits = useMemo(() => new Set(step.hits.map((hit) => hit.position)), [step]);
   const op = useAnswer("op", selected === undefined ? null : subjectOf(step, selected));
+  useMoving(op.loading && op.data === undefined); // Until then there is no panel to take its keys.
   const select = (entry: number): void => adjust(subjectOf(step, entry));
   const facts = [
     counted(entries.name.length, "row"),
