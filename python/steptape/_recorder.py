@@ -94,7 +94,8 @@ class BaseRecorder:
         self._callback = _triggers.Callback.make(options, native_options)
         self._earlier_error = _triggers.last_uncaught()
         self._native = _native.Recorder()
-        if options.get("enabled", True):
+        self._enabled = options.get("enabled", True)
+        if self._enabled:
             self._native = _native.Recorder.open(os.fsencode(path), native_options)
         self._open_steps: set[OpenStep] = set()
         self._close_native = weakref.finalize(self, _close_left_open, self._native, self._earlier_error)  # And at exit.
@@ -260,6 +261,8 @@ class Recorder(BaseRecorder):
         """A number that arrives late, as from a device, names the `step` that it belongs to."""
         if step is None:
             return super().log(name, value, kind=kind)
+        if not self._enabled:  # Not `active`, which is false during a pause too.
+            return None
         try:
             scalar = _arrays.scalar_of(_arrays.memory_of(value)) if kind in (None, "scalar") else None
             if scalar is None:

@@ -250,6 +250,18 @@ def test_a_late_number_names_its_step_and_an_op_may_insist_on_its_values(path):
     assert (trace.tensor("kept", 2).values().tolist(), trace.tensor("summarised", 2).has_values) == ([1, 2], False)
 
 
+def test_a_disabled_recorder_does_not_read_a_late_number(path):
+    reads = []
+
+    class OnADevice:
+        def __getattr__(self, name):
+            reads.append(name)
+            raise AttributeError(name)
+
+    steptape.Recorder(path, enabled=False).log("loss", OnADevice(), step=0)
+    assert reads == []
+
+
 def test_an_op_that_ended_without_a_record_is_not_taken_for_a_hang(path):
     with steptape.Recorder(path, strict=True) as rec, rec.step():
         rec.begin_op("load")

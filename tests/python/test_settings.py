@@ -24,6 +24,14 @@ def test_the_call_beats_variables_and_those_beat_the_file(path, tmp_path, monkey
     assert [used[name] for name in ("every", "keep", "start_step", "keep_steps")] == ["8", "b c", "3", "1|5"]
 
 
+@pytest.mark.parametrize(
+    ("text", "keep"), [('["a,b"]', "a,b"), ('[ "a", "b" ]', "a b"), ("[]", ""), ("[ab],c", "[ab] c")]
+)
+def test_a_variable_may_be_a_json_list(path, monkeypatch, text, keep):
+    monkeypatch.setenv("STEPTAPE_KEEP", text)
+    assert options_used(path).get("keep", "") == keep
+
+
 def test_a_variable_turns_recording_off(path, monkeypatch):
     monkeypatch.setenv("STEPTAPE_ENABLED", "No")
     steptape.torch.record(path, nn.ReLU()).close()

@@ -4,6 +4,7 @@ import codecs
 import difflib
 import json
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -39,7 +40,8 @@ class TorchOptions(RecorderOptions, total=False):
 
 def _list_parted_by(separator: str) -> Callable[[str], list[str]]:
     def parse(text: str) -> list[str]:
-        if text.startswith('["'):  # The items of a JSON list stay as they are. `steptape record` writes its flags so.
+        # The items of a JSON list stay as they are. `steptape record` writes its flags so.
+        if re.match(r'\[\s*("|]$)', text):
             return list(json.loads(text, strict=False))
         return [item.strip() for item in text.split(separator) if item.strip()]
 
