@@ -46,7 +46,6 @@ class LossWatcher:
         autograd: Any = torch.autograd
         run = autograd._engine_run_backward
 
-        @functools.wraps(run)
         def run_backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
             loss = self._loss_of(outputs[0]) if kwargs.get("accumulate_grad") and len(outputs) == 1 else None
             try:
@@ -60,7 +59,7 @@ class LossWatcher:
         frames: Any = torch._C._dynamo.eval_frame
         skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
         frames.set_code_exec_strategy(run_backward.__code__, skip)
-        autograd._engine_run_backward = autograd.graph._engine_run_backward = run_backward
+        autograd._engine_run_backward = autograd.graph._engine_run_backward = functools.wraps(run)(run_backward)
 
     @_hooks.uncompiled
     def _loss_of(self, output: object) -> torch.Tensor | None:
