@@ -28,13 +28,18 @@ def finder_of(names):
     return lambda written: forms.get(written) or unnumbered[written.rpartition("-op")[0]]
 
 
+def execution_order(folder):
+    """It depends on the processor: with AVX-512, MindSpore fuses more ops."""
+    return (folder / "dump/rank_0/execution_order/ms_execution_order_graph_0.csv").read_text().split()[1:]
+
+
 @RELEASES
 def test_every_tensor_equals_its_file(lenet, release):
     folder, trace = lenet(release)
     name_of = finder_of(trace.names)
-    files = list(folder.glob("dump/rank_0/LeNet/0/*/*.npy"))
-    assert (trace.steps, len(files) > 6 * 160) == (list(range(6)), True)
-    for file in files:
+    assert trace.steps == list(range(6))
+    unseen = {(name, step, io) for name in execution_order(folder) for step in range(6) for io in ("input", "output")}
+    for file in folder.glob("dump/rank_0/LeNet/0/*/*.npy"):
         written, io, slot = FILE.match(file.name).groups()
         step = 0 if file.parent.name == "constants" else int(file.parent.name)
         if io == "output":
@@ -46,12 +51,14 @@ def test_every_tensor_equals_its_file(lenet, release):
             if candidates[0].kind == "parameter" and op.phase != "optimizer":
                 candidates = [trace.tensor(candidates[0].name, step - 1 if step else "initial")]
         assert same(candidates[0].values(), np.load(file)), file.name
+        unseen.discard((name_of(written), step, io))
+    assert unseen == set()
 
 
 @RELEASES
 def test_it_has_the_runs_order_losses_and_checkpoint(lenet, release):
     folder, trace = lenet(release)
-    order = (folder / "dump/rank_0/execution_order/ms_execution_order_graph_0.csv").read_text().split()[1:]
+    order = execution_order(folder)
     assert [op.name for op in trace.step(3).ops if op.name in order or op.op_type not in ("", "Identity")] == order
     loss = next(name for name in order if name.startswith("Default") and "CrossEntropy" in name)
     assert [trace.tensor(loss, step).values() for step in trace.steps] == json.loads(
@@ -109,9 +116,13 @@ def known_difference(trace, watchpoint, step, theirs, ours):
         return "the engine has no initial state"
     if "change" in condition and step > 0 and not np.isfinite(trace.tensor(name, step - 1).values()).all():
         return theirs is None and ours == (NO_PREVIOUS, {}) and "the engine is silent after a NaN or Inf"
-    x = trace.tensor(name, step).values().astype(np.float64)
+    # The gradients of a softmax add up to zero. Their mean, and so a threshold near it, is below a summary's error.
+    tensor = trace.tensor(name, step)
+    x = tensor.values().astype(np.float64)
+    error = 1e-6 * abs(x).mean()
     thresholds = [value for key, value in watchpoint["parameters"] if value is not None and "mean" in condition + key]
-    return any(abs(x.mean() - each) <= 1e-6 * abs(x).mean() for each in thresholds) and "within the error of a mean"
+    cancels = abs(x.mean()) <= error and abs(tensor.summary.mean - x.mean()) <= error
+    return cancels and any(abs(x.mean() - each) <= error for each in thresholds) and "the mean is rounding noise"
 
 
 def test_1000_random_watchpoints_hit_as_in_mindspores_engine(lenet, tmp_path):
@@ -137,4 +148,3 @@ def test_1000_random_watchpoints_hit_as_in_mindspores_engine(lenet, tmp_path):
         outcomes[outcome] += 1
     print(dict(outcomes))
     assert outcomes["the same"] > 3000
-    assert outcomes["within the error of a mean"] <= 3

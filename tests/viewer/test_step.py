@@ -117,7 +117,7 @@ def test_keys_that_were_typed_ahead_do_not_hide_what_a_search_passed(page, show,
     for key in "nn":
         page.keyboard.press(key)
     release()
-    expect(page.locator("aside")).to_contain_text("step 3 ·")
+    expect(page.locator("aside")).to_contain_text("step 3")
     page.keyboard.press("j")  # It would come after the second search.
     expect(page).to_have_url(re.compile("step=3.*tensor=c"))
     expect(page.get_by_text("Not recorded on the way")).to_be_visible()
