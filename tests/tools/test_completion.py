@@ -1,5 +1,6 @@
 """Tab in real shells, each on a terminal of its own."""
 
+import contextlib
 import os
 import pty
 import select
@@ -54,7 +55,6 @@ class Shell:
         )
         os.close(other_end)
         self.screen = b""
-        self.wait_until(lambda: b"ready>" in self.screen)
 
     def wait_until(self, done):
         def look():
@@ -62,7 +62,15 @@ class Shell:
                 self.screen += os.read(self.terminal, 4096)
             return done()
 
-        wait_for(look, "the shell", seconds=60)
+        try:
+            wait_for(look, "the shell", seconds=60)
+        except AssertionError:
+            pytest.fail(f"the shell is stuck, and shows {self.screen!r}")
+
+    def wait_for_prompt(self):
+        # The quotes keep the echo of this line from passing for its output.
+        os.write(self.terminal, b"echo 'do'ne\r")
+        self.wait_until(lambda: b"ready>" in self.screen.partition(b"done")[2])
 
     def words_after(self, keys):
         """What a command would get, if these keys followed "steptape " and then Enter."""
@@ -72,9 +80,7 @@ class Shell:
         self.wait_until(noted.exists)
         words = noted.read_text().split("\0")[1:-1]
         noted.unlink()
-        # The quotes keep the echo of this line from passing for its output.
-        os.write(self.terminal, b"echo 'do'ne\r")
-        self.wait_until(lambda: b"ready>" in self.screen.partition(b"done")[2])
+        self.wait_for_prompt()
         return words
 
     def close(self):
@@ -91,9 +97,9 @@ def shell(request, tmp_path_factory):
             for name in names:
                 rec.op(name, outputs=np.ones(1))
     (home / "rules.txt").touch()
-    opened = Shell(request.param, home)
-    yield opened
-    opened.close()
+    with contextlib.closing(Shell(request.param, home)) as opened:
+        opened.wait_for_prompt()
+        yield opened
 
 
 @pytest.mark.parametrize(
