@@ -1,5 +1,6 @@
 """A real Ray cluster of two nodes on loopback. What runs there must print what runs here."""
 
+import contextlib
 import os
 import secrets
 import signal
@@ -75,12 +76,11 @@ def test_local_starts_a_cluster(trace):
 def readers_of(folder):
     """The Ray workers that have a file of this test's trace open."""
     found = set()
-    for descriptor in Path("/proc").glob("[0-9]*/fd/*"):
-        try:
-            if descriptor.readlink().parent == folder and b"ray::" in (descriptor.parents[1] / "cmdline").read_bytes():
-                found.add(int(descriptor.parts[2]))
-        except OSError:
-            continue
+    for process in Path("/proc").iterdir():
+        with contextlib.suppress(OSError):  # A process may end, or close a file, at any point of this.
+            is_worker = process.name.isdigit() and b"ray::" in (process / "cmdline").read_bytes()
+            if is_worker and any(file.readlink().parent == folder for file in (process / "fd").iterdir()):
+                found.add(int(process.name))
     return found
 
 
