@@ -109,7 +109,9 @@ scaler.step(optimizer); scaler.update()
 def test_a_model_that_takes_gradients_can_be_exported(tmp_path):
     body = """
 class Force(nn.Module):
-    def forward(self, x): return torch.func.grad(lambda x: x.square().sum())(x)
+    def forward(self, x):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(x.square().sum(), x)[0]
 train(model := make(), torch.optim.SGD(model.parameters(), lr=0.1))
 print(torch.export.export(Force(), (torch.ones(2),), strict=False).graph)
 """
