@@ -17,3 +17,5 @@ target_compile_definitions(steptape_core PRIVATE $<$<BOOL:${STEPTAPE_XXH_DISPATC
 target_compile_definitions(steptape_core PUBLIC "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")
 target_link_libraries(steptape_core PUBLIC fmt::fmt PRIVATE PkgConfig::HWY PkgConfig::XXHASH)
 steptape_clears_small_structs(summary/kernels.cc summary/summary.cc)
+steptape_unity_build(steptape_core)
+set_source_files_properties(summary/kernels.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)  # Highway includes it again.

@@ -10,6 +10,7 @@ nanobind_add_module(_native NOSTRIP NB_STATIC NB_SUPPRESS_WARNINGS
   bindings/ranks.cc bindings/reader.cc bindings/recorder.cc bindings/rerun.cc bindings/source_lines.cc bindings/timeline.cc bindings/torch_threads.cc)
 target_compile_options(nanobind-static PRIVATE -w)
 steptape_layer(_native PRIVATE)
+steptape_unity_build(_native)
 target_link_libraries(_native PRIVATE steptape_recorder steptape_replayer ${CMAKE_DL_LIBS})
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)  # The process may also hold an installed recorder.
 target_compile_definitions(_native PRIVATE STEPTAPE_VERSION="${PROJECT_VERSION}")

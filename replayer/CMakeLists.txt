@@ -21,6 +21,7 @@ add_library(steptape::replayer ALIAS steptape_replayer)
 steptape_layer(steptape_replayer PUBLIC)
 target_include_directories(steptape_replayer PUBLIC include)
 target_link_libraries(steptape_replayer PUBLIC steptape_schema PRIVATE Threads::Threads)
+steptape_unity_build(steptape_replayer)
 
 # A target of its own, so that whatever only reads traces links neither gRPC nor protobuf.
 if(STEPTAPE_TOOLS)
@@ -29,4 +30,5 @@ if(STEPTAPE_TOOLS)
     debugger/position_report.cc debugger/replay.cc debugger/script.cc debugger/scripted_connection.cc
     debugger/session.cc debugger/tensor_messages.cc debugger/transcript.cc debugger/wire_graph.cc debugger/wire_names.cc)
   target_link_libraries(steptape_debugger PUBLIC steptape_replayer PRIVATE steptape_protocol Threads::Threads)
+  steptape_unity_build(steptape_debugger)
 endif()

@@ -15,6 +15,9 @@ add_library(steptape_schema STATIC
 steptape_layer(steptape_schema PUBLIC)
 target_include_directories(steptape_schema SYSTEM PRIVATE ${generated})
 target_link_libraries(steptape_schema PUBLIC steptape_core PRIVATE flatbuffers::flatbuffers PkgConfig::HWY PkgConfig::LZ4)
+steptape_unity_build(steptape_schema)
+# Highway includes these again for each vector target.
+set_source_files_properties(codec/planes.cc codec/shuffle.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 if(STEPTAPE_TOOLS)
   pkg_check_modules(GRPC REQUIRED IMPORTED_TARGET GLOBAL grpc++ protobuf)
@@ -28,6 +31,7 @@ if(STEPTAPE_TOOLS)
             --plugin=protoc-gen-grpc=${GRPC_CPP_PLUGIN} debug_graph.proto debug_grpc.proto
     DEPENDS debug_graph.proto debug_grpc.proto)
 
+  add_custom_target(steptape_generated DEPENDS ${generated}/trace_generated.h ${protocol_sources})  # For the linter.
   add_library(steptape_protocol STATIC ${protocol_sources})
   target_compile_options(steptape_protocol PRIVATE -w -O1)
   target_include_directories(steptape_protocol SYSTEM PUBLIC ${generated})

@@ -12,6 +12,7 @@ steptape_layer(steptape_formats PUBLIC)
 target_include_directories(steptape_formats SYSTEM PUBLIC ${PROTOZERO_INCLUDE})
 target_link_libraries(steptape_formats
   PUBLIC steptape_core PRIVATE nlohmann_json::nlohmann_json PkgConfig::LIBZIP PNG::PNG ZLIB::ZLIB)
+steptape_unity_build(steptape_formats)
 # The parsers' tests and fuzzers need no more.
 if(NOT STEPTAPE_TOOLS)
   return()
@@ -61,3 +62,9 @@ if(NOT IS_ABSOLUTE "${CMAKE_INSTALL_DATADIR}")
 endif()
 set_source_files_properties(cli/record.cc PROPERTIES COMPILE_DEFINITIONS STEPTAPE_DATA_FROM_BIN="${data_from_bin}")
 configure_file(startup/sitecustomize.py ${PROJECT_BINARY_DIR}/share/steptape/startup/sitecustomize.py COPYONLY)
+
+steptape_unity_build(steptape_convert steptape_synth steptape_present steptape)
+# These parse flags and print. They do no heavy work, and would spend minutes in the optimizer.
+foreach(target steptape_synth steptape_present steptape)
+  target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O1>)
+endforeach()

@@ -8,7 +8,7 @@ namespace {
 // The server has ten threads, and heartbeats and answers need some.
 constexpr int kMostOpenWaits = 7;
 // The server shows a name that it does not know as no node.
-constexpr std::string_view kNoNode = "(no node)";
+constexpr std::string_view kNoNodeName = "(no node)";
 constexpr std::string_view kDetour = "(rewinding)";
 
 }  // namespace
@@ -25,7 +25,7 @@ Status PositionReport::Report(const Position& position) {
 Status PositionReport::Announce(const Position& position) {
   if (disguised_ != position) disguised_.reset();
   if (step_with_hits_ == kComing) step_with_hits_ = position.step;
-  Status reported = Report(disguised_ ? Position{position.step, std::string(kNoNode)} : position);
+  Status reported = Report(disguised_ ? Position{position.step, std::string(kNoNodeName)} : position);
   jumping_ = false;
   return reported;
 }

@@ -9,7 +9,7 @@
 namespace steptape {
 namespace {
 
-constexpr size_t kMostRecentSteps = 3;
+constexpr size_t kMostJoinedSteps = 3;
 
 // The part of `own`'s whole that another rank's step has, if it fits.
 Result<Tensor> PartIn(const Step& step, const Tensor& own) {
@@ -176,7 +176,7 @@ std::shared_ptr<const Step> Joiner::Join(const std::shared_ptr<const Step>& own)
   }
   std::ranges::sort(table.skip_reasons);
   std::erase_if(whole->values, [&](const KeptValue& value) { return whole->joined.contains(value.row); });
-  if (recent_.size() >= kMostRecentSteps) recent_.pop_back();
+  if (recent_.size() >= kMostJoinedSteps) recent_.pop_back();
   return recent_.emplace_front(own, std::move(whole)).second;
 }
 

@@ -1,11 +1,12 @@
 """MindInsight's own web page, in Chromium."""
 
 import os
-import shutil
 from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
+
+from support.provided import chromium
 
 ADD = "net.layer1/add"
 expect.set_options(timeout=60_000)
@@ -14,7 +15,7 @@ expect.set_options(timeout=60_000)
 @pytest.fixture
 def page():
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium") or "chromium")
+        browser = playwright.chromium.launch(executable_path=chromium())
         yield browser.new_page(viewport={"width": 1440, "height": 850}, locale="en-US")
 
 

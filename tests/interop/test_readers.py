@@ -3,7 +3,6 @@
 import functools
 import http.server
 import json
-import shutil
 import tempfile
 import threading
 from pathlib import Path
@@ -16,6 +15,7 @@ import steptape
 from offline_engine import ask_engine
 from support.frameworks import PROGRAMS, environment_of, run_in
 from support.importing import same
+from support.provided import chromium
 
 STEPS, RANKS = 3, 2
 PICTURE = (np.arange(3 * 4 * 5) * 4).astype(np.uint8).reshape(3, 4, 5)
@@ -107,7 +107,7 @@ def perfetto():
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=site)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server, sync_playwright() as playwright:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium") or "chromium")
+        browser = playwright.chromium.launch(executable_path=chromium())
         page, origin = browser.new_page(), f"http://127.0.0.1:{server.server_port}/"
         page.route(lambda url: not url.startswith(origin), lambda route: route.abort())
         page.goto(origin)

@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from support.commands import BIN, steptape_json, wait_for
+from support.provided import provide
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -27,7 +28,6 @@ def free_port():
 
 class Server:
     def __init__(self, workspace, debugger_port=None):
-        assert "STEPTAPE_MINDINSIGHT" in os.environ, "run these tests through ./run test, which installs the server"
         self.port, self.debugger_port = free_port(), debugger_port or free_port()
         self.address = f"127.0.0.1:{self.debugger_port}"
         (workspace / "summaries").mkdir(parents=True)
@@ -40,7 +40,7 @@ class Server:
             "MINDINSIGHT_SUMMARY_BASE_DIR": str(workspace / "summaries"),
             "PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION": "python",
         }
-        gunicorn = Path(os.environ["STEPTAPE_MINDINSIGHT"]) / "bin/gunicorn"
+        gunicorn = Path(provide("mindinsight")) / "bin/gunicorn"
         log = workspace / "server.log"
         with log.open("w") as output:
             self.process = subprocess.Popen(

@@ -11,6 +11,7 @@ import pytest
 
 import steptape
 from support.commands import BIN, steptape_command, wait_for
+from support.provided import program
 
 # Each would make the file "ran" if a shell took it for code.
 AWKWARD_NAMES = [
@@ -48,7 +49,7 @@ class Shell:
         self.home = home
         self.terminal, other_end = pty.openpty()
         self.process = subprocess.Popen(
-            ["setsid", "--ctty", "--wait", name, *flags, "-i"],
+            ["setsid", "--ctty", "--wait", program(name, "shells"), *flags, "-i"],
             cwd=home,
             env={"PATH": f"{BIN}:{os.defpath}", "HOME": str(home), "TERM": "xterm", "LANG": "C.UTF-8"},
             **dict.fromkeys(("stdin", "stdout", "stderr"), other_end),

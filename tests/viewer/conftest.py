@@ -1,4 +1,3 @@
-import shutil
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,6 +6,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import steptape
 from support import viewer_runs
+from support.provided import chromium
 from support.viewer import Viewer
 
 expect.set_options(timeout=60_000)
@@ -16,7 +16,7 @@ MARKUP = "</script><img src=x onerror=alert(1)>\"'&amp; #?%+"
 @pytest.fixture(scope="package")
 def browser():
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium") or "chromium")
+        yield playwright.chromium.launch(executable_path=chromium())
 
 
 @pytest.fixture

@@ -179,11 +179,11 @@ void PrintNews(const CheckReport& report) {
   }
 }
 
-volatile std::sig_atomic_t interrupted = 0;
+volatile std::sig_atomic_t stop_following = 0;
 
 Result<CheckReport> FollowRun(const CheckArguments& arguments, CheckOptions options) {
   std::signal(SIGINT, [](int) {
-    interrupted = 1;
+    stop_following = 1;
     std::signal(SIGINT, SIG_DFL);
   });
   const auto print = [&](const CheckReport& news) {
@@ -191,7 +191,7 @@ Result<CheckReport> FollowRun(const CheckArguments& arguments, CheckOptions opti
     for (const ListedHit& hit : ListHits(news, news.hit_count())) PrintJson(HitJson(hit));
   };
   const auto wait = [] {
-    if (interrupted != 0 || std::fflush(stdout) != 0) return false;
+    if (stop_following != 0 || std::fflush(stdout) != 0) return false;
     std::this_thread::sleep_for(std::chrono::milliseconds(250));
     return true;
   };

@@ -23,14 +23,14 @@ struct DebugArguments : TraceArguments, RecomputeArguments {
   bool echo = false;
 };
 
-std::atomic<bool> interrupted = false;
+std::atomic<bool> got_ctrl_c = false;
 
 // The first Ctrl-C ends a move or discards a line. A second one, in a command that goes on, ends the process.
 void CatchOneInterrupt() {
-  interrupted = false;
+  got_ctrl_c = false;
   struct sigaction action = {};
   action.sa_handler = [](int) {
-    if (interrupted.exchange(true)) _exit(128 + SIGINT);
+    if (got_ctrl_c.exchange(true)) _exit(128 + SIGINT);
   };
   sigaction(SIGINT, &action, nullptr);
 }
@@ -68,7 +68,7 @@ Status ReadStandardInput(Interpreter& interpreter) {
 
 Result<Exit> Debug(const DebugArguments& arguments) {
   STEPTAPE_ASSIGN(Trace trace, OpenTrace(arguments, arguments));
-  DebugSession session(trace, OptionsOf(arguments), interrupted);
+  DebugSession session(trace, OptionsOf(arguments), got_ctrl_c);
   Interpreter interpreter(session, arguments.echo);
   const bool interactive = !arguments.batch && isatty(STDIN_FILENO) != 0;
   if (interactive) {

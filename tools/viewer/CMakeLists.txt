@@ -30,3 +30,4 @@ target_link_libraries(steptape_viewer PUBLIC steptape_present PRIVATE steptape_c
 set_source_files_properties(assets.cc PROPERTIES
   COMPILE_DEFINITIONS STEPTAPE_BUNDLE="${bundle}"
   OBJECT_DEPENDS "${bundle}/app.js;${bundle}/app.css;${bundle}/licenses.txt")
+steptape_unity_build(steptape_viewer)

@@ -12,7 +12,7 @@
 namespace steptape::viewer {
 namespace {
 
-constexpr size_t kMostListed = 100, kMostCharts = 4, kMostColumns = 200, kMostRows = 48;
+constexpr size_t kMostReported = 100, kMostCharts = 4, kPictureColumns = 200, kPictureRows = 48;
 
 constexpr std::string_view kHead = R"(<!doctype html>
 <html lang="en">
@@ -69,11 +69,11 @@ class Page {
   }
   void AddList(std::string_view title, const std::vector<std::string>& sentences) {
     if (!sentences.empty()) Add("h2", title);
-    for (size_t i = 0; i < std::min(kMostListed, sentences.size()); ++i) Add("p", sentences[i]);
+    for (size_t i = 0; i < std::min(kMostReported, sentences.size()); ++i) Add("p", sentences[i]);
     AddRest(sentences.size());
   }
   void AddRest(uint64_t count) {
-    if (count > kMostListed) Add("p", fmt::format("And {} more.", count - kMostListed), "muted");
+    if (count > kMostReported) Add("p", fmt::format("And {} more.", count - kMostReported), "muted");
   }
   void AddMarkup(std::string_view markup) { html_.append(markup) += '\n'; }
   std::string Finish() && { return std::move(html_); }
@@ -90,14 +90,14 @@ std::string Where(const Place& place, const CheckReport& report) {
 }
 
 void AddFindings(const CheckReport& report, Page& page) {
-  for (size_t i = 0; i < std::min(kMostListed, report.diagnoses.size()); ++i) {
+  for (size_t i = 0; i < std::min(kMostReported, report.diagnoses.size()); ++i) {
     const Diagnosis& found = report.diagnoses[i];
     if (i > 0) page.Add("h3", Headline(found, report, /*first=*/false));
     page.Add("code", DescribeOp(found.place));
     page.Add("p", found.message);
   }
   Page::Rows rows = {{"Step", "Tensor", "Rule", "Evidence", "Source"}};
-  for (const Finding& hit : std::span(report.hits).first(std::min(kMostListed, report.hits.size()))) {
+  for (const Finding& hit : std::span(report.hits).first(std::min(kMostReported, report.hits.size()))) {
     const Rule& rule = report.rules[hit.rule];
     rows.push_back({Where(hit.place, report), hit.place.tensor, rule.text, DescribeHit(rule, hit.verdict, hit.summary),
                     FileAndLine(hit.place)});
@@ -129,7 +129,7 @@ Status AddPictures(Trace& trace, const ProgressCallback& progress, Page& page) {
   if (!span) return {};
   STEPTAPE_ASSIGN(const Selector outputs, Selector::Parse("outputs"));
   const LayerMap map =
-      MapLayers(trace, PlanResolutions(trace, *span, kMostColumns).back(), {outputs}, kMostRows, progress);
+      MapLayers(trace, PlanResolutions(trace, *span, kPictureColumns).back(), {outputs}, kPictureRows, progress);
   if (map.layers.rows.empty() && map.logged.rows.empty()) return {};
   page.Add("h2", trace.rank_count() > 1 ? fmt::format("Rank {} over time", trace.rank()) : "The run over time");
   for (size_t i = 0; i < std::min(kMostCharts, map.logged.rows.size()); ++i)

@@ -14,7 +14,7 @@ using Json = nlohmann::json;
 constexpr uint64_t kLargestHeader = 100'000'000;  // The format's own limit.
 
 // By dtype.
-constexpr std::array<std::string_view, static_cast<size_t>(DType::kComplex64) + 1> kCodes = {
+constexpr std::array<std::string_view, static_cast<size_t>(DType::kComplex64) + 1> kSafetensorsCodes = {
     "",    "BOOL", "I8",  "I16", "I32",  "I64",     "U8",      "U16", "U32",
     "U64", "F16",  "F32", "F64", "BF16", "F8_E4M3", "F8_E5M2", "C64"};
 
@@ -43,9 +43,9 @@ Result<Array> ArrayOf(const Described& described, const Blob& data) {
   const auto [begin, end] = described.offsets;
   if (begin > end) return Invalid("its offsets are reversed");
   if (end > data.bytes.size()) return Invalid("the file is cut short before its end");
-  const auto* code = std::ranges::find(kCodes, described.code);
-  if (code == kCodes.end() || code->empty()) return Array::Skipped(fmt::format("its dtype is {:.20}", described.code));
-  return Array::Make(static_cast<DType>(code - kCodes.begin()), described.shape, data.Part(begin, end - begin));
+  const auto* code = std::ranges::find(kSafetensorsCodes, described.code);
+  if (code == kSafetensorsCodes.end() || code->empty()) return Array::Skipped(fmt::format("its dtype is {:.20}", described.code));
+  return Array::Make(static_cast<DType>(code - kSafetensorsCodes.begin()), described.shape, data.Part(begin, end - begin));
 }
 
 }  // namespace
@@ -69,7 +69,7 @@ Status ReadSafetensors(const Blob& file, const ArrayVisitor& visit) {
   return first_failure;
 }
 
-bool FitsSafetensors(DType dtype) { return static_cast<size_t>(dtype) < kCodes.size(); }
+bool FitsSafetensors(DType dtype) { return static_cast<size_t>(dtype) < kSafetensorsCodes.size(); }
 
 std::string SafetensorsHeader(const std::vector<SafetensorsEntry>& entries) {
   Json header = {{"__metadata__", {{"format", "pt"}}}};  // Transformers refuses a file without it.
@@ -77,7 +77,7 @@ std::string SafetensorsHeader(const std::vector<SafetensorsEntry>& entries) {
   for (const auto& [name, dtype, shape] : entries) {
     const uint64_t end = offset + ElementCount(shape).value_or(0) * ElementSize(dtype);
     header[name] = {
-        {"dtype", kCodes.at(static_cast<size_t>(dtype))}, {"shape", shape}, {"data_offsets", {offset, end}}};
+        {"dtype", kSafetensorsCodes.at(static_cast<size_t>(dtype))}, {"shape", shape}, {"data_offsets", {offset, end}}};
     offset = end;
   }
   std::string text = header.dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
