@@ -136,9 +136,10 @@ std::string_view WithoutComment(std::string_view line) {
 Status ForEachLine(const std::string& path, uint64_t limit,
                    const std::function<Status(std::string_view line, size_t number)>& visit) {
   STEPTAPE_ASSIGN(const std::string contents, ReadSmallFile(path, limit));
-  const std::vector<std::string> lines = DecodeLines(contents);
-  for (size_t i = 0; i < lines.size(); ++i) {
-    const std::string_view line = Trim(lines[i]);
+  const Result<std::vector<std::string>> lines = DecodeLines(contents);
+  if (!lines.ok()) return Within(path, lines.error());
+  for (size_t i = 0; i < lines->size(); ++i) {
+    const std::string_view line = Trim((*lines)[i]);
     if (line.empty() || line.starts_with('#')) continue;
     if (const Status status = visit(line, i + 1); !status.ok())
       return Within(fmt::format("{}:{}", path, i + 1), status.error());

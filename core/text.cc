@@ -1,5 +1,7 @@
 #include "core/text.h"
 
+#include <iconv.h>
+
 #include <algorithm>
 #include <array>
 #include <charconv>
@@ -36,27 +38,16 @@ size_t Utf8SequenceLength(std::string_view text) {
   return code < kSmallest[length] || code > 0x10FFFF || surrogate ? 0 : length;
 }
 
-void AppendUtf8(uint32_t code, std::string& out) {
-  const int continuations = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
-  constexpr std::array<uint32_t, 4> kLead = {0, 0xC0, 0xE0, 0xF0};
-  out += static_cast<char>(kLead[continuations] | code >> (6 * continuations));
-  for (int i = continuations - 1; i >= 0; --i) out += static_cast<char>(0x80 | (code >> (6 * i) & 0x3F));
-}
-
-std::string Utf16ToUtf8(std::string_view bytes, bool big_endian) {
-  const auto unit = [&](size_t i) -> uint32_t {
-    return static_cast<uint8_t>(bytes[i + big_endian]) | static_cast<uint8_t>(bytes[i + !big_endian]) << 8;
-  };
-  std::string out;
-  for (size_t i = 0; i + 1 < bytes.size(); i += 2) {
-    uint32_t code = unit(i);
-    if ((code & 0xFC00) == 0xD800 && i + 3 < bytes.size()) {
-      i += 2;
-      code = 0x10000 + ((code & 0x3FF) << 10) + (unit(i) & 0x3FF);
-    }
-    AppendUtf8(code, out);
-  }
-  return out;
+// How many bytes at the start of `bytes` are UTF-8. glibc has this conversion built in.
+size_t Utf8PrefixSize(std::string_view bytes) {
+  iconv_t converter = iconv_open("UTF-8", "UTF-8");
+  if (reinterpret_cast<intptr_t>(converter) == -1) throw std::bad_alloc();
+  std::string text(bytes.size(), '\0');
+  char *in = const_cast<char*>(bytes.data()), *out = text.data();
+  size_t unread = bytes.size(), room = text.size();
+  iconv(converter, &in, &unread, &out, &room);
+  iconv_close(converter);
+  return bytes.size() - unread;
 }
 
 void ReplaceAll(std::string& text, std::string_view from, std::string_view to) {
@@ -184,15 +175,15 @@ std::string Printable(std::string_view text) {
   return out;
 }
 
-std::vector<std::string> DecodeLines(std::string_view contents) {
-  const bool big_endian = contents.starts_with("\xFE\xFF");
-  std::string text =
-      big_endian || contents.starts_with("\xFF\xFE") ? Utf16ToUtf8(contents, big_endian) : std::string(contents);
+Result<std::vector<std::string>> DecodeLines(std::string_view contents) {
+  const size_t valid = Utf8PrefixSize(contents);
+  std::string text(contents.substr(0, valid));
   ReplaceAll(text, "\uFEFF", "");
   ReplaceAll(text, "\u00A0", " ");
   ReplaceAll(text, "\r\n", "\n");
   const std::vector<std::string_view> lines = Split(text, "\r\n");
-  return {lines.begin(), lines.end()};
+  if (valid < contents.size()) return Invalid("it is not UTF-8 text, from line {} on. Save it as UTF-8", lines.size());
+  return std::vector<std::string>(lines.begin(), lines.end());
 }
 
 std::string Suggest(std::string_view name, std::span<const std::string> candidates) {

@@ -35,9 +35,9 @@ std::string Counted(uint64_t count, std::string_view noun);
 std::string ValidUtf8(std::string_view text);
 // `text` as valid UTF-8 with its control characters escaped, so that it cannot steer a terminal.
 std::string Printable(std::string_view text);
-// The lines of a text file, however it was saved: UTF-8 or UTF-16, with a byte-order mark, any line ending, and
-// no-break spaces for spaces.
-std::vector<std::string> DecodeLines(std::string_view contents);
+// The lines of a UTF-8 file, with or without a byte-order mark, with any line ending, and with no-break spaces for
+// spaces. The error for another encoding lacks the file's name.
+Result<std::vector<std::string>> DecodeLines(std::string_view contents);
 
 // " Did you mean a, b or c?" with the candidates nearest to `name`, or "" if there are none.
 std::string Suggest(std::string_view name, std::span<const std::string> candidates);

@@ -45,9 +45,10 @@ Result<T> Setting(const Json& settings, const char* key, T fallback, std::string
 }
 
 Result<DumpConfig> Parse(const std::string& text) {
+  STEPTAPE_ASSIGN(const std::vector<std::string> lines, DecodeLines(text));
   Json root;
   try {
-    root = Json::parse(Join(DecodeLines(text), "\n"));
+    root = Json::parse(Join(lines, "\n"));
   } catch (const Json::exception& error) {
     const std::string_view what = error.what();
     return Invalid("it is not JSON:{}", what.substr(what.find(']') + 1));

@@ -70,15 +70,19 @@ TEST(Text, ReadsSizes) {
     EXPECT_FALSE(ParseByteSize(text).ok()) << text;
 }
 
-TEST(Text, ReadsLinesHoweverTheyWereSaved) {
-  for (const std::string_view contents : {"a\né"sv,
-                                          "\xEF\xBB\xBF"
-                                          "a\r\né"sv,
-                                          "a\ré"sv,
-                                          "\xFF\xFE"
-                                          "a\0\r\0\n\0\xE9\0"sv,
-                                          "\xFE\xFF\0a\0\n\0\xE9"sv}) {
-    EXPECT_THAT(DecodeLines(contents), ElementsAre("a", "é"));
+TEST(Text, ReadsUtf8LinesWithAnyEnding) {
+  for (const std::string_view contents : {"a\né"sv, "\uFEFFa\r\né"sv, "a\ré"sv}) {
+    const Result<std::vector<std::string>> lines = DecodeLines(contents);
+    ASSERT_TRUE(lines.ok());
+    EXPECT_THAT(*lines, ElementsAre("a", "é"));
+  }
+}
+
+TEST(Text, SaysWhereAFileIsNotUtf8) {
+  for (const auto& [contents, line] : {std::pair("\xFF\xFEz\0"sv, "1"), {"a\r\n\xE9\n"sv, "2"}, {"a\n\n\xC3"sv, "3"}}) {
+    const Result<std::vector<std::string>> lines = DecodeLines(contents);
+    ASSERT_FALSE(lines.ok());
+    EXPECT_EQ(lines.error().message, std::string("it is not UTF-8 text, from line ") + line + " on. Save it as UTF-8");
   }
 }
 

@@ -10,7 +10,8 @@
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace steptape;
   const std::string text(reinterpret_cast<const char*>(data), size);
-  for (const std::string& line : DecodeLines(text)) {
+  const Result<std::vector<std::string>> lines = DecodeLines(text);
+  for (const std::string& line : lines.ok() ? *lines : std::vector<std::string>()) {
     static const std::array forms = {ClauseForm{"slow", {{"seconds", 1, 0, 60}, {"chance", 1, 0, 1}}}};
     const Result<Clause> clause = ParseClause(WithoutComment(line), forms, "fault");
     if (clause.ok() && !(clause->settings.at(1) >= 0 && clause->settings.at(1) <= 1)) std::abort();

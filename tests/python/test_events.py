@@ -116,7 +116,7 @@ def configuration(tmp_path, encoding="utf-8", **settings):
     ("settings", "steps", "ops"),
     [
         ({}, [0, 1, 2, 3], [0, 1, 2, 3]),
-        ({"iteration": "0|2-3", "kernels": ["Add"], "encoding": "utf-16"}, [0, 2, 3], [0, 1, 2, 3]),
+        ({"iteration": "0|2-3", "kernels": ["Add"], "encoding": "utf-8"}, [0, 2, 3], [0, 1, 2, 3]),
         ({"dump_mode": 1, "kernels": ["CONV"], "encoding": "utf-8-sig"}, [0, 1, 2, 3], [0, 2]),
         ({"dump_mode": 1, "kernels": ["Default/ Add-op4", "ReLU-op2"]}, [0, 1, 2, 3], [3]),
         ({"dump_mode": 1, "kernels": ["name-regex(Default/.*-op[1-3])"]}, [0, 1, 2, 3], [0, 1]),

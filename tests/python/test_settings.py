@@ -38,12 +38,28 @@ def test_a_variable_turns_recording_off(path, monkeypatch):
     assert not path.exists()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
 def test_a_file_reads_the_same_however_it_was_saved(path, tmp_path, encoding, ending):
     (tmp_path / "my.toml").write_bytes(f'# Größe{ending}keep =\xa0"größe"{ending}every = 2'.encode(encoding))
     used = options_used(path, config="my.toml")
     assert (used["keep"], used["every"]) == ("größe", "2")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_a_file_that_is_not_utf8_is_named(path, tmp_path, encoding):
+    (tmp_path / "steptape.toml").write_text('keep = "größe"', encoding=encoding)
+    with pytest.raises(ValueError, match=r"steptape\.toml: it is not UTF-8 text\. Save it as UTF-8"):
+        options_used(path)
+
+
+def test_a_tilde_in_the_paths_of_configurations(path, tmp_path, monkeypatch):
+    (home := tmp_path / "home").mkdir()
+    (home / "my.toml").write_text('dump_config = "~/dump.json"')
+    (home / "dump.json").write_text('{"common_dump_settings": {}}')
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.setenv("STEPTAPE_CONFIG", "~/my.toml")
+    assert options_used(path)["dump_config"] == str(home / "dump.json")
 
 
 @pytest.mark.parametrize(

@@ -121,11 +121,18 @@ def test_check_has_three_answers(trace):
     assert "lacks steps 4-5" in steptape_command("check", trace, "--watch", "nan", "--steps", "0-5", status=3).stdout
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_rules_file_reads_the_same_however_it_was_saved(trace, tmp_path, encoding):
     (tmp_path / "rules").write_bytes("# Checks\r\ninf\r\n\r\nmin_gt(param=3) on *.weight \r\n".encode(encoding))
     report = steptape_json("check", trace, "--rules", tmp_path / "rules", status=1)
     assert report["rules"] == [{"rule": "inf", "hits": 1}, {"rule": "min_gt(param=3) on *.weight", "hits": 1}]
+
+
+@pytest.mark.parametrize(("encoding", "line"), [("utf-16", 1), ("cp1252", 2)])
+def test_a_rules_file_that_is_not_utf8_is_named(trace, tmp_path, encoding, line):
+    (tmp_path / "rules").write_text("inf\nnan on größe\n", encoding=encoding)
+    said = steptape_command("check", trace, "--rules", tmp_path / "rules", status=2).stderr
+    assert f"{tmp_path}/rules: it is not UTF-8 text, from line {line} on. Save it as UTF-8" in said
 
 
 @pytest.mark.parametrize(

@@ -212,7 +212,7 @@ def test_a_script_that_sources_itself_is_refused(trace, tmp_path):
     assert "nested more than 16" in steptape_command("debug", trace, "-x", "loop", cwd=tmp_path, status=2).stderr
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_script_reads_alike_however_it_was_saved(trace, tmp_path, encoding):
     script = tmp_path / "commands.txt"
     script.write_text("watch nan on log  # Why not\n\n  continue\nwhere", encoding=encoding, newline="\r\n")

@@ -138,7 +138,7 @@ HEADER = bytes.fromhex(
         ("0.0", "", ascend_file(outputs=[operand(classic_overflow(dha=(3, 10), l2=(4, 11)))]), ["a", "c"]),
         ("0.0", "", ascend_file(outputs=[operand(newer_overflow(4, 11))]), ["c"]),
         ("11.3", "", ascend_file(outputs=[operand(classic_overflow())]), ["b"]),
-        ("0.0", ".output.0.json", as_json(3, 10).encode("utf-16"), ["a"]),
+        ("0.0", ".output.0.json", as_json(3, 10).encode("utf-8-sig"), ["a"]),
     ],
     ids=["classic", "two units", "newer", "by name", "JSON"],
 )

@@ -211,7 +211,7 @@ def test_repeats_constants_long_names_and_bfloat16(source, path):
     long_name = "Default/" + "deep-Cell/" * 30 + "Add-op9"
     write(folder / "5/8675309.npy", np.float32([4]))
     write(folder / "5/mapping.csv", f"\ufeff8675309.npy,{file_name(long_name, 'output', 0, 9, '2.3')}\r\n")
-    write(source / "rank_0/execution_order/ms_execution_order_graph_0.csv", f'"{long_name}"\r\n'.encode("utf-16"))
+    write(source / "rank_0/execution_order/ms_execution_order_graph_0.csv", f'"{long_name}"\r\n'.encode("utf-8-sig"))
     halves = np.float32([1.5, -3e38]).astype(BFLOAT16)
     write(folder / "5" / file_name("w", "output", 0, 9, "2.4", dtype="BFloat16"), halves.astype(np.float32))
     write(folder / "constants" / file_name("data-1", "output", 0, 0), np.int64(6))

@@ -113,16 +113,21 @@ def test_statistics_against_values(tmp_path):
     "saved",
     [
         RECENT.replace("\n", "\r\n").encode("utf-8-sig"),
-        RECENT.replace(",", "\t").replace("2\t3", "2,3").encode("utf-16"),
+        RECENT.replace(",", "\t").replace("2\t3", "2,3"),
         "sep=;\n" + RECENT.replace(",", ";").replace("2;3", "2,3").replace(".", ",") + ";;;\n\n",
         RECENT.replace(",\n", "\n").upper().replace("DEFAULT_EXP-OP", "Default_Exp-op"),
         RECENT.replace(str(TIME), "1.7E+15"),
     ],
-    ids=["Windows", "Unicode text", "a European spreadsheet", "capitals", "a rounded time"],
+    ids=["Windows", "tabs", "a European spreadsheet", "capitals", "a rounded time"],
 )
 def test_it_reads_alike_however_it_was_saved(tmp_path, saved):
     s = of(tmp_path, "run", saved)[0].tensor("Default_Exp-op0/input-0", 3).summary
     assert (s.count, s.min, s.max, s.l2) == (6, -1.25, 90.5, 91)
+
+
+def test_a_table_that_is_not_utf8_is_named(tmp_path):
+    _, causes, _ = of(tmp_path, "run", RECENT.encode("utf-16"), status=2)
+    assert causes == {"statistic.csv": "it is not UTF-8 text, from line 1 on. Save it as UTF-8"}
 
 
 def test_a_cut_row_is_named(tmp_path):

@@ -291,3 +291,16 @@ def test_the_command_gets_its_words_as_they_are(dashes):
 )
 def test_mistakes_are_refused_before_the_script_runs(words, message):
     assert message in steptape_command("record", *words, status=2).stderr
+
+
+@pytest.mark.parametrize("given", ["steptape.toml", "STEPTAPE_OUTPUT", "--output=~/traces/run", "--config=~/my.toml"])
+def test_a_tilde_is_the_home_directory(tmp_path, monkeypatch, given):
+    (home := tmp_path / "home").mkdir()
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.setenv("STEPTAPE_LEVEL", "modules")
+    (tmp_path / given if given == "steptape.toml" else home / "my.toml").write_text('output = "~/traces/run"')
+    if given == "STEPTAPE_OUTPUT":
+        monkeypatch.setenv(given, "~/traces/run")
+    run(tmp_path, "m = make()\ntrain(m, torch.optim.SGD(m.parameters()))", *([given] if given[0] == "-" else []))
+    assert steptape.open(home / "traces/run").steps == [0, 1, 2]
+    assert not (tmp_path / "~").exists()

@@ -85,7 +85,7 @@ def test_a_graph_has_as_many_nodes_as_asked_for(steptape_synth, nodes):
     assert len(steptape_synth(f"steps 1\nkeep none\ngraph nodes={nodes} shape=2").names) == nodes
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_scenario_reads_alike_however_it_was_saved(steptape_synth, tmp_path, encoding):
     file = tmp_path / "scenario.txt"
     file.write_text(f"\nNaN on {ADD} at 1  # Here\n\n\t steps  3 ", encoding=encoding, newline="\r\n")

@@ -57,7 +57,9 @@ Status ReadStandardInput(Interpreter& interpreter) {
   // The other end of a pipe may wait for each answer.
   std::string received;
   for (size_t number = 1; !interpreter.has_quit() && std::getline(std::cin, received); ++number) {
-    for (const std::string& line : DecodeLines(received)) {
+    const Result<std::vector<std::string>> lines = DecodeLines(received);
+    if (!lines.ok()) return Invalid("line {} of standard input is not UTF-8 text. Send it as UTF-8", number);
+    for (const std::string& line : *lines) {
       const Status status = interpreter.RunScripted(line);
       if (!status.ok()) return Within(fmt::format("line {}", number), status.error());
     }

@@ -48,7 +48,8 @@ Status IsStepsOrTrigger(const std::string& value) {
 }
 
 Status IsReadable(const std::string& path) {
-  if (access(path.c_str(), R_OK) == 0) return {};
+  // The script's Python expands a ~, and says so if it then cannot read the file.
+  if (path.starts_with('~') || access(path.c_str(), R_OK) == 0) return {};
   return Invalid("cannot read '{}': {}", path, std::strerror(errno));
 }
 

@@ -41,9 +41,10 @@ void ReplayPrompt::Receive() {
 std::optional<std::string> ReplayPrompt::Poll() {
   if (reads_ && received_.find('\n') == std::string::npos) Receive();
   for (size_t end = 0; (end = received_.find('\n')) != std::string::npos;) {
-    const std::vector<std::string> decoded = DecodeLines(received_.substr(0, end));
+    const Result<std::vector<std::string>> decoded = DecodeLines(received_.substr(0, end));
     received_.erase(0, end + 1);
-    if (!decoded.empty() && !WithoutComment(decoded.front()).empty()) return std::string(Trim(decoded.front()));
+    if (!decoded.ok()) Warn("a line of standard input is not UTF-8 text, and is ignored. Send it as UTF-8");
+    if (decoded.ok() && !WithoutComment(decoded->front()).empty()) return std::string(Trim(decoded->front()));
   }
   return std::nullopt;
 }

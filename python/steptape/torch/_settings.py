@@ -1,6 +1,5 @@
 """The options of a PyTorch recording: from the call, else from STEPTAPE_* variables, else from a config file."""
 
-import codecs
 import difflib
 import json
 import os
@@ -22,6 +21,7 @@ else:
 
 _PREFIX = "STEPTAPE_"
 _DEFAULT_CONFIG = "steptape.toml"
+_PATHS = ("output", "dump_config")
 _TRUTHS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
 
@@ -81,6 +81,9 @@ def resolve(given: TorchOptions, directory: Path | None = None) -> tuple[TorchOp
     _arguments.refuse_unknown(given, TorchOptions.__annotations__)
     merged = {**_from_file(given.get("config"), directory or Path()), **_from_variables(os.environ), **given}
     merged.pop("config", None)
+    for name in _PATHS:  # No shell has seen a file's text, nor does one expand --output=~/run.
+        if isinstance(path := merged.get(name), str | os.PathLike):
+            merged[name] = os.path.expanduser(path)
     output = merged.pop("output", None)
     options = cast("TorchOptions", merged)
     if options.get("level") not in (None, "ops", "modules"):
@@ -131,14 +134,17 @@ def _from_variables(variables: Mapping[str, str]) -> dict[str, Any]:
 
 def _from_file(given: str | os.PathLike[str] | None, directory: Path) -> dict[str, Any]:
     named = given or os.environ.get(_PREFIX + "CONFIG")
-    path = directory / (named or _DEFAULT_CONFIG)
+    path = directory / os.path.expanduser(named or _DEFAULT_CONFIG)
     if not named and not path.exists():
         return {}
     try:
-        options = {key.replace("-", "_"): value for key, value in tomllib.loads(_decoded(path.read_bytes())).items()}
+        text = path.read_text(encoding="utf-8-sig").replace("\N{NO-BREAK SPACE}", " ")
+        options = {key.replace("-", "_"): value for key, value in tomllib.loads(text).items()}
         _arguments.refuse_unknown(options, [*_FORMS, "environment"])
     except OSError as error:
         raise InvalidArgument(f"cannot read the config file {str(path)!r}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InvalidArgument(f"{path}: it is not UTF-8 text. Save it as UTF-8") from None
     except (TypeError, ValueError) as error:
         raise InvalidArgument(f"{path}: {error}") from None
     for name, value in options.items():
@@ -146,15 +152,3 @@ def _from_file(given: str | os.PathLike[str] | None, directory: Path) -> dict[st
         if type(value) not in types:
             raise InvalidArgument(f"{path}: {name} is {value!r}, and must be {expected}")
     return options
-
-
-def _decoded(contents: bytes) -> str:
-    """The text, however an editor saved it."""
-    if contents.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = contents.decode("utf-16")
-    else:
-        try:
-            text = contents.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = contents.decode("cp1252")
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ")

@@ -152,8 +152,9 @@ Result<std::vector<OverflowReport>> ParseOverflowJson(std::string_view text) try
     return value.is_string() ? std::strtoull(value.get_ref<const std::string&>().c_str(), nullptr, 0)
                              : value.get<uint64_t>();
   };
+  STEPTAPE_ASSIGN(const std::vector<std::string> lines, DecodeLines(text));
   std::vector<OverflowReport> reports;
-  for (const nlohmann::json& unit : nlohmann::json::parse(Join(DecodeLines(text), "\n"))) {
+  for (const nlohmann::json& unit : nlohmann::json::parse(Join(lines, "\n"))) {
     if (unit.contains("status") && number(unit.at("status")) != 0)
       Add(number(unit.at("stream_id")), number(unit.at("task_id")), reports);
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/errors.h"
 #include "core/text.h"
 
 namespace steptape::convert {
@@ -39,10 +40,11 @@ bool WouldBeInterpreted(std::string_view text) {
 
 }  // namespace
 
-CsvTable ParseCsv(std::string_view contents) {
+Result<CsvTable> ParseCsv(std::string_view contents) {
+  STEPTAPE_ASSIGN(const std::vector<std::string> lines, DecodeLines(contents));
   CsvTable table;
   size_t number = 0;
-  for (const std::string& line : DecodeLines(contents)) {
+  for (const std::string& line : lines) {
     ++number;
     if (table.rows.empty() && (line.starts_with("sep=") || Trim(line).empty())) continue;  // Excel's hint.
     if (table.rows.empty()) table.separator = LikeliestSeparator(line);

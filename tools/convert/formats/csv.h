@@ -4,9 +4,11 @@
 #include <string_view>
 #include <vector>
 
+#include "steptape/result.h"
+
 namespace steptape::convert {
 
-// A table as any editor or spreadsheet may have saved it: see DecodeLines, and with commas, semicolons or tabs. Cells
+// A table as an editor or a spreadsheet may have saved it in UTF-8, with commas, semicolons or tabs. Cells
 // are trimmed, and hold no line breaks. Blank rows are left out.
 struct CsvTable {
   struct Row {
@@ -16,7 +18,7 @@ struct CsvTable {
   std::vector<Row> rows;
   char separator = ',';
 };
-CsvTable ParseCsv(std::string_view contents);
+Result<CsvTable> ParseCsv(std::string_view contents);
 
 // A cell that a spreadsheet takes for text. What it would take for a formula or a number gets a ' before it.
 std::string CsvText(std::string_view text);

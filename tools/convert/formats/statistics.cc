@@ -170,7 +170,7 @@ Result<StatedTensor> ParseRow(const Row& row, bool trust_means) {
 }  // namespace
 
 Result<Statistics> ParseStatistics(std::string_view contents, bool trust_means) {
-  const CsvTable table = ParseCsv(contents);
+  STEPTAPE_ASSIGN(const CsvTable table, ParseCsv(contents));
   if (table.rows.empty()) return Invalid("it is empty");
   const std::vector<std::string>& header = table.rows.front().cells;
   Columns columns;

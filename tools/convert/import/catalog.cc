@@ -36,13 +36,14 @@ std::optional<std::string> GraphOf(const Path& file, std::string_view prefix, st
 std::string_view LeafOf(std::string_view name) { return name.substr(name.rfind('/') + 1); }
 
 // One name a line, without quotes unless a spreadsheet has saved it.
-std::vector<std::string> NamesInOrder(std::string_view csv) {
+Result<std::vector<std::string>> NamesInOrder(std::string_view csv) {
+  STEPTAPE_ASSIGN(const std::vector<std::string> lines, DecodeLines(csv));
   std::vector<std::string> names;
-  for (const std::string& line : DecodeLines(csv)) {
+  for (const std::string& line : lines) {
     std::string_view name = Trim(line);
     if (name.size() > 1 && name.starts_with('"') && name.ends_with('"')) name = name.substr(1, name.size() - 2);
     if (name.empty() || name.starts_with("sep=") || name == "NodeExecutionOrder-FullNameWithScope") continue;
-    names.push_back(ValidUtf8(name));
+    names.emplace_back(name);
   }
   return names;
 }
@@ -103,7 +104,7 @@ Catalog::Catalog(const Path& rank_folder, ImportJob& job) {
     const std::optional<std::string> graph = GraphOf(file, "ms_execution_order_graph_", ".csv");
     if (!graph) continue;
     read(file, [&](std::string_view csv) -> Status {
-      const std::vector<std::string> names = NamesInOrder(csv);
+      STEPTAPE_ASSIGN(const std::vector<std::string> names, NamesInOrder(csv));
       const auto described = graphs.find(*graph);
       if (described != graphs.end() && !names.empty() && !csv.ends_with('\n') &&
           std::ranges::count(described->second.nodes, names.back(), &GraphFile::Node::name) == 0)
@@ -121,8 +122,9 @@ void Catalog::ReadMetadata(const Path& folder, ImportJob& job) {
     std::error_code absent;
     if (!std::filesystem::exists(folder / name, absent)) return;
     const Result<Blob> contents = Blob::Read(folder / name);
-    if (!contents.ok()) return job.Complain(folder / name, contents.error().message);
-    const Json json = Json::parse(Join(DecodeLines(contents->text()), "\n"), nullptr, /*allow_exceptions=*/false);
+    const Result<std::vector<std::string>> lines = contents.ok() ? DecodeLines(contents->text()) : contents.error();
+    if (!lines.ok()) return job.Complain(folder / name, lines.error().message);
+    const Json json = Json::parse(Join(*lines, "\n"), nullptr, /*allow_exceptions=*/false);
     if (!json.is_object()) return job.Complain(folder / name, "it is cut short, or is no JSON object");
     for (const char* text : pointers) {
       const Json::json_pointer pointer(text);

@@ -19,8 +19,12 @@ StringMap<std::string> ReadMapping(const Path& file, ImportJob& job) {
   std::error_code unreadable;
   if (!std::filesystem::exists(file, unreadable)) return names;
   const Result<Blob> contents = Blob::Read(file);
-  if (!contents.ok()) job.Complain(file, contents.error().message);
-  for (const CsvTable::Row& row : ParseCsv(contents.ok() ? contents->text() : "").rows) {
+  const Result<CsvTable> table = contents.ok() ? ParseCsv(contents->text()) : contents.error();
+  if (!table.ok()) {
+    job.Complain(file, table.error().message);
+    return names;
+  }
+  for (const CsvTable::Row& row : table->rows) {
     if (row.cells.size() < 2) job.Complain(file, fmt::format("line {} is not SHORT NAME,FULL NAME", row.line));
     // It is written without quotes, whatever the name holds.
     std::string full = Join(std::span(row.cells).subspan(1), ",");
