@@ -113,8 +113,10 @@ uint32_t Evaluator::ErrorCodeFor(const Summary& summary, const Evidence::Previou
   const uint32_t code = non_finite(summary);
   if (!NeedsPreviousValue(condition_)) return code;
   if (previous.state == Evidence::Previous::kNone) return code | kErrorNoPrevious;
+  // A tensor that is not finite is reported whatever came before, and MindSpore then adds that it has no such value.
+  if (previous.state == Evidence::Previous::kNotRecorded)
+    return code != 0 ? code | kErrorNoPrevious : kErrorNotRecorded;
   if (code != 0) return code;
-  if (previous.state == Evidence::Previous::kNotRecorded) return kErrorNotRecorded;
   // A previous value that cannot be compared with is as good as none.
   return previous.summary->count != summary.count || non_finite(*previous.summary) != 0 ? kErrorNoPrevious : 0;
 }
