@@ -18,14 +18,31 @@ struct Token {
   bool repeats;   // It gave what an earlier op of its step did, as a copy does.
 };
 
-bool IsOrdered(const Entry& entry) { return !IsHeld(entry.node->kind) && entry.node->kind != Kind::kLogged; }
+// The parameter whose gradient or optimizer state this is, or whose gradient this op accumulates, if the step has it.
+const Entry* ParameterOwning(const Layout& layout, const Entry& entry) {
+  const Node& node = *entry.node;
+  const size_t suffix = node.kind == Kind::kGradient ? node.name.rfind(".grad")
+                        : node.kind == Kind::kOutput ? node.name.rfind(".grad/")
+                        : node.kind == Kind::kState  ? node.name.rfind(".opt.")
+                                                     : std::string::npos;
+  if (suffix == std::string::npos) return nullptr;
+  const std::span<const Entry* const> calls = layout.Calls(std::string_view(node.name).substr(0, suffix));
+  return !calls.empty() && calls.back()->node->kind == Kind::kParameter ? calls.back() : nullptr;
+}
 
-std::vector<Token> TokensOf(const Step& step) {
+// Gradients arrive in an order that depends on how the model is run, so that counts only where names say nothing.
+bool IsOrdered(const Entry& entry, const Layout& own, const Layout& other) {
+  const Node& node = *entry.node;
+  if (IsHeld(node.kind) || node.kind == Kind::kLogged || ParameterOwning(own, entry) != nullptr) return false;
+  return node.kind != Kind::kGradient || other.Calls(node.name).empty();
+}
+
+std::vector<Token> TokensOf(const Step& step, const Layout& other) {
   const auto digest = [](const std::string& text) { return Hasher()(text); };
   std::vector<Token> tokens;
   std::unordered_set<uint64_t> earlier;
   for (const Entry& entry : step.layout->ops()) {
-    if (!IsOrdered(entry)) continue;
+    if (!IsOrdered(entry, *step.layout, other)) continue;
     const Node& node = *entry.node;
     uint64_t results = 0;
     for (uint32_t slot = 0; slot < node.outputs; ++slot) {
@@ -83,6 +100,7 @@ Alignment::Alignment(const Step& a, const Step& b, bool by_name)
   by_name ? PairByName(/*ops=*/true) : PairOps(a, b);
   PairByName(/*ops=*/false);
   PairRenamed(a, b);
+  PairOwned();
 }
 
 void Alignment::Pair(const Entry& a, const Entry& b) {
@@ -91,7 +109,7 @@ void Alignment::Pair(const Entry& a, const Entry& b) {
 }
 
 void Alignment::PairOps(const Step& a, const Step& b) {
-  const std::vector<Token> ours = TokensOf(a), theirs = TokensOf(b);
+  const std::vector<Token> ours = TokensOf(a, *b_), theirs = TokensOf(b, *a_);
   const auto identity = [](const Token& token) { return std::tie(token.name, token.type, token.source, token.form); };
   certain_ = std::ranges::equal(ours, theirs, {}, identity, identity);
   const int64_t longer_by = std::ssize(theirs) - std::ssize(ours), width = std::abs(longer_by) + 2 * kSlack + 1;
@@ -100,18 +118,31 @@ void Alignment::PairOps(const Step& a, const Step& b) {
                [this](const Entry& x, const Entry& y) { Pair(x, y); });
 }
 
+void Alignment::PairWithNamed(const Entry& entry, std::string_view name) {
+  const std::span<const Entry* const> calls = b_->Calls(name);
+  const bool only_last = IsHeld(entry.node->kind) || (by_name_ && entry.node->kind == Kind::kGradient);
+  if (calls.empty() || (only_last && &entry != a_->Calls(entry.node->name).back())) return;
+  const Entry* other = only_last ? calls.back() : entry.call < calls.size() ? calls[entry.call] : nullptr;
+  if (other != nullptr && InA(*other) == nullptr && other->node->kind == entry.node->kind &&
+      other->node->outputs == entry.node->outputs)
+    Pair(entry, *other);
+}
+
 void Alignment::PairByName(bool ops) {
   for (const Entry& entry : a_->entries()) {
-    if (IsOrdered(entry) != ops || entry.node->kind == Kind::kBefore) continue;
-    const std::span<const Entry* const> calls = b_->Calls(entry.node->name);
-    const bool only_last = IsHeld(entry.node->kind) || (by_name_ && entry.node->kind == Kind::kGradient);
-    if (only_last && &entry != a_->Calls(entry.node->name).back()) continue;
-    const Entry* other = calls.empty()               ? nullptr
-                         : only_last                 ? calls.back()
-                         : entry.call < calls.size() ? calls[entry.call]
-                                                     : nullptr;
-    if (other != nullptr && other->node->kind == entry.node->kind && other->node->outputs == entry.node->outputs)
-      Pair(entry, *other);
+    if (entry.node->kind != Kind::kBefore && IsOrdered(entry, *a_, *b_) == ops &&
+        ParameterOwning(*a_, entry) == nullptr)
+      PairWithNamed(entry, entry.node->name);
+  }
+}
+
+void Alignment::PairOwned() {
+  for (const Entry& entry : a_->entries()) {
+    const Entry* ours = ParameterOwning(*a_, entry);
+    if (ours == nullptr) continue;
+    const Entry* theirs = InB(*ours);
+    const std::string& name = entry.node->name;
+    PairWithNamed(entry, theirs != nullptr ? theirs->node->name + name.substr(ours->node->name.size()) : name);
   }
 }
 
@@ -119,7 +150,8 @@ void Alignment::PairRenamed(const Step& a, const Step& b) {
   const auto held_of = [](const Step& step) {
     std::vector<Tensor> tensors;
     for (const Entry& entry : step.layout->held()) {
-      if (entry.node->kind != Kind::kBefore) tensors.emplace_back(step, entry, 0);
+      if (entry.node->kind != Kind::kBefore && ParameterOwning(*step.layout, entry) == nullptr)
+        tensors.emplace_back(step, entry, 0);
     }
     return tensors;
   };

@@ -8,7 +8,8 @@ namespace steptape {
 
 // Says which entry of one step is which of another. Ops are paired in order, by their results, lines, names and types,
 // so that an inserted op or a renamed scope leaves the others paired. Held and logged tensors are paired by name, and
-// the held ones that are left by their order, kind and shape.
+// the held ones that are left by their order, kind and shape. A gradient or an optimizer's state goes with its
+// parameter, wherever it comes in the step.
 class Alignment {
  public:
   // With `by_name`, ops are paired by name too, and of a gradient only the last calls, which have been reduced.
@@ -25,8 +26,10 @@ class Alignment {
  private:
   void Pair(const Entry& a, const Entry& b);
   void PairOps(const Step& a, const Step& b);
+  void PairWithNamed(const Entry& entry, std::string_view name);
   void PairByName(bool ops);
   void PairRenamed(const Step& a, const Step& b);
+  void PairOwned();
 
   std::shared_ptr<const Layout> a_, b_;
   std::vector<const Entry*> in_b_, in_a_;
