@@ -10,9 +10,29 @@ namespace {
 template <auto kLast>
 using Names = std::array<std::string_view, static_cast<size_t>(kLast) + 1>;
 
-constexpr Names<kLastDType> kDTypeNames = {
-    "unknown", "bool",    "int8",    "int16",   "int32",    "int64",         "uint8",       "uint16",    "uint32",
-    "uint64",  "float16", "float32", "float64", "bfloat16", "float8_e4m3fn", "float8_e5m2", "complex64", "complex128"};
+constexpr Names<kLastDType> kDTypeNames = {"unknown",
+                                           "bool",
+                                           "int8",
+                                           "int16",
+                                           "int32",
+                                           "int64",
+                                           "uint8",
+                                           "uint16",
+                                           "uint32",
+                                           "uint64",
+                                           "float16",
+                                           "float32",
+                                           "float64",
+                                           "bfloat16",
+                                           "float8_e4m3fn",
+                                           "float8_e5m2",
+                                           "complex64",
+                                           "complex128",
+                                           "float8_e4m3fnuz",
+                                           "float8_e5m2fnuz",
+                                           "float8_e8m0fnu",
+                                           "float4_e2m1fn",
+                                           "float4_e2m1fn_x2"};
 constexpr Names<kLastKind> kKindNames = {"output", "parameter", "gradient", "input", "state",
                                          "logged", "before",    "rerun",    "saved"};
 constexpr Names<LoggedAs::kImage> kTags = {"[:Scalar]", "[:Tensor]", "[:Histogram]", "[:Image]"};

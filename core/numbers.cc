@@ -8,20 +8,43 @@
 namespace steptape {
 namespace {
 
+// The bits of the nearest magnitude, up to `limit`.
+template <int kMantissaBits, int kBias>
+int MagnitudeBits(double number, int limit) {
+  if (std::isinf(number)) return limit;
+  const int exponent = std::max(std::ilogb(number), 1 - kBias);
+  // Its leading one, and any carry from rounding, add to the exponent.
+  const auto significand = static_cast<int>(std::nearbyint(std::ldexp(std::abs(number), kMantissaBits - exponent)));
+  return std::min(((exponent + kBias - 1) << kMantissaBits) + significand, limit);
+}
+
 template <typename Bits, int kExponentBits, int kMantissaBits, bool kHasInfinity = true>
 Bits ToSmallFloat(double number) {
-  constexpr int kBias = (1 << (kExponentBits - 1)) - 1;
   constexpr int kAllOnes = (1 << (kExponentBits + kMantissaBits)) - 1;
   constexpr int kLimit = kHasInfinity ? kAllOnes >> kMantissaBits << kMantissaBits : kAllOnes - 1;
   if (std::isnan(number)) return kAllOnes;
-  int bits = kLimit;
-  if (std::isfinite(number)) {
-    const int exponent = std::max(std::ilogb(number), 1 - kBias);
-    // Its leading one, and any carry from rounding, add to the exponent.
-    const auto significand = static_cast<int>(std::nearbyint(std::ldexp(std::abs(number), kMantissaBits - exponent)));
-    bits = std::min(((exponent + kBias - 1) << kMantissaBits) + significand, kLimit);
-  }
+  const int bits = MagnitudeBits<kMantissaBits, (1 << (kExponentBits - 1)) - 1>(number, kLimit);
   return static_cast<Bits>(bits | (std::signbit(number) ? kAllOnes + 1 : 0));
+}
+
+template <int kExponentBits, int kMantissaBits>
+uint8_t ToFloat8FnUz(double number) {
+  if (std::isnan(number)) return 0x80;
+  const int bits = MagnitudeBits<kMantissaBits, 1 << (kExponentBits - 1)>(number, 0x7F);
+  return static_cast<uint8_t>(bits | (number < 0 && bits != 0 ? 0x80 : 0));
+}
+
+// A tie goes up, because the significand is always odd.
+uint8_t ToFloat8E8M0(double number) {
+  if (std::isnan(number)) return 0xFF;
+  const double within = std::clamp(number, 0x1p-127, 0x1p127);
+  const int exponent = std::ilogb(within);
+  return static_cast<uint8_t>(exponent + 127 + (std::ldexp(within, -exponent) >= 1.5 ? 1 : 0));
+}
+
+uint8_t ToFloat4(double number) {
+  if (std::isnan(number)) return 0;
+  return static_cast<uint8_t>(MagnitudeBits<1, 1>(number, 7) | (std::signbit(number) ? 8 : 0));
 }
 
 template <typename Integer>
@@ -72,6 +95,18 @@ void FromDoubles(std::span<const double> numbers, DType dtype, Bytes& out) {
       return with(ToSmallFloat<uint8_t, 4, 3, /*kHasInfinity=*/false>);
     case DType::kFloat8E5M2:
       return with(ToSmallFloat<uint8_t, 5, 2>);
+    case DType::kFloat8E4M3FnUz:
+      return with(ToFloat8FnUz<4, 3>);
+    case DType::kFloat8E5M2FnUz:
+      return with(ToFloat8FnUz<5, 2>);
+    case DType::kFloat8E8M0Fnu:
+      return with(ToFloat8E8M0);
+    case DType::kFloat4E2M1Fn:
+      return with(ToFloat4);
+    case DType::kFloat4E2M1FnX2:
+      out.resize(numbers.size() / 2);
+      for (size_t i = 0; i < out.size(); ++i) out[i] = ToFloat4(numbers[2 * i]) | ToFloat4(numbers[2 * i + 1]) << 4;
+      return;
     case DType::kFloat32:
       return with([](double number) { return static_cast<float>(number); });
     default:

@@ -19,7 +19,7 @@ struct steptape_recorder {
 namespace steptape {
 namespace {
 
-static_assert(STEPTAPE_COMPLEX128 == static_cast<int>(kLastDType) &&
+static_assert(STEPTAPE_FLOAT4_E2M1FN_X2 == static_cast<int>(kLastDType) &&
               STEPTAPE_OPTIMIZER == static_cast<int>(kLastPhase) && STEPTAPE_SAVED == static_cast<int>(kLastKind));
 
 // Programs have these layouts built in. A `size` that took in padding could not tell whether a later field is there.

@@ -6,12 +6,15 @@
 namespace steptape {
 namespace {
 
-bool IsOneNumber(const TensorView& value) { return ElementCount(value.shape) == 1 && !IsComplex(value.dtype); }
+bool IsOneNumber(const TensorView& value) {
+  return ElementCount(value.shape) == 1 && NumbersPerElement(value.dtype) == 1;
+}
 
 bool IsImage(const TensorView& value) {
   const size_t rank = value.shape.size();
   const int64_t channels = rank > 2 ? value.shape[rank - 3] : 1;
-  return rank >= 2 && rank <= 4 && (channels == 1 || channels == 3 || channels == 4) && !IsComplex(value.dtype);
+  return rank >= 2 && rank <= 4 && (channels == 1 || channels == 3 || channels == 4) &&
+         NumbersPerElement(value.dtype) == 1;
 }
 
 }  // namespace

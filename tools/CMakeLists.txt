@@ -22,7 +22,7 @@ add_library(steptape_convert STATIC
   convert/output_file.cc convert/staged_output.cc
   convert/import/catalog.cc convert/import/dump.cc convert/import/dumped_ops.cc convert/import/files.cc
   convert/import/import.cc convert/import/job.cc convert/import/step_plan.cc convert/import/step_writer.cc
-  convert/import/survey.cc
+  convert/import/shards.cc convert/import/survey.cc
   convert/export/arrays.cc convert/export/checkpoints.cc convert/export/dump.cc convert/export/export.cc
   convert/export/exporter.cc convert/export/perfetto.cc convert/export/table.cc convert/export/tensorboard.cc)
 target_link_libraries(steptape_convert

@@ -18,6 +18,7 @@ namespace steptape::kernels::HWY_NAMESPACE {
 namespace hn = hwy::HWY_NAMESPACE;
 
 inline constexpr size_t kMaxLanes = 16;
+inline constexpr uint32_t kNanBits = 0x7FC00000;
 using Floats = hn::CappedTag<float, kMaxLanes>;
 using Words = hn::RebindToUnsigned<Floats>;
 using Ints = hn::RebindToSigned<Floats>;
@@ -38,7 +39,7 @@ struct Wide {
   static constexpr bool kNarrow = false;
 };
 
-// Calls `function` with the Narrow or Wide that describes a real dtype.
+// Calls `function` with the Narrow or Wide that describes a real dtype that is not packed.
 template <typename Function>
 HWY_INLINE auto WithFormat(DType dtype, const Function& function) {
   switch (dtype) {  // clang-format off
@@ -47,6 +48,10 @@ HWY_INLINE auto WithFormat(DType dtype, const Function& function) {
     case DType::kUInt8:        return function(Narrow<DType::kUInt8, uint8_t>());
     case DType::kFloat8E4M3Fn: return function(Narrow<DType::kFloat8E4M3Fn, uint8_t>());
     case DType::kFloat8E5M2:   return function(Narrow<DType::kFloat8E5M2, uint8_t>());
+    case DType::kFloat8E4M3FnUz: return function(Narrow<DType::kFloat8E4M3FnUz, uint8_t>());
+    case DType::kFloat8E5M2FnUz: return function(Narrow<DType::kFloat8E5M2FnUz, uint8_t>());
+    case DType::kFloat8E8M0Fnu:  return function(Narrow<DType::kFloat8E8M0Fnu, uint8_t>());
+    case DType::kFloat4E2M1Fn: return function(Narrow<DType::kFloat4E2M1Fn, uint8_t>());
     case DType::kInt16:        return function(Narrow<DType::kInt16, uint16_t>());
     case DType::kUInt16:       return function(Narrow<DType::kUInt16, uint16_t>());
     case DType::kFloat16:      return function(Narrow<DType::kFloat16, uint16_t>());
@@ -90,6 +95,22 @@ HWY_INLINE hn::Vec<Floats> DecodeSmallFloat(hn::Vec<Words> words) {
   return hn::Or(hn::BitCast(f, bits), hn::BitCast(f, hn::ShiftLeft<31>(hn::ShiftRight<kBits>(words))));
 }
 
+// Its bias is one more than the usual, and the bits of -0 are NaN.
+template <int kExponentBits, int kMantissaBits>
+HWY_INLINE hn::Vec<Floats> DecodeFloat8FnUz(hn::Vec<Words> words) {
+  const Floats f;
+  const auto number = hn::Mul(DecodeSmallFloat<kExponentBits, kMantissaBits, 0x80>(words), hn::Set(f, 0.5F));
+  const auto is_nan = hn::Eq(words, hn::Set(Words(), 0x80));
+  return hn::BitCast(f, hn::IfThenElse(is_nan, hn::Set(Words(), kNanBits), hn::BitCast(Words(), number)));
+}
+
+// It is float32's exponent, but that its ends stand for 2^-127 and NaN.
+HWY_INLINE hn::Vec<Floats> DecodeFloat8E8M0(hn::Vec<Words> words) {
+  const Words w;
+  const auto bits = hn::IfThenElse(hn::Eq(words, hn::Zero(w)), hn::Set(w, 0x00400000), hn::ShiftLeft<23>(words));
+  return hn::BitCast(Floats(), hn::IfThenElse(hn::Eq(words, hn::Set(w, 0xFF)), hn::Set(w, kNanBits), bits));
+}
+
 template <typename Format>
 HWY_INLINE hn::Vec<Floats> LoadFloats(const uint8_t* bytes) {
   constexpr DType kType = Format::kType;
@@ -111,6 +132,14 @@ HWY_INLINE hn::Vec<Floats> LoadFloats(const uint8_t* bytes) {
     return DecodeSmallFloat<4, 3, 0x7F>(words);
   } else if constexpr (kType == DType::kFloat8E5M2) {
     return DecodeSmallFloat<5, 2, 0x7C>(words);
+  } else if constexpr (kType == DType::kFloat8E4M3FnUz) {
+    return DecodeFloat8FnUz<4, 3>(words);
+  } else if constexpr (kType == DType::kFloat8E5M2FnUz) {
+    return DecodeFloat8FnUz<5, 2>(words);
+  } else if constexpr (kType == DType::kFloat8E8M0Fnu) {
+    return DecodeFloat8E8M0(words);
+  } else if constexpr (kType == DType::kFloat4E2M1Fn) {
+    return DecodeSmallFloat<2, 1, 0x8>(words);
   } else if constexpr (kType == DType::kBool) {
     return hn::ConvertTo(f, hn::Min(ints, hn::Set(Ints(), 1)));
   } else if constexpr (kType == DType::kInt8 || kType == DType::kInt16) {

@@ -4,9 +4,11 @@
 // careful path in double.
 #include "core/summary/kernels.h"
 
+#include <array>
 #include <cmath>
 #include <limits>
 
+#include "core/numbers.h"
 #include "core/summary/fingerprint.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -328,20 +330,51 @@ HWY_EXPORT(Fingerprint);
 HWY_EXPORT(Measure);
 HWY_EXPORT(Widen);
 
+namespace {
+
+// Packed numbers go through the kernels of float4_e2m1fn, this many at a time.
+constexpr size_t kUnpackedNumbers = 4096;
+
+std::array<uint8_t, kUnpackedNumbers> UnpackedFrom(const uint8_t* packed, size_t done, size_t count) {
+  std::array<uint8_t, kUnpackedNumbers> numbers;
+  UnpackFloat4(packed + done / 2, std::min(kUnpackedNumbers, count - done), numbers.data());
+  return numbers;
+}
+
+}  // namespace
+
 Tally TallyNumbers(DType dtype, const uint8_t* numbers, size_t count, uint64_t first) {
-  return HWY_DYNAMIC_DISPATCH(TallyNumbers)(dtype, numbers, count, first);
+  if (!IsPacked(dtype)) return HWY_DYNAMIC_DISPATCH(TallyNumbers)(dtype, numbers, count, first);
+  Tally total;
+  for (size_t done = 0; done < count; done += kUnpackedNumbers) {
+    total.Merge(TallyNumbers(DType::kFloat4E2M1Fn, UnpackedFrom(numbers, done, count).data(),
+                             std::min(kUnpackedNumbers, count - done), 0));
+  }
+  total.fingerprint = Fingerprint(dtype, numbers, count, first);
+  return total;
 }
 
 uint64_t Fingerprint(DType dtype, const uint8_t* numbers, size_t count, uint64_t first) {
+  if (IsPacked(dtype)) return Fingerprint(DType::kUInt8, numbers, count / 2, first / 2);
   return HWY_DYNAMIC_DISPATCH(Fingerprint)(dtype, numbers, count, first);
 }
 
 Distance Measure(DType dtype, const uint8_t* numbers, const uint8_t* previous, size_t count) {
-  return HWY_DYNAMIC_DISPATCH(Measure)(dtype, numbers, previous, count);
+  if (!IsPacked(dtype)) return HWY_DYNAMIC_DISPATCH(Measure)(dtype, numbers, previous, count);
+  Distance total;
+  for (size_t done = 0; done < count; done += kUnpackedNumbers) {
+    total.Merge(Measure(DType::kFloat4E2M1Fn, UnpackedFrom(numbers, done, count).data(),
+                        UnpackedFrom(previous, done, count).data(), std::min(kUnpackedNumbers, count - done)));
+  }
+  return total;
 }
 
 void Widen(DType dtype, const uint8_t* numbers, size_t count, double* out) {
-  HWY_DYNAMIC_DISPATCH(Widen)(dtype, numbers, count, out);
+  if (!IsPacked(dtype)) return HWY_DYNAMIC_DISPATCH(Widen)(dtype, numbers, count, out);
+  for (size_t done = 0; done < count; done += kUnpackedNumbers) {
+    Widen(DType::kFloat4E2M1Fn, UnpackedFrom(numbers, done, count).data(), std::min(kUnpackedNumbers, count - done),
+          out + done);
+  }
 }
 
 }  // namespace steptape::kernels

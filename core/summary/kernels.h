@@ -7,7 +7,7 @@
 #include "steptape/dtype.h"
 
 // The vector kernels behind Summarize, dispatched at run time. Each takes contiguous numbers of a real dtype, at any
-// alignment.
+// alignment. Packed numbers come in whole bytes.
 namespace steptape::kernels {
 
 // `first` is the row-major index of the first number, and a multiple of 1024.

@@ -16,6 +16,8 @@ from ._signals import raise_if_from_handler
 # part its placement and whole shape. A deferred tensor, which lies on a device, has no address.
 Memory = tuple[int | None, int, Sequence[int], Sequence[int], str, object, str, Sequence[int]]
 
+PACKED_FLOAT4 = "float4_e2m1fn_x2"
+
 
 def skipped(reason: str) -> Memory:
     return (0, 0, (), (), reason, None, "", ())
@@ -61,14 +63,14 @@ def _find_memory(value: object) -> Memory:
 def scalar_of(memory: Memory) -> float | None:
     """The number in a real tensor that has exactly one, or None."""
     _, code, shape, _, reason, owner, placement, _ = memory
-    if reason or placement or code in _COMPLEX_CODES or any(size != 1 for size in shape):
+    if reason or placement or code in _CODES_OF_PAIRS or any(size != 1 for size in shape):
         return None
     tensor: Any = owner
     return float(tensor.item())
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    if name == "bfloat16" or name.startswith("float8"):
+    if name == "bfloat16" or name.startswith(("float8", "float4")):
         import ml_dtypes
 
         scalar_type: type[np.generic] = getattr(ml_dtypes, name)
@@ -76,7 +78,12 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(name)
 
 
-_COMPLEX_CODES = (_native.dtype_code("complex64"), _native.dtype_code("complex128"))
+def unpacked_float4(pairs: npt.NDArray[np.uint8]) -> npt.NDArray[Any]:
+    """NumPy has no packed dtype, so the two numbers of each byte get a last dimension of their own."""
+    return np.stack([pairs & 15, pairs >> 4], axis=-1).astype(np.uint8, copy=False).view(numpy_dtype("float4_e2m1fn"))
+
+
+_CODES_OF_PAIRS = tuple(map(_native.dtype_code, ("complex64", "complex128", PACKED_FLOAT4)))
 
 
 @functools.cache

@@ -38,7 +38,7 @@ _SCHEMA = pa.schema(
     | dict.fromkeys((*_MOMENTS, *_CHANGES), pa.float64())
     | {"not_recorded": pa.string()}
 )
-_DTYPES = pa.array([None, *map(_native.dtype_name, range(1, _native.dtype_code("complex128") + 1))], pa.string())
+_DTYPES = pa.array([None, *map(_native.dtype_name, range(1, _native.dtype_code("float4_e2m1fn_x2") + 1))], pa.string())
 
 
 def _is_unknown(records: Any, name: str) -> Any:

@@ -71,7 +71,9 @@ class Tensor:
         return self._native.has_values()
 
     def values(self, *, recompute: bool = False) -> npt.NDArray[Any]:
-        """The recorded bits, in a new array. bfloat16 and fp8 have the dtypes of ml_dtypes.
+        """The recorded bits, in a new array. bfloat16, fp8 and fp4 have the dtypes of ml_dtypes.
+
+        Packed fp4 is unpacked, into a last dimension of 2.
 
         With `recompute`, here or in `open`, its step is executed if they were not kept.
         """
@@ -79,11 +81,13 @@ class Tensor:
             place = self.place
             trace = self._trace._recomputing(place.attempt)
             return trace.tensor(place.tensor, place.step, call=place.call, rank=place.rank).values()
+        if self.dtype == _arrays.PACKED_FLOAT4:
+            return _arrays.unpacked_float4(self._native.read_bytes().reshape(self.shape))
         return self._native.read_bytes().view(_arrays.numpy_dtype(self.dtype)).reshape(self.shape)
 
     def __getitem__(self, index: Any) -> Any:
         """The same as `values()[index]`. With integers and slices it reads only the blocks that hold them."""
-        if not self.has_values or not _slices.is_basic(index):
+        if not self.has_values or not _slices.is_basic(index) or self.dtype == _arrays.PACKED_FLOAT4:
             return self.values()[index]
         return _slices.read(self._native.read_block, self.shape, _arrays.numpy_dtype(self.dtype), index)
 

@@ -23,7 +23,7 @@ inline double LimitOf(DType dtype) {
     case DType::kFloat64:
       return DBL_MAX;
     default:
-      return 0;  // That goes for fp8 too, whose tensors are scaled to fill its range.
+      return 0;  // That goes for fp8 and fp4 too, whose tensors are scaled to fill their range.
   }
 }
 

@@ -26,7 +26,7 @@ float Narrowed(double value) {
 }
 
 Bytes WidenedToFloat32(DType dtype, const Bytes& block) {
-  std::vector<double> numbers(block.size() / ElementSize(dtype));
+  std::vector<double> numbers(NumbersInBytes(dtype, block.size()));
   ToDoubles(dtype, block.data(), numbers.size(), numbers.data());
   const std::vector<float> floats(numbers.begin(), numbers.end());
   return {BytesOfElements(floats).begin(), BytesOfElements(floats).end()};
@@ -49,7 +49,7 @@ debugger::DataType WireType(DType dtype) {
 
 std::vector<int64_t> WireShape(DType dtype, Span<int64_t> shape) {
   std::vector<int64_t> dimensions(shape.begin(), shape.end());
-  if (IsComplex(dtype)) dimensions.push_back(2);
+  if (NumbersPerElement(dtype) == 2) dimensions.push_back(2);
   return dimensions;
 }
 

@@ -10,16 +10,20 @@ namespace {
 
 using Element = ElementReader::Element;
 using Complex = ElementReader::Complex;
+using Packed = ElementReader::Packed;
 
 Complex AsComplex(const Element& element) {
   if (const auto* number = std::get_if<double>(&element)) return {*number, 0};
   if (const auto* z = std::get_if<Complex>(&element)) return *z;
+  if (const auto* both = std::get_if<Packed>(&element)) return {both->first, both->second};
   if (const auto* flag = std::get_if<bool>(&element)) return {*flag ? 1.0 : 0.0, 0};
   const auto* integer = std::get_if<int64_t>(&element);
   return {integer != nullptr ? static_cast<double>(*integer) : static_cast<double>(std::get<uint64_t>(element)), 0};
 }
 
 double AsNumber(const Element& element) {
+  if (const auto* both = std::get_if<Packed>(&element))
+    return std::abs(both->second) > std::abs(both->first) ? both->second : both->first;
   const auto [real, imaginary] = AsComplex(element);
   if (!std::holds_alternative<Complex>(element)) return real;
   return std::isnan(real) || std::isnan(imaginary) ? Summary::kNothing : std::hypot(real, imaginary);
@@ -35,6 +39,7 @@ Element Difference(const Element& now, const Element& before) {
   if (const auto a = exact(now), b = exact(before); a && b) return static_cast<double>(*a - *b);
   const auto minus = [](double a, double b) { return a == b ? 0 : a - b; };
   const Complex a = AsComplex(now), b = AsComplex(before);
+  if (std::holds_alternative<Packed>(now)) return Packed{a.real - b.real, a.imaginary - b.imaginary};
   if (!std::holds_alternative<Complex>(now)) return minus(a.real, b.real);
   return Complex{minus(a.real, b.real), minus(a.imaginary, b.imaginary)};
 }

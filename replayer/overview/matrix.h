@@ -19,7 +19,7 @@ class Matrix {
   std::optional<size_t> column_axis() const { return column_axis_; }
 
   Result<ElementReader::Element> Read(uint64_t row, uint64_t column);
-  // Row by row. A complex number counts as its magnitude.
+  // Row by row. A complex number counts as its magnitude, and two packed ones as that which is farther from 0.
   Status ForEach(const std::function<void(uint64_t row, uint64_t column, double value)>& visit,
                  const ProgressCallback& progress);
 

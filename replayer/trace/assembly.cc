@@ -79,7 +79,7 @@ class Reducer {
 
   void Add(Bytes operand) {
     if (IsFloating(dtype_)) {
-      std::vector<double> numbers(operand.size() / ElementSize(NumberType(dtype_)));
+      std::vector<double> numbers(NumbersInBytes(dtype_, operand.size()));
       ToDoubles(NumberType(dtype_), operand.data(), numbers.size(), numbers.data());
       for (size_t i = 0; count_ > 0 && i < numbers.size(); ++i)
         numbers[i] = ReduceFloats(reduction_, floats_[i], numbers[i]);

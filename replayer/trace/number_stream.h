@@ -13,8 +13,7 @@ class NumberStream {
  public:
   static constexpr size_t kPiece = 4096;  // It divides a block's numbers, whatever their width.
 
-  explicit NumberStream(const Tensor& tensor)
-      : tensor_(tensor), type_(NumberType(tensor.row().dtype)), width_(ElementSize(type_)) {}
+  explicit NumberStream(const Tensor& tensor) : tensor_(tensor), type_(NumberType(tensor.row().dtype)) {}
 
   // Empty at the end.
   Result<std::span<const double>> Next() {
@@ -22,16 +21,15 @@ class NumberStream {
       STEPTAPE_ASSIGN(block_, tensor_.ReadBlock(next_block_++));
       used_ = 0;
     }
-    numbers_.resize(std::min(kPiece, (block_.size() - used_) / width_));
+    numbers_.resize(std::min<size_t>(kPiece, NumbersInBytes(type_, block_.size() - used_)));
     ToDoubles(type_, block_.data() + used_, numbers_.size(), numbers_.data());
-    used_ += numbers_.size() * width_;
+    used_ += BytesForNumbers(type_, numbers_.size());
     return std::span<const double>(numbers_);
   }
 
  private:
   const Tensor& tensor_;
   DType type_;
-  size_t width_;
   uint64_t next_block_ = 0;
   Bytes block_;
   size_t used_ = 0;

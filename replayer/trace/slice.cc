@@ -69,6 +69,7 @@ Result<ElementReader::Element> ElementReader::Read(uint64_t index) {
   std::array<double, 2> numbers{};
   ToDoubles(NumberType(dtype), bytes, NumbersPerElement(dtype), numbers.data());
   if (IsComplex(dtype)) return Element(Complex{numbers[0], numbers[1]});
+  if (IsPacked(dtype)) return Element(Packed{numbers[0], numbers[1]});
   if (dtype == DType::kBool) return Element(numbers[0] != 0);
   return dtype < DType::kFloat16 ? Element(static_cast<int64_t>(numbers[0])) : Element(numbers[0]);
 }

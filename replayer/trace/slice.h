@@ -27,7 +27,10 @@ class ElementReader {
   struct Complex {
     double real, imaginary;
   };
-  using Element = std::variant<bool, int64_t, uint64_t, double, Complex>;
+  struct Packed {
+    double first, second;
+  };
+  using Element = std::variant<bool, int64_t, uint64_t, double, Complex, Packed>;
 
   explicit ElementReader(const Tensor& tensor) : tensor_(tensor) {}
   // By row-major index.

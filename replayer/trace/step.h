@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "core/numbers.h"
 #include "core/placement.h"
 #include "core/strided.h"
 #include "replayer/trace/layout.h"
@@ -106,7 +107,7 @@ class Tensor {
 
   const TensorRow& row() const { return step_->tensors.rows[row_index()]; }
   Span<int64_t> shape() const { return step_->tensors.shape(row()); }
-  uint64_t byte_size() const { return row().summary.count * ElementSize(NumberType(row().dtype)); }
+  uint64_t byte_size() const { return BytesForNumbers(row().dtype, row().summary.count); }
   // Null if the tensor was skipped or its summary is lost.
   const Summary* summary() const { return row().skipped() ? nullptr : &row().summary; }
 

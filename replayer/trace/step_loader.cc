@@ -44,8 +44,7 @@ bool ValuesFit(const Step& step) {
     if (value.row >= step.layout->stored_rows()) return false;
     const TensorRow& row = step.tensors.rows[value.row];
     return row.skipped() ||
-           value.blocks.size() ==
-               DivideRoundingUp(row.summary.count * ElementSize(NumberType(row.dtype)), kValueBlockBytes);
+           value.blocks.size() == DivideRoundingUp(BytesForNumbers(row.dtype, row.summary.count), kValueBlockBytes);
   });
 }
 

@@ -25,6 +25,18 @@ long double SmallFloat(long double stored, int exponent_bits, int mantissa_bits,
   return sign * std::ldexp(exponent == 0 ? fraction : 1 + fraction, std::max(exponent, 1) - all_exponent / 2);
 }
 
+long double Float8FnUz(int bits, int mantissa_bits, int bias) {
+  if (bits == 0x80) return NAN;
+  const int exponent = (bits & 0x7F) >> mantissa_bits, mantissa = bits & ((1 << mantissa_bits) - 1);
+  const long double fraction = std::ldexp(static_cast<long double>(mantissa), -mantissa_bits);
+  return (bits > 0x80 ? -1 : 1) * std::ldexp(exponent == 0 ? fraction : 1 + fraction, std::max(exponent, 1) - bias);
+}
+
+long double Float4(int bits) {
+  constexpr long double kMagnitudes[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+  return (bits & 8) != 0 ? -kMagnitudes[bits & 7] : kMagnitudes[bits & 7];
+}
+
 long double Decode(DType dtype, const uint8_t* bytes) {
   switch (dtype) {  // clang-format off
     case DType::kBool:       return bytes[0] != 0;
@@ -40,6 +52,11 @@ long double Decode(DType dtype, const uint8_t* bytes) {
     case DType::kBFloat16:   return SmallFloat(Load<uint16_t>(bytes), 8, 7, true);
     case DType::kFloat8E4M3Fn: return SmallFloat(bytes[0], 4, 3, false);
     case DType::kFloat8E5M2: return SmallFloat(bytes[0], 5, 2, true);
+    case DType::kFloat8E4M3FnUz: return Float8FnUz(bytes[0], 3, 8);
+    case DType::kFloat8E5M2FnUz: return Float8FnUz(bytes[0], 2, 16);
+    case DType::kFloat8E8M0Fnu:  return bytes[0] == 0xFF ? NAN : std::ldexp(1.0L, bytes[0] - 127);
+    case DType::kFloat4E2M1Fn:
+    case DType::kFloat4E2M1FnX2: return Float4(bytes[0]);
     case DType::kFloat32:    return Load<float>(bytes);
     default:                 return Load<double>(bytes);
   }  // clang-format on
@@ -78,7 +95,10 @@ Bytes RowMajorBytes(const TensorView& view) {
 std::vector<long double> ReferenceNumbers(DType dtype, const Bytes& bytes) {
   const DType type = NumberType(dtype);
   std::vector<long double> numbers;
-  for (size_t at = 0; at < bytes.size(); at += ElementSize(type)) numbers.push_back(Decode(type, &bytes[at]));
+  for (size_t at = 0; at < bytes.size(); at += ElementSize(type)) {
+    numbers.push_back(Decode(type, &bytes[at]));
+    if (type == DType::kFloat4E2M1FnX2) numbers.push_back(Float4(bytes[at] >> 4));
+  }
   return numbers;
 }
 

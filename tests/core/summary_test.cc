@@ -117,8 +117,10 @@ TEST_P(OnEveryTarget, MatchesTheReferenceAtAnySizeAndAlignment) {
 }
 
 TEST_P(OnEveryTarget, DecodesEveryValueOfTheNarrowTypes) {
-  for (const DType dtype : {DType::kBool, DType::kInt8, DType::kUInt8, DType::kInt16, DType::kUInt16, DType::kFloat16,
-                            DType::kBFloat16, DType::kFloat8E4M3Fn, DType::kFloat8E5M2}) {
+  for (const DType dtype :
+       {DType::kBool, DType::kInt8, DType::kUInt8, DType::kInt16, DType::kUInt16, DType::kFloat16, DType::kBFloat16,
+        DType::kFloat8E4M3Fn, DType::kFloat8E5M2, DType::kFloat8E4M3FnUz, DType::kFloat8E5M2FnUz, DType::kFloat8E8M0Fnu,
+        DType::kFloat4E2M1Fn, DType::kFloat4E2M1FnX2}) {
     const size_t width = ElementSize(dtype);
     Bytes bytes;
     for (uint32_t bits = 0; bits < 1U << (8 * width); ++bits)

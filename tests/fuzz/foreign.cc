@@ -58,7 +58,7 @@ void FuzzName(std::string_view name) {
 void Fuzz(uint8_t choice, const Blob& file) {
   switch (choice % 9) {
     case 0:
-      if (const Result<Array> array = ParseNpy(file); array.ok()) Touch("", *array);
+      std::ignore = ReadNpy(file, "", Touch);
       return;
     case 1:
       std::ignore = ReadNpz(file, Touch);
@@ -68,6 +68,7 @@ void Fuzz(uint8_t choice, const Blob& file) {
       return;
     case 3:
       std::ignore = ReadSafetensors(file, Touch);
+      std::ignore = ParseSafetensorsIndex(file.text());
       return;
     case 4:
       std::ignore = ParseGraph(file.text());

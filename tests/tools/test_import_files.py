@@ -71,7 +71,8 @@ def test_a_missing_shard_is_noticed(tmp_path, path):
             safetensors.torch.save({f"w{shard}": torch.ones(1)}),
         )
     _, causes, _ = imported(path, tmp_path / "in", status=1)
-    assert causes == {"model-00001-of-00003.safetensors": "only 2 of its checkpoint's 3 files are here"}
+    cause = "only 2 of its checkpoint's 3 files are here. The first that is missing is model-00002-of-00003.safetensors"
+    assert causes == {"model-00001-of-00003.safetensors": cause}
     assert "only 2 of" in steptape_command("check", path, "--watch", "nan", status=3).stdout
 
 
@@ -83,7 +84,6 @@ def test_safetensors_in_shards_and_series(tmp_path, path):
         for shard, dtype in enumerate(dtypes, 1):
             file = folder / f"model-{shard:05}-of-00007.safetensors"
             safetensors.torch.save_file({str(dtype): torch.tensor([0, 1, step // 500]).to(dtype)}, file)
-        write(folder / "model.safetensors.index.json", "{}")
     trace, _, _ = imported(path, tmp_path / "run-7")
     assert (trace.steps, trace.step(500).tags) == ([500, 1000], {"source": "checkpoint-500"})
     for dtype in dtypes:
@@ -142,6 +142,35 @@ def test_any_array_that_numpy_saves(tmp_path_factory, given_arrays, order):
     for name, array in named.items():
         for prefix in ("", "stored/", "packed/"):
             assert same(trace.tensor(prefix + name, 0).values(), array.astype(array.dtype.newbyteorder("=")))
+
+
+def saved_in_turn(file, *given_arrays):
+    with file.open("wb") as opened:
+        for array in given_arrays:
+            np.save(opened, array)
+    return file
+
+
+def test_each_array_of_a_npy_file_is_a_call(tmp_path, path):
+    expected = [WEIGHT, np.float64([np.nan]), np.int8([]), WEIGHT.T]
+    trace, _, _ = imported(path, saved_in_turn(tmp_path / "log.npy", *expected))
+    assert all(same(tensor.values(), array) for tensor, array in zip(trace.tensors(0), expected, strict=True))
+    assert [(hit.tensor, hit.call) for hit in trace.check("nan").hits] == [("log", 1)]
+
+
+@pytest.mark.parametrize(
+    ("second", "damage", "cause"),
+    [
+        (WEIGHT, lambda whole: whole[:-1], "array 3: it is cut short"),
+        (WEIGHT, lambda whole: whole + b"rest", "it ends in 4 bytes of no array"),
+        (np.array([None]), lambda whole: whole, "more arrays follow array 2"),
+    ],
+)
+def test_no_later_part_of_a_npy_file_is_dropped_silently(tmp_path, path, second, damage, cause):
+    file = saved_in_turn(tmp_path / "log.npy", WEIGHT, second, WEIGHT)
+    trace, causes, _ = imported(path, write(file, damage(file.read_bytes())), status=1)
+    assert causes["log.npy"].startswith(cause)
+    assert same(trace.tensor("log", 0).values(), WEIGHT)
 
 
 def test_folders_of_arrays_are_steps_and_ranks(tmp_path, path):

@@ -29,6 +29,7 @@ Status CheckPrintable(const std::vector<Range>& ranges) {
 Json ElementJson(const Element& element) {
   if (const auto* z = std::get_if<ElementReader::Complex>(&element))
     return Json::array({NumberJson(z->real), NumberJson(z->imaginary)});
+  if (const auto* both = std::get_if<ElementReader::Packed>(&element)) return Json::array({both->first, both->second});
   if (const auto* number = std::get_if<double>(&element)) return NumberJson(*number);
   if (const auto* flag = std::get_if<bool>(&element)) return *flag;
   return std::holds_alternative<int64_t>(element) ? Json(std::get<int64_t>(element))

@@ -82,6 +82,8 @@ std::string DescribeHit(const Rule& rule, const Verdict& verdict, const Summary&
 std::string ElementText(const ElementReader::Element& element) {
   if (const auto* z = std::get_if<ElementReader::Complex>(&element))
     return FormatNumber(z->real) + (z->imaginary < 0 ? "" : "+") + FormatNumber(z->imaginary) + "j";
+  if (const auto* both = std::get_if<ElementReader::Packed>(&element))
+    return FormatNumber(both->first) + "|" + FormatNumber(both->second);
   if (const auto* number = std::get_if<double>(&element)) return FormatNumber(*number);
   if (const auto* flag = std::get_if<bool>(&element)) return *flag ? "true" : "false";
   const auto* integer = std::get_if<int64_t>(&element);

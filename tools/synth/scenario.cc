@@ -61,7 +61,8 @@ Result<std::vector<DType>> ParseDTypes(std::string_view text) {
   std::vector<std::string> names;
   for (auto code = static_cast<int>(DType::kBool); code <= static_cast<int>(kLastDType); ++code)
     names.emplace_back(Name(all.emplace_back(static_cast<DType>(code))));
-  if (text == "all") return all;
+  // A scenario always gives the same trace, so later dtypes do not join these.
+  if (text == "all") return std::vector(all.begin(), std::ranges::find(all, DType::kComplex128) + 1);
   for (const std::string_view part : Split(text, ",")) {
     const auto found = std::ranges::find(names, part);
     if (found == names.end()) return Invalid("there is no dtype '{}'. There are all, {}", part, Join(names, ", "));
@@ -270,8 +271,7 @@ bool Event::Strikes(const GraphNode& node, uint32_t slot) const {
   const Output& output = node.outputs[slot];
   if (output.elements() == 0) return false;
   if (type == Type::kFreeze || type == Type::kUpdate) return IsHeld(node.kind);
-  if (type == Type::kInf && output.dtype == DType::kFloat8E4M3Fn) return false;
-  return (type != Type::kNan && type != Type::kInf) || IsFloating(output.dtype);
+  return type == Type::kNan ? HasNan(output.dtype) : type != Type::kInf || HasInfinity(output.dtype);
 }
 
 bool Event::HappensIn(int64_t step) const {

@@ -53,7 +53,7 @@ class Series {
     for (const Event* event : events_) {
       if (event->HappensIn(step)) Plant(*event, step, numbers);
     }
-    if (inherited != nullptr && IsFloating(output_->dtype)) Plant(*inherited, step, numbers);
+    if (inherited != nullptr && HasNan(output_->dtype)) Plant(*inherited, step, numbers);
     FromDoubles(numbers, output_->dtype, bytes_);
     return {bytes_.data(), output_->dtype, output_->shape};
   }
@@ -64,10 +64,11 @@ class Series {
   }
 
  private:
-  // Sizes from 0.1 to 1, a hundredth of that in the backward pass, and from 1 to 9 for integers.
+  // Sizes from 0.1 to 1, a hundredth of that in the backward pass, and from 1 to 9 for integers and fp4.
   void Draw(int64_t step, std::vector<double>& numbers) const {
     const DType dtype = output_->dtype;
-    const bool whole = !IsFloating(dtype), positive = rectified_ || IsUnsigned(dtype) || output_->shape.empty();
+    const bool whole = !IsFloating(dtype) || IsFloat4(dtype);
+    const bool positive = rectified_ || IsUnsigned(dtype) || dtype == DType::kFloat8E8M0Fnu || output_->shape.empty();
     const double scale = node_->phase == Phase::kBackward && !whole ? 0.01 : 1;
     Random random = random_.For(step);
     numbers.resize(output_->elements() * NumbersPerElement(dtype));

@@ -30,10 +30,15 @@ enum class DType : uint8_t {
   kFloat8E5M2 = 15,
   kComplex64 = 16,
   kComplex128 = 17,
+  kFloat8E4M3FnUz = 18,  // No infinities, and the one NaN is where -0 would be.
+  kFloat8E5M2FnUz = 19,  // Likewise.
+  kFloat8E8M0Fnu = 20,   // A power of two, or NaN.
+  kFloat4E2M1Fn = 21,    // In the low half of a byte. It has no NaN and no infinities.
+  kFloat4E2M1FnX2 = 22,  // Two of those in a byte, the first in its low half.
 };
-inline constexpr DType kLastDType = DType::kComplex128;
+inline constexpr DType kLastDType = DType::kFloat4E2M1FnX2;
 
-inline constexpr uint8_t kElementSizes[] = {0, 1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 4, 8, 2, 1, 1, 8, 16};
+inline constexpr uint8_t kElementSizes[] = {0, 1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 4, 8, 2, 1, 1, 8, 16, 1, 1, 1, 1, 1};
 static_assert(sizeof(kElementSizes) == static_cast<size_t>(kLastDType) + 1);
 
 // Bytes per element; 0 for kUnknown and for numbers outside the enum.
@@ -45,9 +50,12 @@ constexpr size_t ElementSize(DType dtype) {
 STEPTAPE_API std::string_view Name(DType dtype);
 STEPTAPE_API std::optional<DType> DTypeNamed(std::string_view name);
 
-// A complex element counts as two numbers of its component type. Any other element is one number.
+// A complex element counts as two numbers of its component type, and a packed one as the two that it holds.
+// Any other element is one number.
 constexpr bool IsComplex(DType dtype) { return dtype == DType::kComplex64 || dtype == DType::kComplex128; }
-constexpr uint64_t NumbersPerElement(DType dtype) { return IsComplex(dtype) ? 2 : 1; }
+constexpr uint64_t NumbersPerElement(DType dtype) {
+  return IsComplex(dtype) || dtype == DType::kFloat4E2M1FnX2 ? 2 : 1;
+}
 constexpr DType NumberType(DType dtype) {
   if (!IsComplex(dtype)) return dtype;
   return dtype == DType::kComplex64 ? DType::kFloat32 : DType::kFloat64;

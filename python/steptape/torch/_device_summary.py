@@ -12,6 +12,8 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from ._tensors import numbers_per_element
+
 # The temporaries of a chunk take at most 48 bytes for each of these.
 CHUNK_NUMBERS = 1 << 20
 # A row holds 7 counts, and then the bits of 6 doubles.
@@ -24,7 +26,7 @@ _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
 def summary_rows(tensor: torch.Tensor, stream: int) -> list[torch.Tensor]:
     """`stream` identifies the current stream."""
     rows, first = [], 0
-    for chunk in _chunks(tensor, CHUNK_NUMBERS // (2 if tensor.is_complex() else 1)):
+    for chunk in _chunks(tensor, CHUNK_NUMBERS // numbers_per_element(tensor)):
         numbers = _numbers(chunk)
         rows.append(_row(numbers, first, stream))
         first += numbers.numel()
@@ -92,14 +94,21 @@ def _numbers(chunk: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(chunk).view(-1) if chunk.is_complex() else chunk
 
 
+def _unpacked(packed: torch.Tensor) -> torch.Tensor:
+    """As float64. PyTorch converts no fp4, but its bits moved into place are a float8_e4m3fn of 1/64 the size."""
+    pairs = packed.view(torch.uint8)
+    halves = torch.stack([pairs & 15, pairs >> 4], dim=1).view(-1)
+    return ((halves & 8) << 4 | (halves & 7) << 2).view(torch.float8_e4m3fn).to(torch.float64).mul_(64)
+
+
 def _row(numbers: torch.Tensor, first: int, stream: int) -> torch.Tensor:
     fingerprint = _fingerprint(numbers, first, stream)
-    x = numbers.to(torch.float64, copy=True)
+    x = _unpacked(numbers) if numbers.dtype is torch.float4_e2m1fn_x2 else numbers.to(torch.float64, copy=True)
     odd = ~x.isfinite()
     nan, above, below, zero = x.isnan().sum(), x.isposinf().sum(), x.isneginf().sum(), (x == 0).sum()
     low, high = x.masked_fill_(odd, math.inf).min(), x.masked_fill_(odd, -math.inf).max()
     negative = (x.masked_fill_(odd, 0) < 0).sum()
-    count = torch.full_like(nan, numbers.numel())
+    count = torch.full_like(nan, x.numel())
     finite = count - nan - above - below
     if numbers.dtype is torch.float64:  # Sums and squares could leave its range. A power of two changes no digit.
         exponent_bits = torch.maximum(-low, high).clamp(2.0**-1022, 2.0**1023).view(torch.int64) & (0x7FF << 52)

@@ -25,6 +25,10 @@ def capturing_graph() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
+def numbers_per_element(tensor: torch.Tensor) -> int:
+    return 2 if tensor.is_complex() or tensor.dtype is torch.float4_e2m1fn_x2 else 1
+
+
 def torch_memory(tensor: torch.Tensor) -> Memory:
     """Never raises: what cannot be read comes back as skipped."""
     try:

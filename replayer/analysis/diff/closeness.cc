@@ -13,7 +13,7 @@ struct Bounds {
   double rtol, atol;
 };
 
-// Those of torch.testing.assert_close. For fp8, one unit in the last place.
+// Those of torch.testing.assert_close. For fp8 and fp4, one unit in the last place.
 Bounds DefaultsFor(DType dtype) {
   switch (NumberType(dtype)) {
     case DType::kFloat16:
@@ -28,6 +28,15 @@ Bounds DefaultsFor(DType dtype) {
       return {0x1p-3, 0x1p-9};
     case DType::kFloat8E5M2:
       return {0x1p-2, 0x1p-16};
+    case DType::kFloat8E4M3FnUz:
+      return {0x1p-3, 0x1p-10};
+    case DType::kFloat8E5M2FnUz:
+      return {0x1p-2, 0x1p-17};
+    case DType::kFloat8E8M0Fnu:
+      return {1, 0};
+    case DType::kFloat4E2M1Fn:
+    case DType::kFloat4E2M1FnX2:
+      return {0x1p-1, 0x1p-1};
     default:
       return {0, 0};
   }

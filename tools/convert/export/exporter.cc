@@ -68,7 +68,9 @@ Status WriteValues(const Tensor& tensor, OutputFile& file) {
 
 Status StreamNpy(const Tensor& tensor, const std::function<Status(ByteSpan)>& write) {
   const DType dtype = NpyDType(tensor.row().dtype);
-  STEPTAPE_TRY(write(BytesOfText(NpyHeader(dtype, tensor.shape()))));
+  std::vector<int64_t> shape(tensor.shape().begin(), tensor.shape().end());
+  if (IsPacked(tensor.row().dtype)) shape.push_back(2);
+  STEPTAPE_TRY(write(BytesOfText(NpyHeader(dtype, shape))));
   if (dtype == tensor.row().dtype) {
     for (uint64_t i = 0; i < tensor.block_count(); ++i) {
       STEPTAPE_ASSIGN(const Bytes block, tensor.ReadBlock(i));

@@ -64,7 +64,7 @@ inline bool AnyTensor(const Tensor& tensor) { return tensor.node().kind != Kind:
 // NAME, and for a repeat within its step NAME#CALL.
 std::string NameWithLaterCall(const Tensor& tensor);
 Status WriteValues(const Tensor& tensor, OutputFile& file);
-// What NumPy has no dtype for is widened to float32.
+// What NumPy has no dtype for is widened to float32. Packed numbers get a last dimension of 2.
 Status StreamNpy(const Tensor& tensor, const std::function<Status(ByteSpan)>& write);
 Status WriteNpy(const Tensor& tensor, const std::filesystem::path& path);
 // With all the digits that it has, or "" for NaN.

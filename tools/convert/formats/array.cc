@@ -59,10 +59,14 @@ Result<Array> Array::Make(DType dtype, std::vector<int64_t> shape, Blob data) {
 }
 
 DType DTypeSpelled(std::string_view name) {
-  constexpr std::pair<std::string_view, DType> kAliases[] = {
-      {"float", DType::kFloat32},        {"double", DType::kFloat64}, {"half", DType::kFloat16},
-      {"bf16", DType::kBFloat16},        {"bool_", DType::kBool},     {"float8e4m3fn", DType::kFloat8E4M3Fn},
-      {"float8e5m2", DType::kFloat8E5M2}};
+  constexpr std::pair<std::string_view, DType> kAliases[] = {{"float", DType::kFloat32},
+                                                             {"double", DType::kFloat64},
+                                                             {"half", DType::kFloat16},
+                                                             {"bf16", DType::kBFloat16},
+                                                             {"bool_", DType::kBool},
+                                                             {"float8e4m3fn", DType::kFloat8E4M3Fn},
+                                                             {"float8e5m2", DType::kFloat8E5M2},
+                                                             {"float8_e8m0", DType::kFloat8E8M0Fnu}};
   std::string lower = Lowercase(Trim(name));
   for (const std::string_view prefix : {"knumbertype", "dt_"}) {
     if (lower.starts_with(prefix)) lower.erase(0, prefix.size());

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 
 #include "tools/convert/formats/array.h"
@@ -17,6 +18,13 @@ std::string CkptEntryHeader(std::string_view name, DType dtype, Span<int64_t> sh
 
 bool IsSafetensors(ByteSpan start);
 Status ReadSafetensors(const Blob& file, const ArrayVisitor& visit);
+
+// "model" for model.safetensors.index.json, and "model.fp16" for model.safetensors.index.fp16.json. Nothing for a file
+// that is no index.
+std::optional<std::string> CheckpointOfIndex(std::string_view file_name);
+// The files of a checkpoint, each with the names of its tensors.
+using Shards = std::map<std::string, std::vector<std::string>>;
+Result<Shards> ParseSafetensorsIndex(std::string_view contents);
 
 struct SafetensorsEntry {
   std::string name;

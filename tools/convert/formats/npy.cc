@@ -20,6 +20,7 @@ constexpr std::array<std::string_view, static_cast<size_t>(kLastDType) + 1> kCod
 
 DType DTypeOfCode(std::string_view code) {
   if (code == "E2" || code == "V2") return DType::kBFloat16;  // As MindSpore and ml_dtypes write it.
+  if (code == "f1") return DType::kFloat8E5M2;                // The other 1-byte dtypes of ml_dtypes all become V1.
   const auto* found = std::ranges::find(kCodes, code);
   return found == kCodes.end() ? DType::kUnknown : static_cast<DType>(found - kCodes.begin());
 }
@@ -87,11 +88,8 @@ Result<Array> ReadMember(zip_t* archive, zip_uint64_t index) {
   return ParseNpy(Blob::Own(std::move(bytes)));
 }
 
-}  // namespace
-
-bool IsNpy(ByteSpan start) { return Blob{start}.text().starts_with(kMagic); }
-
-Result<Array> ParseNpy(const Blob& file) {
+// The array that `file` starts with. `size` is the bytes that it takes, or for a skipped one those of its header.
+Result<Array> FirstArray(const Blob& file, size_t& size) {
   if (file.bytes.empty()) return Invalid("it is empty");
   if (!kMagic.starts_with(file.text().substr(0, kMagic.size()))) return Invalid("it is no .npy file");
   const Error cut = Invalid("it is cut short, inside its header");
@@ -101,6 +99,7 @@ Result<Array> ParseNpy(const Blob& file) {
   const size_t start = version == 1 ? 10 : 12;
   const size_t length = version == 1 ? NumberAt<uint16_t>(file.bytes, 8) : NumberAt<uint32_t>(file.bytes, 8);
   if (length > file.bytes.size() - start) return cut;
+  size = start + length;
 
   const std::string_view header = file.text().substr(start, length), description = ValueOf(header, "descr");
   if (description.starts_with('[')) return Array::Skipped("it holds records");
@@ -111,14 +110,36 @@ Result<Array> ParseNpy(const Blob& file) {
   const DType dtype = DTypeOfCode(written.substr(written.find_first_of("<>|=") == 0 ? 1 : 0));
   if (dtype == DType::kUnknown) return Array::Skipped(fmt::format("its dtype is {:.20}", ValidUtf8(written)));
 
-  STEPTAPE_ASSIGN(Array array,
-                  Array::Make(dtype, *shape, file.Part(start + length, file.bytes.size() - start - length)));
+  STEPTAPE_ASSIGN(Array array, Array::Make(dtype, *shape, file.Part(size, file.bytes.size() - size)));
+  size += array.data.bytes.size();
   if (written.starts_with('>')) array.data = ByteSwapped(array);
   if (ValueOf(header, "fortran_order").starts_with("True")) {
-    for (int64_t stride = 1; const int64_t size : array.shape)
-      array.strides.push_back(std::exchange(stride, stride * size));
+    for (int64_t stride = 1; const int64_t extent : array.shape)
+      array.strides.push_back(std::exchange(stride, stride * extent));
   }
   return array;
+}
+
+}  // namespace
+
+bool IsNpy(ByteSpan start) { return Blob{start}.text().starts_with(kMagic); }
+
+Result<Array> ParseNpy(const Blob& file) {
+  size_t size = 0;
+  return FirstArray(file, size);
+}
+
+Status ReadNpy(Blob file, const std::string& name, const ArrayVisitor& visit) {
+  for (size_t number = 1, size = 0;; ++number) {
+    const Result<Array> array = FirstArray(file, size);
+    visit(name, array.ok() ? *array : Array::Skipped(array.error().message));
+    if (!array.ok()) return number == 1 ? array.error() : Within(fmt::format("array {}", number), array.error());
+    file = file.Part(size, file.bytes.size() - size);
+    if (!array->skipped.empty() && file.text().find(kMagic) != std::string_view::npos)
+      return Invalid("more arrays follow array {}, whose end is not known: {}", number, array->skipped);
+    if (!array->skipped.empty() || file.bytes.empty()) return {};
+    if (!IsNpy(file.bytes)) return Invalid("it ends in {} of no array", Counted(file.bytes.size(), "byte"));
+  }
 }
 
 Status ReadNpz(const Blob& file, const ArrayVisitor& visit) {

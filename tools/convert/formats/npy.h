@@ -7,6 +7,8 @@ namespace steptape::convert {
 bool IsNpy(ByteSpan start);
 // Objects, text and records come back as skipped: nothing is ever unpickled.
 Result<Array> ParseNpy(const Blob& file);
+// Visits each array as `name`. A file has several if numpy.save was given it several times.
+Status ReadNpy(Blob file, const std::string& name, const ArrayVisitor& visit);
 Status ReadNpz(const Blob& file, const ArrayVisitor& visit);
 
 // The dtype in which a file holds these numbers: their own, or float32 for those that NumPy lacks.

@@ -3,7 +3,9 @@
 #include <nlohmann/json.hpp>
 
 #include "core/errors.h"
+#include "core/numbers.h"
 #include "core/strided.h"
+#include "core/text.h"
 #include "tools/convert/formats/checkpoints.h"
 
 namespace steptape::convert {
@@ -13,10 +15,10 @@ using Json = nlohmann::json;
 
 constexpr uint64_t kLargestHeader = 100'000'000;  // The format's own limit.
 
-// By dtype.
-constexpr std::array<std::string_view, static_cast<size_t>(DType::kComplex64) + 1> kSafetensorsCodes = {
-    "",    "BOOL", "I8",  "I16", "I32",  "I64",     "U8",      "U16", "U32",
-    "U64", "F16",  "F32", "F64", "BF16", "F8_E4M3", "F8_E5M2", "C64"};
+// By dtype. The others have no code.
+constexpr std::array<std::string_view, static_cast<size_t>(kLastDType) + 1> kSafetensorsCodes = {
+    "",    "BOOL", "I8",      "I16",     "I32", "I64", "U8",          "U16",         "U32",     "U64", "F16", "F32",
+    "F64", "BF16", "F8_E4M3", "F8_E5M2", "C64", "",    "F8_E4M3FNUZ", "F8_E5M2FNUZ", "F8_E8M0", "",    "F4"};
 
 struct Described {
   std::array<uint64_t, 2> offsets;
@@ -39,13 +41,34 @@ Result<std::vector<Described>> ParseHeader(std::string_view text) try {
   return Invalid("its header is damaged");
 }
 
+// The format counts 4-bit numbers, where PyTorch counts their pairs. Rows that end inside a byte cannot stay packed.
+Result<Array> Float4Array(std::vector<int64_t> shape, const Blob& data) {
+  if (!shape.empty() && shape.back() % 2 == 0) {
+    shape.back() /= 2;
+    return Array::Make(DType::kFloat4E2M1FnX2, std::move(shape), data);
+  }
+  Bytes numbers(2 * data.bytes.size());
+  UnpackFloat4(data.bytes.data(), numbers.size(), numbers.data());
+  return Array::Make(DType::kFloat4E2M1Fn, std::move(shape), Blob::Own(std::move(numbers)));
+}
+
+std::vector<int64_t> StatedShape(DType dtype, std::vector<int64_t> shape) {
+  if (!IsPacked(dtype)) return shape;
+  if (shape.empty()) shape.push_back(1);
+  shape.back() *= 2;
+  return shape;
+}
+
 Result<Array> ArrayOf(const Described& described, const Blob& data) {
   const auto [begin, end] = described.offsets;
   if (begin > end) return Invalid("its offsets are reversed");
   if (end > data.bytes.size()) return Invalid("the file is cut short before its end");
   const auto* code = std::ranges::find(kSafetensorsCodes, described.code);
-  if (code == kSafetensorsCodes.end() || code->empty()) return Array::Skipped(fmt::format("its dtype is {:.20}", described.code));
-  return Array::Make(static_cast<DType>(code - kSafetensorsCodes.begin()), described.shape, data.Part(begin, end - begin));
+  if (code == kSafetensorsCodes.end() || code->empty())
+    return Array::Skipped(fmt::format("its dtype is {:.20}", described.code));
+  const auto dtype = static_cast<DType>(code - kSafetensorsCodes.begin());
+  const Blob own = data.Part(begin, end - begin);
+  return IsPacked(dtype) ? Float4Array(described.shape, own) : Array::Make(dtype, described.shape, own);
 }
 
 }  // namespace
@@ -69,15 +92,35 @@ Status ReadSafetensors(const Blob& file, const ArrayVisitor& visit) {
   return first_failure;
 }
 
-bool FitsSafetensors(DType dtype) { return static_cast<size_t>(dtype) < kSafetensorsCodes.size(); }
+std::optional<std::string> CheckpointOfIndex(std::string_view file_name) {
+  constexpr std::string_view kMiddle = ".safetensors.index", kEnd = ".json";
+  const size_t middle = file_name.rfind(kMiddle);
+  if (middle == std::string_view::npos || !file_name.ends_with(kEnd)) return std::nullopt;
+  file_name.remove_suffix(kEnd.size());
+  return std::string(file_name.substr(0, middle)).append(file_name.substr(middle + kMiddle.size()));
+}
+
+Result<Shards> ParseSafetensorsIndex(std::string_view contents) try {
+  STEPTAPE_ASSIGN(const std::vector<std::string> lines, DecodeLines(contents));
+  const Json index = Json::parse(Join(lines, "\n"));
+  Shards shards;
+  for (const auto& [tensor, file] : index.at("weight_map").get<std::map<std::string, std::string>>())
+    shards[file].push_back(tensor);
+  return shards;
+} catch (const Json::exception&) {
+  return Invalid("it is cut short, or is no index with a weight_map");
+}
+
+bool FitsSafetensors(DType dtype) { return !kSafetensorsCodes.at(static_cast<size_t>(dtype)).empty(); }
 
 std::string SafetensorsHeader(const std::vector<SafetensorsEntry>& entries) {
   Json header = {{"__metadata__", {{"format", "pt"}}}};  // Transformers refuses a file without it.
   uint64_t offset = 0;
   for (const auto& [name, dtype, shape] : entries) {
     const uint64_t end = offset + ElementCount(shape).value_or(0) * ElementSize(dtype);
-    header[name] = {
-        {"dtype", kSafetensorsCodes.at(static_cast<size_t>(dtype))}, {"shape", shape}, {"data_offsets", {offset, end}}};
+    header[name] = {{"dtype", kSafetensorsCodes.at(static_cast<size_t>(dtype))},
+                    {"shape", StatedShape(dtype, shape)},
+                    {"data_offsets", {offset, end}}};
     offset = end;
   }
   std::string text = header.dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);

@@ -7,6 +7,7 @@
 #include "tools/convert/formats/naming.h"
 #include "tools/convert/formats/npy.h"
 #include "tools/convert/import/importers.h"
+#include "tools/convert/import/shards.h"
 
 namespace steptape::convert {
 namespace {
@@ -21,20 +22,6 @@ struct Group {
 };
 
 bool HasNumber(std::string_view name) { return name.find_first_of(kDigits) != std::string_view::npos; }
-bool IsCheckpoint(TensorFormat format) { return format == TensorFormat::kCkpt || format == TensorFormat::kSafetensors; }
-
-// The 3 in the -00001-of-00003 of a checkpoint in several files.
-std::optional<int64_t> ShardCount(const TensorFile& file) {
-  const std::string stem = file.name.stem();
-  const size_t of = stem.rfind("-of-");
-  return of == std::string::npos || of == 0 ? std::nullopt : NumberAfter("-of-", stem.substr(of));
-}
-
-// Without that ending.
-std::string StemOf(const TensorFile& file) {
-  const std::string stem = file.name.stem();
-  return ShardCount(file) ? stem.substr(0, stem.rfind('-', stem.rfind("-of-") - 1)) : stem;
-}
 
 // Arrays belong to their folder. So does a file of several, unless it is named or has a number.
 std::map<uint32_t, std::vector<Group>> GroupByRank(const std::vector<TensorFile>& files) {
@@ -114,22 +101,19 @@ Status Read(const TensorFile& file, const ArrayVisitor& visit) {
       (file.format == TensorFormat::kCkpt && IsSafetensors(contents.bytes)))
     return ReadSafetensors(contents, visit);
   if (file.format == TensorFormat::kCkpt) return ReadCkpt(contents, visit);
-  const Result<Array> array = ParseNpy(contents);
-  visit(NameOfFile(file.path.stem().native()), array.ok() ? *array : Array::Skipped(array.error().message));
-  return array.ok() ? Status() : array.error();
+  return ReadNpy(contents, NameOfFile(file.path.stem().native()), visit);
 }
 
 void Record(const Group& group, Recorder& recorder, ImportJob& job) {
-  std::map<std::string, int64_t> stems;  // With the files of each.
-  std::set<std::string> taken, counted;
-  for (const TensorFile* file : group.files) ++stems[file->format == TensorFormat::kNpy ? "" : StemOf(*file)];
+  std::set<std::string> stems, taken;
+  for (const TensorFile* file : group.files) stems.insert(file->format == TensorFormat::kNpy ? "" : StemOf(*file));
+  ReportMissingShards(group.files, job);
   for (const TensorFile* file : group.files) {
-    const std::optional<int64_t> shards = IsCheckpoint(file->format) ? ShardCount(*file) : std::nullopt;
-    if (shards && counted.insert(StemOf(*file)).second && stems[StemOf(*file)] < *shards)
-      job.Lose(file->path, fmt::format("only {} of its checkpoint's {} files are here", stems[StemOf(*file)], *shards));
+    std::set<std::string> awaited(file->listed.begin(), file->listed.end());
     const bool prefixed = stems.size() > 1 && file->format != TensorFormat::kNpy;
     std::vector<std::string> skipped;
     const Status read = Read(*file, [&](const std::string& own_name, const Array& array) {
+      awaited.erase(own_name);
       const std::string name = prefixed ? fmt::format("{}/{}", ValidUtf8(StemOf(*file)), own_name) : own_name;
       const Kind kind = IsCheckpoint(file->format) ? KindOfHeld(own_name) : Kind::kOutput;
       if (IsHeld(kind) && !taken.insert(name).second)
@@ -144,6 +128,10 @@ void Record(const Group& group, Recorder& recorder, ImportJob& job) {
         skipped.push_back(fmt::format("{} of {} is not recorded: {}.", own_name, file->path.native(), array.skipped));
     });
     if (!read.ok()) job.Lose(file->path, read.error().message);
+    if (read.ok() && !awaited.empty()) {
+      job.Lose(file->path, fmt::format("it lacks {} that its index lists, first {}", Counted(awaited.size(), "tensor"),
+                                       *awaited.begin()));
+    }
     for (size_t i = 0; read.ok() && i < skipped.size(); ++i) job.Note("skipped", skipped[i]);
     job.Advance();
   }

@@ -9,6 +9,7 @@
 #include "tools/convert/formats/dump_name.h"
 #include "tools/convert/formats/file_name.h"
 #include "tools/convert/formats/npy.h"
+#include "tools/convert/import/shards.h"
 
 namespace steptape::convert {
 namespace {
@@ -108,11 +109,6 @@ void PlaceByLastNames(const Parts& parts, DumpFolder& folder) {
   folder.run = Prefix(parts, end);
 }
 
-Path Absolute(const Path& path) {
-  const Path normal = fs::absolute(path).lexically_normal();
-  return normal.has_filename() || !normal.has_relative_path() ? normal : normal.parent_path();
-}
-
 // A user may name any level of a dump, so the levels above it count too.
 DumpFolder Place(const Path& path, const Path& source) {
   const Path absolute = Absolute(path), root = Absolute(source);
@@ -140,6 +136,15 @@ Result<TensorFormat> FormatOf(const Path& file) {
       (contents.text().starts_with("PK") || contents.text().starts_with('\x80')))
     return Invalid("it is a pickle, which is never loaded. Save it as safetensors");
   return Invalid("it is of no known format");
+}
+
+// What save_pretrained and trainers leave beside the weights: settings, a tokenizer, a model card. None holds tensors.
+bool MayDescribeModel(const Path& file) {
+  constexpr std::array<std::string_view, 10> kExtensions = {".json", ".jinja",    ".md",  ".model", ".py",
+                                                            ".spm",  ".tiktoken", ".txt", ".yaml",  ".yml"};
+  constexpr std::array<std::string_view, 3> kNames = {"LICENSE", "NOTICE", "training_args.bin"};
+  return std::ranges::count(kExtensions, Lowercase(file.extension().native())) > 0 ||
+         std::ranges::count(kNames, file.filename().native()) > 0;
 }
 
 class Surveyor {
@@ -176,13 +181,23 @@ class Surveyor {
     job_.Expect(1);
   }
 
-  Survey Finish() && { return std::move(survey_); }
+  Survey Finish() && {
+    ApplyIndexes(indexes_, survey_.files, job_);
+    const bool has_model = std::ranges::count(survey_.files, TensorFormat::kSafetensors, &TensorFile::format) > 0;
+    for (const auto& [file, cause] : descriptions_) {
+      if (has_model) job_.Note("descriptions", fmt::format("{} holds no tensors, and is passed over.", file));
+      if (!has_model) job_.Complain(file, cause);
+    }
+    return std::move(survey_);
+  }
 
  private:
   void AddFile(const Path& file, const Path& name, bool named) {
-    if (file.filename() == kIndexFile || file.native().ends_with(".safetensors.index.json")) return;
+    if (file.filename() == kIndexFile) return;
+    if (CheckpointOfIndex(file.filename().native())) return indexes_.push_back({file, name, named});
     if (!named && file.native().ends_with("-graph.meta")) return;  // ModelCheckpoint writes it beside its checkpoints.
     const Result<TensorFormat> format = FormatOf(file);
+    if (!format.ok() && MayDescribeModel(file)) return descriptions_.push_back({file, format.error().message});
     if (!format.ok()) return job_.Complain(file, format.error().message);
     survey_.files.push_back({file, name, *format, named});
   }
@@ -190,9 +205,16 @@ class Surveyor {
   ImportJob& job_;
   Survey survey_;
   std::set<Path> visited_;
+  std::vector<IndexFile> indexes_;
+  std::vector<Problem> descriptions_;  // They are problems only without a model.
 };
 
 }  // namespace
+
+Path Absolute(const Path& path) {
+  const Path normal = fs::absolute(path).lexically_normal();
+  return normal.has_filename() || !normal.has_relative_path() ? normal : normal.parent_path();
+}
 
 std::optional<int64_t> NumberAfter(std::string_view prefix, std::string_view name) {
   constexpr size_t kMostDigits = 18;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 
 #include "tools/convert/import/job.h"
@@ -20,6 +21,15 @@ struct DumpFolder {
 };
 
 enum class TensorFormat { kNpy, kNpz, kCkpt, kSafetensors };
+inline bool IsCheckpoint(TensorFormat format) {
+  return format == TensorFormat::kCkpt || format == TensorFormat::kSafetensors;
+}
+
+// A checkpoint whose files an index lists.
+struct IndexedCheckpoint {
+  std::string stem;
+  std::vector<Path> missing = {};  // The files that the sources lack.
+};
 
 // A file of tensors that belongs to no dump.
 struct TensorFile {
@@ -27,6 +37,8 @@ struct TensorFile {
   Path name;  // From its source on.
   TensorFormat format;
   bool named = false;  // It is a source itself.
+  std::shared_ptr<const IndexedCheckpoint> checkpoint = {};
+  std::vector<std::string> listed = {};  // The tensors that the checkpoint's index says it has.
 };
 
 struct Survey {
@@ -39,6 +51,9 @@ Result<Survey> SurveySources(const std::vector<std::string>& sources, ImportJob&
 
 // The files in a folder that are not hidden, in natural order.
 std::vector<Path> FilesIn(const Path& folder);
+
+// Normal, and without a slash at its end.
+Path Absolute(const Path& path);
 
 // The number in a name like PREFIX12.
 std::optional<int64_t> NumberAfter(std::string_view prefix, std::string_view name);

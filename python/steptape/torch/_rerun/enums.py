@@ -8,11 +8,16 @@ DTYPES = {
     15: "bfloat16",
     23: "float8_e5m2",
     24: "float8_e4m3fn",
+    25: "float8_e5m2fnuz",
+    26: "float8_e4m3fnuz",
     27: "uint16",
     28: "uint32",
     29: "uint64",
+    44: "float8_e8m0fnu",
+    45: "float4_e2m1fn_x2",
 }
-FLOATS = frozenset(name for name in DTYPES.values() if "float" in name)
+# Those that PyTorch converts to float64, which a packed one is not.
+FLOATS = frozenset(name for name in DTYPES.values() if "float" in name) - {"float4_e2m1fn_x2"}
 
 _BY_TYPE = {
     "ScalarType": DTYPES,

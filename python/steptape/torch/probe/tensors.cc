@@ -42,6 +42,10 @@ int32_t DTypeOf(const c10::TensorImpl& tensor) {
     case BFloat16: return STEPTAPE_BFLOAT16;
     case Float8_e4m3fn: return STEPTAPE_FLOAT8_E4M3FN;
     case Float8_e5m2: return STEPTAPE_FLOAT8_E5M2;
+    case Float8_e4m3fnuz: return STEPTAPE_FLOAT8_E4M3FNUZ;
+    case Float8_e5m2fnuz: return STEPTAPE_FLOAT8_E5M2FNUZ;
+    case Float8_e8m0fnu: return STEPTAPE_FLOAT8_E8M0FNU;
+    case Float4_e2m1fn_x2: return STEPTAPE_FLOAT4_E2M1FN_X2;
     case ComplexFloat: return STEPTAPE_COMPLEX64;
     case ComplexDouble: return STEPTAPE_COMPLEX128;
     default: return 0;
