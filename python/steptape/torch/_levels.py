@@ -6,7 +6,7 @@ import torch
 
 from .._options import RecorderOptions
 from ..errors import InvalidArgument
-from . import _numerics, _probe, _settings
+from . import _numerics, _probe, _settings, _state_dict
 from ._distribution import is_distributed
 from ._messages import warn_once
 from ._names import ModelNames
@@ -35,13 +35,12 @@ def recorder_options(
     given: _settings.TorchOptions, level: Level, names: ModelNames, optimizers: OptimizerList
 ) -> RecorderOptions:
     options = _settings.recorder_options(given)
-    tied = ", ".join(f"{alias}={name}" for alias, name in names.tied().items())
     options["environment"] = {
         **_numerics.build(),
         "torch.level": level,
         "torch.optimizers": " ".join(type(optimizer).__name__ for optimizer in optimizers.items),
         "torch.optimizer_settings": "; ".join(map(describe_settings, optimizers.items)),
-        **({"torch.tied": tied} if tied else {}),
+        **_state_dict.describe(names),
         **{f"torch.{name}": value for name, value in _numerics.settings().items()},
         **options.get("environment", {}),
     }

@@ -135,6 +135,10 @@ class ModelNames:
                         tied[name] = first_names[place]
         return tied
 
+    def every_path(self) -> Iterator[tuple[str, nn.Module]]:
+        """A module that is used in several places comes under each of its paths, as it does in a state_dict."""
+        return (found for prefix, root in self._roots.items() for found in _paths(root, prefix, ()))
+
     def held_values(self, *, with_optimizer_state: bool) -> list[object]:
         """Every parameter and buffer, as quickly as can be, among other values and repeats."""
         tables: list[Iterable[object]] = [table.values() for table in self._tables]
@@ -192,6 +196,14 @@ class ModelNames:
 def _lasting(text: str) -> str:
     """The probe points to a name for as long as its module runs, whatever happens to the table meanwhile."""
     return text
+
+
+def _paths(module: nn.Module, path: str, above: tuple[int, ...]) -> Iterator[tuple[str, nn.Module]]:
+    yield path, module
+    above = (*above, id(module))
+    for key, child in module._modules.items():
+        if child is not None and id(child) not in above:
+            yield from _paths(child, path if _is_wrapped(module, key) else _joined(path, key), above)
 
 
 def _is_plain_layer(module: nn.Module) -> bool:

@@ -1,6 +1,7 @@
 #include "tools/convert/formats/checkpoints.h"
 
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include "core/errors.h"
@@ -24,18 +25,57 @@ struct Named {
   Tensor tensor;
 };
 
+// The names under which a PyTorch model's state_dict has its tensors. Other traces say nothing of that.
+class StateDictKeys {
+ public:
+  StateDictKeys() = default;
+  explicit StateDictKeys(const KeyValues& environment) {
+    for (const auto& [key, list] : environment) {
+      for (const std::string_view item : Split(list, ",")) {
+        const std::vector<std::string_view> names = Split(Trim(item), "=");
+        if (key == "torch.tied" && names.size() == 2) aliases_.emplace(names[1], names[0]);
+        if (key == "torch.non_persistent") non_persistent_.emplace(Trim(item));
+      }
+    }
+  }
+
+  std::vector<std::string> Of(const Tensor& tensor) const {
+    std::vector<std::string> keys;
+    if (!non_persistent_.contains(tensor.name())) keys.push_back(NameWithLaterCall(tensor));
+    if (tensor.entry().call > 0) return keys;
+    for (auto [alias, end] = aliases_.equal_range(tensor.name()); alias != end; ++alias) {
+      // One that shares only its memory is recorded too, and may have another shape.
+      if (tensor.step().layout->Calls(alias->second).empty()) keys.push_back(alias->second);
+    }
+    return keys;
+  }
+
+ private:
+  std::multimap<std::string, std::string> aliases_;  // By the name that is recorded.
+  std::set<std::string> non_persistent_;
+};
+
 class CheckpointExporter : public Exporter {
  public:
   using Write = Status (*)(std::vector<Named>&, OutputFile&);
   CheckpointExporter(ExportJob& job, bool (*fits)(DType), Write write) : job_(job), fits_(fits), write_(write) {}
 
+  Status BeginRank(Trace& trace) override {
+    trace_ = &trace;
+    return {};
+  }
+
   Status Add(const Step& step) override {
+    const SegmentInfo* info = job_.has_patterns() ? nullptr : trace_->InfoOf(step);
+    const StateDictKeys state_dict = info != nullptr ? StateDictKeys(info->environment) : StateDictKeys();
     std::vector<Named> named;
     for (const Tensor& tensor : job_.Pick(step, IsOfModel)) {
-      if (!fits_(tensor.row().dtype)) {
+      const std::vector<std::string> keys = state_dict.Of(tensor);
+      if (keys.empty()) continue;
+      if (tensor.summary() != nullptr && !fits_(tensor.row().dtype)) {
         job_.LeaveOut(tensor, fmt::format("the format has no {}", Name(tensor.row().dtype)));
       } else if (job_.CanRead(tensor)) {
-        named.push_back({NameWithLaterCall(tensor), tensor});
+        for (const std::string& key : keys) named.push_back({key, tensor});
       }
     }
     job_.report().count = named.size();
@@ -48,6 +88,7 @@ class CheckpointExporter : public Exporter {
   ExportJob& job_;
   bool (*fits_)(DType);
   Write write_;
+  const Trace* trace_ = nullptr;
 };
 
 Status WriteSafetensors(std::vector<Named>& all, OutputFile& file) {
