@@ -82,7 +82,8 @@ std::vector<OwnedTensor> SelectTensors(Trace& trace, int64_t number, std::string
   return tensors;
 }
 
-nb::tuple DescribeStep(Trace& trace, int64_t number) {
+// The keys are the fields of steptape.Step, and of steptape.Op.
+nb::dict DescribeStep(Trace& trace, int64_t number) {
   const std::shared_ptr<const Step> step = ValueOf(trace.Load(number));
   const std::vector<std::string_view> arguments = Split(step->tensors.arguments, {"\0", 1});  // The last is empty.
   nb::list ops;
@@ -91,19 +92,24 @@ nb::tuple DescribeStep(Trace& trace, int64_t number) {
     const CollectiveOp* collective = CollectiveOf(*step, entry);
     nb::list inputs;
     for (const Edge& edge : node.inputs) inputs.append(edge.tensor);
-    ops.append(nb::make_tuple(
-        node.name, entry.call, node.type, Name(node.kind), node.scope, Name(node.phase), step->layout->SourceOf(entry),
-        *entry.graph, node.device, IdOrNone(node.stream), IdOrNone(node.task), nb::tuple(inputs), node.outputs,
-        std::ranges::binary_search(step->overflowed, entry.position),
-        node.forward.tensor.empty() ? nb::none() : nb::cast(node.forward.tensor),
-        ValidUtf8(arguments.at(std::min<size_t>(entry.position, arguments.size() - 1))),
-        collective == nullptr ? nb::none()
-                              : nb::object(nb::make_tuple(collective->group, collective->ranks, collective->sequence,
-                                                          collective->completed))));
+    ops.append(
+        Named("name"_a = node.name, "call"_a = entry.call, "op_type"_a = node.type, "kind"_a = Name(node.kind),
+              "scope"_a = node.scope, "phase"_a = Name(node.phase), "source"_a = step->layout->SourceOf(entry),
+              "graph"_a = *entry.graph, "device"_a = node.device, "stream"_a = IdOrNone(node.stream),
+              "task"_a = IdOrNone(node.task), "inputs"_a = nb::tuple(inputs), "outputs"_a = node.outputs,
+              "overflowed"_a = std::ranges::binary_search(step->overflowed, entry.position),
+              "forward"_a = node.forward.tensor.empty() ? nb::none() : nb::cast(node.forward.tensor),
+              "arguments"_a = ValidUtf8(arguments.at(std::min<size_t>(entry.position, arguments.size() - 1))),
+              "collective"_a =
+                  collective == nullptr
+                      ? nb::none()
+                      : nb::object(Named("group"_a = collective->group, "ranks"_a = collective->ranks,
+                                         "sequence"_a = collective->sequence, "completed"_a = collective->completed))));
   }
-  return nb::make_tuple(step->segment.attempt, step->segment.rank, step->facts.begin_ns, step->facts.end_ns,
-                        step->facts.interrupted, step->facts.tags, ops, LoggedNumber(*step, kLossScale),
-                        LoggedNumber(*step, kUpdateSkipped).value_or(0) != 0);
+  return Named("attempt"_a = step->segment.attempt, "rank"_a = step->segment.rank, "begin_ns"_a = step->facts.begin_ns,
+               "end_ns"_a = step->facts.end_ns, "interrupted"_a = step->facts.interrupted, "tags"_a = step->facts.tags,
+               "ops"_a = ops, "loss_scale"_a = LoggedNumber(*step, kLossScale),
+               "skipped"_a = LoggedNumber(*step, kUpdateSkipped).value_or(0) != 0);
 }
 
 nb::list ListAttempts(const Trace& trace) {

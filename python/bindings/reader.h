@@ -22,6 +22,12 @@ struct Source {
 // Paths come as bytes, because they need not be UTF-8.
 inline std::string TextOf(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
+// Python's dict(...). It takes fields as "name"_a = value.
+template <typename... Keywords>
+nb::dict Named(Keywords&&... fields) {
+  return nb::borrow<nb::dict>(nb::handle(reinterpret_cast<PyObject*>(&PyDict_Type))(std::forward<Keywords>(fields)...));
+}
+
 nb::tuple Fields(const Place& place);
 // An array that owns the bytes.
 nb::ndarray<nb::numpy, uint8_t> ToArray(Result<Bytes> read);

@@ -3,7 +3,6 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
-#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <bit>
@@ -21,28 +20,33 @@ namespace {
 using namespace nb::literals;
 using recipe::Action;
 using recipe::Tag;
-using KeyFields = std::tuple<uint8_t, uint64_t, uint64_t>;
 
-nb::tuple KeyTuple(const StateKey& key) {
-  return nb::make_tuple(static_cast<int>(key.dtype), key.numbers, key.fingerprint);
+// `types` is steptape/torch/_rerun/recipe.py, whose named tuples are made here by the names of their fields.
+nb::object MakeKey(nb::handle types, const StateKey& key) {
+  return types.attr("Key")("dtype"_a = static_cast<int>(key.dtype), "numbers"_a = key.numbers,
+                           "fingerprint"_a = key.fingerprint);
 }
+
 nb::tuple TupleOf(Span<int64_t> numbers) { return nb::tuple(nb::cast(std::vector(numbers.begin(), numbers.end()))); }
 
-// Turns a recipe into Python's tuples and lists.
+// Turns a recipe into Python's objects.
 class RecipeReader {
  public:
-  RecipeReader(std::shared_ptr<const Step> step, const Recipe& recipe) : step_(std::move(step)), recipe_(recipe) {
+  RecipeReader(std::shared_ptr<const Step> step, const Recipe& recipe, nb::handle types)
+      : step_(std::move(step)), recipe_(recipe), types_(types) {
     for (const std::string& text : recipe.texts) texts_.emplace_back(text.data(), text.size());
     for (const recipe::View& view : recipe.views) {
       const auto dtype = static_cast<DType>(view.dtype);
       const auto offset =
           (view.offset - recipe.storages[view.storage].begin) / static_cast<int64_t>(ElementSize(dtype));
-      views_.append(nb::make_tuple(views_.size(), view.storage, Name(dtype), offset, TupleOf(recipe.shape(view)),
-                                   TupleOf(recipe.strides(view)), texts_[view.device], view.signs));
+      views_.append(types_.attr("View")("number"_a = views_.size(), "storage"_a = view.storage, "dtype"_a = Name(dtype),
+                                        "offset"_a = offset, "shape"_a = TupleOf(recipe.shape(view)),
+                                        "strides"_a = TupleOf(recipe.strides(view)), "device"_a = texts_[view.device],
+                                        "signs"_a = view.signs));
     }
   }
 
-  nb::tuple Read(const std::vector<StartingTensor>& state) {
+  nb::object Read(const std::vector<StartingTensor>& state) {
     std::vector<size_t> last_use(recipe_.storages.size());
     std::vector<int64_t> sizes;
     sizes.reserve(recipe_.storages.size());
@@ -50,31 +54,59 @@ class RecipeReader {
     nb::list instructions;
     auto starting = state.begin();
     for (size_t i = 0; i < recipe_.instructions.size(); ++i) {
-      const Action action = recipe_.instructions[i].action;
-      const uint32_t subject = recipe_.instructions[i].subject;
       rest_ = recipe_.OperandsOf(i);
       for (const recipe::Operand& operand : rest_) {
         if (operand.tag == Tag::kView) last_use[recipe_.views[operand.number].storage] = i;
       }
-      nb::list operands;
-      if (action == Action::kState || action == Action::kLoad || action == Action::kCheck) operands.append(Next());
-      if (action == Action::kState) {
-        operands.append(KeyTuple(starting++->key));
-      } else if (action == Action::kLoad || action == Action::kCheck) {
-        AppendTensor(ValueOf(TensorOf(*step_, recipe_, i)), operands);
-      } else {
-        while (!rest_.empty()) operands.append(Next());
-      }
-      instructions.append(nb::make_tuple(static_cast<int>(action), texts_[subject], operands, nb::list()));
+      instructions.append(Instruction(i, starting));
     }
-    for (size_t storage = 0; storage < last_use.size() && !recipe_.instructions.empty(); ++storage) {
-      nb::cast<nb::list>(instructions[last_use[storage]][3]).append(storage);
-    }
-    return nb::make_tuple(step_->number, step_->segment.attempt, recipe_.framework, recipe_.settings, sizes, views_,
-                          instructions);
+    std::vector<std::vector<size_t>> finished(recipe_.instructions.size());
+    for (size_t storage = 0; storage < last_use.size() && !finished.empty(); ++storage)
+      finished[last_use[storage]].push_back(storage);
+    return types_.attr("Recipe")("step"_a = step_->number, "attempt"_a = step_->segment.attempt,
+                                 "framework"_a = recipe_.framework, "settings"_a = recipe_.settings,
+                                 "storage_sizes"_a = sizes, "views"_a = views_, "instructions"_a = instructions,
+                                 "finished"_a = finished);
   }
 
  private:
+  // schema/recipe_parts.h has the order of each action's operands.
+  nb::object Instruction(size_t index, std::vector<StartingTensor>::const_iterator& starting) {
+    const nb::str& subject = texts_[recipe_.instructions[index].subject];
+    std::vector<nb::object> operands;
+    while (!rest_.empty()) operands.push_back(Next());
+    switch (recipe_.instructions[index].action) {
+      case Action::kState:
+        return types_.attr("State")("name"_a = subject, "view"_a = operands.at(0),
+                                    "key"_a = MakeKey(types_, starting++->key));
+      case Action::kLoad:
+        return types_.attr("Load")("view"_a = operands.at(0),
+                                   "recorded"_a = OwnedTensor{step_, ValueOf(TensorOf(*step_, recipe_, index))});
+      case Action::kCheck: {
+        const Tensor tensor = ValueOf(TensorOf(*step_, recipe_, index));
+        return types_.attr("Check")("name"_a = subject, "view"_a = operands.at(0),
+                                    "recorded"_a = OwnedTensor{step_, tensor},
+                                    "key"_a = tensor.summary() != nullptr ? MakeKey(types_, KeyOf(tensor)) : nb::none(),
+                                    "held"_a = IsHeld(tensor.node().kind));
+      }
+      case Action::kCall:
+        return types_.attr("Call")("op"_a = subject, "arguments"_a = operands.at(0), "results"_a = operands.at(1),
+                                   "written"_a = operands.at(2));
+      case Action::kSkip:
+        return types_.attr("Skip")("op_type"_a = subject, "reason"_a = operands.at(0));
+      case Action::kSeed:
+        return types_.attr("Seed")("device"_a = subject, "size"_a = operands.at(0), "words"_a = operands.at(1));
+      case Action::kMode:
+        return types_.attr("Mode")("grad"_a = operands.at(0), "cpu_autocast"_a = operands.at(1),
+                                   "cuda_autocast"_a = operands.at(2));
+      case Action::kChanged:
+        return types_.attr("Changed")("name"_a = subject);
+      case Action::kRaise:
+        break;
+    }
+    return types_.attr("Raise")("op"_a = subject, "arguments"_a = operands.at(0));
+  }
+
   nb::object Next() {
     const auto [number, tag] = rest_.front();
     rest_ = rest_.subspan(1);
@@ -105,38 +137,35 @@ class RecipeReader {
     return items;
   }
 
-  void AppendTensor(const Tensor& tensor, nb::list& operands) const {
-    operands.append(OwnedTensor{step_, tensor});
-    operands.append(tensor.summary() != nullptr ? nb::object(KeyTuple(KeyOf(tensor))) : nb::none());
-    operands.append(IsHeld(tensor.node().kind));
-  }
-
   std::shared_ptr<const Step> step_;
   const Recipe& recipe_;
+  nb::handle types_;
   std::vector<nb::str> texts_;
   nb::list views_;
   std::span<const recipe::Operand> rest_;
 };
 
-nb::tuple ReadRecipe(Trace& trace, int64_t number) {
+nb::object ReadRecipe(Trace& trace, int64_t number, nb::handle types) {
   const std::shared_ptr<const Step> step = ValueOf(trace.Load(number));
   const Recipe recipe = ValueOf(LoadRecipe(*step));
-  return RecipeReader(step, recipe).Read(ValueOf(StartingState(trace, *step, recipe)));
+  return RecipeReader(step, recipe, types).Read(ValueOf(StartingState(trace, *step, recipe)));
 }
 
-nb::tuple Plan(Trace& trace, int64_t number, const std::vector<KeyFields>& at_hand) {
+nb::object Plan(Trace& trace, int64_t number, const nb::list& at_hand, nb::handle types) {
   std::set<StateKey> keys;
-  for (const auto& [dtype, numbers, fingerprint] : at_hand)
-    keys.insert({static_cast<DType>(dtype), numbers, fingerprint});
+  for (const nb::handle key : at_hand) {
+    keys.insert({static_cast<DType>(nb::cast<uint8_t>(key.attr("dtype"))), nb::cast<uint64_t>(key.attr("numbers")),
+                 nb::cast<uint64_t>(key.attr("fingerprint"))});
+  }
   const RerunPlan plan = ValueOf(PlanRerun(trace, number, keys));
   nb::dict kept;
-  for (const auto& [key, held] : plan.kept) kept[KeyTuple(key)] = OwnedTensor{held.step, held.tensor};
-  return nb::make_tuple(plan.steps, kept, plan.obstacle);
+  for (const auto& [key, held] : plan.kept) kept[MakeKey(types, key)] = OwnedTensor{held.step, held.tensor};
+  return types.attr("Plan")("steps"_a = plan.steps, "kept"_a = kept, "obstacle"_a = plan.obstacle);
 }
 
 // The rest use a trace and a worker of their own, so other threads may run meanwhile.
 template <typename Work>
-auto WithoutGil(const Work& work) {
+auto ValueWithoutGil(const Work& work) {
   const nb::gil_scoped_release no_gil;
   return ValueOf(work());
 }
@@ -144,7 +173,7 @@ auto WithoutGil(const Work& work) {
 nb::bytes ToBytes(const Bytes& bytes) { return nb::bytes(bytes.data(), bytes.size()); }
 
 nb::bytes Rerun(const Source& source, const std::optional<std::string>& wanted, const std::string& dtype) {
-  return ToBytes(WithoutGil([&]() -> Result<Bytes> {
+  return ToBytes(ValueWithoutGil([&]() -> Result<Bytes> {
     STEPTAPE_ASSIGN(Trace trace, Trace::Open(source.path, source.options));
     STEPTAPE_ASSIGN(const std::vector<int64_t> steps, ChooseStepsToRerun(trace, wanted));
     return Worker(source.worker).Rerun(trace.rank(), source.options.attempt, steps, dtype);
@@ -154,7 +183,7 @@ nb::bytes Rerun(const Source& source, const std::optional<std::string>& wanted, 
 nb::tuple ExtractSteps(Source source, std::string_view steps, const nb::bytes& output) {
   const std::string path = TextOf(output);
   source.options.value_source = MakeRecomputer(source.worker);
-  const Extraction file = WithoutGil([&]() -> Result<Extraction> {
+  const Extraction file = ValueWithoutGil([&]() -> Result<Extraction> {
     STEPTAPE_ASSIGN(Trace trace, Trace::Open(source.path, source.options));
     STEPTAPE_ASSIGN(const StepSet wanted, StepSet::Parse(steps));
     return Extract(trace, wanted, path);
@@ -165,7 +194,7 @@ nb::tuple ExtractSteps(Source source, std::string_view steps, const nb::bytes& o
 nb::bytes ExtractOp(const Source& source, const OwnedTensor& output, const nb::bytes& script) {
   const std::string path = TextOf(script);
   ValueOf(LoadRecipe(*output.step));
-  return ToBytes(WithoutGil([&] { return Worker(source.worker).WriteScript(output.tensor, path); }));
+  return ToBytes(ValueWithoutGil([&] { return Worker(source.worker).WriteScript(output.tensor, path); }));
 }
 
 }  // namespace

@@ -15,7 +15,7 @@ namespace {
 constexpr size_t kMostPlaces = 1 << 18;  // A run that generates code without end gets no lines beyond these.
 
 // One instruction of some code. It never changes, and holds a reference to the code, so that no other gets its address.
-struct Place {
+struct CodePlace {
   const PyCodeObject* code;
   int offset;
   bool in_library;
@@ -23,10 +23,10 @@ struct Place {
 };
 
 struct Known {
-  std::array<std::atomic<const Place*>, 1024> recent = {};  // By hash. It spares nearly every lookup the lock.
+  std::array<std::atomic<const CodePlace*>, 1024> recent = {};  // By hash. It spares nearly every lookup the lock.
   std::vector<std::string> library_prefixes;
   std::mutex mutex;  // Never held while waiting for the GIL.
-  std::map<std::pair<const PyCodeObject*, int>, Place> places;
+  std::map<std::pair<const PyCodeObject*, int>, CodePlace> places;
 };
 
 Known& TheKnown() {
@@ -34,12 +34,13 @@ Known& TheKnown() {
   return *known;
 }
 
-Place Describe(PyCodeObject* code, int offset) {
+CodePlace Describe(PyCodeObject* code, int offset) {
   const nb::gil_scoped_acquire gil;
   const nb::error_scope pending_error;
   const auto file = nb::steal<nb::bytes>(PyUnicode_AsEncodedString(code->co_filename, "utf-8", "backslashreplace"));
   if (!file.is_valid()) throw std::bad_alloc();
-  Place place = {code, offset, false, std::string(file.c_str()) + ':' + std::to_string(PyCode_Addr2Line(code, offset))};
+  CodePlace place = {code, offset, false,
+                     std::string(file.c_str()) + ':' + std::to_string(PyCode_Addr2Line(code, offset))};
   place.in_library = std::ranges::any_of(TheKnown().library_prefixes,
                                          [&](const std::string& prefix) { return place.line.starts_with(prefix); });
   Py_INCREF(code);
@@ -47,10 +48,10 @@ Place Describe(PyCodeObject* code, int offset) {
 }
 
 // Null once too many are known.
-const Place* PlaceOf(PyCodeObject* code, int offset) {
+const CodePlace* PlaceOf(PyCodeObject* code, int offset) {
   Known& known = TheKnown();
   auto& recent = known.recent[(reinterpret_cast<uintptr_t>(code) / 16 * 31 + offset / 2) % known.recent.size()];
-  const Place* place = recent.load(std::memory_order_acquire);
+  const CodePlace* place = recent.load(std::memory_order_acquire);
   if (place != nullptr && place->code == code && place->offset == offset) return place;
 
   std::unique_lock lock(known.mutex);
@@ -58,7 +59,7 @@ const Place* PlaceOf(PyCodeObject* code, int offset) {
   if (found == known.places.end()) {
     if (known.places.size() >= kMostPlaces) return nullptr;
     lock.unlock();
-    Place described = Describe(code, offset);
+    CodePlace described = Describe(code, offset);
     lock.lock();
     found = known.places.try_emplace({code, offset}, std::move(described)).first;
   }
@@ -67,7 +68,7 @@ const Place* PlaceOf(PyCodeObject* code, int offset) {
 }
 
 int Visit(void* context, PyCodeObject* code, int offset) noexcept try {
-  const Place* place = PlaceOf(code, offset);
+  const CodePlace* place = PlaceOf(code, offset);
   if (place == nullptr) return 0;
   if (!place->in_library) *static_cast<const char**>(context) = place->line.c_str();
   return place->in_library ? 1 : 0;

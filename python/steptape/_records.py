@@ -276,12 +276,15 @@ def hit_of(
     return Hit(step_number(place[0]), *fields)
 
 
-def op_of(*fields: Any) -> Op:
-    *rest, collective = fields
-    if collective:
-        group, ranks, sequence, completed = collective
-        collective = Collective(group, _native.parse_ranks(ranks), sequence, completed=completed)
-    return Op(*(*rest, collective))
+def step_of(number: StepNumber, fields: dict[str, Any]) -> Step:
+    fields.update(tags=dict(fields["tags"]), ops=[_op(op) for op in fields["ops"]])
+    return Step(number, **fields)
+
+
+def _op(fields: dict[str, Any]) -> Op:
+    if collective := fields["collective"]:
+        fields["collective"] = Collective(**collective | {"ranks": _native.parse_ranks(collective["ranks"])})
+    return Op(**fields)
 
 
 def attempt_of(fields: tuple[Any, ...]) -> Attempt:

@@ -23,7 +23,7 @@ from ._records import (
     check_report_of,
     event_of,
     gap_of,
-    op_of,
+    step_of,
     trigger_of,
 )
 from ._tensor import Tensor
@@ -161,11 +161,7 @@ class Trace:
         return [RollUp(*fields) for fields in self._of_rank(rank).rollups(name)]
 
     def step(self, step: StepNumber, *, rank: int | None = None) -> Step:
-        attempt, rank, begin_ns, end_ns, interrupted, tags, ops, loss_scale, skipped = self._of_rank(rank).step(
-            _arguments.native_step(step)
-        )
-        ops = [op_of(*op) for op in ops]
-        return Step(step, attempt, rank, begin_ns, end_ns, interrupted, dict(tags), ops, loss_scale, skipped)
+        return step_of(step, self._of_rank(rank).step(_arguments.native_step(step)))
 
     def check(
         self,

@@ -195,3 +195,18 @@ def test_float64_shows_what_autocast_costs(path):
     cast = next(op for op in report["errors"] if op["tensor"] == "0/_to_copy-0")
     assert 2**-12 < cast["added"] < 2**-8
     assert "ADDS" in steptape_command("rerun", path, "--dtype", "float64").stdout
+
+
+def test_only_a_step_that_raised_is_called_interrupted(path):
+    model = nn.Sequential(nn.Embedding(4, 2))
+    optimizer = torch.optim.SGD(model.parameters())
+
+    def run():
+        for last_id in (2, 3, 7):
+            model(torch.tensor([1, last_id])).sum().backward()
+            optimizer.step()
+
+    with pytest.raises(IndexError), record(path, model, optimizer):
+        run()
+    assert "exception" not in steptape_command("rerun", path, "--steps", "1").stdout
+    assert steptape.open(path).rerun("all").interrupted == [2]

@@ -11,7 +11,7 @@ from .. import _numerics
 from . import ops, recipe
 from .enums import DTYPES
 from .memory import Memory, device_for, write
-from .recipe import Call, Check, Key, Recipe, View
+from .recipe import Call, Changed, Check, Instruction, Key, Load, Mode, Raise, Recipe, Seed, Skip, State, View
 
 _AUTOCAST_DTYPES = {code: getattr(torch, name) for code, name in DTYPES.items() if name in ("float16", "bfloat16")}
 
@@ -65,42 +65,46 @@ def execute(step: Recipe, restore: Restore, watchers: Sequence[Watcher]) -> None
     for watcher in watchers:
         watcher.begin(step, memory)
     try:
-        for action, subject, operands, finished in step.instructions:
-            if action == recipe.CALL:
-                _call(Call(subject, *operands), memory, watchers)
-            elif action == recipe.CHECK:
-                check = Check(*operands)
-                for watcher in watchers:
-                    watcher.check(subject, check, memory.tensor(check.view))
-            elif action == recipe.STATE:
-                restore(memory, operands[0], subject, operands[1])
-                for watcher in watchers:
-                    watcher.began_with(subject, operands[1], operands[0])
-            elif action == recipe.LOAD:
-                write(memory.tensor(operands[0]), recipe.values_of(operands[1]))
-                for watcher in watchers:
-                    watcher.loaded(operands[0])
-            elif action == recipe.SKIP:
-                for watcher in watchers:
-                    watcher.bridged(subject, operands[0])
-            elif action == recipe.CHANGED:
-                for watcher in watchers:
-                    watcher.changed(subject)
-            elif action == recipe.RAISE:
-                call = Call(subject, operands[0], [], [])
-                message = _message_of(call, memory)
-                for watcher in watchers:
-                    watcher.raised(call.op_type, message)
-            elif action == recipe.SEED:
-                _seed(subject, *operands)
-            else:
-                _set_mode(*operands)
+        for instruction, finished in zip(step.instructions, step.finished, strict=True):
+            _follow(instruction, memory, restore, watchers)
             for storage in finished:
                 memory.free(storage)
                 for watcher in watchers:
                     watcher.freed(storage)
     finally:
-        _set_mode(False, None, None)
+        _set_mode(Mode())
+
+
+def _follow(instruction: Instruction, memory: Memory, restore: Restore, watchers: Sequence[Watcher]) -> None:
+    match instruction:
+        case Call():
+            _call(instruction, memory, watchers)
+        case Check(name=name, view=view):
+            for watcher in watchers:
+                watcher.check(name, instruction, memory.tensor(view))
+        case State(name=name, view=view, key=key):
+            restore(memory, view, name, key)
+            for watcher in watchers:
+                watcher.began_with(name, key, view)
+        case Load(view=view, recorded=recorded):
+            write(memory.tensor(view), recipe.values_of(recorded))
+            for watcher in watchers:
+                watcher.loaded(view)
+        case Skip(op_type=op_type, reason=reason):
+            for watcher in watchers:
+                watcher.bridged(op_type, reason)
+        case Changed(name=name):
+            for watcher in watchers:
+                watcher.changed(name)
+        case Raise(op=op, arguments=arguments):
+            call = Call(op, arguments, results=[], written=[])
+            message = _message_of(call, memory)
+            for watcher in watchers:
+                watcher.raised(call.op_type, message)
+        case Seed():
+            _seed(instruction)
+        case Mode():
+            _set_mode(instruction)
 
 
 def _call(call: Call, memory: Memory, watchers: Sequence[Watcher]) -> None:
@@ -140,19 +144,19 @@ def pair_results(call: Call, results: Sequence[Any]) -> list[tuple[View, torch.T
     return [(view, tensor) for view, tensor in pairs if view is not None and isinstance(tensor, torch.Tensor)]
 
 
-def _seed(recorded_device: str, size: int, words: list[int]) -> None:
-    state = torch.from_numpy(np.array(words, np.int64).view(np.uint8)[:size])
-    device = device_for(recorded_device)
-    if recorded_device == "cpu":
+def _seed(seed: Seed) -> None:
+    state = torch.from_numpy(np.array(seed.words, np.int64).view(np.uint8)[: seed.size])
+    device = device_for(seed.device)
+    if seed.device == "cpu":
         torch.set_rng_state(state)
     elif device.type != "cpu":
         getattr(torch, device.type).set_rng_state(state, device)
 
 
-def _set_mode(grad: bool, cpu_autocast: int | None, cuda_autocast: int | None) -> None:
+def _set_mode(mode: Mode) -> None:
     """No tensor here requires a gradient, but a few kernels look at these switches."""
-    torch._C._set_grad_enabled(grad)
-    for device, dtype in (("cpu", cpu_autocast), ("cuda", cuda_autocast)):
+    torch._C._set_grad_enabled(mode.grad)
+    for device, dtype in (("cpu", mode.cpu_autocast), ("cuda", mode.cuda_autocast)):
         torch.set_autocast_enabled(device, dtype in _AUTOCAST_DTYPES)
         if dtype in _AUTOCAST_DTYPES:
             torch.set_autocast_dtype(device, _AUTOCAST_DTYPES[dtype])

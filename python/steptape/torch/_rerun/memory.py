@@ -31,31 +31,30 @@ class Memory:
         self._storages: dict[int, tuple[torch.UntypedStorage, dict[int, torch.Tensor]]] = {}
 
     def tensor(self, view: View) -> torch.Tensor:
-        number, storage, dtype, offset, shape, strides, device, signs = view
-        if storage not in self._storages:
-            self._storages[storage] = (torch.UntypedStorage(self._sizes[storage], device=device_for(device)), {})
-        memory, tensors = self._storages[storage]
-        if number not in tensors:
-            tensor = torch.empty(0, dtype=getattr(torch, dtype), device=memory.device).set_(
-                memory, offset, shape, strides
+        if view.storage not in self._storages:
+            size = self._sizes[view.storage]
+            self._storages[view.storage] = (torch.UntypedStorage(size, device=device_for(view.device)), {})
+        memory, tensors = self._storages[view.storage]
+        if view.number not in tensors:
+            tensor = torch.empty(0, dtype=getattr(torch, view.dtype), device=memory.device).set_(
+                memory, view.offset, view.shape, view.strides
             )
-            tensor = tensor.conj() if signs & CONJUGATED else tensor
-            tensors[number] = torch._neg_view(tensor) if signs & NEGATED else tensor
-        return tensors[number]
+            tensor = tensor.conj() if view.signs & CONJUGATED else tensor
+            tensors[view.number] = torch._neg_view(tensor) if view.signs & NEGATED else tensor
+        return tensors[view.number]
 
     def take(self, view: View, tensor: torch.Tensor) -> None:
         """Makes `view` hold its values, if possible without a copy, so the caller must have no other use for it."""
-        number, storage, dtype, offset, shape, strides, device, signs = view
         memory = tensor.untyped_storage()
         if (
-            storage not in self._storages
-            and (tensor.shape, tensor.stride(), tensor.storage_offset()) == (shape, strides, offset)
-            and (tensor.dtype, tensor.device) == (getattr(torch, dtype), device_for(device))
-            and memory.nbytes() >= self._sizes[storage]
-            and not (signs or tensor.is_conj() or tensor.is_neg())
+            view.storage not in self._storages
+            and (tensor.shape, tensor.stride(), tensor.storage_offset()) == (view.shape, view.strides, view.offset)
+            and (tensor.dtype, tensor.device) == (getattr(torch, view.dtype), device_for(view.device))
+            and memory.nbytes() >= self._sizes[view.storage]
+            and not (view.signs or tensor.is_conj() or tensor.is_neg())
         ):
-            self._storages[storage] = (memory, {number: tensor})
-        elif tensor.shape == shape:
+            self._storages[view.storage] = (memory, {view.number: tensor})
+        elif tensor.shape == view.shape:
             write(self.tensor(view), tensor)
         else:  # Its size depends on values that have come out otherwise.
             self.tensor(view).zero_()

@@ -84,10 +84,10 @@ class Op:
         arguments = []
         for index, operand in enumerate(operands):
             kind = type(operand)
-            if kind is tuple:
+            if kind is View:
                 operand = tensor_of(operand)
             elif kind is list:
-                operand = [tensor_of(item) if type(item) is tuple else _no_text(item) for item in operand]
+                operand = [tensor_of(item) if type(item) is View else _no_text(item) for item in operand]
             elif kind is str:
                 operand = self._text(index, operand)
             elif operand is not None and (choices := self._choices[index]) and operand not in choices:

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from ..._tensor import Tensor
 from . import ops
 from .enums import DTYPES, FLOATS
 from .execution import Watcher, pair_results
@@ -39,8 +38,8 @@ class Precision(Watcher):
     def begin(self, step: Recipe, memory: Memory) -> None:
         self._memory = memory
         dtypes = defaultdict(set)
-        for _, storage, dtype, _, _, _, _, signs in step.views:
-            dtypes[storage].add("" if signs else dtype)
+        for view in step.views:
+            dtypes[view.storage].add("" if view.signs else view.dtype)
         # A storage that is read as several dtypes cannot be widened.
         self._lengths = {
             storage: step.storage_sizes[storage] // getattr(torch, *names).itemsize
@@ -55,13 +54,13 @@ class Precision(Watcher):
         self._wide.pop(storage, None)
 
     def loaded(self, view: View) -> None:
-        if view[1] in self._lengths:
+        if view.storage in self._lengths:
             write(self._widened(view), self._memory.tensor(view))
 
     def before_call(self, call: Call, op: ops.Op, arguments: list[Any]) -> None:
-        self._inherited = max((self._totals.get(view[1], 0.0) for view in views_in(call.arguments)), default=0.0)
+        self._inherited = max((self._totals.get(view.storage, 0.0) for view in views_in(call.arguments)), default=0.0)
         self._computed = False
-        if op.draws(call.arguments) or not any(view[1] in self._lengths for view in call.outputs()):
+        if op.draws(call.arguments) or not any(view.storage in self._lengths for view in call.outputs()):
             return
         widened = op.bind(call.arguments, lambda view: self._argument(view, call))
         for index, parameter in enumerate(op.parameters[: len(widened)]):
@@ -71,7 +70,7 @@ class Precision(Watcher):
         torch.set_default_dtype(torch.float64)
         try:
             for view, result in pair_results(call, op(widened)):
-                if view[1] in self._lengths:
+                if view.storage in self._lengths:
                     write(self._widened(view), result)
             self._computed = True
         except (RuntimeError, TypeError):  # It has no kernel for float64.
@@ -81,40 +80,40 @@ class Precision(Watcher):
 
     def after_call(self, call: Call, op: ops.Op) -> None:
         for view in call.outputs():
-            if view[1] not in self._lengths:
+            if view.storage not in self._lengths:
                 continue
             if not self._computed:
                 self.loaded(view)
             total, of_zero = _compare(self._memory.tensor(view), self._widened(view))
             added = total - self._inherited if total > self._inherited else 0.0
-            self._totals[view[1]] = total
+            self._totals[view.storage] = total
             # The optimizer writes a parameter several times, and the worst stands for them.
-            earlier = self._unnamed.get(view[0])
+            earlier = self._unnamed.get(view.number)
             if earlier and earlier.added > added:
                 earlier.total = total
             elif self._computed:
-                self._unnamed[view[0]] = _Error(total, added, of_zero, call.op_type)
+                self._unnamed[view.number] = _Error(total, added, of_zero, call.op_type)
 
     def check(self, name: str, check: Check, tensor: torch.Tensor) -> None:
-        if error := self._unnamed.pop(check.view[0], None):
-            place = vars(Tensor(check.recorded).place)
+        if error := self._unnamed.pop(check.view.number, None):
+            place = vars(check.place)
             # A bias before a normalisation has such a gradient, and it does no harm.
             added = 0.0 if error.of_zero and place["phase"] != "forward" else error.added
             self.errors.append(
-                {**place, "op_type": error.op, "dtype": check.view[2], "added": added, "error": error.total}
+                {**place, "op_type": error.op, "dtype": check.view.dtype, "added": added, "error": error.total}
             )
 
     def _widened(self, view: View) -> torch.Tensor:
-        _, storage, _, offset, shape, strides, device, _ = view
-        if storage not in self._wide:
-            self._wide[storage] = torch.zeros(self._lengths[storage], dtype=torch.float64, device=device_for(device))
-        return self._wide[storage].as_strided(shape, strides, offset)
+        if view.storage not in self._wide:
+            length = self._lengths[view.storage]
+            self._wide[view.storage] = torch.zeros(length, dtype=torch.float64, device=device_for(view.device))
+        return self._wide[view.storage].as_strided(view.shape, view.strides, view.offset)
 
     def _argument(self, view: View, call: Call) -> torch.Tensor:
-        if view[1] in self._lengths:
+        if view.storage in self._lengths:
             return self._widened(view)
         tensor = self._memory.tensor(view)
-        return tensor.to(torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=view in call.written)
+        return tensor.to(torch.float64 if view.dtype in FLOATS else tensor.dtype, copy=view in call.written)
 
 
 def _compare(rerun: torch.Tensor, wide: torch.Tensor) -> tuple[float, bool]:

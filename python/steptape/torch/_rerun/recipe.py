@@ -1,5 +1,6 @@
-"""A step's recipe, as the native reader gives it. schema/recipe_parts.h says what it means."""
+"""A step's recipe. The native reader fills these types by name, and schema/recipe_parts.h says what they mean."""
 
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -7,31 +8,52 @@ import numpy as np
 import torch
 
 from ... import _native
-from .._tensors import torch_memory
+from ..._records import Place, place_of
+from .._tensors import numbers_per_element, torch_memory
 
-# Its number, its storage's, dtype, offset in elements, shape, strides, device, and signs.
-View = tuple[int, int, str, int, tuple[int, ...], tuple[int, ...], str, int]
-# What a held tensor is known by: the code of its dtype, how many numbers it has, and its fingerprint.
-Key = tuple[int, int, int]
-
-STATE, LOAD, CHECK, CALL, SKIP, SEED, MODE, CHANGED, RAISE = range(9)
 CONJUGATED, NEGATED = 1, 2
 
 
-class Recipe(NamedTuple):
-    step: int
-    attempt: int
-    framework: str
-    settings: list[tuple[str, str]]
-    storage_sizes: list[int]
-    views: list[View]
-    # Each is an action, its subject, its operands, and the storages that no later one uses.
-    instructions: list[tuple[int, str, list[Any], list[int]]]
+class View(NamedTuple):
+    number: int
+    storage: int
+    dtype: str
+    offset: int  # In elements.
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    device: str
+    signs: int
+
+
+class Key(NamedTuple):
+    """What a held tensor is known by."""
+
+    dtype: int  # Its code.
+    numbers: int
+    fingerprint: int
+
+
+class Name(NamedTuple):
+    """Tells a tensor from the others of its step."""
+
+    tensor: str
+    call: int
+
+
+class State(NamedTuple):
+    name: str
+    view: View
+    key: Key
+
+
+class Load(NamedTuple):
+    view: View
+    recorded: _native.Tensor
 
 
 class Call(NamedTuple):
     op: str
-    arguments: list[Any]  # A tuple among them is a view.
+    arguments: list[Any]  # A tensor among them is a View.
     results: list[View | list[View | None] | None]
     written: list[View]
 
@@ -44,15 +66,78 @@ class Call(NamedTuple):
 
 
 class Check(NamedTuple):
+    name: str
     view: View
     recorded: _native.Tensor
     key: Key | None
     held: bool
 
+    @property
+    def place(self) -> Place:
+        return place_of(self.recorded.place())
+
+
+class Skip(NamedTuple):
+    op_type: str
+    reason: str
+
+
+class Seed(NamedTuple):
+    device: str
+    size: int
+    words: list[int]
+
+
+class Mode(NamedTuple):
+    grad: bool = False
+    cpu_autocast: int | None = None
+    cuda_autocast: int | None = None
+
+
+class Changed(NamedTuple):
+    name: str
+
+
+class Raise(NamedTuple):
+    op: str
+    arguments: list[Any]
+
+
+Instruction = State | Load | Call | Check | Skip | Seed | Mode | Changed | Raise
+
+
+class Recipe(NamedTuple):
+    step: int
+    attempt: int
+    framework: str
+    settings: list[tuple[str, str]]
+    storage_sizes: list[int]
+    views: list[View]
+    instructions: list[Instruction]
+    finished: list[list[int]]  # For each instruction, the storages that no later one uses.
+
+
+class Plan(NamedTuple):
+    steps: list[int]
+    kept: dict[Key, _native.Tensor]
+    obstacle: str  # Why there are no steps.
+
+
+def read_recipe(trace: _native.Trace, step: int) -> Recipe:
+    return _native.read_recipe(trace, step, sys.modules[__name__])
+
+
+def plan_rerun(trace: _native.Trace, step: int, at_hand: list[Key]) -> Plan:
+    return _native.plan_rerun(trace, step, at_hand, sys.modules[__name__])
+
+
+def name_of(place: Place) -> Name:
+    return Name(place.tensor, place.call)
+
 
 def views_in(operands: list[Any]) -> Iterator[View]:
     for operand in operands:
-        if type(operand) is tuple:
+        if type(operand) is View:
             yield operand
         elif type(operand) is list:
             yield from views_in(operand)
@@ -61,7 +146,10 @@ def views_in(operands: list[Any]) -> Iterator[View]:
 def key_of(tensor: torch.Tensor) -> Key | None:
     """None for one that cannot be read."""
     memory = torch_memory(tensor.cpu())
-    return None if memory[4] else (memory[1], tensor.numel() * (1 + tensor.is_complex()), _native.fingerprint(memory))
+    _, dtype, _, _, why_skipped, *_ = memory
+    if why_skipped:
+        return None
+    return Key(dtype, tensor.numel() * numbers_per_element(tensor), _native.fingerprint(memory))
 
 
 def values_of(recorded: _native.Tensor) -> torch.Tensor:

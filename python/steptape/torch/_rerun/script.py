@@ -14,7 +14,7 @@ from . import ops
 from .enums import choices_for
 from .execution import Watcher
 from .memory import Memory, write
-from .recipe import CALL, CHECK, Call, Recipe, views_in
+from .recipe import Call, Check, Recipe, name_of, views_in
 
 _DEFAULTS = _numerics.settings()
 
@@ -41,10 +41,10 @@ class OpWriter(Watcher):
     def begin(self, step: Recipe, memory: Memory) -> None:
         self._memory, self._storage_sizes = memory, step.storage_sizes
         last_call = None
-        for action, subject, operands, _ in step.instructions:
-            if action == CALL:
-                last_call = Call(subject, *operands)
-            elif action == CHECK and operands[1].place()[3:5] == (self._place.tensor, self._place.call):
+        for instruction in step.instructions:
+            if isinstance(instruction, Call):
+                last_call = instruction
+            elif isinstance(instruction, Check) and name_of(instruction.place) == name_of(self._place):
                 if last_call and last_call.op_type == self._place.op_type:
                     self._wanted = last_call.arguments
                     return

@@ -7,30 +7,28 @@ from typing import Any
 import torch
 
 from ... import _native
-from ..._records import Place
+from ..._records import Place, attempt_of, step_of
 from ..._tensor import Tensor
 from ...errors import NotRecorded
 from . import checkpoints, script, verdict
 from .execution import Watcher
 from .precision import Precision
-from .recipe import Check, Key, bytes_of, key_of
+from .recipe import Check, Key, Name, bytes_of, key_of, name_of
 from .session import Progress, Session
 
 _MOST_CACHED_BYTES = 1 << 30
-
-_Name = tuple[str, int]  # A tensor's, and its call.
 
 
 class _Collector(Watcher):
     """Copies a step's tensors from the wanted one on, as far as the cache has room. Those are asked for next."""
 
-    def __init__(self, wanted: _Name) -> None:
-        self.values: dict[_Name, memoryview] = {}
+    def __init__(self, wanted: Name) -> None:
+        self.values: dict[Name, memoryview] = {}
         self._wanted = wanted
         self._room = _MOST_CACHED_BYTES
 
     def check(self, name: str, check: Check, tensor: torch.Tensor) -> None:
-        found = check.recorded.place()[3:5]
+        found = name_of(check.place)
         if found == self._wanted or (self.values and tensor.nbytes <= self._room):
             self.values[found] = bytes_of(tensor)
             self._room -= tensor.nbytes
@@ -41,10 +39,10 @@ class _Repeat(Watcher):
 
     def __init__(self, place: Place) -> None:
         self.got: Key | None = None
-        self._wanted = (place.tensor, place.call)
+        self._wanted = name_of(place)
 
     def check(self, name: str, check: Check, tensor: torch.Tensor) -> None:
-        if check.recorded.place()[3:5] == self._wanted:
+        if name_of(check.place) == self._wanted:
             self.got = key_of(tensor)
 
 
@@ -53,20 +51,22 @@ class Service:
         self._path = os.fsencode(path)
         self._checkpoint = checkpoints.load(checkpoint_paths)
         self._progress = progress
-        self._session: tuple[tuple[str, str], Session] | None = None
+        self._session: Session | None = None
+        self._session_is_of: tuple[str, str] | None = None
         self._cached_step: tuple[str, str, str] | None = None
-        self._cache: dict[_Name, memoryview] = {}
+        self._cache: dict[Name, memoryview] = {}
 
     def values(self, rank: str, attempt: str, step: str, name: str, call: str) -> memoryview:
-        wanted = (name, int(call))
+        wanted = Name(name, int(call))
         if self._cached_step == (rank, attempt, step) and wanted in self._cache:
             return self._cache[wanted]
-        if not self._session or self._session[0] != (rank, attempt) or int(step) > self._session[1].trace.steps()[-1]:
-            self._session = ((rank, attempt), self._new_session(rank, attempt))  # A live run has new steps.
-        session = self._session[1]
+        if not self._session or self._session_is_of != (rank, attempt) or int(step) > self._session.trace.steps()[-1]:
+            self._session = self._new_session(rank, attempt)  # A live run has new steps.
+            self._session_is_of = (rank, attempt)
+        session = self._session
         recorded = Tensor(session.trace.tensor(name, int(step), int(call)))
-        summary = recorded.summary
-        known = session.at_hand((_native.dtype_code(recorded.dtype), summary.count, recorded._native.own_fingerprint()))
+        key = Key(_native.dtype_code(recorded.dtype), recorded.summary.count, recorded._native.own_fingerprint())
+        known = session.at_hand(key)
         if known is not None:
             return bytes_of(known)
         collector = _Collector(wanted)
@@ -78,16 +78,16 @@ class Service:
         return self._cache[wanted]
 
     def rerun(self, rank: str, attempt: str, dtype: str, *steps: str) -> dict[str, Any]:
-        session, verifier, precision = (
-            self._new_session(rank, attempt),
-            verdict.Verifier([*map(int, steps)]),
-            Precision(),
-        )
+        numbers = [int(step) for step in steps]
+        session, verifier, precision = self._new_session(rank, attempt), verdict.Verifier(numbers), Precision()
         watchers = [verifier, precision] if dtype else [verifier]
-        first_steps = [session.run(int(step), watchers, [verifier]) for step in steps]
+        first_steps = [session.run(step, watchers, [verifier]) for step in numbers]
         first = verifier.first
-        of_step = first.place.attempt if first else session.trace.step(int(steps[-1]))[0]
-        recorded = next(dict(fields[5]) for fields in session.trace.attempts() if fields[0] == of_step)
+        last = numbers[-1]
+        of_step = first.place.attempt if first else step_of(last, session.trace.step(last)).attempt
+        recorded = next(
+            each.environment for each in map(attempt_of, session.trace.attempts()) if each.number == of_step
+        )
         differences = verdict.environment_differences(recorded)
         repeatable, message = None, None
         if first:
@@ -96,7 +96,7 @@ class Service:
             repeatable = repeat.got == first.got
             message = verdict.explain(first, same_environment=not differences, repeatable=repeatable)
         return {
-            "steps": [int(step) for step in steps],
+            "steps": numbers,
             "from_step": first_steps[0],
             "verified": verifier.verified,
             "mismatched": verifier.mismatched,
@@ -108,7 +108,7 @@ class Service:
             ],
             "written_without_op": dict(verifier.written_without_op),
             "raised": verifier.exceptions,
-            "interrupted": [int(step) for step in steps if session.trace.step(int(step))[3]],
+            "interrupted": [step for step in numbers if step_of(step, session.trace.step(step)).interrupted],
             "first": first and vars(first.place),
             "same_environment": not differences,
             "repeatable": repeatable,
@@ -127,7 +127,7 @@ class Service:
         return {
             "script": str(script_path),
             "inputs": str(inputs_path),
-            "verified": repeat.got is not None and repeat.got[2] == recorded._native.own_fingerprint(),
+            "verified": repeat.got is not None and repeat.got.fingerprint == recorded._native.own_fingerprint(),
             "discloses": writer.write(script_path, inputs_path),
         }
 

@@ -9,7 +9,7 @@ from ... import _native
 from ...errors import NotRecorded
 from .execution import Watcher, execute
 from .memory import Memory, write
-from .recipe import CALL, CHECK, LOAD, Check, Key, Recipe, View, key_of, values_of
+from .recipe import Call, Check, Key, Load, Recipe, View, key_of, plan_rerun, read_recipe, values_of
 
 Progress = Callable[[int, int], None]
 
@@ -39,13 +39,14 @@ class Session(Watcher):
     ) -> int:
         """Returns the first step that it took. With `save`, running this step again takes no other."""
         at_hand = [*self._checkpoint, *self._saved, *(held.key for held in self._held.values())]
-        steps, self._kept, obstacle = _native.plan_rerun(self.trace, step, at_hand)
+        plan = plan_rerun(self.trace, step, at_hand)
+        steps, self._kept = plan.steps, plan.kept
         if not steps:
-            raise NotRecorded(obstacle)
+            raise NotRecorded(plan.obstacle)
         try:
             for done, number in enumerate(steps):
                 self._progress(done, len(steps))
-                recipe = Recipe(*_native.read_recipe(self.trace, number))
+                recipe = read_recipe(self.trace, number)
                 self._began_with, self._held, self._adopted = self._held, {}, set()
                 saver = _Saver()
                 extra = [*watchers, *([saver] if save else [])] if number == step else lead_up
@@ -63,13 +64,13 @@ class Session(Watcher):
         """An evaluation may follow the recording of the held tensors, and write to them."""
         self._written_later.clear()
         written: set[int] = set()
-        for action, name, operands, _ in reversed(step.instructions):
-            if action == CALL:
-                written.update(view[1] for view in operands[2])
-            elif action == LOAD:
-                written.add(operands[0][1])
-            elif action == CHECK and operands[3] and operands[0][1] in written:
-                self._written_later.add(name)
+        for instruction in reversed(step.instructions):
+            if isinstance(instruction, Call):
+                written.update(view.storage for view in instruction.written)
+            elif isinstance(instruction, Load):
+                written.add(instruction.view.storage)
+            elif isinstance(instruction, Check) and instruction.held and instruction.view.storage in written:
+                self._written_later.add(instruction.name)
 
     def check(self, name: str, check: Check, tensor: torch.Tensor) -> None:
         if check.held and check.key:

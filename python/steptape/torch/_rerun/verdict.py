@@ -8,7 +8,6 @@ import torch
 
 from ... import _native
 from ..._records import Place
-from ..._tensor import Tensor
 from .. import _numerics
 from .execution import Watcher
 from .memory import Memory
@@ -50,7 +49,7 @@ class Verifier(Watcher):
     def began_with(self, name: str, key: Key, view: View) -> None:
         if (self._earlier or name in self._unknown_held) and key_of(self._memory.tensor(view)) != key:
             if name in self._unknown_held:
-                self._unknown.add(view[1])
+                self._unknown.add(view.storage)
             else:
                 self._suspect = self._earlier
 
@@ -60,22 +59,22 @@ class Verifier(Watcher):
             self.written_without_op[name] += 1
 
     def after_call(self, call: Call, op: Op) -> None:
-        if self._unknown and any(view[1] in self._unknown for view in views_in(call.arguments)):
-            self._unknown.update(view[1] for view in call.outputs())
+        if self._unknown and any(view.storage in self._unknown for view in views_in(call.arguments)):
+            self._unknown.update(view.storage for view in call.outputs())
 
     def check(self, name: str, check: Check, tensor: torch.Tensor) -> None:
         taken, self._taken = self._taken == name, None
         if check.held:
-            (self._unknown_held.add if check.view[1] in self._unknown else self._unknown_held.discard)(name)
+            (self._unknown_held.add if check.view.storage in self._unknown else self._unknown_held.discard)(name)
         if taken or (self._suspect and not self._counts):
             return
         got = key_of(tensor)
         if check.key is not None and got == check.key:
             self.verified += self._counts
-        elif check.key is None or check.view[1] in self._unknown:
+        elif check.key is None or check.view.storage in self._unknown:
             self.unverified += self._counts
         else:
-            self._suspect = self._suspect or Mismatch(Tensor(check.recorded).place, got, check.held)
+            self._suspect = self._suspect or Mismatch(check.place, got, check.held)
             if self._counts:
                 self.mismatched += 1
                 self.first = self.first or self._suspect
@@ -91,7 +90,7 @@ class Verifier(Watcher):
     def failed(self, call: Call, reason: str) -> None:
         self.unsupported_ops[call.op_type, reason, False] += 1
         if not self._suspect:  # Otherwise it may have raised because of that.
-            self._unknown.update(view[1] for view in call.outputs())
+            self._unknown.update(view.storage for view in call.outputs())
 
 
 def environment_differences(recorded: Mapping[str, str]) -> list[dict[str, Any]]:
