@@ -4,9 +4,9 @@ pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 check_library_exists(xxhash XXH3_64bits_dispatch "" STEPTAPE_XXH_DISPATCH)
 
 add_library(steptape_core STATIC
-  clause.cc enum_names.cc file_system.cc hash.cc machine.cc numbers.cc placement.cc rank_list.cc selector.cc
+  clause.cc enum_names.cc file_system.cc hash.cc launcher.cc machine.cc numbers.cc placement.cc rank_list.cc selector.cc
   step_set.cc strided.cc text.cc
-  posix/descriptor.cc posix/local_file_system.cc posix/mapping.cc
+  posix/descriptor.cc posix/local_file_system.cc posix/mapping.cc posix/process.cc
   summary/kernels.cc summary/summary.cc
   watch/condition.cc watch/deduction.cc watch/evaluator.cc watch/rule.cc)
 steptape_layer(steptape_core PUBLIC)

@@ -14,6 +14,10 @@ Status WritableFile::Append(ByteSpan bytes) {
   return {};
 }
 
+Status FileSystem::Resize(const std::string& path, uint64_t) {
+  return MakeError(ErrorCode::kUnsupported, "'{}' cannot be changed", path);
+}
+
 Result<Bytes> FileSystem::Read(const std::string& path, uint64_t limit) {
   STEPTAPE_ASSIGN(const std::unique_ptr<ReadableFile> file, Open(path));
   Bytes contents(std::min(file->size(), limit));

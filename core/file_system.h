@@ -40,7 +40,8 @@ class MappedFile {
   virtual std::span<uint8_t> bytes() = 0;
   // If so, a store is in the file at once. Otherwise the file changes only through Publish.
   virtual bool writes_through() const = 0;
-  virtual Status Publish(ByteSpan copy) = 0;
+  // With `to_other_machines` it waits until a network file system has passed the bytes to its server.
+  virtual Status Publish(ByteSpan copy, bool to_other_machines) = 0;
 };
 
 // Held until it is destroyed or its process dies. A forked child does not inherit it.
@@ -65,6 +66,8 @@ class FileSystem {
   virtual Result<std::unique_ptr<WritableFile>> Create(const std::string& path) = 0;
   virtual Result<std::unique_ptr<MappedFile>> CreateMapped(const std::string& path, ByteSpan contents) = 0;
   virtual Result<std::unique_ptr<ReadableFile>> Open(const std::string& path) = 0;
+  // Cuts a file, or extends it with a hole.
+  virtual Status Resize(const std::string& path, uint64_t size);
   // A file that does not exist is no error.
   virtual Status Remove(const std::string& path) = 0;
   // Replaces `to` in one step.

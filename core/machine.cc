@@ -5,6 +5,7 @@
 #include <sys/utsname.h>
 
 #include <array>
+#include <chrono>
 #include <cstdlib>
 #include <fstream>
 #include <thread>
@@ -38,6 +39,8 @@ std::string_view Variable(const char* name) {
   const char* value = std::getenv(name);
   return value == nullptr ? "" : value;
 }
+
+int64_t NowNs() { return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count(); }
 
 std::vector<std::pair<std::string, std::string>> DescribeMachine() {
   std::vector<std::pair<std::string, std::string>> facts;

@@ -1,50 +1,19 @@
 #include "recorder/environment.h"
 
 #include <algorithm>
-#include <array>
 #include <limits>
 
 #include "core/errors.h"
+#include "core/launcher.h"
 #include "core/machine.h"
 #include "core/text.h"
 
 namespace steptape {
-namespace {
-
-struct Launcher {
-  const char* rank;
-  const char* world_size;
-};
-// torchrun, Open MPI, MindSpore, srun.
-constexpr std::array<Launcher, 4> kLaunchers = {{{"RANK", "WORLD_SIZE"},
-                                                 {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
-                                                 {"RANK_ID", "RANK_SIZE"},
-                                                 {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"}}};
-
-std::pair<uint32_t, uint32_t> LauncherRankAndWorldSize() {
-  for (const Launcher& launcher : kLaunchers) {
-    const int64_t rank = ParseInteger(Variable(launcher.rank)).value_or(-1);
-    const int64_t world_size = ParseInteger(Variable(launcher.world_size)).value_or(0);
-    if (rank >= 0 && rank < world_size && world_size <= std::numeric_limits<int32_t>::max()) return {rank, world_size};
-  }
-  return {0, 1};
-}
-
-std::string LauncherRunId() {
-  for (const char* name : {"TORCHELASTIC_RUN_ID", "SLURM_JOB_ID"}) {
-    if (const std::string_view id = Variable(name); !id.empty() && id != "none") return std::string(id);
-  }
-  return "";
-}
-
-}  // namespace
 
 const char* Version() { return STEPTAPE_VERSION; }
 
-int64_t NowNs() { return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count(); }
-
 Result<SegmentInfo> DescribeRun(const RecorderOptions& options) {
-  const auto [launcher_rank, launcher_world_size] = LauncherRankAndWorldSize();
+  const auto [launcher_rank, launcher_world_size] = RankFromLauncher();
   const uint32_t rank = options.rank.value_or(launcher_rank);
   if (rank >= std::numeric_limits<int32_t>::max()) return Invalid("rank {} is too large", rank);
   // A rank that is given by hand says nothing of how many there are.
@@ -54,7 +23,7 @@ Result<SegmentInfo> DescribeRun(const RecorderOptions& options) {
     return Invalid("rank {} does not fit a world_size of {}", rank, world_size);
 
   SegmentInfo info = {.id = {.rank = rank},
-                      .run_id = options.run_id.value_or(LauncherRunId()),
+                      .run_id = options.run_id.value_or(RunIdFromLauncher()),
                       .world_size = world_size,
                       .started_ns = NowNs(),
                       .writer = "steptape " STEPTAPE_VERSION,
@@ -69,6 +38,13 @@ Result<SegmentInfo> DescribeRun(const RecorderOptions& options) {
                                   {"budget", FormatByteSize(options.budget_bytes)},
                                   {"trigger", Join(options.trigger, "; ")}},
                       .every = options.every};
+  const Starter starter = FindStarter(options.run_id.value_or(""));
+  info.job = {std::max<uint64_t>(Checksum(BytesOfText(starter.name)), 1),
+              starter.shared,
+              starter.restarted,
+              options.resumes_attempt,
+              options.start_step,
+              starter.run_id_from_scheduler};
   if (!options.dump_config.empty()) info.options.emplace_back("dump_config", options.dump_config);
   if (std::ranges::count(options.environment, kImportedKey, &Tags::value_type::first) > 0) {
     info.environment.clear();  // The run was not on this machine, and had no budget.

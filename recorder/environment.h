@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/machine.h"
 #include "schema/model.h"
 #include "steptape/recorder.h"
 
@@ -10,8 +11,5 @@ Result<SegmentInfo> DescribeRun(const RecorderOptions& options);
 
 // As in "0.1.0".
 const char* Version();
-
-// Since the Unix epoch.
-int64_t NowNs();
 
 }  // namespace steptape

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "recorder/node_table.h"
+#include "schema/ledger.h"
 #include "schema/value_writer.h"
 
 // What recording threads hand to the writer thread.
@@ -56,7 +57,7 @@ struct PinRequest {
 // Someone waits for all earlier jobs to be safe.
 struct FlushRequest {};
 
-using Job = std::variant<std::unique_ptr<CapturedStep>, CapturedBlock, LateEvent, PinRequest, FlushRequest>;
+using Job = std::variant<std::unique_ptr<CapturedStep>, CapturedBlock, LateEvent, PinRequest, Ending, FlushRequest>;
 
 // The cause of the losses that back-pressure brings.
 inline constexpr std::string_view kDiskTooSlow = "the disk was too slow";

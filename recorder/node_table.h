@@ -12,13 +12,16 @@
 
 namespace steptape {
 
-// All that repeats about an op from step to step. It is immutable, so the writer thread reads it without a lock.
+// All that repeats about an op from step to step. The writer thread reads it without a lock.
 struct KnownNode {
   Node node;  // Without stream and task, which some devices number anew in each step.
   std::string graph;
   ContentId id;
   std::vector<uint32_t> kept_slots;
   std::vector<Watch> watches;
+  // Whether an output of the op has ever held -Inf, and NaN or +Inf. Only the run's threads use these, under the lock.
+  mutable bool has_had_negative_inf = false;
+  mutable bool has_had_worse = false;
 };
 
 // Interns ops, so that recording one that has been seen before copies no text. Not thread-safe.

@@ -139,6 +139,19 @@ StepSize OpenStep::size() const {
   return {captured_->nodes.size(), table.rows.size(), table.dimensions.size(), table.arguments.size()};
 }
 
+std::unique_ptr<CapturedStep> OpenStep::Draft() const {
+  auto draft = std::make_unique<CapturedStep>(*captured_);
+  for (const uint32_t row : owed_) {
+    draft->tensors.rows[row] = {};
+    draft->tensors.skip_reasons.emplace_back(row, "its device had not delivered it yet");
+  }
+  std::ranges::sort(draft->tensors.skip_reasons);
+  draft->kept_rows.clear();
+  draft->facts.interrupted = true;
+  draft->facts.end_ns = NowNs();
+  return draft;
+}
+
 std::unique_ptr<CapturedStep> OpenStep::Finish(bool interrupted) {
   while (!owed_.empty()) WriteOff(*owed_.begin(), "its device had not delivered it when the step ended");
   std::ranges::sort(captured_->tensors.skip_reasons, {}, [](const auto& reason) { return reason.first; });

@@ -54,6 +54,8 @@ class OpenStep {
   int64_t previous() const { return captured_->facts.previous; }
   int64_t op_count() const { return std::ssize(captured_->nodes); }
   StepSize size() const;
+  // A copy of the step so far, without values, and marked as interrupted.
+  std::unique_ptr<CapturedStep> Draft() const;
   // Adds an event for each kind of loss. Call nothing afterwards.
   std::unique_ptr<CapturedStep> Finish(bool interrupted);
 

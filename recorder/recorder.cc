@@ -2,6 +2,8 @@
 #include "steptape/recorder.h"
 
 #include "core/errors.h"
+#include "recorder/disk/directory_check.h"
+#include "recorder/environment.h"
 #include "recorder/option_limits.h"
 #include "recorder/recording.h"
 
@@ -71,13 +73,25 @@ void Recorder::Step::Finish(bool interrupted) noexcept {
 Result<Recorder> Recorder::Open(const std::string& path, const RecorderOptions& options) try {
   STEPTAPE_TRY(CheckLimits(options));
   STEPTAPE_ASSIGN(CapturePolicy policy, CapturePolicy::Make(options));
-  STEPTAPE_ASSIGN(std::unique_ptr<TraceWriter> writer, TraceWriter::Create(path, options));
+  Result<std::unique_ptr<TraceWriter>> writer = TraceWriter::Create(path, options);
+  if (!writer.ok() && writer.error().code == ErrorCode::kNoSpace && !options.strict) {
+    FaultLog(options).Warn(writer.error().message + ". The run goes on, and is not recorded");
+    return Recorder();
+  }
+  STEPTAPE_TRY(writer);
   const auto destroy_in_parent_only = [](Recording* recording) {
     if (!recording->in_forked_child()) delete recording;
   };
-  return Recorder({new Recording(options, std::move(policy), std::move(writer)), destroy_in_parent_only});
+  return Recorder({new Recording(options, std::move(policy), *std::move(writer)), destroy_in_parent_only});
 } catch (const std::exception& exception) {
   return MakeError(ErrorCode::kIo, "cannot start recording to '{}': {}", path, exception.what());
+}
+
+Status Recorder::CheckOpen(const std::string& path, const RecorderOptions& options) {
+  STEPTAPE_TRY(CheckLimits(options));
+  STEPTAPE_TRY(CapturePolicy::Make(options));
+  STEPTAPE_TRY(DescribeRun(options));
+  return CheckDirectory(options.file_system != nullptr ? *options.file_system : LocalFileSystem(), path);
 }
 
 Recorder::Recorder(std::shared_ptr<Recording> recording)
@@ -95,7 +109,10 @@ Recorder& Recorder::operator=(Recorder&& other) noexcept {
 
 Recorder::~Recorder() {
   if (std::uncaught_exceptions() > exceptions_at_start_ && IsUsable(recording_)) {
-    Contain(*recording_, [&] { recording_->Fire("an uncaught exception"); });
+    Contain(*recording_, [&] {
+      recording_->NoteEarlyEnd({.type = "C++ exception"});
+      recording_->Fire("an uncaught exception");
+    });
   }
   std::ignore = Close();
 }
@@ -183,6 +200,10 @@ void Recorder::Pause() {
 
 void Recorder::Resume() {
   Guarded(recording_, [&] { recording_->SetPaused(false); });
+}
+
+void Recorder::NoteEarlyEnd(const EarlyEnd& end) {
+  if (IsUsable(recording_)) Contain(*recording_, [&] { recording_->NoteEarlyEnd(end); });
 }
 
 void Recorder::Flush() {

@@ -1,6 +1,7 @@
 #include "recorder/recording.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/errors.h"
 #include "core/step_set.h"
@@ -41,6 +42,7 @@ Recording::Recording(const RecorderOptions& options, CapturePolicy policy, std::
       next_number_(options.start_step),
       writer_(std::move(writer), options) {
   Open(kInitialStep, kNoStep, {});
+  drafts().SetSource([this](int64_t step_with_finding) { return MakeDrafts(step_with_finding); });
 }
 
 Recording::Slot* Recording::CurrentSlot() {
@@ -107,6 +109,7 @@ void Recording::EndStep(int64_t number, bool interrupted) {
   Lock lock(mutex_);
   const auto slot = std::ranges::find(slots_, number, &Slot::number);
   if (slot == slots_.end() || slot->ending || number == kInitialStep) return;
+  interrupted_at_ = interrupted ? journal().Latest() : std::nullopt;
   // On an accelerator a step is ended inside the next, which is where the thread really is.
   if (CurrentSlot() == &*slot) journal().Note({.mark = Mark::kStepEnded, .step = number});
   End(slot, interrupted, lock);
@@ -206,6 +209,8 @@ void Recording::RecordEvent(Event event, std::optional<int64_t> step) {
   Triggers fired;
   if (event.kind == EventKind::kScalar) WatchScalar(slot, *number, event, fired, lock);
   if (event.kind == EventKind::kOverflow) WatchOverflow(slot, *number, event, fired, lock);
+  const bool is_bad = event.kind == EventKind::kOverflow || !std::isfinite(event.value);
+  if (slot != nullptr && is_bad) slot->draft.NoteEvent();
   const bool fits = slot != nullptr ? slot->step->Add(std::move(event)) : AddLateEvent(std::move(event), *number, lock);
   lock.unlock();
   if (!fits) Lose("limit", Full(*number, kMaxEventsPerStep, "events"));

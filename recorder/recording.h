@@ -24,10 +24,11 @@ namespace steptape {
 // waiting for the queue or calling the user.
 //
 // recording.cc has the steps and events, recording_tensors.cc the tensors, recording_logs.cc what is logged and
-// saved, and recording_triggers.cc the triggers.
+// saved, recording_triggers.cc the triggers, and recording_endings.cc what outlives a sudden end.
 class Recording {
  public:
   Recording(const RecorderOptions& options, CapturePolicy policy, std::unique_ptr<TraceWriter> writer);
+  ~Recording() { drafts().SetSource({}); }
 
   // Its number, and whether it is recorded.
   std::pair<int64_t, bool> BeginStep(StepOptions options);
@@ -45,6 +46,7 @@ class Recording {
   bool WantsParametersBefore();
   // Reports a fault, and marks the current step as having lost a record to it.
   void Lose(std::string_view fault_kind, const Error& error);
+  void NoteEarlyEnd(const EarlyEnd& end);
   void SetPaused(bool paused);
   void Flush() { writer_.Flush(); }
   void Close();
@@ -82,6 +84,10 @@ class Recording {
     int users = 0;        // Calls that released the lock and will come back to it.
     uint32_t checkpoints = 0;
     Triggered triggered = {};
+    DraftNeed draft = {};
+    // The op that a thread waits to have judged. Whoever sets it must call AwaitDraft, once it has released the lock.
+    const KnownNode* awaited = nullptr;
+    bool has_unjudged = false;
   };
 
   // Releases the lock for a scope, during which the slot's step cannot end.
@@ -113,6 +119,9 @@ class Recording {
   bool AddLateEvent(Event event, int64_t step, Lock& lock);
   void UpdateActive();
   void NoteCollective(const OpStart& op, const Collective& collective, int64_t step);
+  void NoteForDraft(Slot& slot, const KnownNode& known, std::span<const TensorRow> rows);
+  void AwaitDraft(Slot& slot, Lock& lock);
+  DraftExchange& drafts() { return writer_.writer().drafts(); }
   JournalWriter& journal() { return writer_.writer().journal(); }
 
   // False if the step is full.
@@ -133,6 +142,7 @@ class Recording {
   void CloseTriggers(Slot& slot, Triggers& fired, Lock& lock);
 
   // These take no lock, or take it themselves.
+  std::vector<std::unique_ptr<CapturedStep>> MakeDrafts(int64_t step_with_finding);
   void RecordLogged(const OpRecord& op);
   void RecordPlaced(const OpRecord& op, LoggedAs logged_as);
   void RecordChecked(const OpRecord& op, LoggedAs logged_as);
@@ -170,6 +180,7 @@ class Recording {
   int64_t last_queued_ = kInitialStep;
   std::optional<int64_t> last_ended_;  // Empty if that step is not in the trace.
   std::optional<int64_t> last_marked_lossy_;
+  std::optional<Cell> interrupted_at_;  // Where the last step was, if an error ended it.
   uint64_t late_events_ = 0;
   uint64_t unreported_steps_dropped_ = 0;
   RecorderStats stats_;  // Without what the writer counts.

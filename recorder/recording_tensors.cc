@@ -123,9 +123,22 @@ void Recording::RecordChecked(const OpRecord& op, LoggedAs logged_as) {
   Triggers fired;
   const bool added = Add(*slot, op, logged_as, rows, fired, lock);
   if (!fired.empty()) KeepShadows(*slot, lock);
+  if (slot->awaited != nullptr) AwaitDraft(*slot, lock);
   lock.unlock();
   if (!added) Lose("limit", Full(number, kMaxTensorsPerStep, "tensors"));
   if (!fired.empty()) Announce(fired);
+}
+
+void Recording::NoteForDraft(Slot& slot, const KnownNode& known, std::span<const TensorRow> rows) {
+  bool waits = false, finite = true;
+  for (const TensorRow& row : rows) {
+    if (row.summary.nan + row.summary.inf() == 0) continue;
+    finite = false;
+    waits |= slot.draft.NoteNonFinite(known, row.summary);
+  }
+  if (drafts().undecided_step.load(std::memory_order_relaxed) == slot.number && !rows.empty())
+    waits = slot.draft.NoteOpWhileUndecided(finite);
+  if (waits && slot.number != kInitialStep && slot.number < drafts().harmed_step) slot.awaited = &known;
 }
 
 bool Recording::Add(Slot& slot, const OpRecord& op, LoggedAs logged_as, std::span<const TensorRow> rows,
@@ -138,6 +151,7 @@ bool Recording::Add(Slot& slot, const OpRecord& op, LoggedAs logged_as, std::spa
     NoteCollective({op.name, op.type, op.phase, op.origin.source}, *op.collective, slot.number);
   const auto [known, first_row] = slot.step->Add(op, rows);
   if (known == nullptr) return false;
+  NoteForDraft(slot, *known, rows);
   // Were the events full, the tensor would still be there.
   if (op.kind == Kind::kLogged)
     std::ignore = slot.step->Add({.kind = EventKindOf(logged_as), .name = known->node.name});
@@ -214,9 +228,12 @@ void Recording::Supply(const Receipt& receipt, const Summary& summary, uint64_t 
   Lock lock(mutex_);
   Slot* slot = SlotOf(receipt.step);
   const bool settled = slot != nullptr && slot->step && slot->step->Settle(receipt.row, summary, own_fingerprint);
+  if (settled)
+    NoteForDraft(*slot, *slot->step->NodeOf(receipt.row).known, {&slot->step->tensors().rows[receipt.row], 1});
   Triggers fired;
   if (settled) WatchTensor(*slot, receipt.row, nullptr, fired, lock);
   if (!fired.empty()) KeepShadows(*slot, lock);
+  if (settled) AwaitDraft(*slot, lock);
   lock.unlock();
   if (!settled) faults().Report("receipt", NotOwed(receipt));
   Announce(fired);
@@ -236,12 +253,14 @@ void Recording::Supply(const Receipt& receipt, const TensorView& value) {
   if (step != nullptr && !value.skipped.empty() && step->WriteOff(receipt.row, value.skipped)) return;
   const bool settled = step != nullptr && readable && step->Fits(receipt.row, value) &&
                        step->Settle(receipt.row, summary, own_fingerprint);
+  if (settled) NoteForDraft(*slot, *step->NodeOf(receipt.row).known, {&step->tensors().rows[receipt.row], 1});
   Triggers fired;
   if (settled && (WatchTensor(*slot, receipt.row, &value, fired, lock) || receipt.owed == Receipt::Owed::kValues)) {
     KeepValues(*slot, receipt.row, value,
                slot->triggered.wants_parameters ? Priority::kTriggerValues : Priority::kValues, lock);
   }
   if (!fired.empty()) KeepShadows(*slot, lock);
+  if (settled) AwaitDraft(*slot, lock);
   lock.unlock();
   if (!settled) faults().Report("receipt", NotOwed(receipt));
   Announce(fired);

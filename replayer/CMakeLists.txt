@@ -1,5 +1,5 @@
 add_library(steptape_replayer STATIC
-  trace/assembly.cc trace/attempt.cc trace/block_reader.cc trace/joiner.cc trace/layout.cc trace/peers.cc
+  trace/assembly.cc trace/attempt.cc trace/block_reader.cc trace/joiner.cc trace/latest.cc trace/peers.cc
   trace/rank_status.cc trace/rank_survey.cc trace/roster.cc trace/slice.cc
   trace/segment.cc trace/snapshot.cc trace/step.cc trace/step_loader.cc trace/trace.cc trace/trace_files.cc
   overview/grid.cc overview/layers.cc overview/maps.cc overview/matrix.cc overview/sweep.cc
@@ -9,19 +9,20 @@ add_library(steptape_replayer STATIC
   ranks/cluster.cc ranks/job.cc ranks/pool.cc ranks/serve.cc ranks/threads.cc
   watch/engine.cc watch/recorded_evidence.cc
   timeline/moment.cc timeline/navigator.cc timeline/timeline.cc timeline/visible.cc
-  analysis/check.cc analysis/check_tasks.cc analysis/live_check.cc analysis/rank_check.cc
-  analysis/roles.cc analysis/rollups.cc
+  analysis/check.cc analysis/check_tasks.cc analysis/ending.cc analysis/job_check.cc analysis/live_check.cc
+  analysis/rank_check.cc analysis/resume.cc analysis/roles.cc analysis/rollups.cc
   analysis/diff/alignment.cc analysis/diff/cause.cc analysis/diff/closeness.cc analysis/diff/diff.cc
   analysis/diff/rank_diff.cc analysis/diff/replica_tasks.cc analysis/diff/replicas.cc
-  analysis/findings/diagnoser.cc analysis/findings/lineage.cc analysis/findings/non_finite.cc
+  analysis/findings/diagnoser.cc analysis/findings/exception.cc analysis/findings/non_finite.cc
   analysis/findings/series.cc analysis/findings/step_view.cc analysis/findings/tensor_trends.cc
   analysis/why/crossing.cc analysis/why/non_finite_walk.cc analysis/why/surge_walk.cc analysis/why/walk.cc
   analysis/why/why.cc)
 add_library(steptape::replayer ALIAS steptape_replayer)
 steptape_layer(steptape_replayer PUBLIC)
 target_include_directories(steptape_replayer PUBLIC include)
-target_link_libraries(steptape_replayer PUBLIC steptape_schema PRIVATE Threads::Threads)
+target_link_libraries(steptape_replayer PUBLIC steptape_judge PRIVATE Threads::Threads)
 steptape_unity_build(steptape_replayer)
+steptape_optimize(2 steptape_replayer)
 
 # A target of its own, so that whatever only reads traces links neither gRPC nor protobuf.
 if(STEPTAPE_TOOLS)
@@ -31,4 +32,5 @@ if(STEPTAPE_TOOLS)
     debugger/session.cc debugger/tensor_messages.cc debugger/transcript.cc debugger/wire_graph.cc debugger/wire_names.cc)
   target_link_libraries(steptape_debugger PUBLIC steptape_replayer PRIVATE steptape_protocol Threads::Threads)
   steptape_unity_build(steptape_debugger)
+  steptape_optimize(1 steptape_debugger)
 endif()

@@ -10,14 +10,14 @@ add_custom_command(
 
 add_library(steptape_schema STATIC
   codec/codec.cc codec/planes.cc codec/shuffle.cc
-  decode.cc encode.cc files.cc frame.cc frame_file.cc frame_reader.cc journal.cc ledger.cc model.cc packed_trace.cc
-  recipe.cc segment_writer.cc value_writer.cc ${generated}/trace_generated.h)
+  decode.cc encode.cc files.cc frame.cc frame_file.cc frame_reader.cc jobs.cc journal.cc layout.cc ledger.cc
+  liveness.cc model.cc packed_trace.cc recipe.cc segment_writer.cc value_writer.cc ${generated}/trace_generated.h)
 steptape_layer(steptape_schema PUBLIC)
 target_include_directories(steptape_schema SYSTEM PRIVATE ${generated})
 target_link_libraries(steptape_schema PUBLIC steptape_core PRIVATE flatbuffers::flatbuffers PkgConfig::HWY PkgConfig::LZ4)
 steptape_unity_build(steptape_schema)
-# Highway includes these again for each vector target.
-set_source_files_properties(codec/planes.cc codec/shuffle.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+# Highway includes this again for each vector target.
+set_source_files_properties(codec/planes.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 if(STEPTAPE_TOOLS)
   pkg_check_modules(GRPC REQUIRED IMPORTED_TARGET GLOBAL grpc++ protobuf)

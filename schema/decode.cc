@@ -110,6 +110,60 @@ bool DecodeChanges(const fb::Summaries& stored, std::vector<TensorRow>& rows) {
   return true;
 }
 
+JobTie DecodeJobTie(const fb::JobTie* stored) {
+  if (stored == nullptr) return {};
+  const bool resumes = stored->resumes() >= 0 && stored->resumes() <= std::numeric_limits<uint32_t>::max();
+  return {stored->launch(),
+          stored->shared(),
+          stored->restarted(),
+          resumes ? std::optional<uint32_t>(stored->resumes()) : std::nullopt,
+          std::clamp<int64_t>(stored->start_step(), 0, kMaxStep),
+          stored->run_id_from_scheduler()};
+}
+
+// An ending of an unknown cause reads as an exception.
+std::optional<Ending> DecodeEnding(const fb::Ending* stored, TextReader& text) {
+  if (stored == nullptr) return std::nullopt;
+  const auto cause = static_cast<Ending::Cause>(stored->cause());
+  return Ending{cause == Ending::Cause::kInterrupt || cause == Ending::Cause::kExit ? cause : Ending::Cause::kException,
+                text(stored->type()),
+                text(stored->message()),
+                text(stored->source()),
+                stored->follows_peer(),
+                std::clamp(stored->step(), kInitialStep, kMaxStep),
+                stored->time_ns(),
+                text(stored->op()),
+                text(stored->op_type()),
+                text(stored->op_source()),
+                KnownOrFirst<kLastPhase>(stored->phase())};
+}
+
+// False if there are too many.
+bool DecodeEventList(const flatbuffers::Vector<flatbuffers::Offset<fb::Event>>* stored, TextReader& text,
+                     std::vector<Event>& events) {
+  if (SizeOf(stored) > 2 * kMaxEventsPerStep) return false;
+  for (uint32_t i = 0; i < SizeOf(stored); ++i) {
+    const fb::Event& event = *stored->Get(i);
+    if (event.kind() > fb::EventKind_MAX) continue;
+    events.push_back({static_cast<EventKind>(event.kind()), text(event.name()), event.value(), event.stream(),
+                      event.task(), event.count(), text(event.detail())});
+  }
+  return true;
+}
+
+// False if a step's number is out of range.
+bool DecodePins(const flatbuffers::Vector<flatbuffers::Offset<fb::Pin>>* stored, TextReader& text,
+                std::vector<Pin>& pins) {
+  for (uint32_t i = 0; i < SizeOf(stored); ++i) {
+    const fb::Pin& pin = *stored->Get(i);
+    if (!IsStep(pin.step())) return false;
+    pins.push_back({pin.attempt(), pin.step(), text(pin.reason()), text(pin.tensor()), pin.first_segment(),
+                    pin.segment(), pin.last_segment(), text(pin.op_type()), text(pin.source()),
+                    KnownOrFirst<kLastPhase>(pin.phase()), pin.harmful()});
+  }
+  return true;
+}
+
 }  // namespace
 
 Result<SegmentInfo> DecodeSegmentInfo(ByteSpan bytes) {
@@ -123,7 +177,8 @@ Result<SegmentInfo> DecodeSegmentInfo(ByteSpan bytes) {
                       .writer = text(stored->writer()),
                       .environment = text(stored->environment()),
                       .options = text(stored->options()),
-                      .every = stored->every()};
+                      .every = stored->every(),
+                      .job = DecodeJobTie(stored->job())};
   if (!text.ok()) return Malformed("description");
   return info;
 }
@@ -217,22 +272,18 @@ Result<Commit> DecodeCommit(ByteSpan bytes) {
     }
     commit.values.push_back(std::move(value));
   }
-  if (!text.ok() || commit.programs.size() > kMaxTensorsPerStep) return Malformed("commit");
+  if (!DecodeEventList(stored->draft_events(), text, commit.draft_events) || !text.ok() ||
+      commit.programs.size() > kMaxTensorsPerStep)
+    return Malformed("commit");
   return commit;
 }
 
 Result<std::vector<Event>> DecodeEvents(ByteSpan bytes) {
   const auto* stored = VerifiedRoot<fb::Events>(bytes);
-  if (stored == nullptr || SizeOf(stored->events()) > 2 * kMaxEventsPerStep) return Malformed("list of events");
   TextReader text;
   std::vector<Event> events;
-  for (uint32_t i = 0; i < SizeOf(stored->events()); ++i) {
-    const fb::Event& event = *stored->events()->Get(i);
-    if (event.kind() > fb::EventKind_MAX) continue;
-    events.push_back({static_cast<EventKind>(event.kind()), text(event.name()), event.value(), event.stream(),
-                      event.task(), event.count(), text(event.detail())});
-  }
-  if (!text.ok()) return Malformed("list of events");
+  if (stored == nullptr || !DecodeEventList(stored->events(), text, events) || !text.ok())
+    return Malformed("list of events");
   return events;
 }
 
@@ -280,7 +331,8 @@ Result<SegmentIndex> DecodeIndex(ByteSpan bytes) {
     }
     return out;
   };
-  SegmentIndex index = {frames(stored->commits()), frames(stored->programs()), frames(stored->events())};
+  SegmentIndex index = {frames(stored->commits()), frames(stored->programs()), frames(stored->events()),
+                        frames(stored->drafts())};
   if (!ok) return Malformed("index");
   return index;
 }
@@ -289,7 +341,8 @@ Result<Ledger> DecodeLedger(ByteSpan bytes) {
   const auto* stored = VerifiedRoot<fb::Ledger>(bytes);
   if (stored == nullptr) return Malformed("ledger");
   Ledger ledger;
-  uint64_t entries = uint64_t{SizeOf(stored->attempts())} + SizeOf(stored->pins());
+  uint64_t entries = uint64_t{SizeOf(stored->attempts())} + SizeOf(stored->pins()) + SizeOf(stored->findings());
+  TextReader text;
   bool ok = entries <= kMaxLedgerEntries;
   const auto runs_of = [&](const auto* from) {
     FileRuns files;
@@ -303,22 +356,20 @@ Result<Ledger> DecodeLedger(ByteSpan bytes) {
   };
   for (uint32_t i = 0; ok && i < SizeOf(stored->attempts()); ++i) {
     const fb::AttemptEntry& from = *stored->attempts()->Get(i);
-    entries += uint64_t{SizeOf(from.evicted())} + SizeOf(from.cut_short()) + SizeOf(from.lost());
+    entries += uint64_t{SizeOf(from.evicted())} + SizeOf(from.cut_short()) + SizeOf(from.lost()) +
+               SizeOf(from.rollups()) + SizeOf(from.name_hashes());
     ok = entries <= kMaxLedgerEntries && IsStep(from.first_step()) && IsStep(from.last_step()) &&
          (i == 0 || ledger.attempts.back().attempt < from.attempt());
     if (!ok) break;
     ledger.attempts.push_back({from.attempt(), from.first_step(), from.last_step(), from.closed(), from.last_segment(),
-                               runs_of(from.evicted()), Copy(from.cut_short()), runs_of(from.lost())});
+                               runs_of(from.evicted()), Copy(from.cut_short()), runs_of(from.lost()),
+                               DecodeJobTie(from.job()), Copy(from.name_hashes()), DecodeEnding(from.ending(), text),
+                               runs_of(from.rollups()), from.unjudged_steps()});
   }
-  if (!ok) return Malformed("ledger");
-  TextReader text;
-  for (uint32_t i = 0; i < SizeOf(stored->pins()); ++i) {
-    const fb::Pin& pin = *stored->pins()->Get(i);
-    if (!IsStep(pin.step())) return Malformed("ledger");
-    ledger.pins.push_back({pin.attempt(), pin.step(), text(pin.reason()), text(pin.tensor()), pin.first_segment(),
-                           pin.segment(), pin.last_segment()});
+  if (!ok || !DecodePins(stored->pins(), text, ledger.pins) || !DecodePins(stored->findings(), text, ledger.findings) ||
+      !text.ok()) {
+    return Malformed("ledger");
   }
-  if (!text.ok()) return Malformed("ledger");
   return ledger;
 }
 

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <unordered_map>
 
 #include "schema/payloads.h"
@@ -26,6 +27,20 @@ class StringPool {
   std::vector<std::string_view> strings_;
 };
 
+auto EncodeJobTie(Builder& builder, const JobTie& job) {
+  return fb::CreateJobTie(builder, job.launch, job.shared, job.restarted, job.resumes ? int64_t{*job.resumes} : -1,
+                          job.start_step, job.run_id_from_scheduler);
+}
+
+auto EncodeEvents(Builder& builder, const std::vector<Event>& events) {
+  return Tables(builder, events, [&](const Event& event) {
+    const auto name = builder.CreateString(event.name);
+    const auto detail = builder.CreateSharedString(event.detail);
+    return fb::CreateEvent(builder, static_cast<fb::EventKind>(event.kind), name, event.value, event.stream, event.task,
+                           event.count, detail);
+  });
+}
+
 }  // namespace
 
 Bytes Encode(const SegmentInfo& info) {
@@ -34,9 +49,10 @@ Bytes Encode(const SegmentInfo& info) {
   const auto writer = builder.CreateString(info.writer);
   const auto environment = EncodeKeyValues(builder, info.environment);
   const auto options = EncodeKeyValues(builder, info.options);
+  const auto job = EncodeJobTie(builder, info.job);
   return Finish(builder,
                 fb::CreateSegmentInfo(builder, run_id, info.id.rank, info.world_size, info.id.attempt, info.id.segment,
-                                      info.started_ns, writer, environment, options, info.every));
+                                      info.started_ns, writer, environment, options, info.every, job));
 }
 
 Bytes Encode(const Program& program) {
@@ -138,21 +154,15 @@ Bytes Encode(const Commit& commit) {
   const auto blocks = builder.CreateVectorOfStructs(all_blocks);
   const StepFacts& facts = commit.facts;
   const auto tags = EncodeKeyValues(builder, facts.tags);
-  return Finish(builder, fb::CreateCommit(builder, facts.previous, programs, order, commit.summaries, commit.events,
-                                          rows, counts, blocks, facts.begin_ns, facts.end_ns, facts.interrupted, tags));
+  const auto events = commit.draft_events.empty() ? 0 : EncodeEvents(builder, commit.draft_events);
+  return Finish(
+      builder, fb::CreateCommit(builder, facts.previous, programs, order, commit.summaries, commit.events, rows, counts,
+                                blocks, facts.begin_ns, facts.end_ns, facts.interrupted, tags, events));
 }
 
 Bytes Encode(const std::vector<Event>& events) {
-  static_assert(static_cast<int>(EventKind::kStateKept) == fb::EventKind_MAX);
   Builder builder;
-  builder.ForceDefaults(true);  // Or a logged -0.0, which equals the default, would read back as 0.0.
-  const auto tables = Tables(builder, events, [&](const Event& event) {
-    const auto name = builder.CreateString(event.name);
-    const auto detail = builder.CreateSharedString(event.detail);
-    return fb::CreateEvent(builder, static_cast<fb::EventKind>(event.kind), name, event.value, event.stream, event.task,
-                           event.count, detail);
-  });
-  return Finish(builder, fb::CreateEvents(builder, tables));
+  return Finish(builder, fb::CreateEvents(builder, EncodeEvents(builder, events)));
 }
 
 Bytes Encode(const RollUp& rollup) {
@@ -189,7 +199,7 @@ Bytes Encode(const SegmentIndex& index) {
     return builder.CreateVectorOfStructs(structs);
   };
   const auto commits = frames(index.commits), programs = frames(index.programs), events = frames(index.events);
-  return Finish(builder, fb::CreateIndex(builder, commits, programs, events));
+  return Finish(builder, fb::CreateIndex(builder, commits, programs, events, frames(index.drafts)));
 }
 
 Bytes Encode(const Ledger& ledger) {
@@ -200,17 +210,30 @@ Bytes Encode(const Ledger& ledger) {
     for (const FileRun& run : files.runs) runs.emplace_back(static_cast<uint32_t>(run.kind), run.first, run.last);
     return builder.CreateVectorOfStructs(runs);
   };
+  const auto shared = [&](const std::string& text) { return builder.CreateSharedString(text); };
   const auto attempts = Tables(builder, ledger.attempts, [&](const AttemptEntry& entry) {
-    const auto evicted = runs_of(entry.evicted), lost = runs_of(entry.lost);
+    const auto evicted = runs_of(entry.evicted), lost = runs_of(entry.lost), rollups = runs_of(entry.rollups);
+    const auto cut_short = builder.CreateVector(entry.cut_short), names = builder.CreateVector(entry.name_hashes);
+    const auto job = EncodeJobTie(builder, entry.job);
+    flatbuffers::Offset<fb::Ending> ending;
+    if (const std::optional<Ending>& end = entry.ending) {
+      const std::array texts = {shared(end->type), shared(end->message), shared(end->source),
+                                shared(end->op),   shared(end->op_type), shared(end->op_source)};
+      ending =
+          fb::CreateEnding(builder, static_cast<uint8_t>(end->cause), texts[0], texts[1], texts[2], end->follows_peer,
+                           end->step, end->time_ns, texts[3], texts[4], texts[5], static_cast<uint8_t>(end->phase));
+    }
     return fb::CreateAttemptEntry(builder, entry.attempt, entry.first_step, entry.last_step, entry.closed,
-                                  entry.last_segment, evicted, builder.CreateVector(entry.cut_short), lost);
+                                  entry.last_segment, evicted, cut_short, lost, job, names, ending, rollups,
+                                  entry.unjudged_steps);
   });
-  const auto pins = Tables(builder, ledger.pins, [&](const Pin& pin) {
-    const auto reason = builder.CreateString(pin.reason);
-    return fb::CreatePin(builder, pin.attempt, pin.step, reason, builder.CreateString(pin.tensor), pin.first_segment,
-                         pin.segment, pin.last_segment);
-  });
-  return Finish(builder, fb::CreateLedger(builder, attempts, pins));
+  const auto encode_pin = [&](const Pin& pin) {
+    const std::array texts = {shared(pin.reason), shared(pin.tensor), shared(pin.op_type), shared(pin.source)};
+    return fb::CreatePin(builder, pin.attempt, pin.step, texts[0], texts[1], pin.first_segment, pin.segment,
+                         pin.last_segment, texts[2], texts[3], static_cast<uint8_t>(pin.phase), pin.harmful);
+  };
+  const auto pins = Tables(builder, ledger.pins, encode_pin), findings = Tables(builder, ledger.findings, encode_pin);
+  return Finish(builder, fb::CreateLedger(builder, attempts, pins, findings));
 }
 
 }  // namespace steptape

@@ -45,7 +45,6 @@ std::optional<FileName> ParseFileName(std::string_view name) {
 }
 
 std::string LedgerName(uint32_t rank) { return fmt::format("rank{}.ledger", rank); }
-std::string SnapshotRequestName(uint32_t rank) { return fmt::format("rank{}.snapshot", rank); }
 std::string LockName(uint32_t rank) { return fmt::format("rank{}.lock", rank); }
 
 FileHeader MakeFileHeader(FileKind kind) {

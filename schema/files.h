@@ -13,7 +13,7 @@
 namespace steptape {
 
 inline constexpr uint16_t kFormatMajor = 1;  // A reader refuses a higher one.
-inline constexpr uint16_t kFormatMinor = 0;  // A higher one only adds what a reader may skip.
+inline constexpr uint16_t kFormatMinor = 1;  // A higher one only adds what a reader may skip.
 
 enum class FileKind : uint32_t {
   kSteps = 1,
@@ -25,6 +25,8 @@ enum class FileKind : uint32_t {
 };
 // The kinds that are named after a segment. An attempt's journal goes by its segment 0.
 inline constexpr FileKind kLastSegmentFileKind = FileKind::kJournal;
+// Whether such a file shows that an attempt has begun. On a full disk the journal may be all that it has.
+inline bool BeginsAttempt(FileKind kind) { return kind == FileKind::kSteps || kind == FileKind::kJournal; }
 
 // How many step numbers one roll-up spans.
 inline constexpr int64_t kFineRollUpSpan = 64;
@@ -41,11 +43,13 @@ std::optional<FileName> ParseFileName(std::string_view name);
 
 // The files that a rank has one of, whatever its attempts.
 std::string LedgerName(uint32_t rank);
-std::string SnapshotRequestName(uint32_t rank);
 std::string LockName(uint32_t rank);
 // The writer holds two of that file's locks: one that excludes others, and one that says which attempt is running.
 inline constexpr uint32_t kWriterLock = 0;
 constexpr uint32_t AttemptLock(uint32_t attempt) { return attempt + 1; }
+// The file is empty, except while someone asks its writer for a snapshot. The writer does not look for a new file
+// instead, because NFS remembers for up to a minute that a file does not exist.
+inline constexpr uint64_t kSizeOfSnapshotRequest = 1;
 
 struct FileHeader {
   std::array<uint8_t, 8> magic;

@@ -19,6 +19,7 @@ enum class FrameKind : uint8_t {
   kValueBlock = 8,
   kRollUp = 9,
   kLedger = 10,
+  kDraft = 11,
 };
 
 inline constexpr uint32_t kFrameSync = 0xF7504154;  // "TAP\xF7"

@@ -1,6 +1,7 @@
 #include "schema/journal.h"
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstring>
 
@@ -44,7 +45,7 @@ Result<std::vector<Cell>> DecodeCells(ByteSpan journal, size_t first, size_t cou
       return MakeError(ErrorCode::kDamaged, "its cell at byte {} fails its checksum", OffsetOf(index));
     }
     const std::string_view text(reinterpret_cast<const char*>(cell) + sizeof(checksum) + sizeof(head), text_size);
-    cells.push_back({head.sequence, head.mark, head.step, head.number, head.phase,
+    cells.push_back({head.sequence, head.mark, head.step, head.number, std::min(head.phase, kLastPhase),
                      ValidUtf8(text.substr(0, head.name_size)), ValidUtf8(text.substr(head.name_size, head.type_size)),
                      ValidUtf8(text.substr(head.name_size + head.type_size))});
   }
@@ -52,7 +53,59 @@ Result<std::vector<Cell>> DecodeCells(ByteSpan journal, size_t first, size_t cou
   return cells;
 }
 
+// A finding's number is its reason's place in this list, times two, plus one if it is harmful.
+constexpr std::array<std::string_view, 3> kFindingReasons = {"nan", "inf", "overflow"};
+// An ending's number is its cause, plus this if it follows a peer.
+constexpr int64_t kFollowsPeer = 256;
+
+Status DecodeSingleCells(ByteSpan bytes, Journal& journal) {
+  STEPTAPE_ASSIGN(std::vector<Cell> cells, DecodeCells(bytes, kHeartbeatCell, kEndingCell + 1 - kHeartbeatCell));
+  for (Cell& cell : cells) {
+    if (cell.mark == Mark::kFinding) {
+      const std::string reason(kFindingReasons.at(cell.number / 2 % kFindingReasons.size()));
+      journal.finding = {0,         cell.step,   reason,     cell.name,           0, 0, 0,
+                         cell.type, cell.source, cell.phase, cell.number % 2 == 1};
+    } else if (cell.mark == Mark::kEnding) {
+      const auto cause = static_cast<Ending::Cause>(std::clamp<int64_t>(cell.number % kFollowsPeer, 1, 3));
+      journal.ending = {cause,
+                        cell.type,
+                        cell.name,
+                        cell.source,
+                        cell.number >= kFollowsPeer,
+                        cell.step,
+                        static_cast<int64_t>(cell.sequence)};
+    } else if (cell.mark == Mark::kHeartbeat || cell.mark == Mark::kUnjudged) {
+      (cell.mark == Mark::kHeartbeat ? journal.heartbeat : journal.unjudged) = std::move(cell);
+    }
+  }
+  return {};
+}
+
 }  // namespace
+
+CellView CellOf(const Pin& finding) {
+  const int64_t reason = std::ranges::find(kFindingReasons, finding.reason) - kFindingReasons.begin();
+  return {0,
+          Mark::kFinding,
+          finding.step,
+          2 * reason + (finding.harmful ? 1 : 0),
+          finding.phase,
+          finding.tensor,
+          finding.op_type,
+          finding.source};
+}
+
+// Its sequence number is its time.
+CellView CellOf(const Ending& ending) {
+  return {static_cast<uint64_t>(ending.time_ns),
+          Mark::kEnding,
+          ending.step,
+          static_cast<int64_t>(ending.cause) + (ending.follows_peer ? kFollowsPeer : 0),
+          Phase::kForward,
+          ending.message,
+          ending.type,
+          ending.source};
+}
 
 Bytes EmptyJournal() {
   Bytes journal(kJournalBytes);
@@ -89,9 +142,35 @@ void StoreCell(std::span<uint8_t> journal, size_t index, const CellView& cell) {
   publish(CellChecksum({contents, end}));
 }
 
+std::optional<Cell> LoadCell(ByteSpan journal, size_t index) {
+  Result<std::vector<Cell>> cells = DecodeCells(journal, index, 1);
+  return cells.ok() && !cells->empty() ? std::optional(std::move(cells->front())) : std::nullopt;
+}
+
+void ClearCell(std::span<uint8_t> journal, size_t index) {
+  std::memset(&journal[OffsetOf(index)], 0, sizeof(uint64_t));
+}
+
+void AddToLedger(const Journal& journal, uint32_t attempt, Ledger& ledger) {
+  if (journal.ending && !ledger.Of(attempt).ending) ledger.Of(attempt).ending = journal.ending;
+  const auto is_as_grave = [&](const Pin& known) {
+    return known.attempt == attempt && (known.harmful || !journal.finding->harmful);
+  };
+  if (journal.finding && std::ranges::none_of(ledger.findings, is_as_grave))
+    ledger.findings.emplace_back(*journal.finding).attempt = attempt;
+}
+
+Result<Bytes> ReadJournalFile(FileSystem& file_system, const std::string& path) {
+  constexpr int kTries = 16;
+  for (int tries = 1;; ++tries) {
+    Result<Bytes> bytes = file_system.Read(path, kJournalBytes);
+    if (!bytes.ok() || tries == kTries || DecodeJournal(*bytes).ok()) return bytes;
+  }
+}
+
 Result<Journal> DecodeJournal(ByteSpan bytes) {
   Journal journal;
-  if (bytes.size() < kJournalBytes) return Error{ErrorCode::kDamaged, "its end is cut off"};
+  if (bytes.size() < kJournalBaseBytes) return Error{ErrorCode::kDamaged, "its end is cut off"};
   FileHeader header{};
   std::memcpy(&header, bytes.data(), sizeof(header));
   STEPTAPE_TRY(CheckFileHeader(header, FileKind::kJournal));
@@ -103,6 +182,9 @@ Result<Journal> DecodeJournal(ByteSpan bytes) {
   STEPTAPE_ASSIGN(journal.collectives, DecodeCells(bytes, kThreadLanes * kCellsPerLane, kCellsPerLane));
   STEPTAPE_ASSIGN(std::vector<Cell> status, DecodeCells(bytes, kJournalLanes * kCellsPerLane, kStatusCells));
   if (!status.empty()) journal.status = std::move(status.back());
+  if (header.minor == 0) return journal;
+  if (bytes.size() < kJournalBytes) return Error{ErrorCode::kDamaged, "its end is cut off"};
+  STEPTAPE_TRY(DecodeSingleCells(bytes, journal));
   return journal;
 }
 

@@ -31,7 +31,16 @@ void FileRuns::Add(FileRun run) {
   runs.insert(std::ranges::lower_bound(runs, start_of(run), {}, start_of), run);
 }
 
+void FileRuns::Remove(FileKind kind, uint32_t segment) {
+  if (!Has(kind, segment)) return;
+  const FileRun run = *From(kind, segment);
+  runs.erase(runs.begin() + (From(kind, segment) - runs.data()));
+  if (run.first < segment) Add({kind, run.first, segment - 1});
+  if (segment < run.last) Add({kind, segment + 1, run.last});
+}
+
 void AttemptEntry::NoteEvicted(FileKind kind, uint32_t segment) {
+  rollups.Remove(kind, segment);
   if (kind != FileKind::kSteps && kind != FileKind::kValues) return;
   evicted.Add({kind, segment, segment});
   if (kind != FileKind::kSteps) return;

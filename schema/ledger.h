@@ -24,6 +24,22 @@ struct FileRuns {
   const FileRun* From(FileKind kind, uint32_t segment) const;
   bool Has(FileKind kind, uint32_t segment) const;
   void Add(FileRun run);
+  void Remove(FileKind kind, uint32_t segment);
+};
+
+struct Ending {
+  enum class Cause : uint8_t { kException = 1, kInterrupt = 2, kExit = 3 };
+  Cause cause = Cause::kException;
+  std::string type = {};
+  std::string message = {};
+  std::string source = {};
+  bool follows_peer = false;
+  int64_t step = kInitialStep;
+  int64_t time_ns = 0;
+  std::string op = {};
+  std::string op_type = {};
+  std::string op_source = {};
+  Phase phase = Phase::kForward;
 };
 
 struct AttemptEntry {
@@ -35,6 +51,11 @@ struct AttemptEntry {
   FileRuns evicted = {};
   std::vector<uint32_t> cut_short = {};
   FileRuns lost = {};
+  JobTie job = {};
+  std::vector<uint32_t> name_hashes = {};
+  std::optional<Ending> ending = {};
+  FileRuns rollups = {};
+  uint64_t unjudged_steps = 0;
 
   // Keeps only what a reader needs, so that the list is no longer than that of the files which remain.
   void NoteEvicted(FileKind kind, uint32_t segment);
@@ -51,11 +72,16 @@ struct Pin {
   uint32_t first_segment = 0;
   uint32_t segment = 0;
   uint32_t last_segment = 0;
+  std::string op_type = {};
+  std::string source = {};
+  Phase phase = Phase::kForward;
+  bool harmful = false;
 };
 
 struct Ledger {
   std::vector<AttemptEntry> attempts;  // By number.
   std::vector<Pin> pins;
+  std::vector<Pin> findings = {};
 
   const AttemptEntry* Find(uint32_t attempt) const;
   // Adds an entry if there is none.

@@ -18,6 +18,6 @@ inline constexpr uint32_t kValueBlockBytes = 1 << 20;
 inline constexpr uint32_t kMaxDifferences = 15;
 inline constexpr uint32_t kMaxLedgerBytes = 16 << 20;
 // Attempts, pins, and runs of files together.
-inline constexpr uint32_t kMaxLedgerEntries = 1 << 16;
+inline constexpr uint32_t kMaxLedgerEntries = 1 << 18;
 
 }  // namespace steptape

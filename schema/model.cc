@@ -21,4 +21,19 @@ Event LossEvent(std::string_view what, uint64_t count, std::string_view cause) {
 
 Summary SummarizeScalar(double value) { return Summarize(ViewOf(&value, {})); }
 
+std::vector<std::string> ScalarNames(const std::vector<Event>& events) {
+  std::vector<std::string> names;
+  for (const Event& event : events) {
+    if (event.kind == EventKind::kScalar) names.push_back(event.name);
+  }
+  return names;
+}
+
+void AppendScalarRows(const std::vector<Event>& events, std::vector<TensorRow>& rows) {
+  for (const Event& event : events) {
+    if (event.kind != EventKind::kScalar) continue;
+    rows.push_back({.summary = SummarizeScalar(event.value), .dtype = DType::kFloat64, .change = {}});
+  }
+}
+
 }  // namespace steptape

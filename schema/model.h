@@ -23,6 +23,15 @@ struct SegmentId {
   auto operator<=>(const SegmentId&) const = default;
 };
 
+struct JobTie {
+  uint64_t launch = 0;
+  bool shared = false;
+  bool restarted = false;
+  std::optional<uint32_t> resumes = {};
+  int64_t start_step = 0;
+  bool run_id_from_scheduler = false;
+};
+
 struct SegmentInfo {
   SegmentId id;
   std::string run_id;
@@ -32,6 +41,7 @@ struct SegmentInfo {
   KeyValues environment;
   KeyValues options;
   int64_t every = 1;
+  JobTie job = {};
 };
 
 // The key in SegmentInfo::environment of a trace that no run made. Its value says where it came from.
@@ -127,15 +137,6 @@ struct StepFacts {
   KeyValues tags;
 };
 
-struct Commit {
-  StepFacts facts;
-  std::vector<uint64_t> programs;
-  std::vector<uint32_t> order;
-  uint64_t summaries = 0;
-  uint64_t events = 0;
-  std::vector<StoredValue> values;  // By row, ascending.
-};
-
 enum class EventKind : uint8_t {
   kScalar,
   kTensor,
@@ -160,6 +161,16 @@ struct Event {
   int64_t task = kNoId;
   uint64_t count = 0;
   std::string detail = {};
+};
+
+struct Commit {
+  StepFacts facts;
+  std::vector<uint64_t> programs;
+  std::vector<uint32_t> order;
+  uint64_t summaries = 0;
+  uint64_t events = 0;
+  std::vector<StoredValue> values;  // By row, ascending.
+  std::vector<Event> draft_events = {};
 };
 
 // MindSpore's working copies of parameters, which a checkpoint leaves out.
@@ -221,10 +232,28 @@ struct SegmentIndex {
   std::vector<FrameRef> commits;
   std::vector<FrameRef> programs;
   std::vector<FrameRef> events;
+  std::vector<FrameRef> drafts = {};
   bool operator==(const SegmentIndex&) const = default;
+};
+
+// Where in a run something is.
+struct Place {
+  int64_t step = kInitialStep;
+  uint32_t attempt = 0;
+  uint32_t rank = 0;
+  std::string tensor;
+  uint32_t call = 0;
+  std::string op_type;
+  std::string scope;
+  Phase phase = Phase::kForward;
+  std::string source;
+  bool whole = false;  // It is joined from the parts of several ranks, of which `rank` is one.
 };
 
 // A logged scalar reads as a float64 tensor with this summary.
 Summary SummarizeScalar(double value);
+// The names of the scalars among `events`, in order, and their rows.
+std::vector<std::string> ScalarNames(const std::vector<Event>& events);
+void AppendScalarRows(const std::vector<Event>& events, std::vector<TensorRow>& rows);
 
 }  // namespace steptape

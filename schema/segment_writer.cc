@@ -55,6 +55,12 @@ Status SegmentWriter::WriteCommit(int64_t step, const Commit& commit) {
   return steps_.Flush();
 }
 
+Status SegmentWriter::WriteDraft(int64_t step, const Commit& draft) {
+  STEPTAPE_ASSIGN(const uint64_t offset, steps_.Add({FrameKind::kDraft, step, Encode(draft), kNarrowColumns}));
+  index_.drafts.push_back({step, offset});
+  return steps_.Flush();
+}
+
 Status SegmentWriter::WriteLateEvents(int64_t step, const std::vector<Event>& events) {
   STEPTAPE_TRY(AddEvents(step, events));
   return steps_.Flush();

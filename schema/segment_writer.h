@@ -26,6 +26,8 @@ class SegmentWriter {
   Result<uint64_t> AddEvents(int64_t step, const std::vector<Event>& events);
   Status WriteCommit(int64_t step, const Commit& commit);
 
+  // A step as far as it has got. Its commit, or a later draft, takes its place.
+  Status WriteDraft(int64_t step, const Commit& draft);
   Status WriteLateEvents(int64_t step, const std::vector<Event>& events);
   Status WriteRollUp(FileKind level, const RollUp& rollup);
   // Of what no commit has written yet.
@@ -37,7 +39,7 @@ class SegmentWriter {
   uint32_t number() const { return number_; }
   uint64_t size() const { return steps_.size() + values_.file().size(); }
   uint64_t steps_size() const { return steps_.size(); }
-  bool empty() const { return index_.commits.empty() && index_.events.empty(); }
+  bool empty() const { return index_.commits.empty() && index_.events.empty() && index_.drafts.empty(); }
 
  private:
   struct StoredProgram {

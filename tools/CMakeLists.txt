@@ -64,7 +64,5 @@ set_source_files_properties(cli/record.cc PROPERTIES COMPILE_DEFINITIONS STEPTAP
 configure_file(startup/sitecustomize.py ${PROJECT_BINARY_DIR}/share/steptape/startup/sitecustomize.py COPYONLY)
 
 steptape_unity_build(steptape_convert steptape_synth steptape_present steptape)
-# These parse flags and print. They do no heavy work, and would spend minutes in the optimizer.
-foreach(target steptape_synth steptape_present steptape)
-  target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O1>)
-endforeach()
+steptape_optimize(2 steptape_formats)
+steptape_optimize(1 steptape_convert steptape_synth steptape_present steptape_viewer steptape)

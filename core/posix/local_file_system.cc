@@ -105,6 +105,10 @@ class Local final : public FileSystem {
     return {std::make_unique<LocalReadableFile>(std::move(file), status.st_size)};
   }
 
+  Status Resize(const std::string& path, uint64_t size) override {
+    return truncate(path.c_str(), static_cast<off_t>(size)) == 0 ? Status() : LastFileError("write", path);
+  }
+
   Status Remove(const std::string& path) override {
     return unlink(path.c_str()) == 0 || errno == ENOENT ? Status() : LastFileError("remove", path);
   }

@@ -77,7 +77,7 @@ class SharedMapping final : public MappedFile {
 
   std::span<uint8_t> bytes() override { return bytes_; }
   bool writes_through() const override { return true; }
-  Status Publish(ByteSpan) override { return {}; }
+  Status Publish(ByteSpan, bool) override { return {}; }
 
  private:
   GuardedRange& range_;
@@ -91,9 +91,9 @@ class PublishedCopy final : public MappedFile {
 
   std::span<uint8_t> bytes() override { return bytes_; }
   bool writes_through() const override { return false; }
-  Status Publish(ByteSpan copy) override {
+  Status Publish(ByteSpan copy, bool to_other_machines) override {
     const bool written = pwrite(file_.get(), copy.data(), copy.size(), 0) == std::ssize(copy);
-    return written ? Status() : file_.LastError("write");
+    return written && (!to_other_machines || fdatasync(file_.get()) == 0) ? Status() : file_.LastError("write");
   }
 
  private:

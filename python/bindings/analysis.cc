@@ -30,7 +30,7 @@ nb::tuple RunWhy(const Source& source, std::optional<std::string> tensor, std::o
   for (const Link& link : found.chain)
     chain.append(nb::make_tuple(Fields(link.place), Name(link.kind), link.evidence, link.inferred));
   return nb::make_tuple(chain, found.symptom, FieldsOrNone(found.forward), Name(found.outside),
-                        ValidUtf8(found.message), found.incomplete);
+                        ValidUtf8(found.message), found.incomplete, Fields(found.ending));
 }
 
 nb::tuple ReportFields(const DiffReport& report) {

@@ -1,4 +1,5 @@
 // A Trace is not thread-safe, so its methods keep the GIL.
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -12,8 +13,10 @@
 #include "core/text.h"
 #include "python/bindings/reader.h"
 #include "replayer/analysis/check.h"
+#include "replayer/analysis/resume.h"
 #include "replayer/analysis/rollups.h"
 #include "replayer/rerun/recomputer.h"
+#include "replayer/trace/latest.h"
 #include "replayer/trace/peers.h"
 #include "schema/limits.h"
 
@@ -122,7 +125,8 @@ nb::list ListAttempts(const Trace& trace) {
           nb::make_tuple(last.step, NameOfPosition(last.mark), last.name, last.type, Name(last.phase), last.source));
     }
     attempts.append(nb::make_tuple(attempt.number, Name(attempt.state), attempt.steps, info.run_id, info.world_size,
-                                   info.environment, info.options, threads));
+                                   info.environment, info.options, threads, attempt.job,
+                                   Name(OutcomeOf(attempt).outcome)));
   }
   return attempts;
 }
@@ -200,8 +204,9 @@ nb::tuple RunCheck(const Source& source, const std::vector<std::string>& rules, 
                                        missing.rank == kAllRanks ? std::nullopt : std::optional(missing.rank),
                                        missing.first_step, missing.steps, ValidUtf8(missing.reason)));
   }
-  return nb::make_tuple(report.hit_count(), report.steps_checked, report.unfinished.empty(), counts, hits, report.notes,
-                        triggers, not_recorded);
+  return nb::make_tuple(report.hit_count(), report.steps_checked, report.finished(), counts, hits, report.notes,
+                        triggers, not_recorded, Fields(report.ending), report.steps_replaced,
+                        report.earlier_jobs.count);
 }
 
 void BindSource(nb::module_& module) {
@@ -235,6 +240,8 @@ nb::tuple Fields(const Place& place) {
                         place.call, place.op_type, place.scope, Name(place.phase), place.source);
 }
 
+nb::tuple Fields(const JobEnding& ending) { return nb::make_tuple(Name(ending.outcome), ValidUtf8(ending.Describe())); }
+
 void BindReader(nb::module_& module) {
   BindTensor(module);
   BindSource(module);
@@ -264,6 +271,12 @@ void BindReader(nb::module_& module) {
       .def("step", DescribeStep)
       .def("tensors", SelectTensors)
       .def("gaps", ListGaps)
+      .def("find_step_with_state",
+           [](Trace& trace, std::map<std::string, uint64_t> weights, std::map<std::string, uint64_t> optimizer_state) {
+             const std::optional<RecordedState> found =
+                 FindStepWithState(trace, {std::move(weights), std::move(optimizer_state)});
+             return found ? std::optional(std::pair(found->attempt, found->step)) : std::nullopt;
+           })
       .def(
           "tensor",
           [](Trace& trace, std::string_view name, int64_t number, std::optional<uint32_t> call) {
@@ -271,6 +284,10 @@ void BindReader(nb::module_& module) {
             return OwnedTensor{step, ValueOf(trace.Find(*step, name, call))};
           },
           "name"_a, "step"_a, "call"_a.none());
+  module.def("latest_trace", [] {
+    const std::string path = ValueOf(LatestTraceHere());
+    return nb::bytes(path.data(), path.size());
+  });
   module.def("check", RunCheck, "source"_a, "rules"_a, "steps"_a, "max_hits"_a, "ray"_a.none());
 }
 

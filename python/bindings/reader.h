@@ -3,6 +3,7 @@
 #include <nanobind/ndarray.h>
 
 #include "python/bindings/bindings.h"
+#include "replayer/analysis/ending.h"
 #include "replayer/ranks/pool.h"
 
 // What the bindings of the read side share.
@@ -29,6 +30,7 @@ nb::dict Named(Keywords&&... fields) {
 }
 
 nb::tuple Fields(const Place& place);
+nb::tuple Fields(const JobEnding& ending);
 // An array that owns the bytes.
 nb::ndarray<nb::numpy, uint8_t> ToArray(Result<Bytes> read);
 

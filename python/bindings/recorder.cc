@@ -14,7 +14,9 @@
 #include <mutex>
 
 #include "core/errors.h"
+#include "core/launcher.h"
 #include "core/machine.h"
+#include "core/posix/process.h"
 #include "core/strided.h"
 #include "core/summary/summary.h"
 #include "core/text.h"
@@ -163,6 +165,7 @@ void BindOptions(nb::module_& module) {
       .def_rw("exclude", &Options::exclude)
       .def_rw("every", &Options::every)
       .def_rw("start_step", &Options::start_step)
+      .def_rw("resumes_attempt", &Options::resumes_attempt, "value"_a.none())
       .def_rw("rank", &Options::rank, "value"_a.none())
       .def_rw("world_size", &Options::world_size, "value"_a.none())
       .def_rw("run_id", &Options::run_id, "value"_a.none())
@@ -203,6 +206,18 @@ void BindRecorder(nb::module_& module) {
     ValueOf(Validate(ToView(memory)));
     return FingerprintOf(ToView(memory), &threads);
   });
+  module.def("check_open", [](const nb::bytes& path, const RecorderOptions& options) {
+    if (const Status usable = Recorder::CheckOpen({path.c_str(), path.size()}, options); !usable.ok())
+      throw Failure{usable.error()};
+  });
+  module.def("launcher_rank", [] { return std::pair(RankFromLauncher().rank, RankFromLauncher().world_size); });
+  module.def("launcher_run_id", [] { return ValidUtf8(RunIdFromLauncher()); });
+  module.def("starter_name", [] { return ValidUtf8(FindStarter("").name); });
+  module.def("process_identity", ProcessIdentity);
+  module.def("process_is_alive", [](std::string_view identity) {
+    const ProcessState state = StateOfProcess(identity);
+    return state == ProcessState::kOnAnotherMachine ? std::nullopt : std::optional(state == ProcessState::kAlive);
+  });
   module.def("describe_machine", DescribeMachine);
   module.def("check_rule", [](std::string_view text) { ValueOf(ParseRule(text)); });
   nb::class_<Recorder::Step>(module, "OpenStep")
@@ -238,6 +253,14 @@ void BindRecorder(nb::module_& module) {
            "stream"_a = kNoId, "task"_a = kNoId, "phase"_a = "forward", "forward"_a = nb::make_tuple("", kLatestCall),
            "where"_a = nb::make_tuple("", "", "", ""), "kind"_a = static_cast<int>(Kind::kOutput), "arguments"_a = "",
            "collective"_a = nb::none(), "keep"_a = false, WithoutGil())
+      .def(
+          "note_early_end",
+          [](Recorder& recorder, int cause, std::string type, std::string message, std::string source, bool inside_op,
+             bool follows_peer) {
+            recorder.NoteEarlyEnd({static_cast<EarlyEnd::Cause>(cause), std::move(type), std::move(message),
+                                   std::move(source), inside_op, follows_peer});
+          },
+          "cause"_a, "type"_a, "message"_a, "source"_a, "inside_op"_a, "follows_peer"_a, WithoutGil())
       .def("fire", &Recorder::Trigger, WithoutGil())
       .def_prop_ro("wants_parameters_before", &Recorder::WantsParametersBefore)
       .def("parameter_before", RecordTensor<&Recorder::ParameterBefore>, WithoutGil())

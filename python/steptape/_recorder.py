@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import TYPE_CHECKING, get_args
 
-from . import _arguments, _arrays, _native, _options, _triggers
+from . import _arguments, _arrays, _endings, _native, _options, _triggers
 from ._options import RecorderOptions
 from ._placement import Collective
 from ._records import LoggedAs, Phase
@@ -85,14 +85,16 @@ class BaseRecorder:
         *,
         torch_threads: bool = False,
         snapshot_bytes: int = 0,
+        resumes_attempt: int | None = None,
     ) -> None:
         native_options = _options.to_native(options)
         native_options.snapshot_bytes = snapshot_bytes
+        native_options.resumes_attempt = resumes_attempt
         if torch_threads:
             native_options.use_torch_threads()
         self.path = os.fspath(path)
         self._callback = _triggers.Callback.make(options, native_options)
-        self._earlier_error = _triggers.last_uncaught()
+        self._earlier_error = _endings.last_uncaught()
         self._native = _native.Recorder()
         self._enabled = options.get("enabled", True)
         if self._enabled:
@@ -182,7 +184,7 @@ class BaseRecorder:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         try:
-            _triggers.fire_for(error, self._native)
+            _endings.note(error, self._native)
         finally:
             self._close(interrupted=kind is not None)
 
@@ -192,7 +194,7 @@ class BaseRecorder:
 
     def _close_at_exit(self) -> None:
         """For a subclass that has more to end than the native recorder. It registers this with `atexit`."""
-        error = _triggers.last_uncaught()
+        error = _endings.last_uncaught()
         if error is self._earlier_error:
             error = None
         self.__exit__(None if error is None else type(error), error, None)
@@ -369,8 +371,8 @@ class Recorder(BaseRecorder):
 
 def _close_left_open(native: _native.Recorder, earlier_error: BaseException | None) -> None:
     try:
-        if (error := _triggers.last_uncaught()) is not earlier_error:
-            _triggers.fire_for(error, native)
+        if (error := _endings.last_uncaught()) is not earlier_error:
+            _endings.note(error, native)
     finally:
         native.close()
 

@@ -8,8 +8,10 @@ from ._placement import Collective
 
 StepNumber = int | Literal["initial"]
 Phase = Literal["forward", "backward", "recompute", "optimizer"]
+Outcome = Literal["finished", "interrupted", "exited", "running", "stalled", "died", "exception"]
 LoggedAs = Literal["scalar", "tensor", "histogram", "image"]
 
+_MAX_HITS_SHOWN = 10
 INITIAL = -1  # What native code calls that step.
 
 
@@ -184,6 +186,17 @@ class Position:
 
 
 @dataclass(frozen=True)
+class Ending:
+    """How a job ended. Among ranks and attempts, `state` is that of the first failure that no restart made up for."""
+
+    state: Outcome
+    message: str
+
+    def __str__(self) -> str:
+        return self.message
+
+
+@dataclass(frozen=True)
 class Attempt:
     """One process's recording. `steps` includes those that a later attempt replaced."""
 
@@ -195,6 +208,8 @@ class Attempt:
     environment: dict[str, str]
     options: dict[str, str]
     threads: list[Position]  # The most recent first. An attempt that finished has none.
+    job: int = 0  # The number of the first attempt of its job.
+    outcome: Outcome = "finished"
 
     @property
     def finished(self) -> bool:
@@ -246,10 +261,31 @@ class CheckReport:
     notes: list[str]  # On what may look like trouble, and is none.
     triggers: list[Trigger]
     not_recorded: list[Unchecked]
+    ending: Ending = Ending("finished", "")
+    replaced_steps: int = 0  # Those that a later attempt replaced. They are checked too, and are not among `steps`.
+    earlier_jobs: int = 0
+
+    def __str__(self) -> str:
+        lines = [self.ending.message]
+        for hit in self.hits[:_MAX_HITS_SHOWN]:
+            lines.append(f"{hit.condition} in {describe_place(hit)}. {hit.message}".rstrip())
+        if self.hit_count > len(lines) - 1:
+            lines.append(f"{self.hit_count} hits in all.")
+        if not self.hit_count:
+            lines.append(f"No {'hits' if self.rules else 'findings'} in {self.steps + self.replaced_steps} steps.")
+        lines += [f"Not checked: {missing.reason}" for missing in self.not_recorded[:_MAX_HITS_SHOWN]]
+        if self.earlier_jobs:
+            lines.append(f"Earlier jobs in the folder, which are not judged here: {self.earlier_jobs}.")
+        return "\n".join(lines + self.notes)
+
+
+def describe_place(place: Place) -> str:
+    op = " at ".join(filter(None, (place.op_type, place.source)))
+    return f"step {place.step}" + (f", in {place.tensor}" if place.tensor else "") + (f" ({op})" if op else "")
 
 
 def check_report_of(fields: tuple[Any, ...]) -> CheckReport:
-    hit_count, steps, finished, rules, hits, notes, triggers, unchecked = fields
+    hit_count, steps, finished, rules, hits, notes, triggers, unchecked, ending, replaced_steps, earlier_jobs = fields
     return CheckReport(
         hit_count,
         steps,
@@ -259,6 +295,9 @@ def check_report_of(fields: tuple[Any, ...]) -> CheckReport:
         notes,
         [trigger_of(*trigger) for trigger in triggers],
         [_unchecked(*item) for item in unchecked],
+        Ending(*ending),
+        replaced_steps,
+        earlier_jobs,
     )
 
 
@@ -288,9 +327,11 @@ def _op(fields: dict[str, Any]) -> Op:
 
 
 def attempt_of(fields: tuple[Any, ...]) -> Attempt:
-    number, state, steps, run_id, world_size, environment, options, threads = fields
+    number, state, steps, run_id, world_size, environment, options, threads, job, outcome = fields
     positions = [_position(*thread) for thread in threads]
-    return Attempt(number, state, steps, run_id, world_size or None, dict(environment), dict(options), positions)
+    return Attempt(
+        number, state, steps, run_id, world_size or None, dict(environment), dict(options), positions, job, outcome
+    )
 
 
 def _unchecked(rule: str, tensor: str, rank: int | None, step: int | None, steps: int, reason: str) -> Unchecked:

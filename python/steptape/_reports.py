@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ._records import Place, place_of
+from ._records import Ending, Place, describe_place, place_of
 
 
 @dataclass(frozen=True)
@@ -24,11 +24,12 @@ class Explanation:
     outside: Literal["input", "initial", "not_recorded"] | None
     message: str
     not_recorded: bool  # It found no origin, but could not look at everything.
+    ending: Ending = Ending("finished", "")
 
     def __str__(self) -> str:
         if self.origin is None:
-            return self.message
-        return f"{self.symptom} from {_describe(self.origin)}. {self.message}"
+            return f"{self.ending} {self.message}"
+        return f"{self.ending} {self.symptom} from {describe_place(self.origin)}. {self.message}"
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ class DiffReport:
         lines = [f"No divergence in {self.tensors} tensors of {self.steps} steps."]
         if self.first:
             who = f"Ranks {self.outliers} diverge from {self.agreeing}" if self.outliers else "The runs diverge"
-            lines = [f"{who} in {_describe(self.first)}. Cause: {self.cause}.", str(self.message)]
+            lines = [f"{who} in {describe_place(self.first)}. Cause: {self.cause}.", str(self.message)]
             lines += [str(line) for line in (self.evidence, self.closeness) if line]
         if self.not_recorded:
             lines.append(f"{self.not_recorded} could not be compared. First: {self.why_not_recorded}")
@@ -173,10 +174,21 @@ class OpScript:
     discloses: list[str]
 
 
-def explanation_of(links: list[Any], symptom: str, forward: Any, outside: Any, *rest: Any) -> Explanation:
+def explanation_of(
+    links: list[Any], symptom: str, forward: Any, outside: Any, message: str, not_recorded: bool, ending: Any
+) -> Explanation:
     chain = [Link(*vars(place_of(place)).values(), *more) for place, *more in links]
     origin = place_of(links[-1][0]) if links else None
-    return Explanation(origin, chain, symptom or None, forward and place_of(forward), outside or None, *rest)
+    return Explanation(
+        origin,
+        chain,
+        symptom or None,
+        forward and place_of(forward),
+        outside or None,
+        message,
+        not_recorded,
+        Ending(*ending),
+    )
 
 
 def diff_report_of(fields: tuple[Any, ...]) -> DiffReport:
@@ -210,8 +222,3 @@ def rerun_report_of(answer: dict[str, Any]) -> RerunReport:
         op.update(added=float(op["added"]), error=float(op["error"]))
     answer["errors"] = answer["errors"] and [OpError(**op) for op in answer["errors"]]
     return RerunReport(**answer)
-
-
-def _describe(place: Place) -> str:
-    op = " at ".join(filter(None, (place.op_type, place.source)))
-    return f"step {place.step}, in {place.tensor}" + (f" ({op})" if op else "")

@@ -288,20 +288,27 @@ class Trace:
 
 
 def open(
-    path: _Folders,
+    path: _Folders | None = None,
     *,
     rank: int | None = None,
     attempt: int | None = None,
     recompute: bool = False,
     state: Checkpoints = None,
 ) -> Trace:
-    """Opens a trace. Each attempt replaces the earlier ones from its first step on, unless `attempt` picks one.
+    """Opens a trace, by default the latest one here, and shows its newest job.
+
+    Each attempt replaces the earlier ones from its first step on, unless `attempt` picks one.
 
     If the ranks of a run wrote to several folders, `path` is their parent, or a list of them.
 
     With `recompute`, rerunnable steps are executed to get the values that were not kept. `state` implies it, and names
     checkpoints whose tensors stand in for snapshots.
     """
+    if path is None:
+        try:
+            path = os.fsdecode(_native.latest_trace())
+        except NotFound as error:
+            raise TraceNotFound(str(error)) from None
     return Trace(path, rank=rank, attempt=attempt, recompute=recompute, state=state)
 
 

@@ -1,4 +1,4 @@
-"""The Python side of triggers: the user's callback, and exceptions that end a run."""
+"""The Python side of triggers: the user's callback."""
 
 import sys
 from collections.abc import Callable
@@ -31,14 +31,3 @@ class Callback:
 
 def _stop(trigger: Trigger) -> None:
     raise Triggered(trigger)
-
-
-def fire_for(error: BaseException | None, native: _native.Recorder) -> None:
-    """Exits, interrupts and stops are no accidents."""
-    if isinstance(error, Exception) and not isinstance(error, Triggered):
-        native.fire(f"uncaught {type(error).__name__}")
-
-
-def last_uncaught() -> BaseException | None:
-    """The exception that the interpreter printed last. At a prompt that ends nothing."""
-    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)

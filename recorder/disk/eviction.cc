@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 #include <deque>
+#include "schema/jobs.h"
+#include "schema/journal.h"
 
 namespace steptape {
 namespace {
@@ -15,6 +17,8 @@ struct Tier {
 };
 constexpr std::array<Tier, 4> kTiers = {
     {{FileKind::kValues, 8}, {FileKind::kSteps, 4}, {FileKind::kFineRollUps, 16}, {FileKind::kCoarseRollUps, 16}}};
+
+constexpr uint64_t kJournalsOneIn = 8;
 
 // Those that exist, the most telling first: the trigger's own, then the other steps and the other values, each by
 // their distance.
@@ -54,8 +58,25 @@ Candidates* NextToGo(CandidatesByTier& tiers, uint64_t limit, uint64_t snapshot_
 
 }  // namespace
 
-std::set<FileName> PinnedFiles(const RingFiles& files, const std::vector<Pin>& pins, uint32_t rank,
-                               uint64_t most_bytes) {
+std::vector<const Pin*> FindingsByImportance(const Ledger& ledger) {
+  if (ledger.findings.empty()) return {};
+  std::map<uint32_t, uint32_t> jobs = JobsOf(ledger.attempts);
+  std::map<uint32_t, int64_t> latest_attempts;
+  for (const auto& [attempt, job] : jobs) latest_attempts[job] = attempt;
+  std::set<std::pair<uint32_t, bool>> seen;
+  std::vector<std::pair<std::tuple<bool, int64_t, bool>, const Pin*>> ranked;
+  for (const Pin& pin : ledger.findings) {
+    const uint32_t job = jobs.try_emplace(pin.attempt, pin.attempt).first->second;
+    const bool is_first = seen.emplace(job, pin.harmful).second;
+    ranked.emplace_back(std::tuple(!is_first, -latest_attempts[job], !pin.harmful), &pin);
+  }
+  std::ranges::stable_sort(ranked, {}, [](const auto& entry) { return entry.first; });
+  std::vector<const Pin*> findings(ranked.size());
+  std::ranges::transform(ranked, findings.begin(), [](const auto& entry) { return entry.second; });
+  return findings;
+}
+
+std::set<FileName> PinnedFiles(const RingFiles& files, const Ledger& ledger, uint32_t rank, uint64_t most_bytes) {
   std::set<FileName> pinned;
   const auto serve = [&](const Pin& pin, const auto& wanted) {
     for (const FileName& name : FilesOf(pin, rank, files)) {
@@ -65,11 +86,23 @@ std::set<FileName> PinnedFiles(const RingFiles& files, const std::vector<Pin>& p
         most_bytes -= cost;
     }
   };
-  if (pins.empty()) return pinned;
-  serve(pins.front(), [](const FileName& name, bool own) { return own || name.kind == FileKind::kSteps; });
-  serve(pins.back(), [](const FileName&, bool own) { return own; });
-  for (size_t i = 0; i < pins.size(); ++i)
-    serve(pins[i == 0 ? 0 : pins.size() - i], [](const FileName&, bool) { return true; });
+  const auto steps = [](const FileName& name, bool) { return name.kind == FileKind::kSteps; };
+  const auto all = [](const FileName&, bool) { return true; };
+
+  const std::vector<const Pin*> findings = FindingsByImportance(ledger);
+  if (!findings.empty()) {
+    const auto own = files.find({{rank, findings[0]->attempt, findings[0]->segment}, FileKind::kSteps});
+    if (own != files.end() && own->second.cost <= most_bytes / 2 * 3)
+      most_bytes = std::max(most_bytes, own->second.cost);
+    serve(*findings[0], steps);
+  }
+  if (const std::vector<Pin>& pins = ledger.pins; !pins.empty()) {
+    serve(pins.front(), [](const FileName& name, bool own) { return own || name.kind == FileKind::kSteps; });
+    serve(pins.back(), [](const FileName&, bool own) { return own; });
+    for (size_t i = 0; i < pins.size(); ++i) serve(pins[i == 0 ? 0 : pins.size() - i], all);
+  }
+  for (const Pin* finding : findings) serve(*finding, steps);
+  for (const Pin* finding : findings) serve(*finding, all);
   return pinned;
 }
 
@@ -77,7 +110,9 @@ std::vector<FileName> ChooseVictims(const RingFiles& files, const std::set<FileN
                                     uint64_t snapshot_bytes, uint64_t bytes) {
   CandidatesByTier tiers;
   std::map<uint32_t, size_t> steps_files;  // By attempt.
+  std::deque<FileName> journals;           // Those of earlier attempts, oldest first.
   for (const auto& [name, file] : files) {
+    if (name.kind == FileKind::kJournal && !file.open) journals.push_back(name);
     if (name.kind == FileKind::kSteps) ++steps_files[name.id.attempt];
     if (name.kind == FileKind::kJournal || pinned.contains(name)) continue;
     tiers.at(TierOf(name.kind)).bytes += file.cost;
@@ -93,9 +128,17 @@ std::vector<FileName> ChooseVictims(const RingFiles& files, const std::set<FileN
     freed += file->second.cost;
     victims.push_back(name);
   };
+  // A journal goes with its attempt's last steps. In a crash loop, pins or a full disk would leave many behind.
+  const size_t most_journals = std::max<size_t>(limit / kJournalsOneIn / kJournalBytes, 1);
+  for (; freed < bytes && journals.size() > most_journals; journals.pop_front()) take(journals.front());
   while (freed < bytes) {
     Candidates* tier = NextToGo(tiers, limit, snapshot_bytes);
-    if (tier == nullptr) return {};
+    if (tier == nullptr && journals.empty()) return {};
+    if (tier == nullptr) {
+      take(journals.front());
+      journals.pop_front();
+      continue;
+    }
     const FileName victim = tier->closed.front();
     tier->closed.pop_front();
     if (victim.kind == FileKind::kSteps) take({victim.id, FileKind::kValues});

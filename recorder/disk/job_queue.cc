@@ -23,7 +23,7 @@ uint64_t SizeOf(const Job& job) {
   if (const auto* block = std::get_if<CapturedBlock>(&job)) return kOverhead + block->block.size;
   if (const auto* late = std::get_if<LateEvent>(&job)) return kOverhead + SizeOf(late->event);
   if (const auto* pin = std::get_if<PinRequest>(&job)) return kOverhead + pin->reason.size() + pin->tensor.size();
-  if (std::holds_alternative<FlushRequest>(job)) return kOverhead;
+  if (std::holds_alternative<FlushRequest>(job) || std::holds_alternative<Ending>(job)) return kOverhead;
   const CapturedStep& step = *std::get<std::unique_ptr<CapturedStep>>(job);
   uint64_t size = kOverhead + BytesHeld(step.nodes) + BytesHeld(step.tensors.rows) +
                   BytesHeld(step.tensors.dimensions) + BytesHeld(step.tensors.skip_reasons) +
@@ -109,6 +109,13 @@ bool JobQueue::WaitUntilWritten(Clock::time_point deadline) {
   return job_finished_.wait_until(lock, deadline, [this, target = added_] { return finished_ >= target; });
 }
 
+bool JobQueue::TickNow(Clock::time_point deadline) {
+  std::unique_lock lock(mutex_);
+  tick_wanted_ = true;
+  job_added_.notify_one();
+  return job_finished_.wait_until(lock, deadline, [this, target = ticks_begun_ + 1] { return ticks_ended_ >= target; });
+}
+
 void JobQueue::Close() {
   const std::lock_guard lock(mutex_);
   closed_ = true;
@@ -116,8 +123,8 @@ void JobQueue::Close() {
 }
 
 void JobQueue::Drain(const std::function<void(Job&)>& write, Clock::duration period,
-                     const std::function<void()>& tick) {
-  const auto ready = [this] { return closed_ || !jobs_.empty(); };
+                     const std::function<void(bool)>& tick) {
+  const auto ready = [this] { return closed_ || tick_wanted_ || !jobs_.empty(); };
   std::unique_lock lock(mutex_);
   for (Clock::time_point next_tick = Clock::now() + period; !closed_ || !jobs_.empty();) {
     dozing_ = true;
@@ -125,10 +132,14 @@ void JobQueue::Drain(const std::function<void(Job&)>& write, Clock::duration per
     dozing_ = false;
     job_added_.wait_until(lock, next_tick, ready);
     if (!jobs_.empty()) WriteNext(write, lock);
-    if (Clock::now() < next_tick) continue;
+    if (!tick_wanted_ && Clock::now() < next_tick) continue;
+    const bool asked = std::exchange(tick_wanted_, false);
+    ++ticks_begun_;
     lock.unlock();
-    tick();
+    tick(asked);
     lock.lock();
+    ticks_ended_ = ticks_begun_;
+    job_finished_.notify_all();
     next_tick = Clock::now() + period;
   }
 }

@@ -51,12 +51,14 @@ class JobQueue {
   [[nodiscard]] bool PushNote(Job job);
   // Whether all jobs that are queued now were finished by the deadline.
   bool WaitUntilWritten(Clock::time_point deadline);
+  // Has the writer tick at once, ahead of the queued jobs. Says whether it did so by the deadline.
+  bool TickNow(Clock::time_point deadline);
   // Lets the writer finish. Later jobs are discarded.
   void Close();
 
   // For the writer: calls `write` with each job in turn, and `tick` about once a `period`, until the queue is closed
-  // and empty.
-  void Drain(const std::function<void(Job&)>& write, Clock::duration period, const std::function<void()>& tick);
+  // and empty. `tick` is told whether TickNow asked for it.
+  void Drain(const std::function<void(Job&)>& write, Clock::duration period, const std::function<void(bool)>& tick);
 
  private:
   bool WaitForRoom(uint64_t size, Priority priority, std::unique_lock<std::mutex>& lock);
@@ -76,6 +78,9 @@ class JobQueue {
   uint64_t added_ = 0;
   uint64_t finished_ = 0;
   uint64_t finished_bytes_ = 0;
+  uint64_t ticks_begun_ = 0;
+  uint64_t ticks_ended_ = 0;
+  bool tick_wanted_ = false;
   bool dozing_ = false;   // The writer will look again soon, unasked.
   bool stalled_ = false;  // A wait has failed since the writer last moved, so another would be in vain.
   bool closed_ = false;

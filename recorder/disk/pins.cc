@@ -7,7 +7,6 @@
 namespace steptape {
 namespace {
 
-constexpr size_t kMostPins = 32;
 constexpr size_t kMostPinText = 200;
 constexpr size_t kMostSegmentsKnown = 16384;
 
@@ -20,23 +19,21 @@ int64_t Pins::StepsAway(int64_t recorded_steps) const {
   return std::min(recorded_steps, (kMaxStep - 1) / every_) * every_;
 }
 
-void Pins::Add(const PinRequest& request, uint32_t open_segment, int64_t least_after) {
-  const Range pinned = {request.step - StepsAway(before_), request.step + StepsAway(std::max(after_, least_after))};
-  Pin pin = {attempt_,
-             request.step,
-             request.reason.substr(0, kMostPinText),
-             request.tensor.substr(0, kMostPinText),
-             open_segment,
-             open_segment,
-             open_segment};
+void Pins::Add(Pin pin, uint32_t open_segment, int64_t least_after) {
+  const int64_t step = pin.step;
+  const Range pinned = {step - StepsAway(before_), step + StepsAway(std::max(after_, least_after))};
+  pin.attempt = attempt_;
+  pin.first_segment = pin.segment = pin.last_segment = open_segment;
+  for (std::string* text : {&pin.reason, &pin.tensor, &pin.op_type}) text->resize(std::min(text->size(), kMostPinText));
+  pin.source.erase(0, pin.source.size() - std::min(pin.source.size(), 2 * kMostPinText));
   for (const auto& [segment, steps] : steps_by_segment_) {
     if (steps.last >= pinned.first) pin.first_segment = std::min(pin.first_segment, segment);
-    if (steps.first <= request.step && request.step <= steps.last) pin.segment = segment;
+    if (steps.first <= step && step <= steps.last) pin.segment = segment;
   }
-  if (pins_.size() >= kMostPins) pins_.erase(pins_.begin() + 1);
+  if (pins_.size() >= kMax) pins_.erase(pins_.begin() + 1);
   pins_.push_back(std::move(pin));
-  last_pinned_[request.step] = std::max(last_pinned_[request.step], pinned.last);
-  if (last_pinned_.size() > kMostPins) last_pinned_.erase(std::next(last_pinned_.begin()));
+  last_pinned_[step] = std::max(last_pinned_[step], pinned.last);
+  if (last_pinned_.size() > kMax) last_pinned_.erase(std::next(last_pinned_.begin()));
 }
 
 bool Pins::NoteWritten(int64_t step, uint32_t segment) {

@@ -7,14 +7,17 @@
 
 namespace steptape {
 
-// Turns the steps around each trigger of an attempt into the segments that the ledger pins.
+// Turns the steps around each trigger or finding of an attempt into the segments that the ledger pins.
 class Pins {
  public:
+  // How many the ledger has at most, of triggers and of findings.
+  static constexpr size_t kMax = 32;
+
   Pins(std::vector<Pin>& pins, uint32_t attempt, const RecorderOptions& options);
 
-  // `open_segment` is where its step is expected, if it has not been written. It pins at least `least_after` later
-  // steps.
-  void Add(const PinRequest& request, uint32_t open_segment, int64_t least_after = 0);
+  // Adds `pin`, whose attempt and segments it fills in. `open_segment` is where its step is expected, if it has not
+  // been written. It pins at least `least_after` later steps.
+  void Add(Pin pin, uint32_t open_segment, int64_t least_after = 0);
   // Whether the pins have changed.
   [[nodiscard]] bool NoteWritten(int64_t step, uint32_t segment);
   // Likewise, for an event that came after its step was written, and so lies in a later segment.

@@ -4,7 +4,9 @@
 #include <filesystem>
 
 #include "core/errors.h"
+#include "core/text.h"
 #include "recorder/environment.h"
+#include "schema/jobs.h"
 #include "schema/limits.h"
 
 namespace steptape {
@@ -12,14 +14,39 @@ namespace {
 
 constexpr std::chrono::milliseconds kFirstRetry{50};
 constexpr std::chrono::seconds kSlowestRetry{10};
-constexpr uint64_t kLeastSegmentsInBudget = 16;
+constexpr std::chrono::milliseconds kUpdatePeriod{200};
+// Each look at the lock file is a request to a file server, from every rank.
+constexpr std::chrono::seconds kSlowestLook{2};
 constexpr std::string_view kWriteFailed = "a write failed";
 constexpr std::string_view kBudgetTooSmall = "the budget had no room for them";
+
+// A few hashes by which two attempts can be told to have different models.
+std::vector<uint32_t> NameHashesOf(const CapturedStep& step) {
+  constexpr size_t kHashes = 4;
+  std::set<uint32_t> hashes;
+  for (const Kind kind : {Kind::kParameter, Kind::kOutput}) {
+    for (const CapturedNode& node : step.nodes) {
+      if (node.known->node.kind == kind) hashes.insert(Checksum(BytesOfText(node.known->node.name)));
+    }
+    if (!hashes.empty()) break;
+  }
+  return {hashes.begin(), std::next(hashes.begin(), static_cast<ptrdiff_t>(std::min(hashes.size(), kHashes)))};
+}
+
+bool IsMadeUp(const SegmentInfo& info) {
+  return std::ranges::any_of(
+      info.environment, [](const auto& fact) { return fact.first == kImportedKey || fact.first == kSyntheticKey; });
+}
+
+// How many steps were dropped, or lost their summaries, on their way to the writer.
+uint64_t StepsLostInQueue(const Event& event) {
+  if (event.kind != EventKind::kLoss || event.detail != kDiskTooSlow) return 0;
+  return event.name == kLostSteps ? event.count : event.name == kLostSummaries ? 1 : 0;
+}
 
 }  // namespace
 
 Result<std::unique_ptr<TraceWriter>> TraceWriter::Create(const std::string& path, const RecorderOptions& options) {
-  if (path.empty() || path.find('\0') != std::string::npos) return Invalid("the trace's path is empty or holds a NUL");
   STEPTAPE_ASSIGN(SegmentInfo info, DescribeRun(options));
   FileSystem& file_system = options.file_system != nullptr ? *options.file_system : LocalFileSystem();
   std::error_code no_working_directory;
@@ -28,17 +55,34 @@ Result<std::unique_ptr<TraceWriter>> TraceWriter::Create(const std::string& path
                                                    options.if_exists));
   info.id.attempt = claim.attempt;
   auto writer = std::make_unique<TraceWriter>(std::move(claim), std::move(info), options);
-  const auto begin = [&]() -> Status {
-    STEPTAPE_TRY(writer->OpenSegment());
-    STEPTAPE_ASSIGN(std::unique_ptr<MappedFile> journal, writer->ring_.CreateJournal());
-    writer->journal_ = std::make_unique<JournalWriter>(std::move(journal));
-    return {};
-  };
-  const Status begun = begin();
-  if (begun.ok()) return writer;
-  writer->AbandonSegments();
-  std::ignore = writer->ring_.RemoveJournal();
-  return begun.error();
+  STEPTAPE_TRY(writer->Begin());
+  return writer;
+}
+
+Status TraceWriter::Begin() {
+  ring_.entry().job = info_.job;
+  Result<std::unique_ptr<MappedFile>> journal = ring_.CreateJournal();
+  Status begun = journal.ok() ? Status() : journal.error();
+  const auto goes_on = [&] { return begun.ok() || begun.error().code == ErrorCode::kNoSpace; };
+  if (goes_on()) {
+    journal_ = std::make_unique<JournalWriter>(journal.ok() ? *std::move(journal) : nullptr, ring_.lock_path());
+    std::ignore = journal_->Update(Mark::kOpen, "");
+    if (journal_->is_local()) ring_.ShareDiskWithLocalRanksOnly();
+    begun = OpenSegment();
+  }
+  if (!goes_on()) {
+    AbandonSegments();
+    std::ignore = ring_.RemoveJournal();
+    return begun;
+  }
+  if (!begun.ok()) Fail(begun.error());
+  NameEarlierJobs();
+  return {};
+}
+
+void TraceWriter::NameEarlierJobs() {
+  const std::map<uint32_t, uint32_t> jobs = JobsOf(ring_.ledger().attempts);
+  if (rank() == 0 && attempt_ > 0 && jobs.at(attempt_) == attempt_) faults_.Warn(announcer_.OfEarlierJob());
 }
 
 TraceWriter::TraceWriter(RankClaim claim, SegmentInfo info, const RecorderOptions& options)
@@ -48,9 +92,12 @@ TraceWriter::TraceWriter(RankClaim claim, SegmentInfo info, const RecorderOption
       segment_bytes_(options.segment_bytes),
       memory_for_bases_(options.shadow_bytes),
       sync_(options.sync),
+      // A trigger has a line of its own, and an import is no run.
+      announces_findings_(options.trigger.empty() && !IsMadeUp(info_)),
       announcer_(claim.directory, info_),
-      ring_(std::move(claim), options, faults_),
-      pins_(ring_.pins(), attempt_, options) {}
+      ring_(std::move(claim), info_.world_size, options, faults_),
+      pins_(ring_.ledger().pins, attempt_, options),
+      findings_(ring_.ledger(), attempt_, options) {}
 
 RecorderStats TraceWriter::stats() const {
   return {.steps_written = steps_written_,
@@ -133,7 +180,7 @@ Status TraceWriter::Resume() {
 Result<SegmentWriter*> TraceWriter::SegmentOf(int64_t step) {
   PendingStep& pending = pending_[step];
   if (pending.segment != nullptr) return pending.segment.get();
-  const uint64_t full_size = std::min(segment_bytes_, ring_.limit() / kLeastSegmentsInBudget);
+  const uint64_t full_size = std::min(segment_bytes_, ring_.segment_limit());
   if (segment_->size() >= full_size && !segment_->empty()) STEPTAPE_TRY(OpenSegment());
   return (pending.segment = segment_).get();
 }
@@ -183,6 +230,11 @@ void TraceWriter::Take(CapturedBlock& block) {
 
 void TraceWriter::Take(std::unique_ptr<CapturedStep>& step) {
   const Arrangement arrangement(*step);
+  AttemptEntry& entry = ring_.entry();
+  if (entry.name_hashes.empty()) entry.name_hashes = NameHashesOf(*step);
+  for (const Event& event : step->events) entry.unjudged_steps += StepsLostInQueue(event);
+  if (step->has_summaries && !findings_.is_settled())
+    NoteFinding(step->number, judge_.Judge(*step, arrangement), /*is_draft=*/false);
   if (TryWrite([&] { return WriteStep(*step, arrangement); })) {
     TryWrite([&] { return NoteWritten(*step, arrangement); });
     return;
@@ -198,6 +250,10 @@ void TraceWriter::Take(std::unique_ptr<CapturedStep>& step) {
 }
 
 void TraceWriter::Take(LateEvent& late) {
+  ring_.entry().unjudged_steps += StepsLostInQueue(late.event);
+  if (const std::optional<Pin> finding = judge_.JudgeLateEvent(late.step, late.event);
+      finding && !findings_.is_settled())
+    NoteFinding(late.step, finding, /*is_draft=*/false);
   if (TryWrite([&] { return WriteLateEvent(late.step, std::move(late.event)); })) return;
   // The steps since the last that was written are lost themselves.
   if (late.step <= last_written_ && steps_with_lost_events_.size() < kMaxEventsPerStep) {
@@ -206,9 +262,73 @@ void TraceWriter::Take(LateEvent& late) {
 }
 
 void TraceWriter::Take(PinRequest& request) {
-  pins_.Add(request, segment_ != nullptr ? segment_->number() : info_.id.segment);
+  pins_.Add({.step = request.step, .reason = request.reason, .tensor = request.tensor},
+            ExpectedSegmentOf(request.step));
   retry_at_ = {};  // Its step matters most.
   TryWrite([&] { return ring_.SaveLedger(); });
+}
+
+void TraceWriter::Take(Ending& ending) {
+  ring_.entry().ending = std::move(ending);
+  retry_at_ = {};
+  TryWrite([&] { return ring_.SaveLedger(); });
+}
+
+uint32_t TraceWriter::ExpectedSegmentOf(int64_t step) const {
+  const auto pending = pending_.find(step);
+  if (pending != pending_.end() && pending->second.segment != nullptr) return pending->second.segment->number();
+  return segment_ != nullptr ? segment_->number() : info_.id.segment;
+}
+
+// The journal comes first: it needs no room on the disk.
+void TraceWriter::NoteFinding(int64_t step, const std::optional<Pin>& finding, bool is_draft) {
+  const bool changed = findings_.Note(step, finding, is_draft, ExpectedSegmentOf(step));
+  const Pin* gravest = findings_.gravest();
+  const bool undecided = is_draft && finding && !finding->harmful;
+  if (undecided || drafts_.undecided_step == step) drafts_.undecided_step = undecided ? step : kNoStep;
+  drafts_.harmed_step = gravest != nullptr && gravest->harmful ? gravest->step : kMaxStep;
+  if (!changed) return;
+  journal_->Set(kFindingCell, gravest != nullptr ? std::optional(CellOf(*gravest)) : std::nullopt);
+  if (!is_draft && findings_.is_settled() && announces_findings_) faults_.Warn(announcer_.OfFinding(*gravest));
+  ledger_is_stale_ = true;
+  retry_at_ = next_update_ = {};  // Its step matters most.
+}
+
+void TraceWriter::TakeDrafts(bool asked) {
+  const Clock::time_point start = Clock::now();
+  if (findings_.is_settled() || (!asked && start < next_draft_)) return;
+  for (const std::unique_ptr<CapturedStep>& draft : drafts_.TakeDrafts(last_drafted_)) {
+    if (!findings_.HasHarmfulBefore(draft->number)) TakeDraft(*draft);
+  }
+  next_draft_ = Clock::now() + 4 * (Clock::now() - start);  // A huge step must not keep this thread from its queue.
+}
+
+void TraceWriter::TakeDraft(CapturedStep& draft) {
+  const Arrangement arrangement(draft);
+  const std::optional<Pin> finding = judge_.JudgeDraft(draft, arrangement);
+  if (!finding && last_drafted_ != draft.number) return;
+  // Each stored draft repeats the step so far. So a later one must have another verdict, or be twice as long.
+  const std::pair verdict(finding ? finding->tensor : "", finding && finding->harmful);
+  if (last_drafted_ == draft.number && verdict == drafted_verdict_ && draft.nodes.size() < 2 * drafted_nodes_) return;
+  last_drafted_ = finding ? draft.number : kNoStep;
+  drafted_verdict_ = verdict;
+  drafted_nodes_ = draft.nodes.size();
+  NoteFinding(draft.number, finding, /*is_draft=*/true);
+  TryWrite([&]() -> Status {
+    Commit commit = {draft.facts, {}, arrangement.order(), 0, 0, {}, std::move(draft.events)};
+    STEPTAPE_TRY(AddProgramsAndSummaries(draft, arrangement, commit));
+    SegmentWriter& segment = *pending_[draft.number].segment;
+    STEPTAPE_TRY(segment.WriteDraft(draft.number, commit));
+    ledger_is_stale_ |= findings_.pins().NoteWritten(draft.number, segment.number());
+    if (!journal_->is_local()) STEPTAPE_TRY(segment.Sync());  // Another machine may be asked why the job hangs.
+    return SaveLedgerIfStale();
+  });
+}
+
+Status TraceWriter::SaveLedgerIfStale() {
+  if (ledger_is_stale_) STEPTAPE_TRY(ring_.SaveLedger());
+  ledger_is_stale_ = false;
+  return {};
 }
 
 void TraceWriter::Take(FlushRequest&) {
@@ -235,10 +355,8 @@ std::vector<StoredValue> TraceWriter::ClaimValues(CapturedStep& step, const Arra
   return values;
 }
 
-Status TraceWriter::WriteStep(CapturedStep& step, const Arrangement& arrangement) {
+Status TraceWriter::AddProgramsAndSummaries(const CapturedStep& step, const Arrangement& arrangement, Commit& commit) {
   STEPTAPE_ASSIGN(SegmentWriter * segment, SegmentOf(step.number));
-  if (unreported_steps_ > 0) step.events.push_back(LossEvent(kLostSteps, unreported_steps_, failure_.error().message));
-  Commit commit = {step.facts, {}, arrangement.order(), 0, 0, ClaimValues(step, arrangement)};
   for (const Arrangement::ProgramSlice& program : arrangement.programs()) {
     STEPTAPE_ASSIGN(commit.programs.emplace_back(),
                     segment->AddProgram(step.number, program.id, [&] { return ToProgram(program.nodes); }));
@@ -246,6 +364,14 @@ Status TraceWriter::WriteStep(CapturedStep& step, const Arrangement& arrangement
   if (step.has_summaries) {
     STEPTAPE_ASSIGN(commit.summaries, segment->AddSummaries(step.number, step.tensors));
   }
+  return {};
+}
+
+Status TraceWriter::WriteStep(CapturedStep& step, const Arrangement& arrangement) {
+  STEPTAPE_ASSIGN(SegmentWriter * segment, SegmentOf(step.number));
+  if (unreported_steps_ > 0) step.events.push_back(LossEvent(kLostSteps, unreported_steps_, failure_.error().message));
+  Commit commit = {step.facts, {}, arrangement.order(), 0, 0, ClaimValues(step, arrangement)};
+  STEPTAPE_TRY(AddProgramsAndSummaries(step, arrangement, commit));
   if (!step.events.empty()) {
     STEPTAPE_ASSIGN(commit.events, segment->AddEvents(step.number, step.events));
   }
@@ -257,32 +383,34 @@ Status TraceWriter::NoteWritten(const CapturedStep& step, const Arrangement& arr
   failure_ = {};
   retry_delay_ = {};
   last_written_ = std::max(last_written_, step.number);
-  bool ledger_changed = pins_.NoteWritten(step.number, pending_[step.number].segment->number());
+  for (Pins* pins : {&pins_, &findings_.pins()})
+    ledger_is_stale_ |= pins->NoteWritten(step.number, pending_[step.number].segment->number());
   if (step.number != kInitialStep) {
     ++steps_written_;
+    journal_->NoteStepWritten();
     AttemptEntry& entry = ring_.entry();
     entry.last_step = last_written_;
     if (entry.first_step == kInitialStep || step.number < entry.first_step) {
       entry.first_step = step.number;
-      ledger_changed = true;
+      ledger_is_stale_ = true;
     }
     if (!fine_.Takes(step.number)) STEPTAPE_TRY(FinishFineRollUp());
     fine_.AddStep(step, arrangement);
     if (!step.events.empty()) fine_.AddEvents(step.number, step.events);
   }
   STEPTAPE_TRY(ReleaseStepsBefore(step));
-  return ledger_changed ? ring_.SaveLedger() : Status();
+  return SaveLedgerIfStale();
 }
 
 Status TraceWriter::WriteLateEvent(int64_t step, Event event) {
   const std::vector<Event> events = {std::move(event)};
   // It stays with its step if it can, so that the two are evicted together.
-  if (segment_->steps_size() >= 2 * ring_.limit() / kLeastSegmentsInBudget && pending_.empty())
-    STEPTAPE_TRY(OpenSegment());
+  if (segment_->steps_size() >= 2 * ring_.segment_limit() && pending_.empty()) STEPTAPE_TRY(OpenSegment());
   STEPTAPE_TRY(segment_->WriteLateEvents(step, events));
   fine_.AddEvents(step, events);
   coarse_.AddLateEvents(step, events);
-  return pins_.NoteLateEvent(step, segment_->number()) ? ring_.SaveLedger() : Status();
+  for (Pins* pins : {&pins_, &findings_.pins()}) ledger_is_stale_ |= pins->NoteLateEvent(step, segment_->number());
+  return SaveLedgerIfStale();
 }
 
 Status TraceWriter::FinishFineRollUp() {
@@ -306,7 +434,8 @@ Status TraceWriter::Sync() {
 // It needs nothing of the run's threads, which may hang.
 Status TraceWriter::TakeSnapshot() {
   constexpr int64_t kUntilParametersAreKept = 3;
-  pins_.Add({last_written_, std::string(kSnapshotReason), ""}, segment_->number(), kUntilParametersAreKept);
+  pins_.Add({.step = last_written_, .reason = std::string(kSnapshotReason), .tensor = ""}, segment_->number(),
+            kUntilParametersAreKept);
   STEPTAPE_TRY(ring_.SaveLedger());
   STEPTAPE_TRY(WriteLateEvent(last_written_, {.kind = EventKind::kTrigger, .name = std::string(kSnapshotReason)}));
   STEPTAPE_TRY(Sync());
@@ -320,12 +449,22 @@ Status TraceWriter::TakeSnapshot() {
   return {};
 }
 
-void TraceWriter::Tick() {
-  if (stopped()) return;
+void TraceWriter::LookAtLockFile() {
+  const Clock::time_point now = Clock::now();
+  if (now < next_look_) return;
+  next_look_ = now + std::clamp<Clock::duration>((now - started_) / 4, kUpdatePeriod, kSlowestLook);
   if (ring_.vanished()) return Fail({ErrorCode::kIo, "the trace has been removed"});
+  if (takes_snapshots_ && ring_.SnapshotIsRequested()) TryWrite([&] { return TakeSnapshot(); });
+}
+
+void TraceWriter::Tick(bool asked) {
+  if (stopped()) return;
+  TakeDrafts(asked);
+  if (Clock::now() < next_update_) return;
+  next_update_ = Clock::now() + kUpdatePeriod;
   std::ignore = journal_->Update(Mark::kOpen, failure_.ok() ? "" : failure_.error().message);  // It is tried again.
   if (segment_ != nullptr) TryWrite([&] { return Sync(); });
-  if (takes_snapshots_ && ring_.SnapshotIsRequested()) TryWrite([&] { return TakeSnapshot(); });
+  LookAtLockFile();
 }
 
 Status TraceWriter::Finish() {
@@ -339,6 +478,7 @@ Status TraceWriter::Finish() {
   if (!coarse_.empty()) STEPTAPE_TRY(segment_->WriteRollUp(FileKind::kCoarseRollUps, coarse_.Finish()));
   STEPTAPE_TRY(segment_->Finish(/*last=*/true));
   unfinished_segments_.clear();
+  ring_.ListRollUps();
   ring_.entry().closed = true;
   ring_.entry().last_segment = std::exchange(segment_, nullptr)->number();
   STEPTAPE_TRY(ring_.SaveLedger());

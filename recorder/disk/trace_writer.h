@@ -5,11 +5,14 @@
 #include <memory>
 #include <set>
 
+#include "recorder/disk/findings.h"
 #include "recorder/disk/job_queue.h"
 #include "recorder/disk/journal_writer.h"
+#include "recorder/disk/live_judge.h"
 #include "recorder/disk/pins.h"
 #include "recorder/disk/ring.h"
 #include "recorder/disk/rollup_builder.h"
+#include "recorder/drafter.h"
 #include "recorder/triggers/announcer.h"
 #include "schema/segment_writer.h"
 
@@ -26,8 +29,9 @@ class TraceWriter {
   TraceWriter(RankClaim claim, SegmentInfo info, const RecorderOptions& options);
 
   void Write(Job& job);
-  // For a few times a second: it syncs, answers a request for a snapshot, and updates the journal.
-  void Tick();
+  // For many times a second: it takes drafts, and less often it syncs, updates the journal and answers a request for a
+  // snapshot. `asked` says that a thread of the run is waiting for its draft.
+  void Tick(bool asked);
   // Also gives up the rank.
   void Close();
 
@@ -40,6 +44,7 @@ class TraceWriter {
     return snapshot_taken_.load(std::memory_order_relaxed) && snapshot_taken_.exchange(false);
   }
   FaultLog& faults() { return faults_; }
+  DraftExchange& drafts() { return drafts_; }
   JournalWriter& journal() { return *journal_; }
   const Announcer& announcer() const { return announcer_; }
   uint32_t rank() const { return info_.id.rank; }
@@ -54,6 +59,8 @@ class TraceWriter {
     std::map<uint32_t, std::string_view> lost_rows;  // With the cause.
   };
 
+  Status Begin();
+  void NameEarlierJobs();
   // Whether `write` ran and succeeded.
   bool TryWrite(const std::function<Status()>& write);
   void Fail(const Error& error);
@@ -69,7 +76,14 @@ class TraceWriter {
   void Take(std::unique_ptr<CapturedStep>& step);
   void Take(LateEvent& late);
   void Take(PinRequest& request);
+  void Take(Ending& ending);
   void Take(FlushRequest& request);
+  void TakeDrafts(bool asked);
+  void TakeDraft(CapturedStep& draft);
+  void NoteFinding(int64_t step, const std::optional<Pin>& finding, bool is_draft);
+  Status SaveLedgerIfStale();
+  uint32_t ExpectedSegmentOf(int64_t step) const;
+  Status AddProgramsAndSummaries(const CapturedStep& step, const Arrangement& arrangement, Commit& commit);
 
   std::vector<StoredValue> ClaimValues(CapturedStep& step, const Arrangement& arrangement);
   Status WriteStep(CapturedStep& step, const Arrangement& arrangement);
@@ -77,6 +91,7 @@ class TraceWriter {
   Status WriteLateEvent(int64_t step, Event event);
   Status FinishFineRollUp();
   Status Sync();
+  void LookAtLockFile();
   Status TakeSnapshot();
   Status Finish();
 
@@ -86,9 +101,13 @@ class TraceWriter {
   const uint64_t segment_bytes_;
   const uint64_t memory_for_bases_;
   const bool sync_;
+  const bool announces_findings_;
   const Announcer announcer_;
   Ring ring_;
   Pins pins_;
+  Findings findings_;
+  LiveJudge judge_;
+  DraftExchange drafts_;
   std::unique_ptr<JournalWriter> journal_;
   std::shared_ptr<SegmentWriter> segment_;  // Null after a failure.
   std::map<int64_t, PendingStep> pending_;
@@ -97,6 +116,12 @@ class TraceWriter {
   RollUpBuilder coarse_{kCoarseRollUpSpan};
   int64_t last_written_ = kInitialStep;
   bool takes_snapshots_ = true;
+  bool ledger_is_stale_ = false;
+  int64_t last_drafted_ = kNoStep;  // The step whose latest stored draft has a finding.
+  const Clock::time_point started_ = Clock::now();
+  std::pair<std::string, bool> drafted_verdict_;
+  size_t drafted_nodes_ = 0;
+  Clock::time_point next_draft_, next_update_, next_look_;
 
   Status failure_;  // Since the last step that was written.
   Clock::time_point retry_at_;

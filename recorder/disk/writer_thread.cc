@@ -33,12 +33,12 @@ void Contain(FaultLog& faults, const Call& call) noexcept try {
 }
 
 void Run(TraceWriter& writer, JobQueue& queue) {
-  constexpr std::chrono::milliseconds kTick{200};
+  constexpr std::chrono::milliseconds kTick{30};
   pthread_setname_np(pthread_self(), "steptape-writer");
   const DefaultFloatMode float_mode;
   FaultLog& faults = writer.faults();
   queue.Drain([&](Job& job) { Contain(faults, [&] { writer.Write(job); }); }, kTick,
-              [&] { Contain(faults, [&] { writer.Tick(); }); });
+              [&](bool asked) { Contain(faults, [&] { writer.Tick(asked); }); });
   Contain(faults, [&] { writer.Close(); });
 }
 
@@ -67,6 +67,14 @@ void WriterThread::Flush() {
     if (queue_->WaitUntilWritten(deadline)) return;
   }
   ReportTimeout("flush", "not every step has been flushed");
+}
+
+bool WriterThread::AwaitDrafts() {
+  return writer_->drafts().WaitWithinAllowance([this](std::chrono::milliseconds longest) {
+    const Clock::time_point start = Clock::now();
+    queue_->WaitUntilWritten(start + longest / 5);  // The judge goes by the steps before, if it has seen them.
+    return queue_->TickNow(start + longest);
+  });
 }
 
 void WriterThread::Stop() {

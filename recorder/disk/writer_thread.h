@@ -19,6 +19,8 @@ class WriterThread {
   JobQueue& queue() { return *queue_; }
   TraceWriter& writer() { return *writer_; }
   const TraceWriter& writer() const { return *writer_; }
+  // Waits a moment for the writer to judge the open steps, and to store what it finds. Says whether it did.
+  bool AwaitDrafts();
   // Each waits for `close_timeout` at most. Stop writes what is queued, finishes the trace and ends the thread.
   void Flush();
   void Stop();

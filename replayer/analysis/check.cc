@@ -6,6 +6,7 @@
 
 #include "core/errors.h"
 #include "replayer/analysis/check_tasks.h"
+#include "replayer/analysis/job_check.h"
 #include "replayer/analysis/live_check.h"
 #include "replayer/trace/step_phrase.h"
 
@@ -78,7 +79,9 @@ void Absorb(RankFindings own, uint64_t max_hits, CheckReport& report, std::vecto
   if (report.hits.size() > max_hits) report.hits.resize(max_hits);
   append(own.diagnoses, report.diagnoses);
   append(own.not_recorded, report.not_recorded);
-  append(own.unfinished, report.unfinished);
+  append(own.outcomes, report.outcomes);
+  if (own.earlier_jobs.count > report.earlier_jobs.count) report.earlier_jobs = own.earlier_jobs;
+  report.steps_replaced = std::max(report.steps_replaced, own.steps_replaced);
   append(own.triggers, report.triggers);
   if (own.synthetic) own.notes.emplace_back("This trace is synthetic.");
   for (std::string& note : own.notes) {
@@ -120,6 +123,12 @@ class UnjudgedWholes {
 
 uint64_t CheckReport::hit_count() const {
   return std::accumulate(hit_counts.begin(), hit_counts.end(), uint64_t{diagnoses.size()});
+}
+
+bool CheckReport::finished() const {
+  return std::ranges::none_of(outcomes, [](const AttemptOutcome& one) {
+    return one.is_latest && one.outcome >= Outcome::kRunning && one.outcome <= Outcome::kDied;
+  });
 }
 
 std::vector<ListedHit> ListHits(const CheckReport& report, uint64_t most) {
@@ -166,7 +175,7 @@ Result<CheckReport> Check(const std::string& path, CheckOptions options) {
     return true;
   }));
   unjudged.Note(report);
-  Prioritize(report.diagnoses);
+  ConcludeJob(report);
   NoteIdleRules(evaluated, pool, report);
   return report;
 }
@@ -191,7 +200,9 @@ Result<CheckReport> Follow(const std::string& path, CheckOptions options, const 
     }
   } while (live.expects_more() && follower.wait());
   if (live.first_trace() == nullptr) return live.why_waiting();
-  const std::vector<bool> evaluated = live.Finish();
+  STEPTAPE_ASSIGN(const std::vector<bool> evaluated, live.Finish());
+  if (!report.hits.empty()) follower.on_news(report);
+  report.hits.clear();
   STEPTAPE_ASSIGN(RankPool pool, RankPool::Open(path, options.trace));
   NoteProblems(pool, report);
   NoteIdleRules(evaluated, pool, report);

@@ -7,6 +7,7 @@
 
 #include "core/step_set.h"
 #include "core/watch/rule.h"
+#include "replayer/analysis/ending.h"
 #include "replayer/analysis/findings/diagnosis.h"
 #include "replayer/ranks/pool.h"
 
@@ -44,13 +45,13 @@ struct NotRecorded {
   std::optional<int64_t> first_step;
   uint64_t steps = 0;
   std::string reason;
+  bool of_stall = false;
 };
 
-// A rank whose run is still going, or died.
-struct Unfinished {
-  uint32_t rank = 0;
-  RunState state = RunState::kDied;
-  std::vector<Cell> threads;
+// The jobs that the folder holds beside the newest.
+struct EarlierJobs {
+  uint64_t count = 0;
+  std::optional<uint32_t> latest_attempt;
 };
 
 struct Fired {
@@ -71,10 +72,17 @@ struct CheckReport {
   std::vector<uint32_t> ranks;
   uint64_t steps_checked = 0;    // By the rank that has the most.
   uint64_t steps_rolled_up = 0;  // Of those, the ones that roll-ups cleared without reading them.
-  std::vector<Unfinished> unfinished;
+  uint64_t steps_replaced = 0;   // Not among those: the steps that a later attempt replaced, which are checked too.
+  std::vector<AttemptOutcome> outcomes;  // Of each attempt of the newest job, on each rank.
+  JobEnding ending;
+  EarlierJobs earlier_jobs;
   std::vector<Fired> triggers;  // Also those of steps that a later attempt replaced.
 
   uint64_t hit_count() const;
+  // No rank is still running, or died.
+  bool finished() const;
+  // Whether places in it need their attempt to be told apart.
+  bool has_several_attempts() const { return outcomes.size() > ranks.size(); }
 };
 
 // A rule's hit or a diagnosis, in the one form that programs get.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "replayer/analysis/job_check.h"
 #include "replayer/analysis/rank_check.h"
 #include "replayer/analysis/rollups.h"
 
@@ -86,11 +87,16 @@ Result<RankFindings> CheckRank::Run(const RankContext& context) const {
   }
   report.hit_counts.resize(rules.size());
   STEPTAPE_ASSIGN(Trace trace, context.Open());
+  std::vector<bool> met(rules.size());
+  STEPTAPE_TRY(CheckStepsOffTheLine(trace, options, wholes, report, met));
   RankCheck check(trace, options, report, wholes ? RankCheck::Scope::kAllButWholes : RankCheck::Scope::kAll);
   check.NoteWhatTheTraceLacks();
-  check.CheckEvicted();
-  STEPTAPE_TRY(check.CheckSteps(trace.steps()));
-  check.Diagnose(report.diagnoses, report.notes);
+  if (ShowsNewestJob(trace)) {
+    check.CheckEvicted();
+    STEPTAPE_TRY(check.CheckSteps(trace.steps()));
+    check.Diagnose(report.diagnoses, report.notes);
+  }
+  NoteHowJobEnded(trace, options, report);
   std::vector<uint32_t> leaders = wholes ? LeadersFor(report.rules, trace) : std::vector<uint32_t>();
   std::vector<int64_t> asked_about = leaders.empty() ? std::vector<int64_t>() : trace.steps();
   std::erase_if(asked_about, [&](int64_t step) { return !options.steps.Contains(step); });
@@ -98,7 +104,7 @@ Result<RankFindings> CheckRank::Run(const RankContext& context) const {
   for (size_t i = 0; wholes && i < report.diagnoses.size(); ++i) AskForTheOtherParts(trace, report.diagnoses[i]);
   std::ranges::stable_sort(report.hits, {}, &Finding::when);  // Evicted steps came first.
   std::vector<uint8_t> evaluated(rules.size());
-  for (size_t rule = 0; rule < rules.size(); ++rule) evaluated[rule] = check.WasEvaluated(rule) ? 1 : 0;
+  for (size_t rule = 0; rule < rules.size(); ++rule) evaluated[rule] = met[rule] || check.WasEvaluated(rule) ? 1 : 0;
   return RankFindings{std::move(report.hit_counts),
                       std::move(evaluated),
                       std::move(report.hits),
@@ -108,18 +114,34 @@ Result<RankFindings> CheckRank::Run(const RankContext& context) const {
                       report.incomplete,
                       report.steps_checked,
                       report.steps_rolled_up,
-                      std::move(report.unfinished),
+                      report.steps_replaced,
+                      std::move(report.outcomes),
+                      report.earlier_jobs,
                       std::move(report.triggers),
                       trace.is_synthetic(),
                       std::move(leaders),
                       std::move(asked_about)};
 }
 
+Result<std::vector<AttemptOutcome>> ReadOutcomes::Run(const RankContext& context) {
+  STEPTAPE_ASSIGN(const Trace trace, context.Open());
+  return OutcomesOfNewestJob(trace);
+}
+
 Result<bool> LookForWatched::Run(const RankContext& context) const {
   STEPTAPE_ASSIGN(Trace trace, context.Open());
   for (const std::string& text : rules) {
     STEPTAPE_ASSIGN(const Rule rule, ParseRule(text));
-    if (Result<bool> found = WatchesANode(rule, with_task_id, trace); !found.ok() || !*found) return found;
+    Result<bool> found = WatchesANode(rule, with_task_id, trace);
+    if (found.ok() && *found) continue;
+    // An earlier script of the job may have had it, or a step that never ended.
+    const auto has_it = [&](const Attempt* attempt) {
+      trace.Focus(attempt->number);
+      const Result<bool> own = WatchesANode(rule, with_task_id, trace);
+      return own.ok() && *own;
+    };
+    if (std::ranges::none_of(trace.NewestJob(), has_it)) return found;
+    trace.Focus(std::nullopt);
   }
   return true;
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/errors.h"
+#include "replayer/analysis/job_check.h"
 
 namespace steptape {
 
@@ -60,6 +61,7 @@ Status LiveCheck::CheckNewSteps(Rank& rank, const std::vector<StepOfAttempt>& fr
       fresh.front().first <= rank.last_checked->first) {
     rank.check.Diagnose(settled_, report_.notes);
     rank.check.BeginAnew();
+    rank.saw_a_restart = true;
   } else if (rank.last_checked) {
     for (const StepRange& range : rank.trace.evicted()) {
       const int64_t first = std::max(range.first, rank.last_checked->first + 1);
@@ -74,6 +76,17 @@ Status LiveCheck::CheckNewSteps(Rank& rank, const std::vector<StepOfAttempt>& fr
   return rank.check.CheckSteps(std::move(steps));
 }
 
+// A run that hangs in the step with the NaN never writes that step.
+Status LiveCheck::AddFindingsInDrafts(Rank& rank) {
+  const Attempt& latest = rank.trace.attempts().back();
+  if (!report_.rules.empty() || latest.drafts.empty() || !latest.IsStalled()) return {};
+  CheckReport own;
+  std::vector<bool> no_rules;
+  STEPTAPE_TRY(CheckStepsOffTheLine(rank.trace, options_, /*wholes=*/false, own, no_rules));
+  std::ranges::move(own.diagnoses, std::back_inserter(report_.diagnoses));
+  return {};
+}
+
 Status LiveCheck::Poll() {
   if (files_ != nullptr) STEPTAPE_TRY(files_->Refresh());
   for (auto& [number, rank] : ranks_) STEPTAPE_TRY(rank->trace.Resurvey());
@@ -83,6 +96,7 @@ Status LiveCheck::Poll() {
     STEPTAPE_ASSIGN(const bool has_news, CheckNews(*rank));
     std::vector<std::string> notes;  // They are for the end.
     if (has_news) rank->check.Diagnose(report_.diagnoses, notes);
+    STEPTAPE_TRY(AddFindingsInDrafts(*rank));
   }
   std::ranges::stable_sort(report_.hits, {}, &Finding::when);
   Prioritize(report_.diagnoses);
@@ -98,16 +112,25 @@ bool LiveCheck::expects_more() const {
          });
 }
 
-std::vector<bool> LiveCheck::Finish() {
+Result<std::vector<bool>> LiveCheck::Finish() {
   std::vector<bool> evaluated(report_.rules.size());
   report_.diagnoses = settled_;
   for (auto& [number, rank] : ranks_) {
+    Trace& trace = rank->trace;
     rank->check.NoteWhatTheTraceLacks();
     rank->check.Diagnose(report_.diagnoses, report_.notes);
+    std::erase_if(report_.diagnoses, [&](const Diagnosis& found) {
+      const Attempt* attempt = found.place.rank == trace.rank() ? trace.FindAttempt(found.place.attempt) : nullptr;
+      return attempt != nullptr && attempt->job != trace.attempts().back().job;
+    });
+    // A rule has hit in the steps that were replaced while they were followed, and is not asked twice.
+    if (report_.rules.empty() || !rank->saw_a_restart)
+      STEPTAPE_TRY(CheckStepsOffTheLine(trace, options_, /*wholes=*/false, report_, evaluated));
+    NoteHowJobEnded(trace, options_, report_);
     for (size_t rule = 0; rule < evaluated.size(); ++rule)
       evaluated[rule] = evaluated[rule] || rank->check.WasEvaluated(rule);
   }
-  Prioritize(report_.diagnoses);
+  ConcludeJob(report_);
   return evaluated;
 }
 

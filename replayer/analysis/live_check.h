@@ -19,7 +19,7 @@ class LiveCheck {
   // Whether a rank is running, or none has begun.
   bool expects_more() const;
   // Adds all diagnoses, and what the trace lacks. Says for each rule whether it met a tensor.
-  std::vector<bool> Finish();
+  Result<std::vector<bool>> Finish();
 
   // Null until a rank has begun, for this reason.
   Trace* first_trace() { return ranks_.empty() ? nullptr : &ranks_.begin()->second->trace; }
@@ -37,10 +37,12 @@ class LiveCheck {
     std::vector<size_t> event_frames;    // That each had then.
     std::optional<StepOfAttempt> last_checked;
     std::optional<StepOfAttempt> newest_seen;
+    bool saw_a_restart = false;
   };
   Status FindRanks();
   // Says whether there was anything to check.
   Result<bool> CheckNews(Rank& rank);
+  Status AddFindingsInDrafts(Rank& rank);
   Status CheckNewSteps(Rank& rank, const std::vector<StepOfAttempt>& fresh);
 
   std::string path_;

@@ -4,9 +4,11 @@
 #include <cmath>
 
 #include "core/errors.h"
+#include "replayer/analysis/job_check.h"
 #include "replayer/analysis/rollups.h"
 #include "replayer/trace/step_phrase.h"
 #include "schema/files.h"
+#include "schema/limits.h"
 
 namespace steptape {
 namespace {
@@ -17,7 +19,7 @@ using Occasion = WatchEngine::Occasion;
 constexpr size_t kStepsReadInFull = 2048;
 
 bool HasUpdates(const Trace& trace) {
-  const std::optional<SegmentInfo>& info = trace.attempts().back().info;
+  const std::optional<SegmentInfo>& info = trace.FindAttempt(trace.AttemptOf(kMaxStep))->info;
   return !info || std::ranges::count(info->environment, KeyValues::value_type("torch.optimizers", "")) == 0;
 }
 
@@ -95,16 +97,14 @@ void RankCheck::Diagnose(std::vector<Diagnosis>& diagnoses, std::vector<std::str
 void RankCheck::NoteWhatTheTraceLacks() {
   const auto asked_about = [this](int64_t step) { return options_.steps.Contains(step); };
   for (const Gap& gap : trace_.gaps()) {
-    if (!gap.holds_steps || trace_.IsReplaced(gap)) continue;
+    const Attempt* attempt = trace_.FindAttempt(gap.attempt);
+    if (!gap.holds_steps || (attempt != nullptr && attempt->job != trace_.attempts().back().job)) continue;
     const auto step = std::ranges::find_if(gap.steps, asked_about);
     if (gap.steps.empty()) NoteDamage(std::nullopt, gap.Describe());
     if (step != gap.steps.end()) NoteDamage(*step, gap.Describe());
   }
-  const Attempt& latest = trace_.attempts().back();
-  if (!latest.write_error.empty())
-    NoteDamage(std::nullopt, "the last steps could not be written: " + latest.write_error);
   const std::vector<int64_t>& steps = trace_.steps();
-  if (steps.empty()) {
+  if (steps.empty() || !ShowsNewestJob(trace_)) {
     NoteDamage(std::nullopt, "the trace has no complete step");
   } else if (!options_.steps.is_all()) {
     const std::string missing = options_.steps.MissingFrom(trace_.StepsWithInitial(), trace_.evicted());
@@ -115,28 +115,22 @@ void RankCheck::NoteWhatTheTraceLacks() {
     // The recorder was most likely told to leave them out, so they are worth a word and no more.
     Note(std::nullopt, "", std::nullopt, "the trace lacks " + NameSteps(holes));
   }
-  NoteHowAttemptsEnded();
-  if (!latest.finished()) report_.unfinished.push_back({trace_.rank(), latest.state, latest.threads});
+  NoteLostFilesAndTriggers();
 }
 
-void RankCheck::NoteHowAttemptsEnded() {
+void RankCheck::NoteLostFilesAndTriggers() {
   const auto counts = [this](int64_t step, uint32_t attempt) { return trace_.AttemptOf(step) <= attempt; };
+  const uint32_t job = trace_.attempts().back().job;
   for (const Attempt& attempt : trace_.attempts()) {
-    const std::optional<StepRange> unwritten = attempt.Unwritten();
-    if (unwritten && counts(unwritten->first, attempt.number) &&
-        options_.steps.ContainsAnyOf(unwritten->first, unwritten->last)) {
-      NoteDamage(std::nullopt, NameSteps(FormatRanges({&*unwritten, 1}), "had ended, but was", "had ended, but were") +
-                                   " not written yet when the run died");
-    }
-    if (attempt.lost_in_recovery && options_.steps.is_all() && counts(attempt.first_step.value_or(0), attempt.number)) {
+    if (attempt.lost_in_recovery && options_.steps.is_all() && attempt.job == job) {
       NoteDamage(std::nullopt,
                  fmt::format("files of attempt {} were lost before this trace was recovered", attempt.number));
     }
   }
   for (const Pin& pin : trace_.pins()) {
-    if (!options_.steps.Contains(pin.step)) continue;
-    report_.triggers.push_back({trace_.rank(), pin});
     const Attempt* attempt = trace_.FindAttempt(pin.attempt);
+    if (!options_.steps.Contains(pin.step) || attempt->job != job) continue;
+    report_.triggers.push_back({trace_.rank(), pin});
     if (!pin.tensor.empty() && attempt->state == RunState::kDied && counts(pin.step, pin.attempt) &&
         (attempt->steps.empty() || attempt->steps.back() < pin.step)) {
       NoteDamage(pin.step, fmt::format("trigger '{}' fired in {}, but the run died before the step was written",

@@ -44,7 +44,7 @@ class RankCheck {
   bool WasEvaluated(size_t rule);
 
  private:
-  void NoteHowAttemptsEnded();
+  void NoteLostFilesAndTriggers();
   void CountSteps(uint64_t count, bool rolled_up);
   void CheckStateBefore(int64_t first_step);
   void NoteParametersWithoutInitialValue(size_t rule, const Step& first, const Step* initial);

@@ -6,8 +6,6 @@
 
 namespace steptape {
 
-bool NamesALoss(std::string_view name) { return Lowercase(name).find("loss") != std::string::npos; }
-
 bool IsReceived(const Tensor& tensor) {
   if (const CollectiveOp* op = CollectiveOf(tensor.step(), tensor.entry())) return op->completed;
   return tensor.node().kind == Kind::kGradient && tensor.placement() != nullptr &&

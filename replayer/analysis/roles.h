@@ -3,16 +3,11 @@
 #include <optional>
 #include <string_view>
 
+#include "judge/op_kinds.h"
 #include "replayer/trace/step.h"
 
 // The part that a node or a tensor plays in training.
 namespace steptape {
-
-inline bool IsForward(const Node& node) { return node.phase == Phase::kForward || node.phase == Phase::kRecompute; }
-// Whether a held tensor is a parameter or its optimizer's state, and no buffer.
-inline bool IsTrained(const Node& held) { return held.kind == Kind::kParameter || held.phase == Phase::kOptimizer; }
-// Whether a number that is logged under this name is a loss of some kind.
-bool NamesALoss(std::string_view name);
 
 // Whether other ranks have had a hand in it: it is the result of a collective, or a gradient that they share.
 bool IsReceived(const Tensor& tensor);

@@ -16,7 +16,7 @@
 namespace steptape {
 namespace {
 
-using Ending = ReplayResult::Ending;
+using ReplayEnding = ReplayResult::Ending;
 using Deadline = std::chrono::steady_clock::time_point;
 using namespace std::chrono_literals;
 
@@ -35,16 +35,16 @@ class Replayer {
   Status Run(ReplayResult& result) {
     for (Deadline deadline = After(options_.connect_timeout);;) {
       bool began = false;
-      const Result<Ending> ending = Converse(deadline, result, began);
+      const Result<ReplayEnding> ending = Converse(deadline, result, began);
       if (options_.stop.stop_requested()) return {};
       if (ending.ok()) {
         result.ending = *ending;
-        if (script_ && !script_->empty() && *ending == Ending::kRanToTheEnd && script_->back().call == kWaitCall)
+        if (script_ && !script_->empty() && *ending == ReplayEnding::kRanToTheEnd && script_->back().call == kWaitCall)
           options_.notify("the run went past its last step, so the rest of the script was not played");
         if (!IsDisconnect(*ending) || std::isinf(debuggee_.breakdown()->absence.count())) return {};
         options_.notify(fmt::format("disconnected on purpose, for {:g} s", debuggee_.breakdown()->absence.count()));
         PauseUntil(After(debuggee_.breakdown()->absence), options_.stop);
-        result.ending = Ending::kStopped;
+        result.ending = ReplayEnding::kStopped;
         deadline = After(options_.connect_timeout);
       } else if (!TriesAgain(ending.error(), began, deadline)) {
         return ending.error();
@@ -64,11 +64,11 @@ class Replayer {
     return began ? options_.reconnect_timeout > 0s : std::chrono::steady_clock::now() < deadline;
   }
 
-  bool IsDisconnect(Ending ending) const {
-    return ending == Ending::kFault && debuggee_.breakdown()->kind == Faults::Breakdown::Kind::kDisconnect;
+  bool IsDisconnect(ReplayEnding ending) const {
+    return ending == ReplayEnding::kFault && debuggee_.breakdown()->kind == Faults::Breakdown::Kind::kDisconnect;
   }
 
-  Result<Ending> Converse(Deadline deadline, ReplayResult& result, bool& began) {
+  Result<ReplayEnding> Converse(Deadline deadline, ReplayResult& result, bool& began) {
     STEPTAPE_ASSIGN(std::unique_ptr<Connection> connection,
                     script_ ? ConnectToScript(*script_, options_.stop)
                             : Connect(address_, deadline, options_.typed, options_.stop));
@@ -78,7 +78,7 @@ class Replayer {
     began = beginning.ok();
     if (began && !script_)
       options_.notify(fmt::format("connected to {} as MindSpore {}; {}", address_, result.version, Whereabouts()));
-    Result<Ending> ending = began ? session.Serve() : beginning.error();
+    Result<ReplayEnding> ending = began ? session.Serve() : beginning.error();
     // After an error the server's session may belong to another client.
     if (ending.ok() ? !IsDisconnect(*ending) : options_.stop.stop_requested() || transcript_.difference())
       session.SayGoodbye();

@@ -10,8 +10,8 @@
 namespace steptape {
 namespace {
 
-using Ending = ReplayResult::Ending;
-using Outcome = std::optional<Ending>;
+using ReplayEnding = ReplayResult::Ending;
+using Outcome = std::optional<ReplayEnding>;
 using Reply = debugger::EventReply;
 
 constexpr std::string_view kVersionThatNoneAccepts = "0.1.0";
@@ -67,7 +67,7 @@ Status Session::Begin() {
   return {};
 }
 
-Result<Ending> Session::Serve() {
+Result<ReplayEnding> Session::Serve() {
   STEPTAPE_TRY(report_->Announce(Position()));
   while (true) {
     STEPTAPE_ASSIGN(const Connection::Instruction instruction, connection_.Await());
@@ -150,7 +150,7 @@ Result<Outcome> Session::Obey(const Reply& command) {
   // Connecting again would take the server back from the other client, and so on for ever.
   if (command.status() == Reply::FAILED)
     return Error{ErrorCode::kIo, "the debugger dropped the replay: it was reset, or another client took it over"};
-  if (command.has_exit()) return Outcome(Ending::kDebuggerExited);
+  if (command.has_exit()) return Outcome(ReplayEnding::kDebuggerExited);
   if (command.has_set_cmd()) {
     debuggee_.Apply(command.set_cmd());
   } else if (command.has_view_cmd()) {
@@ -158,9 +158,9 @@ Result<Outcome> Session::Obey(const Reply& command) {
   } else if (command.has_run_cmd()) {
     // The server forgets everything when training ends, so the last step stays on show until it asks for more.
     if (command.run_cmd().run_level() != "recheck" && debuggee_.timeline().at_end())
-      return Outcome(Ending::kRanToTheEnd);
+      return Outcome(ReplayEnding::kRanToTheEnd);
     const Debuggee::Hits hits = debuggee_.Run(command.run_cmd());
-    if (debuggee_.breakdown()) return Outcome(Ending::kFault);
+    if (debuggee_.breakdown()) return Outcome(ReplayEnding::kFault);
     STEPTAPE_TRY(SendHits(hits));
   } else {
     PauseUntil(After(kPauseAfterEmptyReply), options_.stop);
@@ -174,7 +174,7 @@ Result<Outcome> Session::ObeyTyped(std::string_view line) {
   const std::string word = Lowercase(first);
   if (word == "quit" || word == "q" || word == "exit") {
     STEPTAPE_TRY(connection_.NoteTyped("quit"));
-    return Outcome(Ending::kStopped);
+    return Outcome(ReplayEnding::kStopped);
   }
   Trace& trace = debuggee_.trace();
   Status status;

@@ -32,6 +32,7 @@ class AttemptCopy {
     entry_ = entry != nullptr ? *entry : AttemptEntry{attempt.number};
     entry_.first_step = attempt.first_step.value_or(kInitialStep);
     entry_.cut_short.clear();
+    entry_.rollups = {};
   }
 
   Result<AttemptEntry> Run(std::span<const Gap> gaps) && {
@@ -97,6 +98,10 @@ class AttemptCopy {
         STEPTAPE_ASSIGN(moved_events[ref.offset], writer.AddEvents(ref.step, *events));
       }
     }
+    for (const FrameRef& ref : segment.index.drafts) {
+      if (std::ranges::binary_search(attempt_.drafts, ref.step))
+        STEPTAPE_TRY(CopyStep(**file, {ref.step, segment.id, ref.offset, /*is_draft=*/true}, {}, writer));
+    }
     return {};
   }
 
@@ -105,7 +110,7 @@ class AttemptCopy {
     const Result<std::shared_ptr<const Step>> loaded = loader_.Read(at, {});
     if (!loaded.ok()) return UnlessLost(loaded);
     const Step& step = **loaded;
-    STEPTAPE_ASSIGN(Commit commit, file.Read(at.offset, FrameKind::kCommit, DecodeCommit));
+    STEPTAPE_ASSIGN(Commit commit, file.Read(at.offset, at.frame_kind(), DecodeCommit));
     for (uint64_t& program : commit.programs) {
       const ContentId by_place = {program, 0};
       STEPTAPE_ASSIGN(const auto decoded, loader_.ProgramAt(file, at.segment, program));
@@ -119,6 +124,7 @@ class AttemptCopy {
       if (commit.summaries != 0) losses_[at.step].push_back(LossEvent(kLostSummaries, 1, kDamage));
       commit.summaries = 0;
     }
+    if (at.is_draft) return writer.WriteDraft(at.step, commit);
     // References into a file that the ring removed stay, and still say so.
     if (step.removed_rows.empty() || !files_.WasEvicted({at.segment, FileKind::kValues})) {
       const size_t had = commit.values.size();
@@ -191,6 +197,7 @@ class AttemptCopy {
       if (header.kind != FrameKind::kRollUp) return {};
       STEPTAPE_ASSIGN(const Bytes payload, DecodePayload(header, std::move(stored)));
       STEPTAPE_ASSIGN(const RollUp rollup, DecodeRollUp(payload));
+      if (!rollup.steps.empty()) entry_.rollups.Add({name.kind, name.id.segment, name.id.segment});
       return writer.WriteRollUp(name.kind, rollup);
     };
     std::vector<Gap> known;
@@ -229,8 +236,9 @@ Status CopyRanks(const std::shared_ptr<TraceFiles>& files, const TraceOptions& o
     for (const Attempt& attempt : survey.attempts()) {
       STEPTAPE_ASSIGN(ledger.attempts.emplace_back(), AttemptCopy(files, survey, attempt, output).Run(gaps));
     }
-    std::ranges::copy_if(survey.ledger().pins, std::back_inserter(ledger.pins),
-                         [&](const Pin& pin) { return ledger.Find(pin.attempt) != nullptr; });
+    const auto is_copied = [&](const Pin& pin) { return ledger.Find(pin.attempt) != nullptr; };
+    std::ranges::copy_if(survey.ledger().pins, std::back_inserter(ledger.pins), is_copied);
+    std::ranges::copy_if(survey.ledger().findings, std::back_inserter(ledger.findings), is_copied);
     STEPTAPE_TRY(output.Write(LedgerName(rank), LedgerFile(ledger)));
   }
   return {};

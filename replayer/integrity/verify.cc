@@ -37,6 +37,7 @@ class AttemptAudit {
       const bool is_rollup = name.kind == FileKind::kFineRollUps || name.kind == FileKind::kCoarseRollUps;
       if (is_rollup && name.id.attempt == attempt_.number) STEPTAPE_TRY(CheckRollUps(name));
     }
+    NoteMissingRollUps();
     for (Gap& gap : gaps_) gap.attempt = attempt_.number;
     std::ranges::stable_sort(gaps_, {}, [](const Gap& gap) { return std::tie(gap.file, gap.offset); });
     return std::move(gaps_);
@@ -185,6 +186,22 @@ class AttemptAudit {
     return block;
   }
 
+  void NoteMissingRollUps() {
+    constexpr size_t kMaxNamed = 1000;
+    const AttemptEntry* entry = survey_.ledger().Find(attempt_.number);
+    if (entry == nullptr || !attempt_.finished()) return;
+    size_t named = 0;
+    for (const FileRun& run : entry->rollups.runs) {
+      if (run.kind != FileKind::kFineRollUps && run.kind != FileKind::kCoarseRollUps) continue;
+      for (uint64_t segment = run.first; segment <= run.last && named < kMaxNamed; ++segment) {
+        const FileName name = {{survey_.rank(), attempt_.number, static_cast<uint32_t>(segment)}, run.kind};
+        if (std::ranges::binary_search(files_.files(), name, {}, &TraceFiles::File::name)) continue;
+        gaps_.push_back({files_.PathOf(name), 0, 0, {}, "the file is missing", attempt_.number, false, false});
+        ++named;
+      }
+    }
+  }
+
   Status CheckRollUps(const FileName& name) {
     STEPTAPE_ASSIGN(const auto file, OpenIfThere(name));
     if (file == nullptr) return {};
@@ -224,6 +241,14 @@ Result<std::vector<Gap>> FindGaps(const std::shared_ptr<TraceFiles>& files, cons
   std::ranges::copy_if(survey.gaps(), std::back_inserter(gaps), [&](const Gap& gap) {
     return std::ranges::count(survey.attempts(), gap.attempt, &Attempt::number) == 0;
   });
+  // A writer saves the ledger with its first step, and again as it closes.
+  const auto has_saved_ledger = [](const Attempt& attempt) {
+    return attempt.finished() && attempt.write_error.empty() && attempt.first_step;
+  };
+  if (!files->HasLedger(survey.rank()) && std::ranges::any_of(survey.attempts(), has_saved_ledger)) {
+    gaps.push_back(
+        {files->PathOf(survey.rank(), LedgerName(survey.rank())), 0, 0, {}, "the file is missing", 0, false, false});
+  }
   for (const Attempt& attempt : survey.attempts()) {
     STEPTAPE_ASSIGN(const std::vector<Gap> own, AttemptAudit(files, survey, attempt).Run(advance));
     gaps.insert(gaps.end(), own.begin(), own.end());

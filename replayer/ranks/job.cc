@@ -11,7 +11,7 @@
 namespace steptape {
 
 STEPTAPE_WIRE(Started, group, ranks, sequence, step, type, source)
-STEPTAPE_WIRE(RankState, rank, state, interrupted, step, threads, last_active_ns, write_error, pins, started,
+STEPTAPE_WIRE(RankState, rank, state, interrupted, step, threads, idle_seconds, ending, write_error, pins, started,
               may_have_started_more, unreadable)
 
 namespace {
@@ -42,13 +42,10 @@ struct ReadState {
   static Result<Reply> Run(const RankContext& context) {
     STEPTAPE_ASSIGN(Trace trace, context.Open());
     const Attempt& latest = trace.attempts().back();
-    RankState rank = {.rank = context.rank,
-                      .state = latest.state,
-                      .step = latest.steps.empty() ? kInitialStep : latest.steps.back(),
-                      .threads = latest.threads,
-                      .last_active_ns = latest.last_active_ns,
-                      .write_error = latest.write_error,
-                      .pins = trace.pins()};
+    RankState rank = StateOf(latest, /*interrupted=*/false);
+    rank.rank = context.rank;
+    rank.step = latest.steps.empty() ? kInitialStep : latest.steps.back();
+    rank.pins = trace.pins();
     if (const std::shared_ptr<const Step> last = trace.LoadOfAttempt(latest.number, rank.step)) {
       rank.interrupted = last->facts.interrupted;
       rank.may_have_started_more = latest.collectives.empty() && latest.every() > 1 && !rank.interrupted;
@@ -66,11 +63,13 @@ struct ReadState {
 };
 
 bool IsMoving(const RankState& rank) {
-  return MayBeRunning(rank) && IdleSeconds(rank).value_or(0) < kIdleSecondsOfAHang;
+  return MayBeRunning(rank) && rank.idle_seconds.value_or(0) < kIdleSecondsOfAHang;
 }
 
 bool HasStopped(const std::vector<RankState>& ranks) {
-  const auto ended_well = [](const RankState& rank) { return rank.state == RunState::kFinished && !rank.interrupted; };
+  const auto ended_well = [](const RankState& rank) {
+    return rank.state == RunState::kFinished && !rank.interrupted && !rank.ending;
+  };
   return std::ranges::none_of(ranks, IsMoving) && !std::ranges::all_of(ranks, ended_well);
 }
 
@@ -170,10 +169,13 @@ std::vector<Standoff> FindStandoffs(const std::vector<RankState>& ranks) {
 
 }  // namespace
 
-std::optional<int64_t> IdleSeconds(const RankState& rank) {
-  if (!MayBeRunning(rank) || !rank.last_active_ns) return std::nullopt;
-  const auto now = std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
-  return std::max<int64_t>((now - std::max<int64_t>(*rank.last_active_ns, 0)) / 1'000'000'000, 0);
+RankState StateOf(const Attempt& attempt, bool interrupted) {
+  return {.state = attempt.state,
+          .interrupted = interrupted,
+          .threads = attempt.threads,
+          .idle_seconds = attempt.IdleSeconds(),
+          .ending = attempt.ending,
+          .write_error = attempt.write_error};
 }
 
 std::string Standoff::Describe() const {
@@ -211,7 +213,7 @@ Result<JobState> SurveyJob(const std::string& path, const TraceOptions& options,
     if (rank.state == RunState::kDied) job.dead.Append(rank.rank);
     // Ranks are read one after another, and a job that moves goes on meanwhile. So such a rank lags only if it is well
     // behind one that was read before it, or is idle.
-    if (IsMoving(rank) ? furthest_so_far - rank.step > kMostStepsInFlight : rank.step < job.step)
+    if (!rank.ending && (IsMoving(rank) ? furthest_so_far - rank.step > kMostStepsInFlight : rank.step < job.step))
       job.lagging.Append(rank.rank);
     furthest_so_far = std::max(furthest_so_far, rank.step);
   }

@@ -21,7 +21,8 @@ struct RankState {
   bool interrupted = false;     // An error ended its last step.
   int64_t step = kInitialStep;  // The last that it began.
   std::vector<Cell> threads = {};
-  std::optional<int64_t> last_active_ns = {};
+  std::optional<int64_t> idle_seconds = {};
+  std::optional<Ending> ending = {};
   std::string write_error = {};
   std::vector<Pin> pins = {};
   std::vector<Started> started = {};   // The latest few.
@@ -55,10 +56,8 @@ struct JobState {
   std::vector<Standoff> standoffs;
 };
 
-// Whole seconds since a rank that may be running last began or finished an op.
-std::optional<int64_t> IdleSeconds(const RankState& rank);
-// How long a running rank must have been idle to count as stopped.
-inline constexpr int64_t kIdleSecondsOfAHang = 3;
+// What its journal and its ledger say.
+RankState StateOf(const Attempt& attempt, bool interrupted);
 
 Result<JobState> SurveyJob(const std::string& path, const TraceOptions& options, const ProgressCallback& progress = {});
 

@@ -29,7 +29,7 @@ Result<RankPool> RankPool::Open(const std::string& path, const TraceOptions& opt
     STEPTAPE_ASSIGN(members.emplace_back(), std::move(member));
     return true;
   }));
-  pool.roster_ = MakeRoster(members);
+  pool.roster_ = MakeRoster(std::move(members));
   pool.problems_ = pool.roster_.Problems();
   for (std::string& sentence : pool.executor_->left_out()) pool.problems_.push_back(std::move(sentence));
   return pool;

@@ -10,9 +10,9 @@ namespace steptape {
 
 std::vector<Bytes> ServeRanks(const std::string& path, std::optional<uint32_t> attempt, std::span<const uint32_t> ranks,
                               std::string_view task, ByteSpan request) {
-  constexpr std::array kTasks = {Untyped<Identify>(),       Untyped<LookForWatched>(), Untyped<CheckRank>(),
-                                 Untyped<VerifyRank>(),     Untyped<DigestSteps>(),    Untyped<ListReplicas>(),
-                                 Untyped<DescribeReplica>()};
+  constexpr std::array kTasks = {Untyped<Identify>(),        Untyped<LookForWatched>(), Untyped<CheckRank>(),
+                                 Untyped<VerifyRank>(),      Untyped<DigestSteps>(),    Untyped<ListReplicas>(),
+                                 Untyped<DescribeReplica>(), Untyped<ReadOutcomes>()};
   const auto* known = std::ranges::find(kTasks, task, &RankTask::name);
   const auto files =
       known == kTasks.end() ? Invalid("there is no task '{}'", task) : TraceFiles::Find(LocalFileSystem(), path);

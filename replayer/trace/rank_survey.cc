@@ -7,6 +7,7 @@
 #include <set>
 
 #include "core/errors.h"
+#include "schema/jobs.h"
 
 namespace steptape {
 namespace {
@@ -80,10 +81,12 @@ Status RankSurvey::Update(TraceFiles& files) {
   }
   for (const uint32_t number : numbers) {
     if (options_.attempt.value_or(number) != number) continue;
-    const AttemptEntry* entry = ledger_.Find(number);
+    const AttemptEntry* known = ledger_.Find(number);
+    const AttemptEntry entry = known != nullptr ? *known : AttemptEntry{number};  // A journal may add to the ledger.
     const RunState state = number < newest ? RunState::kDied : number == newest ? newest_state : RunState::kRunning;
-    STEPTAPE_TRY(AddAttempt(files, entry != nullptr ? *entry : AttemptEntry{number}, state));
+    STEPTAPE_TRY(AddAttempt(files, entry, state));
   }
+  GroupIntoJobs();
   if (attempts_.empty()) {
     return MakeError(ErrorCode::kNotFound, "'{}' has no attempt {}. Its attempts are {}", files.directory(),
                      options_.attempt.value_or(0), fmt::join(numbers, ", "));
@@ -153,6 +156,15 @@ Status RankSurvey::AddAttempt(const TraceFiles& files, const AttemptEntry& entry
   }
   std::ranges::sort(attempt.steps);
   attempt.steps.erase(std::unique(attempt.steps.begin(), attempt.steps.end()), attempt.steps.end());
+  for (const Segment& segment : segments) {
+    for (const FrameRef& draft : segment.index.drafts) {
+      const bool superseded =
+          std::ranges::binary_search(attempt.steps, draft.step) ||
+          std::ranges::any_of(attempt.evicted, [&](const StepRange& gone) { return gone.Contains(draft.step); });
+      if (!superseded && std::ranges::count(attempt.drafts, draft.step) == 0) attempt.drafts.push_back(draft.step);
+    }
+  }
+  std::ranges::sort(attempt.drafts);
   attempt.lost_in_recovery = !entry.lost.runs.empty();
   if (entry.first_step != kInitialStep) attempt.first_step = entry.first_step;
   if (!attempt.steps.empty())
@@ -162,11 +174,37 @@ Status RankSurvey::AddAttempt(const TraceFiles& files, const AttemptEntry& entry
   return {};
 }
 
+void RankSurvey::GroupIntoJobs() {
+  Ledger all = {ledger_.attempts, {}};
+  for (const Attempt& attempt : attempts_) {
+    AttemptEntry& entry = all.Of(attempt.number);
+    if (attempt.info) entry.job = attempt.info->job;
+    entry.first_step = attempt.first_step.value_or(kInitialStep);
+    // Format 1.0 has only the run id to tie attempts together.
+    if (attempt.info && entry.job.launch == 0) {
+      entry.job.launch =
+          attempt.info->run_id.empty() ? ~uint64_t{attempt.number} : Checksum(BytesOfText(attempt.info->run_id));
+    }
+  }
+  const std::map<uint32_t, uint32_t> jobs = JobsOf(all.attempts);
+  for (Attempt& attempt : attempts_) {
+    attempt.job = jobs.at(attempt.number);
+    attempt.continues = ContinuesEarlierWork(all.Of(attempt.number));
+    if (const AttemptEntry* entry = ledger_.Find(attempt.number)) {
+      attempt.ending = entry->ending;
+      attempt.unjudged_steps = entry->unjudged_steps;
+    }
+  }
+}
+
 Status RankSurvey::ReadJournal(const TraceFiles& files, Attempt& attempt) {
   const Result<Bytes> bytes = files.ReadJournal(rank_, attempt.number);
   if (!bytes.ok()) return bytes.error().code == ErrorCode::kNotFound ? Status() : bytes.error();
   const Result<Journal> journal = DecodeJournal(*bytes);
-  if (journal.ok()) attempt.TakeJournal(*journal);
+  if (journal.ok()) {
+    attempt.TakeJournal(*journal);
+    AddToLedger(*journal, attempt.number, ledger_);
+  }
   // Its writer may have died while it made the file.
   if (journal.ok() || attempt.may_be_running() || (bytes->size() < kJournalBytes && !attempt.first_step)) return {};
   const std::string path = files.PathOf({{rank_, attempt.number, 0}, FileKind::kJournal});
@@ -227,7 +265,8 @@ void RankSurvey::NoteCutFiles(const TraceFiles& files, const Attempt& attempt, c
                             : later != attempts_.end() && attempt.threads.empty() ? later->first_step.value_or(reached)
                                                                                   : reached;
     // A writer leaves no segment for another before something is in it.
-    const bool left_empty = !is_last && segment.index.commits.empty() && segment.index.events.empty();
+    const bool left_empty =
+        !is_last && segment.index.commits.empty() && segment.index.events.empty() && segment.index.drafts.empty();
     std::string cause;
     if (closed || left_empty || (is_last && entry.last_step > attempt.LastWritten())) {
       cause = segment.size == 0 ? "the file is empty" : "its end is cut off";

@@ -12,7 +12,7 @@ namespace steptape {
 struct TraceOptions {
   // By default the lowest of the run that has steps.
   std::optional<uint32_t> rank = {};
-  // By default all of them, each replacing the earlier ones from its first step on.
+  // By default those of the newest job, each replacing the earlier ones from its first step on.
   std::optional<uint32_t> attempt = {};
   // Smaller files are checked in full when the trace is opened, and larger ones as they are read.
   uint64_t trust_index_from = 8 << 20;
@@ -47,6 +47,7 @@ class RankSurvey {
   Status ReadSegments(TraceFiles& files);
   Status ReadLedger(const TraceFiles& files);
   Status AddAttempt(const TraceFiles& files, const AttemptEntry& entry, RunState unless_closed);
+  void GroupIntoJobs();
   Status ReadJournal(const TraceFiles& files, Attempt& attempt);
   void NoteMissingFiles(const TraceFiles& files, const AttemptEntry& entry);
   void NoteCutFiles(const TraceFiles& files, const Attempt& attempt, const AttemptEntry& entry);

@@ -66,6 +66,8 @@ Status ContinueSegment(const FrameReader& file, Segment& segment) {
       segment.index.programs.push_back({header.step, offset});
     } else if (header.kind == FrameKind::kCommit) {
       segment.index.commits.push_back({header.step, offset});
+    } else if (header.kind == FrameKind::kDraft) {
+      segment.index.drafts.push_back({header.step, offset});
     } else if (header.kind == FrameKind::kEnd) {
       STEPTAPE_ASSIGN(segment.end, Decode(header, std::move(stored), DecodeEnd));
     }

@@ -9,12 +9,6 @@
 namespace steptape {
 namespace {
 
-Status Ask(FileSystem& disk, const std::string& request) {
-  const auto file = disk.Create(request);
-  if (file.ok()) return (*file)->Close();
-  return file.error().code == ErrorCode::kAlreadyExists ? Status() : file.error();  // Someone else is asking too.
-}
-
 SnapshotAnswer ReadAnswer(const TraceFiles& files, uint32_t rank, bool answered) {
   const RankStatus status = ReadRankStatus(files, rank);
   SnapshotAnswer answer = {rank, status.attempt, std::nullopt};
@@ -31,11 +25,11 @@ Result<std::vector<SnapshotAnswer>> RequestSnapshot(const std::string& path, con
   FileSystem& disk = options.disk();
   STEPTAPE_ASSIGN(const auto files, TraceFiles::Find(disk, path));
   STEPTAPE_TRY(files->ChooseRank(options.rank));
-  const auto request_of = [&](uint32_t rank) { return files->PathOf(rank, SnapshotRequestName(rank)); };
+  const auto request_of = [&](uint32_t rank) { return files->PathOf(rank, LockName(rank)); };
   std::vector<SnapshotAnswer> answers;
   for (const uint32_t rank : options.rank ? std::vector{*options.rank} : files->ranks()) {
     if (!ReadRankStatus(*files, rank).attempt.may_be_running()) continue;
-    STEPTAPE_TRY(Ask(disk, request_of(rank)));
+    STEPTAPE_TRY(disk.Resize(request_of(rank), kSizeOfSnapshotRequest));
     answers.push_back({rank, {}, std::nullopt});
   }
   if (answers.empty()) {
@@ -44,11 +38,14 @@ Result<std::vector<SnapshotAnswer>> RequestSnapshot(const std::string& path, con
   }
   const auto deadline = std::chrono::steady_clock::now() + timeout;
   for (SnapshotAnswer& answer : answers) {
-    const auto waiting = [&] { return disk.Open(request_of(answer.rank)).ok(); };
+    const auto waiting = [&] {
+      const Result<std::unique_ptr<ReadableFile>> request = disk.Open(request_of(answer.rank));
+      return request.ok() && (*request)->size() > 0;
+    };
     while (waiting() && std::chrono::steady_clock::now() < deadline)
       std::this_thread::sleep_for(std::chrono::milliseconds(20));
     const bool answered = !waiting();
-    if (!answered) STEPTAPE_TRY(disk.Remove(request_of(answer.rank)));
+    if (!answered) STEPTAPE_TRY(disk.Resize(request_of(answer.rank), 0));
     answer = ReadAnswer(*files, answer.rank, answered);
   }
   return answers;

@@ -42,10 +42,6 @@ std::vector<std::string> LossesOf(const Step& step) {
   return losses;
 }
 
-std::string UnrecordedOpName(const Event& report) {
-  return fmt::format("(unrecorded op, stream {} task {})", report.stream, report.task);
-}
-
 std::vector<std::string> OverflowsWithoutTensor(const Step& step) {
   std::vector<std::string> names;
   for (const uint32_t position : step.overflowed) {

@@ -8,8 +8,8 @@
 #include "core/numbers.h"
 #include "core/placement.h"
 #include "core/strided.h"
-#include "replayer/trace/layout.h"
 #include "replayer/trace/trace_files.h"
+#include "schema/layout.h"
 
 namespace steptape {
 
@@ -61,24 +61,8 @@ std::vector<Turn> TurnsIn(const Step& step);
 
 // A sentence for each way in which the step, or the steps next to it, are missing from the trace.
 std::vector<std::string> LossesOf(const Step& step);
-// What stands for the op of one of Step::unmatched_overflows.
-std::string UnrecordedOpName(const Event& report);
 // The ops that the device flagged, and that no tensor stands for: they have no outputs, or were not recorded.
 std::vector<std::string> OverflowsWithoutTensor(const Step& step);
-
-// Where in a run something is.
-struct Place {
-  int64_t step = kInitialStep;
-  uint32_t attempt = 0;
-  uint32_t rank = 0;
-  std::string tensor;
-  uint32_t call = 0;
-  std::string op_type;
-  std::string scope;
-  Phase phase = Phase::kForward;
-  std::string source;
-  bool whole = false;  // It is joined from the parts of several ranks, of which `rank` is one.
-};
 
 // The place of something that is no entry of the step.
 Place PlaceIn(const Step& step, std::string name);

@@ -32,13 +32,6 @@ void NoteLostSummaries(const Commit& commit, const Error& damage, Step& step) {
       loss != step.events.end() ? "its summaries were dropped: " + loss->detail : "its summaries were dropped";
 }
 
-void AddRowsOfScalars(Step& step) {
-  for (const Event& event : step.events) {
-    if (event.kind != EventKind::kScalar) continue;
-    step.tensors.rows.push_back({.summary = SummarizeScalar(event.value), .dtype = DType::kFloat64, .change = {}});
-  }
-}
-
 bool ValuesFit(const Step& step) {
   return std::ranges::all_of(step.values, [&](const KeptValue& value) {
     if (value.row >= step.layout->stored_rows()) return false;
@@ -72,25 +65,6 @@ void BorrowHeldValues(const Step& later, Step& step) {
   }
   step.values.insert(step.values.end(), borrowed.begin(), borrowed.end());
   std::ranges::sort(step.values, {}, &KeptValue::row);
-}
-
-// Resolves the device's reports through the stream and task ids of the ops.
-void ResolveOverflows(Step& step) {
-  std::map<std::pair<int32_t, int64_t>, bool> matched;
-  for (const Event& event : step.events) {
-    if (event.kind == EventKind::kOverflow) matched[{event.stream, event.task}] = false;
-  }
-  if (matched.empty()) return;
-  for (const Entry& op : step.layout->ops()) {
-    const auto report = op.node->task == kNoId ? matched.end() : matched.find({op.node->stream, op.node->task});
-    if (report == matched.end()) continue;
-    report->second = true;
-    step.overflowed.push_back(op.position);
-  }
-  for (const auto& [ids, found] : matched) {
-    if (!found)
-      step.unmatched_overflows.push_back({.kind = EventKind::kOverflow, .stream = ids.first, .task = ids.second});
-  }
 }
 
 }  // namespace
@@ -145,10 +119,7 @@ Result<std::shared_ptr<const Layout>> StepLoader::LayoutOf(const FrameReader& fi
   for (const uint64_t offset : commit.programs) {
     STEPTAPE_ASSIGN(programs.emplace_back(), ProgramAt(file, step.segment, offset));
   }
-  std::vector<std::string> scalars;
-  for (const Event& event : step.events) {
-    if (event.kind == EventKind::kScalar) scalars.push_back(event.name);
-  }
+  std::vector<std::string> scalars = ScalarNames(step.events);
   for (const std::shared_ptr<const Layout>& layout : layouts_) {
     if (layout->IsMadeOf(programs, commit.order, scalars)) return layout;
   }
@@ -159,13 +130,14 @@ Result<std::shared_ptr<const Layout>> StepLoader::LayoutOf(const FrameReader& fi
 
 Result<std::shared_ptr<Step>> StepLoader::Build(const FrameLocation& at, std::span<const FrameLocation> event_frames) {
   STEPTAPE_ASSIGN(const auto file, files_->Open({at.segment, FileKind::kSteps}));
-  STEPTAPE_ASSIGN(Commit commit, file->Read(at.offset, FrameKind::kCommit, DecodeCommit));
+  STEPTAPE_ASSIGN(Commit commit, file->Read(at.offset, at.frame_kind(), DecodeCommit));
   auto step = std::make_shared<Step>();
   step->number = at.step;
   step->segment = at.segment;
   step->facts = std::move(commit.facts);
   for (StoredValue& value : commit.values) step->values.push_back({value.row, at.segment, std::move(value.blocks)});
   step->files = files_;
+  if (at.is_draft) step->events = std::move(commit.draft_events);
 
   if (commit.events != 0 && std::ranges::count(event_frames, FrameLocation{at.step, at.segment, commit.events}) == 0) {
     NoteIncomplete(*step, file->At(commit.events, {ErrorCode::kDamaged, "it is damaged"}).message);
@@ -186,10 +158,12 @@ Result<std::shared_ptr<Step>> StepLoader::Build(const FrameLocation& at, std::sp
     if (read.error().code != ErrorCode::kDamaged) return read.error();
     NoteLostSummaries(commit, read.error(), *step);
   }
-  AddRowsOfScalars(*step);
+  AppendScalarRows(step->events, step->tensors.rows);
   if (!ValuesFit(*step)) return file->At(at.offset, {ErrorCode::kDamaged, "its values do not fit its summaries"});
   NoteRemovedValues(*step);
-  ResolveOverflows(*step);
+  Overflows overflows = ResolveOverflows(*step->layout, step->events);
+  step->overflowed = std::move(overflows.positions);
+  step->unmatched_overflows = std::move(overflows.unmatched);
   return step;
 }
 

@@ -14,6 +14,9 @@ struct FrameLocation {
   int64_t step = 0;
   SegmentId segment;
   uint64_t offset = 0;
+  bool is_draft = false;
+
+  FrameKind frame_kind() const { return is_draft ? FrameKind::kDraft : FrameKind::kCommit; }
   auto operator<=>(const FrameLocation&) const = default;
 };
 

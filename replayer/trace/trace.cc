@@ -73,7 +73,7 @@ void Trace::IndexOnly(StepRange steps) {
 Result<Trace> Trace::Surveyed(Trace trace) {
   STEPTAPE_TRY(trace.Survey());
   const auto says_something = [](const Attempt& attempt) {
-    return attempt.info || attempt.state == RunState::kRunning || !attempt.evicted.empty();
+    return attempt.info || attempt.state == RunState::kRunning || !attempt.evicted.empty() || attempt.heartbeat;
   };
   if (trace.steps_.empty() && !trace.initial_ && std::ranges::none_of(trace.attempts(), says_something)) {
     return MakeError(ErrorCode::kDamaged, "nothing in '{}' can be read: {}", trace.path(),
@@ -100,28 +100,57 @@ Status Trace::Resurvey() {
 Status Trace::Survey() {
   STEPTAPE_TRY(survey_.Update(*files_));
   frames_.clear();
+  for (const Attempt& attempt : attempts()) IndexAttempt(attempt);
+  Focus(focus_);
+  return {};
+}
+
+void Trace::Focus(std::optional<uint32_t> attempt) {
+  focus_ = attempt;
+  shown_.clear();
   evicted_.clear();
   steps_.clear();
   commits_.clear();
   initial_.reset();
-  for (const Attempt& attempt : attempts()) AddAttempt(attempt);
+  if (const Attempt* one = attempt ? FindAttempt(*attempt) : nullptr) {
+    Show(*one);
+    std::ranges::copy(frames_.at(one->number).drafts, std::back_inserter(commits_));
+    std::ranges::sort(commits_);
+  } else {
+    // A job without a step hides nothing.
+    const auto with_steps = std::find_if(attempts().rbegin(), attempts().rend(),
+                                         [](const Attempt& each) { return each.first_step || !each.drafts.empty(); });
+    const uint32_t job = (with_steps != attempts().rend() ? *with_steps : attempts().back()).job;
+    for (const Attempt& each : attempts()) {
+      if (each.job == job) Show(each);
+    }
+  }
   for (const FrameLocation& commit : commits_) steps_.push_back(commit.step);
-  return {};
 }
 
-void Trace::AddAttempt(const Attempt& attempt) {
+void Trace::IndexAttempt(const Attempt& attempt) {
   Frames& frames = frames_[attempt.number];
   for (const Segment& segment : survey_.SegmentsOf(attempt.number)) {
     for (const FrameRef& ref : segment.index.commits) frames.commits.push_back({ref.step, segment.id, ref.offset});
     for (const FrameRef& ref : segment.index.events) frames.events.push_back({ref.step, segment.id, ref.offset});
     for (const FrameRef& ref : segment.index.programs) frames.new_programs.push_back(ref.step);
+    for (const FrameRef& ref : segment.index.drafts) {
+      if (!std::ranges::binary_search(attempt.drafts, ref.step)) continue;
+      std::erase_if(frames.drafts, [&](const FrameLocation& earlier) { return earlier.step == ref.step; });
+      frames.drafts.push_back({ref.step, segment.id, ref.offset, /*is_draft=*/true});
+    }
   }
   std::vector<FrameLocation>& commits = frames.commits;
   std::ranges::sort(frames.events);
   std::ranges::sort(commits);
   const auto same_step = [](const FrameLocation& a, const FrameLocation& b) { return a.step == b.step; };
   commits.erase(std::unique(commits.begin(), commits.end(), same_step), commits.end());
+  std::ranges::sort(frames.drafts);
+}
 
+void Trace::Show(const Attempt& attempt) {
+  const std::vector<FrameLocation>& commits = frames_.at(attempt.number).commits;
+  shown_.emplace_back(attempt.number, attempt.first_step);
   if (const std::optional<int64_t> first = attempt.first_step) {
     commits_.erase(std::ranges::lower_bound(commits_, *first, {}, &FrameLocation::step), commits_.end());
     std::erase_if(evicted_, [&](const StepRange& range) { return range.first >= *first; });
@@ -136,8 +165,16 @@ void Trace::AddAttempt(const Attempt& attempt) {
 }
 
 const Attempt* Trace::FindAttempt(uint32_t number) const {
-  const auto found = std::ranges::find(attempts(), number, &Attempt::number);
-  return found != attempts().end() ? &*found : nullptr;
+  const auto found = std::ranges::lower_bound(attempts(), number, {}, &Attempt::number);
+  return found != attempts().end() && found->number == number ? &*found : nullptr;
+}
+
+std::vector<const Attempt*> Trace::NewestJob() const {
+  std::vector<const Attempt*> job;
+  for (const Attempt& attempt : attempts()) {
+    if (attempt.job == attempts().back().job) job.push_back(&attempt);
+  }
+  return job;
 }
 
 const SegmentInfo* Trace::InfoOf(const Step& step) const {
@@ -156,6 +193,12 @@ std::vector<Pin> Trace::pins() const {
   std::vector<Pin> pins = survey_.ledger().pins;
   std::erase_if(pins, [this](const Pin& pin) { return !frames_.contains(pin.attempt); });
   return pins;
+}
+
+std::vector<Pin> Trace::pinned_findings() const {
+  std::vector<Pin> findings = survey_.ledger().findings;
+  std::erase_if(findings, [this](const Pin& pin) { return !frames_.contains(pin.attempt); });
+  return findings;
 }
 
 bool Trace::IsReplaced(const Gap& gap) const {
@@ -177,10 +220,9 @@ std::vector<StepRange> Trace::EvictedAmong(const StepSet& wanted) const {
 }
 
 uint32_t Trace::AttemptOf(int64_t step) const {
-  const auto found = std::find_if(attempts().rbegin(), attempts().rend(), [&](const Attempt& attempt) {
-    return attempt.first_step && *attempt.first_step <= step;
-  });
-  return found != attempts().rend() ? found->number : attempts().front().number;
+  const auto found = std::find_if(shown_.rbegin(), shown_.rend(),
+                                  [&](const auto& shown) { return shown.second && *shown.second <= step; });
+  return (found != shown_.rend() ? *found : shown_.front()).first;
 }
 
 bool Trace::BeginsAttempt(int64_t step) const {
@@ -193,6 +235,15 @@ const FrameLocation* Trace::Locate(int64_t step) const {
   if (step == kInitialStep) return initial_ ? &*initial_ : nullptr;
   const std::span<const FrameLocation> found = FramesOf(step, commits_);
   return found.empty() ? nullptr : found.data();
+}
+
+const FrameLocation* Trace::LocateIn(uint32_t attempt, int64_t step) const {
+  const auto frames = frames_.find(attempt);
+  if (frames == frames_.end()) return nullptr;
+  for (const std::vector<FrameLocation>* all : {&frames->second.commits, &frames->second.drafts}) {
+    if (const std::span<const FrameLocation> found = FramesOf(step, *all); !found.empty()) return found.data();
+  }
+  return nullptr;
 }
 
 std::span<const FrameLocation> Trace::EventFrames(const FrameLocation& commit) const {
@@ -218,15 +269,16 @@ Result<std::shared_ptr<const Step>> Trace::LoadOwn(const FrameLocation& commit) 
 
 Result<std::shared_ptr<const Step>> Trace::Load(int64_t step) {
   if (const FrameLocation* commit = Locate(step)) return LoadAt(*commit);
+  if (const FrameLocation* draft = LocateIn(shown_.back().first, step); draft != nullptr && draft->is_draft)
+    return LoadAt(*draft);
   return MakeError(ErrorCode::kNotRecorded, "step {} is not recorded in '{}'{}. Its steps are: {}", FormatStep(step),
                    path(), IsEvicted(step) ? ": it was removed to stay within the budget" : "", FormatSteps(steps_));
 }
 
 std::shared_ptr<const Step> Trace::LoadOfAttempt(uint32_t attempt, int64_t step) {
-  if (!frames_.contains(attempt)) return nullptr;
-  const std::span<const FrameLocation> found = FramesOf(step, frames_.at(attempt).commits);
-  if (found.empty()) return nullptr;
-  Result<std::shared_ptr<const Step>> loaded = LoadAt(found.front());
+  const FrameLocation* at = LocateIn(attempt, step);
+  if (at == nullptr) return nullptr;
+  Result<std::shared_ptr<const Step>> loaded = LoadAt(*at);
   return loaded.ok() ? *std::move(loaded) : nullptr;
 }
 
@@ -292,8 +344,8 @@ void Trace::ForEachEvent(const std::function<void(int64_t, const Event&)>& visit
 
 void Trace::ForEachDistinctStep(const std::function<bool(const Step&)>& visit) {
   std::set<int64_t> first_uses;
-  for (const auto& [attempt, frames] : frames_)
-    first_uses.insert(frames.new_programs.begin(), frames.new_programs.end());
+  for (const auto& [attempt, first_step] : shown_)
+    first_uses.insert(frames_.at(attempt).new_programs.begin(), frames_.at(attempt).new_programs.end());
   const std::vector<int64_t> all = StepsWithInitial();
   auto next = all.begin();
   for (const int64_t first_use : first_uses) {
@@ -361,7 +413,9 @@ void Trace::ScanRollUps(const std::function<bool(int64_t, int64_t)>& wanted,
   for (const auto& level :
        {std::pair(FileKind::kCoarseRollUps, kCoarseRollUpSpan), std::pair(FileKind::kFineRollUps, kFineRollUpSpan)}) {
     for (const TraceFiles::File& file : files_->FilesOf(rank())) {
-      if (file.name.kind != level.first || !frames_.contains(file.name.id.attempt)) continue;
+      if (file.name.kind != level.first || !frames_.contains(file.name.id.attempt) ||
+          focus_.value_or(file.name.id.attempt) != file.name.id.attempt)
+        continue;
       const auto is_wanted = [&](const FrameHeader& header) {
         const int64_t first = header.step - header.step % level.second;
         return header.kind == FrameKind::kRollUp && wanted(first, first + level.second - 1);

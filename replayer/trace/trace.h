@@ -27,6 +27,9 @@ class Trace {
   Trace AsOneRank() const;
   // Frees the index of all other steps but the initial one. Afterwards it is good for LoadOfAttempt alone.
   void IndexOnly(StepRange steps);
+  // From here on it shows this attempt alone, with its drafts as steps. Without one, it shows again what it did at
+  // first.
+  void Focus(std::optional<uint32_t> attempt);
   // From here on it reads whole tensors.
   void BeginJoining();
   // Takes in what a running recorder has written and removed since. Steps that have been loaded stay valid.
@@ -48,6 +51,8 @@ class Trace {
   bool HasRank(uint32_t rank) const { return !files_->FilesOf(rank).empty(); }
   bool is_whole() const { return joiner_ != nullptr; }
   const std::vector<Attempt>& attempts() const { return survey_.attempts(); }
+  // Those of the job that the latest attempt belongs to.
+  std::vector<const Attempt*> NewestJob() const;
   // Null if it has none of that number.
   const Attempt* FindAttempt(uint32_t number) const;
   // How the step's attempt described itself. Null if that is lost.
@@ -56,6 +61,8 @@ class Trace {
   bool is_synthetic() const;
   // The triggers whose steps are held against the budget, oldest first.
   std::vector<Pin> pins() const;
+  // The NaNs and Infs that the recorder found, and whose steps it holds likewise.
+  std::vector<Pin> pinned_findings() const;
   // The damage that opening found.
   const std::vector<Gap>& gaps() const { return survey_.gaps(); }
   // Whether a later attempt replaces all that the gap may have held.
@@ -78,7 +85,8 @@ class Trace {
   // The attempt that has this step, or had it.
   uint32_t AttemptOf(int64_t step) const;
 
-  // Fails with kNotRecorded if the trace has no such step, or with kDamaged.
+  // Fails with kNotRecorded if the trace has no such step, or with kDamaged. For a step that never ended it gives the
+  // draft, if there is one.
   Result<std::shared_ptr<const Step>> Load(int64_t step);
   // The step whose end state `step` began with, or null if that is not recorded.
   std::shared_ptr<const Step> LoadPrevious(const Step& step);
@@ -124,6 +132,7 @@ class Trace {
   // The frames of one attempt, sorted by step.
   struct Frames {
     std::vector<FrameLocation> commits;
+    std::vector<FrameLocation> drafts;  // The last of each step that has no commit.
     std::vector<FrameLocation> events;
     std::vector<int64_t> new_programs;
   };
@@ -134,7 +143,9 @@ class Trace {
   static Result<Trace> Surveyed(Trace trace);
   Result<std::shared_ptr<const Step>> LoadOwn(const FrameLocation& commit);
   Status Survey();
-  void AddAttempt(const Attempt& attempt);
+  void IndexAttempt(const Attempt& attempt);
+  void Show(const Attempt& attempt);
+  const FrameLocation* LocateIn(uint32_t attempt, int64_t step) const;
   bool IsEvicted(int64_t step) const;
   void ScanRollUps(const std::function<bool(int64_t, int64_t)>& wanted,
                    const std::function<void(uint32_t attempt, const RollUp&)>& visit);
@@ -148,6 +159,8 @@ class Trace {
   std::shared_ptr<Joiner> joiner_;  // Null unless it reads whole tensors.
   RankSurvey survey_;
   std::map<uint32_t, Frames> frames_;
+  std::optional<uint32_t> focus_;
+  std::vector<std::pair<uint32_t, std::optional<int64_t>>> shown_;  // Each attempt, and its first step.
   std::vector<StepRange> evicted_;
   std::vector<int64_t> steps_;
   std::vector<FrameLocation> commits_;  // One for each of steps_.

@@ -4,9 +4,11 @@
 #include <filesystem>
 
 #include "core/errors.h"
+#include "core/machine.h"
 #include "core/rank_list.h"
 #include "core/step_set.h"
 #include "core/text.h"
+#include "schema/liveness.h"
 #include "schema/packed_trace.h"
 #include "schema/payloads.h"
 
@@ -54,7 +56,7 @@ Status TraceFiles::ListOne(const std::string& folder, Listing& listing) const {
   }
   std::ranges::sort(listing.files, {}, &File::name);
   for (const auto& [name, size] : listing.files) {
-    if (name.kind == FileKind::kSteps && (listing.ranks.empty() || listing.ranks.back() != name.id.rank))
+    if (BeginsAttempt(name.kind) && (listing.ranks.empty() || listing.ranks.back() != name.id.rank))
       listing.ranks.push_back(name.id.rank);
   }
   if (listing.ranks.empty())
@@ -111,6 +113,7 @@ Status TraceFiles::ListSeveral(const std::vector<std::string>& folders, bool all
 
 Status TraceFiles::Refresh() {
   auto listing = std::make_shared<Listing>();
+  listing->listed_ns = NowNs();
   for (const uint32_t rank : ranks()) {
     const uint32_t attempt = FilesOf(rank).back().name.id.attempt;
     if (IsSettled(rank, attempt) || StateUnlessClosed(rank, attempt) == RunState::kDied)
@@ -165,9 +168,9 @@ Error NoSuchRank(const std::string& path, uint32_t rank, std::span<const uint32_
                    FormatSteps(std::vector<int64_t>(ranks.begin(), ranks.end())));
 }
 
-std::string TraceFiles::PathOf(uint32_t rank, std::string_view name) const {
+const std::string& TraceFiles::FolderOf(uint32_t rank) const {
   const auto folder = listing_->folders.find(rank);
-  return (folder == listing_->folders.end() ? directory_ : folder->second) + "/" + std::string(name);
+  return folder == listing_->folders.end() ? directory_ : folder->second;
 }
 
 Result<std::shared_ptr<const FrameReader>> TraceFiles::Open(const FileName& name) {
@@ -199,8 +202,10 @@ bool TraceFiles::WasEvicted(const FileName& name) {
 }
 
 RunState TraceFiles::StateUnlessClosed(uint32_t rank, uint32_t attempt) const {
-  const Result<bool> locked = file_system_->IsLocked(PathOf(rank, LockName(rank)), AttemptLock(attempt));
-  return !locked.ok() ? RunState::kUnknown : *locked ? RunState::kRunning : RunState::kDied;
+  const Liveness writer = LivenessOf(*file_system_, FolderOf(rank), rank, attempt, listing_->listed_ns);
+  return writer == Liveness::kAlive  ? RunState::kRunning
+         : writer == Liveness::kGone ? RunState::kDied
+                                     : RunState::kUnknown;
 }
 
 Result<Ledger> TraceFiles::ReadLedger(uint32_t rank) const {
@@ -208,12 +213,7 @@ Result<Ledger> TraceFiles::ReadLedger(uint32_t rank) const {
 }
 
 Result<Bytes> TraceFiles::ReadJournal(uint32_t rank, uint32_t attempt) const {
-  // A running writer may be in the middle of a cell.
-  constexpr int kTries = 16;
-  for (int tries = 1;; ++tries) {
-    Result<Bytes> bytes = file_system_->Read(PathOf({{rank, attempt, 0}, FileKind::kJournal}), kJournalBytes);
-    if (!bytes.ok() || tries == kTries || DecodeJournal(*bytes).ok()) return bytes;
-  }
+  return ReadJournalFile(*file_system_, PathOf({{rank, attempt, 0}, FileKind::kJournal}));
 }
 
 }  // namespace steptape

@@ -47,7 +47,8 @@ class TraceFiles {
   const std::vector<uint32_t>& ranks() const { return listing_->ranks; }
   // The rank asked for, or the lowest. Fails if there is no such rank.
   Result<uint32_t> ChooseRank(std::optional<uint32_t> rank) const;
-  std::string PathOf(uint32_t rank, std::string_view name) const;
+  const std::string& FolderOf(uint32_t rank) const;
+  std::string PathOf(uint32_t rank, std::string_view name) const { return FolderOf(rank) + "/" + std::string(name); }
   std::string PathOf(const FileName& name) const { return PathOf(name.id.rank, Format(name)); }
 
   // A file that does not exist is kNotRecorded: the ring may remove one at any time.
@@ -62,8 +63,9 @@ class TraceFiles {
   ValueSource* value_source() const { return value_source_.get(); }
   void set_value_source(std::shared_ptr<ValueSource> source) { value_source_ = std::move(source); }
 
-  // These three ask the disk each time.
+  // These ask the disk each time. The first may wait for the heartbeat of a writer on another machine.
   RunState StateUnlessClosed(uint32_t rank, uint32_t attempt) const;
+  bool HasLedger(uint32_t rank) const { return file_system_->Open(PathOf(rank, LedgerName(rank))).ok(); }
   Result<Ledger> ReadLedger(uint32_t rank) const;
   Result<Bytes> ReadJournal(uint32_t rank, uint32_t attempt) const;
 
@@ -73,6 +75,7 @@ class TraceFiles {
     std::vector<File> files;
     std::vector<uint32_t> ranks;
     uint64_t bytes = 0;
+    int64_t listed_ns = 0;
     std::map<uint32_t, std::string> folders;  // By rank. Empty if all lie in the directory itself.
     std::vector<std::string> left_out;
     std::set<std::pair<uint32_t, uint32_t>> settled;

@@ -18,6 +18,7 @@ from torch import nn
 
 import steptape
 import steptape.torch
+from support import scripts
 from support.commands import ROOT, steptape_command
 from support.dumps import TIME, ckpt_entry, write
 from support.manual import ONLY_SHOWN, PAGES, Page, examples_in
@@ -155,14 +156,20 @@ def test_readme(page, server):
     with viewing(page, "steptape view") as viewer:
         assert viewer.ask("run")["steps"] == 3
     outputs = [page.run(f"steptape {verb}") for verb in ("check", "why", "check", "show", "debug")]
-    assert [output.split(maxsplit=1)[0] for output in outputs] == ["No", "There", "No", "loss:", "Watchpoint"]
+    assert [output.removeprefix("The run finished.\n").split(maxsplit=1)[0] for output in outputs] == [
+        "No",
+        "There",
+        "No",
+        "loss:",
+        "Watchpoint",
+    ]
     assert replay_to(server, page) == 1
 
 
 def test_pytorch(page):
     Path("steptape.toml").write_text(page.take("toml"))
     page.run("steptape record")
-    assert page.run("steptape check", status=1).startswith("Found NaN in step 4, in sqrt-0")
+    assert page.run("steptape check", status=1).startswith("The run finished.\nFound NaN in step 4, in sqrt-0")
     assert [steptape.open("trace").tensor("0.bias", step).has_values for step in (0, 1)] == [True, False]
     Path("steptape.toml").unlink()
 
@@ -220,6 +227,20 @@ def test_findings(page, example_trace):
     assert page.run("steptape check", status=1).replace(f"{ROOT}/", "").startswith(page.take("text"))
 
 
+def test_jobs(page, monkeypatch):
+    for name, value in {"PET_STANDALONE": "1", "PET_LOCAL_ADDR": "127.0.0.1"}.items():
+        monkeypatch.setenv(name, value)
+    restarted = """
+first = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+os.environ["NAN"] = "18" if first else "-1"
+train(*make(), range(20), after_update=at(18 if first else -1, lambda: (time.sleep(0.2), kill())))
+"""
+    scripts.write(Path(), restarted)
+    page.run("steptape record")
+    said, shown = page.run("steptape check", status=1).splitlines(), page.take("text").splitlines()
+    assert said[:3] == shown
+
+
 def test_reproducing(page, capsys, monkeypatch):
     page.run("steptape record")
     assert "born in step 4, in sqrt-0" in page.run("steptape why", status=1)
@@ -229,7 +250,7 @@ def test_reproducing(page, capsys, monkeypatch):
     page.run("steptape diff")
     assert steptape.open("bug.tape").steps == [3]
     page.python("steptape.diff")
-    assert capsys.readouterr().out.startswith("nan from step 4, in sqrt-0")
+    assert capsys.readouterr().out.startswith("The run finished. nan from step 4, in sqrt-0")
 
     def make_seeded_model():
         names.update(training())
@@ -255,7 +276,7 @@ def test_ranks(page, capsys, monkeypatch):
     for name, value in (on_loopback | {"OMP_NUM_THREADS": "1"}).items():
         monkeypatch.setenv(name, value)
     page.run("torchrun")
-    assert re.match(r"The NaN was born in step 4\b.*rank 2", page.run("steptape why", status=1))
+    assert re.search(r"The NaN was born in step 4\b.*rank 2", page.run("steptape why", status=1))
     page.run("--ranks")
     assert re.search(r"ranks +0-3", page.run("steptape info"))
     alone = training()
@@ -313,7 +334,7 @@ def test_importing(page, server):
         write(Path(f"dump/rank_0/Net/0/{step}/Parameter.fc.weight.0.0.{TIME}.output.0.DefaultFormat.npy"), values[:1])
         write(Path(f"lenet-{step + 1}_1875.ckpt"), ckpt_entry("fc.weight", (2,), "Float32", values.tobytes()))
     page.run("-o run")
-    assert page.run("steptape check", status=1).startswith("Found NaN in step 1, in Log-op3")
+    assert page.run("steptape check", status=1).startswith("The run finished.\nFound NaN in step 1, in Log-op3")
     assert replay_to(server, page) == 1
     page.run("-o weights")
     assert len(steptape.open("weights").steps) == 2

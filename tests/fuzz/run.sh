@@ -20,7 +20,7 @@ for target in "$@"; do
       "$bin/fuzz_seeds" "$trace" "$seed.recipe"
     done
   else
-    for trace in "$here"/../golden/*/{mixed,ring,rerunnable.tape}; do
+    for trace in "$here"/../golden/*/{mixed,ring,rerunnable.tape} "$here"/../golden/*/endings; do
       rm -rf "$corpus.copy"
       "$bin/fuzz_seeds" "$trace" "$corpus.copy" "$corpus/$(basename "$(dirname "$trace")")-$(basename "$trace")"
     done

@@ -24,7 +24,10 @@ Status Pack(const std::string& trace, const std::string& output) {
   STEPTAPE_ASSIGN(const std::vector<DirectoryEntry> entries, LocalFileSystem().List(trace));
   for (const DirectoryEntry& entry : entries) {
     STEPTAPE_ASSIGN(std::string bytes, ReadSmallFile(trace + "/" + entry.name, entry.size));
-    if (entry.name.ends_with(".journal")) bytes.resize(sizeof(FileHeader) + 2 * kCellBytes);
+    if (entry.name.ends_with(".journal")) {
+      bytes.erase(kJournalHeadBytes, kJournalBaseBytes - kJournalHeadBytes);
+      bytes.erase(bytes.find_last_not_of('\0') + 1);
+    }
     out << kFileMarker << entry.name << '\n' << bytes;
   }
   return {};

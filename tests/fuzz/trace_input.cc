@@ -84,7 +84,11 @@ MemoryDisk UnpackTrace(ByteSpan input) {
     const std::string_view file = rest.substr(0, rest.find(kFileMarker)), name = file.substr(0, file.find('\n'));
     Bytes& bytes = disk.files[std::string(kFuzzedTrace) + "/" + std::string(name)];
     bytes.assign(file.begin() + std::min(name.size() + 1, file.size()), file.end());
-    if (name.ends_with(".journal") && bytes.size() > sizeof(FileHeader)) bytes.resize(kJournalBytes);  // Mostly zeros.
+    if (name.ends_with(".journal") && bytes.size() > sizeof(FileHeader)) {
+      const auto head = static_cast<ptrdiff_t>(std::min(bytes.size(), kJournalHeadBytes));
+      bytes.insert(bytes.begin() + head, kJournalBaseBytes - kJournalHeadBytes, 0);
+      bytes.resize(kJournalBytes);
+    }
     rest.remove_prefix(file.size());
   }
   return disk;

@@ -1,11 +1,14 @@
 #pragma once
 
+#include "schema/journal.h"
 #include "tests/fuzz/memory_disk.h"
 
 // A fuzzer's input is a whole trace: each file as a marker, a line with its name, and its bytes.
 namespace steptape::testing {
 
 inline constexpr std::string_view kFileMarker = "\n==> ";
+// A journal is mostly zeros. An input has this much of its start, and then its special cells.
+inline constexpr size_t kJournalHeadBytes = sizeof(FileHeader) + 2 * kCellBytes;
 inline constexpr const char* kFuzzedTrace = "run";
 
 MemoryDisk UnpackTrace(ByteSpan input);

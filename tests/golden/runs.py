@@ -3,11 +3,13 @@
 `python tests/golden/runs.py VERSION` records them anew.
 """
 
+import contextlib
 import os
 import shutil
 import signal
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import ml_dtypes
@@ -82,6 +84,23 @@ def record_mixed(path):
             record_step(rec, {"request": "é"})
 
 
+def record_endings(path):
+    """An attempt that is killed inside the step with the NaN, and one that resumes it and raises an exception."""
+    if os.fork() == 0:
+        rec = steptape.Recorder(path, run_id="golden")
+        for _ in range(BAD_STEP):
+            record_step(rec)
+        with rec.step():
+            rec.op("fc/mm-0", type="mm", inputs=["w"], outputs=activation(BAD_STEP), source="t.py:1")
+            rec.log("loss", np.nan)
+            time.sleep(1)
+            os.kill(os.getpid(), signal.SIGKILL)
+    os.wait()
+    with contextlib.suppress(KeyError), steptape.Recorder(path, start_step=1, run_id="golden") as rec:
+        record_step(rec)
+        exec(compile("{}['labels']", "t.py", "exec"))
+
+
 def record_ring(path):
     with steptape.Recorder(path, budget="256KiB", segment=1, max_stall=float("inf"), start_step=BAD_STEP + 1) as rec:
         for _ in range(RING_STEPS):
@@ -137,6 +156,7 @@ if __name__ == "__main__":
     folder = HERE / sys.argv[1]
     folder.mkdir()
     record_mixed(folder / "mixed")
+    record_endings(folder / "endings")
     record_ring(folder / "ring")
     record_ranks(folder / "ranks")
     record_rerunnable(folder / "rerunnable.tape")

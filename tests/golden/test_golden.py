@@ -48,6 +48,15 @@ def test_the_mixed_trace(version):
     assert [(hit.step, hit.rule) for hit in trace.check(["nan", "overflow"]).hits] == [(3, "nan"), (4, "overflow")]
 
 
+@pytest.mark.parametrize("version", VERSIONS[1:], ids=lambda folder: folder.name)
+def test_the_trace_with_a_draft_and_an_exception(version):
+    assert steptape_json("verify", version / "endings")["gaps"] == []
+    report = steptape.open(version / "endings").check()
+    found = {(hit.condition, hit.attempt, hit.step, hit.source) for hit in report.hits}
+    assert found == {("nan", 0, runs.BAD_STEP, "t.py:1"), ("exception", 1, 1, "t.py:1")}
+    assert (report.ending.state, report.replaced_steps) == ("exception", 2)
+
+
 @every_version
 def test_the_ring_trace(version):
     assert steptape_json("verify", version / "ring")["gaps"] == []

@@ -50,7 +50,7 @@ def test_the_first_producer_of_a_nan_in_the_forward_pass(path):
     assert (hit.step, hit.tensor, hit.op_type, hit.scope, hit.phase) == (3, "1/log-0", "aten::log", "1", "forward")
     assert ".log()" in line_of(hit)
     verdict = steptape_command("check", path, status=1).stdout.splitlines()
-    assert verdict[:2] == ["Found NaN in step 3, in 1/log-0.", f"  aten::log, forward phase, at {hit.source}"]
+    assert verdict[1:3] == ["Found NaN in step 3, in 1/log-0.", f"  aten::log, forward phase, at {hit.source}"]
     assert steptape_json("check", path, status=1)["hits"][0]["message"] == hit.message
 
 

@@ -150,7 +150,7 @@ def test_an_exception_is_reproduced(path):
     assert report.interrupted == [0]
     assert report.raised == [steptape.Raised(0, "aten::embedding", f"IndexError: {raised.value}")]
     assert "so it does here" in steptape_command("rerun", path).stdout
-    assert "uncaught IndexError" in steptape.open(path).why().message
+    assert steptape.open(path).why().message.startswith("IndexError: index out of range")
 
 
 def test_inference_reruns_from_the_first_snapshot_at_once(path):

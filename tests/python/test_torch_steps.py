@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import steptape
 import steptape.torch
-from steptape.torch._messages import warn_once
+from steptape._messages import warn_once
 from support.models import Calls, module_names, record, small_model, train_step
 
 pytestmark = pytest.mark.usefixtures("level")

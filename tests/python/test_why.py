@@ -56,7 +56,9 @@ def test_a_nan_loss_is_followed_through_the_update_to_a_sqrt_of_zeros(path):
     answer = steptape_json("why", path, status=1)
     assert answer["origin"] == vars(trace.why().origin)
     assert answer["chain"][-1]["tensor"] == answer["origin"]["tensor"]
-    assert steptape_command("why", path, status=1).stdout.startswith("The Inf was born in step 3, in ")
+    assert steptape_command("why", path, status=1).stdout.startswith(
+        "The run finished.\nThe Inf was born in step 3, in "
+    )
 
 
 def test_the_inf_that_became_a_nan_is_the_origin_and_a_mask_is_not(path):

@@ -142,7 +142,7 @@ TEST_F(CrashTest, AHungRunShowsWhereAndSoDoesADeadOne) {
   EXPECT_EQ(DescribePosition(trace.attempts()[0].threads.at(0)), where);
   UnreliableDisk without_locks;
   without_locks.has_locks = false;
-  EXPECT_EQ(Open({.file_system = &without_locks}).attempts()[0].state, RunState::kUnknown);
+  EXPECT_EQ(Open({.file_system = &without_locks}).attempts()[0].state, RunState::kRunning);  // By its heartbeat.
   Kill();
   ASSERT_TRUE(trace.Refresh().ok());
   EXPECT_EQ(trace.attempts()[0].state, RunState::kDied);

@@ -176,14 +176,14 @@ TEST_F(DiskFaultsTest, AFullQueueStillTakesAPin) {
   EXPECT_EQ(Open().pins().size(), 8);
 }
 
-TEST_F(DiskFaultsTest, ASnapshotRequestThatCannotBeRemovedCostsNothing) {
+TEST_F(DiskFaultsTest, ASnapshotRequestThatCannotBeClearedCostsNothing) {
   std::atomic<bool> started = false;
-  disk_.before = [&](std::string_view, const std::string& path) {
-    return started && path.ends_with(".snapshot") ? Error{ErrorCode::kIo, "Operation not permitted"} : Status();
+  disk_.before = [&](std::string_view call, const std::string&) {
+    return started && call == "resize" ? Error{ErrorCode::kIo, "Operation not permitted"} : Status();
   };
   Recorder recorder = RecordOn(disk_, {});
   started = true;
-  WriteFile(path_ + "/" + SnapshotRequestName(0), "");
+  ASSERT_TRUE(LocalFileSystem().Resize(path_ + "/" + LockName(0), kSizeOfSnapshotRequest).ok());
   while (recorder.stats().triggers == 0) std::this_thread::sleep_for(5ms);
   run_.RecordSteps(recorder, 5);
   EXPECT_TRUE(recorder.Close().ok());

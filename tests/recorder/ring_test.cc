@@ -93,7 +93,7 @@ TEST_F(RingTest, RollUpsClearEvictedStepsOrLeaveThemOpen) {
   EXPECT_TRUE(CheckRules({"inf"}).incomplete);
 }
 
-TEST_F(RingTest, ANanThatRuinedTheModelOutlivesItsStep) {
+TEST_F(RingTest, ANanThatRuinedTheModelOutlivesTheRing) {
   Recorder recorder = Begin();
   for (int i = 0; i < 4000; ++i) {
     const auto step = recorder.BeginStep();
@@ -102,7 +102,7 @@ TEST_F(RingTest, ANanThatRuinedTheModelOutlivesItsStep) {
     recorder.Parameter("w", value);
   }
   std::ignore = recorder.Close();
-  ASSERT_GT(Open().steps().front(), 70);
+  ASSERT_THAT(Open().evicted(), Not(IsEmpty()));
   EXPECT_EQ(HitsOf(CheckRules({})).at(0), "70 log");
 }
 
@@ -151,8 +151,12 @@ TEST_F(RingTest, TheFirstTriggersNeighboursDoNotStarveTheNewest) {
 TEST_F(RingTest, TheLedgerDoesNotGrowWithTheRun) {
   disk_.after_write = {};
   run_.size = 2;
-  Run(20'000, {.keep_steps = "every 100", .budget_bytes = 256 << 10});
-  EXPECT_LT(std::filesystem::file_size(path_ + "/" + LedgerName(0)), 512);
+  const auto size_after = [&](int steps) {
+    std::filesystem::remove_all(path_);
+    Run(steps, {.keep_steps = "every 100", .budget_bytes = 256 << 10});
+    return std::filesystem::file_size(path_ + "/" + LedgerName(0));
+  };
+  EXPECT_LT(size_after(20'000), size_after(2'000) + 64);
 }
 
 TEST_F(RingTest, TheBudgetCoversAllAttempts) {

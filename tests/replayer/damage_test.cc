@@ -134,7 +134,7 @@ TEST_F(DamageTest, EveryPrefixOfADeadRunOpensWithItsWholeSteps) {
     if (!trace.ok()) continue;
     ASSERT_GE(trace->steps().size(), std::exchange(steps_before, trace->steps().size()));
     ASSERT_EQ(run_.CheckAll(*trace), steps_before * Workload::kFactsPerStep) << size;
-    ASSERT_THAT(Gaps(), IsEmpty()) << size;
+    ASSERT_EQ(Gaps().size(), size == whole.size() ? 1 : 0) << size;  // A finished run must have its ledger.
     ASSERT_EQ(trace->attempts()[0].finished(), size == whole.size());
   }
   EXPECT_EQ(steps_before, kSteps);
@@ -243,7 +243,8 @@ TEST_F(DamageTest, ACutIsDamageIfTheRunWentOnWithoutThoseSteps) {
   int last = 0;
   while (std::filesystem::exists(File("steps", last + 1))) ++last;
   cut_in_half(File("steps", last));
-  EXPECT_FALSE(CheckRules({}).incomplete);
+  EXPECT_THAT(Open().gaps(), IsEmpty());
+  EXPECT_EQ(CheckRules({}).ending.outcome, Outcome::kDied);
   resume_at(40);
   EXPECT_THAT(Open().gaps().at(0).cause, HasSubstr("and 40 are missing"));
   cut_in_half(File("steps", 0));
@@ -251,8 +252,8 @@ TEST_F(DamageTest, ACutIsDamageIfTheRunWentOnWithoutThoseSteps) {
   EXPECT_TRUE(CheckRules({}).incomplete);
 
   std::filesystem::remove(File("steps", 1));
-  resume_at(0);  // It replaces all that was lost.
-  EXPECT_FALSE(CheckRules({}).incomplete);
+  resume_at(0);  // It replaces all that was lost, but the job is judged whole.
+  EXPECT_TRUE(CheckRules({}).incomplete);
 }
 
 TEST_F(DamageTest, TheIndexIsWhatAScanFinds) {
@@ -298,7 +299,7 @@ TEST_F(DamageTest, APartWithAMalformedPlacementDoesNotPassForAWholeTensor) {
   const std::shared_ptr<const Step> step = Must(Open({.whole = true}).Load(0));
   EXPECT_EQ(Must(FindTensor(*step, "op")).summary(), nullptr);
   EXPECT_THAT(step->incomplete, HasSubstr("a placement that is malformed"));
-  EXPECT_THAT(Gaps(), ElementsAre(HasSubstr("a placement that is malformed")));
+  EXPECT_THAT(Gaps(), ElementsAre(HasSubstr("ledger"), HasSubstr("a placement that is malformed")));
 }
 
 }  // namespace

@@ -172,6 +172,7 @@ TEST_F(SameHitsTest, AFollowerWaitsForTheRunAndSaysEachFindingOnce) {
 
 TEST_F(SameHitsTest, AFollowerSeesWhatIsLoggedLongAfterAStep) {
   for (const bool with_rules : {true, false}) {
+    std::filesystem::remove_all(path_);
     Recorder recorder = Record();
     Workload{.bad_steps = with_rules ? std::set<int64_t>{1} : std::set<int64_t>()}.RecordSteps(recorder, 2);
     int polls = 0;

@@ -45,7 +45,7 @@ def frames(file, file_kind, filters_seen=None):
     assert struct.unpack_from("<8sHHIQQ", data) == (
         bytes_after("Magic"),
         1,
-        0,
+        1,
         file_kind,
         0,
         xxhash.xxh3_64_intdigest(data[:24]),

@@ -77,7 +77,7 @@ class Page:
         source = Path(f"example.{language}")
         source.write_text(self.take(language))
         headers = [f"-I{ROOT / layer}/include" for layer in ("core", "recorder")]
-        archives = [BIN.parent / layer / f"libsteptape_{layer}.a" for layer in ("recorder", "schema", "core")]
+        archives = [BIN.parent / layer / f"libsteptape_{layer}.a" for layer in ("recorder", "judge", "schema", "core")]
         libraries = ["-lfmt", "-lhwy", "-llz4", "-lxxhash", "-pthread"]
         subprocess.run([compiler, f"-std={standard}", "-Wall", "-Werror", *headers, "-c", source], check=True)
         subprocess.run(["c++", "example.o", *archives, *libraries, "-o", "example"], check=True)

@@ -68,6 +68,11 @@ Result<std::unique_ptr<MappedFile>> UnreliableDisk::CreateMapped(const std::stri
   return local_.CreateMapped(path, contents);
 }
 
+Status UnreliableDisk::Resize(const std::string& path, uint64_t size) {
+  STEPTAPE_TRY(Before("resize", path));
+  return local_.Resize(path, size);
+}
+
 Status UnreliableDisk::Remove(const std::string& path) {
   STEPTAPE_TRY(Before("remove", path));
   free_bytes += SizeOf(path);

@@ -33,6 +33,7 @@ class UnreliableDisk final : public FileSystem {
   Result<std::unique_ptr<MappedFile>> CreateMapped(const std::string& path, ByteSpan contents) override;
   Status Remove(const std::string& path) override;
   Status Rename(const std::string& from, const std::string& to) override;
+  Status Resize(const std::string& path, uint64_t size) override;
   Status SyncDirectory(const std::string& directory) override;
   Result<uint64_t> FreeBytes(const std::string& directory) override;
   Result<bool> IsLocked(const std::string& path, uint32_t number) override;

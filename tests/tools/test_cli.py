@@ -109,8 +109,12 @@ def test_check_has_three_answers(trace):
             "message": "",
         }
     ]
-    assert steptape_command("check", trace, "--steps", "0-2").stdout.startswith("No findings in 3 steps.")
-    assert steptape_command("check", trace, status=1).stdout.startswith("Found Inf in step 3, in norm.")
+    assert steptape_command("check", trace, "--steps", "0-2").stdout.startswith(
+        "The run finished.\nNo findings in 3 steps."
+    )
+    assert steptape_command("check", trace, status=1).stdout.startswith(
+        "The run finished.\nFound Inf in step 3, in norm."
+    )
     assert steptape_command("check", trace, "--watch", "inf", status=1).stdout.startswith(
         "Found 1 hit. The first is in step 3, in norm: 1 +Inf"
     )

@@ -78,7 +78,7 @@ def test_a_hung_run_shows_where_and_then_where_it_was_killed(start, path, level,
     info = steptape_json("info", path)
     assert (info["state"], info["steps"], info["threads"][0]["where"]) == ("died", 2, "inside_op")
     assert info["triggers"] == [{"step": 1, "attempt": 0, "rank": 0, "reason": "snapshot", "tensor": None}]
-    assert f"The run died in step 2, inside {op}" in steptape_command("check", path).stdout
+    assert f"The run died in step 2, inside {op}" in steptape_command("check", path, status=3).stdout
     assert "nothing is recording" in steptape_command("snapshot", path, status=2).stderr
     assert steptape_json("verify", path)["gaps"] == []
 
@@ -133,7 +133,7 @@ def test_a_run_that_is_killed_in_the_step_of_a_trigger_is_not_clean(start, path)
     steptape_command("snapshot", path)  # Its answer shows that the writer has caught up.
     job.kill()
     job.wait()
-    assert "fired in input.0, but the run died before" in steptape_command("check", path, status=3).stdout
+    assert "Found NaN in step 1, in input.0" in steptape_command("check", path, status=1).stdout
 
 
 def test_info_speaks_of_every_rank(path):

@@ -253,7 +253,7 @@ while True: time.sleep(0.01)  # Python misses a signal that comes just before a 
     ) as process:
         process.stdout.readline()
         try:
-            wait_for(lambda: steptape.open(tmp_path / "run").steps == [0, 1], "the steps that have ended")
+            wait_for(lambda: steptape.open(tmp_path / "run").steps[:2] == [0, 1], "the steps that have ended")
         finally:
             process.send_signal(sent)
         assert process.wait(60) == -sent

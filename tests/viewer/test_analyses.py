@@ -79,8 +79,9 @@ def test_markup_in_a_trace_stays_text_in_every_view(page, show, marked_up):
 
 def test_the_report_is_one_page_without_scripts(page, blown_up, tmp_path):
     file = tmp_path / "report.html"
-    verdict = steptape_command("report", blown_up.path, "-o", file, status=1).stdout.splitlines()[0]
+    ending, verdict, *_ = steptape_command("report", blown_up.path, "-o", file, status=1).stdout.splitlines()
     page.goto(file.as_uri())
+    expect(page.get_by_role("heading").first).to_have_text(ending)
     expect(page.get_by_role("heading", level=1)).to_have_text(verdict)
     assert f"in step {blown_up.step}," in verdict
     expect(page.get_by_role("table").first).to_contain_text("smooth_l1_loss-0")

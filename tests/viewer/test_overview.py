@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 from playwright.sync_api import expect
 
 import steptape
@@ -130,6 +131,22 @@ def test_the_verdict_says_that_a_run_died(page, show, path, tmp_path):
         shutil.copytree(tmp_path / "live", path)  # A copy has no writer.
     show(path)
     expect(page.get_by_role("region", name="Verdict")).to_contain_text("The run died")
+
+
+def test_the_verdict_begins_with_an_exception_and_leads_to_its_step(page, show, path):
+    with pytest.raises(KeyError), steptape.Recorder(path) as rec:
+        with rec.step():
+            rec.op("fc", outputs=np.float32([1]))
+        raise KeyError("<b>labels</b>")
+    show(path)
+    verdict = page.get_by_role("region", name="Verdict")
+    expect(verdict).to_have_text(re.compile(r"^The run ended in step 0 with an uncaught KeyError: '<b>labels</b>'"))
+    verdict.get_by_role("link", name="Open the step").click()
+    expect(page.get_by_role("tree")).to_contain_text("fc")
+    expect(page.get_by_role("alert")).to_have_count(0)
+    page.go_back()
+    verdict.get_by_role("link", name="Follow it back").click()
+    expect(page.get_by_role("main")).to_contain_text("The run ended in step 0 with an uncaught KeyError")
 
 
 def test_restarts_and_gaps_are_marked(page, show, path):

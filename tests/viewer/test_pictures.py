@@ -73,6 +73,7 @@ def test_one_step_in_a_million_stands_out(serve, steptape_synth):
 def test_evicted_steps_are_drawn_from_their_roll_ups(serve, path):
     values = np.random.default_rng(0).random((30_000, 2, 3), np.float32)
     values[4321, 1, 0], values[4330, 1, 0] = 1e9, np.nan
+    values[0, 0, 0] = np.nan  # Only the first NaN is pinned.
     record(path, values, budget="8MiB")
     viewer = serve(path)
     (evicted,) = viewer.ask("run")["landmarks"]

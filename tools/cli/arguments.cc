@@ -9,23 +9,12 @@
 #include "core/machine.h"
 #include "core/text.h"
 #include "replayer/rerun/recomputer.h"
+#include "replayer/trace/latest.h"
 #include "tools/cli/terminal.h"
 
 namespace steptape::cli {
 
 namespace {
-
-// That of the environment that this command was installed into, which a link may lead out of.
-std::string FindPython() {
-  if (const std::string_view chosen = Variable("STEPTAPE_RERUN_PYTHON"); !chosen.empty()) return std::string(chosen);
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): it is an address.
-  const auto* command = reinterpret_cast<const char*>(getauxval(AT_EXECFN));
-  const std::string beside = std::filesystem::path(command != nullptr ? command : "").replace_filename("python3");
-  for (const std::string& candidate : {beside, std::string(STEPTAPE_BUILD_PYTHON)}) {
-    if (candidate.find('/') != std::string::npos && access(candidate.c_str(), X_OK) == 0) return candidate;
-  }
-  return "python3";
-}
 
 Result<Trace> OpenQuietly(const TraceArguments& arguments, const RecomputeArguments& values, bool whole) {
   TraceOptions options = OptionsOf(arguments, values);
@@ -59,6 +48,9 @@ std::optional<Trace> FindPeer(const Trace& trace, const std::function<bool(Trace
   return std::nullopt;
 }
 
+// An unset variable in a script must not pass for the latest trace.
+Status IsNotEmpty(const std::string& path) { return path.empty() ? Invalid("it is empty") : Status(); }
+
 Status Exists(const std::string& path) {
   if (access(path.c_str(), F_OK) == 0) return {};
   return Invalid("'{}' does not exist", path);
@@ -66,9 +58,29 @@ Status Exists(const std::string& path) {
 
 }  // namespace
 
+std::string FindPython() {
+  if (const std::string_view chosen = Variable("STEPTAPE_RERUN_PYTHON"); !chosen.empty()) return std::string(chosen);
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): it is an address.
+  const auto* command = reinterpret_cast<const char*>(getauxval(AT_EXECFN));
+  const std::string beside = std::filesystem::path(command != nullptr ? command : "").replace_filename("python3");
+  for (const std::string& candidate : {beside, std::string(STEPTAPE_BUILD_PYTHON)}) {
+    if (candidate.find('/') != std::string::npos && access(candidate.c_str(), X_OK) == 0) return candidate;
+  }
+  return "python3";
+}
+
+Status FillInTrace(TraceArguments& arguments) {
+  if (!arguments.path.empty()) return {};
+  STEPTAPE_ASSIGN(arguments.path, LatestTraceHere());
+  Warn(fmt::format("reading {}, the latest trace here", ShellQuoted(arguments.path)));
+  return {};
+}
+
 void AddTrace(Command& command, TraceArguments& to) {
   command.Add("TRACE", to.path, "The trace's directory, those of its ranks joined by ':', or a file that extract wrote")
-      .Required();
+      .ByDefault("the latest trace here")
+      .Check(IsNotEmpty);
+  command.fill_in = [&to] { return FillInTrace(to); };
   command.Add("--rank N", to.rank, "Read this rank alone");
   command.Add("--attempt N", to.attempt, "Read this attempt alone");
   command.Add("--json", to.json, "Print JSON");

@@ -31,6 +31,10 @@ struct RuleArguments {
 };
 
 // TRACE, --rank, --attempt and --json.
+// The Python of the environment that this command was installed into, which a link may lead out of.
+std::string FindPython();
+// Takes the latest trace here if none is named, and says so.
+Status FillInTrace(TraceArguments& arguments);
 void AddTrace(Command& command, TraceArguments& to);
 // --recompute and --state, or one of them.
 void AddRecompute(Command& command, RecomputeArguments& to);

@@ -31,7 +31,7 @@ std::string Evidence(const Finding& hit, const Rule& rule) { return DescribeHit(
 // The flags that lead another command to the place's rank and attempt.
 std::string SelectionOf(const Place& place, const CheckReport& report, const CheckArguments& arguments) {
   return ((report.ranks.size() > 1 || arguments.rank) && !place.whole ? fmt::format(" --rank {}", place.rank) : "") +
-         (arguments.attempt ? fmt::format(" --attempt {}", place.attempt) : "");
+         (arguments.attempt || report.has_several_attempts() ? fmt::format(" --attempt {}", place.attempt) : "");
 }
 
 void SuggestShow(const Place& place, const CheckReport& report, const CheckArguments& arguments) {
@@ -47,7 +47,7 @@ void SuggestExtract(const Place& place, const CheckReport& report, const CheckAr
   std::error_code unreadable;
   if (arguments.ray || std::filesystem::is_regular_file(arguments.path, unreadable)) return;
   Result<Trace> trace =
-      Trace::Open(arguments.path, {.rank = place.rank, .attempt = arguments.attempt, .trust_index_from = 0});
+      Trace::Open(arguments.path, {.rank = place.rank, .attempt = place.attempt, .trust_index_from = 0});
   if (!trace.ok()) return;
   const Result<std::shared_ptr<const Step>> step = trace->Load(place.step);
   if (!step.ok() || (*step)->segment.attempt != place.attempt || !LoadRecipe(**step).ok()) return;
@@ -62,12 +62,13 @@ void PrintDiagnoses(const CheckReport& report, const CheckArguments& arguments, 
     if (i > 0) PrintLine();
     PrintLine(Headline(all[i], report, /*first=*/i == 0));
     if (const std::string op = DescribeOp(place); !op.empty()) PrintLine("  " + op);
-    PrintLine("  " + all[i].message);
+    for (const std::string_view line : Split(all[i].message, "\n")) PrintLine("  " + std::string(line));
   }
   if (all.size() > std::max<uint64_t>(listed, 1)) {
     PrintLine();
     PrintLine(fmt::format("And {} more (see --max-hits).", all.size() - std::max<uint64_t>(listed, 1)));
   }
+  if (all.front().symptom == Symptom::kException) return SuggestExtract(all.front().place, report, arguments);
   if (all.front().place.tensor.starts_with('(')) return;
   SuggestShow(all.front().place, report, arguments);
   PrintLine(fmt::format("To follow it back:  steptape why {}{}", ShellQuoted(arguments.path), Selection(arguments)));
@@ -131,6 +132,7 @@ void PrintTriggers(const CheckReport& report) {
 }
 
 void PrintForPeople(const CheckReport& report, const CheckArguments& arguments, uint64_t listed) {
+  for (const std::string& sentence : report.ending.sentences) PrintLine(sentence);
   if (!report.diagnoses.empty()) {
     PrintDiagnoses(report, arguments, listed);
   } else if (!report.hits.empty()) {
@@ -148,17 +150,8 @@ void PrintForPeople(const CheckReport& report, const CheckArguments& arguments, 
   for (const std::string& note : report.notes) PrintLine(note);
   PrintTriggers(report);
   if (!report.not_recorded.empty()) PrintNotRecorded(report);
-  for (const auto& [rank, state, threads] :
-       std::span(report.unfinished).first(std::min<size_t>(kLinesForPeople, report.unfinished.size()))) {
-    PrintLine(fmt::format(
-        "{} {}{}.", report.ranks.size() > 1 ? fmt::format("Rank {}", rank) : "The run",
-        state == RunState::kDied      ? "died"
-        : state == RunState::kRunning ? "is still going"
-                                      : "is still going, or died",
-        threads.empty() ? "" : (state == RunState::kDied ? " " : ", ") + DescribePosition(threads.front())));
-  }
-  if (report.ranks.size() > 1 && !report.unfinished.empty())
-    PrintLine("If the job hangs or hung, steptape info says where.");
+  if (const std::string earlier = DescribeEarlierJobs(report, arguments.path); !earlier.empty()) PrintLine(earlier);
+  if (report.ranks.size() > 1 && !report.finished()) PrintLine("If the job hangs or hung, steptape info says where.");
 }
 
 // One line for each step and rule, so that a NaN that reaches every tensor does not fill the screen.

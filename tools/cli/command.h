@@ -89,6 +89,7 @@ struct Command {
   std::vector<Parameter> parameters = {};
   bool flags_come_first = false;                                      // From the first operand on, every word is one.
   std::vector<std::pair<std::string, std::string>> respellings = {};  // Words, and the flags that they stand for.
+  std::function<Status()> fill_in = {};  // Runs first, for the arguments whose defaults take work to find.
   std::function<Result<Exit>()> run = {};
 };
 

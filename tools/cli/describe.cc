@@ -111,6 +111,7 @@ void PrintPosition(const Timeline& timeline) {
 }
 
 void PrintExplanation(const Explanation& found, bool all_links) {
+  for (const std::string& sentence : found.ending.sentences) PrintLine(sentence);
   PrintLine(Headline(found));
   if (found.chain.empty()) return;
   const Place& origin = found.chain.back().place;

@@ -6,11 +6,13 @@
 #include "core/errors.h"
 #include "core/step_set.h"
 #include "core/text.h"
+#include "replayer/analysis/job_check.h"
 #include "replayer/trace/step_phrase.h"
 #include "tools/cli/arguments.h"
 #include "tools/cli/info_ranks.h"
 #include "tools/cli/terminal.h"
 #include "tools/cli/verbs.h"
+#include "tools/present/report_json.h"
 
 namespace steptape::cli {
 namespace {
@@ -26,6 +28,7 @@ struct Overview {
   std::vector<int64_t> skipped_steps;
   std::map<std::string, uint64_t> dropped;
   JobState job;
+  JobEnding ending;
 };
 
 Overview Survey(Trace& trace) {
@@ -57,7 +60,9 @@ std::string Verdict(const Attempt& attempt, bool interrupted) { return DescribeS
 Json AttemptJson(const Attempt& attempt) {
   const SegmentInfo info = attempt.info.value_or(SegmentInfo());
   return {{"attempt", attempt.number},
+          {"job", attempt.job},
           {"state", Name(attempt.state)},
+          {"outcome", Name(OutcomeOf(attempt).outcome)},
           {"finished", attempt.finished()},
           {"steps", attempt.steps.size()},
           {"first_step", attempt.steps.empty() ? Json() : Json(attempt.steps.front())},
@@ -79,9 +84,12 @@ void PrintAsJson(const Trace& trace, const Overview& overview) {
   for (const auto& [first, last] : trace.evicted()) evicted.push_back({first, last});
   for (const Pin& pin : trace.pins()) triggers.push_back(TriggerJson(pin, trace.rank()));
   const Attempt& latest = trace.attempts().back();
-  const std::optional<int64_t> idle = IdleSeconds(StateOf(latest, overview.interrupted));
+  const std::optional<int64_t> idle = latest.IdleSeconds();
   for (const auto& [name, value] : overview.last_logged) logged[name] = NumberJson(value);
-  Json json = {{"path", trace.path()},
+  Json pinned = Json::array();
+  for (const Pin& pin : trace.pinned_findings()) pinned.push_back(TriggerJson(pin, trace.rank()));
+  Json json = {{"ending", EndingJson(overview.ending)},
+               {"path", trace.path()},
                {"steps", trace.steps().size()},
                {"first_step", trace.steps().empty() ? Json() : Json(trace.steps().front())},
                {"last_step", trace.steps().empty() ? Json() : Json(trace.steps().back())},
@@ -93,6 +101,7 @@ void PrintAsJson(const Trace& trace, const Overview& overview) {
                {"threads", ThreadsJson(latest.threads)},
                {"idle_seconds", idle ? Json(*idle) : Json()},
                {"triggers", triggers},
+               {"pinned_findings", pinned},
                {"interrupted", overview.interrupted},
                {"rank", trace.rank()},
                {"ops", overview.ops},
@@ -122,16 +131,19 @@ void PrintForPeople(const Trace& trace, Overview& overview) {
   PrintLine(fmt::format("{}: {} ({}), {}{}{}", trace.path(), Counted(trace.steps().size(), "step"),
                         FormatSteps(trace.steps()), Verdict(latest, overview.interrupted),
                         trace.is_synthetic() ? ", SYNTHETIC" : "", trace.gaps().empty() ? "" : ", DAMAGED"));
+  if (trace.rank_count() > 1 && overview.ending.outcome == Outcome::kException) PrintLine(overview.ending.Describe());
   for (const std::string& verdict : JobVerdicts(overview.job)) PrintLine(verdict);
   KeyValues facts;
   for (size_t i = 1; i < latest.threads.size(); ++i)
     facts.emplace_back("other thread", DescribePosition(latest.threads[i]));
   if (!latest.write_error.empty()) facts.emplace_back("fault", latest.write_error);
-  for (const Pin& pin : trace.pins()) {
-    facts.emplace_back("trigger",
-                       fmt::format("{} in step {}{}{}", pin.reason, FormatStep(pin.step),
-                                   trace.attempts().size() > 1 ? fmt::format(" of attempt {}", pin.attempt) : "",
-                                   pin.tensor.empty() ? "" : ", in " + pin.tensor));
+  for (const auto& [title, pins] : {std::pair("pinned", trace.pinned_findings()), std::pair("trigger", trace.pins())}) {
+    for (const Pin& pin : pins) {
+      facts.emplace_back(title,
+                         fmt::format("{} in step {}{}{}", pin.reason, FormatStep(pin.step),
+                                     trace.attempts().size() > 1 ? fmt::format(" of attempt {}", pin.attempt) : "",
+                                     pin.tensor.empty() ? "" : ", in " + pin.tensor));
+    }
   }
   if (!trace.evicted().empty()) {
     facts.emplace_back("evicted", NameSteps(FormatRanges(trace.evicted())) + ", to stay within the budget");
@@ -156,11 +168,11 @@ void PrintForPeople(const Trace& trace, Overview& overview) {
   for (const Attempt& attempt : trace.attempts()) {
     facts.emplace_back(
         fmt::format("attempt {}", attempt.number),
-        fmt::format("{}, {}{}", NameSteps(FormatSteps(attempt.steps)),
-                    &attempt == &latest ? std::string(Name(attempt.state)) : Verdict(attempt, false),
-                    attempt.info
-                        ? fmt::format(", started {} by {}", FormatTime(attempt.info->started_ns), attempt.info->writer)
-                        : ""));
+        fmt::format(
+            "{}{}, {}{}", attempt.job != latest.job ? "an earlier job, " : "", NameSteps(FormatSteps(attempt.steps)),
+            &attempt == &latest ? std::string(Name(attempt.state)) : Verdict(attempt, false),
+            attempt.info ? fmt::format(", started {} by {}", FormatTime(attempt.info->started_ns), attempt.info->writer)
+                         : ""));
   }
   PrintKeyValues("Run", facts);
   KeyValues logged;
@@ -177,6 +189,9 @@ Result<Exit> Info(const TraceArguments& arguments) {
   {
     Progress progress("ranks");
     STEPTAPE_ASSIGN(overview.job, SurveyJob(arguments.path, OptionsOf(arguments), progress.callback()));
+  }
+  if (arguments.json || trace.rank_count() > 1) {
+    STEPTAPE_ASSIGN(overview.ending, ReadJobEnding(arguments.path, OptionsOf(arguments)));
   }
   if (arguments.json) {
     PrintAsJson(trace, overview);

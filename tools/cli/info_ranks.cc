@@ -53,7 +53,7 @@ void AddJobJson(const JobState& job, uint32_t shown, Json& json) {
                       {"threads", ThreadsJson(rank.threads)}});
     for (const Pin& pin : rank.pins) json["triggers"].push_back(TriggerJson(pin, rank.rank));
   }
-  for (const auto& [ranks, run_id, world_size] : job.roster.strangers)
+  for (const auto& [ranks, run_id, world_size, earlier] : job.roster.strangers)
     strangers.push_back({{"ranks", ranks.Expanded()}, {"run_id", run_id}, {"world_size", world_size}});
   for (const Standoff& standoff : job.standoffs) standoffs.push_back(StandoffJson(standoff));
   json.update({{"ranks", job.roster.ranks},

@@ -23,7 +23,9 @@ Result<Exit> Run(const std::vector<std::string>& words) {
     return Exit::kClean;
   }
   STEPTAPE_ASSIGN(const Command* command, Parse(commands, words));
-  return command != nullptr ? command->run() : Exit::kClean;
+  if (command == nullptr) return Exit::kClean;
+  if (command->fill_in) STEPTAPE_TRY(command->fill_in());
+  return command->run();
 }
 
 Exit Main(const std::vector<std::string>& words) {

@@ -78,8 +78,9 @@ std::unique_ptr<CLI::App> MakeApp(std::span<const Command> commands) {
   app->set_help_flag("-h,--help", "Print this help");
   app->set_version_flag("--version", "steptape " STEPTAPE_VERSION, "Print the version");
   app->footer(
-      "Exit status: 0 clean, 1 findings, 2 error, 3 no findings but part of what you named was not recorded.\n"
-      "steptape help COMMAND has its flags and examples. Start with: steptape check TRACE");
+      "Exit status: 0 clean, 1 findings, 2 error, 3 no findings, but the run died or stalled, or part of it was not "
+      "recorded.\n"
+      "steptape help COMMAND has its flags and examples. Start with: steptape check");
   app->require_subcommand(1);
   for (const Command& command : commands) Declare(*app, command);
   return app;

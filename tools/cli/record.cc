@@ -1,5 +1,8 @@
 // Puts the options into variables and a sitecustomize.py on Python's path, and then becomes the command. The rest is
-// the work of steptape/torch/_unchanged.py.
+// the work of steptape/torch/_autorecord/.
+#include <fcntl.h>
+#include <spawn.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -12,11 +15,14 @@
 #include <sstream>
 
 #include "core/errors.h"
+#include "core/launcher.h"
 #include "core/machine.h"
+#include "core/posix/process.h"
 #include "core/selector.h"
 #include "core/step_set.h"
 #include "core/text.h"
 #include "core/watch/rule.h"
+#include "tools/cli/arguments.h"
 #include "tools/cli/verbs.h"
 
 namespace steptape::cli {
@@ -30,7 +36,7 @@ struct RecordArguments {
   std::map<std::string, std::vector<std::string>> options;
 };
 
-// Python checks all options again, but only once the script has imported torch, which may be minutes later.
+// These name the flag. CheckBeforeStart has the options that only go wrong together, or that come from elsewhere.
 template <auto kParse>
 Status Parses(const std::string& value) {
   STEPTAPE_TRY(kParse(value));
@@ -97,12 +103,47 @@ std::string VariableText(const std::string& option, const std::vector<std::strin
   return option == "rerunnable" && ParseInteger(values[0]) ? values[0] + "-" + values[0] : values[0];
 }
 
+// Python knows all options, from variables and the config file too. The script's own Python checks them only once the
+// script has imported torch, which may be minutes later. Returns false if they are refused, which has then been said.
+bool CheckBeforeStart() {
+  constexpr int kRefused = 2;
+  // A command that is installed without the package leaves the check to the script's Python.
+  std::vector<std::string> words = {FindPython(), "-c", R"(import sys
+sys.path[:] = filter(None, sys.path)
+try:
+    from steptape._preflight import main
+except ImportError:
+    sys.exit(0)
+main()
+)"};
+  std::array<char*, 4> arguments = {words[0].data(), words[1].data(), words[2].data(), nullptr};
+  pid_t child = 0;
+  int status = 0;
+  posix_spawn_file_actions_t quiet;  // Standard output is the script's alone, and a sitecustomize may print.
+  posix_spawn_file_actions_init(&quiet);
+  posix_spawn_file_actions_addopen(&quiet, STDOUT_FILENO, "/dev/null", O_WRONLY, 0);
+  const int failure = posix_spawnp(&child, arguments[0], &quiet, nullptr, arguments.data(), environ);
+  posix_spawn_file_actions_destroy(&quiet);
+  if (failure != 0) return true;
+  while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
+  }
+  return !WIFEXITED(status) || WEXITSTATUS(status) != kRefused;
+}
+
+// All that the command starts is one job. If the command is itself one rank of a launcher, the job is the launcher's.
+void NameJob() {
+  if (!Variable("STEPTAPE_JOB").empty() || RankFromLauncher().world_size > 1) return;
+  SetVariable("STEPTAPE_JOB", fmt::format("{}@{}", ProcessIdentity(getpid()), NowNs()));
+}
+
 // It returns only if it fails.
 Result<Exit> Record(const RecordArguments& arguments) {
   STEPTAPE_TRY(RefuseIsolatedPython(arguments.command));
   for (const auto& [option, values] : arguments.options)
     SetVariable("steptape_" + option, VariableText(option, values));
   STEPTAPE_ASSIGN(const fs::path startup, StartupDirectory());
+  if (!CheckBeforeStart()) return Exit::kError;
+  NameJob();
   const std::string path(Variable("PYTHONPATH"));
   SetVariable("PYTHONPATH", startup.string() + (path.empty() ? "" : ":" + path));
   // Who began it, and where: relative paths must mean the same to a script that changes directory, and to its workers.
@@ -147,7 +188,9 @@ Command RecordCommand() {
       return Status();
     });
   };
-  add("-o,--output TRACE", "output", "The trace's directory").ByDefault("steptape-trace").Check(IsOutputPath);
+  add("-o,--output TRACE", "output", "The trace's directory")
+      .ByDefault("steptape-trace, or steptape-trace-2 and so on while another job has that")
+      .Check(IsOutputPath);
   add("--config FILE", "config", "A TOML file of options")
       .ByDefault("steptape.toml, if there is one")
       .Check(IsReadable);
@@ -161,7 +204,9 @@ Command RecordCommand() {
   add("--include PATTERN", "include", "Read only these tensors").Repeats().Check(Parses<Selector::Parse>);
   add("--exclude PATTERN", "exclude", "Do not read these tensors").Repeats().Check(Parses<Selector::Parse>);
   add("--every N", "every", "Record only every Nth step").Check(IsAtLeast<1>);
-  add("--start-step N", "start_step", "The first step's number, for a run that resumes").Check(IsAtLeast<0>);
+  add("--start-step N", "start_step", "The first step's number")
+      .ByDefault("0, or the one after the step that has the same weights")
+      .Check(IsAtLeast<0>);
   add("--if-exists ACTION", "if_exists", "Whether an existing trace gets a new attempt")
       .OneOf({"append", "error"})
       .ByDefault("append");

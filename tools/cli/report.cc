@@ -30,6 +30,7 @@ Result<Exit> Report(const ReportArguments& arguments) {
   if (arguments.json) {
     PrintJson({{"output", arguments.output}, {"hit_count", report.hit_count()}});
   } else {
+    for (const std::string& sentence : report.ending.sentences) PrintLine(sentence);
     PrintLine(Headline(report));
     PrintLine(fmt::format("Wrote {}.", arguments.output));
   }

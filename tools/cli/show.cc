@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <filesystem>
 
 #include "core/errors.h"
 #include "core/selector.h"
@@ -222,7 +223,14 @@ Command ShowCommand() {
                          "  steptape show run fc.weight --step 3 --slice '0:2, -4:'"};
   auto& to = command.Runs(Show);
   AddTrace(command, to);
-  command.Add("TENSOR", to.tensor, "NAME, or NAME:SLOT for another output than the first").Required();
+  command.Add("TENSOR", to.tensor, "NAME, or NAME:SLOT for another output than the first");
+  command.fill_in = [&to]() -> Status {
+    std::error_code unknown;
+    if (to.tensor.empty() && (to.path.empty() || std::filesystem::exists(to.path, unknown)))
+      return Invalid("TENSOR is required. See steptape show --help");
+    if (to.tensor.empty()) std::swap(to.tensor, to.path);
+    return FillInTrace(to);
+  };
   command.Add("--step STEP", to.step, "Show this step in full: a number, or initial");
   command.Add("--steps STEPS", to.steps, "The steps to list, like 0|5-8, 100- or 'every 50'")
       .ByDefault("all")

@@ -29,6 +29,8 @@ Json HitJson(const ListedHit& hit) {
   return json;
 }
 
+Json EndingJson(const JobEnding& ending) { return {{"state", Name(ending.outcome)}, {"message", ending.Describe()}}; }
+
 Json CheckJson(const CheckReport& report, uint64_t listed) {
   Json rules = Json::array(), hits = Json::array(), not_recorded = Json::array();
   for (size_t i = 0; i < report.rules.size(); ++i)
@@ -44,9 +46,12 @@ Json CheckJson(const CheckReport& report, uint64_t listed) {
   }
   Json triggers = Json::array();
   for (const auto& [rank, pin] : report.triggers) triggers.push_back(TriggerJson(pin, rank));
-  return {{"hit_count", report.hit_count()},
+  return {{"ending", EndingJson(report.ending)},
+          {"hit_count", report.hit_count()},
           {"steps", report.steps_checked},
-          {"finished", report.unfinished.empty()},
+          {"finished", report.finished()},
+          {"replaced_steps", report.steps_replaced},
+          {"earlier_jobs", report.earlier_jobs.count},
           {"rules", rules},
           {"hits", hits},
           {"notes", report.notes},
@@ -62,7 +67,8 @@ Json ExplanationJson(const Explanation& found) {
     chain.push_back(std::move(json));
   }
   const auto or_null = [](std::string_view text) { return text.empty() ? Json() : Json(text); };
-  return {{"origin", found.chain.empty() ? Json() : PlaceJson(found.chain.back().place)},
+  return {{"ending", EndingJson(found.ending)},
+          {"origin", found.chain.empty() ? Json() : PlaceJson(found.chain.back().place)},
           {"chain", chain},
           {"symptom", or_null(found.symptom)},
           {"forward", found.forward ? PlaceJson(*found.forward) : Json()},

@@ -9,6 +9,7 @@
 namespace steptape {
 
 Json HitJson(const ListedHit& hit);
+Json EndingJson(const JobEnding& ending);
 Json CheckJson(const CheckReport& report, uint64_t listed);
 Json ExplanationJson(const Explanation& found);
 Json DiffJson(const DiffReport& report);

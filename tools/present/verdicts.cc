@@ -47,6 +47,7 @@ bool IsAtAnEnd(const std::vector<Link>& chain, size_t i) {
 
 std::string DescribeWhen(const Place& place, int64_t when, const CheckReport& report) {
   return (place.step == kInitialStep ? fmt::format("the state before step {}", when) : fmt::format("step {}", when)) +
+         (report.has_several_attempts() ? fmt::format(" of attempt {}", place.attempt) : "") +
          (report.ranks.size() > 1 && !place.whole ? fmt::format(" on rank {}", place.rank) : "");
 }
 
@@ -63,16 +64,27 @@ std::string Describe(const NotRecorded& missing, const CheckReport& report) {
   return fmt::format("{}{}{}", Join(where, ", "), where.empty() ? "" : ": ", missing.reason);
 }
 
+std::string DescribeEarlierJobs(const CheckReport& report, const std::string& path) {
+  const auto& [count, latest_attempt] = report.earlier_jobs;
+  if (count == 0) return "";
+  return fmt::format("The folder also holds {}, which {} not judged here. To check {}: steptape check {} --attempt {}",
+                     Counted(count, "earlier job"), count == 1 ? "is" : "are", count == 1 ? "it" : "the latest",
+                     ShellQuoted(path), latest_attempt.value_or(0));
+}
+
 std::string Headline(const Diagnosis& found, const CheckReport& report, bool first) {
   const Place& place = found.place;
-  return fmt::format("{} {} in {}, in {}{}.", first ? "Found" : "Also", Title(found.symptom),
-                     DescribeWhen(place, found.when, report), place.tensor,
+  const bool before_steps = found.symptom == Symptom::kException && place.step == kInitialStep;
+  return fmt::format("{} {} {}{}{}{}.", first ? "Found" : "Also", Title(found.symptom),
+                     before_steps ? "before the first step" : "in " + DescribeWhen(place, found.when, report),
+                     place.tensor.empty() ? "" : ", in ", place.tensor,
                      place.call > 0 ? fmt::format(" (call {})", place.call) : "");
 }
 
 std::string Headline(const CheckReport& report) {
   if (!report.diagnoses.empty()) return Headline(report.diagnoses.front(), report, /*first=*/true);
-  const std::string hits = Counted(report.hit_count(), "hit"), steps = Counted(report.steps_checked, "step");
+  const std::string hits = Counted(report.hit_count(), "hit"),
+                    steps = Counted(report.steps_checked + report.steps_replaced, "step");
   if (!report.hits.empty()) {
     const Finding& first = report.hits.front();
     return fmt::format("Found {}. The first is in {}, in {}: {}.", hits, DescribeWhen(first.place, first.when, report),
@@ -88,9 +100,13 @@ std::string Headline(const Explanation& found) {
   if (found.chain.empty()) return found.message;
   std::string what = found.symptom == "nan" ? "NaN" : found.symptom == "inf" ? "Inf" : found.symptom;
   std::ranges::replace(what, '_', ' ');
-  return fmt::format("The {} {} {}.", what,
-                     found.outside == Explanation::Outside::kNo ? "was born in" : "enters the trace in",
-                     DescribeWhere(found.chain.back().place, found.several_ranks));
+  const Place& origin = found.chain.back().place;
+  return fmt::format("The {} {} {}{}.", what,
+                     found.symptom == "exception"                 ? "was raised in"
+                     : found.outside == Explanation::Outside::kNo ? "was born in"
+                                                                  : "enters the trace in",
+                     DescribeWhere(origin, found.several_ranks),
+                     found.several_attempts ? fmt::format(", in attempt {}", origin.attempt) : "");
 }
 
 bool IsTelling(const std::vector<Link>& chain, size_t i) {

@@ -7,6 +7,7 @@
 
 #include "core/text.h"
 #include "core/watch/rule.h"
+#include "replayer/analysis/findings/exception.h"
 #include "replayer/ranks/job.h"
 #include "replayer/trace/source_phrase.h"
 
@@ -27,14 +28,15 @@ std::string FormatStatistic(const Summary& summary, double value) {
 }
 
 std::string DescribeWhere(const Place& place, bool with_rank) {
-  return fmt::format("{}{}, in {}{}",
-                     place.step == kInitialStep ? "the initial state" : fmt::format("step {}", place.step),
-                     with_rank && !place.whole ? fmt::format(" on rank {}", place.rank) : "", place.tensor,
-                     place.call > 0 ? fmt::format(" (call {})", place.call) : "");
+  return fmt::format(
+      "{}{}{}{}{}", place.step == kInitialStep ? "the initial state" : fmt::format("step {}", place.step),
+      with_rank && !place.whole ? fmt::format(" on rank {}", place.rank) : "", place.tensor.empty() ? "" : ", in ",
+      place.tensor, place.call > 0 ? fmt::format(" (call {})", place.call) : "");
 }
 
 std::string DescribeOp(const Place& place) {
   if (place.op_type.empty() && place.source.empty()) return "";
+  if (place.tensor.empty()) return ShortSource("at ", place.source);  // No op was running.
   return fmt::format("{}{} phase{}", place.op_type.empty() ? "" : place.op_type + ", ", Name(place.phase),
                      ShortSource(", at ", place.source));
 }
@@ -90,14 +92,6 @@ std::string ElementText(const ElementReader::Element& element) {
   return integer != nullptr ? std::to_string(*integer) : std::to_string(std::get<uint64_t>(element));
 }
 
-RankState StateOf(const Attempt& attempt, bool interrupted) {
-  return {.state = attempt.state,
-          .interrupted = interrupted,
-          .threads = attempt.threads,
-          .last_active_ns = attempt.last_active_ns,
-          .write_error = attempt.write_error};
-}
-
 RankState StateOf(Trace& trace) {
   const auto last = trace.Load(trace.steps().empty() ? kInitialStep : trace.steps().back());
   return StateOf(trace.attempts().back(), last.ok() && (*last)->facts.interrupted);
@@ -105,12 +99,18 @@ RankState StateOf(Trace& trace) {
 
 std::string DescribeState(const RankState& rank) {
   if (!rank.unreadable.empty()) return rank.unreadable;
+  if (rank.ending) {
+    const Ending& end = *rank.ending;
+    if (end.cause == Ending::Cause::kExit) return "exited with " + end.message;
+    return (end.cause == Ending::Cause::kInterrupt ? "interrupted by " : "ended by an uncaught ") +
+           DescribeException(end);
+  }
   if (rank.state == RunState::kFinished) {
     return !rank.write_error.empty() ? "finished, but its last steps could not be written"
            : rank.interrupted        ? "ended by an error in the last step"
                                      : "finished";
   }
-  const int64_t idle = IdleSeconds(rank).value_or(0);
+  const int64_t idle = rank.idle_seconds.value_or(0);
   return fmt::format(
       "{}{}{}", rank.state == RunState::kUnknown ? "running or dead (this file system has no locks)" : Name(rank.state),
       rank.threads.empty() ? "" : " " + DescribePosition(rank.threads.front()),

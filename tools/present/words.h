@@ -34,7 +34,6 @@ std::string DescribeOp(const Place& place);
 // What the tensor showed, in a few words.
 std::string DescribeHit(const Rule& rule, const Verdict& verdict, const Summary& summary);
 
-RankState StateOf(const Attempt& attempt, bool interrupted);
 // Of its latest attempt.
 RankState StateOf(Trace& trace);
 // Like "finished", or "running in step 3, inside ..., and has not moved for 20 s".
@@ -42,7 +41,10 @@ std::string DescribeState(const RankState& rank);
 // A sentence for each thing that is wrong with the job as a whole.
 std::vector<std::string> JobVerdicts(const JobState& job);
 
-// The verdict, in a sentence or two.
+// A line that names the folder's other jobs, or "". `path` is the trace's.
+std::string DescribeEarlierJobs(const CheckReport& report, const std::string& path);
+
+// The verdict, in a sentence or two. It follows the sentences of the ending.
 std::string Headline(const CheckReport& report);
 std::string Headline(const Diagnosis& found, const CheckReport& report, bool first);
 std::string Headline(const Explanation& found);

@@ -45,16 +45,25 @@ class _AfterTorch:
 
 def _start() -> None:
     atexit.unregister(_say_if_torch_never_came)
-    if importlib.util.find_spec("steptape") is None:
-        sys.stderr.write(f"steptape: the steptape package is not installed for {sys.executable}. Install it with pip\n")
-        raise SystemExit(2)
     # If the script's own `import steptape.torch` is what imports torch, that package starts it when it is ready.
-    if "steptape.torch" not in sys.modules:
+    if "steptape.torch" in sys.modules:
+        return
+    try:
         importlib.import_module("steptape.torch")
+    except ImportError as error:
+        cause = f"{sys.executable} cannot import steptape ({error}). Install it with pip"
+        if _is_the_command():
+            sys.stderr.write(f"steptape: {cause}\n")
+            raise SystemExit(2) from None
+        sys.stderr.write(f"steptape: process {os.getpid()} is not recorded: {cause}\n")
+
+
+def _is_the_command() -> bool:
+    return os.environ.get("STEPTAPE_RECORD", "").startswith(f"{os.getpid()}:")
 
 
 def _say_if_torch_never_came() -> None:
-    if "torch" not in sys.modules and os.environ.get("STEPTAPE_RECORD", "").startswith(f"{os.getpid()}:"):
+    if "torch" not in sys.modules and _is_the_command():
         sys.stderr.write("steptape: this process never imported torch, so only its children can have been recorded\n")
 
 

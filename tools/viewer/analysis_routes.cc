@@ -45,6 +45,7 @@ Result<Json> AnswerCheck(const Request& request) {
   for (size_t i = 0; i < std::min(kMostOmissions, report.not_recorded.size()); ++i)
     json["not_recorded"].push_back(Describe(report.not_recorded[i], report));
   json["not_recorded_count"] = report.not_recorded.size();
+  if (const std::string earlier = DescribeEarlierJobs(report, path); !earlier.empty()) json["notes"].push_back(earlier);
   json["job"] = Json::array();
   if (report.rules.empty() && report.ranks.size() > 1) {
     STEPTAPE_ASSIGN(const JobState job, SurveyJob(path, options.trace, request.progress));

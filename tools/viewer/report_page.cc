@@ -146,15 +146,18 @@ Result<std::string> ReportPage(const std::string& path, const CheckOptions& opti
   TraceOptions shown = {.rank = options.trace.rank, .attempt = options.trace.attempt};
   if (!first.empty()) shown.rank = first.front().place.rank;
   STEPTAPE_ASSIGN(Trace trace, Trace::Open(path, shown));
+  // The pictures are of the attempt with the finding, if a later one has replaced its step.
+  if (!first.empty() && trace.AttemptOf(std::max<int64_t>(first.front().place.step, 0)) != first.front().place.attempt)
+    trace.Focus(first.front().place.attempt);
   const Attempt& latest = trace.attempts().back();
 
   Page page;
   page.Add("title", "Steptape: " + path);
-  page.Add("p", fmt::format("{}: {}, {}", path, Counted(trace.steps().size(), "step"), DescribeState(StateOf(trace))),
-           "muted");
+  page.Add("p", fmt::format("{}: {}", path, Counted(trace.steps().size(), "step")), "muted");
+  page.Add("h3", report.ending.Describe());
   page.Add("h1", Headline(report));
-  if (latest.state == RunState::kDied) page.Add("h3", fmt::format("The run {}.", DescribeState(StateOf(trace))));
   AddFindings(report, page);
+  page.Add("p", DescribeEarlierJobs(report, path), "muted");
   if (report.ranks.size() > 1) {
     STEPTAPE_ASSIGN(const JobState job, SurveyJob(path, options.trace, options.progress));
     page.AddList("The job", JobVerdicts(job));

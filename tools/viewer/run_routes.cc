@@ -111,7 +111,7 @@ Result<Json> AnswerRun(const Request& request) {
   const std::optional<StepRange> span = request.shelf.SpanOf(request.question, *trace);
   const Attempt& latest = trace->attempts().back();
   const RankState state = StateOf(*trace);
-  const bool stalled = IdleSeconds(state).value_or(0) >= kIdleSecondsOfAHang;
+  const bool stalled = latest.IsStalled();
   Json paths = Json::array(), attempts = Json::array();
   for (const Shelf::Run& run : request.shelf.runs()) paths.push_back(run.path);
   for (const Attempt& attempt : trace->attempts()) attempts.push_back(attempt.number);

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from mindspore import nn
 from mindspore.train import Callback, ModelCheckpoint
 
-from .. import _options, _triggers
+from .. import _endings, _options
 from .._options import RecorderOptions
 from .._recorder import OpenStep
 from ._recording import Recording
@@ -64,7 +64,7 @@ class SteptapeCallback(Callback):  # type: ignore[misc]
         if self._entered or (recording := self.recording) is None:
             return
         try:
-            _triggers.fire_for(error, recording._native)
+            _endings.note(error, recording._native)
             self._end_step(recording)
         finally:
             self.recording, self._train_network, self._last_saved = None, None, {}

@@ -1,9 +1,9 @@
 """Records PyTorch runs. docs/pytorch.md says what is recorded, and when a step begins and ends."""
 
-from . import _unchanged
+from .._settings import TorchOptions
+from ._autorecord.watcher import start_if_asked as _start_if_asked
 from ._recording import Recording, record
-from ._settings import TorchOptions
 
 __all__ = ["Recording", "TorchOptions", "record"]
 
-_unchanged.start_if_asked()
+_start_if_asked()

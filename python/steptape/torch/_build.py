@@ -16,8 +16,8 @@ from pathlib import Path
 
 import torch
 
+from .._messages import say
 from ..errors import Error
-from ._messages import say
 
 SOURCES = Path(__file__).parent / "probe"
 _TORCH = Path(torch.__file__).parent

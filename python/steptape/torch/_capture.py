@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Protocol
 
-from torch.optim import Optimizer
-
 from ._names import NamedModule
+from ._optimizers import KnownOptimizer
 
 
 class Capture(Protocol):
@@ -14,6 +13,9 @@ class Capture(Protocol):
 
     def begin_step(self, number: int, *, just_recorded: bool) -> StepCapture:
         """`just_recorded` promises that nothing has run since the last step recorded its held tensors."""
+
+    def follow_members(self) -> None:
+        """Lets go of the parameters that are no longer the models'."""
 
     def watch(self, on: bool) -> None:
         """Whether a backward pass outside any step must be noticed."""
@@ -43,7 +45,7 @@ class StepCapture(Protocol):
     def reduced_gradients(self) -> None:
         """Records the gradients that ranks share, once a backward pass has reduced them."""
 
-    def enter_optimizer(self, name: str, optimizer: Optimizer) -> None:
+    def enter_optimizer(self, name: str, optimizer: KnownOptimizer) -> None:
         """Also records the gradients that no backward pass of this step produced."""
 
     def keep_for_trigger(self) -> None:

@@ -8,8 +8,7 @@ import functools
 import os
 import sys
 import threading
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, TypeVar, cast
 
@@ -27,8 +26,6 @@ from .. import _native
 _native.set_library_prefixes(
     [os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep, "<eval_with_key>"]
 )
-
-_COMPILE_WARNING = r"Using `torch\.compile\(module\)` when there are global hooks"
 
 Closure = Callable[[], object]
 _Function = TypeVar("_Function", bound=Callable[..., object])
@@ -65,13 +62,13 @@ def add(listener: Listener) -> None:
     global _listeners
     with _lock:
         if not _undo:
-            warnings.filterwarnings("ignore", message=_COMPILE_WARNING)  # That extra call is how its output is seen.
             _hook_modules()
             _undo.append(_unhook_modules)
-            _undo.append(_wrap(torch.export, "export", _export))
+            _undo.append(wrap(torch.export, "export", _export))
             _undo.append(register_optimizer_step_pre_hook(_before_update).remove)
             _undo.append(register_optimizer_step_post_hook(_after_update).remove)
-            _undo.append(_wrap(torch.amp.GradScaler, "update", _update_scaler))
+            _undo.append(wrap(nn.modules.module, "_has_any_global_hook", _has_hooks_of_others))
+            _hook_scalers()
         _listeners = (*_listeners, listener)
 
 
@@ -87,8 +84,15 @@ def listeners() -> tuple[Listener, ...]:
     return _listeners
 
 
+def _with_newcomers() -> Iterator[Listener]:
+    """A listener may start a recording, which must hear of the same call, and only once."""
+    earlier = _listeners
+    yield from earlier
+    yield from (listener for listener in _listeners if listener not in earlier)
+
+
 def before_graph(inputs: list[torch.Tensor]) -> None:
-    for listener in _listeners:
+    for listener in _with_newcomers():
         listener.before_graph(inputs)
 
 
@@ -128,7 +132,7 @@ def _unhook_modules() -> None:
         _module_hooks.pop().remove()
 
 
-def _wrap(owner: object, name: str, wrapper: Callable[..., object]) -> Callable[[], None]:
+def wrap(owner: object, name: str, wrapper: Callable[..., object]) -> Callable[[], None]:
     """`wrapper` gets the original before its arguments. Returns what undoes the wrapping."""
     original = getattr(owner, name)
 
@@ -144,10 +148,45 @@ def _wrap(owner: object, name: str, wrapper: Callable[..., object]) -> Callable[
     return undo
 
 
+class _ScalerThread(threading.local):
+    updating = False
+
+
+_scaler_thread = _ScalerThread()
+
+
+def _hook_scalers() -> None:
+    """Subclasses such as ShardedGradScaler have an `update` of their own, and may be defined at any time."""
+
+    def hook(kind: type) -> None:
+        if "update" in vars(kind):
+            _undo.append(wrap(kind, "update", _update_scaler))
+        for subclass in kind.__subclasses__():
+            hook(subclass)
+
+    base: Any = torch.amp.GradScaler
+    hook(base)
+    base.__init_subclass__ = classmethod(hook)
+    _undo.append(lambda: delattr(base, "__init_subclass__"))
+
+
 def _update_scaler(update: Callable[..., object], scaler: object, /, *args: object, **kwargs: object) -> object:
     """A scaler that skips an update never calls the optimizer, and has no hook."""
+    if _scaler_thread.updating:  # A subclass is calling its base.
+        return update(scaler, *args, **kwargs)
     _scaler_updates(scaler)
-    return update(scaler, *args, **kwargs)
+    _scaler_thread.updating = True
+    try:
+        return update(scaler, *args, **kwargs)
+    finally:
+        _scaler_thread.updating = False
+
+
+def _has_hooks_of_others(_: object) -> bool:
+    """torch.compile warns of global hooks. The script should get that warning only for its own."""
+    own = {handle.id for handle in _module_hooks}
+    tables = (table for name, table in vars(nn.modules.module).items() if name.startswith("_global_"))
+    return any(isinstance(table, dict) and table.keys() - own for table in tables)
 
 
 def _export(export: Callable[..., object], /, *args: object, **kwargs: object) -> object:
@@ -174,8 +213,13 @@ os.register_at_fork(after_in_child=_forget_listeners)
 def _before(module: nn.Module, args: tuple[object, ...]) -> None:
     if is_compiling() or _is_tracing():
         return
-    for listener in _listeners:
+    earlier = _listeners  # As in _with_newcomers, which would be too slow here.
+    for listener in earlier:
         listener.before_call(module, args, sys._getframe(1))
+    if _listeners is not earlier:
+        for listener in _listeners:
+            if listener not in earlier:
+                listener.before_call(module, args, sys._getframe(1))
 
 
 def _after(module: nn.Module, args: tuple[object, ...], output: object) -> None:
@@ -189,7 +233,7 @@ def _after(module: nn.Module, args: tuple[object, ...], output: object) -> None:
 @uncompiled
 def _before_update(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     closure = given = args[1] if len(args) > 1 else kwargs.get("closure")
-    for listener in _listeners:
+    for listener in _with_newcomers():
         closure = listener.before_update(optimizer, closure if callable(closure) else None, _step_frame()) or closure
     if closure is given:
         return None

@@ -4,11 +4,12 @@ from typing import Literal
 
 import torch
 
+from .. import _settings
+from .._messages import warn_once
 from .._options import RecorderOptions
 from ..errors import InvalidArgument
-from . import _numerics, _probe, _settings, _state_dict
+from . import _numerics, _probe, _state_dict
 from ._distribution import is_distributed
-from ._messages import warn_once
 from ._names import ModelNames
 from ._optimizers import OptimizerList, describe_settings
 
@@ -38,7 +39,7 @@ def recorder_options(
     options["environment"] = {
         **_numerics.build(),
         "torch.level": level,
-        "torch.optimizers": " ".join(type(optimizer).__name__ for optimizer in optimizers.items),
+        "torch.optimizers": " ".join(optimizer.kind for optimizer in optimizers.items),
         "torch.optimizer_settings": "; ".join(map(describe_settings, optimizers.items)),
         **_state_dict.describe(names),
         **{f"torch.{name}": value for name, value in _numerics.settings().items()},

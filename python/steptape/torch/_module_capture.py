@@ -7,7 +7,6 @@ import threading
 from collections.abc import Callable
 
 import torch
-from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from .. import _native
@@ -15,6 +14,7 @@ from .._kinds import Kind
 from . import _hooks
 from ._dataflow import Dataflow
 from ._names import Member, ModelNames, NamedModule
+from ._optimizers import KnownOptimizer
 from ._parts import Local
 from ._sink import Sink
 from ._tensors import named_inputs, tensors_in
@@ -43,6 +43,9 @@ class ModuleCapture:
     def begin_step(self, number: int, *, just_recorded: bool) -> ModuleStep:
         self.gradients_seen.clear()
         return ModuleStep(self)
+
+    def follow_members(self) -> None:
+        self.follow_parameters()
 
     def watch(self, on: bool) -> None:
         pass
@@ -135,7 +138,7 @@ class ModuleStep:
             Kind.OUTPUT,
             "recompute" if _hooks.in_backward() else "forward",
             type=named.type,
-            inputs=self._flow.sources(tensors, args, named.module._parameters.values(), named.is_plain_layer),
+            inputs=self._flow.sources(tensors, args, named.parameters.values(), named.is_plain_layer),
             scope=named.path,
             source=_native.source_line(),
             graph=self._graph,
@@ -147,7 +150,7 @@ class ModuleStep:
         for name, scope, part in self._capture.sink.distribution.reduced_gradients(of_dtensors=False):
             self._capture.gradient(name, scope, part)
 
-    def enter_optimizer(self, name: str, optimizer: Optimizer) -> None:
+    def enter_optimizer(self, name: str, optimizer: KnownOptimizer) -> None:
         for parameter_name, scope, parameter in self._parameters:
             if parameter_name not in self._capture.gradients_seen and parameter.is_leaf:
                 self._capture.gradient(parameter_name, scope, parameter.grad)

@@ -1,10 +1,9 @@
 """Names a model's modules, parameters and buffers as its author does, whatever wraps them."""
 
-import contextlib
 import functools
 import itertools
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 from torch import nn
 
 from ..errors import InvalidArgument
+from ._optimizers import KnownOptimizer
 from ._parts import is_dtensor, local_of
 
 # The attributes under which torch.compile, FSDP and checkpoint wrappers keep the real module.
@@ -27,9 +27,15 @@ Models = nn.Module | Mapping[str, nn.Module] | list[nn.Module]
 Member = tuple[str, str, torch.Tensor]  # A parameter's or buffer's name, scope and value.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class NamedModule:
-    module: nn.Module
+    """It holds the module's tables of tensors, and not the module, so that it is seen when the script drops that."""
+
+    reference: weakref.ref[nn.Module]
+    id: int
+    root: str  # The prefix of the model that it was found in.
+    parameters: Mapping[str, torch.Tensor | None]
+    buffers: Mapping[str, torch.Tensor | None]
     name: str  # The path, or for a model without one its class.
     path: str
     type: str
@@ -39,8 +45,13 @@ class NamedModule:
 class ModelNames:
     """The modules as they were when recording began. Their parameters and buffers are looked up afresh each time."""
 
-    def __init__(self, models: Models, optimizers: Sequence[torch.optim.Optimizer]) -> None:
-        """Of a list, the first gets no prefix, and the others that of their class."""
+    def __init__(
+        self, models: Models, optimizers: Sequence[KnownOptimizer], on_dropped: Callable[[], None] | None = None
+    ) -> None:
+        """Of a list, the first gets no prefix, and the others that of their class.
+
+        With `on_dropped` the models are held weakly, and it is called when one of their modules is freed.
+        """
         first, *others = models if isinstance(models, list) and models else [models]
         roots = {"": first} if isinstance(first, nn.Module) else first
         if (
@@ -52,9 +63,12 @@ class ModelNames:
                 f"the model is a {type(models).__name__}, and must be a torch.nn.Module, or a dict or list of them"
             )
         self._optimizers = optimizers
-        self._modules: dict[int, NamedModule] = {}
+        self._on_dropped = on_dropped
+        self._held: list[nn.Module] = []
+        self._all: list[NamedModule] = []
+        self._modules: dict[int, NamedModule] = {}  # Those that are alive.
         self._tables: list[Mapping[str, object]] = []
-        self._roots: dict[str, nn.Module] = {}
+        self._roots: dict[str, weakref.ref[nn.Module]] = {}
         self._shards: weakref.WeakValueDictionary[tuple[int, str], torch.Tensor] | None = None
         self.version = 0  # It changes when models go.
         for prefix, root in roots.items():
@@ -63,41 +77,37 @@ class ModelNames:
 
     def add_by_class(self, models: Iterable[Any]) -> None:
         for model in models:
-            taken = {named.name for named in self._modules.values()}
+            taken = {named.name for named in self._all}
             if "" not in self._roots and not self._roots.keys() & model._modules.keys() and self.version:
                 self._add_root(model, "")  # It succeeds a first model that is gone.
                 continue
             kind = class_name(model)
             self._add_root(model, next(name for n in itertools.count() if (name := f"{kind}{n or ''}") not in taken))
 
-    @contextlib.contextmanager
-    def held_weakly(self) -> Iterator[None]:
-        """The models that are freed inside the block are forgotten."""
-        roots = {prefix: weakref.ref(root) for prefix, root in self._roots.items()}
-        self._modules, self._tables, self._roots = {}, [], {}
-        try:
-            yield
-        finally:
+    def release_dropped(self) -> None:
+        """Forgets the modules that the script has dropped, and all that were part of a dropped model."""
+        roots = {prefix: root for prefix, root in self._roots.items() if root() is not None}
+        kept = [named for named in self._all if named.reference() is not None and named.root in roots]
+        if len(kept) < len(self._all):
+            self._roots, self._all, self._modules = roots, kept, {named.id: named for named in kept}
+            self._tables = [table for named in kept for table in (named.parameters, named.buffers)]
             self.version += 1
-            for prefix, reference in roots.items():
-                if (root := reference()) is not None:
-                    self._add_root(root, prefix)
 
     def follow_sharding(self) -> None:
         """FSDP puts a gathered copy in a parameter's place for a while. From here on its shard is found instead."""
         self._shards = weakref.WeakValueDictionary()
 
     def modules(self) -> list[nn.Module]:
-        return [named.module for named in self._modules.values()]
+        return [module for named in self._all if (module := named.reference()) is not None]
 
     def roots(self) -> list[nn.Module]:
-        return list(self._roots.values())
+        return [root for reference in list(self._roots.values()) if (root := reference()) is not None]
 
     def is_frozen_helper(self, module: nn.Module) -> bool:
         """Whether no optimizer trains it, while a model that one trains is in training mode."""
         trained = {id(p) for optimizer in self._optimizers for group in optimizer.param_groups for p in group["params"]}
         return trained.isdisjoint(map(id, module.parameters())) and any(
-            root.training and not trained.isdisjoint(map(id, root.parameters())) for root in self._roots.values()
+            root.training and not trained.isdisjoint(map(id, root.parameters())) for root in self.roots()
         )
 
     def find(self, module: nn.Module) -> NamedModule | None:
@@ -108,7 +118,7 @@ class ModelNames:
 
     def parameters(self) -> list[Member]:
         """A tied parameter comes once, under its first name. One that only an optimizer knows is named by its place."""
-        members = self._members("_parameters")
+        members = self._members("parameters")
         for number, optimizer in enumerate(self._optimizers):
             for group_number, group in enumerate(optimizer.param_groups):
                 for index, tensor in enumerate(group["params"]):
@@ -117,14 +127,14 @@ class ModelNames:
         return list(members.values())
 
     def buffers(self) -> list[Member]:
-        return list(self._members("_buffers").values())
+        return list(self._members("buffers").values())
 
     def tied(self) -> dict[str, str]:
         """The later names of parameters that share their memory, each with the first."""
         first_names: dict[int, str] = {}
         tied = {}
-        for named in self._modules.values():
-            for key, tensor in named.module._parameters.items():
+        for named in self._all:
+            for key, tensor in named.parameters.items():
                 if tensor is not None:
                     name, plain = (
                         _joined(named.path, key),
@@ -137,7 +147,9 @@ class ModelNames:
 
     def every_path(self) -> Iterator[tuple[str, nn.Module]]:
         """A module that is used in several places comes under each of its paths, as it does in a state_dict."""
-        return (found for prefix, root in self._roots.items() for found in _paths(root, prefix, ()))
+        for prefix, reference in list(self._roots.items()):
+            if (root := reference()) is not None:
+                yield from _paths(root, prefix, ())
 
     def held_values(self, *, with_optimizer_state: bool) -> list[object]:
         """Every parameter and buffer, as quickly as can be, among other values and repeats."""
@@ -154,7 +166,7 @@ class ModelNames:
         return sum(tensor.numel() * tensor.itemsize for tensor in tensors)
 
     def has_any_parameter(self, tensors: Sequence[torch.Tensor]) -> bool:
-        return not self._members("_parameters").keys().isdisjoint(map(id, tensors))
+        return not self._members("parameters").keys().isdisjoint(map(id, tensors))
 
     def optimizer_state(self, parameters: list[Member]) -> list[Member]:
         members: dict[str, Member] = {}
@@ -168,28 +180,40 @@ class ModelNames:
 
     def _members(self, table: str) -> dict[int, Member]:
         members: dict[int, Member] = {}
-        for named in list(self._modules.values()):
-            for key, tensor in vars(named.module)[table].items():
+        for named in self._all:
+            for key, tensor in getattr(named, table).items():
                 if self._shards is not None and tensor is not None:
                     if is_dtensor(tensor):
-                        self._shards[id(named.module), key] = tensor
-                    tensor = self._shards.get((id(named.module), key), tensor)
+                        self._shards[named.id, key] = tensor
+                    tensor = self._shards.get((named.id, key), tensor)
                 if tensor is not None and id(tensor) not in members:
                     members[id(tensor)] = (_joined(named.path, key), named.path, tensor)
         return members
 
     def _add_root(self, root: nn.Module, prefix: str) -> None:
-        self._roots[prefix] = root
-        self._add(root, prefix)
+        self._roots[prefix] = weakref.ref(root)
+        self._add(root, prefix, prefix)
 
-    def _add(self, module: nn.Module, path: str) -> None:
+    def _add(self, module: nn.Module, path: str, root: str) -> None:
         if id(module) in self._modules:
             return
+        if self._on_dropped is None:
+            self._held.append(module)
         kind, path = class_name(module), _lasting(path)
-        self._modules[id(module)] = NamedModule(module, _lasting(path or kind), path, kind, _is_plain_layer(module))
-        self._tables += [module._parameters, module._buffers]
+        reference = weakref.ref(module, functools.partial(self._drop, id(module)) if self._on_dropped else None)
+        tables = module._parameters, module._buffers
+        named = NamedModule(
+            reference, id(module), root, *tables, _lasting(path or kind), path, kind, _is_plain_layer(module)
+        )
+        self._modules[named.id] = named
+        self._all.append(named)
+        self._tables += tables
         for key, child in module.named_children():
-            self._add(child, path if _is_wrapped(module, key) else _joined(path, key))
+            self._add(child, path if _is_wrapped(module, key) else _joined(path, key), root)
+
+    def _drop(self, module_id: int, _: object) -> None:
+        if self._modules.pop(module_id, None) and self._on_dropped:  # Another module may take its address.
+            self._on_dropped()
 
 
 @functools.cache

@@ -6,7 +6,6 @@ import itertools
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
 
 from .. import _native
 from .._kinds import Kind, Phase, ScopeKind
@@ -15,7 +14,7 @@ from . import _compiled, _probe
 from ._custom_ops import CustomOps
 from ._distribution import Distribution
 from ._names import ModelNames, NamedModule
-from ._optimizers import describe_settings
+from ._optimizers import KnownOptimizer, describe_settings
 from ._parts import local_of
 from ._rerunnable import RerunPolicy
 from ._sink import Sink
@@ -100,6 +99,9 @@ class OpCapture:
     def stats(self) -> RecorderStats:
         return RecorderStats(*self.sink.native.stats())
 
+    def follow_members(self) -> None:
+        pass
+
     def watch(self, on: bool) -> None:
         self._watcher.switch(on or self.sink.distribution.active)  # A job may hang in a step that is not recorded.
 
@@ -159,8 +161,8 @@ class OpStep:
         for name, scope, part in self._distribution.reduced_gradients(of_dtensors=True):
             _native.record_tensors(Kind.GRADIENT, f"{name}.grad", "", scope, [part], False)
 
-    def enter_optimizer(self, name: str, optimizer: Optimizer) -> None:
-        self._step.record_update(*self._began_with, name, type(optimizer).__name__, describe_settings(optimizer))
+    def enter_optimizer(self, name: str, optimizer: KnownOptimizer) -> None:
+        self._step.record_update(*self._began_with, name, optimizer.kind, describe_settings(optimizer))
         self.listen(self._capture.optimizer_temporaries)
         self.join()
         _native.enter_scope(ScopeKind.OPTIMIZER, name, "")

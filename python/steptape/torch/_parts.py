@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._messages import warn_once
 from .._placement import Placement
 from ._hidden import hidden
-from ._messages import warn_once
 
 
 class Local(NamedTuple):

@@ -5,18 +5,20 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import torch
 
+from .. import _native, _settings
+from .._messages import say
 from .._recorder import BaseRecorder
 from .._records import LoggedAs
-from . import _hooks, _levels, _settings, _stepper
+from .._settings import TorchOptions
+from . import _hooks, _levels, _resume, _stepper
 from ._names import ModelNames, Models
 from ._optimizers import OptimizerList, Optimizers
 from ._rerunnable import RerunPolicy
-from ._settings import TorchOptions
 from ._stepper import Stepper
 
 if TYPE_CHECKING:
@@ -27,19 +29,36 @@ class Recording(BaseRecorder):
     """A PyTorch run that is being recorded. `record` makes one."""
 
     def __init__(
-        self, path: str | os.PathLike[str], model: Models, optimizers: OptimizerList, options: TorchOptions
+        self,
+        path: str | os.PathLike[str],
+        model: Models,
+        optimizers: OptimizerList,
+        options: TorchOptions,
+        on_dropped: Callable[[], None] | None = None,
     ) -> None:
-        names, enabled = ModelNames(model, optimizers.items), options.get("enabled", True)
+        names, enabled = ModelNames(model, optimizers.items, on_dropped), options.get("enabled", True)
         probe_taken = any(isinstance(other, Stepper) and other.level == "ops" for other in _hooks.listeners())
         rerun = RerunPolicy.of(options, names, optimizers.items)
         wanted = options.get("level") if enabled else "modules"
         self.level = _levels.choose(wanted, names, probe_taken=probe_taken, rerunnable=rerun is not None)
+        recorder_options = _levels.recorder_options(options, self.level, names, optimizers)
+        resume = None
+        if enabled and "start_step" not in options and options.get("if_exists") != "error":
+            rank = recorder_options.get("rank")
+            resume = _resume.find(path, _native.launcher_rank()[0] if rank is None else rank, names, optimizers.items)
+        if resume:
+            recorder_options["start_step"] = resume.start_step
         super().__init__(
             path,
-            _levels.recorder_options(options, self.level, names, optimizers),
+            recorder_options,
             torch_threads=True,
             snapshot_bytes=rerun.snapshot_bytes if rerun else 0,
+            resumes_attempt=resume.attempt if resume else None,
         )
+        if resume and not recorder_options.get("rank"):
+            say(
+                f"the model is as step {resume.start_step - 1} left it, so this run goes on at step {resume.start_step}"
+            )
         self._stepper = Stepper(self, names, optimizers, self.level, options, rerun) if enabled else None
         atexit.register(self._close_at_exit)
 

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import torch
-from torch.optim import Optimizer
 
 from .. import _arguments, _native
 from .._kinds import Keep
 from .._recorder import RecorderStats
-from ..errors import InvalidArgument
+from .._settings import TorchOptions
 from . import _numerics
 from ._names import ModelNames
+from ._optimizers import KnownOptimizer
 from ._parts import local_of
-from ._settings import TorchOptions
 
 SNAPSHOT_EVERY = 50
 _REST = 10  # Steps between a snapshot and one that mends a loss.
 
 
 class RerunPolicy:
-    def __init__(self, options: TorchOptions, names: ModelNames, optimizers: list[Optimizer]) -> None:
+    def __init__(self, options: TorchOptions, names: ModelNames, optimizers: list[KnownOptimizer]) -> None:
         wanted = options["rerunnable"]
         armed = wanted == "trigger"
         self._steps = _native.StepSet("all" if wanted is True or armed else _arguments.steps_text(wanted))
@@ -35,13 +34,9 @@ class RerunPolicy:
         self._triggers_served = self._losses = 0
 
     @staticmethod
-    def of(options: TorchOptions, names: ModelNames, optimizers: list[Optimizer]) -> RerunPolicy | None:
+    def of(options: TorchOptions, names: ModelNames, optimizers: list[KnownOptimizer]) -> RerunPolicy | None:
         if options.get("rerunnable", False) is False or not options.get("enabled", True):
             return None
-        if options.get("level") == "modules":
-            raise InvalidArgument("rerunnable needs level 'ops'")
-        if options.get("include") or options.get("exclude"):
-            raise InvalidArgument("rerunnable needs every tensor, so it cannot go with include or exclude")
         return RerunPolicy(options, names, optimizers)
 
     def begin_step(
@@ -72,7 +67,7 @@ class RerunPolicy:
         return self.snapshot_bytes > 0
 
 
-def _snapshot_bytes(names: ModelNames, optimizers: list[Optimizer]) -> int:
+def _snapshot_bytes(names: ModelNames, optimizers: list[KnownOptimizer]) -> int:
     """An optimizer that has not stepped yet is expected to be like Adam, unless it is one of torch's leaner ones."""
     total = names.held_bytes() + sum(_size(state) for _, _, state in names.optimizer_state(names.parameters()))
     for optimizer in optimizers:
@@ -80,7 +75,7 @@ def _snapshot_bytes(names: ModelNames, optimizers: list[Optimizer]) -> int:
             fresh = sum(_size(p) for p in group["params"] if p.requires_grad and p not in optimizer.state)
             momentum = 1 if group.get("momentum") else 0
             copies = {"SGD": momentum, "RMSprop": 1 + momentum, "Adagrad": 1, "Muon": 1, "Adafactor": 0}
-            total += fresh * copies.get(type(optimizer).__name__, 2)
+            total += fresh * copies.get(optimizer.kind, 2)
     return total
 
 

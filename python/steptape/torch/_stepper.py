@@ -16,21 +16,21 @@ from torch import nn
 from torch.optim import Optimizer
 
 from .._kinds import Kind
+from .._messages import warn_once
 from .._recorder import BaseRecorder
+from .._settings import TorchOptions
 from . import _hooks
 from ._capture import Capture
 from ._distribution import Distribution
 from ._hidden import hidden
 from ._hooks import Closure
 from ._levels import Level
-from ._messages import warn_once
 from ._module_capture import ModuleCapture
 from ._names import ModelNames
 from ._op_capture import OpCapture
 from ._optimizers import OptimizerList, optimizer_name
 from ._parts import is_dtensor
 from ._rerunnable import RerunPolicy
-from ._settings import TorchOptions
 from ._sink import Sink
 from ._tracks import Step, ThreadState, Track
 
@@ -131,6 +131,10 @@ class Stepper(_hooks.Listener):
         if (step := self._track().step) and step.capture:
             self._guarded(step.capture.follow_members)
 
+    def release_dropped(self) -> None:
+        """Lets go of the models and optimizers that the script has dropped. A step that is ending gets their weights."""
+        self._guarded(self._release_dropped)
+
     # The next two run for every module, on cold caches, so they make as few calls as they can.
 
     def before_call(self, module: nn.Module, args: tuple[object, ...], caller: FrameType) -> None:
@@ -153,7 +157,7 @@ class Stepper(_hooks.Listener):
     def after_call(self, module: nn.Module, args: tuple[object, ...], output: object) -> None:
         thread = self._thread
         calls = thread.calls
-        if not calls or (module is not calls[-1].module and self.names.find(module) is None):
+        if not calls or (id(module) != calls[-1].id and self.names.find(module) is None):
             return
         named = calls.pop()
         if thread.capture:
@@ -217,6 +221,19 @@ class Stepper(_hooks.Listener):
 
     def scaler_updates(self, scaler: Any) -> None:
         self._guarded(self._note_scaler, scaler)
+
+    def _release_dropped(self) -> None:
+        for track in self._all_tracks():
+            with track.lock:
+                if track.step and track.step.ending:
+                    self._close_step(track)
+        open_steps = [step for track in self._all_tracks() if (step := track.step)]
+        self.names.release_dropped()
+        self.optimizers.release_dropped(renumber=not open_steps)
+        self._capture.follow_members()
+        for step in open_steps:
+            if step.capture:
+                step.capture.follow_members()
 
     def _start(self) -> None:
         self._capture.initial_state()
@@ -390,7 +407,7 @@ class Stepper(_hooks.Listener):
         self._update_watch()
 
     def _optimizer_op(self, number: int) -> tuple[str, str]:
-        return optimizer_name(number), type(self.optimizers.items[number]).__name__
+        return optimizer_name(number), self.optimizers.items[number].kind
 
     def _note_scaler(self, scaler: Any) -> None:
         states = getattr(scaler, "_per_optimizer_states", {})

@@ -8,7 +8,7 @@ import torch
 
 from .. import _native
 from .._arrays import Memory, placed, skipped, unreadable
-from ._messages import warn_once
+from .._messages import warn_once
 from ._parts import Local, local_of
 
 CAPTURING = "a CUDA graph was being captured"

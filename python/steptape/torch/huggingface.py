@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from . import _hooks, _settings
+from .. import _settings
+from .._settings import TorchOptions
+from . import _hooks
 from ._recording import Recording, record
-from ._settings import TorchOptions
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

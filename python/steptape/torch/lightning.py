@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from . import _settings
+from .. import _settings
+from .._settings import TorchOptions
 from ._optimizers import FoundOptimizers
 from ._recording import Recording
-from ._settings import TorchOptions
 
 # Lightning comes under two names, whose classes do not mix.
 if TYPE_CHECKING or "lightning" in sys.modules or ("pytorch_lightning" not in sys.modules and find_spec("lightning")):

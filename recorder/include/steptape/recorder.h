@@ -107,6 +107,10 @@ struct RecorderOptions {
   std::function<void(std::string_view message)> log = {};
   // Large tensors are summarised on the calling thread alone unless this is set.
   ParallelFor parallel_for = {};
+  // The attempt of this rank that the run resumes, if the caller knows it. Otherwise a `start_step` above 0 resumes the
+  // latest attempt that had the same model.
+  std::optional<uint32_t> resumes_attempt = {};
+
   // For Steptape's own tests.
   FileSystem* file_system = nullptr;
 };
@@ -200,6 +204,18 @@ struct StepOptions {
   std::optional<std::pair<int64_t, int64_t>> times_ns = {};
 };
 
+// Why a run ends before its work is done.
+struct EarlyEnd {
+  enum class Cause { kException = 1, kInterrupt = 2, kExit = 3 };
+
+  Cause cause = Cause::kException;
+  std::string type = {};  // The exception's class.
+  std::string message = {};
+  std::string source = {};    // The "file:line" that raised it.
+  bool inside_op = true;      // If false, it was not raised by an op that BeginOp announced.
+  bool follows_peer = false;  // It only reports that another rank has gone.
+};
+
 struct RecorderStats {
   uint64_t steps_written = 0;
   uint64_t bytes_written = 0;
@@ -257,8 +273,10 @@ class STEPTAPE_API Recorder {
   // A recorder that records nothing, at the cost of one load and branch a call.
   Recorder() = default;
   // Creates the directory if need be. Fails on a wrong option, if this rank is being recorded there already, or if
-  // the first file cannot be written.
+  // the directory cannot hold a trace, and has then changed nothing. A full disk is a fault, and no failure.
   static Result<Recorder> Open(const std::string& path, const RecorderOptions& options = {});
+  // Fails where Open would, as far as that is known without taking a rank. It leaves nothing behind.
+  static Status CheckOpen(const std::string& path, const RecorderOptions& options = {});
 
   Recorder(Recorder&& other) noexcept;
   Recorder& operator=(Recorder&& other) noexcept;
@@ -342,6 +360,9 @@ class STEPTAPE_API Recorder {
   // marked as incomplete.
   void Pause();
   void Resume();
+
+  // Stores why the run is about to end. `steptape check` reports an exception as a finding. Call it before Close.
+  void NoteEarlyEnd(const EarlyEnd& end);
 
   // Waits until all ended steps are written, after which they survive the death of the process.
   void Flush();

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "replayer/analysis/magnitude.h"
+#include "core/magnitude.h"
 #include "replayer/trace/number_stream.h"
 
 namespace steptape {

@@ -10,10 +10,12 @@
 namespace steptape {
 
 // What a check without rules looks for. Findings are listed in this order of gravity, the first three counting as one.
+// A NaN or Inf that does no harm comes after an exception.
 enum class Symptom {
   kOverflow,
   kInf,
   kNan,
+  kException,
   kLossScaleCollapse,
   kNearDTypeLimit,
   kExplodingGradients,
@@ -23,9 +25,10 @@ enum class Symptom {
   kVanishingGradients,
   kStuckParameter,
 };
-inline constexpr std::array<std::string_view, 11> kSymptomNames = {"overflow",
+inline constexpr std::array<std::string_view, 12> kSymptomNames = {"overflow",
                                                                    "inf",
                                                                    "nan",
+                                                                   "exception",
                                                                    "loss_scale_collapse",
                                                                    "near_dtype_limit",
                                                                    "exploding_gradients",
@@ -40,6 +43,7 @@ constexpr std::string_view Title(Symptom symptom) {
   constexpr std::array<std::string_view, kSymptomNames.size()> kTitles = {"an overflow",
                                                                           "Inf",
                                                                           "NaN",
+                                                                          "an exception",
                                                                           "a collapse of the loss scale",
                                                                           "growth towards a dtype's limit",
                                                                           "exploding gradients",
@@ -68,6 +72,10 @@ struct Diagnosis {
   bool may_be_aftermath = false;  // If so, an earlier NaN or Inf explains it.
   bool received = false;          // It came from other ranks, so a NaN or Inf that one of those made explains it.
   uint32_t ranks_needed = 1;      // It counts only if this many ranks find the same.
+  bool harmful = true;            // For a NaN or Inf: it reached a loss, a gradient, a weight or a model's output.
+  bool skipped_by_scaler = false;
+  uint32_t round = 0;   // Orders the attempts of a job alike on all its ranks. See RoundsOf.
+  int64_t time_ns = 0;  // For an exception: when it was noted.
 };
 
 }  // namespace steptape

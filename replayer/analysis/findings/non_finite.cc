@@ -3,22 +3,14 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 
+#include "core/magnitude.h"
 #include "core/text.h"
 #include "replayer/analysis/roles.h"
 
 namespace steptape {
 namespace {
-
-using Grade = Birth::Grade;
-
-// A scaler raises its scale until the gradients overflow, and then skips that update.
-bool IsRoutine(const Birth& birth, const StepView& view) {
-  if (!view.update_skipped() || birth.entry == nullptr) return false;
-  const Node& node = *birth.entry->node;
-  const bool scaled_loss = node.type == "aten::mul" && node.scope.empty() && birth.summary.count == 1;
-  return !IsForward(node) || (scaled_loss && birth.summary.nan == 0);
-}
 
 std::string Describe(const Birth& birth, const StepView& view) {
   if (birth.reported_by_device) return "The device reported an overflow.";
@@ -36,75 +28,49 @@ std::string Describe(const Birth& birth, const StepView& view) {
 
 }  // namespace
 
-void NonFiniteFinder::Add(const StepView& view, int64_t when) {
-  routine_overflow_.reset();
-  if (view.step().number == kInitialStep) {
-    held_.clear();
-    ruined_ = false;
-  }
-  bool explained = ruined_;
-  if (!ruined_) {
-    const Lineage lineage(view, held_);
-    const Birth* culprit = lineage.Culprit();
-    if (culprit == nullptr) {
-      for (const Entry& entry : view.step().layout->entries()) {
-        const Summary* summary = lineage.births().empty() ? nullptr : view.SummaryOf(entry);
-        if (summary != nullptr && summary->inf() > 0) masks_.try_emplace(entry.node->name);
+std::string LeadUp(const Birth& birth, const StepView& view) {
+  const DType dtype = view.At(*birth.entry, birth.slot).row().dtype;
+  std::vector<std::string> links;
+  double next_peak = LimitOf(dtype);
+  for (const Entry* entry = birth.entry; entry != nullptr && links.size() < 4;) {
+    std::optional<Tensor> largest;
+    for (const StepView::Input& input : view.InputsOf(*entry)) {
+      const Summary* summary = IsHeld(input.entry->node->kind) ? nullptr : view.SummaryOf(*input.entry, input.slot);
+      if (summary != nullptr && AbsMax(*summary) > (largest ? AbsMax(*largest->summary()) : 0)) {
+        largest = view.At(*input.entry, input.slot);
       }
-    } else if (IsRoutine(*culprit, view)) {
-      routine_overflow_ = culprit->place;
-    } else {
-      if (!culprit->explained) Report(*culprit, view, when);
-      explained = true;
     }
+    const double peak = largest ? AbsMax(*largest->summary()) : 0;
+    if (peak < std::sqrt(LimitOf(dtype)) / 4 || LimitOf(dtype) == 0) break;
+    if (peak != next_peak) links.insert(links.begin(), fmt::format("{:.5g} in {}", peak, largest->name()));
+    next_peak = peak;
+    entry = largest->entry().position < entry->position ? &largest->entry() : nullptr;
   }
-  for (const Event& report : view.step().unmatched_overflows) {
-    if (explained || view.update_skipped()) break;
-    Birth birth = {.place = PlaceIn(view.step(), UnrecordedOpName(report)), .summary = {}, .grade = Grade::kBad};
-    birth.reported_by_device = explained = true;
-    Report(birth, view, when);
+  if (links.empty()) return "";
+  return fmt::format(" {} ends at {:.5g}, and the values before it reached {}.", Name(dtype), LimitOf(dtype),
+                     Join(links, ", then "));
+}
+
+Symptom NonFiniteSymptom(std::string_view condition) {
+  return condition == "overflow" ? Symptom::kOverflow : condition == "inf" ? Symptom::kInf : Symptom::kNan;
+}
+
+void NonFiniteFinder::Add(const StepView& view, int64_t when) {
+  const NonFiniteJudge::Ruling ruling = judge_.Judge(view.judged());
+  scaler_overflow_ = ruling.scaler_overflow;
+  if (ruling.finding) Report(*ruling.finding, view, when);
+  if (ruling.ruins_model && !found_.empty()) found_[last_found_].ruined_parameters = true;
+  const bool only_masks = ruling.had_births && !ruling.finding && !ruling.scaler_overflow;
+  for (const Entry& entry : only_masks ? view.step().layout->entries() : std::span<const Entry>()) {
+    const Summary* summary = view.SummaryOf(entry);
+    if (summary != nullptr && summary->inf() > 0) masks_.try_emplace(entry.node->name);
   }
-  const bool was_ruined = ruined_;
-  if (const std::optional<Birth> birth = FollowHeldTensors(view, explained); birth && !explained) {
-    Report(*birth, view, when);
-  }
-  if (ruined_ && !was_ruined && !found_.empty()) found_[last_found_].ruined_parameters = true;
   last_step_ = view.step().number;
 }
 
-std::optional<Birth> NonFiniteFinder::FollowHeldTensors(const StepView& view, bool explained) {
-  const bool initial = view.step().number == kInitialStep;
-  std::optional<Birth> first;
-  for (const Entry& entry : view.step().layout->held()) {
-    const Summary* summary = view.SummaryOf(entry);
-    if (summary == nullptr || entry.node->kind == Kind::kBefore) continue;
-    if (summary->all_finite()) {
-      if (!held_.empty()) held_.erase(entry.node->name);
-      continue;
-    }
-    const auto known = held_.find(entry.node->name);
-    if (known != held_.end() && (known->second.summary.nan > 0 || summary->nan == 0)) continue;
-    // A buffer may be a mask, a running minimum that starts at Inf, or room that is written before it is read.
-    const bool trained = IsTrained(*entry.node);
-    const bool overflowed = last_step_.has_value() && summary->positive_inf > 0 && summary->count > 1;
-    const bool bad = trained ? !(initial && OnlyNegativeInf(*summary)) : !initial && (summary->nan > 0 || overflowed);
-    const Grade harmless = summary->nan == 0 && LooksLikeMask(*summary) ? Grade::kDeliberate : Grade::kTolerable;
-    Birth birth = {view.At(entry).place(), *summary, bad ? Grade::kBad : harmless};
-    birth.explained = bad || (explained && !initial);
-    birth.harmful = bad && trained;
-    held_.insert_or_assign(entry.node->name, birth);
-    birth.entry = &entry;
-    if (bad && !first) first = birth;
-  }
-  ruined_ = std::ranges::any_of(held_, [](const auto& held) { return held.second.harmful; });
-  return first;
-}
-
 void NonFiniteFinder::Report(const Birth& birth, const StepView& view, int64_t when) {
-  const Symptom symptom = birth.reported_by_device ? Symptom::kOverflow
-                          : birth.summary.nan > 0  ? Symptom::kNan
-                                                   : Symptom::kInf;
-  const auto [entry, added] = found_by_tensor_.try_emplace({symptom, birth.place.tensor}, found_.size());
+  const Symptom symptom = NonFiniteSymptom(ConditionOf(birth));
+  const auto [entry, added] = found_by_tensor_.try_emplace({symptom, birth.place.tensor, birth.harmful}, found_.size());
   last_found_ = entry->second;
   if (!added) {
     ++found_[last_found_].repeats;
@@ -112,9 +78,16 @@ void NonFiniteFinder::Report(const Birth& birth, const StepView& view, int64_t w
     return;
   }
   found_.push_back({{symptom, birth.place, Describe(birth, view), {}, when}});
+  Diagnosis& diagnosis = found_.back().diagnosis;
+  diagnosis.harmful = birth.harmful;
+  diagnosis.skipped_by_scaler = view.update_skipped() && birth.place.phase == Phase::kBackward;
+  if (diagnosis.skipped_by_scaler)
+    diagnosis.message += " The gradient scaler skipped the update, but this is no overflow, and no scale cures it.";
+  if (!birth.harmful && !view.step().facts.interrupted)
+    diagnosis.message += " It was not seen to reach a loss, a gradient, a weight or a model's output.";
   if (birth.entry != nullptr && !birth.reported_by_device && IsReceived(view.At(*birth.entry, birth.slot))) {
-    found_.back().diagnosis.received = true;
-    found_.back().diagnosis.message += " Other ranks had a hand in it.";
+    diagnosis.received = true;
+    diagnosis.message += " Other ranks had a hand in it.";
   }
   const Step& step = view.step();
   const bool reads_held =
@@ -123,8 +96,8 @@ void NonFiniteFinder::Report(const Birth& birth, const StepView& view, int64_t w
         return IsHeld(input.entry->node->kind) && summary != nullptr && !summary->all_finite();
       });
   if (reads_held && last_step_ != step.facts.previous) {
-    found_.back().diagnosis.message +=
-        " It reads weights that may have been bad already: the step before was not checked.";
+    diagnosis.may_be_aftermath = true;
+    diagnosis.message += " It reads weights that may have been bad already: the step before was not checked.";
   }
 }
 

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numbers>
+#include <ranges>
 #include <utility>
 
 #include "core/step_set.h"
@@ -15,6 +17,7 @@ namespace {
 constexpr size_t kRecentValues = 64;
 constexpr size_t kEarlyValues = 5;
 constexpr size_t kFewestLosses = 8;
+constexpr size_t kChangesForNoise = 24;
 constexpr double kExplodingFactor = 100;
 constexpr double kAbsurdNorm = 1e8;
 constexpr int64_t kEpisodeGap = 20;
@@ -37,14 +40,20 @@ void History::Add(double value) {
   if (early_.size() < kEarlyValues) early_.push_back(value);
 }
 
-double History::Median() const { return MedianOf(recent_); }
+double History::Median(size_t count) const {
+  return MedianOf(
+      std::ranges::subrange(recent_.end() - static_cast<ptrdiff_t>(std::min(count, size())), recent_.end()));
+}
+
 double History::Max() const { return std::ranges::max(recent_); }
 double History::EarlyMedian() const { return MedianOf(early_); }
 
-double History::Spread() const {
-  std::vector<double> distances(recent_.size());
-  std::ranges::transform(recent_, distances.begin(), [median = Median()](double x) { return std::abs(x - median); });
-  return 1.4826 * MedianOf(distances);
+double History::Noise(size_t count) const {
+  std::vector<double> changes;
+  for (size_t i = size() - std::min(count, size() - 1); i < size(); ++i) changes.push_back(recent_[i] - recent_[i - 1]);
+  const double trend = MedianOf(changes);
+  for (double& change : changes) change = std::abs(change - trend);
+  return 1.4826 * MedianOf(changes) / std::numbers::sqrt2;
 }
 
 void InstabilityFinder::Add(const StepView& view) {
@@ -55,17 +64,19 @@ void InstabilityFinder::Add(const StepView& view) {
 void InstabilityFinder::AddLoss(const StepView& view) {
   const std::optional<StepView::Loss> loss = view.loss();
   if (!loss || !std::isfinite(loss->value)) return;
-  auto& [losses, counts] = loss->entry->node->kind == Kind::kLogged ? logged_ : differentiated_;
+  auto& [losses, rises, counts] = loss->entry->node->kind == Kind::kLogged ? logged_ : differentiated_;
   // A trainer may divide each batch's loss by the number of batches, and an epoch's last step may have fewer.
   counts.Add(loss->count);
   const double batches = loss->count / counts.Median();
   const double weight = loss->value * batches < loss->value ? batches : 1;
+  // A loss is measured against its latest level and its own noise. How far it has fallen says nothing about either.
+  const double median = losses.size() > 0 ? losses.Median(kFewestLosses) : loss->value * weight;
   if (losses.size() >= kFewestLosses) {
-    const double median = losses.Median(), spread = losses.Spread();
-    double least_rise = std::max({10 * spread, std::abs(median) / 4, 2 * (losses.Max() - median)});
+    const double noise = losses.Noise(kChangesForNoise), first = std::abs(losses.EarlyMedian());
     // With small batches, or near zero, a healthy loss jumps to many times itself.
-    const bool steady = spread < std::abs(median) / 10 && std::abs(median) > std::abs(losses.EarlyMedian()) / 10;
-    if (!steady) least_rise = std::max({least_rise, std::abs(losses.EarlyMedian()) / 2, 5 * (losses.Max() - median)});
+    const double unsteadiness = median == 0 ? 0.25 : std::clamp(noise / std::abs(median), 0.1, 0.25);
+    const double least_rise =
+        std::max({10 * noise, std::abs(median) / 4, 20 * unsteadiness * rises.Max(), unsteadiness * first});
     if (const double limit = (median + least_rise) / weight; loss->value > limit) {
       Note({Symptom::kLossSpike,
             view.At(*loss->entry).place(),
@@ -74,6 +85,7 @@ void InstabilityFinder::AddLoss(const StepView& view) {
             {{"loss_gt", limit, loss->value}}});
     }
   }
+  rises.Add(std::max(loss->value * weight - median, 0.0));
   losses.Add(loss->value * weight);
 }
 

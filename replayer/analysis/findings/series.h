@@ -14,10 +14,11 @@ class History {
  public:
   void Add(double value);
   size_t size() const { return recent_.size(); }
-  double Median() const;
+  // Of the last `count` values at most.
+  double Median(size_t count = SIZE_MAX) const;
   double Max() const;
-  // The median distance from the median, scaled to estimate a standard deviation.
-  double Spread() const;
+  // Estimates the standard deviation of the noise from the last `count` changes, so that a trend does not add to it.
+  double Noise(size_t count) const;
   double EarlyMedian() const;
 
  private:
@@ -39,6 +40,7 @@ class InstabilityFinder {
   };
   struct Losses {
     History values;
+    History rises;   // Of each value above the level before it.
     History counts;  // Of the batches in a step.
   };
   void AddLoss(const StepView& view);

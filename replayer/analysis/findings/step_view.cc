@@ -26,29 +26,18 @@ void StepView::Show(std::shared_ptr<const Step> step) {
 
 void StepView::StudyLayout() {
   const Layout& layout = *step_->layout;
-  inputs_.assign(layout.entries().size(), {});
+  graph_ = std::make_shared<const StepGraph>(step_->layout);
   trained_.clear();
   logged_losses_.clear();
-  differentiated_.clear();
   int best_likeness = 0;
-  bool backward_began = false;
   for (const Entry& entry : layout.ops()) {
     const Node& node = *entry.node;
-    for (const Edge& edge : node.inputs) {
-      if (const Entry* producer = layout.Resolve(edge, entry)) {
-        inputs_[entry.position].push_back({producer, layout.CallsAndSlot(edge.tensor).second});
-      }
-    }
     if (node.kind == Kind::kGradient && layout.Calls(node.name).back() == &entry) {
       const auto parameter = layout.Calls(std::string_view(node.name).substr(0, node.name.rfind(".grad")));
       trained_.push_back({parameter.empty() ? nullptr : parameter.back(), &entry});
     } else if (node.kind == Kind::kLogged && LikenessToLoss(node.name) > best_likeness) {
       best_likeness = LikenessToLoss(node.name);
       logged_losses_.assign(layout.Calls(node.name).begin(), layout.Calls(node.name).end());
-    } else if (node.kind == Kind::kOutput && node.phase == Phase::kBackward && !std::exchange(backward_began, true)) {
-      if (const Entry* root = layout.Resolve(node.forward, entry)) differentiated_.push_back(root);
-    } else if (node.phase == Phase::kForward) {
-      backward_began = false;
     }
   }
 }
@@ -57,7 +46,7 @@ std::optional<StepView::Loss> StepView::loss() const {
   const bool logged = !logged_losses_.empty();
   const Entry* largest = nullptr;
   double sum = 0, count = 0;
-  for (const Entry* entry : logged ? logged_losses_ : differentiated_) {
+  for (const Entry* entry : logged ? std::span<const Entry* const>(logged_losses_) : graph_->differentiated()) {
     const Summary* summary = SummaryOf(*entry);
     if (summary == nullptr || summary->count != 1) continue;
     if (largest == nullptr || (SummaryOf(*largest)->all_finite() && !(summary->max <= SummaryOf(*largest)->max)))

@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "judge/step_graph.h"
 #include "replayer/trace/step.h"
 
 namespace steptape {
@@ -12,10 +13,7 @@ namespace steptape {
 // A step, as the default findings see it. What depends on its layout alone is worked out once for many steps.
 class StepView {
  public:
-  struct Input {
-    const Entry* entry;
-    uint32_t slot;
-  };
+  using Input = StepGraph::Input;
   // A parameter, and the last call of its gradient, which has accumulated the others.
   struct Trained {
     const Entry* parameter;  // May be null.
@@ -27,7 +25,12 @@ class StepView {
   const Step& step() const { return *step_; }
   // Whether the last step had another layout, so that what was cached by position or row is void.
   bool new_layout() const { return new_layout_; }
-  std::span<const Input> InputsOf(const Entry& entry) const { return inputs_[entry.position]; }
+  std::span<const Input> InputsOf(const Entry& entry) const { return graph_->InputsOf(entry); }
+  JudgedStep judged() const {
+    return {step_->number,           step_->segment,    *graph_,
+            step_->tensors.rows,     step_->overflowed, step_->unmatched_overflows,
+            step_->facts.interrupted};
+  }
   std::span<const Trained> trained() const { return trained_; }
   Tensor At(const Entry& entry, uint32_t slot = 0) const { return {*step_, entry, slot}; }
   // Null if the entry has no such output, or it was skipped.
@@ -52,10 +55,9 @@ class StepView {
 
   std::shared_ptr<const Step> step_;
   bool new_layout_ = true;
-  std::vector<std::vector<Input>> inputs_;
+  std::shared_ptr<const StepGraph> graph_;
   std::vector<Trained> trained_;
   std::vector<const Entry*> logged_losses_;
-  std::vector<const Entry*> differentiated_;
 };
 
 }  // namespace steptape

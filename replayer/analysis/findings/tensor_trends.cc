@@ -6,8 +6,8 @@
 #include <cmath>
 #include <utility>
 
+#include "core/magnitude.h"
 #include "core/text.h"
-#include "replayer/analysis/magnitude.h"
 
 namespace steptape {
 namespace {

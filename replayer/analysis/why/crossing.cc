@@ -3,9 +3,9 @@
 
 #include <algorithm>
 
+#include "core/magnitude.h"
 #include "core/text.h"
-#include "replayer/analysis/findings/lineage.h"
-#include "replayer/analysis/magnitude.h"
+#include "judge/lineage.h"
 #include "replayer/analysis/roles.h"
 #include "replayer/analysis/why/walk.h"
 #include "replayer/trace/peers.h"

@@ -2,9 +2,10 @@
 
 #include <algorithm>
 
+#include "core/magnitude.h"
 #include "core/text.h"
-#include "replayer/analysis/findings/lineage.h"
-#include "replayer/analysis/magnitude.h"
+#include "judge/lineage.h"
+#include "replayer/analysis/findings/non_finite.h"
 #include "replayer/analysis/roles.h"
 #include "replayer/analysis/rollups.h"
 #include "replayer/analysis/why/walk.h"
@@ -14,6 +15,18 @@ namespace {
 
 using Grade = Birth::Grade;
 using Outside = Explanation::Outside;
+
+// The step before shows which NaNs and Infs the run has as a matter of course.
+StringMap<bool> HarmlessIn(const std::shared_ptr<const Step>& step) {
+  if (step == nullptr) return {};
+  StepView view;
+  view.Show(step);
+  NonFiniteJudge judge;
+  judge.Judge(view.judged());
+  return judge.history().harmless;
+}
+
+bool Matters(const Birth& birth) { return birth.grade != Grade::kLiteral || birth.harmful; }
 
 // A buffer that is a mask, or starts at Inf, is not yet what it will be when it holds NaN.
 bool IsAsBadAs(const Tensor& earlier, const Tensor& later) {
@@ -28,7 +41,7 @@ class NonFiniteWalk {
   Explanation From(std::shared_ptr<const Step> step, const Tensor& start) && {
     Enter(std::move(step));
     const Birth* birth = IsHeld(start.node().kind) ? nullptr : lineage_->Of(start.entry(), start.slot());
-    if (birth != nullptr && birth->grade == Grade::kDeliberate) {
+    if (birth != nullptr && !Matters(*birth)) {
       return {.message = fmt::format("Its {} is deliberate, as a mask's is. It comes from {}.",
                                      DescribeNonFinite(*start.summary()), birth->place.tensor)};
     }
@@ -58,10 +71,10 @@ class NonFiniteWalk {
         previous && !previous->layout->held().empty()) {
       return previous;
     }
-    for (auto earlier = std::ranges::lower_bound(trace_.steps(), step.number); earlier != trace_.steps().begin();) {
-      const Result<std::shared_ptr<const Step>> loaded = trace_.Load(*--earlier);
-      if (loaded.ok() && (*loaded)->segment.attempt != step.segment.attempt) break;
-      if (loaded.ok() && !(*loaded)->layout->held().empty()) return *loaded;
+    const std::vector<int64_t>& steps = trace_.FindAttempt(step.segment.attempt)->steps;
+    for (auto earlier = std::ranges::lower_bound(steps, step.number); earlier != steps.begin();) {
+      std::shared_ptr<const Step> loaded = trace_.LoadOfAttempt(step.segment.attempt, *--earlier);
+      if (loaded != nullptr && !loaded->layout->held().empty()) return loaded;
     }
     return step.number == kInitialStep ? nullptr : trace_.LoadInitialOf(step);
   }
@@ -73,18 +86,18 @@ class NonFiniteWalk {
     follows_ = before_ != nullptr && (before_->number == step->facts.previous || trace_.LoadPrevious(*step) != nullptr);
     entered_.push_back(step);
     view_.Show(std::move(step));
-    held_.clear();
+    history_ = {.held = {}, .harmless = HarmlessIn(before_)};
     for (const Entry& entry : before_ != nullptr ? before_->layout->held() : std::span<const Entry>()) {
       const Tensor tensor(*before_, entry, 0);
       if (!IsBad(tensor) || entry.node->kind == Kind::kBefore) continue;
       const bool is_mask =
           OnlyNegativeInf(*tensor.summary()) &&
           (before_->number == kInitialStep || LooksLikeMask(*tensor.summary()) || entry.node->kind == Kind::kState);
-      Birth birth = {tensor.place(), *tensor.summary(), is_mask ? Grade::kDeliberate : Grade::kBad};
+      Birth birth = {tensor.place(), *tensor.summary(), is_mask ? Grade::kLiteral : Grade::kBad};
       birth.harmful = !is_mask && entry.node->kind == Kind::kParameter;
-      held_.emplace(entry.node->name, std::move(birth));
+      history_.held.emplace(entry.node->name, std::move(birth));
     }
-    lineage_.emplace(view_, held_);
+    lineage_.emplace(view_.judged(), history_);
   }
 
   // The same tensor, in the step since which it has been bad. It belongs to the current step or the one before.
@@ -106,8 +119,7 @@ class NonFiniteWalk {
       const Entry& entry = view_.step().layout->ops()[position];
       for (uint32_t slot = 0; slot < entry.node->outputs; ++slot) {
         const Birth* birth = lineage_->Of(entry, slot);
-        if (birth != nullptr && birth->grade != Grade::kDeliberate && wanted(view_.At(entry, slot)))
-          return view_.At(entry, slot);
+        if (birth != nullptr && Matters(*birth) && wanted(view_.At(entry, slot))) return view_.At(entry, slot);
       }
     }
     return std::nullopt;
@@ -287,7 +299,7 @@ class NonFiniteWalk {
   bool follows_ = false;  // No step is missing between `before_` and the current one.
   StepView view_;
   uint32_t horizon_ = 0;  // A held tensor is followed to what wrote it before this position.
-  StringMap<Birth> held_;
+  NonFiniteHistory history_;
   std::optional<Lineage> lineage_;
   bool inferred_ = false;
   Explanation result_;

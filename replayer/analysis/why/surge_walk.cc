@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/magnitude.h"
 #include "core/text.h"
-#include "replayer/analysis/magnitude.h"
 #include "replayer/analysis/roles.h"
 #include "replayer/analysis/why/walk.h"
 

@@ -5,6 +5,7 @@
 #include "core/errors.h"
 #include "core/text.h"
 #include "replayer/analysis/check.h"
+#include "replayer/analysis/job_check.h"
 #include "replayer/analysis/why/walk.h"
 
 namespace steptape {
@@ -34,6 +35,7 @@ std::optional<Explanation> FromTheLoss(Trace& trace, const Diagnosis& finding) {
 Explanation FromFinding(Trace& trace, const Diagnosis& finding) {
   Explanation explanation;
   const Place& place = finding.place;
+  trace.Focus(place.attempt);
   const Result<std::shared_ptr<const Step>> began = trace.Load(finding.when);
   const std::shared_ptr<const Step> step = !began.ok()                  ? nullptr
                                            : place.step == kInitialStep ? trace.LoadInitialOf(**began)
@@ -49,7 +51,7 @@ Explanation FromFinding(Trace& trace, const Diagnosis& finding) {
   }
   if (explanation.chain.empty()) {
     explanation = {.chain = {{place, tensor.ok() ? tensor->node().kind : Kind::kOutput}}, .message = finding.message};
-    if (!began.ok()) explanation.outside = Explanation::Outside::kNotRecorded;
+    if (!began.ok() && finding.symptom != Symptom::kException) explanation.outside = Explanation::Outside::kNotRecorded;
   }
   if (explanation.symptom != "nan" && explanation.symptom != "inf") explanation.symptom = Name(finding.symptom);
   return explanation;
@@ -80,14 +82,18 @@ Result<Explanation> FromFirstFinding(const Trace& first, const WhyOptions& optio
     STEPTAPE_ASSIGN(Trace trace, first.OpenPeer(finding.place.rank));
     KeepEarlier(FromFinding(trace, finding), earliest);
   }
-  if (earliest) return *earliest;
-  std::string message = fmt::format("There is no finding in {}{}.", Counted(report.steps_checked, "step"),
-                                    report.incomplete ? ", but not everything was recorded" : "");
+  if (earliest) {
+    earliest->ending = report.ending;
+    return *earliest;
+  }
+  std::string message =
+      fmt::format("There is no finding in {}{}.", Counted(report.steps_checked + report.steps_replaced, "step"),
+                  report.incomplete ? ", but not everything was recorded" : "");
   if (!report.triggers.empty()) {
     const Pin& trigger = report.triggers.front().trigger;
     message += fmt::format(" Trigger '{}' fired in step {}.", trigger.reason, FormatStep(trigger.step));
   }
-  return Explanation{.message = message, .incomplete = report.incomplete};
+  return Explanation{.message = message, .incomplete = report.incomplete, .ending = report.ending};
 }
 
 // The first of its calls that is not finite.
@@ -149,6 +155,17 @@ Result<Explanation> FromTensor(Trace& trace, const std::string& name, const WhyO
       .incomplete = incomplete};
 }
 
+// The first attempt of the job in which the tensor is not finite, even if a later one has replaced those steps.
+Result<Explanation> FromTensorInJob(Trace& trace, const std::string& name, const WhyOptions& options) {
+  const std::vector<const Attempt*> job = trace.NewestJob();
+  for (const Attempt* attempt : job.size() > 1 || !job[0]->drafts.empty() ? job : std::vector<const Attempt*>()) {
+    trace.Focus(attempt->number);
+    if (Result<Explanation> found = FromTensor(trace, name, options); found.ok() && !found->chain.empty()) return found;
+  }
+  trace.Focus(std::nullopt);
+  return FromTensor(trace, name, options);
+}
+
 // A rank may lack the tensor or the step, as the stages of a pipeline do.
 Result<Explanation> FromTensorOnAny(const Trace& first, const std::string& name, const WhyOptions& options) {
   std::optional<Explanation> earliest;
@@ -157,7 +174,7 @@ Result<Explanation> FromTensorOnAny(const Trace& first, const std::string& name,
     Result<Trace> trace = rank == first.rank() ? first : first.OpenPeer(rank);
     Result<Explanation> found = !trace.ok()    ? trace.error()
                                 : options.step ? FromTensorIn(*trace, *options.step, name, options.call)
-                                               : FromTensor(*trace, name, options);
+                                               : FromTensorInJob(*trace, name, options);
     if (found.ok()) {
       KeepEarlier(*std::move(found), earliest);
     } else if (!error || (error->code == ErrorCode::kNotFound && found.error().code != ErrorCode::kNotFound)) {
@@ -172,8 +189,8 @@ Result<Explanation> FromTensorOnAny(const Trace& first, const std::string& name,
 void NoteUnseenCode(const Trace& trace, Explanation& found) {
   const std::optional<SegmentInfo>& info = trace.attempts().back().info;
   const KeyValues::value_type modules = {"torch.level", "modules"};
-  if (found.chain.empty() || found.chain.back().kind != Kind::kOutput || !info ||
-      std::ranges::count(info->environment, modules) == 0)
+  if (found.chain.empty() || found.chain.back().kind != Kind::kOutput || found.symptom == Name(Symptom::kException) ||
+      !info || std::ranges::count(info->environment, modules) == 0)
     return;
   found.message +=
       " Only modules are recorded, so it may have begun in the code before this one. Level \"ops\" shows that.";
@@ -191,13 +208,19 @@ Result<Explanation> Why(const std::string& path, const WhyOptions& options) {
   if (options.step && trace.roster().ranks.size() == 1) STEPTAPE_TRY(trace.Load(*options.step));
   STEPTAPE_ASSIGN(Explanation found,
                   options.tensor ? FromTensorOnAny(trace, *options.tensor, options) : FromFirstFinding(trace, options));
+  JobEnding ending = found.ending;
+  if (options.tensor) {
+    STEPTAPE_ASSIGN(ending, ReadJobEnding(path, options.trace));
+  }
   if (!found.chain.empty() && (found.received || trace.rank_count() > 1)) {
     STEPTAPE_ASSIGN(const Trace receiver, trace.OpenPeer(found.chain.back().place.rank));
-    found = CrossCollectives(receiver, std::move(found));
+    found = found.symptom == Name(Symptom::kException) ? found : CrossCollectives(receiver, found);
   }
   found.incomplete |= found.chain.empty() && !trace.roster().missing.empty();
   NoteUnseenCode(trace, found);
   found.several_ranks = trace.rank_count() > 1;
+  found.several_attempts = trace.NewestJob().size() > 1;
+  found.ending = std::move(ending);
   return found;
 }
 

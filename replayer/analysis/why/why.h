@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "replayer/analysis/ending.h"
 #include "replayer/trace/trace.h"
 
 namespace steptape {
@@ -38,6 +39,8 @@ struct Explanation {
   bool received = false;              // The origin came from other ranks, and has not been followed there.
   bool several_ranks = false;
   bool incomplete = false;  // It found nothing, but could not look at everything.
+  JobEnding ending = {};
+  bool several_attempts = false;
 };
 // "input", "initial" or "not_recorded", and "" for kNo.
 std::string_view Name(Explanation::Outside outside);

@@ -308,6 +308,8 @@ void Observer::EndOp(const at::RecordFunction& call) {
     tape.NoteWrites(computes ? op : Producer(), outputs);
     tape.NoteForward(op_.first_node, at::sequence_number::peek(), op);
     wrapping_.last = op;
+    // The journal stays inside this op, so that an exception that ends the run is placed there.
+    if (raised && Phase() != STEPTAPE_RECOMPUTE) tape.Begin(op_.entry);
   }
   if (recipe == nullptr) return;
   recipe->Finish(traits, results, outputs, op_.updated_unsaid, op_.has_entry ? &op : nullptr, op_.stretch, op_.pending);

@@ -1,5 +1,5 @@
-// The probe's entry points. They keep exceptions from torch and from Python, and do nothing in a forked child, where
-// any lock may be held for good.
+// The probe's entry points. They keep exceptions from torch and from Python. They do nothing in a child that was forked
+// while the probe was in use, because any lock may be held for good there.
 #include "probe.h"
 
 #include <pthread.h>
@@ -17,6 +17,7 @@ namespace {
 const Host* probe_host = nullptr;
 std::atomic<bool> forked = false;
 std::atomic<int32_t> listeners = 0;
+std::atomic<int32_t> live_steps = 0;
 
 template <typename Action>
 void Contained(const Action& action) noexcept try {
@@ -74,7 +75,14 @@ void AddListeners(int32_t count) {
 Step* BeginStep(StepSettings settings) {
   Step* step = nullptr;
   Contained([&](Observer&) { step = new Step{std::make_shared<Tape>(*probe_host, settings)}; });
+  if (step != nullptr) ++live_steps;
   return step;
+}
+
+void FreeStep(Step* step) {
+  if (forked || step == nullptr) return;
+  delete step;
+  --live_steps;
 }
 
 void Declare(Step* step, const Member* members, size_t count) {
@@ -146,7 +154,7 @@ constexpr Probe kProbe = {
     .record_update = RecordUpdate,
     .record_members = RecordMembers,
     .end_step = EndStep,
-    .free_step = [](Step* step) { forked ? void() : delete step; },
+    .free_step = FreeStep,
     .join =
         [](Step* step, bool evaluating) {
           Contained([&](Observer& observer) { observer.Join(step != nullptr ? step->tape : nullptr, evaluating); });
@@ -169,7 +177,7 @@ constexpr Probe kProbe = {
 extern "C" STEPTAPE_API const Probe* steptape_load_probe(const Host* host) {
   probe_host = host;
   Observer::SetHost(*host);
-  pthread_atfork(nullptr, nullptr, [] { forked = true; });
+  pthread_atfork(nullptr, nullptr, [] { forked = forked || listeners > 0 || live_steps > 0; });
   return &kProbe;
 }
 

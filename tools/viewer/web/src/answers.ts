@@ -86,7 +86,13 @@ export interface Hit extends Place {
   headline?: string;
 }
 
+export interface Ending {
+  state: "finished" | "interrupted" | "exited" | "running" | "stalled" | "died" | "exception";
+  message: string;
+}
+
 export interface Check {
+  ending: Ending;
   headline: string;
   hit_count: number;
   hits: Hit[];
@@ -203,6 +209,7 @@ export interface Link extends Place {
 }
 
 export interface Why {
+  ending: Ending;
   headline: string;
   message: string;
   origin: Place | null;

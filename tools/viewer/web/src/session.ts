@@ -33,7 +33,10 @@ export function useAnswer<R extends keyof Answers>(route: R, parameters: Paramet
 }
 
 export function placeParameters(place: Place, run: Run): Parameters {
-  return { step: place.step, tensor: place.tensor, call: place.call, rank: run.ranks.length > 1 ? place.rank : null };
+  const rank = run.ranks.length > 1 ? place.rank : null;
+  // A later attempt may have replaced the step.
+  const isEarlier = place.attempt !== run.attempts.at(-1);
+  return { step: place.step, tensor: place.tensor, call: place.call, rank, ...(isEarlier && { attempt: place.attempt }) };
 }
 
 export function usePlaceLink(): (view: View, place: Place, more?: Parameters) => string {

@@ -60,6 +60,7 @@ function Explanation({ why }: { why: Why }): JSX.Element {
   if (!origin) {
     return (
       <section class={`verdict ${why.not_recorded ? "unsure" : "good"}`}>
+        <p class="muted">{why.ending.message}</p>
         <h1>Nothing to follow</h1>
         <p>{why.message}</p>
         <p class="muted">
@@ -73,6 +74,7 @@ function Explanation({ why }: { why: Why }): JSX.Element {
       <section class="verdict bad" aria-label="Origin">
         <div class="lead">
           <div>
+            <p class="muted">{why.ending.message}</p>
             <h1>{why.headline}</h1>
             <Origin place={origin} />
             <p>{why.message}</p>

@@ -25,15 +25,15 @@ function OtherFindings({ hits }: { hits: Hit[] }): JSX.Element | null {
 
 function Findings({ check }: { check: Check }): JSX.Element {
   const placeLink = usePlaceLink();
-  const { run } = useSession();
   const [first, ...others] = check.hits;
-  const troubles = run.state === "died" && run.ranks.length === 1 ? [`The run ${run.status}.`] : check.job;
-  const tone = first || troubles.length > 0 ? "bad" : check.not_recorded_count > 0 ? "unsure" : "good";
+  const failed = ["stalled", "died", "exception"].includes(check.ending.state) || check.job.length > 0;
+  const tone = first || failed ? "bad" : check.not_recorded_count > 0 ? "unsure" : "good";
   return (
     <section class={`verdict ${tone}`} aria-label="Verdict">
       <div class="lead">
         <div>
-          {troubles.map((text) => (
+          {failed ? <h2>{check.ending.message}</h2> : <p class="muted">{check.ending.message}</p>}
+          {check.job.map((text) => (
             <h2 key={text}>{text}</h2>
           ))}
           <h1>{check.headline}</h1>

@@ -1,0 +1,47 @@
+#include "judge/op_kinds.h"
+
+#include <algorithm>
+#include <initializer_list>
+
+#include "core/text.h"
+
+namespace steptape {
+namespace {
+
+// It takes "aten::fill_" for "fill".
+bool IsOneOf(const Node& node, std::initializer_list<std::string_view> names) {
+  if (!IsPrimitive(node)) return false;
+  std::string_view name = std::string_view(node.type).substr(std::string_view("aten::").size());
+  if (name.ends_with('_')) name.remove_suffix(1);
+  return std::ranges::count(names, name) > 0;
+}
+
+}  // namespace
+
+bool NamesALoss(std::string_view name) { return Lowercase(name).find("loss") != std::string::npos; }
+
+bool IsModuleOutput(const Node& node) {
+  return node.kind == Kind::kOutput && !node.type.empty() && node.name == (node.scope.empty() ? node.type : node.scope);
+}
+
+bool OnlyFills(const Node& node) {
+  return IsOneOf(node, {"constant_pad_nd", "fill", "full", "full_like", "index_fill", "index_put", "_index_put_impl",
+                        "masked_fill", "new_full", "scatter", "scalar_tensor", "threshold", "where", "fill_diagonal"});
+}
+
+bool OnlyPassesOn(const Node& node) {
+  return OnlyFills(node) || IsModuleOutput(node) ||
+         IsOneOf(node, {"clone", "copy", "_to_copy", "cat", "stack", "repeat", "index", "index_select", "gather",
+                        "tril", "triu", "masked_select", "masked_scatter"});
+}
+
+bool IgnoresNan(const Node& node) { return node.type.starts_with("aten::nan") && !IsOneOf(node, {"nan_to_num"}); }
+
+bool Divides(const Node& node) { return IsOneOf(node, {"div", "reciprocal"}); }
+
+bool HasLimitedDomain(const Node& node) {
+  return IsOneOf(node, {"log", "log2", "log10", "log1p", "sqrt", "rsqrt", "pow", "acos", "asin", "acosh", "atanh",
+                        "logit", "erfinv", "div"});
+}
+
+}  // namespace steptape

@@ -1,0 +1,33 @@
+"""Checks the options of `steptape record` before its command starts. It does not import torch, which takes seconds."""
+
+import contextlib
+import io
+import os
+import sys
+
+from . import _messages, _native, _options, _settings, _trace
+from .errors import Error, TraceExists
+
+
+def main() -> None:
+    """Exits with status 2 if the options are refused."""
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):  # The script's own process gives the warnings.
+            options, output = _settings.resolve({})
+        if options.get("enabled", True):
+            path = output or _settings.DEFAULT_OUTPUT
+            _native.check_open(os.fsencode(path), _options.to_native(_settings.recorder_options(options)))
+            if options.get("if_exists") == "error" and options.get("rank") is None:
+                _refuse_existing(path)
+    except Error as error:
+        _messages.say(str(error))
+        sys.exit(2)
+
+
+def _refuse_existing(path: str) -> None:
+    try:
+        latest = _trace.Trace(path).attempts[-1]
+    except Error:
+        return
+    if _native.launcher_rank()[1] == 1 and latest.state != "running":  # Or it may be this job's other ranks.
+        raise TraceExists(f"{path!r} already holds a trace. Choose another path, or let if_exists append an attempt")

@@ -1,0 +1,79 @@
+"""Finds the step at which a resumed script goes on, from the weights with which it starts."""
+
+import os
+from typing import NamedTuple
+
+import torch
+
+from .. import _arrays, _native
+from .._trace import Trace
+from ..errors import Error
+from ._hidden import hidden
+from ._names import Member, ModelNames
+from ._optimizers import KnownOptimizer
+from ._parts import local_of
+
+# Enough tensors to tell one step from the next. Each is copied to the host once.
+_MAX_TENSORS = 16
+_MAX_BYTES_OF_TENSOR = 256 << 20
+
+
+class Resume(NamedTuple):
+    start_step: int
+    attempt: int | None  # The one that it resumes, if this rank has it.
+
+
+def find(path: str | os.PathLike[str], rank: int, names: ModelNames, optimizers: list[KnownOptimizer]) -> Resume | None:
+    """Looks in this rank's own steps, and then in the lowest rank's: a replica has the same weights."""
+    if not optimizers or not os.path.isdir(path):
+        return None
+    trained = set().union(*(optimizer.parameter_ids() for optimizer in optimizers))
+    parameters = [member for member in names.parameters() if id(member[2]) in trained and member[2].requires_grad]
+    state = names.optimizer_state(parameters)
+    fingerprints = None
+    for wanted in (rank, None):
+        try:
+            trace = Trace(path, rank=wanted)
+        except Error:
+            continue
+        if wanted is None and trace._native.rank == rank:
+            continue
+        fingerprints = fingerprints or (_fingerprints(parameters), _fingerprints(state))
+        found = trace._native.find_step_with_state(*fingerprints) or _by_update_count(trace, state)
+        if found:
+            return Resume(found[1] + 1, found[0] if wanted == rank else None)
+    return None
+
+
+def _fingerprints(members: list[Member]) -> dict[str, int]:
+    tensors = [(name, local_of(t).tensor) for name, _, t in members if not torch.nn.parameter.is_lazy(t)]
+    usable = [
+        (name, tensor)
+        for name, tensor in tensors
+        if type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.layout is torch.strided
+        and not tensor.is_meta
+        and 0 < tensor.numel() * tensor.itemsize <= _MAX_BYTES_OF_TENSOR
+    ]
+    sample = usable[:: -(-len(usable) // _MAX_TENSORS) or 1]
+    with hidden():
+        return {name: _native.fingerprint(_arrays.memory_of(tensor.detach().cpu())) for name, tensor in sample}
+
+
+def _by_update_count(trace: Trace, state: list[Member]) -> tuple[int, int] | None:
+    """A script that is killed just after it saves a checkpoint never writes that step.
+
+    An optimizer that counts its updates, as Adam does, then shows that it is one ahead of the last step that was written.
+    """
+    last = trace.attempts[-1]
+    counter = next((member for member in state if member[0].endswith(".opt.step") and member[2].numel() == 1), None)
+    if last.state != "died" or not last.steps or not last.threads or counter is None:
+        return None
+    try:
+        recorded = trace.tensor(counter[0], last.steps[-1], rank=trace._native.rank).summary.max
+    except Error:
+        return None
+    with hidden():
+        step = last.steps[-1] + int(counter[2].item() - recorded)
+    reached = last.threads[0].step
+    return (last.number, step) if isinstance(reached, int) and last.steps[-1] < step <= reached else None

@@ -1,0 +1,235 @@
+"""However a run ends, the verdict says so first, and the last step's evidence is there."""
+
+import signal
+import sys
+
+import numpy as np
+import pytest
+
+import steptape
+from support.commands import steptape_command, wait_for
+from support.scripts import (
+    TORCHRUN,
+    assert_planted_nan,
+    line_at,
+    record,
+    record_command,
+    running,
+    verdict,
+    write,
+)
+
+slow = pytest.mark.slow
+DEATHS = {
+    "kill": "kill()",
+    "term": "os.kill(os.getpid(), signal.SIGTERM)",
+    "_exit": "os._exit(1)",
+    "segv": "ctypes.string_at(0)",
+    "abort": "os.abort()",
+}
+
+
+@pytest.mark.parametrize("where", ["after_forward", pytest.param("after_update", marks=slow)])
+@pytest.mark.parametrize("death", ["kill", *(pytest.param(name, marks=slow) for name in list(DEATHS)[1:])])
+def test_a_nan_just_before_a_sudden_death(tmp_path, death, where):
+    script = write(tmp_path, f"train(*make(), range(9), {where}=at(5, lambda: {DEATHS[death]}))")
+    assert record(tmp_path, script, NAN=5).returncode != 0
+    report = verdict(tmp_path / "run")
+    assert_planted_nan(report, 5)
+    assert (report["ending"]["state"], len(report["hits"])) == ("died", 1)
+    assert line_at(verdict(tmp_path / "run", verb="why")["origin"]).endswith("# guilty")
+    assert verdict(tmp_path / "run", "--watch", "nan")["hits"][0]["tensor"] == "0/div-0"
+    assert steptape_command("check", tmp_path / "run", status=1).stdout.startswith("The run died in step 5")
+
+
+@slow
+@pytest.mark.parametrize("flags", [["--level", "modules"], ["--every", "5"], ["--budget", "256KiB"]])
+def test_the_same_with_other_options_and_in_a_recovered_copy(tmp_path, flags):
+    script = write(tmp_path, "train(*make(), range(300), at(200, kill))")
+    record(tmp_path, script, flags=["-o", "run", *flags], NAN=200)
+    steptape_command("recover", tmp_path / "run", "-o", tmp_path / "copy")
+    for folder in ("run", "copy"):
+        report = verdict(tmp_path / folder)
+        assert (report["status"], report["hits"][0]["step"], report["hits"][0]["scope"]) == (1, 200, "0")
+
+
+@slow
+def test_a_nan_in_the_backward_pass_of_the_first_step_before_a_kill(tmp_path):
+    body = """
+model, optimizer = make()
+model[1].weight.register_hook(lambda _: kill())
+(model(torch.ones(2, 6)) * 0).sqrt().sum().backward()  # guilty
+"""
+    record(tmp_path, write(tmp_path, body))
+    first = verdict(tmp_path / "run")["hits"][0]
+    assert (first["step"], first["phase"], line_at(first).endswith("# guilty")) == (0, "backward", True)
+
+
+@pytest.mark.parametrize("first_time", [True, pytest.param(False, marks=slow)])
+def test_a_healthy_run_that_is_killed_is_neither_clean_nor_bad(tmp_path, first_time):
+    body = f"""
+def harmless(step):
+    x = torch.randn(8)
+    torch.where(x > 0, x.log(), 0).sum() + torch.full_like(x, float("nan")).nansum()
+    if step == {0 if first_time else 4}: kill()
+train(*make(), range(9), harmless)
+"""
+    record(tmp_path, write(tmp_path, body))
+    report = verdict(tmp_path / "run")
+    assert (report["status"], report["hits"], report["ending"]["state"]) == (3, [], "died")
+    assert (0 if first_time else 4) in [missing["step"] for missing in report["not_recorded"]]
+
+
+@slow
+@pytest.mark.parametrize(("nan", "status"), [(3, 1), (-1, 3)])
+def test_a_run_that_hangs(tmp_path, nan, status):
+    script = write(
+        tmp_path, "train(*make(), range(9), after_update=at(3, lambda: (print(flush=True), time.sleep(999))))"
+    )
+    with running(record_command(sys.executable, script), tmp_path, NAN=nan):
+        wait_for(lambda: verdict(tmp_path / "run")["ending"]["state"] == "stalled", "the stall")
+        report = verdict(tmp_path / "run")
+    assert report["status"] == verdict(tmp_path / "run")["status"] == status
+    if nan >= 0:
+        assert_planted_nan(report, nan)
+
+
+@slow
+def test_a_run_that_always_pauses_for_long_has_not_stalled(tmp_path):
+    program = """
+import steptape, time
+with steptape.Recorder("run") as rec:
+    for pause in (0.5, 4.5, 99):
+        with rec.step(): rec.log("loss", 1.0)
+        if pause == 99: time.sleep(1), print(flush=True)
+        time.sleep(pause)
+"""
+    with running([sys.executable, "-c", program], tmp_path):
+        wait_for(lambda: verdict(tmp_path / "run", verb="info")["idle_seconds"] >= 4, "a pause as long as the last")
+        report = verdict(tmp_path / "run")
+    assert (report["status"], report["ending"]["state"]) == (0, "running")
+
+
+TABLE = """
+model = nn.Sequential(nn.Embedding(50, 8), nn.Linear(8, 4)).eval()
+with torch.no_grad():
+    for request in range(9):
+        model(torch.tensor([[3, 50 if request == 7 else 49]]))  # guilty
+"""
+CLASSES = """
+model, optimizer = make()
+for step in range(9):
+    logits = model(torch.ones(3, 6)).expand(3, 4) * 1
+    nn.functional.cross_entropy(logits, torch.tensor([-100, 0, 4 if step == 7 else 3])).backward()  # guilty
+    optimizer.step()
+"""
+SHAPES = """
+model, optimizer = make()
+for step in range(9):
+    model(torch.ones(3, 5 if step == 7 else 6)).sum().backward()  # guilty
+    optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("body", "level", "op_type", "words"),
+    [
+        (TABLE, "ops", "aten::embedding", ["IndexError: index out of range", "reach 50", "has 50 rows"]),
+        pytest.param(TABLE, "modules", "Embedding", ["reach 50", "has 50 rows"], marks=slow),
+        pytest.param(CLASSES, "ops", "aten::nll_loss_forward", ["reach 4", "has 4 classes"], marks=slow),
+        pytest.param(SHAPES, "ops", "aten::addmm", ["cannot be multiplied", "[3, 5]", "[12, 6]"], marks=slow),
+    ],
+    ids=["table", "table of a module", "classes", "shapes"],
+)
+def test_an_exception_is_a_finding_with_its_op_line_and_cause(tmp_path, body, level, op_type, words):
+    record(tmp_path, write(tmp_path, body), flags=["-o", "run", "--level", level])
+    report = verdict(tmp_path / "run")
+    (hit,) = report["hits"]
+    assert (report["status"], hit["condition"], hit["step"], hit["op_type"]) == (1, "exception", 7, op_type)
+    assert line_at(hit).endswith("# guilty")
+    assert [part for part in words if part not in hit["message"]] == []
+    assert "uncaught" in steptape_command("info", tmp_path / "run").stdout.splitlines()[0]
+
+
+CAUGHT = "try: train(*make(), range(9), after_update=at(4, lambda: {}['key']))  # guilty\nexcept KeyError: "
+BETWEEN_STEPS = {
+    "loader": ("train(*make(), range(9), after_update=at(4, lambda: open('absent')))  # guilty", "exception", 1),
+    "turned into an exit": (CAUGHT + "sys.exit(1)", "exception", 1),
+    "before any model": ("open('absent')  # guilty", "exception", 1),
+    "handled": (CAUGHT + "pass", "finished", 0),
+    "exit": ("train(*make(), range(4)); sys.exit(5)", "exited", 0),
+    "good exit": ("train(*make(), range(4)); sys.exit()", "finished", 0),
+    "ctrl-c": (
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        "train(*make(), range(9), after_update=at(4, lambda: signal.raise_signal(signal.SIGINT)))",
+        "interrupted",
+        0,
+    ),
+}
+
+
+@slow
+@pytest.mark.parametrize("case", BETWEEN_STEPS)
+def test_an_end_between_steps(tmp_path, case):
+    body, state, status = BETWEEN_STEPS[case]
+    record(tmp_path, write(tmp_path, body))
+    report = verdict(tmp_path / "run")
+    assert (report["ending"]["state"], report["status"]) == (state, status)
+    assert [(hit["op_type"], line_at(hit).endswith("# guilty")) for hit in report["hits"]] == [("", True)] * status
+
+
+RANKS = """
+import torch.distributed as dist
+dist.init_process_group("gloo")
+model, optimizer = make()
+def fail():
+    if dist.get_rank() == int(os.environ["BAD"]):
+        kill() if os.environ["HOW"] == "kill" else [][0]  # guilty
+try:
+    train(nn.parallel.DistributedDataParallel(model), optimizer, range(9), after_update=at(4, fail))
+finally:
+    dist.destroy_process_group()
+"""
+
+
+@slow
+@pytest.mark.parametrize(("how", "bad", "status"), [("raise", 1, 1), ("raise", 0, 1), ("kill", 1, 3)])
+def test_the_first_failure_among_ranks_comes_first(tmp_path, how, bad, status):
+    launcher = [*TORCHRUN, "--nproc-per-node=2", "--monitor-interval=3"]  # The other rank lives to see its peer go.
+    record(tmp_path, *launcher, write(tmp_path, RANKS), HOW=how, BAD=bad)
+    report = verdict(tmp_path / "run")
+    assert (report["status"], report["ending"]["message"].startswith(f"Rank {bad} ")) == (status, True), report
+    assert [(hit["rank"], hit["message"][:10]) for hit in report["hits"]] == [(bad, "IndexError")] * (how == "raise")
+    assert verdict(tmp_path / "run", verb="info")["ending"] == report["ending"]
+
+
+def test_every_verdict_begins_with_the_ending(path):
+    def fail():
+        with steptape.Recorder(path) as rec, rec.step():
+            rec.begin_op("lookup", type="Gather")
+            np.zeros(2)[5]
+
+    with pytest.raises(IndexError):
+        fail()
+    ending = "The run ended in step 0 with an uncaught IndexError: index 5 is out of bounds"
+    page = path.parent / "report.html"
+    texts = [steptape_command(*words, path, status=1).stdout for words in (["check"], ["why"], ["report", "-o", page])]
+    trace = steptape.open(path)
+    assert [text for text in (*texts, str(trace.check()), str(trace.why())) if not text.startswith(ending)] == []
+    assert 0 < page.read_text().index(ending) < page.read_text().index("Found an exception")
+    assert (trace.check().hits[0].tensor, trace.attempts[0].outcome) == ("lookup", "exception")
+
+
+@pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_nan_from_any_framework_survives_a_signal(tmp_path, sent):
+    program = f"""
+import numpy as np, os, steptape
+rec = steptape.Recorder("run")
+for step in range(4):
+    with rec.step():
+        rec.op("fc", type="Dense", outputs=np.array([np.nan if step == 3 else 1.0]), source="net.py:7")
+        if step == 3: print(flush=True), os.kill(os.getpid(), {int(sent)})
+"""
+    with running([sys.executable, "-c", program], tmp_path):
+        (hit,) = steptape.open(tmp_path / "run").check().hits
+    assert (hit.step, hit.tensor, hit.source) == (3, "fc", "net.py:7")
