@@ -22,3 +22,12 @@ function(steptape_optimize level)
     target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O${level}>)
   endforeach()
 endfunction()
+
+# The same for the units of some folders of a target. Call it after steptape_unity_build. A build without units keeps
+# the target's level.
+function(steptape_optimize_folders level target)
+  foreach(folder IN LISTS ARGN)
+    set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/CMakeFiles/${target}.dir/Unity/unity_in_${folder}_cxx.cxx
+      PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O${level}>)
+  endforeach()
+endfunction()

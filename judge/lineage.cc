@@ -14,15 +14,35 @@ using Grade = Birth::Grade;
 // Whether the trace has an edge for everything that the entry was computed from.
 bool HasAllEdges(const Node& node) { return IsPrimitive(node) || node.type == "compiled"; }
 
+// Whether the op is the first to reduce a mask's Inf to one number.
+bool SumsUpMask(const Entry& entry, const Summary& summary, const Birth& mask) {
+  return summary.count == 1 && mask.summary.count > 1 && IsPrimitive(*entry.node) && !OnlyPassesOn(*entry.node);
+}
+
+// The backward pass of a sum runs no op, so what it seems to begin with may be one term of the loss.
+const Entry* WholeLoss(const JudgedStep& step, const Entry& term) {
+  const Entry* loss = &term;
+  for (const Entry& entry : step.layout().ops()) {
+    if (entry.position <= term.position) continue;
+    if (!IsForward(*entry.node)) break;
+    const bool adds = entry.node->type == "aten::add" || entry.node->type == "aten::sub";
+    if (adds && std::ranges::count(step.graph.InputsOf(entry), loss, &StepGraph::Input::entry) > 0) loss = &entry;
+  }
+  return loss;
+}
+
 }  // namespace
 
 Lineage::Lineage(const JudgedStep& step, const NonFiniteHistory& history)
     : step_(step), history_(history), birth_of_row_(step.layout().rows()) {
   for (const Entry& entry : step.layout().ops()) Visit(entry);
-  for (const Entry* loss : step.graph.differentiated()) {
-    const bool is_number = step.SummaryOf(*loss) != nullptr && step.SummaryOf(*loss)->count == 1;
+  for (const Entry* term : step.graph.differentiated()) {
+    const Entry* loss = WholeLoss(step, *term);
+    const Summary* summary = step.SummaryOf(*loss);
+    if (summary == nullptr || summary->count != 1 || summary->all_finite()) continue;
+    Birth& birth = *birth_of_row_[loss->first_row];
     // A scaler's product may overflow, and is judged with the gradients that follow from it.
-    if (is_number && step.SummaryOf(*loss)->nan > 0) NoteHarm(*birth_of_row_[loss->first_row]);
+    if (summary->nan > 0 || birth.entry != loss || loss->node->type != "aten::mul") NoteHarm(birth);
   }
 }
 
@@ -41,6 +61,9 @@ const Birth* Lineage::Culprit(const std::function<bool(const Birth&)>& excused) 
     const Node& node = *birth.entry->node;
     if (trained_well && (node.kind == Kind::kLogged || (OnlyNegativeInf(birth.summary) && !IsPrimitive(node))))
       continue;
+    // A metric may have a NaN for each class without samples, which code that was not recorded leaves out.
+    const bool in_metric = IsPrimitive(node) && node.scope.empty() && IsForward(node) && !birth.in_number;
+    if (in_metric && (trained_well || birth.looked_at)) continue;
     if (first == nullptr || (first->familiar && !birth.familiar)) first = &birth;
   }
   return first;
@@ -69,8 +92,9 @@ void Lineage::Visit(const Entry& entry) {
   for (const StepGraph::Input& input : step_.graph.InputsOf(entry)) {
     Birth* birth = BirthOf(input);
     if (birth == nullptr) continue;
-    // An op such as isnan or argmax looks at a NaN, and leaves it where it is. A -Inf is often meant for such an op.
-    birth->discarded |= any_float || (any_output && OnlyNegativeInf(birth->summary));
+    // An op such as isnan or argmax looks at a NaN, and leaves it where it is. An Inf is often meant for such an op.
+    birth->looked_at |= any_output;
+    birth->discarded |= any_float || (any_output && birth->summary.nan == 0 && !birth->in_number);
   }
 }
 
@@ -78,13 +102,17 @@ Birth* Lineage::Explain(const Entry& entry, uint32_t slot, const Summary& summar
   Birth* birth = parent;
   if (parent == nullptr || !Inherits(entry, summary, *parent)) {
     birth = &births_.emplace_back(Birth{step_.PlaceOf(entry, slot), summary, GradeOf(entry, summary), &entry, slot});
+    // The maximum of a mask is no fault in itself. It is where to look if the loss turns out to be that number.
+    if (parent != nullptr && summary.nan == 0 && SumsUpMask(entry, summary, *parent) && !ComputesALoss(*entry.node))
+      birth->grade = step_.graph.IsResult(entry) ? Grade::kBad : Grade::kLiteral;
     birth->familiar = history_.harmless.contains(birth->place.tensor);
   } else {
     birth->computed |= !OnlyPassesOn(*entry.node);
   }
+  birth->in_number |= summary.count == 1;
   // A model may return -Inf for the classes that it rules out, and a literal NaN for what it has no answer to.
   const bool spoils_output = step_.graph.IsModelOutput(entry) && !OnlyNegativeInf(summary) &&
-                             (birth->grade != Grade::kLiteral || (birth->computed && summary.nan > 0));
+                             (birth->grade != Grade::kLiteral || birth->computed);
   if (step_.graph.IsResult(entry) || spoils_output) NoteHarm(*birth);
   return birth;
 }
@@ -92,7 +120,8 @@ Birth* Lineage::Explain(const Entry& entry, uint32_t slot, const Summary& summar
 bool Lineage::Inherits(const Entry& entry, const Summary& summary, const Birth& parent) const {
   if (parent.grade != Grade::kLiteral) return true;
   // A mask is meant to be added and compared. The op that makes a NaN or a gradient of it is at fault.
-  if (parent.summary.nan == 0) return summary.nan == 0 && !step_.graph.IsResult(entry);
+  if (parent.summary.nan == 0)
+    return summary.nan == 0 && !step_.graph.IsResult(entry) && !SumsUpMask(entry, summary, parent);
   if (!HasLimitedDomain(*entry.node)) return true;
   // The op may add NaNs of its own to the literal ones.
   uint64_t in_inputs = 0;

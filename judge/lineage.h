@@ -25,6 +25,8 @@ struct Birth {
   bool reported_by_device = false;
   bool familiar = false;   // The same tensor has had one in an earlier step, which did no harm.
   bool computed = false;   // An op has done arithmetic on it.
+  bool looked_at = false;  // An op has made integers or bools of it, as a comparison does.
+  bool in_number = false;  // It has reached a tensor of one number, which may be a loss.
   bool discarded = false;  // An op has read it, or what came of it, and given finite results.
   bool harmful = false;    // It has reached a loss, a gradient, a weight or a model's output.
   bool explained = false;  // It is part of a finding already.

@@ -18,7 +18,16 @@ bool IsOneOf(const Node& node, std::initializer_list<std::string_view> names) {
 
 }  // namespace
 
-bool NamesALoss(std::string_view name) { return Lowercase(name).find("loss") != std::string::npos; }
+bool NamesALoss(std::string_view name) {
+  std::string words = "_" + Lowercase(name) + "_";
+  std::ranges::replace_if(
+      words, [](char c) { return c < 'a' || c > 'z'; }, '_');
+  const auto has = [&](std::string_view part) { return words.find(part) != std::string::npos; };
+  // A running minimum starts at Inf.
+  return has("loss") && !has("best") && !has("_min_") && !has("lowest");
+}
+
+bool ComputesALoss(const Node& node) { return IsPrimitive(node) && node.type.find("loss") != std::string::npos; }
 
 bool IsModuleOutput(const Node& node) {
   return node.kind == Kind::kOutput && !node.type.empty() && node.name == (node.scope.empty() ? node.type : node.scope);

@@ -17,6 +17,8 @@ bool NamesALoss(std::string_view name);
 inline bool IsPrimitive(const Node& node) { return node.type.starts_with("aten::"); }
 // A module's output. It is recorded under the module's path, or for a model without a path under its class.
 bool IsModuleOutput(const Node& node);
+// Like nll_loss_forward.
+bool ComputesALoss(const Node& node);
 // The op does no arithmetic, so a new NaN or Inf in its result is a constant that the code asked for.
 bool OnlyFills(const Node& node);
 // The op only copies, casts, selects or rearranges numbers.

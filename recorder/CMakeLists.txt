@@ -1,5 +1,5 @@
 add_library(steptape_recorder STATIC
-  capture_policy.cc drafter.cc dump_config.cc environment.cc fault_log.cc fork_guard.cc node_table.cc
+  capture_policy.cc drafts.cc dump_config.cc environment.cc fault_log.cc fork_guard.cc node_table.cc
   open_step.cc  option_limits.cc placer.cc recorder.cc recorder_c.cc recording.cc recording_endings.cc
   recording_logs.cc recording_tensors.cc
   recording_triggers.cc shadow_store.cc

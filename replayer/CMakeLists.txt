@@ -23,6 +23,8 @@ target_include_directories(steptape_replayer PUBLIC include)
 target_link_libraries(steptape_replayer PUBLIC steptape_judge PRIVATE Threads::Threads)
 steptape_unity_build(steptape_replayer)
 steptape_optimize(2 steptape_replayer)
+# These spend their time in the folders that read and summarise.
+steptape_optimize_folders(1 steptape_replayer analysis events integrity ranks rerun timeline why)
 
 # A target of its own, so that whatever only reads traces links neither gRPC nor protobuf.
 if(STEPTAPE_TOOLS)

@@ -28,6 +28,9 @@ inline constexpr FileKind kLastSegmentFileKind = FileKind::kJournal;
 // Whether such a file shows that an attempt has begun. On a full disk the journal may be all that it has.
 inline bool BeginsAttempt(FileKind kind) { return kind == FileKind::kSteps || kind == FileKind::kJournal; }
 
+// An empty file that `steptape record` puts into an existing trace, and that the next attempt removes.
+inline constexpr std::string_view kUnrecordedCommandName = "unrecorded-command";
+
 // How many step numbers one roll-up spans.
 inline constexpr int64_t kFineRollUpSpan = 64;
 inline constexpr int64_t kCoarseRollUpSpan = 4096;

@@ -22,7 +22,9 @@
 #include "core/text.h"
 #include "core/watch/rule.h"
 #include "python/bindings/bindings.h"
+#include "python/bindings/late_exit.h"
 #include "python/bindings/torch_threads.h"
+#include "schema/files.h"
 
 namespace steptape::python {
 namespace {
@@ -212,6 +214,10 @@ void BindRecorder(nb::module_& module) {
   });
   module.def("launcher_rank", [] { return std::pair(RankFromLauncher().rank, RankFromLauncher().world_size); });
   module.def("launcher_run_id", [] { return ValidUtf8(RunIdFromLauncher()); });
+  module.attr("UNRECORDED_COMMAND") = std::string(kUnrecordedCommandName);
+  module.def("note_exit_status_later", [](const nb::bytes& directory, uint32_t rank, uint32_t attempt) {
+    NoteExitStatusLater(std::string(directory.c_str(), directory.size()), rank, attempt);
+  });
   module.def("starter_name", [] { return ValidUtf8(FindStarter("").name); });
   module.def("process_identity", ProcessIdentity);
   module.def("process_is_alive", [](std::string_view identity) {

@@ -1,9 +1,10 @@
-"""Checks the options of `steptape record` before its command starts. It does not import torch, which takes seconds."""
+"""Checks the options and the folder of `steptape record` before its command starts. It does not import torch."""
 
 import contextlib
 import io
 import os
 import sys
+from pathlib import Path
 
 from . import _messages, _native, _options, _settings, _trace
 from .errors import Error, TraceExists
@@ -19,6 +20,7 @@ def main() -> None:
             _native.check_open(os.fsencode(path), _options.to_native(_settings.recorder_options(options)))
             if options.get("if_exists") == "error" and options.get("rank") is None:
                 _refuse_existing(path)
+            _mark_existing(path)
     except Error as error:
         _messages.say(str(error))
         sys.exit(2)
@@ -31,3 +33,10 @@ def _refuse_existing(path: str) -> None:
         return
     if _native.launcher_rank()[1] == 1 and latest.state != "running":  # Or it may be this job's other ranks.
         raise TraceExists(f"{path!r} already holds a trace. Choose another path, or let if_exists append an attempt")
+
+
+def _mark_existing(path: str) -> None:
+    """The command may fail before it records anything. The job before it must not pass for this one then."""
+    with contextlib.suppress(Error, OSError):
+        if _native.launcher_rank()[0] == 0 and _trace.Trace(path).attempts[-1].state != "running":
+            Path(path, _native.UNRECORDED_COMMAND).touch()

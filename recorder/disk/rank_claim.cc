@@ -75,6 +75,8 @@ Result<RankClaim> RankClaim::Take(FileSystem& file_system, const std::string& di
       return BeingRecorded(claim);
     TakeOverJournal(claim);
   }
+  if (const std::string marker = claim.PathOf(std::string(kUnrecordedCommandName)); file_system.Open(marker).ok())
+    std::ignore = file_system.Remove(marker);
   std::ignore = file_system.Resize(lock_path, 0);  // A request for a snapshot was meant for an earlier attempt.
   STEPTAPE_ASSIGN(claim.attempt_lock, file_system.Lock(lock_path, AttemptLock(claim.attempt)));
   return claim;

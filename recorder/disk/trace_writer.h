@@ -12,7 +12,7 @@
 #include "recorder/disk/pins.h"
 #include "recorder/disk/ring.h"
 #include "recorder/disk/rollup_builder.h"
-#include "recorder/drafter.h"
+#include "recorder/drafts.h"
 #include "recorder/triggers/announcer.h"
 #include "schema/segment_writer.h"
 

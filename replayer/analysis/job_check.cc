@@ -78,6 +78,10 @@ void NoteWhatAttemptLost(const Attempt& attempt, const AttemptOutcome& outcome, 
                               of_attempt, ShortSource(" at ", op->source)),
                   report);
   }
+  if (outcome.outcome == Outcome::kExited && !outcome.restarted && wanted.is_all()) {
+    NoteUnchecked(outcome.rank, std::nullopt,
+                  fmt::format("the cause of the exit with {}{}", outcome.ending->message, of_attempt), report);
+  }
   if (outcome.restarted || (outcome.outcome != Outcome::kDied && outcome.outcome != Outcome::kStalled)) return;
 
   if (const std::optional<StepRange> unwritten = attempt.Unwritten();
@@ -157,16 +161,16 @@ Status CheckStepsOffTheLine(Trace& trace, const CheckOptions& options, bool whol
   bool focused = false;
   for (size_t i = 0; i < job.size() && status.ok(); ++i) {
     const Attempt& attempt = *job[i];
-    std::optional<int64_t> from = attempt.drafts.empty() ? std::nullopt : std::optional(attempt.drafts.front());
+    int64_t from = attempt.drafts.empty() ? kMaxStep : attempt.drafts.front();
     if (replaced_from[i] && *replaced_from[i] <= attempt.LastWritten()) {
-      from = std::min(*replaced_from[i], from.value_or(kMaxStep));
+      from = std::min(*replaced_from[i], from);
       steps += std::ranges::count_if(
           attempt.steps, [&](int64_t step) { return step >= *replaced_from[i] && options.steps.Contains(step); });
     }
-    if (!from) continue;
+    if (from == kMaxStep) continue;
     trace.Focus(attempt.number);
     focused = true;
-    status = CheckRestOfAttempt(trace, *from, options, wholes, report, evaluated);
+    status = CheckRestOfAttempt(trace, from, options, wholes, report, evaluated);
   }
   if (focused) trace.Focus(std::nullopt);
   report.steps_replaced = std::max(report.steps_replaced, steps);
@@ -204,6 +208,9 @@ void NoteHowJobEnded(Trace& trace, const CheckOptions& options, CheckReport& rep
     if (found.place.rank == trace.rank()) found.round = rounds[found.place.attempt];
   }
   NoteEarlierJobs(trace, report);
+  constexpr std::string_view kUnrecorded =
+      "a later `steptape record` has recorded nothing so far. This verdict is on the job before it";
+  if (trace.HasUnrecordedCommand()) NoteUnchecked(kAllRanks, std::nullopt, std::string(kUnrecorded), report);
 }
 
 void ConcludeJob(CheckReport& report) {

@@ -5,7 +5,7 @@
 namespace steptape {
 namespace {
 
-enum class Match { kOtherModel, kOtherValues, kEqual };
+enum class Match { kUnknown, kOtherModel, kOtherValues, kEqual };
 
 Match MatchOf(const Step& step, const std::map<std::string, uint64_t>& fingerprints) {
   Match match = Match::kOtherModel;
@@ -26,8 +26,7 @@ std::optional<RecordedState> FindStepWithState(Trace& trace, const StartingPoint
   std::vector<const Attempt*> candidates;
   for (const Attempt& attempt : trace.attempts()) {
     const std::shared_ptr<const Step> initial = trace.LoadOfAttempt(attempt.number, kInitialStep);
-    const std::optional<Match> match =
-        initial != nullptr ? std::optional(MatchOf(*initial, state.weights)) : std::nullopt;
+    const Match match = initial != nullptr ? MatchOf(*initial, state.weights) : Match::kUnknown;
     // An evaluation also begins with trained weights, and says nothing about where training starts.
     const bool trains = !attempt.info || std::ranges::count(attempt.info->environment,
                                                             KeyValues::value_type("torch.optimizers", "")) == 0;

@@ -23,6 +23,11 @@ std::span<const FrameLocation> FramesOf(int64_t step, const std::vector<FrameLoc
 
 }  // namespace
 
+bool Trace::HasUnrecordedCommand() const {
+  const TraceOptions& options = survey_.options();
+  return !options.attempt && rank() == files_->ranks().front() && files_->HasUnrecordedCommand(rank());
+}
+
 Result<Trace> Trace::Open(const std::string& path, const TraceOptions& options) {
   STEPTAPE_ASSIGN(auto files, TraceFiles::Find(options.disk(), path));
   return Open(std::move(files), options);

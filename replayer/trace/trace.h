@@ -48,6 +48,9 @@ class Trace {
   const Roster& roster() const { return *roster_; }
   // A sentence for each folder whose files of some ranks are left out.
   const std::vector<std::string>& left_out() const { return files_->left_out(); }
+  // Whether a `steptape record` has begun since the newest attempt did, and has recorded nothing.
+  // Only the lowest rank says so, and not for an attempt that was asked for by number.
+  bool HasUnrecordedCommand() const;
   bool HasRank(uint32_t rank) const { return !files_->FilesOf(rank).empty(); }
   bool is_whole() const { return joiner_ != nullptr; }
   const std::vector<Attempt>& attempts() const { return survey_.attempts(); }

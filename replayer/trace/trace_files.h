@@ -65,6 +65,9 @@ class TraceFiles {
 
   // These ask the disk each time. The first may wait for the heartbeat of a writer on another machine.
   RunState StateUnlessClosed(uint32_t rank, uint32_t attempt) const;
+  bool HasUnrecordedCommand(uint32_t rank) const {
+    return file_system_->Open(PathOf(rank, kUnrecordedCommandName)).ok();
+  }
   bool HasLedger(uint32_t rank) const { return file_system_->Open(PathOf(rank, LedgerName(rank))).ok(); }
   Result<Ledger> ReadLedger(uint32_t rank) const;
   Result<Bytes> ReadJournal(uint32_t rank, uint32_t attempt) const;

@@ -157,7 +157,25 @@ BETWEEN_STEPS = {
     "turned into an exit": (CAUGHT + "sys.exit(1)", "exception", 1),
     "before any model": ("open('absent')  # guilty", "exception", 1),
     "handled": (CAUGHT + "pass", "finished", 0),
-    "exit": ("train(*make(), range(4)); sys.exit(5)", "exited", 0),
+    "exit": ("train(*make(), range(4)); sys.exit(5)", "exited", 3),
+    "raised exit": ("train(*make(), range(4)); raise SystemExit(5)", "exited", 3),
+    "caught exit": ("train(*make(), range(4))\ntry: sys.exit(2)\nexcept SystemExit: pass", "finished", 0),
+    "thread": (
+        "import threading; threading.Thread(target=lambda: train(*make(), range(4)) or [][0]).start()  # guilty",
+        "exception",
+        1,
+    ),
+    "after a child": (
+        "import multiprocessing as mp; make()[0](torch.ones(6)); p = mp.Process(); p.start(); p.join()\n[][0]  # guilty",
+        "exception",
+        1,
+    ),
+    "pool": (
+        "import multiprocessing as mp\ndef trial(seed): train(*make(seed), range(4))\n"
+        "with mp.Pool(2) as pool: pool.map(trial, range(3))",
+        "finished",
+        0,
+    ),
     "good exit": ("train(*make(), range(4)); sys.exit()", "finished", 0),
     "ctrl-c": (
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
@@ -175,7 +193,9 @@ def test_an_end_between_steps(tmp_path, case):
     record(tmp_path, write(tmp_path, body))
     report = verdict(tmp_path / "run")
     assert (report["ending"]["state"], report["status"]) == (state, status)
-    assert [(hit["op_type"], line_at(hit).endswith("# guilty")) for hit in report["hits"]] == [("", True)] * status
+    assert [(hit["op_type"], line_at(hit).endswith("# guilty")) for hit in report["hits"]] == [("", True)] * (
+        status == 1
+    )
 
 
 RANKS = """

@@ -50,6 +50,8 @@ HARMLESS = {
     "nan_to_num": lambda h: h + h.detach().sqrt().nan_to_num(),
     "selected away": beside(lambda h: (roots := h.sqrt())[~roots.isnan()].mean()),
     "nanmean of a ratio": beside(lambda h: ((h > 0).sum(0) * 0.0 / (h > 9).sum(0)).nanmean()),
+    "inf that argmin passes over": beside(lambda h: (1 / h.relu()).argmin(1)),
+    "minimum of a mask": beside(lambda h: h.masked_fill(h > 0, -math.inf).min()),
     "overflow that is clamped": lambda h: h + (h.detach() * 1e30 * 1e30).clamp(-1, 1),
 }
 
@@ -96,6 +98,39 @@ def test_a_nan_that_goes_nowhere_does_not_take_the_blame_for_the_update(path):
         output.sum().backward()
         optimizer.step()
     assert line_of(steptape.open(path).check().hits[0]) == "optimizer.step()"
+
+
+METRICS = {
+    "ratio that is compared": lambda rec, y: (y.relu() / y.relu() < 1.25).float().mean(),
+    "mean of classes in NumPy": lambda rec, y: np.nanmean(((y > 0).sum(1) / (y > 0).sum(1)).numpy()),
+    "best loss so far": lambda rec, y: rec.log("best_loss", math.inf),
+}
+
+
+@pytest.mark.parametrize("case", METRICS)
+def test_a_metric_outside_the_model_is_no_finding(path, case):
+    torch.manual_seed(0)
+    model = nn.Linear(4, 2)
+    with record(path, model, optimizer := torch.optim.SGD(model.parameters())) as rec:
+        for _ in range(3):
+            METRICS[case](rec, (output := model(torch.randn(64, 4))).detach())
+            output.sum().backward()
+            optimizer.step()
+    trace = steptape.open(path)
+    assert (trace.check().hits, pinned(path), trace.check(["nan", "inf"]).hit_count > 0) == ([], [], True)
+
+
+@pytest.mark.parametrize(("smoothing", "label", "trains"), [(0.1, 1, True), (0, 0, False)])
+def test_a_mask_that_makes_the_loss_infinite_is_a_finding(path, smoothing, label, trains):
+    model = nn.Linear(2, 3)
+    with record(path, model, optimizer := torch.optim.SGD(model.parameters())):
+        logits = model(torch.ones(2, 2)).masked_fill(torch.tensor([True, False, False]), -math.inf)
+        loss = nn.functional.cross_entropy(logits, torch.tensor([label, 2]), label_smoothing=smoothing)
+        if trains:
+            loss.backward()
+            optimizer.step()
+    (hit,) = steptape.open(path).check().hits
+    assert (hit.condition, "cross_entropy" in line_of(hit)) == ("inf", True)
 
 
 def test_a_loss_that_the_script_looks_at_and_skips_is_a_finding(path):

@@ -281,3 +281,14 @@ def test_a_rule_sees_replaced_steps_too(path):
                     rec.op("fc", outputs=np.array([value]))
     report = steptape.open(path).check("max_gt(param=5)")
     assert ([(hit.attempt, hit.step) for hit in report.hits], report.steps, report.replaced_steps) == ([(0, 2)], 3, 2)
+
+
+@pytest.mark.parametrize("failure", ["import no_such_module", "import os; os.kill(os.getpid(), 9)"])
+def test_a_command_that_records_nothing_does_not_pass_for_the_job_before(tmp_path, failure):
+    job(tmp_path / "run")
+    assert record(tmp_path, sys.executable, "-c", failure).returncode != 0
+    report = verdict(tmp_path / "run")
+    assert (report["status"], "has recorded nothing" in report["not_recorded"][0]["reason"]) == (3, True)
+    assert verdict(tmp_path / "run", "--attempt", "0")["status"] == 0
+    job(tmp_path / "run")
+    assert verdict(tmp_path / "run")["status"] == 0

@@ -64,11 +64,18 @@ def _by_update_count(trace: Trace, state: list[Member]) -> tuple[int, int] | Non
     """A script that is killed just after it saves a checkpoint never writes that step.
 
     An optimizer that counts its updates, as Adam does, then shows that it is one ahead of the last step that was written.
+    Any other shows by its state that the run is resumed, and the journal has the step of the last update.
     """
     last = trace.attempts[-1]
-    counter = next((member for member in state if member[0].endswith(".opt.step") and member[2].numel() == 1), None)
-    if last.state != "died" or not last.steps or not last.threads or counter is None:
+    if last.state != "died" or not last.steps or not last.threads or not state:
         return None
+    counter = next((member for member in state if member[0].endswith(".opt.step") and member[2].numel() == 1), None)
+    if counter is None:
+        step, position = last.steps[-1] + 1, last.threads[0]
+        has_every_step = last.steps == list(range(last.steps[0], step)) and not trace.evicted
+        return (
+            (last.number, step) if has_every_step and (position.step, position.phase) == (step, "optimizer") else None
+        )
     try:
         recorded = trace.tensor(counter[0], last.steps[-1], rank=trace._native.rank).summary.max
     except Error:

@@ -3,6 +3,7 @@
 import atexit
 import gc
 import itertools
+import multiprocessing.queues
 import multiprocessing.util
 import os
 import sys
@@ -30,7 +31,7 @@ from .._optimizers import FoundOptimizers
 from .._recording import Recording
 from .._stepper import Stepper
 from . import discovery
-from .exits import ExitWatcher
+from .exits import ExitWatcher, reports_a_child
 from .losses import LossWatcher
 from .output import Output
 
@@ -68,6 +69,7 @@ class _Watcher(_hooks.Listener):
         _hooks.wrap(Optimizer, "__init__", self._make_optimizer)
         _hooks.wrap(torch, "compile", self._compile)
         _hooks.wrap(multiprocessing.process.BaseProcess, "start", self._start_process)
+        _hooks.wrap(multiprocessing.queues.SimpleQueue, "put", self._send_result)
         for name in ("torch.distributed", "torch.distributed.distributed_c10d", "torch.distributed.device_mesh"):
             if hasattr(sys.modules.get(name), "init_process_group"):
                 _hooks.wrap(sys.modules[name], "init_process_group", self._join_process_group)
@@ -108,6 +110,7 @@ class _Watcher(_hooks.Listener):
         self._is_helper = _PARENT_RECORDS in os.environ
         self._has_news = self._has_dropped = self._has_trained = self._has_updated = False
         self._has_recorded = self._started_alone = False
+        self._last_attempt: tuple[bytes, int, int] | None = None  # Its folder, rank and number.
         _hooks.add(self)
 
     def _after_fork(self) -> None:
@@ -125,7 +128,7 @@ class _Watcher(_hooks.Listener):
 
     def _log_loss(self, loss: torch.Tensor) -> None:
         """Once a model has trained in training mode, a pass in `eval()` mode is an analysis, such as a saliency map."""
-        self._exits.note_life()
+        self._exits.note_training()
         if self._recording and self._stepper:
             training = any(root.training for root in self._stepper.names.roots())
             self._has_trained |= training
@@ -211,6 +214,11 @@ class _Watcher(_hooks.Listener):
         atexit.register(self._finish)  # It comes before the handlers that the recorder has just registered.
         multiprocessing.util.Finalize(None, self._finish, exitpriority=0)  # A forked rank runs no atexit.
         rank = torch.distributed.get_rank() if is_distributed() else options.get("rank")
+        self._last_attempt = (
+            os.fsencode(path),
+            _native.launcher_rank()[0] if rank is None else rank,
+            self._recording.attempt,
+        )
         say(f"recording {', '.join(map(class_name, roots))}{'' if rank is None else f' of rank {rank}'} to {path}")
 
     def _has_rank(self) -> bool:
@@ -230,15 +238,18 @@ class _Watcher(_hooks.Listener):
         error = self._exits.what_ended_the_process()
         if self._recording:
             self._recording.__exit__(None if error is None else type(error), error, None)
-        elif self._stood_down or self._is_helper or (self._output.has_changed() and not self._has_rank()):
-            return  # If this process is a launcher, its children have recorded their own ends.
+        elif self._stood_down or self._is_helper:
+            return
         elif isinstance(error, Exception):
-            self._record_early_exception(error)
-        elif os.getpid() == self._command and not self._has_recorded:
+            if not (reports_a_child(error) and self._output.has_changed()):
+                self._record_exception_alone(error)
+        elif os.getpid() == self._command and not self._has_recorded and not self._output.has_changed():
             say(f"nothing was recorded to {self._output.path}: no module with parameters was called")
+        if self._last_attempt:
+            _native.note_exit_status_later(*self._last_attempt)
 
-    def _record_early_exception(self, error: Exception) -> None:
-        """Without an attempt of its own, a script that fails before its first step would pass for the job before it."""
+    def _record_exception_alone(self, error: Exception) -> None:
+        """A script may fail before its first step, or after children have done its training. It gets an attempt."""
         options = _settings.recorder_options(self._options)
         if is_distributed():
             options |= {"rank": torch.distributed.get_rank(), "world_size": torch.distributed.get_world_size()}
@@ -293,6 +304,13 @@ class _Watcher(_hooks.Listener):
             self._stop()
             os.environ.pop(_PARENT_RECORDS, None)
         start(process)
+
+    def _send_result(self, put: Callable[..., None], /, *args: object) -> None:
+        """A pool terminates its workers once their results are in. One that has trained must not read as killed."""
+        if self._has_updated and multiprocessing.current_process().daemon and not is_distributed():
+            self._has_updated = False
+            self._stop()
+        put(*args)
 
     def _join_process_group(self, join: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
         """Until now this process may have taken itself for the only one."""

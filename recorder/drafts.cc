@@ -1,4 +1,4 @@
-#include "recorder/drafter.h"
+#include "recorder/drafts.h"
 
 #include <algorithm>
 #include <bit>
