@@ -19,3 +19,8 @@ target_link_libraries(steptape_core PUBLIC fmt::fmt PRIVATE PkgConfig::HWY PkgCo
 steptape_clears_small_structs(summary/kernels.cc summary/summary.cc)
 steptape_unity_build(steptape_core)
 set_source_files_properties(summary/kernels.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)  # Highway includes it again.
+if(STEPTAPE_SANITIZE MATCHES "address" AND CMAKE_CXX_COMPILER_ID MATCHES "Clang")
+  # The same checks, as calls and traps. Inlined into every kernel, they take Clang many minutes to compile.
+  set_property(SOURCE summary/kernels.cc APPEND PROPERTY COMPILE_OPTIONS
+    -fsanitize-address-outline-instrumentation -fsanitize-trap=undefined -fno-sanitize=fuzzer-no-link)
+endif()

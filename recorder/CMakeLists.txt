@@ -5,7 +5,7 @@ add_library(steptape_recorder STATIC
   recording_triggers.cc shadow_store.cc
   disk/arrangement.cc disk/directory_check.cc disk/eviction.cc disk/findings.cc disk/job_queue.cc disk/journal_writer.cc
   disk/live_judge.cc disk/pins.cc disk/rank_claim.cc
-  disk/ring.cc disk/rollup_builder.cc disk/trace_writer.cc disk/writer_thread.cc
+  disk/ring.cc disk/rollup_builder.cc disk/trace_writer.cc disk/trace_writer_findings.cc disk/writer_thread.cc
   triggers/announcer.cc triggers/cooldown.cc triggers/live_rules.cc)
 add_library(steptape::recorder ALIAS steptape_recorder)
 

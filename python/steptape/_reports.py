@@ -1,6 +1,6 @@
 """What `why`, `diff`, `rerun`, `extract` and `export` give. docs/reproducing.md explains the fields."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ._records import Ending, Place, describe_place, place_of
@@ -24,7 +24,7 @@ class Explanation:
     outside: Literal["input", "initial", "not_recorded"] | None
     message: str
     not_recorded: bool  # It found no origin, but could not look at everything.
-    ending: Ending = Ending("finished", "")
+    ending: Ending = field(default_factory=lambda: Ending("finished", ""))
 
     def __str__(self) -> str:
         if self.origin is None:

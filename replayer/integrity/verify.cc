@@ -196,6 +196,7 @@ class AttemptAudit {
       for (uint64_t segment = run.first; segment <= run.last && named < kMaxNamed; ++segment) {
         const FileName name = {{survey_.rank(), attempt_.number, static_cast<uint32_t>(segment)}, run.kind};
         if (std::ranges::binary_search(files_.files(), name, {}, &TraceFiles::File::name)) continue;
+        if (files_.Open(name).ok()) continue;  // The run has ended since the files were listed.
         gaps_.push_back({files_.PathOf(name), 0, 0, {}, "the file is missing", attempt_.number, false, false});
         ++named;
       }

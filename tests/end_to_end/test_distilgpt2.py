@@ -14,6 +14,8 @@ import workloads
 from support.mindinsight import hits_of_check
 from support.reports import assert_clean
 
+pytestmark = pytest.mark.slow
+
 MODEL = "distilbert/distilgpt2"
 TEXT = "The recorder wrote down every step, so that nobody had to train the model again to see where it went wrong."
 WEIGHT, ACTIVATION, GRADIENT = (

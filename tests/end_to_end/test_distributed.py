@@ -13,6 +13,8 @@ import steptape
 from support import distributed_runs as runs
 from support.commands import ROOT, steptape_command, steptape_json, wait_for
 
+pytestmark = pytest.mark.slow
+
 LAST = runs.STEPS - 1
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 LOOPBACK = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}

@@ -8,6 +8,8 @@ import pytest
 import steptape
 from support.commands import BIN, ROOT
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_trainer_learns_on_two_streams_until_float16_overflows(demo_trace):
     trace = steptape.open(demo_trace)

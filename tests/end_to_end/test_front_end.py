@@ -7,6 +7,8 @@ from steptape.replayer import ReplayFailed
 from support.commands import wait_for
 from support.mindinsight import Session, free_port, unfolded
 
+pytestmark = pytest.mark.slow
+
 RELU = "Default/net/layer1/relu"
 LIMITS = {"range_start_inclusive": -2, "range_end_inclusive": 2, "range_percentage_lt": 100}
 WEIGHT = ("net.layer1.weight", "Default/net/layer1/net.layer1.weight")

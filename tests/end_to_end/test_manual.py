@@ -24,6 +24,8 @@ from support.dumps import TIME, ckpt_entry, write
 from support.manual import ONLY_SHOWN, PAGES, Page, examples_in
 from support.viewer import Viewer
 
+pytestmark = pytest.mark.slow
+
 # What no test here runs: a page, a pattern for its examples, and the reason.
 NOT_RUN_HERE = [
     ("README.md", r"^\./run |\b(pip|apt-get|cmake) ", "tests/install runs these"),

@@ -11,6 +11,8 @@ import steptape
 from support.commands import steptape_command, steptape_json, wait_for
 from support.mindinsight import free_port, hits_of_check, unfolded
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = np.array([[1, 2, 3], [4, 5, 6]], np.float32)
 
 

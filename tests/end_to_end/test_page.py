@@ -8,6 +8,8 @@ from playwright.sync_api import expect, sync_playwright
 
 from support.provided import chromium
 
+pytestmark = pytest.mark.slow
+
 ADD = "net.layer1/add"
 expect.set_options(timeout=60_000)
 

@@ -15,6 +15,8 @@ import steptape
 from support.commands import BIN, steptape_command, wait_for
 from support.ranks import record_job
 
+pytestmark = pytest.mark.slow
+
 COMMANDS = [
     ["check"],
     ["check", "--watch", "nan", "--watch", "max_gt(param=2) on split"],

@@ -11,6 +11,8 @@ import steptape
 from support.models import record
 from support.reports import assert_clean
 
+pytestmark = pytest.mark.slow
+
 TEXTS = ["The recorder wrote down every step of the run.", "Nobody had to train it again.", "It went well."]
 
 

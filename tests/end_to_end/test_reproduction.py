@@ -14,6 +14,8 @@ import steptape.torch
 import workloads
 from support.commands import steptape_json
 
+pytestmark = pytest.mark.slow
+
 
 def gpt():
     model, text = workloads.GPT(), torch.randint(256, (4, 129))

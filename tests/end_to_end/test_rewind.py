@@ -11,6 +11,8 @@ import pytest
 from support.commands import BIN, steptape_command, wait_for
 from support.mindinsight import Server, Session, free_port
 
+pytestmark = pytest.mark.slow
+
 ADD, RELU, WEIGHT = "Default/net/layer1/add", "Default/net/layer1/relu", "Default/net/layer1/net.layer1.weight"
 
 

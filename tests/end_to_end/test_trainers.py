@@ -12,6 +12,8 @@ from steptape.torch import huggingface
 from steptape.torch.lightning import SteptapeCallback
 from support.models import module_names
 
+pytestmark = pytest.mark.slow
+
 
 def test_hugging_face_with_accumulation_evaluation_and_a_resume(path, tmp_path):
     def train(steps, **options):

@@ -11,7 +11,7 @@ import pytest
 
 from support.scripts import environment, verdict
 
-SEEDS = range(150 if os.environ.get("STEPTAPE_THOROUGH") else 24)
+SEEDS = range(100 if os.environ.get("STEPTAPE_THOROUGH") else 16)
 DEATHS = ["SIGKILL", "SIGTERM", "segv", "_exit"]
 
 

@@ -166,7 +166,8 @@ BETWEEN_STEPS = {
         1,
     ),
     "after a child": (
-        "import multiprocessing as mp; make()[0](torch.ones(6)); p = mp.Process(); p.start(); p.join()\n[][0]  # guilty",
+        "import multiprocessing as mp; make()[0](torch.ones(6))\n"
+        "p = mp.Process(); p.start(); p.join()\n[][0]  # guilty",
         "exception",
         1,
     ),

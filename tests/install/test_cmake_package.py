@@ -10,6 +10,8 @@ import pytest
 import steptape
 from support.commands import BIN, ROOT
 
+pytestmark = pytest.mark.slow
+
 PROJECTS = Path(__file__).parent
 
 

@@ -207,6 +207,7 @@ def test_inserted_ops_and_renamed_scopes_are_tolerated(good, path, tmp_path):
     assert steptape.diff(tmp_path / "old", tmp_path / "new").equal
 
 
+@pytest.mark.slow
 def test_the_order_of_a_set_and_the_processor_s_kernels(tmp_path):
     script = """
 import sys, torch, steptape.torch
@@ -268,6 +269,7 @@ def test_without_values_a_tolerance_is_decided_only_if_the_summaries_do(tmp_path
     assert steptape_json("diff", a, shifted, "--close", status=1)["cause"] == "kernel"
 
 
+@pytest.mark.slow
 def test_rerunnable_runs_are_compared_by_recomputing(tmp_path):
     for name, bug in (("a", None), ("b", "constant")):
         train(tmp_path / name, bug, rerunnable=True)

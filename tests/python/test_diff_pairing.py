@@ -32,6 +32,7 @@ def gradients_of(path):
 
 @pytest.mark.filterwarnings("ignore:Using `torch.compile")
 @pytest.mark.parametrize("batches", [1, 3])
+@pytest.mark.slow
 def test_eager_against_compiled(tmp_path, level, batches):
     eager, compiled, spoiled = (tmp_path / name for name in ("eager", "compiled", "spoiled"))
     weights = train(eager, batches=batches), train(compiled, compiled=True, batches=batches)

@@ -315,6 +315,7 @@ def test_damage_to_one_rank_leaves_the_others(path):
     np.testing.assert_array_equal(steptape.open(path).tensor("copy", 1).values(), weight(1))
 
 
+@pytest.mark.slow
 def test_more_ranks_than_open_files(path):
     record_job(path, 300, steps=BAD_STEP + 1, nan_on=250, drift_on=17)
     limited = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))}

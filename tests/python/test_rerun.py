@@ -23,6 +23,7 @@ def run(tmp_path_factory):
     return path, *train(path, 12, snapshot_every=5)
 
 
+@pytest.mark.slow
 def test_every_output_of_a_step_is_verified(run):
     trace = steptape.open(run[0])
     report = trace.rerun(8)
@@ -50,6 +51,7 @@ def test_being_rerunnable_changes_no_bit_and_no_name(run, path):
     assert plain == rerunnable
 
 
+@pytest.mark.slow
 def test_any_tensor_is_recomputed(run):
     path, activations, weights = run
     with pytest.raises(steptape.NotRecorded, match="recompute=True"):
@@ -67,6 +69,7 @@ def test_a_snapshot_reads_as_the_values_of_the_step_before(run):
     assert steptape.open(run[0]).tensor("0.weight", "initial").has_values
 
 
+@pytest.mark.slow
 def test_the_commands_recompute(run):
     path, activations, _ = run
     steptape_command("show", path, "3", "--step", 6, "--values", status=3)
@@ -80,6 +83,7 @@ def test_the_commands_recompute(run):
     assert [hit["params"][2]["actual_value"] for hit in hits] == pytest.approx([share for share in shares if share])
 
 
+@pytest.mark.slow
 def test_an_extracted_step_stands_alone(run, tmp_path):
     path, activations, _ = run
     said = steptape_command("extract", path, "--step", 8, "-o", tmp_path / "bug.tape").stdout
@@ -98,6 +102,7 @@ def test_an_extracted_step_stands_alone(run, tmp_path):
     assert steptape.open(tmp_path / "unpacked").steps == [8]
 
 
+@pytest.mark.slow
 def test_without_python_an_extract_brings_the_steps_since_the_snapshot(run, tmp_path):
     no_python = {**os.environ, "STEPTAPE_RERUN_PYTHON": str(tmp_path / "absent")}
     assert "STEPTAPE_RERUN_PYTHON" in steptape_command("rerun", run[0], env=no_python, status=2).stderr
@@ -115,6 +120,7 @@ def test_a_recovered_copy_reruns(run, path):
 @pytest.mark.parametrize(
     "op", ["0/addmm-0", "2/bernoulli_-0", "1/native_batch_norm-0/backward/native_batch_norm_backward-0"]
 )
+@pytest.mark.slow
 def test_an_op_becomes_a_short_script(run, tmp_path, op):
     written = steptape.open(run[0]).extract_op(op, 7, tmp_path / "repro.py")
     assert written.verified
@@ -131,6 +137,7 @@ def test_a_module_is_no_op_to_extract(run, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*Overriding a previously registered kernel")
+@pytest.mark.slow
 def test_a_wrong_result_in_the_same_environment_is_found(path):
     """A kernel is replaced while the run is recorded, as faulty hardware would bend it."""
     model, optimizer = dropout_model()
@@ -181,6 +188,7 @@ def test_float64_ranks_the_op_that_cancels_first(path):
     assert worst.error == pytest.approx(((narrow - right).norm() / max(narrow.norm(), right.norm())).item(), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_float64_shows_what_autocast_costs(path):
     model, optimizer = dropout_model()
     with record(path, model, optimizer):
@@ -197,6 +205,7 @@ def test_float64_shows_what_autocast_costs(path):
     assert "ADDS" in steptape_command("rerun", path, "--dtype", "float64").stdout
 
 
+@pytest.mark.slow
 def test_only_a_step_that_raised_is_called_interrupted(path):
     model = nn.Sequential(nn.Embedding(4, 2))
     optimizer = torch.optim.SGD(model.parameters())

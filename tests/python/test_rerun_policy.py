@@ -19,6 +19,7 @@ def test_a_range_of_steps(path):
         assert "not recorded with rerunnable" in steptape_command("rerun", path, "--step", step, status=3).stderr
 
 
+@pytest.mark.slow
 def test_a_trigger_arms_it(path):
     model, optimizer = dropout_model()
     with record(path, model, optimizer, rerunnable="trigger", trigger="nan"):
@@ -35,6 +36,7 @@ def test_a_trigger_arms_it(path):
         trace.rerun(3)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_stands_in_for_a_snapshot(path, tmp_path):
     def save(step, model, optimizer):
         if step == 2:
@@ -54,6 +56,7 @@ def test_a_checkpoint_stands_in_for_a_snapshot(path, tmp_path):
     assert "could run code" in steptape_command("rerun", path, "--state", tmp_path / "pickled.pt", status=2).stderr
 
 
+@pytest.mark.slow
 def test_the_ring_keeps_the_latest_steps_rerunnable(path):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(3, 400), nn.Tanh(), nn.Linear(400, 400), nn.Linear(400, 1))

@@ -106,6 +106,7 @@ def test_fp4_whose_rows_end_inside_a_byte(tmp_path, path):
     assert_holds(trace.tensor("w", 0), "float4_e2m1fn", meaning(BITS, PACKED).reshape(200, 3))
 
 
+@pytest.mark.slow
 def test_a_step_that_uses_them_is_executed_again(path):
     def forward(self, x):
         scale = x.abs().amax().to(torch.float8_e8m0fnu).float()

@@ -24,6 +24,7 @@ pytestmark = pytest.mark.usefixtures("level")
 
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("make", [workloads.gpt, workloads.mlp])
+@pytest.mark.slow
 def test_recording_changes_no_bit(path, make, autocast, level):
     def run(enabled):
         workload = make()

@@ -332,6 +332,7 @@ def test_a_functional_model_begins_its_step_with_the_backward_pass(path):
 
 
 @pytest.mark.parametrize(("backend", "warm"), [("inductor", False), ("aot_eager", True), ("eager", False)])
+@pytest.mark.slow
 def test_a_compiled_region_is_one_op_with_its_outputs(path, backend, warm):
     def run(enabled):
         torch.compiler.reset()
@@ -402,17 +403,20 @@ def start_script(path, **variables):
 
 
 @pytest.mark.parametrize(("compiler", "cause"), [("no-such-compiler", "no C++ compiler"), ("false", "did not compile")])
+@pytest.mark.slow
 def test_without_a_compiler_there_is_one_warning_and_level_modules(path, tmp_path, compiler, cause):
     output, errors = start_script(path, CXX=compiler, STEPTAPE_CACHE=tmp_path / "cache").communicate()
     assert (output, errors.count("recording modules, not ops"), cause in errors) == ("modules\n", 1, True)
     assert steptape.open(path).names == ["ReLU", "input.0"]
 
 
+@pytest.mark.slow
 def test_a_compiler_that_fails_is_quoted_and_not_said_to_be_missing(path, tmp_path):
     _, errors = start_script(path, CXX="c++ -include absent.h", STEPTAPE_CACHE=tmp_path / "cache").communicate()
     assert ("absent.h: No such file" in errors, "Install" in errors) == (True, False)
 
 
+@pytest.mark.slow
 def test_ranks_that_start_at_once_compile_once_and_the_result_needs_no_compiler(tmp_path):
     cache = tmp_path / "cache"
     ranks = [start_script(tmp_path / str(rank), STEPTAPE_CACHE=cache) for rank in range(3)]

@@ -79,6 +79,7 @@ def test_an_update_that_the_scaler_skips_is_still_a_step(path):
     assert torch.amp.GradScaler.update is plain_update
 
 
+@pytest.mark.slow
 def test_a_step_that_never_ends_is_mentioned(path, capfd):
     warn_once.cache_clear()
     model, optimizer = small_model()

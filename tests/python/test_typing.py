@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import steptape
 from steptape import _native
 
@@ -96,6 +98,7 @@ def test_the_stub_has_the_extension_s_names_parameters_and_defaults():
     assert dict(declared(ast.parse((PACKAGE / "_native.pyi").read_text()).body)) == dict(bound(_native))
 
 
+@pytest.mark.slow
 def test_a_program_passes_strict_mypy_but_for_its_mistakes(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
     # Following PyTorch's own types would take a minute.

@@ -209,6 +209,7 @@ def long_run(tmp_path_factory: pytest.TempPathFactory) -> Path:
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 @pytest.mark.parametrize("in_python", [False, True])
+@pytest.mark.slow
 def test_a_signal_leaves_no_part_of_a_parquet_file(long_run, tmp_path, number, in_python):
     script = f"import steptape; steptape.open({str(long_run)!r}).export('out', format='parquet')"
     command = (

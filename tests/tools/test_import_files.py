@@ -131,6 +131,7 @@ NUMBERS = st.one_of(
     st.lists(arrays.arrays(NUMBERS, arrays.array_shapes(min_dims=0, min_side=0, max_side=3)), min_size=1, max_size=4),
     st.sampled_from("CF"),
 )
+@pytest.mark.slow
 def test_any_array_that_numpy_saves(tmp_path_factory, given_arrays, order):
     folder = tmp_path_factory.mktemp("arrays")
     named = {f"a{i}": np.array(array, order=order) for i, array in enumerate(given_arrays)}

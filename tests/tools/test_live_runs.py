@@ -65,6 +65,7 @@ def train(start, orders, *flags):
 
 
 @pytest.mark.parametrize(("level", "op"), [("ops", "1/wait-0"), ("modules", "1")])
+@pytest.mark.slow
 def test_a_hung_run_shows_where_and_then_where_it_was_killed(start, path, level, op):
     job = train(start, ["step", "step", "op"], "--level", level)
     (answer,) = steptape_json("snapshot", path)["ranks"]
@@ -96,11 +97,13 @@ def test_a_hung_run_shows_where_and_then_where_it_was_killed(start, path, level,
         ("backward", "1, inside 1/Wait-0/backward ("),
     ],
 )
+@pytest.mark.slow
 def test_a_hang_outside_any_op(start, path, order, where):
     train(start, ["step", order])
     assert f"running in step {where}" in steptape_command("info", path).stdout
 
 
+@pytest.mark.slow
 def test_follow_reports_a_hit_while_the_run_goes_on(start, path):
     job = train(start, ["step", "loader"])
     for_programs = start("check", "run", "--follow", "--watch", "nan on inputs", "--json")
@@ -118,6 +121,7 @@ def test_follow_reports_a_hit_while_the_run_goes_on(start, path):
     assert (for_programs.returncode, for_people.returncode) == (1, 1)
 
 
+@pytest.mark.slow
 def test_an_unchanged_script_is_stopped_by_a_trigger_or_fires_one_by_crashing(start, path):
     rules = ["--trigger", "tensor_too_large(max_gt=1e9, min_gt=1e9)", "--trigger", "nan", "--on-trigger", "stop"]
     assert "Triggered: trigger" in train(start, ["step", "nan", "step"], *rules).communicate()[1]
@@ -128,6 +132,7 @@ def test_an_unchanged_script_is_stopped_by_a_trigger_or_fires_one_by_crashing(st
     assert trace.tensor("0.weight", 0).has_values
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_in_the_step_of_a_trigger_is_not_clean(start, path):
     job = train(start, ["step", "nan", "loader"], "--trigger", "nan")
     steptape_command("snapshot", path)  # Its answer shows that the writer has caught up.

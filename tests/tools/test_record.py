@@ -10,6 +10,8 @@ import pytest
 import steptape
 from support.commands import BIN, steptape_command, wait_for
 
+pytestmark = pytest.mark.slow
+
 HEAD = """
 import os, sys, torch
 from torch import nn

@@ -69,6 +69,7 @@ def test_a_transcript_says_what_happened(play, trace):
     assert "* back 2" in lines
 
 
+@pytest.mark.slow
 def test_100_replays_give_the_same_bytes_on_one_core_and_on_two(trace, tmp_path):
     script, cores = tmp_path / "script", sorted(os.sched_getaffinity(0))
     script.write_text("\n".join(SESSION))
@@ -88,6 +89,7 @@ MOVES = st.one_of(
 
 
 @given(st.lists(MOVES, max_size=6), st.integers(0, 7), st.sampled_from(["", ADD, "net/loss"]))
+@pytest.mark.slow
 def test_any_walk_shows_what_running_straight_there_shows(play, walk, step, op):
     views = [f"{view} {name}" for view in ("values", "previous", "statistics") for name in (ADD, WEIGHT)]
     looks = ["watch nan", "watch tensor_not_changed(rtol=1e-9) on parameters", "recheck", *views]

@@ -81,6 +81,7 @@ def test_every_dtype_holds_the_numbers_that_numpy_would_round_to(steptape_synth)
 
 
 @pytest.mark.parametrize("nodes", [11, 12, 19, 20, 100_000])
+@pytest.mark.slow
 def test_a_graph_has_as_many_nodes_as_asked_for(steptape_synth, nodes):
     assert len(steptape_synth(f"steps 1\nkeep none\ngraph nodes={nodes} shape=2").names) == nodes
 

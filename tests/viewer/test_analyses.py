@@ -6,6 +6,8 @@ from playwright.sync_api import expect
 from support import viewer_runs
 from support.commands import steptape_command
 
+pytestmark = pytest.mark.slow
+
 
 def test_watchpoints_are_added_edited_and_followed(page, show, blown_up):
     show(blown_up.path, at="watch")

@@ -7,6 +7,8 @@ import pytest
 
 import steptape
 
+pytestmark = pytest.mark.slow
+
 NAN, INF, PARTIAL, ABSENT = 1, 2, 4, 8
 STEPS, RESTART = 9000, 5000
 

@@ -8,6 +8,8 @@ import pytest
 
 from support.commands import steptape_command, wait_for
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def viewer(serve, marked_up):

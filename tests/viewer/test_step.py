@@ -6,6 +6,8 @@ from playwright.sync_api import expect
 
 import steptape
 
+pytestmark = pytest.mark.slow
+
 
 def selected(page):
     return page.locator("aside h2")

@@ -1,10 +1,13 @@
 import re
 
 import numpy as np
+import pytest
 from playwright.sync_api import expect
 
 import steptape
 from support import viewer_runs
+
+pytestmark = pytest.mark.slow
 
 
 def expect_table(page, values):

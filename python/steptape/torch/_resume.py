@@ -63,7 +63,7 @@ def _fingerprints(members: list[Member]) -> dict[str, int]:
 def _by_update_count(trace: Trace, state: list[Member]) -> tuple[int, int] | None:
     """A script that is killed just after it saves a checkpoint never writes that step.
 
-    An optimizer that counts its updates, as Adam does, then shows that it is one ahead of the last step that was written.
+    An optimizer that counts its updates, as Adam does, then shows that it is one ahead of the last written step.
     Any other shows by its state that the run is resumed, and the journal has the step of the last update.
     """
     last = trace.attempts[-1]

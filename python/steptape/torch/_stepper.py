@@ -132,7 +132,7 @@ class Stepper(_hooks.Listener):
             self._guarded(step.capture.follow_members)
 
     def release_dropped(self) -> None:
-        """Lets go of the models and optimizers that the script has dropped. A step that is ending gets their weights."""
+        """Lets go of dropped models and optimizers. A step that is ending gets their weights first."""
         self._guarded(self._release_dropped)
 
     # The next two run for every module, on cold caches, so they make as few calls as they can.

@@ -180,7 +180,7 @@ class _Watcher(_hooks.Listener):
             if (optimizer := self._made.pop(0)()) is not None:
                 self._optimizers.add(optimizer, self._on_dropped)
         if stepper and self._optimizers.items and not stepper.trains():
-            self._stop()  # The calls so far only tried the model out. Training is a new attempt, whose steps count from 0.
+            self._stop()  # The calls so far tried the model out. Training is a new attempt, which counts from 0.
         if self._stepper is None:
             self._has_news = False
             self._start(discovery.roots_of(module, self._optimizers.items))
@@ -249,7 +249,7 @@ class _Watcher(_hooks.Listener):
             _native.note_exit_status_later(*self._last_attempt)
 
     def _record_exception_alone(self, error: Exception) -> None:
-        """A script may fail before its first step, or after children have done its training. It gets an attempt."""
+        """A script that fails before its first step, or after its children have trained, gets an attempt for that."""
         options = _settings.recorder_options(self._options)
         if is_distributed():
             options |= {"rank": torch.distributed.get_rank(), "world_size": torch.distributed.get_world_size()}
