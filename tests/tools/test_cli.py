@@ -116,7 +116,7 @@ def test_check_has_three_answers(trace):
         "The run finished.\nFound Inf in step 3, in norm."
     )
     assert steptape_command("check", trace, "--watch", "inf", status=1).stdout.startswith(
-        "Found 1 hit. The first is in step 3, in norm: 1 +Inf"
+        "The run finished.\nFound 1 hit. The first is in step 3, in norm: 1 +Inf"
     )
 
     undecided = "tensor_range(range_end_inclusive=5, range_percentage_lt=1) on fc:0"

@@ -158,7 +158,7 @@ _scaler_thread = _ScalerThread()
 def _hook_scalers() -> None:
     """Subclasses such as ShardedGradScaler have an `update` of their own, and may be defined at any time."""
 
-    def hook(kind: type) -> None:
+    def hook(kind: type[object]) -> None:
         if "update" in vars(kind):
             _undo.append(wrap(kind, "update", _update_scaler))
         for subclass in kind.__subclasses__():

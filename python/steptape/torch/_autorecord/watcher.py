@@ -199,17 +199,17 @@ class _Watcher(_hooks.Listener):
         takes_any_rank = self._optimizers.items and os.getpid() != self._command and not self._has_rank()
         for spare in itertools.count(1):
             try:
-                self._recording = Recording(path, roots, self._optimizers, options, self._on_dropped)
+                recording = Recording(path, roots, self._optimizers, options, self._on_dropped)
                 break
             except TraceExists:
                 if not takes_any_rank or options.get("if_exists") == "error":
                     raise
                 options = {**options, "rank": spare}
-        self._stepper, self._has_recorded = self._recording._stepper, True
+        self._recording, self._stepper, self._has_recorded = recording, recording._stepper, True
         self._started_alone = not self._has_rank()
         self._options = {**self._options, "if_exists": "append"}
         os.environ[_PARENT_RECORDS] = "1"
-        atexit.unregister(self._recording._close_at_exit)
+        atexit.unregister(recording._close_at_exit)
         atexit.unregister(self._finish)
         atexit.register(self._finish)  # It comes before the handlers that the recorder has just registered.
         multiprocessing.util.Finalize(None, self._finish, exitpriority=0)  # A forked rank runs no atexit.
@@ -217,7 +217,7 @@ class _Watcher(_hooks.Listener):
         self._last_attempt = (
             os.fsencode(path),
             _native.launcher_rank()[0] if rank is None else rank,
-            self._recording.attempt,
+            recording.attempt,
         )
         say(f"recording {', '.join(map(class_name, roots))}{'' if rank is None else f' of rank {rank}'} to {path}")
 
