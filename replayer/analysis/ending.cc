@@ -145,7 +145,9 @@ JobEnding SummarizeEndings(std::vector<AttemptOutcome> outcomes, bool several_ra
   std::map<std::pair<uint32_t, uint32_t>, const AttemptOutcome*> others;
   const auto key = [](const AttemptOutcome& one) { return std::pair(one.round, one.round % 2 == 0 ? one.attempt : 0); };
   for (const AttemptOutcome& one : outcomes) {
-    if (one.outcome >= Outcome::kDied && key(one) != key(lead)) others.try_emplace(key(one), &one);
+    // A rank that was killed before it recorded anything has one round fewer.
+    const bool is_other = key(one) != key(lead) || one.restarted != lead.restarted;
+    if (one.outcome >= Outcome::kDied && is_other) others.try_emplace(key(one), &one);
   }
   size_t said = 0;
   for (const auto& [order, one] : others) {

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
-#include <ranges>
 #include <utility>
 
 #include "core/step_set.h"
@@ -41,8 +40,7 @@ void History::Add(double value) {
 }
 
 double History::Median(size_t count) const {
-  return MedianOf(
-      std::ranges::subrange(recent_.end() - static_cast<ptrdiff_t>(std::min(count, size())), recent_.end()));
+  return MedianOf(std::vector<double>(recent_.end() - static_cast<ptrdiff_t>(std::min(count, size())), recent_.end()));
 }
 
 double History::Max() const { return std::ranges::max(recent_); }
