@@ -116,7 +116,8 @@ int open(const char* path, int flags, ...) {
     if (strcmp(missing[i], path) == 0) return errno = ENOENT, -1;
   }
   const int fd = NEXT(open)(path, flags, mode);
-  if (remembers && fd < 0 && errno == ENOENT && count < kMostMissing) snprintf(missing[count++], kPathBytes, "%s", path);
+  if (remembers && fd < 0 && errno == ENOENT && count < kMostMissing)
+    snprintf(missing[count++], kPathBytes, "%s", path);
   return fd;
 }
 

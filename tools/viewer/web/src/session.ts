@@ -36,7 +36,13 @@ export function placeParameters(place: Place, run: Run): Parameters {
   const rank = run.ranks.length > 1 ? place.rank : null;
   // A later attempt may have replaced the step.
   const isEarlier = place.attempt !== run.attempts.at(-1);
-  return { step: place.step, tensor: place.tensor, call: place.call, rank, ...(isEarlier && { attempt: place.attempt }) };
+  return {
+    step: place.step,
+    tensor: place.tensor,
+    call: place.call,
+    rank,
+    ...(isEarlier && { attempt: place.attempt }),
+  };
 }
 
 export function usePlaceLink(): (view: View, place: Place, more?: Parameters) => string {
