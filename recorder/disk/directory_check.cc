@@ -14,7 +14,7 @@ Status TryCreateAndRename(FileSystem& file_system, const std::string& directory)
   const std::string first = fmt::format("{}/.steptape-{}-{}", directory, getpid(), NowNs()), second = first + ".new";
   STEPTAPE_ASSIGN(const std::unique_ptr<WritableFile> file, file_system.Create(first));
   std::ignore = file->Close();
-  const Status renamed = file_system.Rename(first, second);
+  Status renamed = file_system.Rename(first, second);
   std::ignore = file_system.Remove(renamed.ok() ? second : first);
   if (renamed.ok() || renamed.error().code == ErrorCode::kNoSpace) return renamed;
   return MakeError(ErrorCode::kIo,
