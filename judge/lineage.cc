@@ -147,7 +147,9 @@ Grade Lineage::GradeOf(const Entry& entry, const Summary& summary) const {
   if (step_.graph.IsResult(entry)) return Grade::kBad;
   if (node.kind == Kind::kLogged)
     return summary.nan == 0 || step_.update_skipped().value_or(false) ? Grade::kLiteral : Grade::kBad;
-  const bool constant = OnlyFills(node) || (node.kind == Kind::kInput && summary.finite() == 0 && summary.count == 1);
+  // A number that an op reads from nowhere is mostly written in the code. A model's argument is data.
+  const bool is_operand = node.kind == Kind::kInput && node.name.find("/input-") != std::string::npos;
+  const bool constant = OnlyFills(node) || (is_operand && summary.count == 1);
   if (constant || LooksLikeMask(summary)) return Grade::kLiteral;
   // A mask of a dtype's lowest number becomes -Inf when it is cast or added to.
   const auto has_lowest_number = [](const Node&, const TensorRow& row) {
