@@ -9,7 +9,7 @@ cmake_dependent_option(STEPTAPE_PYTHON "Build the Python extension" OFF STEPTAPE
 cmake_dependent_option(STEPTAPE_TESTS "Build the tests and benchmarks" OFF STEPTAPE_REPLAYER OFF)
 option(STEPTAPE_FUZZ "Link the fuzzers, which needs Clang" OFF)
 set(STEPTAPE_SANITIZE "" CACHE STRING "What to pass to -fsanitize, such as address,undefined")
-option(STEPTAPE_UNITY "Compile each folder as one unit, which is faster" ON)
+option(STEPTAPE_UNITY "Compile each library as one unit, which is faster" ON)
 option(STEPTAPE_WERROR "Treat compiler warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)

@@ -1,9 +1,17 @@
-# Compiles the C++ sources of each folder of a target as one unit. Most of a file's compile time goes into the same
-# headers and templates as its neighbours', so this makes a cold build several times faster. The price is that two files
-# of one folder cannot use the same name in their anonymous namespaces.
+# GCC spends an eighth of its time on a large unit collecting its own garbage, unless it may use 1.5 GB first.
+add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:--param=ggc-min-heapsize=1572864>)
+
+# Compiles the C++ sources of each target as one unit. Most of a file's compile time goes into the same headers and
+# templates as its neighbours', so this makes a cold build several times faster. The price is that two files of one
+# target cannot use the same name in their anonymous namespaces.
 #
 # CMake leaves out the sources that have compile options of their own, or SKIP_UNITY_BUILD_INCLUSION.
 function(steptape_unity_build)
+  set_target_properties(${ARGN} PROPERTIES UNITY_BUILD ${STEPTAPE_UNITY} UNITY_BUILD_BATCH_SIZE 0)
+endfunction()
+
+# The same with one unit for each folder, so that a change to one test does not compile all the others again.
+function(steptape_unity_build_by_folder)
   foreach(target IN LISTS ARGN)
     set_target_properties(${target} PROPERTIES UNITY_BUILD ${STEPTAPE_UNITY} UNITY_BUILD_MODE GROUP)
     get_target_property(sources ${target} SOURCES)
@@ -20,14 +28,5 @@ endfunction()
 function(steptape_optimize level)
   foreach(target IN LISTS ARGN)
     target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O${level}>)
-  endforeach()
-endfunction()
-
-# The same for the units of some folders of a target. Call it after steptape_unity_build. A build without units keeps
-# the target's level.
-function(steptape_optimize_folders level target)
-  foreach(folder IN LISTS ARGN)
-    set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/CMakeFiles/${target}.dir/Unity/unity_in_${folder}_cxx.cxx
-      PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O${level}>)
   endforeach()
 endfunction()

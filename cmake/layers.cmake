@@ -8,11 +8,10 @@ function(steptape_layer target visibility)
   target_include_directories(${target} ${visibility} ${root})
 endfunction()
 
-# For sources that clear a summary in each turn of a hot loop. GCC would use `rep stos`, whose start-up costs a tenth of
+# For a target that clears a summary in each turn of a hot loop. GCC would use `rep stos`, whose start-up costs a tenth of
 # such a loop.
-function(steptape_clears_small_structs)
+function(steptape_clears_small_structs target)
   if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_SYSTEM_PROCESSOR MATCHES x86_64)
-    set_source_files_properties(${ARGN} PROPERTIES
-      COMPILE_OPTIONS -mmemset-strategy=vector_loop:256:noalign,libcall:-1:noalign)
+    target_compile_options(${target} PRIVATE -mmemset-strategy=vector_loop:256:noalign,libcall:-1:noalign)
   endif()
 endfunction()

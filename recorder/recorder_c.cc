@@ -435,6 +435,16 @@ steptape_status steptape_resume(steptape_recorder* recorder) {
   return IfOpen(recorder, [](Recorder& to) { to.Resume(); });
 }
 
+steptape_status steptape_note_early_end(steptape_recorder* recorder, int32_t cause, const char* type,
+                                        const char* message, const char* source) {
+  return IfOpen(recorder, [&](Recorder& to) {
+    if (cause < STEPTAPE_END_EXCEPTION || cause > STEPTAPE_END_EXIT)
+      return to.ReportFault("the cause of an early end must be a steptape_end_cause");
+    to.NoteEarlyEnd({static_cast<EarlyEnd::Cause>(cause), std::string(Text(type)), std::string(Text(message)),
+                     std::string(Text(source))});
+  });
+}
+
 steptape_status steptape_flush(steptape_recorder* recorder) {
   return IfOpen(recorder, [](Recorder& to) { to.Flush(); });
 }

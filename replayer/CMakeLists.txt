@@ -1,30 +1,36 @@
-add_library(steptape_replayer STATIC
+# The part of the library that loops over every tensor of every step. It is optimised more than the rest.
+add_library(steptape_reading OBJECT
   trace/assembly.cc trace/attempt.cc trace/block_reader.cc trace/joiner.cc trace/latest.cc trace/peers.cc
   trace/rank_status.cc trace/rank_survey.cc trace/roster.cc trace/slice.cc
   trace/segment.cc trace/snapshot.cc trace/step.cc trace/step_loader.cc trace/trace.cc trace/trace_files.cc
   overview/grid.cc overview/layers.cc overview/maps.cc overview/matrix.cc overview/sweep.cc
+  watch/engine.cc watch/recorded_evidence.cc
+  analysis/diff/alignment.cc analysis/diff/closeness.cc
+  analysis/findings/diagnoser.cc analysis/findings/exception.cc analysis/findings/non_finite.cc
+  analysis/findings/series.cc analysis/findings/step_view.cc analysis/findings/tensor_trends.cc)
+steptape_layer(steptape_reading PRIVATE)
+target_include_directories(steptape_reading PRIVATE include)
+target_link_libraries(steptape_reading PRIVATE steptape_judge)
+steptape_optimize(2 steptape_reading)
+
+add_library(steptape_replayer STATIC $<TARGET_OBJECTS:steptape_reading>
   events/event_replay.cc events/logged.cc
   integrity/copying.cc integrity/recover.cc integrity/verify.cc
   rerun/extract.cc rerun/plan.cc rerun/recomputer.cc rerun/worker.cc
   ranks/cluster.cc ranks/job.cc ranks/pool.cc ranks/serve.cc ranks/threads.cc
-  watch/engine.cc watch/recorded_evidence.cc
   timeline/moment.cc timeline/navigator.cc timeline/timeline.cc timeline/visible.cc
-  analysis/check.cc analysis/check_tasks.cc analysis/ending.cc analysis/job_check.cc analysis/live_check.cc
-  analysis/rank_check.cc analysis/resume.cc analysis/roles.cc analysis/rollups.cc
-  analysis/diff/alignment.cc analysis/diff/cause.cc analysis/diff/closeness.cc analysis/diff/diff.cc
-  analysis/diff/rank_diff.cc analysis/diff/replica_tasks.cc analysis/diff/replicas.cc
-  analysis/findings/diagnoser.cc analysis/findings/exception.cc analysis/findings/non_finite.cc
-  analysis/findings/series.cc analysis/findings/step_view.cc analysis/findings/tensor_trends.cc
+  analysis/check.cc analysis/check_tasks.cc analysis/ending.cc analysis/job_check.cc analysis/job_outcome.cc
+  analysis/live_check.cc analysis/rank_check.cc analysis/resume.cc analysis/roles.cc analysis/rollups.cc
+  analysis/diff/cause.cc analysis/diff/diff.cc analysis/diff/rank_diff.cc analysis/diff/replica_tasks.cc
+  analysis/diff/replicas.cc
   analysis/why/crossing.cc analysis/why/non_finite_walk.cc analysis/why/surge_walk.cc analysis/why/walk.cc
   analysis/why/why.cc)
 add_library(steptape::replayer ALIAS steptape_replayer)
 steptape_layer(steptape_replayer PUBLIC)
 target_include_directories(steptape_replayer PUBLIC include)
 target_link_libraries(steptape_replayer PUBLIC steptape_judge PRIVATE Threads::Threads)
-steptape_unity_build(steptape_replayer)
-steptape_optimize(2 steptape_replayer)
-# These spend their time in the folders that read and summarise.
-steptape_optimize_folders(1 steptape_replayer analysis events integrity ranks rerun timeline why)
+steptape_unity_build(steptape_reading steptape_replayer)
+steptape_optimize(1 steptape_replayer)
 
 # A target of its own, so that whatever only reads traces links neither gRPC nor protobuf.
 if(STEPTAPE_TOOLS)

@@ -15,6 +15,7 @@ add_library(steptape_schema STATIC
 steptape_layer(steptape_schema PUBLIC)
 target_include_directories(steptape_schema SYSTEM PRIVATE ${generated})
 target_link_libraries(steptape_schema PUBLIC steptape_core PRIVATE flatbuffers::flatbuffers PkgConfig::HWY PkgConfig::LZ4)
+steptape_clears_small_structs(steptape_schema)
 steptape_unity_build(steptape_schema)
 # Highway includes this again for each vector target.
 set_source_files_properties(codec/planes.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
@@ -34,7 +35,9 @@ if(STEPTAPE_TOOLS)
   add_custom_target(steptape_generated DEPENDS ${generated}/trace_generated.h ${protocol_sources})  # For the linter.
   add_library(steptape_protocol STATIC ${protocol_sources})
   target_compile_options(steptape_protocol PRIVATE -w -O1)
+  steptape_unity_build(steptape_protocol)
+  # protoc gives the tables of every file the same names.
+  set_source_files_properties(${generated}/debug_graph.pb.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   target_include_directories(steptape_protocol SYSTEM PUBLIC ${generated})
   target_link_libraries(steptape_protocol PUBLIC PkgConfig::GRPC)
 endif()
-steptape_clears_small_structs(decode.cc)

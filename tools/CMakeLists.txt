@@ -48,19 +48,19 @@ add_executable(steptape
   debug/breakpoints.cc debug/commands.cc debug/histogram.cc debug/line_editor.cc debug/looking.cc debug/moving.cc)
 target_link_libraries(steptape
   PRIVATE steptape_convert steptape_debugger steptape_synth steptape_viewer CLI11::CLI11 PkgConfig::LIBEDIT Threads::Threads)
-set_source_files_properties(cli/parser.cc PROPERTIES COMPILE_DEFINITIONS STEPTAPE_VERSION="${PROJECT_VERSION}")
+target_compile_definitions(steptape PRIVATE STEPTAPE_VERSION="${PROJECT_VERSION}")
 # A checkout's command executes steps with the checkout's Python. An installed one finds that beside itself.
 if(STEPTAPE_PYTHON AND NOT SKBUILD)
   set(build_python ${Python_EXECUTABLE})
 endif()
-set_source_files_properties(cli/arguments.cc PROPERTIES COMPILE_DEFINITIONS STEPTAPE_BUILD_PYTHON="${build_python}")
+target_compile_definitions(steptape PRIVATE STEPTAPE_BUILD_PYTHON="${build_python}")
 
 # `steptape record` finds this relative to itself, in an installation or else in the build tree.
 set(data_from_bin ${CMAKE_INSTALL_FULL_DATADIR})
 if(NOT IS_ABSOLUTE "${CMAKE_INSTALL_DATADIR}")
   file(RELATIVE_PATH data_from_bin ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_DATADIR})
 endif()
-set_source_files_properties(cli/record.cc PROPERTIES COMPILE_DEFINITIONS STEPTAPE_DATA_FROM_BIN="${data_from_bin}")
+target_compile_definitions(steptape PRIVATE STEPTAPE_DATA_FROM_BIN="${data_from_bin}")
 configure_file(startup/sitecustomize.py ${PROJECT_BINARY_DIR}/share/steptape/startup/sitecustomize.py COPYONLY)
 
 steptape_unity_build(steptape_convert steptape_synth steptape_present steptape)

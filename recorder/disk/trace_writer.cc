@@ -17,7 +17,6 @@ constexpr std::chrono::seconds kSlowestRetry{10};
 constexpr std::chrono::milliseconds kUpdatePeriod{200};
 // Each look at the lock file is a request to a file server, from every rank.
 constexpr std::chrono::seconds kSlowestLook{2};
-constexpr std::string_view kWriteFailed = "a write failed";
 constexpr std::string_view kBudgetTooSmall = "the budget had no room for them";
 
 // A few hashes by which two attempts can be told to have different models.
@@ -54,13 +53,12 @@ Result<std::unique_ptr<TraceWriter>> TraceWriter::Create(const std::string& path
   STEPTAPE_ASSIGN(RankClaim claim, RankClaim::Take(file_system, no_working_directory ? path : absolute, info.id.rank,
                                                    options.if_exists));
   info.id.attempt = claim.attempt;
-  auto writer = std::make_unique<TraceWriter>(std::move(claim), std::move(info), options);
+  auto writer = std::make_unique<TraceWriter>(std::move(claim), info, options);
   STEPTAPE_TRY(writer->Begin());
   return writer;
 }
 
 Status TraceWriter::Begin() {
-  ring_.entry().job = info_.job;
   Result<std::unique_ptr<MappedFile>> journal = ring_.CreateJournal();
   Status begun = journal.ok() ? Status() : journal.error();
   const auto goes_on = [&] { return begun.ok() || begun.error().code == ErrorCode::kNoSpace; };
@@ -68,10 +66,10 @@ Status TraceWriter::Begin() {
     journal_ = std::make_unique<JournalWriter>(journal.ok() ? *std::move(journal) : nullptr, ring_.lock_path());
     std::ignore = journal_->Update(Mark::kOpen, "");
     if (journal_->is_local()) ring_.ShareDiskWithLocalRanksOnly();
-    begun = OpenSegment();
+    begun = segments_.OpenNext();
   }
   if (!goes_on()) {
-    AbandonSegments();
+    segments_.Abandon();
     std::ignore = ring_.RemoveJournal();
     return begun;
   }
@@ -85,19 +83,20 @@ void TraceWriter::NameEarlierJobs() {
   if (rank() == 0 && attempt_ > 0 && jobs.at(attempt_) == attempt_) faults_.Warn(announcer_.OfEarlierJob());
 }
 
-TraceWriter::TraceWriter(RankClaim claim, SegmentInfo info, const RecorderOptions& options)
+TraceWriter::TraceWriter(RankClaim claim, const SegmentInfo& info, const RecorderOptions& options)
     : faults_(options),
       attempt_(claim.attempt),
-      info_(std::move(info)),
-      segment_bytes_(options.segment_bytes),
-      memory_for_bases_(options.shadow_bytes),
+      rank_(info.id.rank),
       sync_(options.sync),
       // A trigger has a line of its own, and an import is no run.
-      announces_findings_(options.trigger.empty() && !IsMadeUp(info_)),
-      announcer_(claim.directory, info_),
-      ring_(std::move(claim), info_.world_size, options, faults_),
+      announces_findings_(options.trigger.empty() && !IsMadeUp(info)),
+      announcer_(claim.directory, info),
+      ring_(std::move(claim), info.world_size, options, faults_),
       pins_(ring_.ledger().pins, attempt_, options),
-      findings_(ring_.ledger(), attempt_, options) {}
+      findings_(ring_.ledger(), attempt_, options),
+      segments_(ring_, info, options) {
+  ring_.entry().job = info.job;
+}
 
 RecorderStats TraceWriter::stats() const {
   return {.steps_written = steps_written_,
@@ -109,10 +108,10 @@ RecorderStats TraceWriter::stats() const {
 }
 
 bool TraceWriter::TryWrite(const std::function<Status()>& write) {
-  if (stopped() || (segment_ == nullptr && Clock::now() < retry_at_)) return false;
+  if (stopped() || (!segments_.is_open() && Clock::now() < retry_at_)) return false;
   Status status;
   try {
-    if (segment_ == nullptr) status = Resume();
+    if (!segments_.is_open()) status = Resume();
     if (status.ok()) status = write();
   } catch (const std::exception& exception) {
     status = Error{ErrorCode::kIo, exception.what()};
@@ -124,7 +123,7 @@ bool TraceWriter::TryWrite(const std::function<Status()>& write) {
 void TraceWriter::Fail(const Error& error) {
   failure_ = error;
   stopped_ = ring_.vanished();
-  AbandonSegments();
+  segments_.Abandon();
   if (stopped()) {
     faults_.Report("removed",
                    MakeError(ErrorCode::kIo, "'{}' has been removed, so recording has stopped", announcer_.path()));
@@ -135,70 +134,13 @@ void TraceWriter::Fail(const Error& error) {
   faults_.Report("write", MakeError(error.code, "{}. Steps are dropped until writing works again", error.message));
 }
 
-// A file may end in part of a frame now, so nothing is appended to any of them.
-void TraceWriter::AbandonSegments() {
-  const bool reusable = segment_ == nullptr
-                            ? !unfinished_segments_.empty() && *unfinished_segments_.rbegin() == info_.id.segment
-                            : segment_->empty();
-  const uint32_t newest = segment_ != nullptr ? segment_->number() : info_.id.segment;
-  segment_.reset();
-  for (auto& [number, step] : pending_) {
-    for (const auto& [row, blocks] : std::exchange(step.blocks_by_row, {})) step.lost_rows.emplace(row, kWriteFailed);
-    step.segment.reset();
-  }
-  if (reusable && ring_.Discard(newest).ok()) {  // Or a full disk would get an empty file for every try.
-    unfinished_segments_.erase(newest);
-    info_.id.segment = newest;
-  }
-  for (const uint32_t number : std::exchange(unfinished_segments_, {})) {
-    ring_.entry().cut_short.push_back(number);
-    info_.id.segment = std::max(info_.id.segment, number + 1);
-  }
-}
-
-Status TraceWriter::OpenSegment() {
-  const std::shared_ptr<SegmentWriter> full = std::exchange(segment_, nullptr);
-  unfinished_segments_.insert(info_.id.segment);
-  STEPTAPE_ASSIGN(segment_, SegmentWriter::Create(ring_, info_, memory_for_bases_));
-  ++info_.id.segment;
-  if (full == nullptr) return {};
-  full->values().StopDifferences();
-  return FinishIfUnused(full);
-}
-
 Status TraceWriter::Resume() {
   STEPTAPE_TRY(ring_.SaveLedger());
-  STEPTAPE_TRY(OpenSegment());
+  STEPTAPE_TRY(segments_.OpenNext());
   while (!steps_with_lost_events_.empty()) {
     STEPTAPE_TRY(
         WriteLateEvent(*steps_with_lost_events_.begin(), LossEvent(kLostRecords, 1, failure_.error().message)));
     steps_with_lost_events_.erase(steps_with_lost_events_.begin());
-  }
-  return {};
-}
-
-Result<SegmentWriter*> TraceWriter::SegmentOf(int64_t step) {
-  PendingStep& pending = pending_[step];
-  if (pending.segment != nullptr) return pending.segment.get();
-  const uint64_t full_size = std::min(segment_bytes_, ring_.segment_limit());
-  if (segment_->size() >= full_size && !segment_->empty()) STEPTAPE_TRY(OpenSegment());
-  return (pending.segment = segment_).get();
-}
-
-Status TraceWriter::FinishIfUnused(const std::shared_ptr<SegmentWriter>& segment) {
-  if (segment.use_count() != 1) return {};
-  STEPTAPE_TRY(segment->Finish(/*last=*/false));
-  unfinished_segments_.erase(segment->number());
-  return {};
-}
-
-Status TraceWriter::ReleaseStepsBefore(const CapturedStep& step) {
-  for (auto it = pending_.begin(); it != pending_.end() && it->first <= step.newest_step;) {
-    const auto current = it++;
-    if (std::ranges::binary_search(step.other_open_steps, current->first)) continue;
-    const std::shared_ptr<SegmentWriter> segment = std::move(current->second.segment);
-    pending_.erase(current);
-    STEPTAPE_TRY(FinishIfUnused(segment));
   }
   return {};
 }
@@ -208,11 +150,11 @@ void TraceWriter::Write(Job& job) {
 }
 
 void TraceWriter::Take(CapturedBlock& block) {
-  PendingStep& pending = pending_[block.step];
+  OpenSegments::PendingStep& pending = segments_.Pending(block.step);
   if (hurried_) pending.lost_rows.emplace(block.row, kDiskTooSlow);
   if (pending.lost_rows.contains(block.row)) return;
   const bool handled = TryWrite([&]() -> Status {
-    STEPTAPE_ASSIGN(SegmentWriter * segment, SegmentOf(block.step));
+    STEPTAPE_ASSIGN(SegmentWriter * segment, segments_.SegmentOf(block.step));
     const bool first = !pending.blocks_by_row.contains(block.row);
     if (first && !ring_.HasRoomForValues(segment->values().file().buffered() + block.bytes_left)) {
       pending.lost_rows.emplace(block.row, kBudgetTooSmall);
@@ -246,7 +188,7 @@ void TraceWriter::Take(std::unique_ptr<CapturedStep>& step) {
       unreported_steps_ += event.count;
     }
   }
-  std::ignore = ReleaseStepsBefore(*step);  // They have no segment left to finish.
+  std::ignore = segments_.ReleaseStepsUpTo(*step);  // They have no segment left to finish.
 }
 
 void TraceWriter::Take(LateEvent& late) {
@@ -263,7 +205,7 @@ void TraceWriter::Take(LateEvent& late) {
 
 void TraceWriter::Take(PinRequest& request) {
   pins_.Add({.step = request.step, .reason = request.reason, .tensor = request.tensor},
-            ExpectedSegmentOf(request.step));
+            segments_.ExpectedSegmentOf(request.step));
   retry_at_ = {};  // Its step matters most.
   TryWrite([&] { return ring_.SaveLedger(); });
 }
@@ -274,10 +216,45 @@ void TraceWriter::Take(Ending& ending) {
   TryWrite([&] { return ring_.SaveLedger(); });
 }
 
-uint32_t TraceWriter::ExpectedSegmentOf(int64_t step) const {
-  const auto pending = pending_.find(step);
-  if (pending != pending_.end() && pending->second.segment != nullptr) return pending->second.segment->number();
-  return segment_ != nullptr ? segment_->number() : info_.id.segment;
+// The journal comes first: it needs no room on the disk.
+void TraceWriter::NoteFinding(int64_t step, const std::optional<Pin>& finding, bool is_draft) {
+  const bool changed = findings_.Note(step, finding, is_draft, segments_.ExpectedSegmentOf(step));
+  const Pin* gravest = findings_.gravest();
+  const bool undecided = is_draft && finding && !finding->harmful;
+  if (undecided || drafts_.undecided_step == step) drafts_.undecided_step = undecided ? step : kNoStep;
+  drafts_.harmed_step = gravest != nullptr && gravest->harmful ? gravest->step : kMaxStep;
+  if (!changed) return;
+  journal_->Set(kFindingCell, gravest != nullptr ? std::optional(CellOf(*gravest)) : std::nullopt);
+  if (!is_draft && findings_.is_settled() && announces_findings_) faults_.Warn(announcer_.OfFinding(*gravest));
+  ledger_is_stale_ = true;
+  retry_at_ = next_update_ = {};  // Its step matters most.
+}
+
+void TraceWriter::TakeDrafts(bool asked) {
+  const Clock::time_point start = Clock::now();
+  if (findings_.is_settled() || (!asked && start < next_draft_)) return;
+  for (const std::unique_ptr<CapturedStep>& draft : drafts_.TakeDrafts(draft_filter_.step())) {
+    if (findings_.HasHarmfulBefore(draft->number)) continue;
+    const Arrangement arrangement(*draft);
+    const std::optional<Pin> finding = judge_.JudgeDraft(*draft, arrangement);
+    if (!draft_filter_.Admit(*draft, finding)) continue;
+    NoteFinding(draft->number, finding, /*is_draft=*/true);
+    TryWrite([&] { return WriteDraft(*draft, arrangement); });
+  }
+  next_draft_ = Clock::now() + 4 * (Clock::now() - start);  // A huge step must not keep this thread from its queue.
+}
+
+Status TraceWriter::WriteDraft(CapturedStep& draft, const Arrangement& arrangement) {
+  const bool has_values = segments_.IsPending(draft.number);
+  Commit commit = {draft.facts, {}, arrangement.order(), 0, 0, {}, std::move(draft.events)};
+  STEPTAPE_TRY(AddProgramsAndSummaries(draft, arrangement, commit));
+  SegmentWriter& segment = *segments_.Pending(draft.number).segment;
+  // A draft may overtake many steps in the queue. Unless values tie its step to this segment, the step comes later.
+  if (!has_values) segments_.Forget(draft.number);
+  STEPTAPE_TRY(segment.WriteDraft(draft.number, commit));
+  ledger_is_stale_ |= findings_.pins().NoteLateEvent(draft.number, segment.number());
+  if (!journal_->is_local()) STEPTAPE_TRY(segment.Sync());  // Another machine may be asked why the job hangs.
+  return SaveLedgerIfStale();
 }
 
 Status TraceWriter::SaveLedgerIfStale() {
@@ -292,7 +269,7 @@ void TraceWriter::Take(FlushRequest&) {
 }
 
 std::vector<StoredValue> TraceWriter::ClaimValues(CapturedStep& step, const Arrangement& arrangement) {
-  PendingStep& pending = pending_[step.number];
+  OpenSegments::PendingStep& pending = segments_.Pending(step.number);
   std::vector<StoredValue> values;
   std::map<std::string_view, uint64_t> losses;
   for (const uint32_t captured_row : step.kept_rows) {
@@ -311,7 +288,7 @@ std::vector<StoredValue> TraceWriter::ClaimValues(CapturedStep& step, const Arra
 }
 
 Status TraceWriter::AddProgramsAndSummaries(const CapturedStep& step, const Arrangement& arrangement, Commit& commit) {
-  STEPTAPE_ASSIGN(SegmentWriter * segment, SegmentOf(step.number));
+  STEPTAPE_ASSIGN(SegmentWriter * segment, segments_.SegmentOf(step.number));
   for (const Arrangement::ProgramSlice& program : arrangement.programs()) {
     STEPTAPE_ASSIGN(commit.programs.emplace_back(),
                     segment->AddProgram(step.number, program.id, [&] { return ToProgram(program.nodes); }));
@@ -323,7 +300,7 @@ Status TraceWriter::AddProgramsAndSummaries(const CapturedStep& step, const Arra
 }
 
 Status TraceWriter::WriteStep(CapturedStep& step, const Arrangement& arrangement) {
-  STEPTAPE_ASSIGN(SegmentWriter * segment, SegmentOf(step.number));
+  STEPTAPE_ASSIGN(SegmentWriter * segment, segments_.SegmentOf(step.number));
   if (unreported_steps_ > 0) step.events.push_back(LossEvent(kLostSteps, unreported_steps_, failure_.error().message));
   Commit commit = {step.facts, {}, arrangement.order(), 0, 0, ClaimValues(step, arrangement)};
   STEPTAPE_TRY(AddProgramsAndSummaries(step, arrangement, commit));
@@ -339,7 +316,7 @@ Status TraceWriter::NoteWritten(const CapturedStep& step, const Arrangement& arr
   retry_delay_ = {};
   last_written_ = std::max(last_written_, step.number);
   for (Pins* pins : {&pins_, &findings_.pins()})
-    ledger_is_stale_ |= pins->NoteWritten(step.number, pending_[step.number].segment->number());
+    ledger_is_stale_ |= pins->NoteWritten(step.number, segments_.Pending(step.number).segment->number());
   if (step.number != kInitialStep) {
     ++steps_written_;
     journal_->NoteStepWritten();
@@ -349,47 +326,28 @@ Status TraceWriter::NoteWritten(const CapturedStep& step, const Arrangement& arr
       entry.first_step = step.number;
       ledger_is_stale_ = true;
     }
-    if (!fine_.Takes(step.number)) STEPTAPE_TRY(FinishFineRollUp());
-    fine_.AddStep(step, arrangement);
-    if (!step.events.empty()) fine_.AddEvents(step.number, step.events);
+    STEPTAPE_TRY(rollups_.AddStep(step, arrangement, segments_.newest()));
   }
-  STEPTAPE_TRY(ReleaseStepsBefore(step));
+  STEPTAPE_TRY(segments_.ReleaseStepsUpTo(step));
   return SaveLedgerIfStale();
 }
 
 Status TraceWriter::WriteLateEvent(int64_t step, Event event) {
   const std::vector<Event> events = {std::move(event)};
   // It stays with its step if it can, so that the two are evicted together.
-  if (segment_->steps_size() >= 2 * ring_.segment_limit() && pending_.empty()) STEPTAPE_TRY(OpenSegment());
-  STEPTAPE_TRY(segment_->WriteLateEvents(step, events));
-  fine_.AddEvents(step, events);
-  coarse_.AddLateEvents(step, events);
-  for (Pins* pins : {&pins_, &findings_.pins()}) ledger_is_stale_ |= pins->NoteLateEvent(step, segment_->number());
+  if (segments_.newest().steps_size() >= 2 * ring_.segment_limit() && !segments_.has_pending_steps())
+    STEPTAPE_TRY(segments_.OpenNext());
+  STEPTAPE_TRY(segments_.newest().WriteLateEvents(step, events));
+  rollups_.AddLateEvents(step, events);
+  for (Pins* pins : {&pins_, &findings_.pins()})
+    ledger_is_stale_ |= pins->NoteLateEvent(step, segments_.newest().number());
   return SaveLedgerIfStale();
-}
-
-Status TraceWriter::FinishFineRollUp() {
-  const RollUp fine = fine_.Finish();
-  const std::optional<RollUp> coarse =
-      coarse_.Takes(fine.steps.front()) ? std::nullopt : std::optional(coarse_.Finish());
-  coarse_.AddRollUp(fine);
-  if (coarse) STEPTAPE_TRY(segment_->WriteRollUp(FileKind::kCoarseRollUps, *coarse));
-  return segment_->WriteRollUp(FileKind::kFineRollUps, fine);
-}
-
-Status TraceWriter::Sync() {
-  if (!sync_) return {};
-  for (const auto& [number, step] : pending_) {
-    if (step.segment != nullptr) STEPTAPE_TRY(step.segment->Sync());
-  }
-  STEPTAPE_TRY(segment_->Sync());
-  return ring_.SyncDirectory();
 }
 
 // It needs nothing of the run's threads, which may hang.
 Status TraceWriter::TakeSnapshot() {
   constexpr int64_t kUntilParametersAreKept = 3;
-  pins_.Add({.step = last_written_, .reason = std::string(kSnapshotReason), .tensor = ""}, segment_->number(),
+  pins_.Add({.step = last_written_, .reason = std::string(kSnapshotReason), .tensor = ""}, segments_.newest().number(),
             kUntilParametersAreKept);
   STEPTAPE_TRY(ring_.SaveLedger());
   STEPTAPE_TRY(WriteLateEvent(last_written_, {.kind = EventKind::kTrigger, .name = std::string(kSnapshotReason)}));
@@ -418,24 +376,22 @@ void TraceWriter::Tick(bool asked) {
   if (Clock::now() < next_update_) return;
   next_update_ = Clock::now() + kUpdatePeriod;
   std::ignore = journal_->Update(Mark::kOpen, failure_.ok() ? "" : failure_.error().message);  // It is tried again.
-  if (segment_ != nullptr) TryWrite([&] { return Sync(); });
+  if (segments_.is_open()) TryWrite([&] { return Sync(); });
   LookAtLockFile();
 }
 
 Status TraceWriter::Finish() {
   CapturedStep after_all;
   after_all.newest_step = kMaxStep;
-  STEPTAPE_TRY(ReleaseStepsBefore(after_all));
+  STEPTAPE_TRY(segments_.ReleaseStepsUpTo(after_all));
   if (unreported_steps_ > 0) {
     STEPTAPE_TRY(WriteLateEvent(last_written_, LossEvent(kLostSteps, unreported_steps_, failure_.error().message)));
   }
-  if (!fine_.empty()) STEPTAPE_TRY(FinishFineRollUp());
-  if (!coarse_.empty()) STEPTAPE_TRY(segment_->WriteRollUp(FileKind::kCoarseRollUps, coarse_.Finish()));
-  STEPTAPE_TRY(segment_->Finish(/*last=*/true));
-  unfinished_segments_.clear();
+  STEPTAPE_TRY(rollups_.Finish(segments_.newest()));
+  STEPTAPE_ASSIGN(const uint32_t last_segment, segments_.FinishLast());
   ring_.ListRollUps();
   ring_.entry().closed = true;
-  ring_.entry().last_segment = std::exchange(segment_, nullptr)->number();
+  ring_.entry().last_segment = last_segment;
   STEPTAPE_TRY(ring_.SaveLedger());
   return ring_.RemoveJournal();
 }

@@ -1,20 +1,20 @@
 #pragma once
 
 #include <atomic>
-#include <map>
 #include <memory>
 #include <set>
 
+#include "recorder/disk/draft_filter.h"
 #include "recorder/disk/findings.h"
 #include "recorder/disk/job_queue.h"
 #include "recorder/disk/journal_writer.h"
 #include "recorder/disk/live_judge.h"
+#include "recorder/disk/open_segments.h"
 #include "recorder/disk/pins.h"
 #include "recorder/disk/ring.h"
-#include "recorder/disk/rollup_builder.h"
+#include "recorder/disk/rollup_writer.h"
 #include "recorder/drafts.h"
 #include "recorder/triggers/announcer.h"
-#include "schema/segment_writer.h"
 
 namespace steptape {
 
@@ -26,7 +26,7 @@ class TraceWriter {
  public:
   // Takes the next free attempt of this rank, and writes the head of its first segment.
   static Result<std::unique_ptr<TraceWriter>> Create(const std::string& path, const RecorderOptions& options);
-  TraceWriter(RankClaim claim, SegmentInfo info, const RecorderOptions& options);
+  TraceWriter(RankClaim claim, const SegmentInfo& info, const RecorderOptions& options);
 
   void Write(Job& job);
   // For many times a second: it takes drafts, and less often it syncs, updates the journal and answers a request for a
@@ -47,30 +47,17 @@ class TraceWriter {
   DraftExchange& drafts() { return drafts_; }
   JournalWriter& journal() { return *journal_; }
   const Announcer& announcer() const { return announcer_; }
-  uint32_t rank() const { return info_.id.rank; }
+  uint32_t rank() const { return rank_; }
   uint32_t attempt() const { return attempt_; }
   RecorderStats stats() const;
 
  private:
-  // A step that has blocks but no commit yet. It holds their segment open, because its commit must go there too.
-  struct PendingStep {
-    std::shared_ptr<SegmentWriter> segment;
-    std::map<uint32_t, std::vector<BlockRef>> blocks_by_row;
-    std::map<uint32_t, std::string_view> lost_rows;  // With the cause.
-  };
-
   Status Begin();
   void NameEarlierJobs();
   // Whether `write` ran and succeeded.
   bool TryWrite(const std::function<Status()>& write);
   void Fail(const Error& error);
-  void AbandonSegments();
-  Status OpenSegment();
   Status Resume();
-
-  Result<SegmentWriter*> SegmentOf(int64_t step);
-  Status FinishIfUnused(const std::shared_ptr<SegmentWriter>& segment);
-  Status ReleaseStepsBefore(const CapturedStep& step);
 
   void Take(CapturedBlock& block);
   void Take(std::unique_ptr<CapturedStep>& step);
@@ -79,27 +66,23 @@ class TraceWriter {
   void Take(Ending& ending);
   void Take(FlushRequest& request);
   void TakeDrafts(bool asked);
-  void TakeDraft(CapturedStep& draft);
   void NoteFinding(int64_t step, const std::optional<Pin>& finding, bool is_draft);
   Status SaveLedgerIfStale();
-  uint32_t ExpectedSegmentOf(int64_t step) const;
   Status AddProgramsAndSummaries(const CapturedStep& step, const Arrangement& arrangement, Commit& commit);
 
   std::vector<StoredValue> ClaimValues(CapturedStep& step, const Arrangement& arrangement);
   Status WriteStep(CapturedStep& step, const Arrangement& arrangement);
+  Status WriteDraft(CapturedStep& draft, const Arrangement& arrangement);
   Status NoteWritten(const CapturedStep& step, const Arrangement& arrangement);
   Status WriteLateEvent(int64_t step, Event event);
-  Status FinishFineRollUp();
-  Status Sync();
+  Status Sync() { return sync_ ? segments_.Sync() : Status(); }
   void LookAtLockFile();
   Status TakeSnapshot();
   Status Finish();
 
   FaultLog faults_;
   const uint32_t attempt_;
-  SegmentInfo info_;  // Of the next segment.
-  const uint64_t segment_bytes_;
-  const uint64_t memory_for_bases_;
+  const uint32_t rank_;
   const bool sync_;
   const bool announces_findings_;
   const Announcer announcer_;
@@ -108,19 +91,14 @@ class TraceWriter {
   Findings findings_;
   LiveJudge judge_;
   DraftExchange drafts_;
+  DraftFilter draft_filter_;
   std::unique_ptr<JournalWriter> journal_;
-  std::shared_ptr<SegmentWriter> segment_;  // Null after a failure.
-  std::map<int64_t, PendingStep> pending_;
-  std::set<uint32_t> unfinished_segments_;
-  RollUpBuilder fine_{kFineRollUpSpan};
-  RollUpBuilder coarse_{kCoarseRollUpSpan};
+  OpenSegments segments_;
+  RollUpWriter rollups_;
   int64_t last_written_ = kInitialStep;
   bool takes_snapshots_ = true;
   bool ledger_is_stale_ = false;
-  int64_t last_drafted_ = kNoStep;  // The step whose latest stored draft has a finding.
   const Clock::time_point started_ = Clock::now();
-  std::pair<std::string, bool> drafted_verdict_;
-  size_t drafted_nodes_ = 0;
   Clock::time_point next_draft_, next_update_, next_look_;
 
   Status failure_;  // Since the last step that was written.

@@ -6,7 +6,7 @@
 
 #include "core/errors.h"
 #include "replayer/analysis/check_tasks.h"
-#include "replayer/analysis/job_check.h"
+#include "replayer/analysis/job_outcome.h"
 #include "replayer/analysis/live_check.h"
 #include "replayer/trace/step_phrase.h"
 

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "replayer/analysis/job_check.h"
+#include "replayer/analysis/job_outcome.h"
 #include "replayer/analysis/rank_check.h"
 #include "replayer/analysis/rollups.h"
 

@@ -4,6 +4,7 @@
 
 #include "core/errors.h"
 #include "replayer/analysis/job_check.h"
+#include "replayer/analysis/job_outcome.h"
 
 namespace steptape {
 

@@ -1,5 +1,6 @@
 #include <cstddef>
 #include <filesystem>
+#include <tuple>
 #include <utility>
 
 #include "steptape/recorder_c.h"
@@ -43,6 +44,20 @@ class CApiTest : public TraceTest {
   steptape_options options_ = STEPTAPE_OPTIONS_INIT;
   steptape_recorder* recorder_ = nullptr;
 };
+
+TEST_F(CApiTest, NotesAnEarlyEnd) {
+  options_.strict = 1;
+  ASSERT_EQ(Start(), STEPTAPE_OK);
+  int64_t step = 0;
+  ASSERT_EQ(steptape_begin_step(recorder_, nullptr, &step), STEPTAPE_OK);
+  EXPECT_EQ(steptape_note_early_end(recorder_, STEPTAPE_END_EXCEPTION, "ENOMEM", nullptr, "model.c:9"), STEPTAPE_OK);
+  EXPECT_EQ(steptape_note_early_end(recorder_, 0, "", "", ""), STEPTAPE_INVALID_ARGUMENT);
+  Close();
+  const Trace trace = Open();
+  const Ending ending = trace.attempts().back().ending.value_or(Ending());
+  EXPECT_EQ(ending.cause, Ending::Cause::kException);
+  EXPECT_EQ(std::tie(ending.type, ending.message, ending.source), std::tuple("ENOMEM", "", "model.c:9"));
+}
 
 TEST_F(CApiTest, WorksFromC) {
   ASSERT_EQ(record_from_c(path_.c_str()), 0);

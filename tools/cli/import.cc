@@ -41,7 +41,7 @@ Json ReportJson(const convert::ImportReport& report, const std::string& output) 
           {"notes", report.notes}};
 }
 
-void Print(const convert::ImportReport& report, const std::string& output) {
+void PrintImport(const convert::ImportReport& report, const std::string& output) {
   PrintLine(fmt::format("Imported {} into {}: {} in {}{}{}.", report.format == "dump" ? "a dump" : report.format,
                         output, Counted(report.tensors, "tensor"), NameSteps(FormatSteps(report.steps)),
                         report.ranks.size() > 1 ? " of " + Counted(report.ranks.size(), "rank") : "",
@@ -74,7 +74,7 @@ Result<Exit> Import(const ImportArguments& arguments) {
     for (const std::string& note : report.notes) Warn("  " + note);
     return Exit::kError;
   }
-  if (!arguments.json) Print(report, arguments.output);
+  if (!arguments.json) PrintImport(report, arguments.output);
   return report.problems.empty() ? Exit::kClean : Exit::kFindings;
 }
 

@@ -6,7 +6,7 @@
 #include "core/errors.h"
 #include "core/step_set.h"
 #include "core/text.h"
-#include "replayer/analysis/job_check.h"
+#include "replayer/analysis/job_outcome.h"
 #include "replayer/trace/step_phrase.h"
 #include "tools/cli/arguments.h"
 #include "tools/cli/info_ranks.h"

@@ -48,13 +48,13 @@ std::span<const Interpreter::Command> Interpreter::Commands() {
   };
   constexpr Direction kOn = Direction::kForward, kBack = Direction::kBackward;
   static const std::vector<Command> commands = {
-      {"next", "n", "[N]", "Run one op, or N", move(Next, kOn), true},
+      {"next", "n", "[N]", "Run one op, or N", move(NextOp, kOn), true},
       {"step", "s", "[N]", "Run to the end of a step", move(NextStep, kOn), true},
       {"continue", "c", "[N]", "Run to the next breakpoint or hit, or the Nth", move(Continue, kOn), true},
-      {"reverse-next", "rn", "[N]", "Go back one op", move(Next, kBack), true},
+      {"reverse-next", "rn", "[N]", "Go back one op", move(NextOp, kBack), true},
       {"reverse-step", "rs", "[N]", "Go back to the end of the step before", move(NextStep, kBack), true},
       {"reverse-continue", "rc", "[N]", "Go back to the last breakpoint or hit", move(Continue, kBack), true},
-      {"run", "r", "", "Continue from the start", on(Run)},
+      {"run", "r", "", "Continue from the start", on(RunFromStart)},
       {"goto", "g", "STEP [OP] | start | end | origin", "Go to a step's end, to an op, or to what why found", on(GoTo)},
       {"break", "b", "OP | TYPE | FILE:LINE | step STEPS", "Stop after these ops or steps. OP may be a glob",
        on(Break)},

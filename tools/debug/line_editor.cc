@@ -36,7 +36,7 @@ std::string_view CommonPrefix(std::string_view a, std::string_view b) {
 }
 
 // As a shell lists a directory: each up to the next separator, once.
-void Offer(const LineEditor::Completions& found) {
+void ShowCompletions(const LineEditor::Completions& found) {
   std::vector<std::string> parts;
   for (const std::string& word : found.words) {
     const size_t separator = word.find_first_of("/.", found.typed.size() + 1);
@@ -94,7 +94,7 @@ unsigned char LineEditor::Complete() {
   const std::string more(CommonPrefix(found.words.front(), found.words.back()).substr(found.typed.size()));
   if (!more.empty()) el_insertstr(editor_, more.c_str());
   if (!more.empty() || found.words.size() == 1) return CC_REFRESH;
-  Offer(found);
+  ShowCompletions(found);
   return CC_REDISPLAY;
 }
 

@@ -51,7 +51,7 @@ void PrintOmissions(DebugSession& session, const Stop& stop) {
   session.incomplete = session.incomplete || !stop.not_recorded.empty();
 }
 
-Status Next(DebugSession& session, Direction direction, std::string_view count) {
+Status NextOp(DebugSession& session, Direction direction, std::string_view count) {
   const auto [unit, rest] = SplitWord(count);
   if (unit == "step") return NextStep(session, direction, rest);
   STEPTAPE_ASSIGN(const uint64_t ops, ParseCount(unit == "op" ? rest : count));
@@ -71,7 +71,7 @@ Status Continue(DebugSession& session, Direction direction, std::string_view cou
   return {};
 }
 
-Status Run(DebugSession& session, std::string_view nothing) {
+Status RunFromStart(DebugSession& session, std::string_view nothing) {
   if (!nothing.empty()) return Invalid("run takes nothing after it");
   if (!session.navigator.timeline().at_start()) STEPTAPE_TRY(session.navigator.GoTo({}));
   return Continue(session, Direction::kForward, "");

@@ -28,10 +28,10 @@ struct DebugSession {
 };
 
 // moving.cc
-Status Next(DebugSession& session, Direction direction, std::string_view count);
+Status NextOp(DebugSession& session, Direction direction, std::string_view count);
 Status NextStep(DebugSession& session, Direction direction, std::string_view count);
 Status Continue(DebugSession& session, Direction direction, std::string_view count);
-Status Run(DebugSession& session, std::string_view nothing);
+Status RunFromStart(DebugSession& session, std::string_view nothing);
 Status GoTo(DebugSession& session, std::string_view place);
 void PrintOmissions(DebugSession& session, const Stop& stop);
 

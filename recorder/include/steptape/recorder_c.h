@@ -119,6 +119,8 @@ typedef struct {
   const char* source;
 } steptape_trigger_info;
 
+typedef enum { STEPTAPE_END_EXCEPTION = 1, STEPTAPE_END_INTERRUPT = 2, STEPTAPE_END_EXIT = 3 } steptape_end_cause;
+
 /* For max_stall_ms and close_timeout_ms. */
 #define STEPTAPE_FOREVER INT64_MAX
 
@@ -309,6 +311,10 @@ STEPTAPE_API steptape_status steptape_parameter_before(steptape_recorder* record
 STEPTAPE_API int steptape_active(const steptape_recorder* recorder);
 STEPTAPE_API steptape_status steptape_pause(steptape_recorder* recorder);
 STEPTAPE_API steptape_status steptape_resume(steptape_recorder* recorder);
+/* Stores why the run is about to end. `cause` is a steptape_end_cause, and `source` is "file:line". Any text may be
+ * NULL. An error is charged to the op that has begun and not ended, if there is one. Call it before steptape_close. */
+STEPTAPE_API steptape_status steptape_note_early_end(steptape_recorder* recorder, int32_t cause, const char* type,
+                                                     const char* message, const char* source);
 STEPTAPE_API steptape_status steptape_flush(steptape_recorder* recorder);
 /* `size` is sizeof(steptape_stats). Counts that this library does not know are 0. */
 STEPTAPE_API void steptape_get_stats(const steptape_recorder* recorder, steptape_stats* stats, size_t size);

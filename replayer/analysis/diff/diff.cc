@@ -59,7 +59,7 @@ struct Run {
   }
 };
 
-Status CheckOptions(Run& a, Run& b, const DiffOptions& options) {
+Status ValidateOptions(Run& a, Run& b, const DiffOptions& options) {
   const Tolerance tolerance = options.tolerance.value_or(Tolerance());
   for (const double bound : {tolerance.rtol.value_or(0), tolerance.atol.value_or(0)}) {
     if (!std::isfinite(bound) || bound < 0) return Invalid("a tolerance is {}, and must be a number from 0 on", bound);
@@ -177,7 +177,7 @@ Result<DiffReport> Diff(const std::string& a_path, const std::string& b_path, co
   STEPTAPE_ASSIGN(Trace a_trace, Trace::Open(a_path, options.a));
   STEPTAPE_ASSIGN(Trace b_trace, Trace::Open(b_path, options.b));
   Run a = {std::move(a_trace)}, b = {std::move(b_trace)};
-  STEPTAPE_TRY(CheckOptions(a, b, options));
+  STEPTAPE_TRY(ValidateOptions(a, b, options));
   DiffReport report;
   for (const Run* run : {&a, &b}) {
     std::vector<std::string> problems = run->roster().Problems();

@@ -5,7 +5,7 @@
 #include "core/errors.h"
 #include "core/text.h"
 #include "replayer/analysis/check.h"
-#include "replayer/analysis/job_check.h"
+#include "replayer/analysis/job_outcome.h"
 #include "replayer/analysis/why/walk.h"
 
 namespace steptape {

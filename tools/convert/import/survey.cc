@@ -110,7 +110,7 @@ void PlaceByLastNames(const Parts& parts, DumpFolder& folder) {
 }
 
 // A user may name any level of a dump, so the levels above it count too.
-DumpFolder Place(const Path& path, const Path& source) {
+DumpFolder LocateInDump(const Path& path, const Path& source) {
   const Path absolute = Absolute(path), root = Absolute(source);
   const Parts parts(absolute.begin(), absolute.end());
   DumpFolder folder = {path};
@@ -160,7 +160,7 @@ class Surveyor {
         NumberAfter("", folder.filename().native()))
       job_.Note("empty", fmt::format("{} is empty, and so is no step.", folder.native()));
     if (std::ranges::any_of(listing.files, IsOfDump)) {
-      survey_.dump.push_back(Place(folder, source));
+      survey_.dump.push_back(LocateInDump(folder, source));
       job_.Expect(listing.files.size());
     } else {
       for (const Path& file : listing.files) AddFile(file, name / file.filename(), /*named=*/false);
@@ -176,7 +176,7 @@ class Surveyor {
     if (!IsOfDump(file) && Lowercase(file.extension().native()) != ".csv") return AddFile(file, name, /*named=*/true);
     const Path folder = file.has_parent_path() ? file.parent_path() : ".";
     if (survey_.dump.empty() || survey_.dump.back().path != folder || survey_.dump.back().only.empty())
-      survey_.dump.push_back(Place(folder, folder));
+      survey_.dump.push_back(LocateInDump(folder, folder));
     survey_.dump.back().only.push_back(file);
     job_.Expect(1);
   }
