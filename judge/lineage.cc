@@ -34,7 +34,7 @@ const Entry* WholeLoss(const JudgedStep& step, const Entry& term) {
 }  // namespace
 
 Lineage::Lineage(const JudgedStep& step, const NonFiniteHistory& history)
-    : step_(step), history_(history), birth_of_row_(step.layout().rows()) {
+    : step_(step), history_(history), birth_of_row_(step.layout().rows()), from_model_(step.layout().rows()) {
   for (const Entry& entry : step.layout().ops()) Visit(entry);
   for (const Entry* term : step.graph.differentiated()) {
     const Entry* loss = WholeLoss(step, *term);
@@ -61,8 +61,11 @@ const Birth* Lineage::Culprit(const std::function<bool(const Birth&)>& excused) 
     const Node& node = *birth.entry->node;
     if (trained_well && (node.kind == Kind::kLogged || (OnlyNegativeInf(birth.summary) && !IsPrimitive(node))))
       continue;
-    // A metric may have a NaN for each class without samples, which code that was not recorded leaves out.
-    const bool in_metric = IsPrimitive(node) && node.scope.empty() && IsForward(node) && !birth.in_number;
+    // A metric may have a NaN for each class without samples, which code that was not recorded leaves out. A loss that
+    // the script tests and then skips is no metric.
+    const bool is_guarded_ratio = birth.tested && !birth.may_be_loss;
+    const bool in_metric =
+        IsPrimitive(node) && node.scope.empty() && IsForward(node) && (!birth.in_number || is_guarded_ratio);
     if (in_metric && (trained_well || birth.looked_at)) continue;
     if (first == nullptr || (first->familiar && !birth.familiar)) first = &birth;
   }
@@ -79,11 +82,14 @@ void Lineage::Visit(const Entry& entry) {
   }
   Birth* parent = flagged ? &births_.back() : WorstInput(entry);
   bool any_output = false, any_float = false, all_finite = true;
+  const bool from_model = ComesFromModel(entry);
   for (uint32_t slot = 0; slot < entry.node->outputs; ++slot) {
+    const bool is_float = IsFloating(NumberType(step_.RowOf(entry, slot).dtype));
+    from_model_[entry.first_row + slot] = from_model && (is_float || step_.RowOf(entry, slot).skipped());
     const Summary* summary = step_.SummaryOf(entry, slot);
     if (summary == nullptr) continue;
     any_output = true;
-    any_float |= IsFloating(NumberType(step_.RowOf(entry, slot).dtype));
+    any_float |= is_float;
     if (summary->all_finite()) continue;
     all_finite = false;
     birth_of_row_[entry.first_row + slot] = Explain(entry, slot, *summary, parent);
@@ -94,8 +100,18 @@ void Lineage::Visit(const Entry& entry) {
     if (birth == nullptr) continue;
     // An op such as isnan or argmax looks at a NaN, and leaves it where it is. An Inf is often meant for such an op.
     birth->looked_at |= any_output;
+    birth->tested |= TestsForNan(*entry.node);
     birth->discarded |= any_float || (any_output && birth->summary.nan == 0 && !birth->in_number);
   }
+}
+
+bool Lineage::ComesFromModel(const Entry& entry) const {
+  if (entry.node->kind == Kind::kInput) return false;
+  if (!IsPrimitive(*entry.node) || !entry.node->scope.empty() || ComputesALoss(*entry.node)) return true;
+  return std::ranges::any_of(step_.graph.InputsOf(entry), [&](const StepGraph::Input& input) {
+    return IsHeld(input.entry->node->kind) ||
+           (input.slot < input.entry->node->outputs && from_model_[input.entry->first_row + input.slot]);
+  });
 }
 
 Birth* Lineage::Explain(const Entry& entry, uint32_t slot, const Summary& summary, Birth* parent) {
@@ -110,6 +126,7 @@ Birth* Lineage::Explain(const Entry& entry, uint32_t slot, const Summary& summar
     birth->computed |= !OnlyPassesOn(*entry.node);
   }
   birth->in_number |= summary.count == 1;
+  birth->may_be_loss |= summary.count == 1 && from_model_[entry.first_row + slot];
   // A model may return -Inf for the classes that it rules out, and a literal NaN for what it has no answer to.
   const bool spoils_output = step_.graph.IsModelOutput(entry) && !OnlyNegativeInf(summary) &&
                              (birth->grade != Grade::kLiteral || birth->computed);

@@ -23,13 +23,15 @@ struct Birth {
   const Entry* entry = nullptr;  // Null for a held tensor that had it before this step.
   uint32_t slot = 0;
   bool reported_by_device = false;
-  bool familiar = false;   // The same tensor has had one in an earlier step, which did no harm.
-  bool computed = false;   // An op has done arithmetic on it.
-  bool looked_at = false;  // An op has made integers or bools of it, as a comparison does.
-  bool in_number = false;  // It has reached a tensor of one number, which may be a loss.
-  bool discarded = false;  // An op has read it, or what came of it, and given finite results.
-  bool harmful = false;    // It has reached a loss, a gradient, a weight or a model's output.
-  bool explained = false;  // It is part of a finding already.
+  bool familiar = false;     // The same tensor has had one in an earlier step, which did no harm.
+  bool computed = false;     // An op has done arithmetic on it.
+  bool looked_at = false;    // An op has made integers or bools of it, as a comparison does.
+  bool tested = false;       // An op such as isnan has looked at it.
+  bool in_number = false;    // It has reached a tensor of one number.
+  bool may_be_loss = false;  // Such a number was computed from the model's outputs or weights, and is no mere count.
+  bool discarded = false;    // An op has read it, or what came of it, and given finite results.
+  bool harmful = false;      // It has reached a loss, a gradient, a weight or a model's output.
+  bool explained = false;    // It is part of a finding already.
 
   // The NaN or Inf is still there when the step ends, and the code did not ask for it.
   bool is_loose() const { return grade != Grade::kLiteral && !discarded && entry != nullptr; }
@@ -61,6 +63,7 @@ class Lineage {
 
  private:
   void Visit(const Entry& entry);
+  bool ComesFromModel(const Entry& entry) const;
   Birth* Explain(const Entry& entry, uint32_t slot, const Summary& summary, Birth* parent);
   bool Inherits(const Entry& entry, const Summary& summary, const Birth& parent) const;
   void NoteHarm(Birth& birth);
@@ -73,6 +76,7 @@ class Lineage {
   const NonFiniteHistory& history_;
   std::deque<Birth> births_;
   std::vector<Birth*> birth_of_row_;
+  std::vector<bool> from_model_;  // By row: a path of floating-point tensors leads to it from a module or a weight.
 };
 
 }  // namespace steptape

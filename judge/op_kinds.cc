@@ -46,6 +46,8 @@ bool OnlyPassesOn(const Node& node) {
 
 bool IgnoresNan(const Node& node) { return node.type.starts_with("aten::nan") && !IsOneOf(node, {"nan_to_num"}); }
 
+bool TestsForNan(const Node& node) { return IsOneOf(node, {"isnan", "isinf", "isfinite", "eq", "ne"}); }
+
 bool Divides(const Node& node) { return IsOneOf(node, {"div", "reciprocal"}); }
 
 bool HasLimitedDomain(const Node& node) {

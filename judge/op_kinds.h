@@ -25,6 +25,8 @@ bool OnlyFills(const Node& node);
 bool OnlyPassesOn(const Node& node);
 // Like nansum. Whoever calls it expects NaN.
 bool IgnoresNan(const Node& node);
+// Like isnan. isfinite runs `eq` and `ne`.
+bool TestsForNan(const Node& node);
 bool Divides(const Node& node);
 // The op works element by element, and gives NaN for some finite arguments, as log does.
 bool HasLimitedDomain(const Node& node);

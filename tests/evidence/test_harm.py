@@ -103,6 +103,8 @@ def test_a_nan_that_goes_nowhere_does_not_take_the_blame_for_the_update(path):
 METRICS = {
     "ratio that is compared": lambda rec, y: (y.relu() / y.relu() < 1.25).float().mean(),
     "mean of classes in NumPy": lambda rec, y: np.nanmean(((y > 0).sum(1) / (y > 0).sum(1)).numpy()),
+    "precision behind isfinite": lambda rec, y: torch.isfinite((y > 9).sum() / (y > 8).sum()),
+    "recall behind isnan": lambda rec, y: ((y.argmax(1) == 2).float().sum() / (y > 8).float().sum()).isnan(),
     "best loss so far": lambda rec, y: rec.log("best_loss", math.inf),
 }
 
@@ -118,6 +120,26 @@ def test_a_metric_outside_the_model_is_no_finding(path, case):
             optimizer.step()
     trace = steptape.open(path)
     assert (trace.check().hits, pinned(path), trace.check(["nan", "inf"]).hit_count > 0) == ([], [], True)
+
+
+SKIPPED_LOSSES = {
+    "mean of no tokens": lambda y: (y * (mask := y > 9)).sum() / mask.sum(),
+    "weights of no samples": lambda y: (y * (torch.zeros(2) / torch.zeros(2).sum())).sum(),
+}
+
+
+@pytest.mark.parametrize("case", SKIPPED_LOSSES)
+def test_a_loss_that_the_script_tests_and_skips_is_a_finding(path, case):
+    model = nn.Linear(4, 2)
+    with record(path, model, optimizer := torch.optim.SGD(model.parameters())):
+        for batch in range(4):
+            output = model(torch.ones(3, 4))
+            loss = SKIPPED_LOSSES[case](output) if batch == 2 else output.sum()
+            if torch.isfinite(loss):
+                loss.backward()
+                optimizer.step()
+    (hit,) = steptape.open(path).check().hits
+    assert (hit.condition, line_of(hit).startswith(f'"{case}"')) == ("nan", True)
 
 
 @pytest.mark.parametrize(("smoothing", "label", "trains"), [(0.1, 1, True), (0, 0, False)])
