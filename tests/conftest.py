@@ -1,16 +1,34 @@
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from playwright.sync_api import sync_playwright
 
 from support.commands import BIN, ROOT
+from support.provided import chromium
 
 pytest_plugins = ["steptape.pytest_plugin"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _fresh_compiler():
+    """Dynamo limits how often it compiles a function, and all compiled modules share one. No file uses up another's."""
+    yield
+    if "torch._dynamo" in sys.modules:
+        sys.modules["torch"].compiler.reset()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """Playwright keeps an event loop running in this thread, so it must end before the next file's tests begin."""
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium())
 
 
 @pytest.fixture

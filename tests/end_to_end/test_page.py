@@ -4,9 +4,7 @@ import os
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
-
-from support.provided import chromium
+from playwright.sync_api import expect
 
 pytestmark = pytest.mark.slow
 
@@ -15,10 +13,9 @@ expect.set_options(timeout=60_000)
 
 
 @pytest.fixture
-def page():
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium())
-        yield browser.new_page(viewport={"width": 1440, "height": 850}, locale="en-US")
+def page(browser):
+    with browser.new_page(viewport={"width": 1440, "height": 850}, locale="en-US") as page:
+        yield page
 
 
 def photograph(page, name):

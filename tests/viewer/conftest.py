@@ -2,21 +2,14 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import steptape
 from support import viewer_runs
-from support.provided import chromium
 from support.viewer import Viewer
 
 expect.set_options(timeout=60_000)
 MARKUP = "</script><img src=x onerror=alert(1)>\"'&amp; #?%+"
-
-
-@pytest.fixture(scope="package")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium())
 
 
 @pytest.fixture
