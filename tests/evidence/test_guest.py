@@ -85,6 +85,18 @@ compiled(torch.ones(6))
     assert (done.returncode, "Warning" in done.stderr) == (0, False), done.stderr
 
 
+def test_later_recordings_do_not_compile_a_model_again(tmp_path):
+    graphs = []
+    model, _ = small_model()
+    compiled = torch.compile(model, backend=lambda graph, inputs: graphs.append(graph) or graph)
+    counts = []
+    for trial, level in enumerate(["modules", "ops"] * 6):
+        with steptape.torch.record(tmp_path / str(trial), model, level=level):
+            compiled(torch.ones(3))
+        counts.append(len(graphs))
+    assert 0 < counts[1] == counts[-1] <= 2
+
+
 def test_a_script_still_gets_the_warning_that_its_own_hooks_earn(path):
     model, _ = small_model()
     compiled = torch.compile(model, backend="eager")

@@ -18,7 +18,6 @@ from torch._C import _current_graph_task_id, _is_tracing
 from torch.compiler import is_compiling
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-from torch.utils.hooks import RemovableHandle
 
 from .. import _native
 
@@ -55,7 +54,6 @@ class Listener:
 _lock = threading.Lock()
 _listeners: tuple[Listener, ...] = ()
 _undo: list[Callable[[], None]] = []
-_module_hooks: list[RemovableHandle] = []
 
 
 def add(listener: Listener) -> None:
@@ -122,14 +120,33 @@ def is_inside(frame: FrameType | None, outer: FrameType | None) -> bool:
     return frame is not None
 
 
+@functools.cache
+def _module_hook_entries() -> list[tuple[dict[int, object], int, object]]:
+    """Each table of global hooks that holds one of ours, with the key and the value.
+
+    Compiled modules are guarded on these keys. With new keys for each recording they would be compiled again each time,
+    until Dynamo reached its limit and ran them eagerly.
+    """
+    keys = (
+        nn.modules.module.register_module_forward_pre_hook(_before).id,
+        nn.modules.module.register_module_forward_hook(_after, always_call=True).id,
+    )
+    return [(table, key, table[key]) for table in _global_hook_tables() for key in keys if key in table]
+
+
+def _global_hook_tables() -> Iterator[dict[int, object]]:
+    names = vars(nn.modules.module)
+    return (table for name, table in names.items() if name.startswith("_global_") and isinstance(table, dict))
+
+
 def _hook_modules() -> None:
-    _module_hooks.append(nn.modules.module.register_module_forward_pre_hook(_before))
-    _module_hooks.append(nn.modules.module.register_module_forward_hook(_after, always_call=True))
+    for table, key, value in _module_hook_entries():
+        table[key] = value
 
 
 def _unhook_modules() -> None:
-    while _module_hooks:
-        _module_hooks.pop().remove()
+    for table, key, _ in _module_hook_entries():
+        table.pop(key, None)
 
 
 def wrap(owner: object, name: str, wrapper: Callable[..., object]) -> Callable[[], None]:
@@ -184,9 +201,8 @@ def _update_scaler(update: Callable[..., object], scaler: object, /, *args: obje
 
 def _has_hooks_of_others(_: object) -> bool:
     """torch.compile warns of global hooks. The script should get that warning only for its own."""
-    own = {handle.id for handle in _module_hooks}
-    tables = (table for name, table in vars(nn.modules.module).items() if name.startswith("_global_"))
-    return any(isinstance(table, dict) and table.keys() - own for table in tables)
+    own = {key for _, key, _ in _module_hook_entries()}
+    return any(table.keys() - own for table in _global_hook_tables())
 
 
 def _export(export: Callable[..., object], /, *args: object, **kwargs: object) -> object:
@@ -196,7 +212,7 @@ def _export(export: Callable[..., object], /, *args: object, **kwargs: object) -
         return export(*args, **kwargs)
     finally:
         with _lock:
-            if _undo and not _module_hooks:
+            if _undo:
                 _hook_modules()
 
 
