@@ -28,7 +28,8 @@ Status NoteExitStatus(const ClosedAttempt& closed, int status) {
   STEPTAPE_ASSIGN(const auto lock, file_system.Lock(closed.directory + "/" + LockName(closed.rank), kWriterLock));
   STEPTAPE_ASSIGN(Ledger ledger, ReadLedger(file_system, path));
   const AttemptEntry* entry = ledger.Find(closed.attempt);
-  if (entry == nullptr || entry->ending) return {};
+  // A script that stops for a SIGTERM says by its status whether all went well.
+  if (entry == nullptr || (entry->ending && entry->ending->type != "SIGTERM")) return {};
   ledger.Of(closed.attempt).ending = {.cause = Ending::Cause::kExit,
                                       .type = "SystemExit",
                                       .message = fmt::format("status {}", status),

@@ -19,8 +19,14 @@ _LOST_PEER = re.compile(
 )
 
 
+class SIGTERM(BaseException):
+    """Stands for a signal that made the script stop in good order. It is never raised."""
+
+
 def note(error: BaseException | None, native: _native.Recorder) -> None:
     """An exception also fires a trigger. Exits, interrupts and stops are no accidents, and fire none."""
+    if isinstance(error, SystemExit) and type(error).__name__ == "SIGTERMException":  # Lightning's.
+        error = SIGTERM()
     if isinstance(error, SystemExit):
         if error.code in (None, 0):
             return

@@ -27,16 +27,16 @@ def main() -> None:
 
 
 def _refuse_existing(path: str) -> None:
-    try:
-        latest = _trace.Trace(path).attempts[-1]
-    except Error:
-        return
-    if _native.launcher_rank()[1] == 1 and latest.state != "running":  # Or it may be this job's other ranks.
+    if _native.launcher_rank()[1] == 1 and _has_ended(path):  # Or it may be this job's other ranks.
         raise TraceExists(f"{path!r} already holds a trace. Choose another path, or let if_exists append an attempt")
 
 
 def _mark_existing(path: str) -> None:
     """The command may fail before it records anything. The job before it must not pass for this one then."""
-    with contextlib.suppress(Error, OSError):
-        if _native.launcher_rank()[0] == 0 and _trace.Trace(path).attempts[-1].state != "running":
+    with contextlib.suppress(OSError):
+        if _native.launcher_rank()[0] == 0 and _has_ended(path):
             Path(path, _native.UNRECORDED_COMMAND).touch()
+
+
+def _has_ended(path: str) -> bool:
+    return _trace.latest_state(path) not in (None, "running")

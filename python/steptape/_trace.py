@@ -28,7 +28,7 @@ from ._records import (
 )
 from ._tensor import Tensor
 from ._timeline import Timeline
-from .errors import InvalidArgument, NotFound, TraceNotFound
+from .errors import Error, InvalidArgument, NotFound, TraceNotFound
 
 _Folders = AnyPath | Sequence[AnyPath]
 Checkpoints = AnyPath | Iterable[AnyPath] | None
@@ -348,3 +348,11 @@ def _checkpoint_paths(state: Checkpoints) -> list[str]:
         if not os.path.exists(path):
             raise TraceNotFound(f"there is no checkpoint at {os.fspath(path)!r}")
     return [os.path.abspath(path) for path in paths]
+
+
+def latest_state(path: str | os.PathLike[str]) -> str | None:
+    """The state of the latest attempt in this folder. None if it holds no trace that can be read."""
+    try:
+        return Trace(path).attempts[-1].state
+    except Error:
+        return None

@@ -152,6 +152,12 @@ def test_an_exception_is_a_finding_with_its_op_line_and_cause(tmp_path, body, le
 
 
 CAUGHT = "try: train(*make(), range(9), after_update=at(4, lambda: {}['key']))  # guilty\nexcept KeyError: "
+PREEMPTED = """
+def stop(*_): sys.exit(STATUS)
+signal.signal(signal.SIGTERM, stop)
+assert signal.getsignal(signal.SIGTERM) is stop is signal.signal(signal.SIGTERM, stop)
+train(*make(), range(9), after_update=at(4, lambda: signal.raise_signal(SIGNAL)))
+"""
 BETWEEN_STEPS = {
     "loader": ("train(*make(), range(9), after_update=at(4, lambda: open('absent')))  # guilty", "exception", 1),
     "turned into an exit": (CAUGHT + "sys.exit(1)", "exception", 1),
@@ -177,6 +183,9 @@ BETWEEN_STEPS = {
         "finished",
         0,
     ),
+    "handled SIGTERM": (PREEMPTED.replace("STATUS", "0").replace("SIGNAL", "signal.SIGTERM"), "interrupted", 0),
+    "SIGTERM passed on": (PREEMPTED.replace("STATUS", "143").replace("SIGNAL", "signal.SIGTERM"), "exited", 3),
+    "no SIGTERM comes": (PREEMPTED.replace("SIGNAL", "signal.SIGWINCH"), "finished", 0),
     "good exit": ("train(*make(), range(4)); sys.exit()", "finished", 0),
     "ctrl-c": (
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
@@ -197,6 +206,29 @@ def test_an_end_between_steps(tmp_path, case):
     assert [(hit["op_type"], line_at(hit).endswith("# guilty")) for hit in report["hits"]] == [("", True)] * (
         status == 1
     )
+
+
+LIGHTNING = """
+import lightning
+class Module(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.model = make()[0]
+    def training_step(self, batch, index):
+        if index == 3: signal.raise_signal(signal.SIGTERM)
+        return self.model(batch).square().mean()
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+lightning.Trainer(max_epochs=1, logger=False, enable_checkpointing=False).fit(Module(), list(torch.randn(9, 4, 6)))
+"""
+
+
+@slow
+def test_lightning_that_stops_for_a_sigterm_has_not_finished(tmp_path):
+    record(tmp_path, write(tmp_path, LIGHTNING))
+    report = verdict(tmp_path / "run")
+    assert (report["status"], report["ending"]["message"]) == (0, "The run was interrupted in step 3 (SIGTERM).")
+    assert [steptape.open(tmp_path / "run").step(step).interrupted for step in range(4)] == [False] * 4
 
 
 RANKS = """

@@ -217,7 +217,8 @@ def test_ranks_are_recorded_after_a_shape_check(tmp_path, how):
 
 
 RESUMING = """
-model, optimizer = make(kind=getattr(torch.optim, os.environ["KIND"]))
+def momentum(parameters, lr): return torch.optim.SGD(parameters, lr, momentum=0.9)
+model, optimizer = make(kind=getattr(torch.optim, os.environ["KIND"], momentum))
 start, stop = int(os.environ["START"]), int(os.environ["STOP"])
 if start:
     for part, state in zip((model, optimizer), torch.load("saved.pt")): part.load_state_dict(state)
@@ -231,8 +232,8 @@ train(model, optimizer, range(start, 12), after_update=save)
 @slow
 @pytest.mark.parametrize(
     ("kind", "stop", "level"),
-    [("Adam", -1, "ops"), ("SGD", 10, "modules"), ("Adam", 7, "ops")],
-    ids=["finished", "killed later", "killed at once"],
+    [("Adam", -1, "ops"), ("SGD", 10, "modules"), ("Adam", 7, "ops"), ("momentum", 7, "ops")],
+    ids=["finished", "killed later", "killed at once", "killed at once, without a count"],
 )
 def test_a_resumed_script_goes_on_at_its_step(tmp_path, kind, stop, level):
     script = write(tmp_path, RESUMING)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from ... import _endings
 from .. import _hooks
+from .termination import TerminationWatcher
 
 # With these, torchrun, torch.multiprocessing and subprocess pass on a failure that a child has recorded itself.
 _REPORTS_OF_A_CHILD = frozenset(
@@ -25,6 +26,7 @@ class ExitWatcher:
         self._earlier = _endings.last_uncaught()
         self._seen: BaseException | None = None
         self._training_thread: threading.Thread | None = None
+        self._termination = TerminationWatcher()
         _hooks.wrap(sys, "exit", self._exit)
         _hooks.wrap(threading, "excepthook", self._end_thread)
         _hooks.wrap(multiprocessing.process.BaseProcess, "run", self._run)
@@ -32,11 +34,14 @@ class ExitWatcher:
     def what_ended_the_process(self) -> BaseException | None:
         """For a function that runs at exit. That of multiprocessing may run while the exception is still in flight."""
         uncaught = _endings.last_uncaught()
-        return (uncaught if uncaught is not self._earlier else None) or sys.exc_info()[1] or self._seen
+        error = (uncaught if uncaught is not self._earlier else None) or sys.exc_info()[1] or self._seen
+        is_orderly = error is None or (isinstance(error, SystemExit) and error.code in (None, 0))
+        return (self._termination.ending() if is_orderly else None) or error
 
     def note_training(self) -> None:
         """The script has gone on, so it got over whatever was seen."""
         self._seen, self._training_thread = None, threading.current_thread()
+        self._termination.note_training()
 
     def _exit(self, exit_: Callable[..., object], *args: object) -> None:
         """Only the exception behind an exit is taken from here. The script may yet catch the exit itself."""

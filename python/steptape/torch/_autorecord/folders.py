@@ -15,8 +15,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from ... import _native
-from ..._trace import Trace
-from ...errors import Error
+from ..._trace import latest_state
 
 # A job on another machine is taken to be starting up for this long, even if it records nothing yet.
 _START_UP_SECONDS = 60
@@ -78,9 +77,8 @@ def _take(folder: Path, own: _Claim) -> bool:
         with contextlib.suppress(FileExistsError):  # Then someone else was quicker.
             with (folder / f"job-{number + 1}").open("x") as file:
                 json.dump(asdict(own), file)
-            (folder / f"job-{number - 1}").unlink(
-                missing_ok=True
-            )  # A slow rival may still try to create the one before.
+            # A slow rival may still try to create the one before this, so that one stays.
+            (folder / f"job-{number - 1}").unlink(missing_ok=True)
             return True
 
 
@@ -104,7 +102,4 @@ def _is_in_use(folder: Path, claim: _Claim | None) -> bool:
     alive = claim and _native.process_is_alive(claim.process)
     if claim and (alive or (alive is None and time.time() - claim.time < _START_UP_SECONDS)):
         return True
-    try:
-        return Trace(folder).attempts[-1].state == "running"
-    except Error:
-        return False
+    return latest_state(folder) == "running"

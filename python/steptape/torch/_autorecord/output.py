@@ -13,15 +13,15 @@ class Output:
         """`named` is the user's path, if there is one. `command` is the process id of `steptape record`."""
         self.path = directory / (named or _settings.DEFAULT_OUTPUT)
         self._is_default = not named
-        self._command = command
+        self.command = command
         self._began = time.time()
 
     def claim(self) -> Path:
-        return folders.choose(self.path, self._command) if self._is_default else self.path
+        return folders.choose(self.path, self.command) if self._is_default else self.path
 
     def has_changed(self) -> bool:
         """Whether a process of this job has written there since this one began."""
-        folder = folders.find_own(self.path, self._command) if self._is_default else self.path
+        folder = folders.find_own(self.path, self.command) if self._is_default else self.path
         with contextlib.suppress(OSError):
             # A file's time may lag the clock by a few milliseconds.
             return folder is not None and any(f.stat().st_mtime >= self._began - 0.02 for f in folder.glob("rank*"))
