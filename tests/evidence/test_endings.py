@@ -219,7 +219,8 @@ class Module(lightning.LightningModule):
         return self.model(batch).square().mean()
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters())
-lightning.Trainer(max_epochs=1, logger=False, enable_checkpointing=False).fit(Module(), list(torch.randn(9, 4, 6)))
+loader = torch.utils.data.DataLoader(torch.randn(36, 6), batch_size=4)
+lightning.Trainer(max_epochs=1, logger=False, enable_checkpointing=False).fit(Module(), loader)
 """
 
 

@@ -18,7 +18,7 @@ slow = pytest.mark.slow
 SERVER = """
 import gc, threading
 from concurrent.futures import ThreadPoolExecutor
-models = [make(seed)[0].eval() for seed in range(MODELS)]
+models = [nn.Sequential(Unit(), nn.Linear(6, 12), nn.GELU()).eval() for _ in range(MODELS)]
 gc.collect()
 collections, barrier = [], threading.Barrier(24)
 gc.callbacks.append(lambda phase, info: phase == "start" and info["generation"] == 2 and collections.append(1))
@@ -26,6 +26,7 @@ def handle(request):
     if request < 24: barrier.wait()
     with torch.inference_mode(): models[request % MODELS](torch.ones(2, 6))
 with ThreadPoolExecutor(24) as pool: list(pool.map(handle, range(300)))
+assert "torch._dynamo" not in sys.modules  # The first requests would wait seconds for it.
 print(len(collections))
 """
 
@@ -33,10 +34,27 @@ print(len(collections))
 @pytest.mark.parametrize("models", [1, pytest.param(2, marks=slow)])
 def test_a_threaded_server_is_searched_once_for_each_model(tmp_path, models):
     done = record(tmp_path, write(tmp_path, f"MODELS = {models}" + SERVER), flags=["-o", "run", "--strict"])
-    assert int(done.stdout) <= 3 * models + 2, done.stderr  # Importing the compiler's modules takes two or so.
+    assert int(done.stdout) <= 3 * models, done.stderr
     trace = steptape.open(tmp_path / "run")
     programs = {tuple(op.name for op in trace.step(step).ops) for step in trace.steps}
     assert (len(trace.steps), len(programs)) == (300, models)
+
+
+@slow
+def test_a_graph_is_one_op_if_the_compiler_is_first_imported_inside_a_step(tmp_path):
+    body = """
+from torch import compile
+class Late(nn.Linear):
+    def forward(self, x):
+        assert "torch._dynamo" not in sys.modules
+        return compile(lambda y: y.sin().cos(), backend="aot_eager")(super().forward(x))
+with torch.no_grad(): Late(2, 2)(torch.ones(2))
+"""
+    done = record(tmp_path, write(tmp_path, body), flags=["-o", "run", "--strict"])
+    assert done.returncode == 0, done.stderr
+    types = [op.op_type for op in steptape.open(tmp_path / "run").step(0).ops]
+    assert types[-2:] == ["compiled", "Late"]
+    assert "aten::sin" not in types
 
 
 DROPPING = """

@@ -14,41 +14,53 @@ from typing import Any
 import torch
 
 from .. import _native
+from .._imports import after_import
 from .._kinds import ScopeKind
 from . import _hooks
 from ._tensors import tensors_in
 
 _lock = threading.Lock()
 _users = 0
+_handler: Any = None  # Dynamo's list of callbacks, once Dynamo has been imported.
 
 
 def attach() -> None:
     global _users
-    importlib.import_module("torch._dynamo")  # It takes seconds, so level "modules" does without it.
     with _lock:
         _users += 1
+    _await_dynamo()
     refresh()
+
+
+@functools.cache
+def _await_dynamo() -> None:
+    """Importing it takes seconds, for which a server's first requests would wait."""
+
+    def on_import() -> None:
+        global _handler
+        _handler = importlib.import_module("torch._dynamo.callback").callback_handler
+        refresh()
+
+    after_import("torch._dynamo", on_import)
 
 
 def refresh() -> None:
     """torch.compiler.reset() drops the callbacks."""
-    handler = torch._dynamo.callback.callback_handler
-    if _users and _after_compiling not in handler.end_callbacks:
-        handler.register_start_callback(_before_compiling)
-        handler.register_end_callback(_after_compiling)
+    if _users and _handler is not None and _after_compiling not in _handler.end_callbacks:
+        _handler.register_start_callback(_before_compiling)
+        _handler.register_end_callback(_after_compiling)
         _wrap_graphs()
 
 
 def detach() -> None:
     global _users
-    handler = torch._dynamo.callback.callback_handler
     with _lock:
         _users -= 1
-        if _users:
+        if _users or _handler is None:
             return
-        if _after_compiling in handler.end_callbacks:
-            handler.remove_start_callback(_before_compiling)
-            handler.remove_end_callback(_after_compiling)
+        if _after_compiling in _handler.end_callbacks:
+            _handler.remove_start_callback(_before_compiling)
+            _handler.remove_end_callback(_after_compiling)
         for scope, name in _graph_globals():
             scope[name] = getattr(scope[name], "steptape_graph", scope[name])
 
@@ -65,7 +77,7 @@ def _after_compiling(*_: object) -> None:
 
 
 def _graph_globals() -> Iterator[tuple[dict[str, Any], str]]:
-    for hooks in list(torch._dynamo.utils.CleanupManager.instance.values.values()):
+    for hooks in list(importlib.import_module("torch._dynamo.utils").CleanupManager.instance.values.values()):
         yield from ((h.scope, h.name) for h in hooks if h.name.startswith("__compiled_fn") and h.name in h.scope)
 
 
