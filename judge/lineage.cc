@@ -61,15 +61,20 @@ const Birth* Lineage::Culprit(const std::function<bool(const Birth&)>& excused) 
     const Node& node = *birth.entry->node;
     if (trained_well && (node.kind == Kind::kLogged || (OnlyNegativeInf(birth.summary) && !IsPrimitive(node))))
       continue;
-    // A metric may have a NaN for each class without samples, which code that was not recorded leaves out. A loss that
-    // the script tests and then skips is no metric.
-    const bool is_guarded_ratio = birth.tested && !birth.may_be_loss;
-    const bool in_metric =
-        IsPrimitive(node) && node.scope.empty() && IsForward(node) && (!birth.in_number || is_guarded_ratio);
-    if (in_metric && (trained_well || birth.looked_at)) continue;
+    if (IsInMetric(birth, trained_well)) continue;
     if (first == nullptr || (first->familiar && !birth.familiar)) first = &birth;
   }
   return first;
+}
+
+// A metric has 0/0 for a class without samples, which the script may leave out in code that is not recorded.
+bool Lineage::IsInMetric(const Birth& birth, bool trained_well) const {
+  const Node& node = *birth.entry->node;
+  if (!IsPrimitive(node) || !node.scope.empty() || !IsForward(node)) return false;
+  const auto is_empty = [](const Node&, const TensorRow& row) { return row.summary.count == 0; };
+  if (TakesARatio(node) && (!birth.meets_model || AnyInput(*birth.entry, is_empty))) return true;
+  if (birth.in_number || birth.tested) return false;  // It may be a loss that the script then skips.
+  return (TakesARatio(node) || birth.summary.nan == 0) && (trained_well || birth.looked_at);
 }
 
 void Lineage::Visit(const Entry& entry) {
@@ -126,7 +131,7 @@ Birth* Lineage::Explain(const Entry& entry, uint32_t slot, const Summary& summar
     birth->computed |= !OnlyPassesOn(*entry.node);
   }
   birth->in_number |= summary.count == 1;
-  birth->may_be_loss |= summary.count == 1 && from_model_[entry.first_row + slot];
+  birth->meets_model |= from_model_[entry.first_row + slot];
   // A model may return -Inf for the classes that it rules out, and a literal NaN for what it has no answer to.
   const bool spoils_output = step_.graph.IsModelOutput(entry) && !OnlyNegativeInf(summary) &&
                              (birth->grade != Grade::kLiteral || birth->computed);

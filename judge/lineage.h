@@ -27,8 +27,8 @@ struct Birth {
   bool computed = false;     // An op has done arithmetic on it.
   bool looked_at = false;    // An op has made integers or bools of it, as a comparison does.
   bool tested = false;       // An op such as isnan has looked at it.
-  bool in_number = false;    // It has reached a tensor of one number.
-  bool may_be_loss = false;  // Such a number was computed from the model's outputs or weights, and is no mere count.
+  bool in_number = false;    // It has reached a tensor of one number, which may be a loss.
+  bool meets_model = false;  // It is in a tensor that was computed from the model's outputs or weights.
   bool discarded = false;    // An op has read it, or what came of it, and given finite results.
   bool harmful = false;      // It has reached a loss, a gradient, a weight or a model's output.
   bool explained = false;    // It is part of a finding already.
@@ -63,6 +63,7 @@ class Lineage {
 
  private:
   void Visit(const Entry& entry);
+  bool IsInMetric(const Birth& birth, bool trained_well) const;
   bool ComesFromModel(const Entry& entry) const;
   Birth* Explain(const Entry& entry, uint32_t slot, const Summary& summary, Birth* parent);
   bool Inherits(const Entry& entry, const Summary& summary, const Birth& parent) const;

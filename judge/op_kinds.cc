@@ -50,6 +50,8 @@ bool TestsForNan(const Node& node) { return IsOneOf(node, {"isnan", "isinf", "is
 
 bool Divides(const Node& node) { return IsOneOf(node, {"div", "reciprocal"}); }
 
+bool TakesARatio(const Node& node) { return Divides(node) || IsOneOf(node, {"mean", "std", "var", "median"}); }
+
 bool HasLimitedDomain(const Node& node) {
   return IsOneOf(node, {"log", "log2", "log10", "log1p", "sqrt", "rsqrt", "pow", "acos", "asin", "acosh", "atanh",
                         "logit", "erfinv", "div"});

@@ -28,6 +28,8 @@ bool IgnoresNan(const Node& node);
 // Like isnan. isfinite runs `eq` and `ne`.
 bool TestsForNan(const Node& node);
 bool Divides(const Node& node);
+// A division, or a statistic such as the mean, which divides by a count.
+bool TakesARatio(const Node& node);
 // The op works element by element, and gives NaN for some finite arguments, as log does.
 bool HasLimitedDomain(const Node& node);
 

@@ -105,6 +105,9 @@ METRICS = {
     "mean of classes in NumPy": lambda rec, y: np.nanmean(((y > 0).sum(1) / (y > 0).sum(1)).numpy()),
     "precision behind isfinite": lambda rec, y: torch.isfinite((y > 9).sum() / (y > 8).sum()),
     "recall behind isnan": lambda rec, y: ((y.argmax(1) == 2).float().sum() / (y > 8).float().sum()).isnan(),
+    "precision as a Python number": lambda rec, y: math.isnan(((y > 9).sum() / (y > 8).sum()).item()),
+    "mean of an empty class": lambda rec, y: y[y > 9].mean().item(),
+    "scores without the missing ones": lambda rec, y: (s := y.relu() / y.relu())[~s.isnan()].mean(),
     "best loss so far": lambda rec, y: rec.log("best_loss", math.inf),
 }
 
@@ -124,6 +127,8 @@ def test_a_metric_outside_the_model_is_no_finding(path, case):
 
 SKIPPED_LOSSES = {
     "mean of no tokens": lambda y: (y * (mask := y > 9)).sum() / mask.sum(),
+    "log for each sample": lambda y: (-y.abs()).log(),
+    "mean for each sample": lambda y: (y * (y > 9)).sum(1) / (y > 9).sum(1),
     "weights of no samples": lambda y: (y * (torch.zeros(2) / torch.zeros(2).sum())).sum(),
 }
 
@@ -135,11 +140,24 @@ def test_a_loss_that_the_script_tests_and_skips_is_a_finding(path, case):
         for batch in range(4):
             output = model(torch.ones(3, 4))
             loss = SKIPPED_LOSSES[case](output) if batch == 2 else output.sum()
-            if torch.isfinite(loss):
+            if torch.isfinite(loss).all():
                 loss.backward()
                 optimizer.step()
     (hit,) = steptape.open(path).check().hits
     assert (hit.condition, line_of(hit).startswith(f'"{case}"')) == ("nan", True)
+
+
+@pytest.mark.parametrize(
+    ("evaluate", "findings"),
+    [(lambda y: (-y.abs()).log().argmax(1), 1), (lambda y: np.nanmean(((y > 0).sum(1) / (y > 0).sum(1)).numpy()), 0)],
+    ids=["scores that are NaN", "classes without samples"],
+)
+def test_a_nan_in_an_evaluation_without_gradients(path, evaluate, findings):
+    torch.manual_seed(0)
+    with record(path, model := nn.Linear(4, 2)):
+        evaluate(model(torch.randn(64, 4)).detach())
+    trace = steptape.open(path)
+    assert (len(trace.check().hits), trace.check(["nan"]).hit_count > 0) == (findings, True)
 
 
 @pytest.mark.parametrize(("smoothing", "label", "trains"), [(0.1, 1, True), (0, 0, False)])
