@@ -179,6 +179,8 @@ constexpr bool IsTemporary(std::string_view name) { return name.ends_with("_temp
 // The scalars by which a gradient scaler is known: what it multiplied the loss by, and 1 if it skipped the update.
 inline constexpr std::string_view kLossScale = "scaler.scale";
 inline constexpr std::string_view kUpdateSkipped = "scaler.skipped";
+// Logged in the first step after a script has made another optimizer.
+inline constexpr std::string_view kNewOptimizer = "optimizer.new";
 
 // The names of loss events.
 inline constexpr std::string_view kLostValues = "values";        // Their summaries are there.

@@ -293,3 +293,35 @@ def test_a_command_that_records_nothing_does_not_pass_for_the_job_before(tmp_pat
     assert verdict(tmp_path / "run", "--attempt", "0")["status"] == 0
     job(tmp_path / "run")
     assert verdict(tmp_path / "run")["status"] == 0
+
+
+TRIALS = """
+model, _ = make()
+initial = {name: weight.clone() for name, weight in model.state_dict().items()}
+for trial in range(2):
+    if HOW == "new model":
+        model, _ = make()
+    elif trial:
+        model.load_state_dict(initial)
+    if HOW != "weights alone" or not trial:
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.05)
+    for step in range(STEPS):
+        x = torch.randn(64, 6)
+        loss = (model(x) - 5 - (9 if (trial, step) == (1, SPIKE) else 0)).square().mean()
+        optimizer.zero_grad(); loss.backward(); optimizer.step()
+"""
+
+
+@slow
+@pytest.mark.parametrize(
+    ("how", "steps", "spike", "found"),
+    [
+        ("new model", 200, None, []),
+        ("new weights", 2100, None, []),
+        ("new model", 200, 150, [350]),
+        ("weights alone", 200, None, [200]),
+    ],
+)
+def test_the_first_loss_of_another_trial_is_no_spike(tmp_path, how, steps, spike, found):
+    record(tmp_path, write(tmp_path, f"HOW, STEPS, SPIKE = {(how, steps, spike)}" + TRIALS))
+    assert [hit["step"] for hit in verdict(tmp_path / "run")["hits"]] == found

@@ -306,6 +306,10 @@ def test_a_spike_is_one_with_any_number_of_batches(path, last):
     assert (hit.step, hit.params[0].actual_value) == (12, last[0])
 
 
+def test_an_extra_term_in_some_steps_is_no_spike(path):
+    assert record_accumulation(path, ([[1.4, 0.7]] * 15 + [[1.4, 30, 0.7]]) * 3).check().hits == []
+
+
 def test_a_spike_is_found_between_the_steps_that_log_a_loss(path):
     with steptape.Recorder(path) as rec:
         for step in range(20):

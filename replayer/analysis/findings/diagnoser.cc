@@ -55,7 +55,7 @@ std::optional<std::vector<int64_t>> Diagnoser::Sample(const RollUp& rollup) cons
   Extreme largest_gradient = {0};
   for (const RollUpRow& row : rollup.rows) {
     if (row.nan > 0 || (row.inf > 0 && !non_finite_.IsKnownMask(row.name))) return std::nullopt;
-    if (row.name == kUpdateSkipped && row.max.value > 0) return std::nullopt;
+    if ((row.name == kUpdateSkipped || row.name == kNewOptimizer) && row.max.value > 0) return std::nullopt;
     if (row.name == loss_name_ && row.slot == 0) steps.push_back(row.max.step);
     if (row.kind == Kind::kGradient && row.highest_abs_mean.value > largest_gradient.value) {
       largest_gradient = row.highest_abs_mean;

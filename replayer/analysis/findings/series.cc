@@ -60,11 +60,20 @@ void InstabilityFinder::Add(const StepView& view) {
 }
 
 void InstabilityFinder::AddLoss(const StepView& view) {
-  const std::optional<StepView::Loss> loss = view.loss();
+  std::optional<StepView::Loss> loss = view.loss();
   if (!loss || !std::isfinite(loss->value)) return;
-  auto& [losses, rises, counts] = loss->entry->node->kind == Kind::kLogged ? logged_ : differentiated_;
+  Losses& history = loss->entry->node->kind == Kind::kLogged ? logged_ : differentiated_;
+  auto& [losses, rises, counts] = history;
+  // An optimizer cannot have moved the loss before its first update. So this is another model, as in a sweep.
+  if (view.has_new_optimizer() && losses.size() > 1 &&
+      std::abs(loss->value - losses.Median(kFewestLosses)) > 3 * losses.Noise(kChangesForNoise)) {
+    history = {};
+    norms_ = {};
+  }
   // A trainer may divide each batch's loss by the number of batches, and an epoch's last step may have fewer.
   counts.Add(loss->count);
+  // A step with more losses than usual may have a term of another kind, such as a GAN's penalty in every 16th step.
+  if (loss->count > counts.Median()) loss = view.loss(static_cast<size_t>(counts.Median())).value_or(*loss);
   const double batches = loss->count / counts.Median();
   const double weight = loss->value * batches < loss->value ? batches : 1;
   // A loss is measured against its latest level and its own noise. How far it has fallen says nothing about either.

@@ -1,6 +1,7 @@
 #include "replayer/analysis/findings/step_view.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "core/text.h"
 
@@ -42,19 +43,23 @@ void StepView::StudyLayout() {
   }
 }
 
-std::optional<StepView::Loss> StepView::loss() const {
+std::optional<StepView::Loss> StepView::loss(size_t most) const {
   const bool logged = !logged_losses_.empty();
   const Entry* largest = nullptr;
-  double sum = 0, count = 0;
+  std::vector<double> values;
   for (const Entry* entry : logged ? std::span<const Entry* const>(logged_losses_) : graph_->differentiated()) {
     const Summary* summary = SummaryOf(*entry);
     if (summary == nullptr || summary->count != 1) continue;
     if (largest == nullptr || (SummaryOf(*largest)->all_finite() && !(summary->max <= SummaryOf(*largest)->max)))
       largest = entry;
-    sum += summary->max;
-    ++count;
+    values.push_back(summary->max);
   }
   if (largest == nullptr) return std::nullopt;
+  if (values.size() > most && SummaryOf(*largest)->all_finite()) {
+    std::ranges::sort(values);
+    values.resize(most);
+  }
+  const double sum = std::accumulate(values.begin(), values.end(), 0.0), count = static_cast<double>(values.size());
   return Loss{largest, sum / count / (logged ? 1 : loss_scale().value_or(1)), count};
 }
 

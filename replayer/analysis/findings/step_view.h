@@ -48,7 +48,9 @@ class StepView {
     double value;
     double count;
   };
-  std::optional<Loss> loss() const;
+  // Of more than `most` values, the largest are left out of the mean.
+  std::optional<Loss> loss(size_t most = SIZE_MAX) const;
+  bool has_new_optimizer() const { return LoggedNumber(*step_, kNewOptimizer).has_value(); }
 
  private:
   void StudyLayout();

@@ -79,18 +79,19 @@ class _ModelWatcher(_hooks.Listener):
                 self._adopt(owner)
 
     def before_update(self, optimizer: Optimizer, closure: Closure | None, caller: FrameType) -> Closure | None:
-        self._attempts.has_updated = True
         if self._optimizers.number_of(id(optimizer)) is None and not self._attempts.stood_down:
             self._note_optimizer(optimizer)
             owner = discovery.owner_of([p for group in optimizer.param_groups for p in group["params"]])
             self._adopt(owner or nn.Module())
+        self._attempts.has_updated = True
+        self._exits.note_update()
         return None
 
     def _begin_process(self, made: list[weakref.ref[Optimizer]]) -> None:
         self._made = made  # The optimizers that no recording has been shown yet.
         self._optimizers = FoundOptimizers()
         self._has_news = bool(made)
-        self._has_dropped = self._has_trained = False
+        self._has_dropped = self._has_trained = self._has_new_optimizer = False
         _hooks.add(self)
 
     def _after_fork(self) -> None:
@@ -109,6 +110,9 @@ class _ModelWatcher(_hooks.Listener):
         """Once a model has trained in training mode, a pass in `eval()` mode is an analysis, such as a saliency map."""
         self._exits.note_training()
         if self._attempts.recording and self._attempts.stepper:
+            if self._has_new_optimizer:
+                self._has_new_optimizer = False
+                self._attempts.recording.log("optimizer.new", 1.0)
             training = any(root.training for root in self._attempts.stepper.names.roots())
             self._has_trained |= training
             if training or not self._has_trained:
@@ -199,6 +203,7 @@ class _ModelWatcher(_hooks.Listener):
 
     def _note_optimizer(self, optimizer: Optimizer) -> None:
         self._made.append(weakref.ref(optimizer))
+        self._has_new_optimizer = self._attempts.has_updated
         self._has_news = True
 
     def _make_optimizer(self, make: Callable[..., None], optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
