@@ -18,6 +18,7 @@ struct ClosedAttempt {
   std::string directory;
   uint32_t rank;
   uint32_t attempt;
+  bool replaces_ending;
   pid_t process;
 };
 
@@ -28,8 +29,7 @@ Status NoteExitStatus(const ClosedAttempt& closed, int status) {
   STEPTAPE_ASSIGN(const auto lock, file_system.Lock(closed.directory + "/" + LockName(closed.rank), kWriterLock));
   STEPTAPE_ASSIGN(Ledger ledger, ReadLedger(file_system, path));
   const AttemptEntry* entry = ledger.Find(closed.attempt);
-  // A script that stops for a SIGTERM says by its status whether all went well.
-  if (entry == nullptr || (entry->ending && entry->ending->type != "SIGTERM")) return {};
+  if (entry == nullptr || (entry->ending && !closed.replaces_ending)) return {};
   ledger.Of(closed.attempt).ending = {.cause = Ending::Cause::kExit,
                                       .type = "SystemExit",
                                       .message = fmt::format("status {}", status),
@@ -47,8 +47,8 @@ void OnExit(int status, void* context) noexcept try {
 
 }  // namespace
 
-void NoteExitStatusLater(std::string directory, uint32_t rank, uint32_t attempt) {
-  on_exit(OnExit, new ClosedAttempt{std::move(directory), rank, attempt, getpid()});
+void NoteExitStatusLater(std::string directory, uint32_t rank, uint32_t attempt, bool replaces_ending) {
+  on_exit(OnExit, new ClosedAttempt{std::move(directory), rank, attempt, replaces_ending, getpid()});
 }
 
 }  // namespace steptape::python

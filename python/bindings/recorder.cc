@@ -215,9 +215,10 @@ void BindRecorder(nb::module_& module) {
   module.def("launcher_rank", [] { return std::pair(RankFromLauncher().rank, RankFromLauncher().world_size); });
   module.def("launcher_run_id", [] { return ValidUtf8(RunIdFromLauncher()); });
   module.attr("UNRECORDED_COMMAND") = std::string(kUnrecordedCommandName);
-  module.def("note_exit_status_later", [](const nb::bytes& directory, uint32_t rank, uint32_t attempt) {
-    NoteExitStatusLater(std::string(directory.c_str(), directory.size()), rank, attempt);
-  });
+  module.def("note_exit_status_later",
+             [](const nb::bytes& directory, uint32_t rank, uint32_t attempt, bool replaces_ending) {
+               NoteExitStatusLater(std::string(directory.c_str(), directory.size()), rank, attempt, replaces_ending);
+             });
   module.def("starter_name", [] { return ValidUtf8(FindStarter("").name); });
   module.def("process_identity", ProcessIdentity);
   module.def("process_is_alive", [](std::string_view identity) {

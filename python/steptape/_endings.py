@@ -6,11 +6,13 @@ import re
 import sys
 import traceback
 from types import TracebackType
+from typing import NamedTuple
 
 from . import _native
 from .errors import Triggered
 
 _EXCEPTION, _INTERRUPT, _EXIT = 1, 2, 3
+_FRAME_IN_TEXT = re.compile(r'^  File "(.+)", line (\d+), in ', re.MULTILINE)
 # What gloo, NCCL and the stores say when another rank has gone or does not answer.
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Connection was likely closed|Read error \[|remote process exited"
@@ -21,6 +23,12 @@ _LOST_PEER = re.compile(
 
 class SIGTERM(BaseException):
     """Stands for a signal that made the script stop in good order. It is never raised."""
+
+
+class AttemptId(NamedTuple):
+    folder: bytes
+    rank: int
+    number: int
 
 
 def note(error: BaseException | None, native: _native.Recorder) -> None:
@@ -45,12 +53,18 @@ def note(error: BaseException | None, native: _native.Recorder) -> None:
         cause=cause,
         type=type(error).__name__,
         message=_valid(message),
-        source=_valid(_line_of(origin.__traceback__)),
+        source=_valid(_line_of(_remote_lines(origin) or _lines_of(origin.__traceback__))),
         inside_op=not _is_from_raise_statement(origin.__traceback__) or _is_library(_file_of(origin)),
         follows_peer=isinstance(error, RuntimeError) and bool(_LOST_PEER.search(message)),
     )
     if cause == _EXCEPTION:
         native.fire(f"uncaught {type(error).__name__}")
+
+
+def note_exit_status(attempt: AttemptId | None, *, replaces_ending: bool = False) -> None:
+    """If the process exits with a status other than 0, that becomes the ending of this closed attempt."""
+    if attempt:
+        _native.note_exit_status_later(*attempt, replaces_ending)
 
 
 def last_uncaught() -> BaseException | None:
@@ -77,9 +91,18 @@ def _first_in_chain(error: BaseException) -> BaseException:
     return error
 
 
-def _line_of(frames: TracebackType | None) -> str:
+def _lines_of(frames: TracebackType | None) -> list[tuple[str, int]]:
+    return [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(frames)]
+
+
+def _remote_lines(error: BaseException) -> list[tuple[str, int]]:
+    """A process pool raises a worker's exception again, with the text of its traceback as the cause."""
+    text = str(error.__cause__) if type(error.__cause__).__name__.endswith("RemoteTraceback") else ""
+    return [(file, int(line)) for file, line in _FRAME_IN_TEXT.findall(text)]
+
+
+def _line_of(lines: list[tuple[str, int]]) -> str:
     """The innermost line outside PyTorch, as for an op, and if possible outside Python's own library."""
-    lines = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(frames)]
     outside = [(file, line) for file, line in lines if not _is_library(file)]
     own = [(file, line) for file, line in outside if not _is_standard_library(file)]
     file, line = (own or outside or lines or [("", 0)])[-1]

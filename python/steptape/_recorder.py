@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -100,7 +101,18 @@ class BaseRecorder:
         if self._enabled:
             self._native = _native.Recorder.open(os.fsencode(path), native_options)
         self._open_steps: set[OpenStep] = set()
-        self._close_native = weakref.finalize(self, _close_left_open, self._native, self._earlier_error)  # And at exit.
+        rank = options.get("rank")
+        self._attempt_id = (
+            _endings.AttemptId(
+                os.fsencode(os.path.abspath(path)), _native.launcher_rank()[0] if rank is None else rank, self.attempt
+            )
+            if self._enabled
+            else None
+        )
+        # This also runs at exit.
+        self._close_native = weakref.finalize(
+            self, _close_left_open, self._native, self._earlier_error, self._attempt_id
+        )
 
     @property
     def active(self) -> bool:
@@ -198,6 +210,7 @@ class BaseRecorder:
         if error is self._earlier_error:
             error = None
         self.__exit__(None if error is None else type(error), error, None)
+        _endings.note_exit_status(self._attempt_id)
 
     def _close(self, *, interrupted: bool) -> None:
         try:
@@ -369,12 +382,16 @@ class Recorder(BaseRecorder):
         self._deliver_triggers()
 
 
-def _close_left_open(native: _native.Recorder, earlier_error: BaseException | None) -> None:
+def _close_left_open(
+    native: _native.Recorder, earlier_error: BaseException | None, attempt: _endings.AttemptId | None
+) -> None:
     try:
         if (error := _endings.last_uncaught()) is not earlier_error:
             _endings.note(error, native)
     finally:
         native.close()
+    if not threading.main_thread().is_alive():  # The interpreter is exiting.
+        _endings.note_exit_status(attempt)
 
 
 def _fields_of(collective: Collective) -> tuple[str, str, int, bool]:

@@ -1,6 +1,7 @@
 """However a run ends, the verdict says so first, and the last step's evidence is there."""
 
 import signal
+import subprocess
 import sys
 
 import numpy as np
@@ -186,6 +187,31 @@ BETWEEN_STEPS = {
     "handled SIGTERM": (PREEMPTED.replace("STATUS", "0").replace("SIGNAL", "signal.SIGTERM"), "interrupted", 0),
     "SIGTERM passed on": (PREEMPTED.replace("STATUS", "143").replace("SIGNAL", "signal.SIGTERM"), "exited", 3),
     "no SIGTERM comes": (PREEMPTED.replace("SIGNAL", "signal.SIGWINCH"), "finished", 0),
+    "SIGTERM as an exception": (
+        "def stop(*_): raise TimeoutError\nsignal.signal(signal.SIGTERM, stop)\n"
+        "try: train(*make(), range(9), after_update=at(4, lambda: signal.raise_signal(signal.SIGTERM)))\n"
+        "except TimeoutError: sys.exit(143)",
+        "exited",
+        3,
+    ),
+    "SIGTERM that is ignored": (
+        "signal.signal(signal.SIGTERM, lambda *_: None)\n"
+        "train(*make(), range(20), after_update=at(4, lambda: signal.raise_signal(signal.SIGTERM)))",
+        "finished",
+        0,
+    ),
+    "error after a SIGTERM": (
+        "signal.signal(signal.SIGTERM, lambda *_: None)\ntrain(*make(), range(4))\n"
+        "signal.raise_signal(signal.SIGTERM); open('absent')  # guilty",
+        "exception",
+        1,
+    ),
+    "in a pool's worker": (
+        "from concurrent.futures import ProcessPoolExecutor\ndef trial():\n"
+        "    train(*make(), range(4)); [][0]  # guilty\nProcessPoolExecutor(1).submit(trial).result()",
+        "exception",
+        1,
+    ),
     "good exit": ("train(*make(), range(4)); sys.exit()", "finished", 0),
     "ctrl-c": (
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
@@ -206,6 +232,30 @@ def test_an_end_between_steps(tmp_path, case):
     assert [(hit["op_type"], line_at(hit).endswith("# guilty")) for hit in report["hits"]] == [("", True)] * (
         status == 1
     )
+
+
+@slow
+def test_a_handler_for_sigterm_that_is_set_before_torch_is_imported(tmp_path):
+    script = tmp_path / write(tmp_path, "train(*make(), range(4)); signal.raise_signal(signal.SIGTERM)")
+    script.write_text("import signal; signal.signal(signal.SIGTERM, lambda *_: None)" + script.read_text())
+    record(tmp_path, script.name)
+    assert verdict(tmp_path / "run")["ending"]["state"] == "interrupted"
+
+
+@slow
+@pytest.mark.parametrize(("code", "status"), [(4, 3), (0, 0)])
+def test_the_exit_of_a_later_script_that_calls_no_model(tmp_path, code, status):
+    script = write(tmp_path, "train(*make(), range(4))")
+    record(tmp_path, "sh", "-c", f'"$0" {script} && "$0" -c "import torch; exit({code})"', sys.executable)
+    assert verdict(tmp_path / "run")["status"] == status
+
+
+@slow
+@pytest.mark.parametrize("recorder", ["steptape.torch.record('run', model, optimizer)", "steptape.Recorder('run')"])
+def test_the_exit_of_a_script_that_leaves_its_recorder_open(tmp_path, recorder):
+    body = f"import steptape.torch\nmodel, optimizer = make()\nrec = {recorder}\ntrain(model, optimizer, range(4))\n"
+    subprocess.run([sys.executable, write(tmp_path, body + "os.chdir('/'); sys.exit(1)")], cwd=tmp_path)
+    assert verdict(tmp_path / "run")["ending"]["state"] == "exited"
 
 
 LIGHTNING = """

@@ -54,6 +54,7 @@ class Listener:
 _lock = threading.Lock()
 _listeners: tuple[Listener, ...] = ()
 _undo: list[Callable[[], None]] = []
+_module_hooks: list[tuple[dict[int, object], int, object]] = []  # Each with its table and its key there.
 
 
 def add(listener: Listener) -> None:
@@ -120,32 +121,26 @@ def is_inside(frame: FrameType | None, outer: FrameType | None) -> bool:
     return frame is not None
 
 
-@functools.cache
-def _module_hook_entries() -> list[tuple[dict[int, object], int, object]]:
-    """Each table of global hooks that holds one of ours, with the key and the value.
-
-    Compiled modules are guarded on these keys. With new keys for each recording they would be compiled again each time,
-    until Dynamo reached its limit and ran them eagerly.
-    """
-    keys = (
-        nn.modules.module.register_module_forward_pre_hook(_before).id,
-        nn.modules.module.register_module_forward_hook(_after, always_call=True).id,
-    )
-    return [(table, key, table[key]) for table in _global_hook_tables() for key in keys if key in table]
-
-
 def _global_hook_tables() -> Iterator[dict[int, object]]:
     names = vars(nn.modules.module)
     return (table for name, table in names.items() if name.startswith("_global_") and isinstance(table, dict))
 
 
 def _hook_modules() -> None:
-    for table, key, value in _module_hook_entries():
+    """The hooks get the same keys each time, because compiled modules are guarded on them.
+
+    With new keys each recording would compile a model again, until Dynamo reached its limit and ran it eagerly.
+    """
+    if not _module_hooks:
+        before = nn.modules.module.register_module_forward_pre_hook(_before).id
+        after = nn.modules.module.register_module_forward_hook(_after, always_call=True).id
+        _module_hooks.extend((t, key, t[key]) for t in _global_hook_tables() for key in (before, after) if key in t)
+    for table, key, value in _module_hooks:
         table[key] = value
 
 
 def _unhook_modules() -> None:
-    for table, key, _ in _module_hook_entries():
+    for table, key, _ in _module_hooks:
         table.pop(key, None)
 
 
@@ -201,7 +196,7 @@ def _update_scaler(update: Callable[..., object], scaler: object, /, *args: obje
 
 def _has_hooks_of_others(_: object) -> bool:
     """torch.compile warns of global hooks. The script should get that warning only for its own."""
-    own = {key for _, key, _ in _module_hook_entries()}
+    own = {key for _, key, _ in _module_hooks}
     return any(table.keys() - own for table in _global_hook_tables())
 
 

@@ -11,8 +11,10 @@ import torch
 from torch import nn
 
 from ... import _native, _settings
+from ..._endings import SIGTERM, AttemptId, note_exit_status
 from ..._messages import say
 from ..._recorder import Recorder
+from ..._trace import Trace
 from ...errors import Error, TraceExists
 from .._distribution import is_distributed
 from .._names import class_name
@@ -43,7 +45,7 @@ class Attempts:
         self.is_helper = PARENT_RECORDS in os.environ
         self.has_recorded = self.has_updated = self.started_alone = False
         self._process = os.getpid()
-        self._last: tuple[bytes, int, int] | None = None  # The last attempt's folder, rank and number.
+        self._last: AttemptId | None = None
 
     def is_live(self) -> bool:
         """False once the process has begun to exit, and in a forked child that is not recorded."""
@@ -79,7 +81,7 @@ class Attempts:
         atexit.register(self._finish)  # It comes before the handlers that the recorder has just registered.
         multiprocessing.util.Finalize(None, self._finish, exitpriority=0)  # A forked rank runs no atexit.
         rank = torch.distributed.get_rank() if is_distributed() else options.get("rank")
-        self._last = (os.fsencode(path), _native.launcher_rank()[0] if rank is None else rank, recording.attempt)
+        self._last = recording._attempt_id
         say(f"recording {', '.join(map(class_name, roots))}{'' if rank is None else f' of rank {rank}'} to {path}")
 
     def stop(self) -> None:
@@ -103,8 +105,22 @@ class Attempts:
                 self._record_exception_alone(error)
         elif self.is_command() and not self.has_recorded and not self._output.has_changed():
             say(f"nothing was recorded to {self._output.path}: no module with parameters was called")
-        if self._last:
-            _native.note_exit_status_later(*self._last)
+        # A script that stops for a SIGTERM says by its status whether all went well.
+        was_terminated = self.has_recorded and isinstance(error, SIGTERM)
+        note_exit_status(self._last or self._attempt_of_earlier_script(), replaces_ending=was_terminated)
+
+    def _attempt_of_earlier_script(self) -> AttemptId | None:
+        """A script that calls no model may follow the training in one command. If it fails, the job has failed."""
+        if (folder := self._output.find()) is None or self._output.has_changed():
+            return None
+        if (folder / _native.UNRECORDED_COMMAND).exists():  # The trace is an earlier job's.
+            return None
+        try:
+            trace = Trace(folder)
+        except Error:
+            return None
+        last = trace.attempts[-1]
+        return AttemptId(os.fsencode(folder), trace._native.rank, last.number) if last.state == "finished" else None
 
     def _record_exception_alone(self, error: Exception) -> None:
         """A script that fails before its first step, or after its children have trained, gets an attempt for that."""

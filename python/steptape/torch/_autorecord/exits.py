@@ -35,13 +35,14 @@ class ExitWatcher:
         """For a function that runs at exit. That of multiprocessing may run while the exception is still in flight."""
         uncaught = _endings.last_uncaught()
         error = (uncaught if uncaught is not self._earlier else None) or sys.exc_info()[1] or self._seen
-        is_orderly = error is None or (isinstance(error, SystemExit) and error.code in (None, 0))
-        return (self._termination.ending() if is_orderly else None) or error
+        return self._termination.explain(error)
+
+    def note_update(self) -> None:
+        self._termination.note_update()
 
     def note_training(self) -> None:
         """The script has gone on, so it got over whatever was seen."""
         self._seen, self._training_thread = None, threading.current_thread()
-        self._termination.note_training()
 
     def _exit(self, exit_: Callable[..., object], *args: object) -> None:
         """Only the exception behind an exit is taken from here. The script may yet catch the exit itself."""

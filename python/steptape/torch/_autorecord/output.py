@@ -19,9 +19,13 @@ class Output:
     def claim(self) -> Path:
         return folders.choose(self.path, self.command) if self._is_default else self.path
 
+    def find(self) -> Path | None:
+        """This job's folder, without claiming one."""
+        return folders.find_own(self.path, self.command) if self._is_default else self.path
+
     def has_changed(self) -> bool:
         """Whether a process of this job has written there since this one began."""
-        folder = folders.find_own(self.path, self.command) if self._is_default else self.path
+        folder = self.find()
         with contextlib.suppress(OSError):
             # A file's time may lag the clock by a few milliseconds.
             return folder is not None and any(f.stat().st_mtime >= self._began - 0.02 for f in folder.glob("rank*"))
