@@ -6,6 +6,7 @@
 #include "core/errors.h"
 #include "core/text.h"
 #include "replayer/analysis/check_tasks.h"
+#include "replayer/analysis/findings/diagnoser.h"
 #include "replayer/analysis/findings/exception.h"
 #include "replayer/trace/source_phrase.h"
 #include "replayer/trace/step_phrase.h"

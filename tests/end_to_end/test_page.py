@@ -14,8 +14,8 @@ expect.set_options(timeout=60_000)
 
 @pytest.fixture
 def page(browser):
-    with browser.new_page(viewport={"width": 1440, "height": 850}, locale="en-US") as page:
-        yield page
+    """It ends with the browser. Closing it alone has no time limit, and can hang on MindInsight's page."""
+    return browser.new_page(viewport={"width": 1440, "height": 850}, locale="en-US")
 
 
 def photograph(page, name):

@@ -110,7 +110,6 @@ def perfetto(browser):
         page.route(lambda url: not url.startswith(origin), lambda route: route.abort())
         page.goto(origin)
         yield page
-        page.close()
         server.shutdown()
 
 
