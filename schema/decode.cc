@@ -315,7 +315,7 @@ Result<RollUp> DecodeRollUp(ByteSpan bytes) {
          .lowest_abs_mean = {At(stored->lowest_abs_mean(), i), At(stored->lowest_abs_mean_step(), i)},
          .highest_abs_mean = {At(stored->highest_abs_mean(), i), At(stored->highest_abs_mean_step(), i)}});
   }
-  if (!text.ok() || !std::ranges::all_of(rollup.steps, IsStep)) return Malformed("roll-up");
+  if (!text.ok() || rollup.steps.empty() || !std::ranges::all_of(rollup.steps, IsStep)) return Malformed("roll-up");
   return rollup;
 }
 

@@ -197,7 +197,7 @@ class AttemptCopy {
       if (header.kind != FrameKind::kRollUp) return {};
       STEPTAPE_ASSIGN(const Bytes payload, DecodePayload(header, std::move(stored)));
       STEPTAPE_ASSIGN(const RollUp rollup, DecodeRollUp(payload));
-      if (!rollup.steps.empty()) entry_.rollups.Add({name.kind, name.id.segment, name.id.segment});
+      entry_.rollups.Add({name.kind, name.id.segment, name.id.segment});
       return writer.WriteRollUp(name.kind, rollup);
     };
     std::vector<Gap> known;

@@ -81,6 +81,8 @@ TEST(Payloads, ANewerWritersDTypeCostsOneRowAndItsKindsNothing) {
   EXPECT_EQ(Must(DecodeProgram(Encode(Program{"", {node}}))).nodes.at(0).kind, Kind::kOutput);
 }
 
+TEST(Payloads, ARollUpWithoutStepsIsMalformed) { EXPECT_FALSE(DecodeRollUp(Encode(RollUp())).ok()); }
+
 TEST(Payloads, RoundTripAndRefuseNonsense) {
   Node node;
   node.name = "fc";
