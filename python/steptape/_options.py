@@ -97,3 +97,9 @@ def _milliseconds(name: str, seconds: object) -> int | None:
     if not isinstance(seconds, int | float) or not 0 <= seconds < 2**31:
         raise InvalidArgument(f"{name} is {seconds!r}, and must be a number of seconds")
     return math.ceil(seconds * 1000)
+
+
+def rank_of(options: RecorderOptions) -> int:
+    """The rank that a recorder with these options takes."""
+    rank = options.get("rank")
+    return _native.launcher_rank()[0] if rank is None else rank

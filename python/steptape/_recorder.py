@@ -101,14 +101,10 @@ class BaseRecorder:
         if self._enabled:
             self._native = _native.Recorder.open(os.fsencode(path), native_options)
         self._open_steps: set[OpenStep] = set()
-        rank = options.get("rank")
-        self._attempt_id = (
-            _endings.AttemptId(
-                os.fsencode(os.path.abspath(path)), _native.launcher_rank()[0] if rank is None else rank, self.attempt
-            )
-            if self._enabled
-            else None
-        )
+        self._attempt_id: _endings.AttemptId | None = None
+        if self._enabled:
+            folder = os.fsencode(os.path.abspath(path))
+            self._attempt_id = _endings.AttemptId(folder, _options.rank_of(options), self.attempt)
         # This also runs at exit.
         self._close_native = weakref.finalize(
             self, _close_left_open, self._native, self._earlier_error, self._attempt_id

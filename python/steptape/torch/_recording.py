@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from .. import _native, _settings
+from .. import _options, _settings
 from .._messages import say
 from .._recorder import BaseRecorder
 from .._records import LoggedAs
@@ -44,8 +44,7 @@ class Recording(BaseRecorder):
         recorder_options = _levels.recorder_options(options, self.level, names, optimizers)
         resume = None
         if enabled and "start_step" not in options and options.get("if_exists") != "error":
-            rank = recorder_options.get("rank")
-            resume = _resume.find(path, _native.launcher_rank()[0] if rank is None else rank, names, optimizers.items)
+            resume = _resume.find(path, _options.rank_of(recorder_options), names, optimizers.items)
         if resume:
             recorder_options["start_step"] = resume.start_step
         super().__init__(

@@ -43,9 +43,13 @@ class Attempts:
         self.recording: Recording | None = None
         self.stepper: Stepper | None = None
         self.is_helper = PARENT_RECORDS in os.environ
-        self.has_recorded = self.has_updated = self.started_alone = False
+        self.has_updated = self.started_alone = False
         self._process = os.getpid()
         self._last: AttemptId | None = None
+
+    @property
+    def has_recorded(self) -> bool:
+        return self._last is not None
 
     def is_live(self) -> bool:
         """False once the process has begun to exit, and in a forked child that is not recorded."""
@@ -72,7 +76,7 @@ class Attempts:
                 if not takes_any_rank or options.get("if_exists") == "error":
                     raise
                 options = {**options, "rank": spare}
-        self.recording, self.stepper, self.has_recorded = recording, recording._stepper, True
+        self.recording, self.stepper, self._last = recording, recording._stepper, recording._attempt_id
         self.started_alone = not self.has_rank()
         self.options = {**self.options, "if_exists": "append"}
         os.environ[PARENT_RECORDS] = "1"
@@ -81,7 +85,6 @@ class Attempts:
         atexit.register(self._finish)  # It comes before the handlers that the recorder has just registered.
         multiprocessing.util.Finalize(None, self._finish, exitpriority=0)  # A forked rank runs no atexit.
         rank = torch.distributed.get_rank() if is_distributed() else options.get("rank")
-        self._last = recording._attempt_id
         say(f"recording {', '.join(map(class_name, roots))}{'' if rank is None else f' of rank {rank}'} to {path}")
 
     def stop(self) -> None:
