@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from .._kinds import Summarizer
+from .._kinds import Kind, Summarizer
 from .._messages import say
 from .._records import LoggedAs
 from .._write import options as _options
@@ -89,7 +89,7 @@ class Recording(BaseRecorder):
 
     def _log_tensor(self, name: str, value: object) -> None:
         if isinstance(value, torch.Tensor) and self._sink.summarizer_of(value) != Summarizer.HOST:
-            self._sink.log(name, value)
+            self._sink.record(name, [value], Kind.LOGGED)
         else:
             super()._log_tensor(name, value)
 

@@ -28,6 +28,7 @@ from .custom_ops import CustomOps
 from .rerunnable import RerunPolicy
 from .sink import Sink
 
+_Member = tuple[str, str, torch.Tensor, int, int]  # Name, scope, tensor, kind and phase.
 _owners = itertools.count()
 
 
@@ -53,14 +54,15 @@ class _Members:
         self._known: tuple[list[int], _native.MemberNames] = ([-1], _native.MemberNames([]))
 
     def now(self) -> tuple[_native.MemberNames, list[object]]:
+        if self._distribution.active:
+            return self._as_parts(self._all())
         values = self._names.held_values(with_optimizer_state=self._with_optimizer_state)
         identities, (known_identities, names) = [*map(id, values), self._names.version], self._known
-        if identities == known_identities and not self._distribution.active:
+        if identities == known_identities:
             return names, values
         members = self._all()
-        if self._distribution.active or any(is_lazy(member[2]) for member in members):  # Either may change in place.
-            fields = [(name, scope, index, kind, phase) for index, (name, scope, _, kind, phase) in enumerate(members)]
-            return _native.MemberNames(fields), [self._part(member[0], member[2]) for member in members]
+        if any(is_lazy(member[2]) for member in members):
+            return self._as_parts(members)
         places = {id(value): index for index, value in enumerate(values)}
         names = _native.MemberNames(
             [(name, scope, places[id(t)], kind, phase) for name, scope, t, kind, phase in members]
@@ -68,10 +70,15 @@ class _Members:
         self._known = (identities, names)
         return names, values
 
+    def _as_parts(self, members: list[_Member]) -> tuple[_native.MemberNames, list[object]]:
+        """For sharded and lazy tensors. They change in place, so nothing is remembered of them."""
+        fields = [(name, scope, index, kind, phase) for index, (name, scope, _, kind, phase) in enumerate(members)]
+        return _native.MemberNames(fields), [self._part(member[0], member[2]) for member in members]
+
     def _part(self, name: str, tensor: torch.Tensor) -> torch.Tensor | Local:
         return Local(tensor, skipped=NOT_INITIALISED) if is_lazy(tensor) else self._distribution.part(name, tensor)
 
-    def _all(self) -> list[tuple[str, str, torch.Tensor, int, int]]:
+    def _all(self) -> list[_Member]:
         parameters = self._names.parameters()
         groups = [(parameters, Kind.PARAMETER, Phase.OPTIMIZER), (self._names.buffers(), Kind.STATE, Phase.FORWARD)]
         if self._with_optimizer_state:

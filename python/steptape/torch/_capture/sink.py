@@ -9,7 +9,7 @@ from ... import _native
 from ..._kinds import Kind, Summarizer
 from ..._write.recorder import name_to_log
 from .._model.parts import Local, local_of
-from .._model.tensors import memory_of_part, stream_of
+from .._model.tensors import memory_of_part, stream_handle
 from .portable import PortableSummarizer, stream_id
 
 _NO_ID = -1
@@ -39,11 +39,7 @@ class Sink:
         return None if torch.version.hip else torch.device("cuda", torch.cuda.current_device())
 
     def begin_replay(self, graph: int, device: torch.device) -> None:
-        self.native.begin_replay(graph, getattr(stream_of(device), "cuda_stream", 0))
-
-    def log(self, name: str, tensor: torch.Tensor) -> None:
-        part = local_of(tensor)
-        self.record(name_to_log(name, memory_of_part(part, self.summarizer_of(part.tensor))), [part], Kind.LOGGED)
+        self.native.begin_replay(graph, stream_handle(device))
 
     def record(
         self,
@@ -61,6 +57,8 @@ class Sink:
     ) -> None:
         parts = [given if isinstance(given, Local) else local_of(given) for given in tensors]
         memories = [memory_of_part(part, self.summarizer_of(part.tensor)) for part in parts]
+        if kind == Kind.LOGGED:
+            name = name_to_log(name, memories[0])
         on_devices = [part.tensor.device for part, memory in zip(parts, memories, strict=True) if memory[8]]
         stream = stream_id(on_devices[0]) if on_devices else _NO_ID
         device = str(on_devices[0] if on_devices else parts[0].tensor.device) if parts and kind != Kind.LOGGED else ""

@@ -31,6 +31,11 @@ def stream_of(device: torch.device) -> Any:
     return torch.get_device_module(device).current_stream(device)
 
 
+def stream_handle(device: torch.device) -> int:
+    """The `cudaStream_t` of the device's current stream, or 0 for another kind of device."""
+    return getattr(stream_of(device), "cuda_stream", 0)
+
+
 def torch_memory(tensor: torch.Tensor) -> Memory:
     """In host memory, to which it copies the tensor if need be. What cannot be read comes back as skipped."""
     try:
@@ -73,8 +78,7 @@ def memory_of_part(part: Local, summarizer: int) -> Memory:
 
 
 def _device_of(tensor: torch.Tensor, summarizer: int) -> Device:
-    handle = getattr(stream_of(tensor.device), "cuda_stream", 0)
-    return summarizer, tensor.device.index or 0, handle, tensor.is_conj(), tensor.is_neg()
+    return summarizer, tensor.device.index or 0, stream_handle(tensor.device), tensor.is_conj(), tensor.is_neg()
 
 
 def _any_memory(tensor: torch.Tensor, summarizer: int = Summarizer.HOST) -> Memory:
