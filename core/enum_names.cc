@@ -3,6 +3,7 @@
 
 #include "steptape/dtype.h"
 #include "steptape/kinds.h"
+#include "steptape/meaning.h"
 
 namespace steptape {
 namespace {
@@ -35,6 +36,23 @@ constexpr Names<kLastDType> kDTypeNames = {"unknown",
                                            "float4_e2m1fn_x2"};
 constexpr Names<kLastKind> kKindNames = {"output", "parameter", "gradient", "input", "state",
                                          "logged", "before",    "rerun",    "saved"};
+constexpr Names<kLastEffect> kEffectNames = {
+    "primitive",      "view",      "copy",       "fill",       "random", "in_place",    "update",
+    "module",         "compiled",  "collective", "select",     "add",    "multiply",    "divide",
+    "reciprocal",     "average",   "loss",       "class_loss", "lookup", "ignores_nan", "tests_for_nan",
+    "limited_domain", "rectifier", "tanh",       "sigmoid",    "detach"};
+constexpr Names<kLastRole> kRoleNames = {"",
+                                         "batch",
+                                         "operand",
+                                         "loss",
+                                         "buffer",
+                                         "weight",
+                                         "master_weight",
+                                         "gradient",
+                                         "applied_gradient",
+                                         "optimizer_state",
+                                         "later_write",
+                                         "snapshot"};
 constexpr Names<LoggedAs::kImage> kTags = {"[:Scalar]", "[:Tensor]", "[:Histogram]", "[:Image]"};
 constexpr Names<kLastPhase> kPhaseNames = {"forward", "backward", "recompute", "optimizer"};
 
@@ -55,6 +73,16 @@ std::optional<Enum> FindIn(const std::array<std::string_view, N>& names, std::st
 std::string_view Name(DType dtype) { return NameIn(kDTypeNames, dtype); }
 std::string_view Name(Kind kind) { return NameIn(kKindNames, kind); }
 std::string_view Name(Phase phase) { return NameIn(kPhaseNames, phase); }
+
+std::string_view Name(TensorRole role) { return NameIn(kRoleNames, role); }
+
+std::vector<std::string_view> NamesOf(Effects effects) {
+  std::vector<std::string_view> names;
+  for (size_t bit = 0; bit < kEffectNames.size(); ++bit) {
+    if (effects.Has(static_cast<Effect>(bit))) names.push_back(kEffectNames[bit]);
+  }
+  return names;
+}
 
 std::optional<DType> DTypeNamed(std::string_view name) { return FindIn<DType>(kDTypeNames, name); }
 std::optional<Phase> PhaseNamed(std::string_view name) { return FindIn<Phase>(kPhaseNames, name); }

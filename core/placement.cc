@@ -19,6 +19,7 @@ using Role = MeshAxis::Role;
 constexpr std::array<std::string_view, 6> kKeys = {"sbp", "mesh", "ranks", "devices", "per_node", "cut"};
 constexpr std::array<std::string_view, 8> kReductions = {"sum", "avg", "min", "max", "product", "band", "bor", "bxor"};
 constexpr size_t kMostAxes = 16;
+constexpr int64_t kLargestPiece = int64_t{1} << 40;
 
 Result<MeshAxis> ParseAxis(std::string_view text) {
   const std::string_view inside =
@@ -29,10 +30,16 @@ Result<MeshAxis> ParseAxis(std::string_view text) {
       text.starts_with('S') && dimension >= 0 && dimension < int64_t{kMaxDimensions}) {
     return MeshAxis{.role = Role::kSplit, .dimension = static_cast<uint32_t>(dimension)};
   }
+  if (const std::vector<std::string_view> numbers = Split(inside, ":"); text.starts_with('F') && numbers.size() == 2) {
+    const int64_t start = ParseInteger(numbers[0]).value_or(-1), piece = ParseInteger(numbers[1]).value_or(0);
+    if (start >= 0 && piece > 0 && start <= kLargestPiece * kMaxRanks && piece <= kLargestPiece)
+      return MeshAxis{.role = Role::kFlat, .start = start, .piece = piece};
+  }
   if (const auto* name = std::ranges::find(kReductions, inside); text.starts_with('P') && name != kReductions.end())
     return MeshAxis{.role = Role::kPartial, .reduction = static_cast<Reduction>(name - kReductions.begin())};
   if (text.starts_with('X') && !inside.empty()) return MeshAxis{.role = Role::kForeign, .name = std::string(inside)};
-  return Invalid("'{}' is none of S(dimension), B, P, and P(reduction) with {}", text, fmt::join(kReductions, ", "));
+  return Invalid("'{}' is none of S(dimension), F(start:piece), B, P, and P(reduction) with {}", text,
+                 fmt::join(kReductions, ", "));
 }
 
 // One of OneFlow's: "0:0-3" for devices of a node, or "@0:1" for those of a rank.
@@ -62,11 +69,25 @@ std::pair<int64_t, int64_t> Piece(int64_t count, int64_t pieces, int64_t index, 
   return {start, std::min(chunk, count - start)};
 }
 
+Result<Box> FlatBox(const MeshAxis& axis, int64_t index, const std::vector<int64_t>& whole) {
+  const auto count = static_cast<int64_t>(ElementCount(whole).value_or(0));
+  if (whole.empty() || count > axis.piece * axis.size - axis.start)
+    return Invalid("shape {} does not fit the flat buffer of {}", FormatShape(whole), Format(axis));
+  const auto cut = [&](int64_t rank) { return std::clamp<int64_t>(rank * axis.piece - axis.start, 0, count); };
+  Box box = {std::vector<int64_t>(whole.size(), 1), std::vector<int64_t>(whole.size()),
+             std::vector<int64_t>(whole.size(), 1)};
+  box.whole_shape.back() = count;
+  box.offset.back() = cut(index);
+  box.shape.back() = cut(index + 1) - cut(index);
+  return box;
+}
+
 }  // namespace
 
 std::string Format(const MeshAxis& axis) {
   if (axis.role == Role::kBroadcast) return "B";
   if (axis.role == Role::kSplit) return fmt::format("S({})", axis.dimension);
+  if (axis.role == Role::kFlat) return fmt::format("F({}:{})", axis.start, axis.piece);
   if (axis.role == Role::kForeign) return fmt::format("X({})", axis.name);
   return fmt::format("P({})", kReductions.at(static_cast<size_t>(axis.reduction)));
 }
@@ -99,6 +120,9 @@ Result<Placement> Placement::Parse(std::string_view text) {
     STEPTAPE_ASSIGN(placement.ranks_, RankList::Parse(given["ranks"]));
   }
   STEPTAPE_TRY(placement.ParseMesh(given["mesh"]));
+  if (const auto flat = std::ranges::count(placement.axes_, Role::kFlat, &MeshAxis::role);
+      flat > 0 && flat + std::ranges::count(placement.axes_, Role::kSplit, &MeshAxis::role) > 1)
+    return Invalid("placement '{}' has F beside another F or an S", text);
   const std::string_view usual_cut = has_devices ? "balanced" : "chunks",
                          cut = given["cut"].empty() ? usual_cut : given["cut"];
   if (cut != "balanced" && cut != "chunks") return Invalid("cut is '{}', and must be chunks or balanced", cut);
@@ -184,6 +208,9 @@ Result<Box> Placement::BoxAt(uint32_t index, Span<int64_t> whole_shape) const {
     stride /= axis.size;
     if (axis.role == Role::kForeign && axis.size > 1)
       return MakeError(ErrorCode::kUnsupported, "it is placed by {}, whose parts Steptape cannot join", axis.name);
+    if (axis.role == Role::kFlat) {
+      STEPTAPE_ASSIGN(box, FlatBox(axis, index / stride % axis.size, whole));
+    }
     if (axis.role != Role::kSplit) continue;
     if (axis.dimension >= whole.size())
       return Invalid("shape {} has no dimension {} to split", FormatShape(whole), axis.dimension);

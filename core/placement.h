@@ -14,6 +14,7 @@ struct MeshAxis {
   enum class Role : uint8_t {
     kBroadcast,  // Its ranks have copies.
     kSplit,      // They have slices along `dimension`.
+    kFlat,       // It is flattened, and lies at `start` in a buffer of which each rank has `piece` elements.
     kPartial,    // They have operands of `reduction`.
     kForeign,    // A scheme that is known only by `name`. It cannot be joined.
   };
@@ -22,9 +23,11 @@ struct MeshAxis {
   uint32_t dimension = 0;
   Reduction reduction = Reduction::kSum;
   std::string name = {};
+  int64_t start = 0;
+  int64_t piece = 0;
 };
 
-// Where a part lies in its whole tensor.
+// Where a part lies in its whole tensor. Under a flat axis, the whole has all its elements in its last dimension.
 struct Box {
   std::vector<int64_t> whole_shape;
   std::vector<int64_t> offset;
@@ -49,6 +52,7 @@ class Placement {
 
   // Whether an axis of more than one rank has this role.
   bool Has(MeshAxis::Role role) const;
+  bool has_slices() const { return Has(MeshAxis::Role::kSplit) || Has(MeshAxis::Role::kFlat); }
   // Whether no rank has the whole tensor.
   bool is_cut() const { return part_count() > 1; }
   // Replicas hold the same part. Parts are numbered from 0.

@@ -18,8 +18,9 @@ bool MayBeDueToScale(const Birth& birth, const JudgedStep& step) {
   const Entry& entry = *birth.entry;
   const std::span<const StepGraph::Input> inputs = step.graph.InputsOf(entry);
   if (birth.reported_by_device || !IsPrimitive(*entry.node) || inputs.empty()) return true;
-  const Summary* divisor = Divides(*entry.node) ? step.SummaryOf(*inputs.back().entry, inputs.back().slot) : nullptr;
-  const bool has_divisor = divisor != nullptr && (inputs.size() > 1 || entry.node->type != "aten::div");
+  const Summary* divisor =
+      entry.node->Has(Effect::kDivide) ? step.SummaryOf(*inputs.back().entry, inputs.back().slot) : nullptr;
+  const bool has_divisor = divisor != nullptr && (inputs.size() > 1 || entry.node->Has(Effect::kReciprocal));
   if (has_divisor && divisor->zero > 0) return false;
   const auto is_narrow = [](DType dtype) { return LimitOf(dtype) <= LimitOf(DType::kFloat16); };
   const DType dtype = step.RowOf(entry, birth.slot).dtype;
@@ -34,8 +35,15 @@ bool MayBeDueToScale(const Birth& birth, const JudgedStep& step) {
 bool IsScaled(const Birth& birth) {
   if (birth.entry == nullptr) return false;
   const Node& node = *birth.entry->node;
-  const bool scaled_loss = node.type == "aten::mul" && node.scope.empty() && birth.summary.count == 1;
+  const bool scaled_loss = node.Has(Effect::kMultiply) && node.scope.empty() && birth.summary.count == 1;
   return !IsForward(node) || (scaled_loss && birth.summary.nan == 0);
+}
+
+// The entry that stands for what the next step begins with. If the update has ruined a tensor, that is the update's.
+const Entry& AsItIsHandedOn(const Entry& held, const JudgedStep& step) {
+  const Summary* updated = step.SummaryOf(held);
+  const bool may_be_rewritten = held.node->kind == Kind::kParameter && step.graph.has_later_writes();
+  return may_be_rewritten && updated != nullptr && updated->all_finite() ? step.layout().EndOf(held) : held;
 }
 
 }  // namespace
@@ -57,7 +65,7 @@ NonFiniteJudge::Ruling NonFiniteJudge::Judge(const JudgedStep& step) {
     // Gradients that came out finite show that a loose NaN of the forward or backward pass did not reach the weights.
     const bool apart = of_op && !of_op->harmful && IsTrained(*of_held->entry->node) && step.graph.has_gradients() &&
                        of_op->place.phase != Phase::kOptimizer;
-    if (!of_op || apart || (of_op->familiar && !of_op->harmful)) of_op = of_held;
+    if (!of_op || apart || of_op->from_update || (of_op->familiar && !of_op->harmful)) of_op = of_held;
     of_op->harmful = true;
   }
   if (of_op && (!of_op->explained || of_op->entry != nullptr)) ruling.finding = std::move(of_op);
@@ -124,24 +132,26 @@ std::optional<Birth> NonFiniteJudge::FollowHeldTensors(const JudgedStep& step, b
   const bool initial = step.number == kInitialStep;
   StringMap<Birth>& held = history_.held;
   std::optional<Birth> first;
-  for (const Entry& entry : step.layout().held()) {
+  for (const Entry& at_update : step.layout().held()) {
+    const Entry& entry = AsItIsHandedOn(at_update, step);
     const Summary* summary = step.SummaryOf(entry);
-    if (summary == nullptr || entry.node->kind == Kind::kBefore) continue;
+    const std::string& name = at_update.node->name;
+    if (summary == nullptr || at_update.node->kind == Kind::kBefore) continue;
     if (summary->all_finite()) {
-      if (!held.empty()) held.erase(entry.node->name);
+      if (!held.empty()) held.erase(name);
       continue;
     }
-    const auto known = held.find(entry.node->name);
+    const auto known = held.find(name);
     if (known != held.end() && (known->second.summary.nan > 0 || summary->nan == 0)) continue;
     // A buffer may be a mask, a running minimum that starts at Inf, or room that is written before it is read.
-    const bool trained = IsTrained(*entry.node);
+    const bool trained = IsTrained(*at_update.node);
     const bool overflowed = has_seen_a_step_ && summary->positive_inf > 0 && summary->count > 1;
     const bool bad = trained ? !(initial && OnlyNegativeInf(*summary)) : !initial && (summary->nan > 0 || overflowed);
     const Grade harmless = LooksLikeMask(*summary) ? Grade::kLiteral : Grade::kTolerable;
-    Birth birth = {step.PlaceOf(entry), *summary, bad ? Grade::kBad : harmless};
+    Birth birth = {step.PlaceOfWriter(entry), *summary, bad ? Grade::kBad : harmless};
     birth.explained = bad || (explained && !initial);
     birth.harmful = bad && trained;
-    held.insert_or_assign(entry.node->name, birth);
+    held.insert_or_assign(name, birth);
     birth.entry = &entry;
     if (bad && !first) first = birth;
   }

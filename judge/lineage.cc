@@ -12,37 +12,27 @@ namespace {
 using Grade = Birth::Grade;
 
 // Whether the trace has an edge for everything that the entry was computed from.
-bool HasAllEdges(const Node& node) { return IsPrimitive(node) || node.type == "compiled"; }
+bool HasAllEdges(const Node& node) { return IsPrimitive(node) || node.Has(Effect::kCompiled); }
 
 // Whether the op is the first to reduce a mask's Inf to one number.
 bool SumsUpMask(const Entry& entry, const Summary& summary, const Birth& mask) {
   return summary.count == 1 && mask.summary.count > 1 && IsPrimitive(*entry.node) && !OnlyPassesOn(*entry.node);
 }
 
-// The backward pass of a sum runs no op, so what it seems to begin with may be one term of the loss.
-const Entry* WholeLoss(const JudgedStep& step, const Entry& term) {
-  const Entry* loss = &term;
-  for (const Entry& entry : step.layout().ops()) {
-    if (entry.position <= term.position) continue;
-    if (!IsForward(*entry.node)) break;
-    const bool adds = entry.node->type == "aten::add" || entry.node->type == "aten::sub";
-    if (adds && std::ranges::count(step.graph.InputsOf(entry), loss, &StepGraph::Input::entry) > 0) loss = &entry;
-  }
-  return loss;
-}
-
 }  // namespace
 
 Lineage::Lineage(const JudgedStep& step, const NonFiniteHistory& history)
     : step_(step), history_(history), birth_of_row_(step.layout().rows()), from_model_(step.layout().rows()) {
+  any_ruined_by_update_ =
+      std::ranges::any_of(step.layout().held(), [&](const Entry& held) { return WasRuinedByUpdate(held); });
   for (const Entry& entry : step.layout().ops()) Visit(entry);
   for (const Entry* term : step.graph.differentiated()) {
-    const Entry* loss = WholeLoss(step, *term);
+    const Entry* loss = &WholeLoss(step.graph, *term);
     const Summary* summary = step.SummaryOf(*loss);
     if (summary == nullptr || summary->count != 1 || summary->all_finite()) continue;
     Birth& birth = *birth_of_row_[loss->first_row];
     // A scaler's product may overflow, and is judged with the gradients that follow from it.
-    if (summary->nan > 0 || birth.entry != loss || loss->node->type != "aten::mul") NoteHarm(birth);
+    if (summary->nan > 0 || birth.entry != loss || !loss->node->Has(Effect::kMultiply)) NoteHarm(birth);
   }
 }
 
@@ -99,20 +89,20 @@ void Lineage::Visit(const Entry& entry) {
     all_finite = false;
     birth_of_row_[entry.first_row + slot] = Explain(entry, slot, *summary, parent);
   }
-  if (parent == nullptr || !(all_finite || IgnoresNan(*entry.node))) return;
+  if (parent == nullptr || !(all_finite || entry.node->Has(Effect::kIgnoresNan))) return;
   for (const StepGraph::Input& input : step_.graph.InputsOf(entry)) {
-    Birth* birth = BirthOf(input);
+    Birth* birth = BirthOf(input, entry);
     if (birth == nullptr) continue;
     // An op such as isnan or argmax looks at a NaN, and leaves it where it is. An Inf is often meant for such an op.
     birth->looked_at |= any_output;
-    birth->tested |= TestsForNan(*entry.node);
+    birth->tested |= entry.node->Has(Effect::kTestsForNan);
     birth->discarded |= any_float || (any_output && birth->summary.nan == 0 && !birth->in_number);
   }
 }
 
 bool Lineage::ComesFromModel(const Entry& entry) const {
   if (entry.node->kind == Kind::kInput) return false;
-  if (!IsPrimitive(*entry.node) || !entry.node->scope.empty() || ComputesALoss(*entry.node)) return true;
+  if (!IsPrimitive(*entry.node) || !entry.node->scope.empty() || entry.node->Has(Effect::kLoss)) return true;
   return std::ranges::any_of(step_.graph.InputsOf(entry), [&](const StepGraph::Input& input) {
     return IsHeld(input.entry->node->kind) ||
            (input.slot < input.entry->node->outputs && from_model_[input.entry->first_row + input.slot]);
@@ -124,7 +114,7 @@ Birth* Lineage::Explain(const Entry& entry, uint32_t slot, const Summary& summar
   if (parent == nullptr || !Inherits(entry, summary, *parent)) {
     birth = &births_.emplace_back(Birth{step_.PlaceOf(entry, slot), summary, GradeOf(entry, summary), &entry, slot});
     // The maximum of a mask is no fault in itself. It is where to look if the loss turns out to be that number.
-    if (parent != nullptr && summary.nan == 0 && SumsUpMask(entry, summary, *parent) && !ComputesALoss(*entry.node))
+    if (parent != nullptr && summary.nan == 0 && SumsUpMask(entry, summary, *parent) && !entry.node->Has(Effect::kLoss))
       birth->grade = step_.graph.IsResult(entry) ? Grade::kBad : Grade::kLiteral;
     birth->familiar = history_.harmless.contains(birth->place.tensor);
   } else {
@@ -135,7 +125,8 @@ Birth* Lineage::Explain(const Entry& entry, uint32_t slot, const Summary& summar
   // A model may return -Inf for the classes that it rules out, and a literal NaN for what it has no answer to.
   const bool spoils_output = step_.graph.IsModelOutput(entry) && !OnlyNegativeInf(summary) &&
                              (birth->grade != Grade::kLiteral || birth->computed);
-  if (step_.graph.IsResult(entry) || spoils_output) NoteHarm(*birth);
+  const bool spoils_weight = entry.node->Is(TensorRole::kLaterWrite) && !OnlyNegativeInf(summary);
+  if (step_.graph.IsResult(entry) || spoils_output || spoils_weight) NoteHarm(*birth);
   return birth;
 }
 
@@ -144,7 +135,7 @@ bool Lineage::Inherits(const Entry& entry, const Summary& summary, const Birth& 
   // A mask is meant to be added and compared. The op that makes a NaN or a gradient of it is at fault.
   if (parent.summary.nan == 0)
     return summary.nan == 0 && !step_.graph.IsResult(entry) && !SumsUpMask(entry, summary, parent);
-  if (!HasLimitedDomain(*entry.node)) return true;
+  if (!entry.node->Has(Effect::kLimitedDomain)) return true;
   // The op may add NaNs of its own to the literal ones.
   uint64_t in_inputs = 0;
   for (const StepGraph::Input& input : step_.graph.InputsOf(entry)) {
@@ -170,8 +161,7 @@ Grade Lineage::GradeOf(const Entry& entry, const Summary& summary) const {
   if (node.kind == Kind::kLogged)
     return summary.nan == 0 || step_.update_skipped().value_or(false) ? Grade::kLiteral : Grade::kBad;
   // A number that an op reads from nowhere is mostly written in the code. A model's argument is data.
-  const bool is_operand = node.kind == Kind::kInput && node.name.find("/input-") != std::string::npos;
-  const bool constant = OnlyFills(node) || (is_operand && summary.count == 1);
+  const bool constant = node.Has(Effect::kFill) || (node.Is(TensorRole::kOperand) && summary.count == 1);
   if (constant || LooksLikeMask(summary)) return Grade::kLiteral;
   // A mask of a dtype's lowest number becomes -Inf when it is cast or added to.
   const auto has_lowest_number = [](const Node&, const TensorRow& row) {
@@ -179,7 +169,8 @@ Grade Lineage::GradeOf(const Entry& entry, const Summary& summary) const {
   };
   if (OnlyNegativeInf(summary) && AnyInput(entry, has_lowest_number)) return Grade::kLiteral;
   // nanmean is a nansum and a division, which gives NaN if there was no number to average.
-  if (Divides(node) && AnyInput(entry, [](const Node& input, const TensorRow&) { return IgnoresNan(input); }))
+  if (node.Has(Effect::kDivide) &&
+      AnyInput(entry, [](const Node& input, const TensorRow&) { return input.Has(Effect::kIgnoresNan); }))
     return Grade::kLiteral;
   // Torch's own derivatives divide by zero and mask the result, and a batch may mark what is missing with NaN.
   const bool often_discarded = OnlyNegativeInf(summary) || !IsForward(node) || node.kind == Kind::kInput;
@@ -199,16 +190,29 @@ Birth* Lineage::WorstInput(const Entry& entry) {
                       !birth.familiar, birth.grade);
   };
   Birth* worst = nullptr;
-  if (births_.empty() && history_.held.empty()) return worst;
+  if (births_.empty() && history_.held.empty() && !any_ruined_by_update_) return worst;
   for (const StepGraph::Input& input : step_.graph.InputsOf(entry)) {
-    Birth* birth = BirthOf(input);
+    Birth* birth = BirthOf(input, entry);
     if (birth != nullptr && (worst == nullptr || suspicion(*birth) > suspicion(*worst))) worst = birth;
   }
   return worst;
 }
 
-Birth* Lineage::BirthOf(const StepGraph::Input& input) {
+bool Lineage::WasRuinedByUpdate(const Entry& held) const {
+  const Summary* summary = held.node->kind == Kind::kParameter ? step_.SummaryOf(held) : nullptr;
+  return summary != nullptr && !summary->all_finite() && !history_.held.contains(held.node->name);
+}
+
+Birth* Lineage::BirthOf(const StepGraph::Input& input, const Entry& reader) {
   if (input.slot >= input.entry->node->outputs) return nullptr;
+  if (any_ruined_by_update_ && WasRuinedByUpdate(*input.entry) && step_.graph.ReadsUpdated(reader, *input.entry)) {
+    Birth*& updated = births_of_updates_[input.entry];
+    if (updated == nullptr)
+      updated =
+          &births_.emplace_back(Birth{step_.PlaceOfWriter(*input.entry), *step_.SummaryOf(*input.entry), Grade::kBad});
+    updated->from_update = true;
+    return updated;
+  }
   Birth*& birth = birth_of_row_[input.entry->first_row + input.slot];
   if (birth != nullptr || !IsHeld(input.entry->node->kind)) return birth;
   const auto before = history_.held.find(input.entry->node->name);  // An op reads the value that the step began with.

@@ -2,6 +2,7 @@
 
 #include <deque>
 #include <functional>
+#include <map>
 #include <vector>
 
 #include "core/hash.h"
@@ -31,6 +32,7 @@ struct Birth {
   bool meets_model = false;  // It is in a tensor that was computed from the model's outputs or weights.
   bool discarded = false;    // An op has read it, or what came of it, and given finite results.
   bool harmful = false;      // It has reached a loss, a gradient, a weight or a model's output.
+  bool from_update = false;  // It is in a parameter that an op has read after this step's update.
   bool explained = false;    // It is part of a finding already.
 
   // The NaN or Inf is still there when the step ends, and the code did not ask for it.
@@ -71,12 +73,15 @@ class Lineage {
   Birth::Grade GradeOf(const Entry& entry, const Summary& summary) const;
   bool AnyInput(const Entry& entry, const std::function<bool(const Node&, const TensorRow&)>& has) const;
   Birth* WorstInput(const Entry& entry);
-  Birth* BirthOf(const StepGraph::Input& input);
+  Birth* BirthOf(const StepGraph::Input& input, const Entry& reader);
+  bool WasRuinedByUpdate(const Entry& held) const;
 
   const JudgedStep step_;
   const NonFiniteHistory& history_;
   std::deque<Birth> births_;
   std::vector<Birth*> birth_of_row_;
+  std::map<const Entry*, Birth*> births_of_updates_;
+  bool any_ruined_by_update_ = false;
   std::vector<bool> from_model_;  // By row: a path of floating-point tensors leads to it from a module or a weight.
 };
 

@@ -18,8 +18,10 @@ StepGraph::StepGraph(std::shared_ptr<const Layout> layout)
       if (const Entry* producer = layout_->Resolve(edge, entry))
         inputs_[entry.position].push_back({producer, layout_->CallsAndSlot(edge.tensor).second});
     }
-    has_gradients_ |= node.kind == Kind::kGradient;
-    if (node.kind == Kind::kGradient || (node.kind == Kind::kLogged && NamesALoss(node.name))) {
+    if (node.kind == Kind::kGradient) last_gradient_ = &entry;
+    has_later_writes_ |= node.Is(TensorRole::kLaterWrite);
+    if (node.Has(Effect::kUpdate)) updates_.push_back(&entry);
+    if (node.kind == Kind::kGradient || node.Is(TensorRole::kLoss)) {
       roles_[entry.position] = Role::kResult;
     } else if (node.kind == Kind::kOutput && node.phase == Phase::kBackward && !std::exchange(backward_began, true)) {
       if (const Entry* root = layout_->Resolve(node.forward, entry)) differentiated_.push_back(root);
@@ -32,10 +34,10 @@ StepGraph::StepGraph(std::shared_ptr<const Layout> layout)
 void StepGraph::FindModelOutputs() {
   std::set<std::string_view> paths;
   for (const Entry& entry : layout_->ops()) {
-    if (IsModuleOutput(*entry.node)) paths.insert(entry.node->scope);
+    if (entry.node->Has(Effect::kModule)) paths.insert(entry.node->scope);
   }
   for (const Entry& entry : layout_->ops()) {
-    if (!IsModuleOutput(*entry.node) || entry.node->phase != Phase::kForward) continue;
+    if (!entry.node->Has(Effect::kModule) || entry.node->phase != Phase::kForward) continue;
     bool enclosed = false;
     for (std::string_view path = entry.node->scope; !path.empty() && !enclosed;) {
       path = path.substr(0, path.find('.') == std::string_view::npos ? 0 : path.rfind('.'));
@@ -45,17 +47,42 @@ void StepGraph::FindModelOutputs() {
   }
 }
 
-Place JudgedStep::PlaceOf(const Entry& entry, uint32_t slot) const {
-  const Node& node = *entry.node;
-  return {number,
-          segment.attempt,
-          segment.rank,
-          TensorName(node.name, slot, node.outputs),
-          entry.call,
-          node.type,
-          node.scope,
-          node.phase,
-          layout().SourceOf(entry)};
+const Entry* StepGraph::LastUpdateOf(const Entry& parameter) const {
+  const Meaning& meaning = parameter.node->meaning;
+  const auto last = std::find_if(updates_.rbegin(), updates_.rend(), [&](const Entry* update) {
+    return meaning.trainable == Flag::kUnknown || update->node->meaning.optimizer == meaning.optimizer;
+  });
+  return last == updates_.rend() ? nullptr : *last;
+}
+
+bool StepGraph::ReadsUpdated(const Entry& reader, const Entry& parameter) const {
+  const Entry* update = LastUpdateOf(parameter);
+  if (update == nullptr)
+    return *reader.graph == kEvaluationPass && last_gradient_ != nullptr && reader.position > last_gradient_->position;
+  return reader.position > update->position && (IsForward(*reader.node) || reader.node->Is(TensorRole::kLaterWrite));
+}
+
+const Entry& WholeLoss(const StepGraph& graph, const Entry& term) {
+  const Entry* loss = &term;
+  for (const Entry& entry :
+       graph.layout().ops().subspan(std::min<size_t>(term.position + 1, graph.layout().ops().size()))) {
+    if (!IsForward(*entry.node)) break;
+    if (entry.node->Has(Effect::kAdd) && std::ranges::count(graph.InputsOf(entry), loss, &StepGraph::Input::entry) > 0)
+      loss = &entry;
+  }
+  return *loss;
+}
+
+Place JudgedStep::PlaceOfWriter(const Entry& entry) const {
+  Place place = PlaceOf(entry);
+  if (!IsHeld(entry.node->kind) || !IsTrained(*entry.node) || !place.op_type.empty()) return place;
+  const Entry* owner = layout().OwnerOf(entry);
+  if (const Entry* update = graph.LastUpdateOf(owner != nullptr ? *owner : entry)) {
+    place.op_type = update->node->type;
+    place.source = update->node->source;
+    place.lines = update->node->lines;
+  }
+  return place;
 }
 
 std::optional<bool> JudgedStep::update_skipped() const {

@@ -27,7 +27,12 @@ class StepGraph {
   bool IsResult(const Entry& entry) const { return roles_[entry.position] == Role::kResult; }
   // The output of a module that lies inside no other module of the step.
   bool IsModelOutput(const Entry& entry) const { return roles_[entry.position] == Role::kModelOutput; }
-  bool has_gradients() const { return has_gradients_; }
+  bool has_gradients() const { return last_gradient_ != nullptr; }
+  bool has_later_writes() const { return has_later_writes_; }
+  // The last update by the parameter's optimizer, or by any if that is not known. Null if the step has none.
+  const Entry* LastUpdateOf(const Entry& parameter) const;
+  // Whether an op gets the parameter as this step's update left it, and not as the step began.
+  bool ReadsUpdated(const Entry& reader, const Entry& parameter) const;
 
  private:
   enum class Role : uint8_t { kNone, kResult, kModelOutput };
@@ -38,8 +43,13 @@ class StepGraph {
   std::vector<std::vector<Input>> inputs_;
   std::vector<const Entry*> differentiated_;
   std::vector<Role> roles_;
-  bool has_gradients_ = false;
+  std::vector<const Entry*> updates_;
+  const Entry* last_gradient_ = nullptr;
+  bool has_later_writes_ = false;
 };
+
+// The backward pass of a sum runs no op, so what it seems to begin with may be one term of the loss.
+const Entry& WholeLoss(const StepGraph& graph, const Entry& term);
 
 // What the judge sees of a step, whether a recorder holds it or a reader has loaded it. It owns nothing.
 struct JudgedStep {
@@ -57,7 +67,9 @@ struct JudgedStep {
   const Summary* SummaryOf(const Entry& entry, uint32_t slot = 0) const {
     return slot < entry.node->outputs && !RowOf(entry, slot).skipped() ? &RowOf(entry, slot).summary : nullptr;
   }
-  Place PlaceOf(const Entry& entry, uint32_t slot = 0) const;
+  Place PlaceOf(const Entry& entry, uint32_t slot = 0) const { return layout().PlaceOf(entry, slot, number, segment); }
+  // The same, but what an optimizer writes has that as its op.
+  Place PlaceOfWriter(const Entry& entry) const;
   // Whether a gradient scaler skipped the update. Nothing if no scaler has said.
   std::optional<bool> update_skipped() const;
 };

@@ -6,7 +6,7 @@ add_library(steptape_recorder STATIC
   disk/arrangement.cc disk/directory_check.cc disk/eviction.cc disk/findings.cc disk/job_queue.cc disk/journal_writer.cc
   disk/live_judge.cc disk/open_segments.cc disk/pins.cc disk/rank_claim.cc
   disk/ring.cc disk/rollup_builder.cc disk/rollup_writer.cc disk/trace_writer.cc disk/writer_thread.cc
-  steps/drafter.cc steps/open_step.cc steps/step_book.cc steps/value_keeper.cc steps/whereabouts.cc
+  steps/drafter.cc steps/gradient_norms.cc steps/open_step.cc steps/tentative.cc steps/step_book.cc steps/value_keeper.cc steps/whereabouts.cc
   summarizers/devices.cc summarizers/host_summarizer.cc summarizers/placer.cc summarizers/shadow_store.cc
   summarizers/cuda/compiler.cc summarizers/cuda/cuda_summarizer.cc summarizers/cuda/driver.cc summarizers/cuda/gpu.cc
   summarizers/cuda/gpu_memory.cc summarizers/cuda/graph_memory.cc summarizers/cuda/job_list.cc summarizers/cuda/job_tracker.cc

@@ -27,6 +27,19 @@ DeviceMemory ToDevice(const void* extension) {
           from->index, from->stream};
 }
 
+Meaning ToMeaning(const steptape_meaning& from) {
+  const auto known = []<typename Enum>(int32_t number, Enum last) {
+    return static_cast<Enum>(number >= 0 && number <= static_cast<int32_t>(last) ? number : 0);
+  };
+  Meaning meaning = {{},
+                     known(from.role, kLastRole),
+                     known(from.trainable, Flag::kYes),
+                     known(from.training, Flag::kYes),
+                     std::max(from.optimizer, 0) - 1};
+  meaning.effects.bits = from.effects;
+  return meaning;
+}
+
 }  // namespace
 
 std::optional<int64_t> UnlessNone(int64_t number) {
@@ -37,7 +50,10 @@ Phase ToPhase(int32_t phase) { return static_cast<Phase>(std::min<uint32_t>(phas
 
 Origin ToOrigin(const steptape_origin* origin) {
   if (origin == nullptr) return {};
-  return {Text(origin->scope), Text(origin->source), Text(origin->graph), Text(origin->device)};
+  const steptape_lines lines =
+      origin->extension != nullptr ? *static_cast<const steptape_lines*>(origin->extension) : steptape_lines();
+  return {Text(origin->scope),     Text(origin->source),    Text(origin->graph),  Text(origin->device),
+          Text(lines.source_text), Text(lines.user_source), Text(lines.user_text)};
 }
 
 // What is malformed gets no dtype, which the recorder reports as a fault.
@@ -188,6 +204,9 @@ void OpConverter::Add(const steptape_op_record& op, bool reads_outputs) {
   record.forward = {Text(op.forward), op.forward_call};
   record.origin = ToOrigin(op.origin);
   record.kind = static_cast<Kind>(std::min<uint32_t>(op.kind, 255));
+  if (op.meaning == nullptr) return;
+  record.meaning = ToMeaning(*op.meaning);
+  record.owner = Text(op.meaning->owner);
 }
 
 }  // namespace steptape

@@ -148,6 +148,22 @@ void Recorder::AwaitDevices() {
   Guarded(recording_, [&] { recording_->pending().AwaitAll(); });
 }
 
+void Recorder::BeginTentative() {
+  Guarded(recording_, [&] { recording_->book().WithCurrentStep([](OpenStep& step) { step.BeginTentative(); }); });
+}
+
+// A strict recorder throws at the next call instead, so that the caller always learns the outcome.
+bool Recorder::DropTentative(std::string_view graph, uint64_t calls) {
+  bool dropped = false;
+  const auto drop = [&](OpenStep& step) { dropped = step.DropTentative(graph.substr(0, kMaxNameBytes), calls); };
+  if (IsUsable(recording_)) Contain(*recording_, [&] { recording_->book().WithCurrentStep(drop); });
+  return dropped;
+}
+
+void Recorder::KeepTentative() {
+  Guarded(recording_, [&] { recording_->book().WithCurrentStep([](OpenStep& step) { step.KeepTentative(); }); });
+}
+
 void Recorder::BeginCapture() {
   Guarded(recording_, [&] { recording_->graphs().BeginCapture(); });
 }

@@ -29,7 +29,7 @@ static_assert(sizeof(void*) != 8 ||
                sizeof(steptape_origin) == 40 && sizeof(steptape_collective) == 40 && sizeof(steptape_device) == 32));
 static_assert(sizeof(steptape_options) == offsetof(steptape_options, context) + sizeof(void*));
 static_assert(sizeof(steptape_step_options) == offsetof(steptape_step_options, end_ns) + sizeof(int64_t));
-static_assert(sizeof(steptape_op_record) == offsetof(steptape_op_record, node) + sizeof(uint64_t));
+static_assert(sizeof(steptape_op_record) == offsetof(steptape_op_record, meaning) + sizeof(void*));
 
 std::string& LastError() {
   thread_local std::string message;
@@ -191,6 +191,21 @@ uint64_t steptape_register(steptape_recorder* recorder, const steptape_op_record
 
 steptape_status steptape_await_devices(steptape_recorder* recorder) {
   return IfOpen(recorder, [](Recorder& to) { to.AwaitDevices(); });
+}
+
+steptape_status steptape_begin_tentative(steptape_recorder* recorder) {
+  return IfOpen(recorder, [](Recorder& to) { to.BeginTentative(); });
+}
+
+steptape_status steptape_drop_tentative(steptape_recorder* recorder, const char* graph, uint64_t calls, int* dropped) {
+  if (dropped != nullptr) *dropped = 0;
+  return IfOpen(recorder, [&](Recorder& to) {
+    if (to.DropTentative(Text(graph), calls) && dropped != nullptr) *dropped = 1;
+  });
+}
+
+steptape_status steptape_keep_tentative(steptape_recorder* recorder) {
+  return IfOpen(recorder, [](Recorder& to) { to.KeepTentative(); });
 }
 
 steptape_status steptape_begin_capture(steptape_recorder* recorder) {

@@ -4,6 +4,7 @@
 #include <exception>
 
 #include "recorder/base/complaints.h"
+#include "recorder/steps/gradient_norms.h"
 
 namespace steptape {
 
@@ -56,6 +57,10 @@ void StepFlow::Finish(Slot& slot, Fired& fired, StepLock& lock) {
   book_.Seal(slot, lock);
   std::exception_ptr failure;
   try {
+    for (Event& norm : slot.step ? GradientNormsOf(slot.step->captured()) : std::vector<Event>()) {
+      triggers_.WatchScalar(&slot, slot.number, norm, fired, lock);
+      std::ignore = slot.step->Add(std::move(norm));  // Were the events full, the step would say so already.
+    }
     if (slot.step) triggers_.Finish(slot, fired, lock);
     if (slot.step) book_.Submit(slot, lock);
   } catch (...) {  // The slot must go all the same: Close waits for it.

@@ -3,6 +3,7 @@
 #include "core/errors.h"
 #include "core/strided.h"
 #include "core/text.h"
+#include "schema/implied.h"
 #include "schema/limits.h"
 #include "schema/payloads.h"
 #include "schema/table_reading.h"
@@ -109,6 +110,40 @@ bool DecodeChanges(const fb::Summaries& stored, std::vector<TensorRow>& rows) {
     if (!rows[row].skipped())
       rows[row].change = Change{At(stored.change_abs_mean(), i), At(stored.change_abs_max(), i),
                                 estimated != nullptr && At(estimated, i) != 0};
+  }
+  return true;
+}
+
+// They go after all shapes.
+bool DecodeStrides(const fb::Summaries& stored, TensorTable& table) {
+  const size_t first = table.dimensions.size();
+  for (uint32_t i = 0; i < SizeOf(stored.strides()); ++i) table.dimensions.push_back(At(stored.strides(), i));
+  size_t next = first;
+  for (uint32_t i = 0; i < SizeOf(stored.strided_rows()); ++i) {
+    const uint32_t index = At(stored.strided_rows(), i);
+    if (index >= table.rows.size() || next + table.rows[index].rank > table.dimensions.size()) return false;
+    table.rows[index].first_stride = std::exchange(next, next + table.rows[index].rank);
+  }
+  return true;
+}
+
+// False if the columns do not fit. `text` gives one of the program's strings.
+template <typename Text>
+bool DecodeMeanings(const fb::Program& stored, const Text& text, std::vector<Node>& nodes) {
+  if (!AllHaveSize(nodes.size(), stored.effects(), stored.roles(), stored.trainable(), stored.training(),
+                   stored.optimizers(), stored.owners(), stored.source_texts(), stored.user_sources(),
+                   stored.user_texts()))
+    return false;
+  for (uint32_t i = 0; i < nodes.size(); ++i) {
+    Node& node = nodes[i];
+    node.meaning = {.role = KnownOrFirst<kLastRole>(At(stored.roles(), i)),
+                    .trainable = KnownOrFirst<Flag::kYes>(At(stored.trainable(), i)),
+                    .training = KnownOrFirst<Flag::kYes>(At(stored.training(), i)),
+                    .optimizer = std::max(At(stored.optimizers(), i), -1)};
+    node.meaning.effects.bits = At(stored.effects(), i);
+    node.owner = text(At(stored.owners(), i));
+    node.lines = {text(At(stored.source_texts(), i)), text(At(stored.user_sources(), i)),
+                  text(At(stored.user_texts(), i))};
   }
   return true;
 }
@@ -223,6 +258,11 @@ Result<Program> DecodeProgram(ByteSpan bytes) {
     while (ok && next_input < inputs_end) node.inputs.push_back(edge(At(stored->inputs(), next_input++)));
     program.nodes.push_back(std::move(node));
   }
+  if (stored->effects() == nullptr) {
+    MigrateProgram(program);
+  } else if (ok && !DecodeMeanings(*stored, text, program.nodes)) {
+    ok = false;
+  }
   if (!ok || !reader.ok()) return Malformed("program");
   return program;
 }
@@ -245,7 +285,7 @@ Result<TensorTable> DecodeTensorTable(ByteSpan bytes) {
     table.collectives.push_back({op.position(), text(op.group()), text(op.ranks()), op.sequence(), op.completed()});
   }
   if (!text.ok() || !DecodeRows(*stored, table) || !DecodeUnknowns(*stored, table.rows) ||
-      !DecodeChanges(*stored, table.rows))
+      !DecodeChanges(*stored, table.rows) || !DecodeStrides(*stored, table))
     return Malformed("table of summaries");
   table.arguments = RawTexts(stored->arguments());
   std::ranges::sort(table.skip_reasons);

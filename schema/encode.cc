@@ -78,9 +78,22 @@ Bytes Encode(const Program& program) {
   }
   const auto inputs = builder.CreateVectorOfStructs(input_edges);
   const auto forwards = builder.CreateVectorOfStructs(forward_edges);
+  const auto meant = [&]<typename T>(T /*stored*/, auto field) {
+    return Column<T>(builder, nodes, [&](const Node& node) { return static_cast<T>(node.meaning.*field); });
+  };
+  const auto line = [&](std::string SourceLines::*field) {
+    return Column<uint32_t>(builder, nodes, [&](const Node& node) { return pool.Add(node.lines.*field); });
+  };
+  const auto effects = Column<uint32_t>(builder, nodes, [](const Node& node) { return node.meaning.effects.bits; });
+  const auto roles = meant(uint8_t(), &Meaning::role), trainable = meant(uint8_t(), &Meaning::trainable);
+  const auto training = meant(uint8_t(), &Meaning::training);
+  const auto optimizers = meant(int32_t(), &Meaning::optimizer);
+  const auto owners = text(&Node::owner), source_texts = line(&SourceLines::text);
+  const auto user_sources = line(&SourceLines::user_source), user_texts = line(&SourceLines::user_text);
   return Finish(builder,
                 fb::CreateProgram(builder, pool.Encode(builder), graph, names, types, scopes, sources, devices, kinds,
-                                  phases, streams, tasks, output_counts, input_counts, inputs, forwards));
+                                  phases, streams, tasks, output_counts, input_counts, inputs, forwards, effects, roles,
+                                  trainable, training, optimizers, owners, source_texts, user_sources, user_texts));
 }
 
 Bytes Encode(const TensorTable& table) {
@@ -93,12 +106,14 @@ Bytes Encode(const TensorTable& table) {
     const bool any = std::ranges::any_of(rows, [field](const TensorRow& row) { return row.summary.*field != 0; });
     return any ? column(field) : VectorOffset<uint64_t>();
   };
-  std::vector<int64_t> shapes;
+  std::vector<int64_t> shapes, all_strides;
   shapes.reserve(table.dimensions.size());
-  std::vector<uint32_t> changed, placed;
+  std::vector<uint32_t> changed, placed, strided;
   for (uint32_t i = 0; i < rows.size(); ++i) {
     for (const int64_t size : table.shape(rows[i])) shapes.push_back(size);
     if (rows[i].change) changed.push_back(i);
+    if (rows[i].first_stride > 0) strided.push_back(i);
+    for (const int64_t stride : table.strides(rows[i])) all_strides.push_back(stride);
     if (rows[i].placement == 0) continue;
     placed.push_back(i);
     for (const int64_t size : table.whole_shape(rows[i])) shapes.push_back(size);
@@ -137,10 +152,13 @@ Bytes Encode(const TensorTable& table) {
   const auto is_estimate = [&](uint32_t row) { return rows[row].change->estimated; };
   const auto estimated = std::ranges::any_of(changed, is_estimate) ? Column<uint8_t>(builder, changed, is_estimate)
                                                                    : VectorOffset<uint8_t>();
-  return Finish(builder, fb::CreateSummaries(builder, dtypes, ranks, dimensions, nan, positive_inf, negative_inf, zero,
-                                             negative, min, max, mean, abs_mean, deviation, fingerprint, change_rows,
-                                             change_mean, change_max, skips, collectives, arguments, placements,
-                                             placed_as, own_fingerprints, unknown, stated_l2, estimated));
+  const auto strided_rows = strided.empty() ? VectorOffset<uint32_t>() : builder.CreateVector(strided);
+  const auto strides = strided.empty() ? VectorOffset<int64_t>() : builder.CreateVector(all_strides);
+  return Finish(builder,
+                fb::CreateSummaries(builder, dtypes, ranks, dimensions, nan, positive_inf, negative_inf, zero, negative,
+                                    min, max, mean, abs_mean, deviation, fingerprint, change_rows, change_mean,
+                                    change_max, skips, collectives, arguments, placements, placed_as, own_fingerprints,
+                                    unknown, stated_l2, estimated, strided_rows, strides));
 }
 
 Bytes Encode(const Commit& commit) {

@@ -6,6 +6,7 @@
 #include <map>
 
 #include "core/selector.h"
+#include "schema/implied.h"
 #include "schema/limits.h"
 
 namespace steptape {
@@ -34,6 +35,7 @@ Result<std::shared_ptr<const Layout>> Layout::Make(std::vector<std::shared_ptr<c
     node.name = name;
     node.kind = Kind::kLogged;
     node.outputs = 1;
+    AddImpliedMeaning(node);
   }
 
   std::vector<Entry> stored;
@@ -74,6 +76,7 @@ void Layout::Append(const Entry& entry) {
   added.call = calls.size();
   added.call_in_graph = last_in_graph == calls.rend() ? 0 : (*last_in_graph)->call_in_graph + 1;
   calls.push_back(&added);
+  if (!added.node->owner.empty()) owned_[added.node->owner].push_back(&added);
 }
 
 bool Layout::IsMadeOf(const std::vector<std::shared_ptr<const Program>>& programs, const std::vector<uint32_t>& order,
@@ -103,9 +106,47 @@ const Entry* Layout::Resolve(const Edge& edge, const Entry& user) const {
   return IsHeld(calls.back()->node->kind) ? calls.back() : nullptr;
 }
 
-const std::string& Layout::SourceOf(const Entry& entry) const {
+std::span<const Entry* const> Layout::OwnedBy(std::string_view parameter) const {
+  const auto found = owned_.find(parameter);
+  if (found == owned_.end()) return {};
+  return found->second;
+}
+
+const Entry* Layout::LastOwned(std::string_view parameter, TensorRole role) const {
+  const std::span<const Entry* const> owned = OwnedBy(parameter);
+  const auto last = std::find_if(owned.rbegin(), owned.rend(),
+                                 [&](const Entry* entry) { return entry->node->Is(role) && entry->node->outputs > 0; });
+  return last == owned.rend() ? nullptr : *last;
+}
+
+const Entry* Layout::OwnerOf(const Entry& entry) const {
+  const std::span<const Entry* const> calls = Calls(entry.node->owner);
+  return !calls.empty() && calls.back()->node->kind == Kind::kParameter ? calls.back() : nullptr;
+}
+
+const Entry& Layout::EndOf(const Entry& held) const {
+  const Entry* written = LastOwned(held.node->name, TensorRole::kLaterWrite);
+  return written != nullptr ? *written : held;
+}
+
+const Node& Layout::NodeWithSourceOf(const Entry& entry) const {
   const Entry* forward = entry.node->source.empty() ? Resolve(entry.node->forward, entry) : nullptr;
-  return (forward != nullptr ? forward : &entry)->node->source;
+  return *(forward != nullptr ? forward : &entry)->node;
+}
+
+Place Layout::PlaceOf(const Entry& entry, uint32_t slot, int64_t step, const SegmentId& segment) const {
+  const Node &node = *entry.node, &with_source = NodeWithSourceOf(entry);
+  return {.step = step,
+          .attempt = segment.attempt,
+          .rank = segment.rank,
+          .tensor = TensorName(node.name, slot, node.outputs),
+          .call = entry.call,
+          .op_type = node.type,
+          .scope = node.scope,
+          .phase = node.phase,
+          .source = with_source.source,
+          .lines = with_source.lines,
+          .graph = *entry.graph};
 }
 
 Overflows ResolveOverflows(const Layout& layout, const std::vector<Event>& events) {

@@ -47,13 +47,24 @@ class Layout {
   std::span<const Entry* const> Calls(std::string_view name) const;
   // The same for NAME or NAME:SLOT. It does not check that they have that slot.
   std::pair<std::span<const Entry* const>, uint32_t> CallsAndSlot(std::string_view tensor) const;
+  // The entries that have this parameter as their owner, in order.
+  std::span<const Entry* const> OwnedBy(std::string_view parameter) const;
+  // The last of those with this role, or null.
+  const Entry* LastOwned(std::string_view parameter, TensorRole role) const;
+  // The parameter that owns the entry, if the step has it.
+  const Entry* OwnerOf(const Entry& entry) const;
+  // What a held tensor was when the next step began: its last later write, or else the entry itself.
+  const Entry& EndOf(const Entry& held) const;
   // The entry that an edge of `user` points to, or null if the step has none.
   const Entry* Resolve(const Edge& edge, const Entry& user) const;
   // "file:line", which for a backward op without one is its forward op's.
-  const std::string& SourceOf(const Entry& entry) const;
+  const std::string& SourceOf(const Entry& entry) const { return NodeWithSourceOf(entry).source; }
+  const SourceLines& LinesOf(const Entry& entry) const { return NodeWithSourceOf(entry).lines; }
+  Place PlaceOf(const Entry& entry, uint32_t slot, int64_t step, const SegmentId& segment) const;
 
  private:
   void Append(const Entry& entry);
+  const Node& NodeWithSourceOf(const Entry& entry) const;
 
   std::vector<std::shared_ptr<const Program>> programs_;
   std::vector<uint32_t> order_;
@@ -63,7 +74,7 @@ class Layout {
   size_t op_count_ = 0;
   size_t listed_count_ = 0;
   uint32_t rows_ = 0;
-  std::unordered_map<std::string_view, std::vector<const Entry*>, Hasher> calls_;
+  std::unordered_map<std::string_view, std::vector<const Entry*>, Hasher> calls_, owned_;
 };
 
 // The device's reports of overflows, resolved through the stream and task ids of the ops.

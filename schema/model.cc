@@ -7,8 +7,8 @@
 namespace steptape {
 
 std::string_view Name(EventKind kind) {
-  constexpr std::array<std::string_view, 9> kNames = {"scalar",   "tensor",  "histogram", "image",     "checkpoint",
-                                                      "overflow", "trigger", "loss",      "state_kept"};
+  constexpr std::array<std::string_view, 10> kNames = {"scalar",   "tensor",  "histogram", "image",      "checkpoint",
+                                                       "overflow", "trigger", "loss",      "state_kept", "thinned"};
   return kNames.at(static_cast<size_t>(kind));
 }
 

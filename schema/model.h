@@ -10,6 +10,7 @@
 #include "core/hash.h"
 #include "core/summary/summary.h"
 #include "steptape/kinds.h"
+#include "steptape/meaning.h"
 
 // The contents of frames, as plain values. trace.fbs says what each field means.
 namespace steptape {
@@ -54,6 +55,13 @@ struct Edge {
   int32_t call = kLatestCall;
 };
 
+// What a traceback would show beside a "file:line". Any of it may be empty.
+struct SourceLines {
+  std::string text = {};
+  std::string user_source = {};  // The nearest "file:line" outside installed packages, which may be the same line.
+  std::string user_text = {};
+};
+
 // An op, or a tensor that no op made: a parameter, a gradient, an input.
 struct Node {
   std::string name;
@@ -68,7 +76,19 @@ struct Node {
   uint32_t outputs = 0;
   std::vector<Edge> inputs;
   Edge forward;
+  Meaning meaning = {};
+  std::string owner = {};  // The name of the parameter that it belongs to.
+  SourceLines lines = {};
+
+  bool Has(Effect effect) const { return meaning.effects.Has(effect); }
+  bool Is(TensorRole role) const { return meaning.role == role; }
 };
+
+// The graphs of the passes that run without gradients. The training pass has the empty name.
+inline constexpr std::string_view kEvaluationPass = "evaluation";
+constexpr bool IsSidePass(std::string_view graph) {
+  return graph == kEvaluationPass || graph == "generation" || graph == "rollout" || graph == "no_grad";
+}
 
 struct Program {
   std::string graph;
@@ -83,6 +103,7 @@ struct TensorRow {
   uint16_t placement = 0;         // In TensorTable::placements, counted from 1. 0 is none.
   std::optional<Change> change;
   uint64_t own_fingerprint = 0;  // If it is placed.
+  uint32_t first_stride = 0;     // In TensorTable::dimensions, or 0 if it was row-major.
 
   bool skipped() const { return dtype == DType::kUnknown; }
 };
@@ -106,6 +127,10 @@ struct TensorTable {
   Span<int64_t> shape(const TensorRow& row) const { return {dimensions.data() + row.first_dimension, row.rank}; }
   Span<int64_t> whole_shape(const TensorRow& row) const {
     return {dimensions.data() + row.first_dimension + (row.placement > 0 ? row.rank : 0), row.rank};
+  }
+  // Empty if it was row-major.
+  Span<int64_t> strides(const TensorRow& row) const {
+    return {dimensions.data() + row.first_stride, row.first_stride > 0 ? row.rank : size_t{0}};
   }
   // Gives a placement to the row whose shape was the last to be added.
   void Place(TensorRow& row, std::string_view placement, Span<int64_t> shape_of_whole) {
@@ -146,7 +171,8 @@ enum class EventKind : uint8_t {
   kOverflow,
   kTrigger,
   kLoss,
-  kStateKept
+  kStateKept,
+  kThinned  // `count` calls of the pass `name` were finite and are left out. They came after `task` of the step's ops.
 };
 std::string_view Name(EventKind kind);
 // The first four are those of LoggedAs.
@@ -179,6 +205,8 @@ constexpr bool IsTemporary(std::string_view name) { return name.ends_with("_temp
 // The scalars by which a gradient scaler is known: what it multiplied the loss by, and 1 if it skipped the update.
 inline constexpr std::string_view kLossScale = "scaler.scale";
 inline constexpr std::string_view kUpdateSkipped = "scaler.skipped";
+// The norm of all gradients of the first optimizer. Those of the others have their numbers after it.
+inline constexpr std::string_view kGradientNorm = "grad_norm";
 // Logged in the first step after a script has made another optimizer.
 inline constexpr std::string_view kNewOptimizer = "optimizer.new";
 
@@ -250,6 +278,8 @@ struct Place {
   Phase phase = Phase::kForward;
   std::string source;
   bool whole = false;  // It is joined from the parts of several ranks, of which `rank` is one.
+  SourceLines lines = {};
+  std::string graph = {};
 };
 
 // A logged scalar reads as a float64 tensor with this summary.

@@ -41,7 +41,7 @@ target_link_libraries(steptape_present PUBLIC steptape_formats steptape_replayer
 add_subdirectory(viewer)
 
 add_executable(steptape
-  cli/arguments.cc cli/check.cc cli/command.cc cli/completer.cc cli/completion.cc cli/debug.cc terminal/describe.cc
+  cli/arguments.cc cli/check.cc cli/command.cc cli/completer.cc cli/completion.cc cli/debug.cc terminal/describe.cc terminal/outline.cc
   cli/diff.cc cli/export.cc cli/extract.cc cli/import.cc cli/info.cc cli/info_ranks.cc cli/ls.cc cli/main.cc
   cli/parser.cc cli/record.cc cli/recover.cc cli/replay.cc cli/replay_prompt.cc cli/report.cc cli/rerun.cc cli/show.cc
   cli/snapshot.cc cli/synth.cc terminal/terminal.cc terminal/values.cc cli/verify.cc cli/view.cc cli/why.cc

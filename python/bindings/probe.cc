@@ -3,11 +3,14 @@
 
 #include <dlfcn.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <forward_list>
+#include <set>
 
 #include "core/errors.h"
 #include "core/strided.h"
@@ -31,6 +34,7 @@ const ParallelFor* torch_threads = nullptr;
 nb::handle tensor_type;
 nb::handle on_defer;
 nb::handle on_backward;
+nb::handle on_write;
 nb::handle on_group;
 
 int RaiseLater(void* exception) {
@@ -102,19 +106,25 @@ constexpr probe::Host kHost = {
     .register_op = steptape_register,
     .ops = steptape_ops,
     .report_fault = steptape_report_fault,
+    .begin_tentative = steptape_begin_tentative,
+    .drop_tentative = steptape_drop_tentative,
+    .keep_tentative = steptape_keep_tentative,
     .last_error = steptape_last_error,
     .fingerprint = Fingerprint,
     .recipe = RecordRecipe,
     .source_line = NearestSourceLine,
+    .lines_of = LinesOf,
     .defer =
         [](int64_t owner, probe::TensorHandle tensor, steptape_receipt receipt) {
           CallPython(on_defer, owner, reinterpret_cast<uintptr_t>(tensor), receipt.step, receipt.row, receipt.owed);
         },
     .backward_begins = [] { CallPython(on_backward); },
+    .before_write = [] { CallPython(on_write); },
     .ranks_of_group = RanksOfGroup,
 };
 
-void Load(const nb::bytes& path, nb::handle tensor, nb::handle defer, nb::handle backward, nb::handle group) {
+void Load(const nb::bytes& path, nb::handle tensor, nb::handle defer, nb::handle backward, nb::handle write,
+          nb::handle group) {
   if (the_probe != nullptr) return;
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   auto* load =
@@ -124,6 +134,7 @@ void Load(const nb::bytes& path, nb::handle tensor, nb::handle defer, nb::handle
   tensor_type = tensor.inc_ref();
   on_defer = defer.inc_ref();
   on_backward = backward.inc_ref();
+  on_write = write.inc_ref();
   on_group = group.inc_ref();
   the_probe = load(&kHost);
 }
@@ -166,7 +177,10 @@ class Handles {
 // The names of a model's tensors, each with its place in a list of values. It holds no tensor.
 class MemberNames {
  public:
-  using Fields = std::tuple<std::string, std::string, size_t, int32_t, int32_t>;
+  // steptape.torch._model.members.Facts, and then the place.
+  using Facts =
+      std::tuple<std::string, std::string, int32_t, int32_t, int32_t, std::string, int32_t, int32_t, bool, uint32_t>;
+  using Fields = std::pair<Facts, size_t>;
   explicit MemberNames(std::vector<Fields> fields) : fields_(std::move(fields)) {}
 
   // Calls `use` without the GIL.
@@ -175,9 +189,18 @@ class MemberNames {
     std::vector<probe::Member> members;
     members.reserve(fields_.size());
     Handles handles;
-    for (const auto& [name, scope, index, kind, phase] : fields_) {
+    for (const auto& [facts, index] : fields_) {
+      const auto& [name, scope, kind, phase, role, owner, optimizer, trainable, has_master, effects] = facts;
       const auto [tensor, placing, skipped] = handles.Read(nb::object(values[index]));
-      members.push_back({name.c_str(), scope.c_str(), tensor, kind, phase, placing, skipped});
+      members.push_back({name.c_str(),
+                         scope.c_str(),
+                         tensor,
+                         kind,
+                         phase,
+                         placing,
+                         skipped,
+                         {effects, role, trainable, 0, optimizer + 1, owner.c_str(), nullptr},
+                         has_master});
     }
     const nb::gil_scoped_release no_gil;
     use(members.data(), members.size());
@@ -197,7 +220,7 @@ struct Session {
 };
 
 struct ProbeStep {
-  ProbeStep(const Session& session, bool is_capture) : records_ops(session.settings.records_ops) {
+  ProbeStep(const Session& session, bool is_capture) {
     probe::StepSettings settings = session.settings;
     settings.is_capture = is_capture;
     step = the_probe->begin_step(settings);
@@ -211,7 +234,6 @@ struct ProbeStep {
     the_probe->free_step(step);
   }
   probe::Step* step = nullptr;
-  bool records_ops;
   const char* update_source = "";
 };
 
@@ -221,16 +243,16 @@ struct GraphWrites {
 };
 
 // `parts` are this rank's parts of `results`. The last two are given only at level "modules".
-void LeaveModule(const char* name, const char* type, const char* scope, bool is_plain_layer, const nb::list& results,
-                 const nb::list& parts, nb::handle arguments, nb::handle parameters) {
+void LeaveModule(const char* name, const char* type, const char* scope, bool is_plain_layer, bool training,
+                 const nb::list& results, const nb::list& parts, nb::handle arguments, nb::handle parameters) {
   const Handles outputs(parts), wholes = results.is(parts) ? Handles() : Handles(results);
   Handles given, own;
   if (!arguments.is_none()) {
     for (const nb::handle argument : nb::borrow<nb::tuple>(arguments)) given.AddIfTensor(argument);
     for (const nb::handle parameter : parameters.attr("values")()) own.AddIfTensor(parameter);
   }
-  const probe::ModuleCall call = {name,  type, scope, outputs, is_plain_layer, results.is(parts) ? outputs : wholes,
-                                  given, own};
+  const probe::ModuleCall call = {
+      name, type, scope, outputs, is_plain_layer, training, results.is(parts) ? outputs : wholes, given, own};
   const nb::gil_scoped_release no_gil;
   the_probe->leave_module(&call);
 }
@@ -258,20 +280,35 @@ void BindStep(nb::module_& module) {
            })
       .def("keep_untouched", WithMembers<&probe::Probe::keep_untouched>)
       .def("seal_parameters", WithMembers<&probe::Probe::seal_parameters>)
-      .def("record_update",
-           [](ProbeStep& self, const MemberNames& names, const nb::list& values, const char* name, const char* type,
-              const char* arguments) {
-             if (self.records_ops) self.update_source = NearestSourceLine();
+      .def("watch",
+           [](ProbeStep& self, const MemberNames& names, const nb::list& values, int32_t how) {
              names.With(values, [&](const Member* members, size_t count) {
-               the_probe->record_update(self.step, members, count, name, type, arguments, self.update_source);
+               the_probe->watch(self.step, members, count, static_cast<probe::Watch>(how));
+             });
+           })
+      .def("record_update",
+           [](ProbeStep& self, const MemberNames& names, const nb::list& values, int32_t optimizer, const char* name,
+              const char* type, const char* arguments) {
+             self.update_source = NearestSourceLine();
+             names.With(values, [&](const Member* members, size_t count) {
+               the_probe->record_update(self.step, members, count, optimizer, name, type, arguments,
+                                        self.update_source);
              });
            })
       .def("record_members",
-           [](ProbeStep& self, const MemberNames& names, const nb::list& values, bool in_model_call) {
+           [](ProbeStep& self, const MemberNames& names, const nb::list& values, bool in_model_call, bool early) {
              names.With(values, [&](const Member* members, size_t count) {
-               the_probe->record_members(self.step, members, count, self.update_source, in_model_call);
+               the_probe->record_members(self.step, members, count, self.update_source, in_model_call, early);
              });
            })
+      .def(
+          "begin_tentative", [](ProbeStep& self) { return the_probe->begin_tentative(self.step); }, WithoutGil())
+      .def(
+          "drop_tentative",
+          [](ProbeStep& self, const char* graph, uint64_t calls) { the_probe->end_tentative(self.step, graph, calls); },
+          WithoutGil())
+      .def(
+          "keep_tentative", [](ProbeStep& self) { the_probe->end_tentative(self.step, nullptr, 0); }, WithoutGil())
       .def(
           "take_graph_writes", [](ProbeStep& self) { return GraphWrites(the_probe->take_graph_writes(self.step)); },
           WithoutGil())
@@ -293,7 +330,13 @@ void BindStep(nb::module_& module) {
 
 void BindProbe(nb::module_& module) {
   module.def("set_library_prefixes", SetLibraryPrefixes);
-  module.def("source_line", NearestSourceLine);
+  module.def("is_users_file", IsUsersFile);
+  module.def("source_lines", [] {
+    const char* source = NearestSourceLine();
+    const steptape_lines lines = LinesOf(source) != nullptr ? *LinesOf(source) : steptape_lines();
+    const auto text = [](const char* given) { return given != nullptr ? given : ""; };
+    return std::tuple(source, text(lines.source_text), text(lines.user_source), text(lines.user_text));
+  });
   module.def("load_probe", Load);
   module.def("tensor_capsule", [](uintptr_t tensor) {
     return nb::capsule(reinterpret_cast<void*>(tensor));  // NOLINT(performance-no-int-to-ptr)
@@ -312,8 +355,13 @@ void BindProbe(nb::module_& module) {
              [](int32_t for_ops, int32_t for_backward) { the_probe->add_listeners(for_ops, for_backward); });
   module.def(
       "join_step",
-      [](ProbeStep* step, bool evaluating) { the_probe->join(step != nullptr ? step->step : nullptr, evaluating); },
-      "step"_a.none(), "evaluating"_a);
+      [](ProbeStep* step, std::string_view graph) {
+        static auto* const lasting = new std::set<std::string, std::less<>>;  // The GIL guards it.
+        const auto known = lasting->find(graph);
+        the_probe->join(step != nullptr ? step->step : nullptr,
+                        (known != lasting->end() ? *known : *lasting->emplace(graph).first).c_str());
+      },
+      "step"_a.none(), "graph"_a);
   // These four may be called without a probe.
   module.def("is_hidden", [] { return the_probe != nullptr && the_probe->is_hidden(); });
   module.def("enter_scope", [](int32_t kind, const char* name, const char* scope, const char* type) {
@@ -328,8 +376,8 @@ void BindProbe(nb::module_& module) {
     const nb::gil_scoped_release no_gil;
     the_probe->leave_as_op(type, read, written);
   });
-  module.def("leave_module", LeaveModule, "name"_a, "op_type"_a, "scope"_a, "is_plain_layer"_a, "results"_a, "parts"_a,
-             "arguments"_a.none(), "parameters"_a.none());
+  module.def("leave_module", LeaveModule, "name"_a, "op_type"_a, "scope"_a, "is_plain_layer"_a, "training"_a,
+             "results"_a, "parts"_a, "arguments"_a.none(), "parameters"_a.none());
   module.def("record_tensor", [](int32_t kind, const char* name, const char* scope, nb::handle part, nb::handle whole) {
     Handles handles;
     const probe::GivenTensor tensor = handles.Read(part);

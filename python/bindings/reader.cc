@@ -36,6 +36,18 @@ nb::tuple SummaryFields(const Summary& s) {
                         unless(Summary::kFingerprint, s.fingerprint), !s.lacks(Summary::kNonFiniteCounts));
 }
 
+// The keys are the fields of steptape.Meaning.
+nb::dict MeaningFields(const Node& node) {
+  const Meaning& meaning = node.meaning;
+  const auto flag = [](Flag stated) {
+    return stated == Flag::kUnknown ? std::nullopt : std::optional(stated == Flag::kYes);
+  };
+  const auto or_none = [](std::string_view text) { return text.empty() ? std::nullopt : std::optional(text); };
+  return Named("effects"_a = nb::tuple(nb::cast(NamesOf(meaning.effects))), "role"_a = or_none(Name(meaning.role)),
+               "owner"_a = or_none(node.owner), "trainable"_a = flag(meaning.trainable),
+               "optimizer"_a = IdOrNone(meaning.optimizer), "training"_a = flag(meaning.training));
+}
+
 const Summary& SummaryOf(const Tensor& tensor) {
   if (tensor.summary() == nullptr) throw Failure{tensor.ReadValues().error()};
   return *tensor.summary();
@@ -45,6 +57,9 @@ void BindTensor(nb::module_& module) {
   nb::class_<OwnedTensor>(module, "Tensor")
       .def("place", [](const OwnedTensor& t) { return Fields(t.tensor.place()); })
       .def("kind", [](const OwnedTensor& t) { return Name(t.tensor.node().kind); })
+      .def("meaning", [](const OwnedTensor& t) { return MeaningFields(t.tensor.node()); })
+      .def("strides",
+           [](const OwnedTensor& t) { return std::vector(t.tensor.strides().begin(), t.tensor.strides().end()); })
       .def("summary", [](const OwnedTensor& t) { return SummaryFields(SummaryOf(t.tensor)); })
       .def("layout",
            [](const OwnedTensor& t) {
@@ -94,14 +109,16 @@ nb::dict DescribeStep(Trace& trace, int64_t number) {
   for (const Entry& entry : step->layout->ops()) {
     const Node& node = *entry.node;
     const CollectiveOp* collective = CollectiveOf(*step, entry);
+    const SourceLines& lines = step->layout->LinesOf(entry);
     nb::list inputs;
     for (const Edge& edge : node.inputs) inputs.append(edge.tensor);
     ops.append(
         Named("name"_a = node.name, "call"_a = entry.call, "op_type"_a = node.type, "kind"_a = Name(node.kind),
               "scope"_a = node.scope, "phase"_a = Name(node.phase), "source"_a = step->layout->SourceOf(entry),
-              "graph"_a = *entry.graph, "device"_a = node.device, "stream"_a = IdOrNone(node.stream),
-              "task"_a = IdOrNone(node.task), "inputs"_a = nb::tuple(inputs), "outputs"_a = node.outputs,
-              "overflowed"_a = std::ranges::binary_search(step->overflowed, entry.position),
+              "source_text"_a = lines.text, "user_source"_a = lines.user_source, "user_source_text"_a = lines.user_text,
+              "meaning"_a = MeaningFields(node), "graph"_a = *entry.graph, "device"_a = node.device,
+              "stream"_a = IdOrNone(node.stream), "task"_a = IdOrNone(node.task), "inputs"_a = nb::tuple(inputs),
+              "outputs"_a = node.outputs, "overflowed"_a = std::ranges::binary_search(step->overflowed, entry.position),
               "forward"_a = node.forward.tensor.empty() ? nb::none() : nb::cast(node.forward.tensor),
               "arguments"_a = ValidUtf8(arguments.at(std::min<size_t>(entry.position, arguments.size() - 1))),
               "collective"_a =
@@ -112,7 +129,7 @@ nb::dict DescribeStep(Trace& trace, int64_t number) {
   }
   return Named("attempt"_a = step->segment.attempt, "rank"_a = step->segment.rank, "begin_ns"_a = step->facts.begin_ns,
                "end_ns"_a = step->facts.end_ns, "interrupted"_a = step->facts.interrupted, "tags"_a = step->facts.tags,
-               "ops"_a = ops, "loss_scale"_a = LoggedNumber(*step, kLossScale),
+               "ops"_a = ops, "thinned"_a = ThinnedCallsOf(*step), "loss_scale"_a = LoggedNumber(*step, kLossScale),
                "skipped"_a = LoggedNumber(*step, kUpdateSkipped).value_or(0) != 0);
 }
 
@@ -238,7 +255,8 @@ nb::ndarray<nb::numpy, uint8_t> ToArray(Result<Bytes> read) {
 
 nb::tuple Fields(const Place& place) {
   return nb::make_tuple(place.step, place.attempt, place.whole ? std::nullopt : std::optional(place.rank), place.tensor,
-                        place.call, place.op_type, place.scope, Name(place.phase), place.source);
+                        place.call, place.op_type, place.scope, Name(place.phase), place.source, place.lines.text,
+                        place.lines.user_source, place.lines.user_text, place.graph);
 }
 
 nb::tuple Fields(const JobEnding& ending) { return nb::make_tuple(Name(ending.outcome), ValidUtf8(ending.Describe())); }

@@ -42,6 +42,10 @@ using Memory = std::tuple<uintptr_t, uint8_t, std::vector<int64_t>, std::vector<
 using CollectiveFields = std::tuple<std::string_view, std::string_view, int64_t, bool>;
 // Scope, source, graph and device.
 using Where = std::tuple<std::string_view, std::string_view, std::string_view, std::string_view>;
+// The effects, role, trainable, training, optimizer and owner.
+using Meant = std::tuple<uint32_t, uint8_t, uint8_t, uint8_t, int32_t, std::string_view>;
+// The source's text, the user's line, and its text.
+using Lines = std::tuple<std::string_view, std::string_view, std::string_view>;
 using Reference = std::pair<std::string_view, int32_t>;
 using ReceiptFields = std::tuple<int64_t, uint32_t, int32_t>;
 
@@ -78,7 +82,14 @@ std::vector<ReceiptFields> RecordOp(Recorder& recorder, std::string_view name, s
                                     const std::vector<Reference>& inputs, const std::vector<Memory>& outputs,
                                     int32_t stream, int64_t task, std::string_view phase, const Reference& forward,
                                     const Where& where, uint8_t kind, std::string_view arguments,
-                                    const std::optional<CollectiveFields>& exchange, bool keep) {
+                                    const std::optional<CollectiveFields>& exchange, bool keep,
+                                    const std::optional<Meant>& meant, const std::optional<Lines>& lines) {
+  const auto [effects, role, trainable, training, optimizer, owner] = meant.value_or(Meant(0, 0, 0, 0, -1, ""));
+  Meaning meaning = {
+      {}, static_cast<TensorRole>(role), static_cast<Flag>(trainable), static_cast<Flag>(training), optimizer};
+  meaning.effects.bits = effects;
+  Origin origin = ToOrigin(where);
+  std::tie(origin.source_text, origin.user_source, origin.user_text) = lines.value_or(Lines());
   const auto [group, ranks, sequence, completed] = exchange.value_or(CollectiveFields());
   const Collective collective = {group, ranks, sequence, completed};
   std::vector<TensorRef> references;
@@ -97,13 +108,16 @@ std::vector<ReceiptFields> RecordOp(Recorder& recorder, std::string_view name, s
                task,
                PhaseOf(phase),
                {forward.first, forward.second},
-               ToOrigin(where),
+               origin,
                static_cast<Kind>(kind),
                receipts,
                /*same_as=*/nullptr,
                arguments,
                keep,
-               exchange ? &collective : nullptr});
+               exchange ? &collective : nullptr,
+               /*node=*/0,
+               meaning,
+               owner});
   std::vector<ReceiptFields> fields;
   fields.reserve(receipts.size());
   for (const Receipt& receipt : receipts)
@@ -267,7 +281,8 @@ void BindRecorder(nb::module_& module) {
       .def("op", RecordOp, "name"_a, "type"_a = "", "inputs"_a = nb::tuple(), "outputs"_a = nb::tuple(),
            "stream"_a = kNoId, "task"_a = kNoId, "phase"_a = "forward", "forward"_a = nb::make_tuple("", kLatestCall),
            "where"_a = nb::make_tuple("", "", "", ""), "kind"_a = static_cast<int>(Kind::kOutput), "arguments"_a = "",
-           "collective"_a = nb::none(), "keep"_a = false, WithoutGil())
+           "collective"_a = nb::none(), "keep"_a = false, "meaning"_a = nb::none(), "lines"_a = nb::none(),
+           WithoutGil())
       .def(
           "note_early_end",
           [](Recorder& recorder, int cause, std::string type, std::string message, std::string source, bool inside_op,
@@ -309,6 +324,9 @@ void BindRecorder(nb::module_& module) {
           },
           WithoutGil())
       .def("await_devices", &Recorder::AwaitDevices, WithoutGil())
+      .def("begin_tentative", &Recorder::BeginTentative, WithoutGil())
+      .def("drop_tentative", &Recorder::DropTentative, WithoutGil())
+      .def("keep_tentative", &Recorder::KeepTentative, WithoutGil())
       .def("begin_capture", &Recorder::BeginCapture, WithoutGil())
       .def("end_capture", &Recorder::EndCapture, WithoutGil())
       .def(

@@ -180,13 +180,13 @@ nb::bytes Rerun(const Source& source, const std::optional<std::string>& wanted, 
   }));
 }
 
-nb::tuple ExtractSteps(Source source, std::string_view steps, const nb::bytes& output) {
+nb::tuple ExtractSteps(Source source, std::string_view steps, const nb::bytes& output, bool with_source) {
   const std::string path = TextOf(output);
   source.options.value_source = MakeRecomputer(source.worker);
   const Extraction file = ValueWithoutGil([&]() -> Result<Extraction> {
     STEPTAPE_ASSIGN(Trace trace, Trace::Open(source.path, source.options));
     STEPTAPE_ASSIGN(const StepSet wanted, StepSet::Parse(steps));
-    return Extract(trace, wanted, path);
+    return Extract(trace, wanted, path, with_source);
   });
   return nb::make_tuple(file.steps, file.bytes, file.why_not_rerunnable, file.discloses);
 }

@@ -3,13 +3,22 @@
 #include <string>
 #include <vector>
 
+#include "steptape/recorder_c.h"
+
 namespace steptape::python {
 
-// Code in files that begin with one of these is not the user's. Call it once, before NearestSourceLine.
-void SetLibraryPrefixes(std::vector<std::string> prefixes);
+// Code in files that begin with one of `framework` is passed over. Code in one of `installed`, or in a site-packages
+// folder, is not the user's own. Call it once, with the GIL, before NearestSourceLine.
+void SetLibraryPrefixes(std::vector<std::string> framework, std::vector<std::string> installed);
 
-// The calling thread's nearest "file:line" in the user's code, or "". The text is never freed. It takes the GIL only
+// The calling thread's nearest "file:line" outside the framework, or "". The text is never freed. It takes the GIL only
 // for a line that it has not seen before.
 const char* NearestSourceLine() noexcept;
+
+// What goes with a result of NearestSourceLine, which it knows by its address. Null for any other text.
+const steptape_lines* LinesOf(const char* source) noexcept;
+
+// Whether code in this file is the user's own.
+bool IsUsersFile(std::string_view path);
 
 }  // namespace steptape::python

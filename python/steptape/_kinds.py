@@ -1,8 +1,24 @@
-"""The numbers of steptape/kinds.h and probe.h, as plain integers, because hooks pass them for every tensor."""
+"""The numbers of kinds.h, meaning.h and probe.h, as plain integers, because hooks pass them for every tensor."""
 
 
 class Kind:
     OUTPUT, PARAMETER, GRADIENT, INPUT, STATE, LOGGED, BEFORE = range(7)
+
+
+class Effect:
+    IN_PLACE, UPDATE, MODULE = 1 << 5, 1 << 6, 1 << 7
+
+
+class Role:
+    NONE, MASTER_WEIGHT, APPLIED_GRADIENT, OPTIMIZER_STATE = 0, 6, 8, 9
+
+
+class Flag:
+    UNKNOWN, NO, YES = range(3)
+
+
+class Watch:
+    FOR_UPDATE, AFTER_OPTIMIZER, AFTER_TRAINER = range(3)
 
 
 class Keep:

@@ -60,7 +60,7 @@ class Placement:
         return placement
 
     def slices(self, rank: int, whole_shape: Sequence[int]) -> tuple[slice, ...]:
-        """Where a rank's part lies in the whole tensor."""
+        """Where a rank's part lies in the whole tensor. Under F, that has all its elements in its last dimension."""
         offset, shape = _native.box_of(self.text, rank, list(whole_shape))
         return tuple(slice(start, start + size) for start, size in zip(offset, shape, strict=True))
 

@@ -64,7 +64,23 @@ class Place:
     op_type: str
     scope: str
     phase: Phase
-    source: str
+    source: str  # The innermost "file:line" outside the framework.
+    source_text: str
+    user_source: str  # The nearest one outside installed packages, which may be the same.
+    user_source_text: str
+    graph: str  # For a pass without gradients, its name, such as "evaluation".
+
+
+@dataclass(frozen=True)
+class Meaning:
+    """What an op or a tensor is to the run. What the trace does not say is None."""
+
+    effects: tuple[str, ...]  # Such as "view", "in_place" or "random".
+    role: str | None  # Such as "weight", "master_weight" or "applied_gradient".
+    owner: str | None  # The parameter that it belongs to.
+    trainable: bool | None
+    optimizer: int | None  # The number of a parameter's optimizer, or of the one whose update this is.
+    training: bool | None  # A module's mode.
 
 
 def place_of(fields: tuple[Any, ...]) -> Place:
@@ -90,6 +106,10 @@ class Op:
     forward: str | None  # The op that a backward op differentiates.
     arguments: str  # What else its result depended on, as in "dim=1, eps=1e-05".
     collective: Collective | None
+    source_text: str
+    user_source: str
+    user_source_text: str
+    meaning: Meaning
 
 
 @dataclass(frozen=True)
@@ -106,12 +126,14 @@ class Step:
     ops: list[Op]
     loss_scale: float | None  # That of a gradient scaler, if there is one.
     skipped: bool  # Whether it skipped the update.
+    thinned: dict[str, int]  # For each pass, the calls that were checked for NaN and Inf and then left out.
 
 
 @dataclass(frozen=True)
 class Event:
     """A logged "scalar", "tensor", "histogram" or "image"; a "checkpoint" of `count` tensors; a device "overflow"; a
-    "trigger"; or that `count` things called `name` were "dropped".
+    "trigger"; that `count` things called `name` were "dropped"; or that `count` calls of the pass `name` were
+    "thinned".
     """
 
     step: StepNumber
@@ -324,6 +346,7 @@ def step_of(number: StepNumber, fields: dict[str, Any]) -> Step:
 def _op(fields: dict[str, Any]) -> Op:
     if collective := fields["collective"]:
         fields["collective"] = Collective(**collective | {"ranks": _native.parse_ranks(collective["ranks"])})
+    fields["meaning"] = Meaning(**fields["meaning"])
     return Op(**fields)
 
 

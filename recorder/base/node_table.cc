@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include "schema/implied.h"
 
 namespace steptape {
 namespace {
@@ -19,7 +20,9 @@ bool Describes(const KnownNode& known, const OpRecord& op) {
   return Same(node.name, op.name) && node.kind == op.kind && node.phase == op.phase &&
          node.outputs == op.outputs.size() && Same(node.type, op.type) && Same(node.scope, op.origin.scope) &&
          Same(node.source, op.origin.source) && Same(node.device, op.origin.device) &&
-         Same(known.graph, op.origin.graph) && same_edge(node.forward, op.forward) &&
+         Same(known.graph, op.origin.graph) && Same(node.lines.user_source, op.origin.user_source) &&
+         Same(node.lines.text, op.origin.source_text) && Same(node.lines.user_text, op.origin.user_text) &&
+         (op.owner.empty() || Same(node.owner, op.owner)) && same_edge(node.forward, op.forward) &&
          std::ranges::equal(node.inputs, op.inputs, same_edge);
 }
 
@@ -34,6 +37,11 @@ ContentId Identify(const OpRecord& op, Bytes& key) {
   add(op.type, static_cast<int64_t>(op.phase));
   add(op.origin.scope, static_cast<int64_t>(op.outputs.size()));
   for (const std::string_view text : {op.origin.source, op.origin.device, op.origin.graph}) add(text, 0);
+  const Meaning& meaning = op.meaning;
+  add(op.owner, meaning.effects.bits);
+  add(op.origin.source_text, meaning.optimizer);
+  add(op.origin.user_source, static_cast<int64_t>(meaning.role));
+  add(op.origin.user_text, static_cast<int64_t>(meaning.trainable) << 8 | static_cast<int64_t>(meaning.training));
   add(op.forward.tensor, op.forward.call);
   for (const TensorRef& input : op.inputs) add(input.tensor, input.call);
   return ContentIdOf(key);
@@ -43,7 +51,7 @@ ContentId Identify(const OpRecord& op, Bytes& key) {
 
 const KnownNode& NodeTable::Intern(const OpRecord& op) {
   Entry* entry = last_ == nullptr ? nullptr : last_->successor;
-  if (entry == nullptr || !Describes(entry->known, op)) {
+  if (entry == nullptr || entry->stated != op.meaning || !Describes(entry->known, op)) {
     entry = &Find(op);
     if (last_ != nullptr) last_->successor = entry;
   }
@@ -64,17 +72,22 @@ NodeTable::Entry& NodeTable::Find(const OpRecord& op) {
                               .phase = op.phase,
                               .outputs = static_cast<uint32_t>(op.outputs.size()),
                               .inputs = {},
-                              .forward = {std::string(op.forward.tensor), op.forward.call}},
+                              .forward = {std::string(op.forward.tensor), op.forward.call},
+                              .meaning = op.meaning,
+                              .owner = std::string(op.owner),
+                              .lines = {std::string(op.origin.source_text), std::string(op.origin.user_source),
+                                        std::string(op.origin.user_text)}},
                      .graph = std::string(op.origin.graph),
                      .id = id,
                      .kept_slots = {},
                      .watches = {}};
   for (const TensorRef& input : op.inputs) known.node.inputs.push_back({std::string(input.tensor), input.call});
+  AddImpliedMeaning(known.node);
   for (uint32_t slot = 0; slot < known.node.outputs; ++slot) {
     if (policy_.Keeps(known.node.name, slot, op.kind)) known.kept_slots.push_back(slot);
   }
   known.watches = policy_.WatchesOn(known.node.name, known.node.outputs, op.kind);
-  Entry& entry = entries_.emplace_back(Entry{std::move(known)});
+  Entry& entry = entries_.emplace_back(Entry{std::move(known), op.meaning});
   by_id_.emplace(id, &entry);
   return entry;
 }

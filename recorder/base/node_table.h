@@ -43,6 +43,7 @@ class NodeTable {
  private:
   struct Entry {
     KnownNode known;
+    Meaning stated;              // Without what is implied.
     Entry* successor = nullptr;  // What came next last time. Steps repeat, so this nearly always saves the lookup.
   };
   Entry& Find(const OpRecord& op);

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "judge/op_kinds.h"
+#include "schema/implied.h"
 
 namespace steptape {
 namespace {

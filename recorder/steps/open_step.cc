@@ -19,6 +19,15 @@ void PrefetchForAppending(const std::vector<T>& items) {
   for (size_t offset = 0; offset < sizeof(T); offset += kCacheLine) __builtin_prefetch(item + offset, /*rw=*/1);
 }
 
+// The stride of a dimension of size 1 says nothing.
+bool IsRowMajor(const TensorView& view) {
+  uint64_t expected = 1;
+  for (size_t axis = view.strides.size(); axis-- > 0; expected *= view.shape[axis]) {
+    if (view.shape[axis] > 1 && std::cmp_not_equal(view.strides[axis], expected)) return ElementCount(view.shape) == 0;
+  }
+  return true;
+}
+
 std::string SkipReason(const TensorView& view) {
   return view.skipped.empty() ? Validate(view).error().message : std::string(view.skipped.substr(0, kMaxNameBytes));
 }
@@ -53,7 +62,11 @@ CapturedNode OpenStep::Identify(const OpRecord& op, const Added& added) {
 
 OpenStep::Added OpenStep::Add(const OpRecord& op, const KnownNode* known, std::span<const TensorRow> rows) {
   TensorTable& table = captured_->tensors;
-  if (std::max(table.rows.size() + rows.size(), captured_->nodes.size() + 1) > kMaxTensorsPerStep) return {};
+  // Half of the step is held back for the training pass, its gradients and its parameters.
+  if (const size_t size = std::max(table.rows.size() + rows.size(), captured_->nodes.size() + 1);
+      size > kMaxTensorsPerStep / 2 &&
+      (size > kMaxTensorsPerStep || IsSidePass(known != nullptr ? known->graph : op.origin.graph)))
+    return {};
   PrefetchForAppending(table.rows);
   PrefetchForAppending(table.dimensions);
   PrefetchForAppending(captured_->nodes);
@@ -74,6 +87,9 @@ OpenStep::Added OpenStep::Add(const OpRecord& op, const KnownNode* known, std::s
       const TensorView& output = op.outputs[slot];
       for (const int64_t size : output.shape.first(row.rank)) table.dimensions.push_back(size);
       if (!row.skipped() && !output.placement.empty()) table.Place(row, output.placement, output.whole_shape);
+      if (row.skipped() || IsRowMajor(output)) continue;
+      row.first_stride = table.dimensions.size();
+      for (const int64_t stride : output.strides) table.dimensions.push_back(stride);
     }
     if (const Collective* exchange = op.collective) {
       table.collectives.push_back({positions_, std::string(exchange->group), std::string(exchange->ranks),
@@ -194,6 +210,28 @@ void OpenStep::GiveUp(std::string_view reason) {
   while (!owed_.empty()) WriteOff(owed_.begin()->first, reason);
   while (!owed_events_.empty()) WriteOffEvent(*owed_events_.begin(), reason);
   holds_ = 0;
+}
+
+bool OpenStep::DropTentative(std::string_view graph, uint64_t calls) {
+  using enum TentativeOps::Outcome;
+  if (!tentative_.is_open()) return false;
+  const uint32_t first_row = tentative_.first_row(), position = tentative_.first_position();
+  if (std::ranges::any_of(owed_, [&](const auto& owed) { return owed.first >= first_row; })) {
+    tentative_.Keep();
+    return false;
+  }
+  const TentativeOps::Outcome outcome = tentative_.End(*captured_);
+  if (outcome == kKept) return false;
+  if (outcome == kDroppedWithNews) NoteLostRecord("too many calls without gradients had a NaN or Inf to keep them all");
+  positions_ = position;
+  Event* last = last_thinning_ ? &captured_->events[*last_thinning_] : nullptr;
+  if (last != nullptr && last->task == position && last->name == graph) {
+    last->count += calls;
+  } else if (calls > 0 &&
+             Add({.kind = EventKind::kThinned, .name = std::string(graph), .task = position, .count = calls})) {
+    last_thinning_ = captured_->events.size() - 1;
+  }
+  return true;
 }
 
 bool OpenStep::HasSuspect(bool mild) const {

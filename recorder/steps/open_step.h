@@ -8,6 +8,7 @@
 #include <unordered_map>
 
 #include "recorder/base/jobs.h"
+#include "recorder/steps/tentative.h"
 
 namespace steptape {
 
@@ -54,6 +55,7 @@ class OpenStep {
   // The node that a row belongs to, and the latest one that has these ids, or null.
   const CapturedNode& NodeOf(uint32_t row) const;
   const CapturedNode* NodeWith(int32_t stream, int64_t task) const;
+  const CapturedStep& captured() const { return *captured_; }
   const TensorTable& tensors() const { return captured_->tensors; }
 
   // A row is owed until it is settled with its summary, or written off. Each is false if it is not owed.
@@ -69,6 +71,12 @@ class OpenStep {
   bool is_held() const { return holds_ > 0; }
   // Writes off all that holds the step, as a loss.
   void GiveUp(std::string_view reason);
+
+  // See Recorder::BeginTentative.
+  void BeginTentative() { tentative_.Begin(*captured_, positions_); }
+  bool DropTentative(std::string_view graph, uint64_t calls);
+  void KeepTentative() { tentative_.Keep(); }
+  bool is_tentative() const { return tentative_.is_open(); }
 
   bool HasSuspect(bool mild) const;
   void NoteSuspect(Suspect suspect) { captured_->suspects.push_back(std::move(suspect)); }
@@ -100,6 +108,8 @@ class OpenStep {
   std::unique_ptr<CapturedStep> captured_;
   std::unordered_map<uint32_t, OwedRow> owed_;
   std::set<size_t> owed_events_, lost_events_;
+  TentativeOps tentative_;
+  std::optional<size_t> last_thinning_;  // Among the events.
   int64_t holds_ = 0;
   int64_t settled_ = 0;
   std::vector<DeviceStream> streams_;

@@ -146,6 +146,15 @@ void StepBook::Lose(std::string_view fault_kind, const Error& error) {
   }
 }
 
+void StepBook::WithCurrentStep(const std::function<void(OpenStep&)>& use) {
+  StepLock lock(mutex_);
+  Slot* slot = nullptr;
+  ++awaiting_users_;
+  changed_.wait(lock, [&] { return (slot = Current()) == nullptr || slot->users == 0; });
+  --awaiting_users_;
+  if (slot != nullptr && slot->step) use(*slot->step);
+}
+
 void StepBook::SetPaused(bool paused) {
   const std::lock_guard lock(mutex_);
   for (Slot& slot : slots_) {

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <condition_variable>
+#include <functional>
 #include <list>
 #include <mutex>
 
@@ -25,7 +26,8 @@ class StepBook {
     }
     ~Borrowed() {
       lock_.lock();
-      if (--slot_.users == 0 && slot_.stage != Slot::Stage::kOpen) book_.changed_.notify_all();
+      if (--slot_.users == 0 && (slot_.stage != Slot::Stage::kOpen || book_.awaiting_users_ > 0))
+        book_.changed_.notify_all();
     }
 
    private:
@@ -40,6 +42,8 @@ class StepBook {
   StepLock Lock() const { return StepLock(mutex_); }
   // Reports a fault, and marks the current step as having lost a record to it.
   void Lose(std::string_view fault_kind, const Error& error);
+  // It waits until no call on another thread is using that step, and does nothing if the step is not recorded.
+  void WithCurrentStep(const std::function<void(OpenStep&)>& use);
   void SetPaused(bool paused);
   // A graph is captured also while no step is recorded, because it may be replayed in one that is.
   void SetCapturing(bool capturing);
@@ -101,6 +105,7 @@ class StepBook {
   uint64_t late_events_ = 0;
   uint64_t unreported_steps_dropped_ = 0;
   RecorderStats stats_;
+  int awaiting_users_ = 0;
   bool checked_patterns_ = false;
   bool paused_ = false;
   bool capturing_ = false;

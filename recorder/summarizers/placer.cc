@@ -19,7 +19,7 @@ Result<const Placement*> Placer::Find(std::string_view text) {
 
 Status Placer::Check(TensorView& view) {
   STEPTAPE_ASSIGN(const Placement* placement, Find(std::exchange(view.placement, {})));
-  if (view.whole_shape.empty() && !placement->Has(MeshAxis::Role::kSplit)) view.whole_shape = view.shape;
+  if (view.whole_shape.empty() && !placement->has_slices()) view.whole_shape = view.shape;
   if (view.whole_shape.size() != view.shape.size() || !ElementCount(view.whole_shape))
     return Invalid("the whole's shape is missing, or is not one of {} dimensions", view.shape.size());
   view.placement = placement->text();
@@ -29,7 +29,7 @@ Status Placer::Check(TensorView& view) {
 
 std::optional<Box> Placer::SliceOf(std::string_view text, Span<int64_t> shape, Span<int64_t> whole_shape) {
   const Result<const Placement*> placement = Find(text);
-  if (!placement.ok() || !(*placement)->Has(MeshAxis::Role::kSplit)) return std::nullopt;
+  if (!placement.ok() || !(*placement)->has_slices()) return std::nullopt;
   Result<Box> box = (*placement)->Fit(rank_, shape, whole_shape);
   return box.ok() ? std::optional(*std::move(box)) : std::nullopt;
 }

@@ -12,9 +12,10 @@ Match MatchOf(const Step& step, const std::map<std::string, uint64_t>& fingerpri
   for (const auto& [name, fingerprint] : fingerprints) {
     const std::span<const Entry* const> calls = step.layout->Calls(name);
     if (calls.empty() || calls.back()->node->outputs == 0) continue;
-    const Tensor tensor(step, *calls.back(), 0);
+    const Tensor tensor(step, *calls.back(), 0), rewritten(step, step.layout->EndOf(*calls.back()), 0);
     if (tensor.summary() == nullptr) continue;
-    if (tensor.own_fingerprint() != fingerprint) return Match::kOtherValues;
+    if (tensor.own_fingerprint() != fingerprint && rewritten.own_fingerprint() != fingerprint)
+      return Match::kOtherValues;
     match = Match::kEqual;
   }
   return match;

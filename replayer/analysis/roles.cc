@@ -12,12 +12,6 @@ bool IsReceived(const Tensor& tensor) {
          tensor.placement()->ranks().size() > 1;
 }
 
-bool IsUpdate(const Entry& entry) {
-  const Node& node = *entry.node;
-  return node.phase == Phase::kOptimizer && node.outputs == 0 && node.inputs.empty() &&
-         !node.type.starts_with("aten::") && !node.type.starts_with("c10d::");
-}
-
 const Entry* UpdateOf(const Step& step) {
   const auto ops = step.layout->ops();
   const auto update = std::find_if(ops.rbegin(), ops.rend(), IsUpdate);
@@ -25,10 +19,10 @@ const Entry* UpdateOf(const Step& step) {
 }
 
 std::optional<Tensor> GradientFor(const Tensor& held, uint32_t before) {
-  const std::string& name = held.node().name;
-  const auto calls = held.step().layout->Calls(name.substr(0, name.rfind(".opt.")) + ".grad");
+  const Node& node = held.node();
+  const auto calls = held.step().layout->OwnedBy(node.owner.empty() ? node.name : node.owner);
   const auto last = std::find_if(calls.rbegin(), calls.rend(), [&](const Entry* call) {
-    return call->position < before && !IsHeld(call->node->kind) && call->node->outputs > 0;
+    return call->position < before && call->node->kind == Kind::kGradient && call->node->outputs > 0;
   });
   return last == calls.rend() ? std::nullopt : std::optional(Tensor(held.step(), **last, 0));
 }

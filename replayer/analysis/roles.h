@@ -12,7 +12,7 @@ namespace steptape {
 // Whether other ranks have had a hand in it: it is the result of a collective, or a gradient that they share.
 bool IsReceived(const Tensor& tensor);
 // Whether the entry stands for an optimizer's step.
-bool IsUpdate(const Entry& entry);
+inline bool IsUpdate(const Entry& entry) { return entry.node->Has(Effect::kUpdate); }
 // The last of those, or null.
 const Entry* UpdateOf(const Step& step);
 // The gradient of a parameter, or of optimizer state's parameter, as it was last recorded before a position.

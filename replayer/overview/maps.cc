@@ -5,6 +5,7 @@
 
 #include "core/errors.h"
 #include "replayer/analysis/roles.h"
+#include "schema/implied.h"
 
 namespace steptape {
 namespace {

@@ -45,7 +45,7 @@ Result<Beginning> BeginningOf(Trace& trace, int64_t number) {
   for (const auto& [name, key] : *needed) {
     const auto kept = plan.kept.find(key);
     if (kept != plan.kept.end() && kept->second.step->number == number &&
-        kept->second.tensor.node().name.ends_with(kBeforeSuffix)) {
+        kept->second.tensor.node().Is(TensorRole::kSnapshot)) {
       continue;
     }
     if (kept != plan.kept.end() && places.try_emplace(key, beginning.held.size()).second) {
@@ -68,7 +68,7 @@ class Disclosure {
   void AddValues(const Tensor& tensor) {
     const Node& node = tensor.node();
     if (node.name == kRecipeName || !seen_.insert(KeyOf(tensor)).second) return;
-    const bool is_state = IsHeld(node.kind) && (node.kind != Kind::kRerun || node.name.ends_with(kBeforeSuffix));
+    const bool is_state = IsHeld(node.kind) && (node.kind != Kind::kRerun || node.Is(TensorRole::kSnapshot));
     const bool is_input = node.kind == Kind::kInput || node.kind == Kind::kRerun;
     Amount& amount = is_state ? state_ : is_input ? inputs_ : others_;
     ++amount.tensors;
@@ -76,7 +76,10 @@ class Disclosure {
   }
   void AddProgram(const Program& program) {
     for (const Node& node : program.nodes) {
-      if (!node.source.empty()) files_.insert(node.source.substr(0, node.source.rfind(':')));
+      for (const std::string* source : {&node.source, &node.lines.user_source}) {
+        if (!source->empty()) files_.insert(source->substr(0, source->rfind(':')));
+      }
+      has_code_ |= !node.lines.text.empty() || !node.lines.user_text.empty();
     }
   }
 
@@ -92,7 +95,8 @@ class Disclosure {
     }
     phrases.emplace_back("the model's structure, each op's arguments, each tensor's statistics, and what was logged");
     if (!files_.empty()) {
-      phrases.push_back(fmt::format("the source lines' paths and numbers, but no code: {}{}", *files_.begin(),
+      phrases.push_back(fmt::format("the source lines' paths and numbers, {}: {}{}",
+                                    has_code_ ? "and the code on them" : "but no code", *files_.begin(),
                                     files_.size() > 1 ? " and " + Counted(files_.size() - 1, "other file") : ""));
     }
     phrases.emplace_back("versions, the kind of machine, the run's id and the recorder's options");
@@ -107,11 +111,12 @@ class Disclosure {
   Amount state_, inputs_, others_;
   std::set<StateKey> seen_;
   std::set<std::string> files_;
+  bool has_code_ = false;
 };
 
 class Extractor {
  public:
-  explicit Extractor(SegmentWriter& writer) : writer_(writer) {}
+  Extractor(SegmentWriter& writer, bool with_source) : writer_(writer), with_source_(with_source) {}
   const Disclosure& disclosure() const { return disclosure_; }
 
   Status WriteBeginning(const Beginning& beginning) {
@@ -126,11 +131,13 @@ class Extractor {
       TensorRow& row = table.rows.emplace_back(tensor.row());
       row.first_dimension = table.dimensions.size();
       row.change.reset();
+      row.first_stride = 0;
       table.dimensions.insert(table.dimensions.end(), tensor.shape().begin(), tensor.shape().end());
       if (row.placement > 0)
         table.Place(row, tensor.step().tensors.placements[row.placement - 1], tensor.whole_shape());
     }
-    STEPTAPE_ASSIGN(commit.programs.emplace_back(), writer_.AddProgram(kInitialStep, {}, [&] { return program; }));
+    STEPTAPE_ASSIGN(commit.programs.emplace_back(),
+                    writer_.AddProgram(kInitialStep, {}, [&] { return Disclose(program); }));
     STEPTAPE_ASSIGN(commit.summaries, writer_.AddSummaries(kInitialStep, table));
     return writer_.WriteCommit(kInitialStep, commit);
   }
@@ -148,10 +155,9 @@ class Extractor {
     }
     std::ranges::sort(commit.values, {}, &StoredValue::row);
     for (const std::shared_ptr<const Program>& program : layout.programs()) {
-      const auto [known, added] = programs_.try_emplace(program, programs_.size() + 1);
-      if (added) disclosure_.AddProgram(*program);
+      const auto known = programs_.try_emplace(program, programs_.size() + 1).first;
       STEPTAPE_ASSIGN(commit.programs.emplace_back(),
-                      writer_.AddProgram(step.number, {known->second, 0}, [&] { return *program; }));
+                      writer_.AddProgram(step.number, {known->second, 0}, [&] { return Disclose(*program); }));
     }
     TensorTable table = step.tensors;
     table.rows.resize(layout.stored_rows());
@@ -173,19 +179,28 @@ class Extractor {
     return {};
   }
 
+  Program Disclose(Program program) {
+    for (Node& node : with_source_ ? std::span<Node>() : std::span(program.nodes))
+      node.lines.text = node.lines.user_text = "";
+    disclosure_.AddProgram(program);
+    return program;
+  }
+
   SegmentWriter& writer_;
+  const bool with_source_;
   std::map<std::shared_ptr<const Program>, uint64_t> programs_;
   Disclosure disclosure_;
 };
 
-Status WriteFiles(Trace& trace, const Beginning& beginning, CopyDirectory& directory, Extraction& extraction) {
+Status WriteFiles(Trace& trace, const Beginning& beginning, bool with_source, CopyDirectory& directory,
+                  Extraction& extraction) {
   const std::vector<int64_t>& steps = extraction.steps;
   const uint32_t attempt = trace.AttemptOf(steps.back());
   SegmentInfo info = trace.FindAttempt(attempt)->info.value_or(SegmentInfo());
   info.id = {trace.rank(), attempt, 0};
   std::erase_if(info.environment, [](const auto& fact) { return fact.first == "host"; });
   STEPTAPE_ASSIGN(const auto writer, SegmentWriter::Create(directory, info, kMemoryForBasesOfCopy));
-  Extractor extractor(*writer);
+  Extractor extractor(*writer, with_source);
   STEPTAPE_TRY(extractor.WriteBeginning(beginning));
   for (const int64_t number : steps) {
     STEPTAPE_ASSIGN(const std::shared_ptr<const Step> step, trace.Load(number));
@@ -212,7 +227,7 @@ std::string WhyNotRerunnable(Trace& packed) {
 
 }  // namespace
 
-Result<Extraction> Extract(Trace& trace, const StepSet& steps, const std::string& output) {
+Result<Extraction> Extract(Trace& trace, const StepSet& steps, const std::string& output, bool with_source) {
   namespace fs = std::filesystem;
   std::error_code ignored;
   if (output.empty() || fs::exists(fs::symlink_status(output, ignored))) {
@@ -234,7 +249,7 @@ Result<Extraction> Extract(Trace& trace, const StepSet& steps, const std::string
   CopyDirectory directory(disk, scratch);
   const auto write = [&]() -> Status {
     STEPTAPE_TRY(directory.Prepare());
-    STEPTAPE_TRY(WriteFiles(trace, beginning, directory, extraction));
+    STEPTAPE_TRY(WriteFiles(trace, beginning, with_source, directory, extraction));
     const std::vector<std::string> names = directory.names();
     STEPTAPE_ASSIGN(const std::unique_ptr<WritableFile> archive, directory.Create("archive"));
     STEPTAPE_TRY(PackTrace(disk, scratch, names, *archive));

@@ -17,7 +17,7 @@ struct Extraction {
 
 // Writes these steps as a packed trace. What the first began with becomes its initial state, with the values that a
 // rerun needs. Where those are neither kept nor given by the trace's ValueSource, the steps from the last snapshot on
-// go in too. It never overwrites a file.
-Result<Extraction> Extract(Trace& trace, const StepSet& steps, const std::string& output);
+// go in too. It never overwrites a file. The text of source lines goes in only `with_source`.
+Result<Extraction> Extract(Trace& trace, const StepSet& steps, const std::string& output, bool with_source = false);
 
 }  // namespace steptape

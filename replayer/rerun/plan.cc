@@ -22,7 +22,7 @@ bool GatherKept(const std::shared_ptr<const Step>& step, RerunPlan& plan) {
   const size_t had = plan.kept.size();
   for (const Entry& entry : step->layout->all().subspan(step->layout->ops().size())) {
     const Tensor tensor(*step, entry, 0);
-    const bool is_state = entry.node->kind != Kind::kRerun || entry.node->name.ends_with(kBeforeSuffix);
+    const bool is_state = entry.node->kind != Kind::kRerun || entry.node->Is(TensorRole::kSnapshot);
     if (is_state && tensor.is_kept()) plan.kept.try_emplace(KeyOf(tensor), OwnedTensor{step, tensor});
   }
   return plan.kept.size() > had;

@@ -141,13 +141,13 @@ struct Assembly {
       return block;
     }
     STEPTAPE_TRY(block);
-    if (axis.role == Role::kSplit) {
+    if (axis.role == Role::kSplit || axis.role == Role::kFlat) {
       std::vector<Block> pieces;
       pieces.push_back(*std::move(block));
       for (uint32_t i = 1; i < axis.size; ++i) {
         STEPTAPE_ASSIGN(pieces.emplace_back(), piece(i));
       }
-      return Concatenate(pieces, axis.dimension);
+      return Concatenate(pieces, axis.role == Role::kFlat ? whole_shape.size() - 1 : axis.dimension);
     }
     Reducer reducer(dtype, axis.reduction);
     if (!reducer.IsDefined())

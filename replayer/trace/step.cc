@@ -51,6 +51,14 @@ std::vector<std::string> OverflowsWithoutTensor(const Step& step) {
   return names;
 }
 
+std::map<std::string, uint64_t> ThinnedCallsOf(const Step& step, uint32_t up_to_position) {
+  std::map<std::string, uint64_t> calls;
+  for (const Event& event : step.events) {
+    if (event.kind == EventKind::kThinned && event.task <= up_to_position) calls[event.name] += event.count;
+  }
+  return calls;
+}
+
 bool HasParts(const Step& step) {
   return std::ranges::any_of(step.placements, [](const auto& placement) { return placement->is_cut(); });
 }
@@ -79,10 +87,9 @@ Place PlaceIn(const Step& step, std::string name) {
 std::string Tensor::name() const { return TensorName(node().name, slot_, node().outputs); }
 
 Place Tensor::place() const {
-  return {step_->number, step_->segment.attempt, step_->segment.rank,
-          name(),        entry_->call,           node().type,
-          node().scope,  node().phase,           step_->layout->SourceOf(*entry_),
-          is_whole()};
+  Place place = step_->layout->PlaceOf(*entry_, slot_, step_->number, step_->segment);
+  place.whole = is_whole();
+  return place;
 }
 
 const KeptValue* Tensor::kept_value() const {

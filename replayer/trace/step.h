@@ -45,6 +45,9 @@ struct Step {
   std::shared_ptr<ValueSource> joiner;
 };
 
+// For each pass, how many of its calls were checked for NaN and Inf and then left out.
+std::map<std::string, uint64_t> ThinnedCallsOf(const Step& step, uint32_t up_to_position = UINT32_MAX);
+
 // Whether any of its tensors is split or partial.
 bool HasParts(const Step& step);
 // Null unless the entry starts or completes a collective.
@@ -91,6 +94,8 @@ class Tensor {
 
   const TensorRow& row() const { return step_->tensors.rows[row_index()]; }
   Span<int64_t> shape() const { return step_->tensors.shape(row()); }
+  // In elements, as it lay in memory. Empty if that was row-major, which format 1.0 says of all.
+  Span<int64_t> strides() const { return is_whole() ? Span<int64_t>() : step_->tensors.strides(row()); }
   uint64_t byte_size() const { return BytesForNumbers(row().dtype, row().summary.count); }
   // Null if the tensor was skipped or its summary is lost.
   const Summary* summary() const { return row().skipped() ? nullptr : &row().summary; }

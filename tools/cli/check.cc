@@ -61,7 +61,7 @@ void PrintDiagnoses(const CheckReport& report, const CheckArguments& arguments, 
     const Place& place = all[i].place;
     if (i > 0) PrintLine();
     PrintLine(Headline(all[i], report, /*first=*/i == 0));
-    if (const std::string op = DescribeOp(place); !op.empty()) PrintLine("  " + op);
+    for (const std::string& line : DescribeOpWithCode(place)) PrintLine("  " + line);
     for (const std::string_view line : Split(all[i].message, "\n")) PrintLine("  " + std::string(line));
   }
   if (all.size() > std::max<uint64_t>(listed, 1)) {
@@ -110,15 +110,15 @@ void PrintHits(const CheckReport& report, const CheckArguments& arguments, uint6
   SuggestExtract(place, report, arguments);
 }
 
-void PrintNotRecorded(const CheckReport& report) {
+void PrintNotRecorded(const CheckReport& report, uint64_t most) {
   PrintLine();
   PrintLine("Not recorded, so not checked:");
   for (const NotRecorded& missing :
-       std::span(report.not_recorded).first(std::min<size_t>(kLinesForPeople, report.not_recorded.size()))) {
+       std::span(report.not_recorded).first(std::min<size_t>(most, report.not_recorded.size()))) {
     PrintLine("  " + Describe(missing, report));
   }
-  if (report.not_recorded.size() > kLinesForPeople)
-    PrintLine(fmt::format("  and {} more (see --json)", report.not_recorded.size() - kLinesForPeople));
+  if (report.not_recorded.size() > most)
+    PrintLine(fmt::format("  and {} more (see --max-hits)", report.not_recorded.size() - most));
 }
 
 void PrintTriggers(const CheckReport& report) {
@@ -149,7 +149,7 @@ void PrintForPeople(const CheckReport& report, const CheckArguments& arguments, 
   }
   for (const std::string& note : report.notes) PrintLine(note);
   PrintTriggers(report);
-  if (!report.not_recorded.empty()) PrintNotRecorded(report);
+  if (!report.not_recorded.empty()) PrintNotRecorded(report, std::max(listed, kLinesForPeople));
   if (const std::string earlier = DescribeEarlierJobs(report, arguments.path); !earlier.empty()) PrintLine(earlier);
   if (report.ranks.size() > 1 && !report.finished()) PrintLine("If the job hangs or hung, steptape info says where.");
 }
@@ -170,6 +170,22 @@ void PrintNews(const CheckReport& report) {
                           Name(rule.evaluator.condition()), first->place.tensor, Evidence(*first, rule),
                           count > 1 ? fmt::format(" (and {} more)", count - 1) : ""));
   }
+}
+
+// The answer comes first, and each list is short enough to be read whole.
+Json VerdictJson(const CheckReport& report, uint64_t hits, uint64_t others) {
+  const Exit status = ExitOf(report);
+  Json json = {{"verdict", status == Exit::kFindings ? "findings"
+                           : status == Exit::kClean  ? "clean"
+                                                     : "not_recorded"},
+               {"summary", Headline(report)},
+               {"not_recorded_count", report.not_recorded.size()},
+               {"trigger_count", report.triggers.size()}};
+  json.update(CheckJson(report, hits));
+  for (Json* list : {&json["not_recorded"], &json["triggers"]}) {
+    if (list->size() > others) list->erase(list->begin() + static_cast<ptrdiff_t>(others), list->end());
+  }
+  return json;
 }
 
 volatile std::sig_atomic_t stop_following = 0;
@@ -195,18 +211,18 @@ Result<Exit> Check(const CheckArguments& arguments) {
   CheckOptions options = {.trace = OptionsOf(arguments, arguments), .cluster = ClusterOf(arguments.path, arguments)};
   STEPTAPE_ASSIGN(options.rules, RulesOf(arguments));
   STEPTAPE_ASSIGN(options.steps, StepSet::Parse(arguments.steps));
-  const uint64_t listed = arguments.max_hits ? *arguments.max_hits
-                          : arguments.json   ? options.max_hits
-                                             : kLinesForPeople;
+  const uint64_t listed = arguments.max_hits                   ? *arguments.max_hits
+                          : arguments.json && arguments.follow ? options.max_hits
+                                                               : kLinesForPeople;
   // The verdict needs the first, and a follower's lines count them all.
-  if (arguments.json || !arguments.follow) options.max_hits = arguments.json ? listed : std::max<uint64_t>(listed, 1);
+  if (arguments.json || !arguments.follow) options.max_hits = arguments.follow ? listed : std::max<uint64_t>(listed, 1);
   Progress progress(arguments.ray ? "ranks" : "steps");
   if (!arguments.follow) options.progress = progress.callback();
   STEPTAPE_ASSIGN(const CheckReport report, arguments.follow ? FollowRun(arguments, std::move(options))
                                                              : steptape::Check(arguments.path, std::move(options)));
   progress.Clear();
   if (arguments.json) {
-    PrintJson(CheckJson(report, listed));
+    PrintJson(VerdictJson(report, listed, std::max(listed, kLinesForPeople)));
   } else {
     PrintForPeople(report, arguments, listed);
   }
@@ -229,7 +245,8 @@ Command CheckCommand() {
   auto& to = command.Runs(Check);
   AddTrace(command, to);
   AddRules(command, to);
-  command.Add("--max-hits N", to.max_hits, "How many hits to list").ByDefault("10, or 100000 with --json");
+  command.Add("--max-hits N", to.max_hits, "How many hits to list, and at least 10 of what is not recorded")
+      .ByDefault("10");
   command.Add("--follow", to.follow, "Go on checking new steps until the run ends. JSON then comes line by line");
   AddRay(command, to).Excludes({"--follow"});
   AddRecompute(command, to);

@@ -28,7 +28,8 @@ struct DiffArguments : TraceArguments, ClusterArguments {
 
 void PrintForPeople(const DiffReport& report, bool of_ranks) {
   PrintLine(Headline(report, of_ranks));
-  if (const std::string op = report.first ? DescribeOp(report.first->place()) : ""; !op.empty()) PrintLine("  " + op);
+  for (const std::string& line : DescribeOpWithCode(report.first ? report.first->place() : Place()))
+    PrintLine("  " + line);
   for (const std::string& sentence : Details(report)) PrintLine("  " + sentence);
   if (report.environment.empty()) return;
   PrintLine();

@@ -17,6 +17,7 @@ struct ExtractArguments : TraceArguments, RecomputeArguments {
   std::string output;
   std::optional<std::string> op;
   std::optional<uint32_t> call;
+  bool source = false;
 };
 
 void PrintDisclosure(const std::vector<std::string>& phrases) {
@@ -63,7 +64,7 @@ Result<Exit> Extract(const ExtractArguments& arguments) {
     return ExtractOp(trace, arguments, *arguments.op, number);
   }
   STEPTAPE_ASSIGN(const StepSet steps, StepSet::Parse(wanted));
-  STEPTAPE_ASSIGN(const Extraction file, steptape::Extract(trace, steps, arguments.output));
+  STEPTAPE_ASSIGN(const Extraction file, steptape::Extract(trace, steps, arguments.output, arguments.source));
   const bool rerunnable = file.why_not_rerunnable.empty();
   if (arguments.json) {
     PrintJson({{"output", arguments.output},
@@ -102,6 +103,7 @@ Command ExtractCommand() {
   AddOutput(command, "FILE", to.output, "A new file");
   command.Add("--op OP", to.op, "Write this op as a PyTorch script, FILE.py, with its inputs in FILE.pt");
   command.Add("--call N", to.call, "Which repeat within a step, from 0").Needs("--op");
+  command.Add("--source", to.source, "Include the text of each op's source lines").Excludes({"--op"});
   AddState(command, to);
   return command;
 }

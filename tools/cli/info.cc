@@ -17,6 +17,13 @@
 namespace steptape::cli {
 namespace {
 
+struct InfoArguments : TraceArguments {
+  bool all = false;
+};
+
+// Without --all.
+constexpr size_t kMostAttempts = 5, kMostOfOneKind = 4, kMostLogged = 8;
+
 struct Overview {
   std::map<FileKind, uint64_t> bytes;
   size_t ops = 0;  // In the last step, like the next three.
@@ -27,6 +34,7 @@ struct Overview {
   uint64_t overflows = 0;
   std::vector<int64_t> skipped_steps;
   std::map<std::string, uint64_t> dropped;
+  std::map<std::string, uint64_t> thinned;  // Calls, by pass.
   JobState job;
   JobEnding ending;
 };
@@ -47,6 +55,7 @@ Overview Survey(Trace& trace) {
     if (event.name == kUpdateSkipped && event.value != 0) overview.skipped_steps.push_back(step);
     if (event.kind == EventKind::kOverflow) ++overview.overflows;
     if (event.kind == EventKind::kLoss) overview.dropped[event.name] += event.count;
+    if (event.kind == EventKind::kThinned) overview.thinned[event.name] += event.count;
   });
   return overview;
 }
@@ -111,6 +120,7 @@ void PrintAsJson(const Trace& trace, const Overview& overview) {
                {"overflows", overview.overflows},
                {"skipped_steps", overview.skipped_steps},
                {"dropped", overview.dropped},
+               {"thinned", overview.thinned},
                {"gaps", GapsJson(trace.gaps())},
                {"attempts", attempts}};
   AddJobJson(overview.job, trace.rank(), json);
@@ -126,7 +136,34 @@ void PrintKeyValues(std::string_view title, const KeyValues& pairs) {
   table.Print("  ");
 }
 
-void PrintForPeople(const Trace& trace, Overview& overview) {
+// Keeps the first few facts of each kind.
+void Abridge(KeyValues& facts) {
+  std::map<std::string, size_t> totals, seen;
+  for (const auto& [kind, text] : facts) ++totals[kind];
+  KeyValues kept;
+  for (auto& [kind, text] : facts) {
+    const size_t number = seen[kind]++;
+    if (number < kMostOfOneKind) kept.emplace_back(kind, std::move(text));
+    if (number == kMostOfOneKind) kept.emplace_back(kind, fmt::format("and {} more", totals[kind] - number));
+  }
+  facts = std::move(kept);
+}
+
+void PrintLogged(const Overview& overview, bool all) {
+  KeyValues logged;
+  for (const auto& [name, value] : overview.last_logged) logged.emplace_back(name, FormatNumber(value));
+  if (!all && logged.size() > kMostLogged) {
+    std::ranges::stable_partition(logged, [](const auto& entry) {
+      return entry.first == "loss" || entry.first == "lr" || entry.first == kGradientNorm;
+    });
+    const std::string more = fmt::format("and {} more", logged.size() - kMostLogged);
+    logged.resize(kMostLogged);
+    logged.emplace_back("...", more);
+  }
+  PrintKeyValues("Last logged", logged);
+}
+
+void PrintForPeople(const Trace& trace, Overview& overview, bool all) {
   const Attempt& latest = trace.attempts().back();
   PrintLine(fmt::format("{}: {} ({}), {}{}{}", trace.path(), Counted(trace.steps().size(), "step"),
                         FormatSteps(trace.steps()), Verdict(latest, overview.interrupted),
@@ -150,6 +187,9 @@ void PrintForPeople(const Trace& trace, Overview& overview) {
   }
   for (const Gap& gap : trace.gaps()) facts.emplace_back("damage", gap.Describe());
   for (const auto& [what, count] : overview.dropped) facts.emplace_back("dropped", fmt::format("{}: {}", what, count));
+  for (const auto& [pass, calls] : overview.thinned)
+    facts.emplace_back("left out",
+                       fmt::format("{} of '{}' passes, with no new NaN or Inf", Counted(calls, "call"), pass));
   if (overview.overflows > 0)
     facts.emplace_back("overflows", Counted(overview.overflows, "report") + " from the device");
   if (!overview.skipped_steps.empty()) {
@@ -165,7 +205,10 @@ void PrintForPeople(const Trace& trace, Overview& overview) {
                                               Counted(overview.tensors, "tensor"), overview.tensors_kept));
   facts.emplace_back("size", fmt::format("{}, of which values {}", FormatByteSize(trace.bytes()),
                                          FormatByteSize(overview.bytes[FileKind::kValues])));
-  for (const Attempt& attempt : trace.attempts()) {
+  if (!all) Abridge(facts);
+  const size_t earlier = all ? 0 : trace.attempts().size() - std::min(trace.attempts().size(), kMostAttempts);
+  if (earlier > 0) facts.emplace_back("attempts", fmt::format("{} before these", earlier));
+  for (const Attempt& attempt : std::span(trace.attempts()).subspan(earlier)) {
     facts.emplace_back(
         fmt::format("attempt {}", attempt.number),
         fmt::format(
@@ -175,15 +218,17 @@ void PrintForPeople(const Trace& trace, Overview& overview) {
                          : ""));
   }
   PrintKeyValues("Run", facts);
-  KeyValues logged;
-  for (const auto& [name, value] : overview.last_logged) logged.emplace_back(name, FormatNumber(value));
-  PrintKeyValues("Last logged", logged);
+  PrintLogged(overview, all);
+  if (!all) {
+    PrintLine();
+    return PrintLine("With --all, this has every attempt, the recorder's options and the environment.");
+  }
   if (!latest.info) return;
   PrintKeyValues("Options", latest.info->options);
   PrintKeyValues("Environment", latest.info->environment);
 }
 
-Result<Exit> Info(const TraceArguments& arguments) {
+Result<Exit> Info(const InfoArguments& arguments) {
   STEPTAPE_ASSIGN(Trace trace, Trace::Open(arguments.path, OptionsOf(arguments)));
   Overview overview = Survey(trace);
   {
@@ -196,7 +241,7 @@ Result<Exit> Info(const TraceArguments& arguments) {
   if (arguments.json) {
     PrintAsJson(trace, overview);
   } else {
-    PrintForPeople(trace, overview);
+    PrintForPeople(trace, overview, arguments.all);
   }
   return Exit::kClean;
 }
@@ -211,6 +256,7 @@ Command InfoCommand() {
                          "  steptape info run --json"};
   auto& to = command.Runs(Info);
   AddTrace(command, to);
+  command.Add("--all", to.all, "Also every attempt, trigger and logged number, the options and the environment");
   return command;
 }
 

@@ -8,6 +8,7 @@
 #include "tools/cli/arguments.h"
 #include "tools/cli/verbs.h"
 #include "tools/present/json.h"
+#include "tools/terminal/outline.h"
 #include "tools/terminal/terminal.h"
 
 namespace steptape::cli {
@@ -16,6 +17,7 @@ namespace {
 struct LsArguments : TraceArguments {
   std::string pattern = "*";
   std::optional<std::string> step;
+  bool all = false;
 };
 
 // An op and those of its outputs that match.
@@ -77,6 +79,10 @@ void PrintAsJson(const Step& step, const std::vector<Match>& matches) {
                    {"overflowed", Overflowed(step, *entry)},
                    {"arguments", ValidUtf8(arguments[std::min<size_t>(entry->position, arguments.size() - 1)])},
                    {"collective", CollectiveJson(CollectiveOf(step, *entry))}});
+    const SourceLines& lines = step.layout->LinesOf(*entry);
+    ops.back().update(
+        {{"source_text", lines.text}, {"user_source", lines.user_source}, {"user_source_text", lines.user_text}});
+    ops.back().update(MeaningJson(node));
   }
   const std::optional<double> loss_scale = LoggedNumber(step, kLossScale);
   PrintJson({{"step", StepJson(step.number)},
@@ -88,11 +94,12 @@ void PrintAsJson(const Step& step, const std::vector<Match>& matches) {
              {"tags", KeyValuesJson(step.facts.tags)},
              {"loss_scale", loss_scale ? NumberJson(*loss_scale) : Json()},
              {"skipped", LoggedNumber(step, kUpdateSkipped).value_or(0) != 0},
+             {"thinned", ThinnedCallsOf(step)},
              {"ops", ops},
              {"tensors", tensors}});
 }
 
-void PrintForPeople(const Step& step, const std::vector<Match>& matches) {
+void PrintForPeople(const Step& step, const std::vector<Match>& matches, const LsArguments& arguments) {
   std::string title = fmt::format("Step {}{}", FormatStep(step.number), step.facts.interrupted ? ", interrupted" : "");
   for (const auto& [key, value] : step.facts.tags) title += fmt::format(", {}={}", key, value);
   PrintLine(title);
@@ -129,7 +136,14 @@ void PrintForPeople(const Step& step, const std::vector<Match>& matches) {
       table.Add(std::move(row));
     }
   }
-  table.Print();
+  if (table.size() <= kScreenful || arguments.all || arguments.pattern != "*") {
+    std::move(table).PrintScreenful(arguments.all);
+    return PrintThinning(step);
+  }
+  PrintOutline(step);
+  PrintThinning(step);
+  PrintLine(
+      fmt::format("The step has {} rows. Name a pattern, such as 'gradients' or 'fc*', or add --all.", table.size()));
 }
 
 Error NothingMatches(Trace& trace, int64_t number, const Selector& selector) {
@@ -152,7 +166,7 @@ Result<Exit> Ls(const LsArguments& arguments) {
   if (arguments.json) {
     PrintAsJson(*step, matches);
   } else {
-    PrintForPeople(*step, matches);
+    PrintForPeople(*step, matches, arguments);
   }
   if (step->incomplete.empty()) return Exit::kClean;
   Warn("part of this step is missing: " + step->incomplete);
@@ -172,6 +186,7 @@ Command LsCommand() {
   AddTrace(command, to);
   command.Add("PATTERN", to.pattern, "A glob or a kind: parameters, gradients, inputs, outputs, state, logged");
   command.Add("--step STEP", to.step, "A number, or initial").ByDefault("the last");
+  command.Add("--all", to.all, "List every row, and not only a screenful");
   return command;
 }
 

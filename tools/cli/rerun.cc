@@ -53,7 +53,7 @@ void PrintForPeople(const Json& report) {
                           Counted(verified + mismatched + unverified, "output")));
     const Place first = PlaceOf(report["first"]);
     PrintLine(fmt::format("  The first is in {}.", DescribeWhere(first, false)));
-    if (const std::string op = DescribeOp(first); !op.empty()) PrintLine("  " + op);
+    for (const std::string& line : DescribeOpWithCode(first)) PrintLine("  " + line);
     PrintLine("  " + report["message"].get<std::string>());
   } else if (unverified > 0) {
     PrintLine(fmt::format("{} could be rerun only in part: {} verified, and {} not.", subject,

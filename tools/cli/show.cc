@@ -23,6 +23,7 @@ struct ShowArguments : TraceArguments, RecomputeArguments {
   std::string steps = "all";
   std::optional<uint32_t> call;
   bool values = false;
+  bool all = false;
   std::optional<std::string> slice;
 };
 
@@ -204,10 +205,73 @@ Result<Exit> ShowHistory(Trace& trace, const ShowArguments& arguments) {
   return all_recorded && problems.empty() ? Exit::kClean : Exit::kNotRecorded;
 }
 
+// One for each name: the call that FindTensor gives, or the one asked for.
+std::vector<Tensor> MatchesIn(const Step& step, const Selector& selector, std::optional<uint32_t> call) {
+  std::vector<Tensor> tensors;
+  for (const Entry& entry : step.layout->entries()) {
+    const Node& node = *entry.node;
+    const size_t usual = node.kind == Kind::kGradient ? step.layout->Calls(node.name).size() - 1 : 0;
+    for (uint32_t slot = 0; slot < node.outputs && entry.call == call.value_or(usual); ++slot) {
+      if (selector.Matches(node.name, slot, node.kind)) tensors.emplace_back(step, entry, slot);
+    }
+  }
+  return tensors;
+}
+
+// The steps that are asked for, or else the last in which the pattern matches.
+Result<std::vector<int64_t>> StepsFor(Trace& trace, const Selector& selector, const ShowArguments& arguments) {
+  if (arguments.step || arguments.steps != "all") {
+    STEPTAPE_ASSIGN(const StepSet wanted, StepSet::Parse(arguments.step.value_or(arguments.steps)));
+    return trace.Select(wanted);
+  }
+  const std::vector<int64_t> numbers = trace.StepsWithInitial();
+  const auto last = std::find_if(numbers.rbegin(), numbers.rend(), [&](int64_t number) {
+    const Result<std::shared_ptr<const Step>> step = trace.Load(number);
+    return step.ok() && !MatchesIn(**step, selector, arguments.call).empty();
+  });
+  return std::vector(last, last + (last != numbers.rend() ? 1 : 0));
+}
+
+Result<Exit> ShowMatches(Trace& trace, const Selector& selector, const ShowArguments& arguments) {
+  if (arguments.values || arguments.slice) return Invalid("--values and --slice need one tensor, and not a pattern");
+  STEPTAPE_ASSIGN(const std::vector<int64_t> numbers, StepsFor(trace, selector, arguments));
+  Table table({">STEP", "TENSOR", "SHAPE", ">NORM", ">MIN", ">MAX", ">MEAN", "NOTE"});
+  Json tensors = Json::array();
+  bool all_recorded = true;
+  for (const int64_t number : numbers) {
+    STEPTAPE_ASSIGN(const std::shared_ptr<const Step> step, trace.Load(number));
+    all_recorded &= step->incomplete.empty();
+    for (const Tensor& tensor : MatchesIn(*step, selector, arguments.call)) {
+      const Summary* s = tensor.summary();
+      all_recorded &= s != nullptr;
+      if (arguments.json) tensors.push_back(TensorJson(tensor));
+      if (s == nullptr) {
+        table.Add({FormatStep(number), tensor.name(), "", "", "", "", "", "not recorded: " + tensor.WhyNotRecorded()});
+        continue;
+      }
+      table.Add({FormatStep(number), tensor.name(), FormatShape(tensor.shape()), FormatStatistic(*s, s->l2()),
+                 FormatStatistic(*s, s->min), FormatStatistic(*s, s->max), FormatStatistic(*s, s->mean),
+                 DescribeNonFinite(*s)});
+    }
+  }
+  if (table.size() == 0)
+    return MakeError(ErrorCode::kNotRecorded, "nothing in those steps matches '{}'", selector.text());
+  if (arguments.json) {
+    PrintJson({{"pattern", selector.text()}, {"tensors", tensors}});
+  } else {
+    std::move(table).PrintScreenful(arguments.all);
+  }
+  return all_recorded ? Exit::kClean : Exit::kNotRecorded;
+}
+
 Result<Exit> Show(const ShowArguments& arguments) {
+  const Result<Selector> selector = Selector::Parse(arguments.tensor);
   const auto in_step = [&](const Step& step) { return !step.layout->CallsAndSlot(arguments.tensor).first.empty(); };
-  const auto has_it = [&](Trace& rank) { return rank.FindStep(in_step).has_value(); };
+  const auto has_name = [&](Trace& rank) { return rank.FindStep(in_step).has_value(); };
+  const auto has_matches = [&](Trace& rank) { return selector.ok() && rank.Has(*selector); };
+  const auto has_it = [&](Trace& rank) { return has_name(rank) || has_matches(rank); };
   STEPTAPE_ASSIGN(Trace trace, OpenRankThat(has_it, arguments, arguments));
+  if (has_matches(trace) && !has_name(trace)) return ShowMatches(trace, *selector, arguments);
   return arguments.step || arguments.values || arguments.slice ? ShowStep(trace, arguments)
                                                                : ShowHistory(trace, arguments);
 }
@@ -219,11 +283,12 @@ Command ShowCommand() {
                      .purpose = "Show one tensor over time, or its values in one step",
                      .examples =
                          "  steptape show run loss\n"
+                         "  steptape show run gradients\n"
                          "  steptape show run fc.weight --steps 100-120\n"
                          "  steptape show run fc.weight --step 3 --slice '0:2, -4:'"};
   auto& to = command.Runs(Show);
   AddTrace(command, to);
-  command.Add("TENSOR", to.tensor, "NAME, or NAME:SLOT for another output than the first");
+  command.Add("TENSOR", to.tensor, "NAME, NAME:SLOT for another output than the first, or a pattern as for ls");
   command.fill_in = [&to]() -> Status {
     std::error_code unknown;
     if (to.tensor.empty() && (to.path.empty() || std::filesystem::exists(to.path, unknown)))
@@ -238,6 +303,7 @@ Command ShowCommand() {
   command.Add("--call N", to.call, "Which repeat within a step, from 0");
   command.Add("--values", to.values, "Print every value of one step").Excludes({"--steps"});
   command.Add("--slice SLICE", to.slice, "Print these values, written as for NumPy").Excludes({"--steps"});
+  command.Add("--all", to.all, "List every match of a pattern, and not only a screenful");
   AddRecompute(command, to);
   return command;
 }

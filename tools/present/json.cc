@@ -44,10 +44,30 @@ Json NumberJson(double value) {
 Json StepJson(int64_t step) { return step == kInitialStep ? Json("initial") : Json(step); }
 
 Json PlaceJson(const Place& place) {
-  return {
-      {"step", StepJson(place.step)}, {"attempt", place.attempt},   {"rank", place.whole ? Json() : Json(place.rank)},
-      {"tensor", place.tensor},       {"call", place.call},         {"op_type", place.op_type},
-      {"scope", place.scope},         {"phase", Name(place.phase)}, {"source", place.source}};
+  return {{"step", StepJson(place.step)},
+          {"attempt", place.attempt},
+          {"rank", place.whole ? Json() : Json(place.rank)},
+          {"tensor", place.tensor},
+          {"call", place.call},
+          {"op_type", place.op_type},
+          {"scope", place.scope},
+          {"phase", Name(place.phase)},
+          {"source", place.source},
+          {"source_text", place.lines.text},
+          {"user_source", place.lines.user_source},
+          {"user_source_text", place.lines.user_text},
+          {"graph", place.graph}};
+}
+
+Json MeaningJson(const Node& node) {
+  const Meaning& meaning = node.meaning;
+  const auto flag = [](Flag stated) { return stated == Flag::kUnknown ? Json() : Json(stated == Flag::kYes); };
+  return {{"effects", NamesOf(meaning.effects)},
+          {"role", node.Is(TensorRole::kNone) ? Json() : Json(Name(meaning.role))},
+          {"owner", node.owner.empty() ? Json() : Json(node.owner)},
+          {"trainable", flag(meaning.trainable)},
+          {"optimizer", meaning.optimizer < 0 ? Json() : Json(meaning.optimizer)},
+          {"training", flag(meaning.training)}};
 }
 
 Json TensorJson(const Tensor& tensor) {
@@ -57,6 +77,9 @@ Json TensorJson(const Tensor& tensor) {
   json["kind"] = Name(tensor.node().kind);
   json["dtype"] = recorded ? Json(Name(tensor.row().dtype)) : Json();
   json["shape"] = recorded ? Json(std::vector(tensor.shape().begin(), tensor.shape().end())) : Json();
+  json["strides"] =
+      tensor.strides().empty() ? Json() : Json(std::vector(tensor.strides().begin(), tensor.strides().end()));
+  json.update(MeaningJson(tensor.node()));
   const Placement* placement = tensor.placement();
   json["placement"] = placement != nullptr ? Json(placement->text()) : Json();
   json["whole_shape"] = recorded ? Json(std::vector(tensor.whole_shape().begin(), tensor.whole_shape().end())) : Json();

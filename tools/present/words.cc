@@ -37,8 +37,20 @@ std::string DescribeWhere(const Place& place, bool with_rank) {
 std::string DescribeOp(const Place& place) {
   if (place.op_type.empty() && place.source.empty()) return "";
   if (place.tensor.empty()) return ShortSource("at ", place.source);  // No op was running.
-  return fmt::format("{}{} phase{}", place.op_type.empty() ? "" : place.op_type + ", ", Name(place.phase),
+  return fmt::format("{}{}{}", place.op_type.empty() ? "" : place.op_type + ", ",
+                     IsSidePass(place.graph) ? place.graph + " pass" : std::string(Name(place.phase)) + " phase",
                      ShortSource(", at ", place.source));
+}
+
+std::vector<std::string> DescribeOpWithCode(const Place& place) {
+  std::vector<std::string> lines;
+  const auto& [text, user_source, user_text] = place.lines;
+  if (std::string op = DescribeOp(place); !op.empty()) lines.push_back(std::move(op));
+  if (!text.empty()) lines.push_back("  " + text);
+  if (user_source.empty() || user_source == place.source) return lines;
+  lines.push_back("called from " + user_source);
+  if (!user_text.empty()) lines.push_back("  " + user_text);
+  return lines;
 }
 
 std::string Brief(const Tensor& tensor) {

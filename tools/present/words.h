@@ -31,6 +31,8 @@ std::string Brief(const Tensor& tensor);
 // Like "step 3, in fc/mm-0 (call 1)", and then "aten::mm, forward phase, at train.py:9".
 std::string DescribeWhere(const Place& place, bool with_rank);
 std::string DescribeOp(const Place& place);
+// That, and as a traceback has them, the line's code and the user's own line that led there.
+std::vector<std::string> DescribeOpWithCode(const Place& place);
 // What the tensor showed, in a few words.
 std::string DescribeHit(const Rule& rule, const Verdict& verdict, const Summary& summary);
 

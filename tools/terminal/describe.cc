@@ -26,7 +26,7 @@ void PrintChain(const std::vector<Link>& chain, bool all) {
       continue;
     }
     if (hidden > 0) table.Add(row({"<-", "", "", fmt::format("({} more, see --all)", std::exchange(hidden, 0))}));
-    const auto& [place, kind, evidence, inferred] = chain[i];
+    const auto& [place, kind, evidence, inferred, is_copy] = chain[i];
     const char* arrow = inferred ? "<~" : "<-";
     table.Add(
         row({i == 0 ? "" : arrow, FormatStep(place.step), std::to_string(place.rank), place.tensor,
@@ -118,7 +118,7 @@ void PrintExplanation(const Explanation& found, bool all_links) {
   PrintLine(Headline(found));
   if (found.chain.empty()) return;
   const Place& origin = found.chain.back().place;
-  if (const std::string op = DescribeOp(origin); !op.empty()) PrintLine("  " + op);
+  for (const std::string& line : DescribeOpWithCode(origin)) PrintLine("  " + line);
   PrintLine("  " + found.message);
   if (found.chain.size() == 1) return;
   PrintLine();

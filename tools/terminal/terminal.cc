@@ -67,6 +67,13 @@ void Table::Add(std::vector<std::string> row) {
   rows_.push_back(std::move(row));
 }
 
+void Table::PrintScreenful(bool all) && {
+  const size_t left_out = all ? 0 : size() - std::min(size(), kScreenful);
+  rows_.resize(size() - left_out);
+  Print();
+  if (left_out > 0) PrintLine(fmt::format("And {} more. Narrow the pattern, or add --all.", left_out));
+}
+
 void Table::Print(std::string_view indent) const {
   std::vector<size_t> widths(headings_.size());
   std::vector<std::string> head;

@@ -23,13 +23,19 @@ std::string DescribeConditions();
 // A table of the first few, after an empty line.
 void PrintGaps(const std::vector<Gap>& gaps);
 
+// How many rows a listing has by default.
+inline constexpr size_t kScreenful = 40;
+
 // Aligned columns. Those that stay empty are left out.
 class Table {
  public:
   // A heading that starts with '>' is aligned right, like its column. With empty headings there is no head row.
   explicit Table(std::vector<std::string> headings) : headings_(std::move(headings)) {}
   void Add(std::vector<std::string> row);
+  size_t size() const { return rows_.size(); }
   void Print(std::string_view indent = "") const;
+  // Prints a screenful unless `all`, and then says how to get the rest.
+  void PrintScreenful(bool all) &&;
 
  private:
   std::vector<std::string> headings_;

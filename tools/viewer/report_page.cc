@@ -113,7 +113,7 @@ void AddChain(const Explanation& found, const CheckReport& report, Page& page) {
   page.Add("p", Headline(found));
   Page::Rows rows = {{"Step", "Tensor", "Op", "Values", "Source"}};
   for (size_t i = 0; i < found.chain.size(); ++i) {
-    const auto& [place, kind, evidence, inferred] = found.chain[i];
+    const auto& [place, kind, evidence, inferred, is_copy] = found.chain[i];
     if (IsTelling(found.chain, i)) {
       rows.push_back({Where(place, report), place.tensor + (inferred ? " (by order)" : ""),
                       place.op_type.empty() ? std::string(Name(kind)) : place.op_type, evidence, FileAndLine(place)});

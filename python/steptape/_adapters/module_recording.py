@@ -95,7 +95,7 @@ class ModuleRecording(Recording):
             while self._stack and all(outer is not self._stack[-1].frame for outer, _ in traceback.walk_stack(frame)):
                 self._stack.pop()
             if not self._stack:
-                self._begin_call(training=self._is_training(module))
+                self._begin_call(named.name, training=self._is_training(module))
                 self._release_older_graphs(named)
             call, outermost = Call(named, frame), not self._stack
             if self._listening:
@@ -123,7 +123,7 @@ class ModuleRecording(Recording):
     def _backward(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
         if self._takes_gradients:
-            self._differentiated = True
+            self._tracker.gradients_accumulated()
             if self._listening:
                 with self._guard():
                     self._record_gradients(self._gradients())
@@ -135,6 +135,9 @@ class ModuleRecording(Recording):
     def _forget_step(self) -> None:
         super()._forget_step()
         self._stack: list[Call] = []
+        self._forget_producers()
+
+    def _forget_producers(self) -> None:
         self._inputs: set[Edge] = set()
         # By identity. Neither framework's objects can be referred to weakly, so each is held while it is known.
         self._by_tensor: dict[int, tuple[Any, Edge]] = {}

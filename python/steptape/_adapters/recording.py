@@ -10,7 +10,7 @@ import os
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from .._kinds import Kind
 from .._records import LoggedAs
 from .._write.options import RecorderOptions
 from .._write.recorder import BaseRecorder, OpenStep
+from .._write.step_tracker import EVALUATION, TRAINING, Call, Move, StepTracker
 from ..errors import InvalidArgument
 
 Edge = tuple[str, int]  # NAME or NAME:SLOT, and its call.
@@ -48,15 +49,11 @@ class ForTheRun(Exception):
 class Recording(BaseRecorder, abc.ABC):
     """A run that is being recorded. An adapter's `record` makes one.
 
-    A step begins with a call of the model, and the last optimizer marks it as ending. It closes at the next call, so
-    what is logged in between belongs to it. Without an optimizer each call is a step.
+    StepTracker says where its steps begin and end.
     """
 
-    _ending: bool  # The next call begins another step.
-    _updated: bool  # The last optimizer has run in this step.
-    _differentiated: bool
-    _muted: bool  # The current call is an evaluation beyond those that are recorded.
-    _evaluations: int
+    _calls: Counter[str]
+    _calls_before_thinned: Counter[str] | None  # While the last call may yet be dropped.
 
     def __init__(
         self,
@@ -67,10 +64,10 @@ class Recording(BaseRecorder, abc.ABC):
         has_optimizer: bool,
         evaluation_calls: int,
     ) -> None:
-        self._evaluation_calls = _arguments.whole_number("evaluation_calls", evaluation_calls)
+        full_calls = _arguments.whole_number("evaluation_calls", evaluation_calls)
+        self._tracker = StepTracker(trains=has_optimizer, full_calls=full_calls)
         facts = {framework.__name__: framework.__version__, **options.get("environment", {})}
         super().__init__(path, {**options, "environment": facts})
-        self._has_optimizer = has_optimizer
         self._thread: int | None = None
         self._started = False
         self._step: OpenStep | None = None
@@ -86,6 +83,7 @@ class Recording(BaseRecorder, abc.ABC):
         """Logs a number, or a tensor, whose values are then kept."""
         if self._native.active:
             with self._guard(f"{name!r} is not recorded"):
+                self._end_thinned_call()
                 self._end_backlog()
                 if not self._is_elsewhere(value):
                     self._log(self._tagged(name, kind), self._logged(value) if self._is_tensor(value) else value)
@@ -100,14 +98,14 @@ class Recording(BaseRecorder, abc.ABC):
     def next_step(self) -> None:
         """Closes the current step now. The next call of the model begins another."""
         with self._guard():
-            self._end_step()
+            self._follow(self._tracker.close())
         self._deliver_triggers()
 
     def pause(self) -> None:
         """Closes a step that is ending, and then ignores the run until `resume`. Its steps are still counted."""
-        if self._ending:
+        if self._tracker.ending:
             with self._guard():
-                self._end_step()
+                self._follow(self._tracker.close())
         super().pause()
 
     @abc.abstractmethod
@@ -160,26 +158,39 @@ class Recording(BaseRecorder, abc.ABC):
     @property
     def _listening(self) -> bool:
         in_step = self._backlog is not None or (self._step is not None and self._step.recorded)
-        return in_step and not self._muted and self._native.active
+        return in_step and self._native.active
 
     @property
     def _takes_gradients(self) -> bool:
         """After the update, a backward pass is some other model's."""
-        return self._thread == threading.get_ident() and self._step is not None and not self._updated
+        return self._thread == threading.get_ident() and self._step is not None and not self._tracker.updated
 
-    def _begin_call(self, *, training: bool) -> None:
+    def _begin_call(self, model: Hashable, *, training: bool) -> None:
         """Finds the step for an outermost call. An evaluation joins the step before it."""
-        trained = self._updated or (self._differentiated and not self._has_optimizer)
-        if not training and (trained or (self._has_optimizer and self._step is None)):
-            self._evaluations += 1
-            self._graph, self._muted = "evaluation", self._evaluations > self._evaluation_calls
-            return
-        if self._ending:
+        is_between = self._tracker.ending or not self._tracker.training_calls
+        graph = EVALUATION if is_between and not training else TRAINING
+        self._follow(self._tracker.call(Call(model, graph, may_train=False)))
+
+    def _follow(self, move: Move) -> None:
+        self._end_thinned_call()
+        if move.closes:
             self._end_step()
-        if self._step is None and self._backlog is None:
+        if self._tracker.is_open and self._step is None and self._backlog is None:
             self._pass_on_triggers()
             self._open_step()
-        self._graph, self._muted, self._ending = "", False, not self._has_optimizer
+        self._graph = move.graph
+        if move.thins and self._backlog is None:
+            self._calls_before_thinned = self._calls.copy()
+            self._native.begin_tentative()
+
+    def _end_thinned_call(self) -> None:
+        calls, self._calls_before_thinned = self._calls_before_thinned, None
+        if calls is not None and self._native.drop_tentative(self._graph, 1):
+            self._calls = calls
+            self._forget_producers()
+
+    def _forget_producers(self) -> None:
+        """The entries that edges would lead to may be gone."""
 
     def _update(
         self, name: str, describe: Callable[[], tuple[str, str]], step: Callable[[], Any], *, last: bool = True
@@ -188,7 +199,7 @@ class Recording(BaseRecorder, abc.ABC):
         if not self._on_own_thread():
             return step()
         with self._guard():
-            self._begin_call(training=True)
+            self._follow(self._tracker.update_begins(_number_of(name)))
             self._end_backlog()
             if self._listening:
                 self._before_update()
@@ -199,7 +210,7 @@ class Recording(BaseRecorder, abc.ABC):
                             self._native.parameter_before(member.name, self._memory(member.tensor), where)
         self._deliver_triggers()  # Here a callback can still keep a bad gradient from the weights.
         result = step()
-        self._ending = self._updated = last
+        self._tracker.update_ends(_number_of(name), last=last)
         if self._listening:
             with self._guard():
                 kind, settings = describe()
@@ -287,6 +298,7 @@ class Recording(BaseRecorder, abc.ABC):
                 write()
 
     def _end_step(self, *, interrupted: bool = False) -> None:
+        self._end_thinned_call()
         self._end_backlog()
         step, self._step = self._step, None
         if step is None:
@@ -299,10 +311,9 @@ class Recording(BaseRecorder, abc.ABC):
             step.end(interrupted=interrupted)
 
     def _forget_step(self) -> None:
-        self._ending = self._updated = self._differentiated = self._muted = False
-        self._evaluations = 0
+        self._calls_before_thinned = None
         self._graph = ""
-        self._calls: Counter[str] = Counter()
+        self._calls = Counter()
 
     def _close(self, *, interrupted: bool) -> None:
         atexit.unregister(self._close_at_exit)
@@ -311,9 +322,13 @@ class Recording(BaseRecorder, abc.ABC):
                 if not self._started and self._native.active:
                     self._record_members(self._members())
                 self._started = True
-                self._end_step(interrupted=interrupted and not self._updated)
+                self._end_step(interrupted=interrupted and not self._tracker.updated)
         finally:
             super()._close(interrupted=interrupted)
+
+
+def _number_of(optimizer_name: str) -> int:
+    return int(optimizer_name.removeprefix("optimizer") or 0)
 
 
 def wrap(owner: object, name: str, around: Callable[..., Any]) -> Callable[[], None]:

@@ -7,7 +7,7 @@ import numpy.typing as npt
 
 from .. import _arrays, _native
 from .._placement import Placement
-from .._records import Change, Place, Summary, place_of
+from .._records import Change, Meaning, Place, Summary, place_of
 from . import slices as _slices
 
 if TYPE_CHECKING:
@@ -33,6 +33,15 @@ class Tensor:
     def kind(self) -> str:
         """One of output, parameter, gradient, input, state, logged and before."""
         return self._native.kind()
+
+    @property
+    def meaning(self) -> Meaning:
+        return Meaning(**self._native.meaning())
+
+    @property
+    def strides(self) -> tuple[int, ...] | None:
+        """In elements, as it lay in memory. None if that was row-major. Its values are row-major either way."""
+        return tuple(self._native.strides()) or None
 
     @property
     def dtype(self) -> str:

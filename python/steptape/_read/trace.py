@@ -242,11 +242,13 @@ class Trace:
             json.loads(_native.rerun(self._source_with(state), wanted, "float64" if dtype else ""))
         )
 
-    def extract(self, steps: Steps, output: AnyPath, *, state: Checkpoints = None) -> _reports.Extraction:
-        """Writes one file that holds these steps and what reruns them. `open` reads it."""
+    def extract(
+        self, steps: Steps, output: AnyPath, *, state: Checkpoints = None, source: bool = False
+    ) -> _reports.Extraction:
+        """Writes one file that holds these steps and what reruns them, and with `source` the text of their lines."""
         self._require_one_rank()
         held, size, obstacle, discloses = _native.extract(
-            self._source_with(state), _arguments.steps_text(steps), os.fsencode(output)
+            self._source_with(state), _arguments.steps_text(steps), os.fsencode(output), bool(source)
         )
         return _reports.Extraction(os.fspath(output), held, size, not obstacle, obstacle or None, discloses)
 

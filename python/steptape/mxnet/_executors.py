@@ -6,7 +6,7 @@ import abc
 import os
 import re
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -95,7 +95,7 @@ class _SymbolicRecording(Recording):
         if self._follows(executor) and self._on_own_thread():
             with self._guard():
                 self._executor = self._executor or executor
-                self._begin_call(training=is_train)
+                self._begin_call(None, training=is_train)
                 self._executor = executor
                 self._forward_passes.pop(executor, None)
                 if self._listening:
@@ -125,7 +125,7 @@ class _SymbolicRecording(Recording):
     ) -> None:
         run = None
         if self._follows(executor) and self._takes_gradients:
-            self._differentiated = True
+            self._tracker.gradients_accumulated()
             if self._listening and executor in self._forward_passes:
                 with self._guard():
                     run = self._begin_backward(executor, out_grads)
@@ -178,7 +178,8 @@ class ExecutorRecording(_SymbolicRecording):
         return reshaped
 
     def _call_updater(self, original: Callable[..., Any], updater: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if updater not in self._updaters or self._updated:  # It is called for each parameter, and the first counts.
+        # It is called for each parameter, and the first counts.
+        if updater not in self._updaters or self._tracker.updated:
             return original(updater, *args, **kwargs)
         return self._update(
             "optimizer", lambda: _updaters.describe(updater.optimizer), lambda: original(updater, *args, **kwargs)
@@ -207,12 +208,12 @@ class ModuleApiRecording(_SymbolicRecording):
         super()._attach()
         self._wrap(mx.mod.Module, "update", self._call_update)
 
+    def _begin_call(self, model: Hashable, *, training: bool) -> None:
+        self._tracker.trains = self._module.for_training  # Known only once it is bound.
+        super()._begin_call(model, training=training)
+
     def _follows(self, executor: Any) -> bool:
         return bool(self._module.binded) and executor in self._module._exec_group.execs
-
-    def _begin_call(self, *, training: bool) -> None:
-        self._has_optimizer = self._module.for_training  # Known only once it is bound.
-        super()._begin_call(training=training)
 
     def _call_update(self, original: Callable[..., Any], module: Any) -> Any:
         if module is not self._module:

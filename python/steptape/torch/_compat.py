@@ -9,13 +9,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import itertools
 import operator
 import pkgutil
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import nn
@@ -82,6 +83,15 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in getattr(module, "_non_persistent_buffers_set", ())
 
 
+def table_shared_with_replicas(module: nn.Module) -> object:
+    """nn.DataParallel makes shallow copies of a module, which have this object in common with it."""
+    return vars(module).get("_forward_hooks")
+
+
+def is_replica(module: nn.Module) -> bool:
+    return "_is_replica" in vars(module)
+
+
 def global_hook_tables() -> Iterator[dict[int, object]]:
     names = vars(nn.modules.module)
     return (table for name, table in names.items() if name.startswith("_global_") and isinstance(table, dict))
@@ -111,8 +121,9 @@ def optimizer_step_frame() -> FrameType:
 
 
 def optimizer_inside(wrapper: object) -> object:
-    """What Accelerate's and Lightning's wrappers hold, or None."""
-    return vars(wrapper).get("optimizer") or vars(wrapper).get("_optimizer")
+    """What the wrappers of Accelerate, Lightning, DeepSpeed and Megatron hold, or None."""
+    attributes = getattr(wrapper, "__dict__", {})
+    return attributes.get("optimizer") or attributes.get("_optimizer")
 
 
 def loss_scale_of(scaler: object) -> torch.Tensor | None:
@@ -170,6 +181,16 @@ def send_through_dispatcher(definition: Any) -> Callable[[], None] | None:
 backward_pass_id: Callable[[], int] = _part(
     "torch._C:_current_graph_task_id", "recomputed modules read as forward calls", lambda: -1
 )
+_has_forward_gradients = _part(
+    "torch._C:_is_fwd_grad_enabled", "reentrant checkpoints may be thinned out", lambda: True
+)
+
+
+def is_inside_autograd_function() -> bool:
+    """Its forward runs without grad mode, as under reentrant checkpointing, and yet is part of the training pass."""
+    return not _has_forward_gradients() and not torch.is_inference_mode_enabled()
+
+
 after_this_backward_pass: Callable[[Callable[[], None]], None] = _part(
     "torch.autograd:Variable._execution_engine.queue_callback", "reduced gradients are recorded only at the update", id
 )
@@ -222,6 +243,35 @@ process_group_named: Callable[[str], Any] = (
     if torch.distributed.is_available()
     else _NO_GROUPS.__getitem__
 )
+
+
+class FlatUnit(NamedTuple):
+    """What one FullyShardedDataParallel wrapper has flattened."""
+
+    flat: torch.Tensor
+    shard: torch.Tensor
+    gradient: torch.Tensor | None
+    group: Any  # None if it does not shard.
+    # Each parameter's module, attribute, shape and place in the flat one, and with use_orig_params the parameter.
+    parameters: list[tuple[nn.Module, str, torch.Size, int, torch.Tensor | None]]
+
+
+def flat_unit_of(module: Any) -> FlatUnit | None:
+    if not isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())):
+        return None
+    if (handle := cast("Any", module)._handle) is None:
+        return None
+    flat = handle.flat_param
+    starts = itertools.accumulate(flat._numels_with_padding, initial=0)
+    places = [start for start, is_padding in zip(starts, flat._is_padding_mask, strict=False) if not is_padding]
+    rows = zip(flat._param_infos, flat._shapes, places, flat._params or itertools.repeat(None), strict=False)
+    return FlatUnit(
+        flat,
+        getattr(flat, "_local_shard", flat),
+        getattr(flat, "_cpu_grad", flat.grad) if flat.grad is None else flat.grad,
+        handle.process_group if handle.uses_sharded_strategy else None,
+        [(info.module, info.param_name, shape, place, original) for info, shape, place, original in rows],
+    )
 
 
 def ddp_reduces_this_call(wrapper: object) -> bool:

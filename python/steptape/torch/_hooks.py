@@ -23,10 +23,13 @@ from .. import _native
 from . import _compat
 from ._compat import backward_pass_id, uncompiled
 
-# Code in these files is not the user's. The last is what torch.fx generates.
-_native.set_library_prefixes(
-    [os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep, "<eval_with_key>"]
+# No op has its line in these files. The last is what torch.fx generates.
+FRAMEWORK = (
+    os.path.dirname(torch.__file__) + os.sep,
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    "<eval_with_key>",
 )
+_native.set_library_prefixes(FRAMEWORK, [os.path.dirname(os.__file__) + os.sep, "<frozen "])
 
 Closure = Callable[[], object]
 
@@ -41,6 +44,12 @@ class Listener:
     def before_graph(self, inputs: list[torch.Tensor]) -> None: ...
     def after_graph(self) -> None: ...
     def backward_begins(self) -> None: ...
+    def backward_ended(self, loss: torch.Tensor) -> None:
+        """For a pass that began with one number, once `_losses.watch` has been called."""
+
+    def before_write(self) -> None:
+        """An op is about to write to a parameter that the probe watches."""
+
     def before_update(self, optimizer: Optimizer, closure: Closure | None, caller: FrameType) -> Closure | None:
         """Returns the closure to use instead."""
         return None
@@ -116,6 +125,12 @@ def after_graph() -> None:
 def backward_begins() -> None:
     for listener in _listeners:
         listener.backward_begins()
+
+
+@uncompiled
+def before_write() -> None:
+    for listener in _listeners:
+        listener.before_write()
 
 
 def in_backward() -> bool:

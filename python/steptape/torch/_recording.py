@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import math
 import os
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
@@ -23,8 +24,9 @@ from ._capture.rerunnable import RerunPolicy
 from ._capture.sink import Sink
 from ._model.names import ModelNames, Models
 from ._model.optimizers import OptimizerList, Optimizers
+from ._steps.follower import RunFollower
 from ._steps.open_steps import tags as _tags
-from ._steps.stepper import Stepper
+from ._trainers.position import step_of_trainer
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -40,9 +42,13 @@ class Recording(BaseRecorder):
         optimizers: OptimizerList,
         options: TorchOptions,
         on_dropped: Callable[[], None] | None = None,
+        *,
+        finds_losses: bool = False,
     ) -> None:
         names, enabled = ModelNames(model, optimizers.items, on_dropped), options.get("enabled", True)
-        holder = next((other for other in _hooks.listeners() if isinstance(other, Stepper) and other.uses_probe), None)
+        holder = next(
+            (other for other in _hooks.listeners() if isinstance(other, RunFollower) and other.uses_probe), None
+        )
         rerun = RerunPolicy.of(options, names, optimizers.items)
         choice = _levels.Choice("modules", uses_probe=False)
         if enabled:
@@ -54,7 +60,10 @@ class Recording(BaseRecorder):
         self.level = choice.level
         recorder_options = _levels.recorder_options(options, self.level, names, optimizers)
         resume = None
-        if enabled and "start_step" not in options and options.get("if_exists") != "error":
+        is_numbered = "start_step" in options or not enabled
+        if not is_numbered and (number := step_of_trainer(optimizers.items)):
+            recorder_options["start_step"] = number
+        elif not is_numbered and options.get("if_exists") != "error":
             resume = _resume.find(path, _options.rank_of(recorder_options), names, optimizers.items)
         if resume:
             recorder_options["start_step"] = resume.start_step
@@ -72,7 +81,25 @@ class Recording(BaseRecorder):
         if holder and choice.uses_probe:
             holder.give_up_probe()
         self._sink = Sink(self._native, force_device_path=bool(options.get("force_device_path")))
-        self._stepper = Stepper(self, self._sink, names, optimizers, choice, options, rerun) if enabled else None
+
+        def first_number() -> int | None:
+            """A trainer that the recording was made ahead of may have resumed since."""
+            number = 0 if is_numbered else step_of_trainer(optimizers.items)
+            return number if number > recorder_options.get("start_step", 0) else None
+
+        self._follower: RunFollower | None = None
+        if enabled:
+            self._follower = RunFollower(
+                self,
+                self._sink,
+                names,
+                optimizers,
+                choice,
+                options,
+                rerun,
+                first_number=first_number,
+                finds_losses=finds_losses,
+            )
         atexit.register(self._close_at_exit)
 
     @_compat.uncompiled
@@ -81,13 +108,22 @@ class Recording(BaseRecorder):
         if type(value) is torch.Tensor and value.dtype is torch.float32 and self._is_on_host(value) and not value.dim():
             with contextlib.suppress(RuntimeError):  # The usual case, kept short. What has no number is marked below.
                 value = value.item()
+        if self._follower and type(name) is str and name.startswith(("lr", "grad_norm")):
+            self._follower.numbers.logged_by_user.add(name)
         # A callback waits for the optimizer, where it can still do something about it.
         self._log(self._tagged(name, kind), value)
+
+    def _end_step(self, **numbers: float) -> None:
+        """For a trainer's callback: the step is done, and these are the trainer's own figures for it."""
+        if self._follower:
+            self._follower.end_step(**numbers)
 
     def _is_on_host(self, tensor: torch.Tensor) -> bool:
         return tensor.is_cpu and self._sink.summarizers["cpu"] == Summarizer.HOST
 
     def _log_tensor(self, name: str, value: object) -> None:
+        if self._follower and not isinstance(value, int) and math.prod(getattr(value, "shape", (2,))) > 1:
+            self._follower.before_logging_tensor()
         if isinstance(value, torch.Tensor) and self._sink.summarizer_of(value) != Summarizer.HOST:
             self._sink.record(name, [value], Kind.LOGGED)
         else:
@@ -101,35 +137,35 @@ class Recording(BaseRecorder):
             yield
         finally:
             _tags.reset(token)
-            if self._stepper:
-                self._stepper.close_step_if_ending()
+            if self._follower:
+                self._follower.close_step_if_ending()
 
     def next_step(self) -> None:
         """Closes the current step now. The next forward call begins another."""
-        if self._stepper:
-            self._stepper.close_step()
+        if self._follower:
+            self._follower.close_step()
         self._deliver_triggers()
 
     def pause(self) -> None:
         """Closes a step that is ending, and then ignores the run until `resume`. Its steps are still counted."""
-        if self._stepper:
-            self._stepper.close_step_if_ending()
-            self._stepper.set_paused(True)
+        if self._follower:
+            self._follower.close_step_if_ending()
+            self._follower.set_paused(True)
         super().pause()
 
     def resume(self) -> None:
         super().resume()
-        if self._stepper:
-            self._stepper.set_paused(False)
+        if self._follower:
+            self._follower.set_paused(False)
 
     def _close(self, *, interrupted: bool) -> None:
         atexit.unregister(self._close_at_exit)
-        stepper, self._stepper = self._stepper, None  # So that it lets go of the model.
+        follower, self._follower = self._follower, None  # So that it lets go of the model.
         with contextlib.ExitStack() as last_first:
             last_first.callback(self._sink.portable.close)
             last_first.callback(super()._close, interrupted=interrupted)
-            if stepper:
-                stepper.detach(interrupted=interrupted)
+            if follower:
+                follower.detach(interrupted=interrupted)
 
 
 def record(
@@ -138,6 +174,6 @@ def record(
     """Records `model` into the trace at `path` until the result is closed, which a `with` block does.
 
     `model` may be a dict of models, whose keys prefix their names. A step ends with `optimizer.step()`, or with that of
-    the last in a list. Without an optimizer, each outermost call of the model is a step.
+    the last in a list. Without an optimizer it ends with an update by hand, and in inference with each call.
     """
     return Recording(path, model, OptimizerList(optimizer), _settings.resolve(options)[0])

@@ -6,16 +6,21 @@ from typing import NamedTuple
 import torch
 
 from .. import _arrays, _native
+from .._kinds import Flag, Role
 from .._read.trace import Trace
 from ..errors import Error
+from ._distributed.distribution import Distribution
 from ._hidden import hidden
-from ._model.names import Member, ModelNames
+from ._model.members import Members
+from ._model.names import ModelNames
 from ._model.optimizers import KnownOptimizer
-from ._model.parts import local_of
+from ._model.parts import Local
 
 # Enough tensors to tell one step from the next. Each is copied to the host once.
 _MAX_TENSORS = 16
 _MAX_BYTES_OF_TENSOR = 256 << 20
+
+_Tensors = list[tuple[str, torch.Tensor]]
 
 
 class Resume(NamedTuple):
@@ -27,9 +32,10 @@ def find(path: str | os.PathLike[str], rank: int, names: ModelNames, optimizers:
     """Looks in this rank's own steps, and then in the lowest rank's: a replica has the same weights."""
     if not optimizers or not os.path.isdir(path):
         return None
-    trained = set().union(*(optimizer.parameter_ids() for optimizer in optimizers))
-    parameters = [member for member in names.parameters() if id(member[2]) in trained and member[2].requires_grad]
-    state = names.optimizer_state(parameters)
+    held = Members(names, optimizers, Distribution(names)).held(with_optimizer_state=True)
+    tensors = [(facts, part.tensor if isinstance(part, Local) else part) for facts, part in held]
+    parameters = [(f.name, t) for f, t in tensors if f.optimizer >= 0 and (f.trainable == Flag.YES or t.requires_grad)]
+    state = [(f.name, t) for f, t in tensors if f.owner and f.role != Role.MASTER_WEIGHT]
     fingerprints = None
     for wanted in (rank, None):
         try:
@@ -45,11 +51,10 @@ def find(path: str | os.PathLike[str], rank: int, names: ModelNames, optimizers:
     return None
 
 
-def _fingerprints(members: list[Member]) -> dict[str, int]:
-    tensors = [(name, local_of(t).tensor) for name, _, t in members if not torch.nn.parameter.is_lazy(t)]
+def _fingerprints(members: _Tensors) -> dict[str, int]:
     usable = [
         (name, tensor)
-        for name, tensor in tensors
+        for name, tensor in members
         if type(tensor) in (torch.Tensor, torch.nn.Parameter)
         and tensor.layout is torch.strided
         and not tensor.is_meta
@@ -60,7 +65,7 @@ def _fingerprints(members: list[Member]) -> dict[str, int]:
         return {name: _native.fingerprint(_arrays.memory_of(tensor.detach().cpu())) for name, tensor in sample}
 
 
-def _by_update_count(trace: Trace, state: list[Member]) -> tuple[int, int] | None:
+def _by_update_count(trace: Trace, state: _Tensors) -> tuple[int, int] | None:
     """A script that is killed just after it saves a checkpoint never writes that step.
 
     An optimizer that counts its updates, as Adam does, then shows that it is one ahead of the last written step.
@@ -69,7 +74,7 @@ def _by_update_count(trace: Trace, state: list[Member]) -> tuple[int, int] | Non
     last = trace.attempts[-1]
     if last.state != "died" or not last.steps or not last.threads or not state:
         return None
-    counter = next((member for member in state if member[0].endswith(".opt.step") and member[2].numel() == 1), None)
+    counter = next((member for member in state if member[0].endswith(".opt.step") and member[1].numel() == 1), None)
     if counter is None:
         step, position = last.steps[-1] + 1, last.threads[0]
         has_every_step = last.steps == list(range(last.steps[0], step)) and not trace.evicted
@@ -81,6 +86,6 @@ def _by_update_count(trace: Trace, state: list[Member]) -> tuple[int, int] | Non
     except Error:
         return None
     with hidden():
-        step = last.steps[-1] + int(counter[2].item() - recorded)
+        step = last.steps[-1] + int(counter[1].item() - recorded)
     reached = last.threads[0].step
     return (last.number, step) if isinstance(reached, int) and last.steps[-1] < step <= reached else None

@@ -3,33 +3,20 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from torch import nn
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from .._write import settings as _settings
 from .._write.settings import TorchOptions
-from . import _hooks
-from ._recording import Recording, record
+from . import _losses
+from ._model.optimizers import OptimizerList
+from ._recording import Recording
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 __all__ = ["SteptapeCallback"]
-
-
-class _LossLogger(_hooks.Listener):
-    """The trainer shows its callbacks no step's loss, so it is taken from the model's output."""
-
-    def __init__(self, model: nn.Module, recording: Recording) -> None:
-        self._model = model
-        self._recording = recording
-
-    def after_call(self, module: nn.Module, args: tuple[object, ...], output: object) -> None:
-        if module is self._model and module.training and isinstance(output, Mapping) and "loss" in output:
-            self._recording.log("loss", output["loss"])
 
 
 class SteptapeCallback(TrainerCallback):
@@ -38,7 +25,6 @@ class SteptapeCallback(TrainerCallback):
     def __init__(self, path: str | os.PathLike[str], **options: Unpack[TorchOptions]) -> None:
         self._path = path
         self._options = _settings.resolve(options)[0]
-        self._losses: _LossLogger | None = None
         self.recording: Recording | None = None  # While it trains.
 
     def on_train_begin(
@@ -46,14 +32,21 @@ class SteptapeCallback(TrainerCallback):
     ) -> None:
         self._close()  # The trainer calls nothing when a run ends in an exception.
         options: TorchOptions = {"start_step": state.global_step, **self._options}
-        self.recording = record(self._path, kwargs["model"], kwargs["optimizer"], **options)
-        self._losses = _LossLogger(kwargs["model"], self.recording)
-        _hooks.add(self._losses)
+        optimizer = kwargs["optimizer"]
+        _losses.watch(getattr(optimizer, "scaler", None))
+        self.recording = Recording(self._path, kwargs["model"], OptimizerList(optimizer), options, finds_losses=True)
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        if self.recording is not None:
+            self.recording._end_step()
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         for name, value in (kwargs.get("logs") or {}).items():
-            if self.recording is not None and isinstance(value, int | float) and name != "train_loss":
-                # Its "loss" is a mean over the steps since the last log, and must not pass for this step's.
+            if self.recording is None or not isinstance(value, int | float) or name == "train_loss":
+                continue
+            if name == "grad_norm":
+                self.recording._end_step(grad_norm=float(value))
+            else:  # Its "loss" is a mean over ranks and over the steps since the last log.
                 self.recording.log("loss_mean" if name == "loss" else name, value)
 
     def on_train_end(
@@ -62,8 +55,6 @@ class SteptapeCallback(TrainerCallback):
         self._close()
 
     def _close(self) -> None:
-        if self._losses is not None:
-            _hooks.remove(self._losses)
-        recording, self.recording, self._losses = self.recording, None, None
+        recording, self.recording = self.recording, None
         if recording is not None:
             recording.close()

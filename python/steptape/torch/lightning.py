@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from .._write import settings as _settings
 from .._write.settings import TorchOptions
+from . import _losses
 from ._model.optimizers import FoundOptimizers
 from ._recording import Recording
+from ._trainers.position import step_of_lightning
 
 # Lightning comes under two names, whose classes do not mix.
 if TYPE_CHECKING or "lightning" in sys.modules or ("pytorch_lightning" not in sys.modules and find_spec("lightning")):
@@ -34,16 +35,11 @@ class SteptapeCallback(pl.Callback):
         self.recording: Recording | None = None  # While it trains.
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        # The trainer counts the steps of each optimizer.
-        options: TorchOptions = {"start_step": trainer.global_step // max(len(trainer.optimizers), 1), **self._options}
-        self.recording = Recording(self._path, pl_module, FoundOptimizers(trainer.optimizers), options)
-
-    def on_train_batch_end(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
-        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-        if self.recording is not None and loss is not None:
-            self.recording.log("loss", loss)
+        options: TorchOptions = {"start_step": step_of_lightning(trainer), **self._options}
+        _losses.watch(getattr(trainer.precision_plugin, "scaler", None))
+        self.recording = Recording(
+            self._path, pl_module, FoundOptimizers(trainer.optimizers), options, finds_losses=True
+        )
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._close(None)

@@ -16,6 +16,7 @@
 
 #include "steptape/api.h"
 #include "steptape/kinds.h"
+#include "steptape/meaning.h"
 #include "steptape/parallel_for.h"
 #include "steptape/result.h"
 #include "steptape/summary.h"
@@ -134,6 +135,9 @@ struct Origin {
   std::string_view source = {};  // "file:line".
   std::string_view graph = {};   // For steps that run several graphs.
   std::string_view device = {};
+  std::string_view source_text = {};  // The code on that line.
+  std::string_view user_source = {};  // The nearest "file:line" outside installed packages.
+  std::string_view user_text = {};
 };
 
 // Where a tensor went, and what the recorder still needs of it if it was deferred.
@@ -187,8 +191,11 @@ struct OpRecord {
   // Keeps the outputs' values, whatever the options select.
   bool keep = false;
   const Collective* collective = nullptr;
-  // A registered node, in place of `name`, `type`, `inputs`, `phase`, `forward`, `origin` and `kind`.
+  // A registered node, in place of `name`, `type`, `inputs`, `phase`, `forward`, `origin`, `kind`, `meaning` and
+  // `owner`.
   NodeId node = 0;
+  Meaning meaning = {};
+  std::string_view owner = {};  // The parameter that it belongs to. "P.grad" and "P.opt.NAME" imply P.
 };
 
 struct NamedTensor {
@@ -354,6 +361,15 @@ class STEPTAPE_API Recorder {
 
   // Waits until the devices have delivered all summaries so far, so that every trigger on them has fired.
   void AwaitDevices();
+
+  // These two bound the cost of a long rollout or evaluation. The ops between them are summarised as usual. The second
+  // then takes them out of the step again, unless they show a NaN or Inf that is new to the step, or a trigger has kept
+  // their values. The trace says that `calls` calls of the pass `graph` were left out. It returns whether they were.
+  // Tensors on a GPU need AwaitDevices first.
+  void BeginTentative();
+  bool DropTentative(std::string_view graph, uint64_t calls);
+  // In place of DropTentative, it leaves them in the step.
+  void KeepTentative();
 
   // Call these around the capture of a CUDA graph. Meanwhile, ops on the streams that are being captured go into the
   // graph, together with the launches that summarise them, and not into a step.

@@ -205,11 +205,47 @@ typedef struct {
   { sizeof(steptape_step_options), STEPTAPE_NONE, NULL, 0, STEPTAPE_NONE, STEPTAPE_NONE }
 
 typedef struct {
+  const char* source_text;
+  const char* user_source;
+  const char* user_text;
+  const void* extension; /* NULL. */
+} steptape_lines;
+
+/* The bits that a front end is likely to state. steptape/meaning.h has all, and the recorder implies the others. */
+enum {
+  STEPTAPE_EFFECT_PRIMITIVE = 1 << 0,
+  STEPTAPE_EFFECT_VIEW = 1 << 1,
+  STEPTAPE_EFFECT_COPY = 1 << 2,
+  STEPTAPE_EFFECT_FILL = 1 << 3,
+  STEPTAPE_EFFECT_RANDOM = 1 << 4,
+  STEPTAPE_EFFECT_IN_PLACE = 1 << 5,
+  STEPTAPE_EFFECT_UPDATE = 1 << 6,
+  STEPTAPE_EFFECT_MODULE = 1 << 7
+};
+enum {
+  STEPTAPE_ROLE_MASTER_WEIGHT = 6,
+  STEPTAPE_ROLE_APPLIED_GRADIENT = 8,
+  STEPTAPE_ROLE_OPTIMIZER_STATE = 9,
+  STEPTAPE_ROLE_LATER_WRITE = 10
+};
+enum { STEPTAPE_UNKNOWN = 0, STEPTAPE_NO = 1, STEPTAPE_YES = 2 };
+
+typedef struct {
+  uint32_t effects;
+  int32_t role;
+  int32_t trainable;
+  int32_t training;
+  int32_t optimizer; /* Its number plus 1, or 0 for none. */
+  const char* owner;
+  const void* extension; /* NULL. */
+} steptape_meaning;
+
+typedef struct {
   const char* scope;
   const char* source;
   const char* graph;
   const char* device;
-  const void* extension; /* NULL. */
+  const void* extension; /* NULL, or a steptape_lines. */
 } steptape_origin;
 
 typedef struct {
@@ -242,12 +278,13 @@ typedef struct {
   int32_t keep;
   const steptape_collective* collective;
   uint64_t node; /* 0, or what steptape_register gave. */
+  const steptape_meaning* meaning;
 } steptape_op_record;
 
 #define STEPTAPE_OP_INIT                                                                                            \
   {                                                                                                                 \
     sizeof(steptape_op_record), NULL, NULL, NULL, NULL, 0, NULL, 0, STEPTAPE_NONE, STEPTAPE_FORWARD, STEPTAPE_NONE, \
-        NULL, STEPTAPE_NONE, NULL, STEPTAPE_OUTPUT, NULL, NULL, NULL, 0, NULL, 0                                    \
+        NULL, STEPTAPE_NONE, NULL, STEPTAPE_OUTPUT, NULL, NULL, NULL, 0, NULL, 0, NULL                              \
   }
 
 typedef struct {
@@ -309,6 +346,13 @@ STEPTAPE_API steptape_status steptape_checkpoint(steptape_recorder* recorder, co
 /* `step` is STEPTAPE_NONE for the current one. */
 STEPTAPE_API steptape_status steptape_overflow(steptape_recorder* recorder, int32_t stream, int64_t task, int64_t step);
 STEPTAPE_API steptape_status steptape_await_devices(steptape_recorder* recorder);
+/* *dropped, if `dropped` is not NULL, gets whether the ops since steptape_begin_tentative were taken out of the step.
+ */
+STEPTAPE_API steptape_status steptape_begin_tentative(steptape_recorder* recorder);
+STEPTAPE_API steptape_status steptape_drop_tentative(steptape_recorder* recorder, const char* graph, uint64_t calls,
+                                                     int* dropped);
+STEPTAPE_API steptape_status steptape_keep_tentative(steptape_recorder* recorder);
+
 /* Call the first two around the capture of a CUDA graph, and the next two around each launch of it. */
 STEPTAPE_API steptape_status steptape_begin_capture(steptape_recorder* recorder);
 STEPTAPE_API steptape_status steptape_end_capture(steptape_recorder* recorder, uint64_t* graph);

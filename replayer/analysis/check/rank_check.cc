@@ -82,7 +82,22 @@ Status RankCheck::CheckSteps(std::vector<int64_t> steps) {
     CountSteps(1, cleared[i]);
     if (!cleared[i]) STEPTAPE_TRY(CheckStep(steps[i]));
   }
+  // Roll-ups do not show what was thinned out.
+  if (!cleared.empty() && cleared.back() && !diagnoser_) {
+    trace_.ForEachEvent([this](int64_t step, const Event& event) {
+      if (event.kind == EventKind::kThinned && options_.steps.Contains(step)) NoteThinning(event.name);
+    });
+  }
   return {};
+}
+
+void RankCheck::NoteThinning(const Step& step) {
+  for (const auto& [pass, calls] : ThinnedCallsOf(step)) NoteThinning(pass);
+}
+
+void RankCheck::NoteThinning(const std::string& pass) {
+  std::string note = fmt::format("The later calls of each '{}' pass were checked for NaN and Inf only.", pass);
+  if (std::ranges::count(report_.notes, note) == 0) report_.notes.push_back(std::move(note));
 }
 
 void RankCheck::Diagnose(std::vector<Diagnosis>& diagnoses, std::vector<std::string>& notes) const {
@@ -219,12 +234,13 @@ Status RankCheck::Evaluate(int64_t number) {
 
 void RankCheck::AddToDiagnoser(const std::shared_ptr<const Step>& step) {
   diagnoser_->Add(step, now_);
+  NoteThinning(*step);
   for (const std::string& loss : LossesOf(*step)) NoteDamage(step->number, loss);
   if (step->tensors.skip_reasons.empty()) return;
   for (const Entry& entry : step->layout->entries()) {
     for (uint32_t slot = 0; slot < entry.node->outputs; ++slot) {
       const Tensor tensor(*step, entry, slot);
-      if (tensor.summary() != nullptr) continue;
+      if (tensor.summary() != nullptr || tensor.WasSkippedAs(Skip::kUndefined)) continue;
       const bool in_flight = !step->tensors.collectives.empty() && tensor.WasSkippedAs(Skip::kInFlight);
       if (!in_flight) Note(std::nullopt, tensor.name(), step->number, tensor.WhyNotRecorded());
     }
@@ -232,13 +248,15 @@ void RankCheck::AddToDiagnoser(const std::shared_ptr<const Step>& step) {
 }
 
 void RankCheck::Collect(const Step& step, const std::vector<Hit>& hits, const std::vector<Event>* only_of) {
+  NoteThinning(step);
   for (const Hit& hit : hits) {
     const auto rule = static_cast<size_t>(hit.watchpoint);
     if (!IsInScope(report_.rules[rule], hit.tensor)) continue;
     if (hit.verdict.error_code != kErrorNotRecorded) {
       AddFinding(
           {rule, listed_ < options_.max_hits ? hit.tensor.place() : Place(), hit.tensor.row().summary, hit.verdict});
-    } else if (hit.why_not_recorded != step.incomplete) {  // That is reported once, for the whole step.
+    } else if (hit.why_not_recorded != step.incomplete &&  // That is reported once, for the whole step.
+               !hit.tensor.WasSkippedAs(Skip::kUndefined)) {
       NoteUndecided(rule, hit.tensor.name(), step.number, hit.why_not_recorded);
     }
   }

@@ -55,6 +55,8 @@ class RankCheck {
   void Collect(const Step& step, const std::vector<Hit>& hits, const std::vector<Event>* only_of = nullptr);
   void CollectUnclaimedOverflows(size_t rule, const Step& step, const std::vector<Event>* only_of);
   bool IsInScope(const Rule& rule, const Tensor& tensor) const;
+  void NoteThinning(const Step& step);
+  void NoteThinning(const std::string& pass);
   void AddFinding(Finding finding);
 
   // What one rule could not see.

@@ -20,14 +20,8 @@ struct Token {
 
 // The parameter whose gradient or optimizer state this is, or whose gradient this op accumulates, if the step has it.
 const Entry* ParameterOwning(const Layout& layout, const Entry& entry) {
-  const Node& node = *entry.node;
-  const size_t suffix = node.kind == Kind::kGradient ? node.name.rfind(".grad")
-                        : node.kind == Kind::kOutput ? node.name.rfind(".grad/")
-                        : node.kind == Kind::kState  ? node.name.rfind(".opt.")
-                                                     : std::string::npos;
-  if (suffix == std::string::npos) return nullptr;
-  const std::span<const Entry* const> calls = layout.Calls(std::string_view(node.name).substr(0, suffix));
-  return !calls.empty() && calls.back()->node->kind == Kind::kParameter ? calls.back() : nullptr;
+  return entry.node->Is(TensorRole::kSnapshot) || entry.node->Is(TensorRole::kLaterWrite) ? nullptr
+                                                                                          : layout.OwnerOf(entry);
 }
 
 // Gradients arrive in an order that depends on how the model is run, so that counts only where names say nothing.

@@ -18,16 +18,6 @@ std::string ValueIn(const KeyValues& pairs, std::string_view key) {
   return found == pairs.rend() ? "" : found->second;
 }
 
-// For the ops whose generator is not recorded.
-bool SoundsRandom(const std::string& type) {
-  constexpr std::array<std::string_view, 10> kWords = {"dropout",  "rand",          "bernoulli", "multinomial",
-                                                       "uniform",  "normal_",       "poisson",   "shuffle",
-                                                       "gaussian", "standardnormal"};
-  const std::string lower = Lowercase(type);
-  return lower.find("backward") == std::string::npos && lower.find("grad") == std::string::npos &&
-         std::ranges::any_of(kWords, [&](std::string_view word) { return lower.find(word) != std::string::npos; });
-}
-
 // What `ours` has and `theirs` lacks, of "dim=1, size=[2, 3]".
 std::string OnlyIn(const std::string& ours, const std::string& theirs) {
   const auto items = [](const std::string& text) {
@@ -130,7 +120,7 @@ class Inquiry {
     }
     const std::string ours = ArgumentsOf(a_.step(), a_.entry()), theirs = ArgumentsOf(b_.step(), b_.entry());
     const bool has_generator = ours.find(kGenerator) != std::string::npos;
-    if (has_generator ? ours != theirs : SoundsRandom(a_.node().type)) {
+    if (has_generator ? ours != theirs : a_.node().Has(Effect::kRandom)) {
       return Here(Cause::kRng,
                   fmt::format("It draws random numbers{}. The seeds differ, or one run has drawn more before it.",
                               has_generator ? ", and its generator was in another state" : " from the same inputs"));
@@ -146,7 +136,7 @@ class Inquiry {
             fmt::format("It reads {}, which differs as the step ends. How it began is not compared.", y.name()));
       }
     }
-    const bool all_seen = a_.node().type.starts_with("aten::");
+    const bool all_seen = IsPrimitive(a_.node());
     return Here(Cause::kKernel, all_seen ? "The same op, inputs and arguments gave another result: by another kernel, "
                                            "a nondeterministic one, or faulty hardware."
                                          : "Its recorded inputs are equal. What happens inside it is not recorded, so "
@@ -226,8 +216,7 @@ class Inquiry {
       for (uint32_t position = op.position; position-- > 0;) {
         const Entry& view = side->step.layout->ops()[position];
         const auto shows = [&](const Tensor& input) { return side->Reads(view, input.entry()); };
-        if (view.node->outputs > 0 || view.node->type == "aten::detach" || std::ranges::none_of(inputs, shows))
-          continue;
+        if (view.node->outputs > 0 || view.node->Has(Effect::kDetach) || std::ranges::none_of(inputs, shows)) continue;
         const Entry* partner = side->Partner(view);
         if (partner == nullptr) return Extra(*side, view);
         if (auto found = side->is_a ? std::nullopt : OtherCall(*partner, view)) return found;
@@ -251,11 +240,10 @@ class Inquiry {
                                                              gradient->name()));
       }
       for (const Entry& op : side->step.layout->ops()) {
-        const bool in_place =
-            op.node->outputs > 0 && (op.node->type.ends_with('_') || !op.node->type.starts_with("aten::"));
+        const bool in_place = op.node->outputs > 0 && (op.node->Has(Effect::kInPlace) || !IsPrimitive(*op.node));
         const bool may_write = trained ? IsUpdate(op) || (op.node->phase == Phase::kOptimizer && in_place)
                                        : op.node->outputs > 0 && side->Reads(op, held.entry());
-        if (!may_write) continue;
+        if (!may_write || op.node->Is(TensorRole::kLaterWrite)) continue;
         const Entry* partner = side->Partner(op);
         if (partner == nullptr) return Extra(*side, op);
         if (auto found = side->is_a ? std::nullopt : OtherCall(*partner, op)) return *found;

@@ -9,6 +9,7 @@
 #include "replayer/analysis/diff/cause.h"
 #include "replayer/analysis/roles.h"
 #include "replayer/trace/step_phrase.h"
+#include "schema/implied.h"
 
 namespace steptape {
 namespace {

@@ -35,8 +35,8 @@ uint64_t IdentityOf(const Tensor& tensor, const std::vector<Turn>& turns) {
 
 // That of the parameter, for its optimizer's state too.
 uint64_t IdentityOfOwner(const Tensor& held) {
-  const std::string_view name = held.node().name;
-  return HashOf({HashOf(name.substr(0, name.find(".opt."))), 0, 0});
+  const Node& node = held.node();
+  return HashOf({HashOf(node.owner.empty() ? node.name : node.owner), 0, 0});
 }
 
 // As a rank's own gradient is, which comes before the reduced one.

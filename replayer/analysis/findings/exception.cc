@@ -8,6 +8,7 @@
 #include "core/strided.h"
 #include "core/text.h"
 #include "replayer/analysis/roles.h"
+#include "schema/implied.h"
 
 namespace steptape {
 namespace {
@@ -76,9 +77,8 @@ bool HoldsIndices(const Tensor& tensor) {
 
 // For the ops whose first operand has a dimension that the integers index.
 std::string DescribeBadIndex(const std::string& op_type, const std::vector<Tensor>& operands) {
-  const std::string type = Lowercase(op_type);
-  const bool is_table = type.find("embedding") != std::string::npos,
-             is_loss = type.find("nll_loss") != std::string::npos;
+  const Effects effects = EffectsOfType(op_type);
+  const bool is_table = effects.Has(Effect::kLookup), is_loss = effects.Has(Effect::kClassLoss);
   if ((!is_table && !is_loss) || operands.empty() || operands[0].shape().empty()) return "";
   const Span<int64_t> shape = operands[0].shape();
   const int64_t size = is_table ? shape[0] : shape[std::min<size_t>(1, shape.size() - 1)];
@@ -136,6 +136,8 @@ Diagnosis DiagnoseException(Trace& trace, const Attempt& attempt) {
     if (const std::span<const Entry* const> calls = step->layout->Calls(ending.op); !calls.empty()) {
       place.call = calls.back()->call + (calls.back()->node->outputs > 0 ? 1 : 0);
       place.scope = calls.back()->node->scope;
+      place.graph = *calls.back()->graph;
+      if (calls.back()->node->source == place.source) place.lines = calls.back()->node->lines;
     }
     const OperandReader reader(trace, std::move(step));
     const std::vector<Tensor> operands = reader.Of(ending);

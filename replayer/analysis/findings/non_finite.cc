@@ -19,6 +19,10 @@ std::string Describe(const Birth& birth, const StepView& view) {
   if (birth.place.step == kInitialStep) return counts + " It was like that before the first step.";
   if (birth.entry == nullptr) return counts;
   if (birth.entry->node->kind == Kind::kInput) return counts + " No recorded op wrote it.";
+  if (birth.entry->node->Is(TensorRole::kLaterWrite))
+    return counts + fmt::format(" It is {} after a write that followed its update.", birth.entry->node->owner);
+  if (birth.entry->node->kind == Kind::kParameter && !birth.entry->node->type.empty())
+    return counts + " This op wrote to it.";
   if (birth.entry->node->kind == Kind::kParameter && view.trained().empty())
     return counts + " Its step has no gradients, so the cause may lie in what was not recorded.";
   if (birth.entry->node->kind == Kind::kParameter && !view.step().incomplete.empty())
@@ -92,6 +96,12 @@ void NonFiniteFinder::Report(const Birth& birth, const StepView& view, int64_t w
     diagnosis.message += " Other ranks had a hand in it.";
   }
   const Step& step = view.step();
+  if (birth.entry != nullptr && IsSidePass(birth.place.graph)) {
+    if (const uint64_t calls = ThinnedCallsOf(step, birth.entry->position)[birth.place.graph]; calls > 0) {
+      diagnosis.message += fmt::format(" The trace leaves out {} of this pass, which had no new NaN or Inf.",
+                                       Counted(calls, "earlier call"));
+    }
+  }
   const bool reads_held =
       birth.entry != nullptr && std::ranges::any_of(view.InputsOf(*birth.entry), [&](const StepView::Input& input) {
         const Summary* summary = view.SummaryOf(*input.entry);

@@ -55,14 +55,14 @@ double History::Noise(size_t count) const {
 }
 
 void InstabilityFinder::Add(const StepView& view) {
-  AddLoss(view);
+  for (uint32_t optimizer = 0; optimizer < view.loss_count(); ++optimizer) AddLoss(view, optimizer);
   if (!view.update_skipped()) AddGradients(view);
 }
 
-void InstabilityFinder::AddLoss(const StepView& view) {
-  std::optional<StepView::Loss> loss = view.loss();
+void InstabilityFinder::AddLoss(const StepView& view, uint32_t optimizer) {
+  std::optional<StepView::Loss> loss = view.loss(SIZE_MAX, optimizer);
   if (!loss || !std::isfinite(loss->value)) return;
-  Losses& history = loss->entry->node->kind == Kind::kLogged ? logged_ : differentiated_;
+  Losses& history = loss->entry->node->kind == Kind::kLogged ? logged_[optimizer] : differentiated_;
   auto& [losses, rises, counts] = history;
   // An optimizer cannot have moved the loss before its first update. So this is another model, as in a sweep.
   if (view.has_new_optimizer() && losses.size() > 1 &&
@@ -73,7 +73,7 @@ void InstabilityFinder::AddLoss(const StepView& view) {
   // A trainer may divide each batch's loss by the number of batches, and an epoch's last step may have fewer.
   counts.Add(loss->count);
   // A step with more losses than usual may have a term of another kind, such as a GAN's penalty in every 16th step.
-  if (loss->count > counts.Median()) loss = view.loss(static_cast<size_t>(counts.Median())).value_or(*loss);
+  if (loss->count > counts.Median()) loss = view.loss(static_cast<size_t>(counts.Median()), optimizer).value_or(*loss);
   const double batches = loss->count / counts.Median();
   const double weight = loss->value * batches < loss->value ? batches : 1;
   // A loss is measured against its latest level and its own noise. How far it has fallen says nothing about either.
@@ -108,7 +108,9 @@ void InstabilityFinder::AddGradients(const StepView& view) {
     largest_norm = std::max(largest_norm, summary->l2());
   }
   if (largest == nullptr) return;
-  norm /= view.loss_scale().value_or(1);
+  // An optimizer with master weights has clipped and unscaled its gradients by the time they are recorded.
+  const bool is_applied = largest->node->Is(TensorRole::kAppliedGradient);
+  norm = is_applied ? LoggedNumber(view.step(), kGradientNorm).value_or(norm) : norm / view.loss_scale().value_or(1);
   if (!std::isfinite(norm)) return;
   // Once a run has converged, a return to the size of its first gradients is no explosion.
   const bool first = norms_.size() == 0;

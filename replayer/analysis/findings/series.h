@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <optional>
 
 #include "replayer/analysis/findings/diagnosis.h"
@@ -43,11 +44,13 @@ class InstabilityFinder {
     History rises;   // Of each value above the level before it.
     History counts;  // Of the batches in a step.
   };
-  void AddLoss(const StepView& view);
+  void AddLoss(const StepView& view, uint32_t optimizer);
   void AddGradients(const StepView& view);
   void Note(Diagnosis diagnosis);
 
-  Losses logged_, differentiated_;  // The two need not be of one scale.
+  // They need not be of one scale.
+  std::map<uint32_t, Losses> logged_;
+  Losses differentiated_;
   History norms_;
   std::vector<Episode> episodes_;
 };

@@ -8,6 +8,8 @@
 namespace steptape {
 namespace {
 
+constexpr int32_t kMostLosses = 16;
+
 // 0 if it is not the training loss. Of several names, such as "loss" and "aux_loss", the highest is the total.
 int LikenessToLoss(std::string_view logged_name) {
   const std::string name = Lowercase(logged_name);
@@ -29,25 +31,31 @@ void StepView::StudyLayout() {
   const Layout& layout = *step_->layout;
   graph_ = std::make_shared<const StepGraph>(step_->layout);
   trained_.clear();
-  logged_losses_.clear();
+  logged_losses_.assign(1, {});
   int best_likeness = 0;
   for (const Entry& entry : layout.ops()) {
     const Node& node = *entry.node;
     if (node.kind == Kind::kGradient && layout.Calls(node.name).back() == &entry) {
-      const auto parameter = layout.Calls(std::string_view(node.name).substr(0, node.name.rfind(".grad")));
-      trained_.push_back({parameter.empty() ? nullptr : parameter.back(), &entry});
+      const Entry* unclipped =
+          node.Has(Effect::kInPlace) ? layout.LastOwned(node.owner, TensorRole::kGradient) : nullptr;
+      trained_.push_back({layout.OwnerOf(entry), unclipped != nullptr ? unclipped : &entry});
     } else if (node.kind == Kind::kLogged && LikenessToLoss(node.name) > best_likeness) {
       best_likeness = LikenessToLoss(node.name);
-      logged_losses_.assign(layout.Calls(node.name).begin(), layout.Calls(node.name).end());
+      logged_losses_[0] = layout.Calls(node.name);
+    } else if (node.Has(Effect::kUpdate) && node.meaning.optimizer > 0 && node.meaning.optimizer < kMostLosses) {
+      const auto optimizer = static_cast<size_t>(node.meaning.optimizer);
+      logged_losses_.resize(std::max(logged_losses_.size(), optimizer + 1));
+      logged_losses_[optimizer] = layout.Calls("loss" + std::to_string(optimizer));
     }
   }
 }
 
-std::optional<StepView::Loss> StepView::loss(size_t most) const {
-  const bool logged = !logged_losses_.empty();
+std::optional<StepView::Loss> StepView::loss(size_t most, uint32_t optimizer) const {
+  const bool logged = std::ranges::any_of(logged_losses_, [](const auto& calls) { return !calls.empty(); });
+  if (!logged && optimizer > 0) return std::nullopt;
   const Entry* largest = nullptr;
   std::vector<double> values;
-  for (const Entry* entry : logged ? std::span<const Entry* const>(logged_losses_) : graph_->differentiated()) {
+  for (const Entry* entry : logged ? logged_losses_.at(optimizer) : graph_->differentiated()) {
     const Summary* summary = SummaryOf(*entry);
     if (summary == nullptr || summary->count != 1) continue;
     if (largest == nullptr || (SummaryOf(*largest)->all_finite() && !(summary->max <= SummaryOf(*largest)->max)))

@@ -14,7 +14,7 @@ namespace steptape {
 class StepView {
  public:
   using Input = StepGraph::Input;
-  // A parameter, and the last call of its gradient, which has accumulated the others.
+  // A parameter, and the last call of its gradient before any clipping, which has accumulated the others.
   struct Trained {
     const Entry* parameter;  // May be null.
     const Entry* gradient;
@@ -25,6 +25,7 @@ class StepView {
   const Step& step() const { return *step_; }
   // Whether the last step had another layout, so that what was cached by position or row is void.
   bool new_layout() const { return new_layout_; }
+  const StepGraph& graph() const { return *graph_; }
   std::span<const Input> InputsOf(const Entry& entry) const { return graph_->InputsOf(entry); }
   JudgedStep judged() const {
     return {step_->number,           step_->segment,    *graph_,
@@ -49,7 +50,9 @@ class StepView {
     double count;
   };
   // Of more than `most` values, the largest are left out of the mean.
-  std::optional<Loss> loss(size_t most = SIZE_MAX) const;
+  std::optional<Loss> loss(size_t most = SIZE_MAX, uint32_t optimizer = 0) const;
+  // One more than the highest optimizer that has a loss of its own: "loss1" and so on.
+  uint32_t loss_count() const { return logged_losses_.size(); }
   bool has_new_optimizer() const { return LoggedNumber(*step_, kNewOptimizer).has_value(); }
 
  private:
@@ -59,7 +62,7 @@ class StepView {
   bool new_layout_ = true;
   std::shared_ptr<const StepGraph> graph_;
   std::vector<Trained> trained_;
-  std::vector<const Entry*> logged_losses_;
+  std::vector<std::span<const Entry* const>> logged_losses_;  // By optimizer.
 };
 
 }  // namespace steptape

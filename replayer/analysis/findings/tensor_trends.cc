@@ -105,19 +105,17 @@ void StarvationFinder::FindActivations(const StepView& view) {
   std::optional<size_t> hidden;
   for (const Entry& entry : view.step().layout->ops()) {
     const Node& node = *entry.node;
-    if (node.kind != Kind::kOutput || node.phase != Phase::kForward || *entry.graph == "evaluation") continue;
+    if (node.kind != Kind::kOutput || node.phase != Phase::kForward || IsSidePass(*entry.graph)) continue;
     const auto inputs = view.InputsOf(entry);
     if (std::ranges::any_of(inputs, [](const auto& input) { return input.entry->node->kind == Kind::kParameter; })) {
       hidden = activations_.size();
     }
     if (node.outputs != 1 || entry.call > 0) continue;
-    std::string type = Lowercase(std::string_view(node.type).substr(node.type.rfind(':') + 1));
-    if (type.ends_with('_')) type.pop_back();
     // A module's output repeats that of its op.
     if (!activations_.empty() && inputs.size() == 1 && inputs[0].entry == activations_.back().first) continue;
-    if (type == "relu" || type == "relu6") activations_.emplace_back(&entry, Shape::kRectifier);
-    if (type == "tanh") activations_.emplace_back(&entry, Shape::kTanh);
-    if (type == "sigmoid") activations_.emplace_back(&entry, Shape::kSigmoid);
+    if (node.Has(Effect::kRectifier)) activations_.emplace_back(&entry, Shape::kRectifier);
+    if (node.Has(Effect::kTanh)) activations_.emplace_back(&entry, Shape::kTanh);
+    if (node.Has(Effect::kSigmoid)) activations_.emplace_back(&entry, Shape::kSigmoid);
   }
   // What follows the last trained layer is a prediction or a hinge loss. Those saturate when all goes well.
   if (hidden) activations_.resize(*hidden);
@@ -180,8 +178,11 @@ void StarvationFinder::Finish(std::vector<Diagnosis>& diagnoses) {
 void StuckFinder::Add(const StepView& view) {
   const double least = LargestGradient(view) * kNoiseRatio;
   for (const auto& [entry, gradient] : view.trained()) {
-    const Summary* value = entry == nullptr ? nullptr : view.SummaryOf(*entry);
-    if (value == nullptr || value->lacks(Summary::kChecksum)) continue;
+    if (entry == nullptr) continue;
+    // A copy in a narrow dtype may stand still for long, while its master weight moves.
+    const Entry* master = view.step().layout->LastOwned(entry->node->name, TensorRole::kMasterWeight);
+    const Summary* value = view.SummaryOf(master != nullptr ? *master : *entry);
+    if (value == nullptr || value->lacks(Summary::kChecksum) || value->count == 0) continue;
     const auto [known, added] = parameters_.try_emplace(entry->node->name);
     Parameter& parameter = known->second;
     if (added) parameter = {.first_push = {}, .order = entry->position, .fingerprint = value->fingerprint};

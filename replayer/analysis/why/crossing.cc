@@ -139,7 +139,7 @@ Explanation WalkFromFirstBadRank(const Trace& trace, const Tensor& start) {
 bool MayBeFromOtherRanks(const Explanation& found) {
   if (found.chain.empty() || (found.symptom != "nan" && found.symptom != "inf")) return false;
   const Link& origin = found.chain.back();
-  if (origin.kind == Kind::kInput || OnlyMoves(origin.place.op_type)) return origin.place.phase == Phase::kBackward;
+  if (origin.kind == Kind::kInput || origin.is_copy) return origin.place.phase == Phase::kBackward;
   // An op's input may be skipped because the collective that gives it is under way.
   return found.outside == (IsHeld(origin.kind) ? Explanation::Outside::kNo : Explanation::Outside::kNotRecorded);
 }

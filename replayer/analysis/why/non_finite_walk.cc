@@ -47,7 +47,11 @@ class NonFiniteWalk {
     }
     std::optional<Tensor> last;
     for (std::optional<Tensor> next = start; next;) {
-      if (IsHeld(next->node().kind)) next = Onset(*next);
+      if (IsHeld(next->node().kind)) {
+        next = Onset(*next);
+      } else if (&next->step() == before_.get()) {  // A write between the two steps.
+        Enter(before_);
+      }
       const Summary& summary = *next->summary();
       AddLink(
           *next, last ? &*last : nullptr,
@@ -88,7 +92,7 @@ class NonFiniteWalk {
     view_.Show(std::move(step));
     history_ = {.held = {}, .harmless = HarmlessIn(before_)};
     for (const Entry& entry : before_ != nullptr ? before_->layout->held() : std::span<const Entry>()) {
-      const Tensor tensor(*before_, entry, 0);
+      const Tensor tensor(*before_, before_->layout->EndOf(entry), 0);
       if (!IsBad(tensor) || entry.node->kind == Kind::kBefore) continue;
       const bool is_mask =
           OnlyNegativeInf(*tensor.summary()) &&
@@ -135,10 +139,13 @@ class NonFiniteWalk {
       const bool held = IsHeld(read.node().kind), inherited = lineage_->Of(*input.entry, input.slot) == birth;
       reads_ops |= !held;
       if (held && inherited) {
-        if (const std::optional<Tensor> began_as = SameTensorIn(*before_, read); began_as && IsBad(*began_as))
-          return began_as;
+        const std::optional<Tensor> updated = before_ != nullptr ? SameTensorIn(*before_, read) : std::nullopt;
+        if (updated && IsBad(*updated)) return updated;
+        if (updated && IsBad(Tensor(*before_, before_->layout->EndOf(updated->entry()), 0)))
+          return Tensor(*before_, before_->layout->EndOf(updated->entry()), 0);
       }
-      if (held && IsBad(read) && (UpdateOf(read, entry.position) != nullptr || *entry.graph == "evaluation")) {
+      if (held && IsBad(read) &&
+          (UpdateOf(read, entry.position) != nullptr || view_.graph().ReadsUpdated(entry, read.entry()))) {
         horizon_ = entry.position;
         return read;
       }
@@ -146,9 +153,10 @@ class NonFiniteWalk {
     }
     const CollectiveOp* collective = CollectiveOf(view_.step(), entry);
     if (reads_ops || (collective != nullptr && collective->completed) || entry.node->kind == Kind::kInput ||
-        entry.node->type.starts_with("aten::"))
+        IsPrimitive(*entry.node))
       return std::nullopt;
     if (entry.node->kind == Kind::kOutput && !entry.node->inputs.empty()) return std::nullopt;
+    if (entry.node->Is(TensorRole::kLaterWrite)) return std::nullopt;
     // What it was computed from is not recorded.
     const Birth* culprit = lineage_->Culprit();
     std::optional<Tensor> likely = entry.node->kind == Kind::kLogged ? NumberBehind(entry, culprit) : std::nullopt;
@@ -167,6 +175,12 @@ class NonFiniteWalk {
     const auto is_number = [](const Tensor& op) {
       return op.node().kind == Kind::kOutput && IsForward(op.node()) && op.summary()->count == 1;
     };
+    // A loss is logged after its backward pass, and whatever has run since did not feed it.
+    for (const Entry* root :
+         logged.node->Is(TensorRole::kLoss) ? view_.graph().differentiated() : std::span<const Entry* const>()) {
+      const Entry& loss = WholeLoss(view_.graph(), *root);
+      if (loss.node->outputs > 0 && IsBad(view_.At(loss)) && is_number(view_.At(loss))) return view_.At(loss);
+    }
     const auto is_bad = [&](const Entry* call) { return IsBad(view_.At(*call)); };
     const std::span<const Entry* const> calls = view_.step().layout->Calls(logged.node->name);
     if (calls.size() > 1 && std::ranges::none_of(calls.first(logged.call), is_bad)) {
@@ -185,7 +199,8 @@ class NonFiniteWalk {
     };
     if (!IsTrained(held.node())) return LastBad(end, reads_it);
     const auto updates = [](const Tensor& op) {
-      return op.node().phase == Phase::kOptimizer && op.node().kind == Kind::kOutput;
+      return op.node().phase == Phase::kOptimizer && op.node().kind == Kind::kOutput &&
+             !op.node().Is(TensorRole::kLaterWrite);
     };
     if (const auto in_place = LastBad(end, [&](const Tensor& op) { return updates(op) && reads_it(op); }))
       return in_place;
@@ -202,14 +217,14 @@ class NonFiniteWalk {
   std::optional<Tensor> BadOptimizerState(const Tensor& parameter) const {
     for (const Entry& entry : before_ != nullptr ? before_->layout->held() : std::span<const Entry>()) {
       const Tensor state(*before_, entry, 0);
-      const bool its_own =
-          entry.node->kind == Kind::kState && entry.node->name.starts_with(parameter.node().name + ".opt.");
+      const bool its_own = entry.node->kind == Kind::kState && entry.node->owner == parameter.node().name;
       if (its_own && IsBad(state)) return state;
     }
     return std::nullopt;
   }
 
   const Entry* UpdateFor(const Tensor& held) const {
+    if (!held.node().type.empty()) return nullptr;  // It names the op that wrote it.
     const Entry* update = UpdateOf(held, horizon_);
     return update != nullptr ? update : UpdateOf(view_.step());
   }
@@ -231,12 +246,14 @@ class NonFiniteWalk {
     if (!IsTrained(held.node())) {
       return "It was finite when the step began, and no recorded op that read it went bad. Other code wrote to it.";
     }
+    if (!held.node().type.empty()) return "It was finite when the step began, and this op wrote to it.";
     std::string message =
         "It was finite when the step began, and so were the gradients that were recorded. So the update made it, or "
         "code between this line and the next step.";
     if (update != nullptr) {
       result_.chain.back().place.op_type = update->node->type;
       result_.chain.back().place.source = update->node->source;
+      result_.chain.back().place.lines = update->node->lines;
       const std::string settings = ArgumentsOf(view_.step(), *update);
       if (!settings.empty()) message += fmt::format(" {} had {}.", update->node->type, settings);
     }
@@ -259,6 +276,8 @@ class NonFiniteWalk {
 
   std::string DescribeOp(const Tensor& origin) {
     if (origin.node().kind == Kind::kInput) return BlameTheInput(result_);
+    if (origin.node().Is(TensorRole::kLaterWrite))
+      return fmt::format("{} was finite after its update, and was then overwritten.", origin.node().owner);
     for (const StepView::Input& input : view_.InputsOf(origin.entry())) {
       const bool may_have_been_bad = !follows_ && IsHeld(input.entry->node->kind) && IsBad(view_.At(*input.entry));
       if (may_have_been_bad && IsForward(origin.node())) return Unrecorded(view_.At(*input.entry));
@@ -272,7 +291,7 @@ class NonFiniteWalk {
     std::string message = DescribeOperands(origin, view_, before_.get(), result_);
     const Birth* birth = lineage_->Of(origin.entry(), origin.slot());
     if (origin.summary()->nan == 0 && birth != nullptr && birth->entry != nullptr) message += LeadUp(*birth, view_);
-    if (origin.node().inputs.empty() && !origin.node().type.starts_with("aten::")) {
+    if (origin.node().inputs.empty() && !IsPrimitive(origin.node())) {
       const std::optional<Tensor> unread = LastUnreadBefore(origin);
       if (unread) result_.outside = Outside::kNotRecorded;
       message += " What it was computed from is not recorded, and " +

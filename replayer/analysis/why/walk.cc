@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/text.h"
+#include "judge/op_kinds.h"
 #include "replayer/analysis/roles.h"
 #include "replayer/trace/source_phrase.h"
 
@@ -40,20 +41,15 @@ std::vector<std::string> DescribeInputs(const Entry& op, const StepView& view, c
 
 }  // namespace
 
-bool OnlyMoves(std::string_view type) {
-  constexpr std::array<std::string_view, 8> kMovers = {"aten::clone", "aten::copy_",  "aten::_to_copy", "aten::cat",
-                                                       "aten::stack", "aten::repeat", "Cast",           "Identity"};
-  return std::ranges::count(kMovers, type) > 0;
-}
-
 void AddLink(const Tensor& tensor, const Tensor* last, Link link, Explanation& explanation) {
   link.kind = tensor.node().kind;
+  link.is_copy = tensor.node().Has(Effect::kCopy);
   explanation.received = IsReceived(tensor);
   const bool copied = last != nullptr && last->node().kind == Kind::kOutput && explanation.chain.size() > 1 &&
                       CollectiveOf(last->step(), last->entry()) == nullptr &&
-                      (OnlyMoves(last->node().type) ||
+                      ((last->node().Has(Effect::kCopy) && !last->node().Is(TensorRole::kLaterWrite)) ||
                        // A module's output is that of its last op, as NaNs of other ops may be too.
-                       (!last->node().type.starts_with("aten::") && tensor.node().type.starts_with("aten::") &&
+                       (!IsPrimitive(last->node()) && IsPrimitive(tensor.node()) &&
                         last->row().summary.fingerprint == tensor.row().summary.fingerprint));
   if (copied) {
     link.inferred |= explanation.chain.back().inferred;

@@ -14,8 +14,6 @@ Explanation WalkSurge(Trace& trace, std::shared_ptr<const Step> step, const Tens
 Explanation CrossCollectives(const Trace& start, Explanation found);
 
 inline bool IsBad(const Tensor& tensor) { return tensor.summary() != nullptr && !tensor.summary()->all_finite(); }
-// Whether an op of this type only copies or rearranges numbers.
-bool OnlyMoves(std::string_view type);
 // Adds a link, in place of the last one if that was a mere copy of it.
 void AddLink(const Tensor& tensor, const Tensor* last, Link link, Explanation& explanation);
 // For an origin that entered its step from outside: says so, and sets `outside`.

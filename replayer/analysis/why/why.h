@@ -26,6 +26,7 @@ struct Link {
   Kind kind = Kind::kOutput;
   std::string evidence = {};  // Like "3 NaN among 64".
   bool inferred = false;      // No recorded edge leads here from the link before, only the order of the step.
+  bool is_copy = false;
 };
 
 struct Explanation {

@@ -21,7 +21,7 @@ from .._distributed.distribution import is_distributed
 from .._model.names import class_name
 from .._model.optimizers import FoundOptimizers
 from .._recording import Recording
-from .._steps.stepper import Stepper
+from .._steps.follower import RunFollower
 from .exits import ExitWatcher, reports_a_child
 from .output import Output
 
@@ -42,7 +42,7 @@ class Attempts:
     def begin_process(self) -> None:
         self.lock = threading.RLock()
         self.recording: Recording | None = None
-        self.stepper: Stepper | None = None
+        self.follower: RunFollower | None = None
         self.is_helper = PARENT_RECORDS in os.environ
         self.has_updated = self.started_alone = False
         self._process = os.getpid()
@@ -63,7 +63,7 @@ class Attempts:
         return is_distributed() or _native.launcher_rank()[1] > 1 or self.options.get("rank") is not None
 
     def in_call(self) -> bool:
-        return self.stepper is not None and self.stepper.in_call()
+        return self.follower is not None and self.follower.in_call()
 
     def start(self, roots: list[nn.Module], optimizers: FoundOptimizers, on_dropped: Callable[[], None]) -> None:
         path, options = self._output.claim(), self.options
@@ -71,13 +71,13 @@ class Attempts:
         takes_any_rank = optimizers.items and not self.is_command() and not self.has_rank()
         for spare in itertools.count(1):
             try:
-                recording = Recording(path, roots, optimizers, options, on_dropped)
+                recording = Recording(path, roots, optimizers, options, on_dropped, finds_losses=True)
                 break
             except TraceExists:
                 if not takes_any_rank or options.get("if_exists") == "error":
                     raise
                 options = {**options, "rank": spare}
-        self.recording, self.stepper, self._last = recording, recording._stepper, recording._attempt_id
+        self.recording, self.follower, self._last = recording, recording._follower, recording._attempt_id
         self.started_alone = not self.has_rank()
         self.options = {**self.options, "if_exists": "append"}
         os.environ[PARENT_RECORDS] = "1"
@@ -91,7 +91,7 @@ class Attempts:
     def stop(self) -> None:
         """Ends the attempt. The next call of a model begins another."""
         with self.lock:
-            recording, self.recording, self.stepper = self.recording, None, None
+            recording, self.recording, self.follower = self.recording, None, None
             if recording:
                 recording.close()
 

@@ -18,16 +18,15 @@ from ..._messages import say, warn_once
 from ..._signals import raise_if_from_handler
 from ..._write import settings as _settings
 from ...errors import Error, TraceExists
-from .. import _compat, _hooks
+from .. import _compat, _hooks, _losses
 from .._compiled import regions as _compiled
 from .._distributed.distribution import is_distributed
 from .._hooks import Closure
 from .._model.optimizers import FoundOptimizers
-from .._steps.stepper import Stepper
+from .._steps.follower import RunFollower
 from . import discovery
 from .attempts import Attempts
 from .exits import ExitWatcher
-from .losses import LossWatcher
 from .output import Output
 from .processes import ProcessWatcher
 
@@ -55,6 +54,8 @@ def start_if_asked() -> None:
 class _ModelWatcher(_hooks.Listener):
     """It listens ahead of its Recording, to show it new models and optimizers before they first act."""
 
+    _has_new_optimizer: bool
+
     def __init__(self, attempts: Attempts, exits: ExitWatcher) -> None:
         self._attempts = attempts
         self._exits = exits
@@ -62,12 +63,12 @@ class _ModelWatcher(_hooks.Listener):
         self._begin_process([])
         _hooks.wrap(Optimizer, "__init__", self._make_optimizer)
         _hooks.wrap(torch, "compile", self._compile)
-        LossWatcher(self._log_loss)
+        _losses.watch()
         os.register_at_fork(after_in_child=self._after_fork)
 
     def before_call(self, module: nn.Module, args: tuple[object, ...]) -> None:
-        stepper = self._attempts.stepper
-        if stepper and (stepper.in_call() or (stepper.knows(module) and not self._has_news)):
+        follower = self._attempts.follower
+        if follower and (follower.in_call() or (follower.knows(module) and not self._has_news)):
             return
         # A loss or a transform is a module too, but has no parameters.
         if self._may_record() and not _compat.is_tracing() and next(module.parameters(), None) is not None:
@@ -89,11 +90,17 @@ class _ModelWatcher(_hooks.Listener):
         self._exits.note_update()
         return None
 
+    def backward_ended(self, loss: torch.Tensor) -> None:
+        self._exits.note_training()
+        if self._attempts.recording and self._has_new_optimizer:
+            self._has_new_optimizer = False
+            self._attempts.recording.log("optimizer.new", 1.0)
+
     def _begin_process(self, made: list[weakref.ref[Optimizer]]) -> None:
         self._made = made  # The optimizers that no recording has been shown yet.
         self._optimizers = FoundOptimizers()
         self._has_news = bool(made)
-        self._has_dropped = self._has_trained = self._has_new_optimizer = False
+        self._has_dropped = self._has_new_optimizer = False
         _hooks.add(self)
 
     def _after_fork(self) -> None:
@@ -108,26 +115,14 @@ class _ModelWatcher(_hooks.Listener):
         """A child of a recorded process that only calls a model, as a reward server does, is left out."""
         return not self._attempts.stood_down and (not self._attempts.is_helper or self._has_news or is_distributed())
 
-    def _log_loss(self, loss: torch.Tensor) -> None:
-        """Once a model has trained in training mode, a pass in `eval()` mode is an analysis, such as a saliency map."""
-        self._exits.note_training()
-        if self._attempts.recording and self._attempts.stepper:
-            if self._has_new_optimizer:
-                self._has_new_optimizer = False
-                self._attempts.recording.log("optimizer.new", 1.0)
-            training = any(root.training for root in self._attempts.stepper.names.roots())
-            self._has_trained |= training
-            if training or not self._has_trained:
-                self._attempts.recording.log("loss", loss)
-
     def _adopt(self, module: nn.Module) -> None:
         with self._attempts.lock:
-            stepper = self._attempts.stepper
-            if self._attempts.stood_down or (stepper and stepper.knows(module) and not self._has_news):
+            follower = self._attempts.follower
+            if self._attempts.stood_down or (follower and follower.knows(module) and not self._has_news):
                 return  # Another thread was quicker.
             # A script that records itself is left to it. A loader's worker is no rank.
             if torch.utils.data.get_worker_info() is not None or any(
-                isinstance(other, Stepper) and other is not stepper for other in _hooks.listeners()
+                isinstance(other, RunFollower) and other is not follower for other in _hooks.listeners()
             ):
                 self._attempts.stood_down = True
                 return
@@ -156,28 +151,30 @@ class _ModelWatcher(_hooks.Listener):
         say(f"no more models are looked for, after {type(error).__name__}: {error}")
 
     def _take_in(self, module: nn.Module) -> None:
-        stepper, has_new_optimizers = self._attempts.stepper, bool(self._made)
-        is_new = stepper is None or not stepper.knows(module)
-        full = stepper is not None and len(stepper.names.roots()) >= _MOST_MODELS
-        if stepper and (has_new_optimizers or (is_new and not full)) and stepper.close_step_if_ending():
+        follower, has_new_optimizers = self._attempts.follower, bool(self._made)
+        is_new = follower is None or not follower.knows(module)
+        full = follower is not None and len(follower.names.roots()) >= _MOST_MODELS
+        if follower and (has_new_optimizers or (is_new and not full)) and follower.close_step_if_ending():
             gc.collect()  # After a fold of a cross-validation, the next model gets the names of the last.
         self._release()
         while self._made:
             if (optimizer := self._made.pop(0)()) is not None:
                 self._optimizers.add(optimizer, self._on_dropped)
-        if stepper and self._optimizers.items and not stepper.trains():
+        if follower and self._optimizers.items and not follower.has_optimizers():
             # The calls so far tried the model out. Training is a new attempt, which counts from 0.
             self._attempts.stop()
-        if self._attempts.stepper is None:
+        if self._attempts.follower is None:
             self._has_news = False
             self._attempts.start(discovery.roots_of(module, self._optimizers.items), self._optimizers, self._on_dropped)
-        elif self._attempts.stepper.knows(module):
+        elif self._attempts.follower.knows(module):
             pass
-        elif len(self._attempts.stepper.names.roots()) >= _MOST_MODELS:
+        elif len(self._attempts.follower.names.roots()) >= _MOST_MODELS:
             warn_once(f"the script uses more than {_MOST_MODELS} models, and the rest have no names in the trace")
         else:
             roots = discovery.roots_of(module, self._optimizers.items)
-            self._attempts.stepper.add_models([root for root in roots if not self._attempts.stepper.knows(root)])
+            self._attempts.follower.add_models([root for root in roots if not self._attempts.follower.knows(root)])
+        if has_new_optimizers and self._attempts.follower:
+            self._attempts.follower.follow_optimizers()
         self._has_news = bool(self._made) or self._has_dropped
 
     def _on_dropped(self) -> None:
@@ -198,8 +195,8 @@ class _ModelWatcher(_hooks.Listener):
     def _release(self) -> None:
         if self._has_dropped:
             self._has_dropped = False
-            if self._attempts.stepper:
-                self._attempts.stepper.release_dropped()
+            if self._attempts.follower:
+                self._attempts.follower.release_dropped()
             else:
                 self._optimizers.release_dropped(renumber=True)
 

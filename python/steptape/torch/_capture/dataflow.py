@@ -22,13 +22,13 @@ class Dataflow:
 
     def __init__(self, parameter_names: Mapping[int, str]) -> None:
         self._parameter_names = parameter_names
-        self._calls: dict[str, int] = {}
+        self.calls: dict[str, int] = {}
         self._token = object()  # A node that outlives its step is unknown to the next.
         self._by_identity: dict[int, tuple[weakref.ref[torch.Tensor], _Producer]] = {}
 
     def add(self, name: str, outputs: Sequence[torch.Tensor]) -> None:
-        call = self._calls.get(name, 0)
-        self._calls[name] = call + 1
+        call = self.calls.get(name, 0)
+        self.calls[name] = call + 1
         for slot, tensor in enumerate(outputs):
             producer = (name, call, f"{name}:{slot}" if slot else name)
             node: Any = tensor.grad_fn
@@ -36,6 +36,12 @@ class Dataflow:
                 self._by_identity[id(tensor)] = (weakref.ref(tensor), producer)
             else:
                 node.metadata[self._token] = producer
+
+    def rewind(self, calls: dict[str, int]) -> None:
+        """The entries since `calls` are gone. They were made without autograd."""
+        self.calls = calls
+        known = self._by_identity.items()
+        self._by_identity = {key: entry for key, entry in known if entry[1][1] < calls.get(entry[1][0], 0)}
 
     def sources(
         self,
@@ -84,4 +90,4 @@ class Dataflow:
 
     def _note(self, producer: _Producer, found: dict[tuple[str, int], None]) -> None:
         name, call, tensor = producer
-        found[tensor, _LATEST_CALL if call + 1 == self._calls[name] else call] = None
+        found[tensor, _LATEST_CALL if call + 1 == self.calls[name] else call] = None

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import functools
 import threading
+import weakref
 from collections.abc import Callable
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
 from ... import _native
-from ..._kinds import Kind
+from ..._kinds import Effect, Flag, Kind, Phase, Role
 from .. import _compat, _hooks
 from .._distributed.distribution import Distribution
-from .._model.names import Member, ModelNames, NamedModule
-from .._model.optimizers import KnownOptimizer
+from .._model.members import Member, Members
+from .._model.names import NamedModule
+from .._model.optimizers import KnownOptimizer, describe_update
 from .._model.parts import Local
 from .._model.tensors import named_inputs, tensors_in
 from .dataflow import Dataflow
-from .sink import Sink
+from .sink import Meaning, Sink
 
 _LATEST_CALL = -1
 
@@ -29,15 +31,15 @@ class FallbackCapture:
     def __init__(
         self,
         sink: Sink,
-        names: ModelNames,
+        members: Members,
         distribution: Distribution,
         before_gradient: Callable[[], bool],
         guarded: Callable[..., None],
     ) -> None:
         self.sink = sink
-        self.names = names
+        self.members = members
         self.distribution = distribution
-        self.gradients_seen: set[str] = set()
+        self.gradients_seen: dict[str, tuple[weakref.ref[torch.Tensor], int]] = {}  # Each with its version.
         self._before_gradient = before_gradient
         self._guarded = _compat.uncompiled(functools.partial(guarded))  # Torch cannot mark a bound method.
         self._gradient_hooks: dict[int, tuple[torch.Tensor, RemovableHandle]] = {}
@@ -50,6 +52,9 @@ class FallbackCapture:
     def begin_step(self, number: int, *, just_recorded: bool) -> FallbackStep:
         self.gradients_seen.clear()
         return FallbackStep(self)
+
+    def begin_unrecorded(self) -> None:
+        return None
 
     def begin_graphs(self) -> FallbackStep:
         return FallbackStep(self)
@@ -67,9 +72,10 @@ class FallbackCapture:
         while self._gradient_hooks:
             self._gradient_hooks.popitem()[1][1].remove()
 
-    def follow_parameters(self) -> list[Member]:
+    def follow_parameters(self) -> list[tuple[str, str, torch.Tensor]]:
         """Moves the hooks to parameters that were replaced, unfrozen or lazily made since the last call."""
-        parameters, hooks = self.names.parameters(), self._gradient_hooks
+        holdings, hooks = self.members.holdings.all(), self._gradient_hooks
+        parameters = [held[:3] for held in holdings if held.weight is held.parameter or held.is_master]
         with self._lock:
             for name, scope, parameter in parameters:
                 if (
@@ -85,26 +91,43 @@ class FallbackCapture:
         return parameters
 
     def held_tensors(self) -> None:
-        for name, scope, parameter in self.names.parameters():
-            self.sink.record(name, [self.distribution.part(name, parameter)], Kind.PARAMETER, "optimizer", scope=scope)
-        for name, scope, buffer in self.names.buffers():
-            self.sink.record(name, [buffer], Kind.STATE, scope=scope)
+        self.record_members(self.members.held(with_optimizer_state=False))
 
-    def gradient(self, name: str, scope: str, gradient: torch.Tensor | Local | None) -> None:
-        if gradient is not None:
-            self.gradients_seen.add(name)
-            self.sink.record(
-                f"{name}.grad",
-                [gradient],
-                Kind.GRADIENT,
-                "backward",
-                inputs=[(name, _LATEST_CALL)],
-                forward=(scope, _LATEST_CALL),  # A module is recorded under its path, and lends its source line.
-                scope=scope,
-            )
+    def record_members(self, members: list[Member]) -> None:
+        for facts, part in members:
+            trainable = facts.trainable
+            if facts.kind == Kind.PARAMETER and isinstance(part, torch.Tensor):
+                trainable = Flag.YES if part.requires_grad else Flag.NO
+            meaning = Meaning(0, facts.role, trainable, optimizer=facts.optimizer, owner=facts.owner)
+            phase = "optimizer" if facts.phase == Phase.OPTIMIZER else "forward"
+            self.sink.record(facts.name, [part], facts.kind, phase, scope=facts.scope, meaning=meaning)
+
+    def gradient(self, name: str, scope: str, gradient: torch.Tensor | Local, meaning: Meaning | None = None) -> None:
+        tensor = gradient.tensor if isinstance(gradient, Local) else gradient
+        self.gradients_seen[name] = weakref.ref(tensor), _compat.version_of(tensor)
+        self.sink.record(
+            f"{name}.grad",
+            [gradient],
+            Kind.GRADIENT,
+            "optimizer" if meaning else "backward",
+            inputs=[(name, _LATEST_CALL)],
+            forward=(scope, _LATEST_CALL),  # A module is recorded under its path, and lends its source line.
+            scope=scope,
+            meaning=meaning,
+        )
+
+    def gradients_for(self, optimizer: int) -> None:
+        for facts, part in self.members.gradients(optimizer):
+            name, tensor = facts.name, part.tensor if isinstance(part, Local) else part
+            if facts.role:
+                self.gradient(name, facts.scope, part, Meaning(facts.effects, facts.role))
+            elif (seen := self.gradients_seen.get(name)) is None:
+                self.gradient(name, facts.scope, part)
+            elif not (is_same := seen[0]() is tensor) or seen[1] != _compat.version_of(tensor):
+                self.gradient(name, facts.scope, part, Meaning(Effect.IN_PLACE * is_same, Role.APPLIED_GRADIENT))
 
     def _on_gradient(self, name: str, scope: str, parameter: torch.Tensor) -> None:
-        if self._before_gradient():
+        if self._before_gradient() and parameter.grad is not None:
             self.gradient(name, scope, parameter.grad)
 
 
@@ -112,19 +135,20 @@ class FallbackStep:
     def __init__(self, capture: FallbackCapture) -> None:
         self._capture = capture
         self._graph = ""
+        self._has_held_tensors = False
+        self._calls_at_mark: dict[str, int] | None = None
         self._parameter_names: dict[int, str] = {}
         self._flow = Dataflow(self._parameter_names)
         self.follow_members()
 
-    def join(self, *, evaluating: bool = False) -> None:
-        self._graph = "evaluation" if evaluating else ""
+    def join(self, graph: str = "") -> None:
+        self._graph = graph
 
     def listen(self, on: bool) -> None:
         pass
 
     def follow_members(self) -> None:
-        self._parameters = self._capture.follow_parameters()
-        self._parameter_names.update({id(parameter): name for name, _, parameter in self._parameters})
+        self._parameter_names.update({id(tensor): name for name, _, tensor in self._capture.follow_parameters()})
 
     def inputs(self, args: tuple[object, ...], kwargs: object) -> None:
         for name, tensor in named_inputs(args, kwargs):
@@ -136,8 +160,8 @@ class FallbackStep:
             named.name, named.type, "recompute" if _hooks.in_backward() else "forward", ""
         )
 
-    def leave(self, named: NamedModule, args: tuple[object, ...], output: object, with_output: bool) -> None:
-        if not with_output or not self._capture.sink.native.active or _compat.is_tracing():
+    def leave(self, named: NamedModule, args: tuple[object, ...], output: object, training: bool | None) -> None:
+        if training is None or not self._capture.sink.native.active or _compat.is_tracing():
             return
         tensors = [output] if isinstance(output, torch.Tensor) else [tensor for _, tensor in tensors_in(output)]
         self._capture.sink.record(
@@ -148,8 +172,9 @@ class FallbackStep:
             type=named.type,
             inputs=self._flow.sources(tensors, args, named.parameters.values(), named.is_plain_layer),
             scope=named.path,
-            source=_native.source_line(),
-            graph=self._graph,
+            lines=_native.source_lines(),
+            graph="" if _hooks.in_backward() else self._graph,
+            meaning=Meaning(Effect.MODULE, training=Flag.YES if training else Flag.NO),
         )
         self._flow.add(named.name, tensors)
 
@@ -158,21 +183,44 @@ class FallbackStep:
         for name, scope, part in self._capture.distribution.reduced_gradients(of_dtensors=False):
             self._capture.gradient(name, scope, part)
 
-    def enter_optimizer(self, name: str, optimizer: KnownOptimizer) -> None:
-        for parameter_name, scope, parameter in self._parameters:
-            if parameter_name not in self._capture.gradients_seen and parameter.is_leaf:
-                self._capture.gradient(parameter_name, scope, parameter.grad)
+    def begin_tentative(self) -> bool:
+        if self._calls_at_mark is not None:
+            return False
+        self._calls_at_mark = self._flow.calls.copy()
+        self._capture.sink.native.begin_tentative()
+        return True
+
+    def end_tentative(self, graph: str | None, calls: int = 0) -> None:
+        calls_at_mark, self._calls_at_mark = self._calls_at_mark, None
+        if graph is None or calls_at_mark is None:
+            self._capture.sink.native.keep_tentative()
+        elif self._capture.sink.native.drop_tentative(graph, calls):
+            self._flow.rewind(calls_at_mark)
+
+    def watch(self, how: int) -> None:
+        pass
+
+    def record_update(self, number: int, optimizer: KnownOptimizer | None) -> None:
+        self._capture.gradients_for(number)
+        name, kind, settings = describe_update(number, optimizer)
+        meaning, lines = Meaning(Effect.UPDATE, optimizer=number), _native.source_lines()
+        self._capture.sink.record(
+            name, [], phase="optimizer", type=kind, lines=lines, arguments=settings, meaning=meaning
+        )
+
+    def enter_optimizer(self, name: str) -> None:
+        pass
 
     def keep_for_trigger(self) -> None:
-        for name, scope, parameter in self._capture.names.parameters():
-            part = self._capture.distribution.part(name, parameter)
-            self._capture.sink.record(f"{name}.before", [part], Kind.BEFORE, scope=scope)
+        self._capture.record_members(self._capture.members.before_update())
 
     def leave_optimizer(self) -> None:
         pass
 
-    def held_tensors(self, *, in_model_call: bool = True) -> None:
-        self._capture.held_tensors()
+    def held_tensors(self, *, in_model_call: bool = True, early: bool = False) -> None:
+        if not self._has_held_tensors:
+            self._has_held_tensors = True
+            self._capture.held_tensors()
 
     def end_graph(self) -> None:
         return None

@@ -7,28 +7,30 @@ collectives.
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.nn.parameter import is_lazy
 
 from ... import _native
-from ..._kinds import Kind, Phase, ScopeKind
+from ..._kinds import Kind, ScopeKind
 from ..._messages import warn_once
 from ..._write.recorder import RecorderStats
 from .._compiled import regions
 from .._distributed.distribution import Distribution
-from .._model.names import ModelNames, NamedModule
-from .._model.optimizers import KnownOptimizer, describe_settings
-from .._model.parts import Local, local_of
-from .._model.tensors import NOT_INITIALISED, named_inputs, tensors_in
+from .._model.members import Member, Members
+from .._model.names import NamedModule
+from .._model.optimizers import KnownOptimizer, describe_update
+from .._model.parts import local_of
+from .._model.tensors import named_inputs, tensors_in
 from . import probe_library
 from .custom_ops import CustomOps
 from .rerunnable import RerunPolicy
 from .sink import Sink
 
-_Member = tuple[str, str, torch.Tensor, int, int]  # Name, scope, tensor, kind and phase.
+_Listed = tuple[_native.MemberNames, list[object]]
 _owners = itertools.count()
 
 
@@ -44,53 +46,43 @@ class _Listener:
             self._ops, self._backward = ops, backward
 
 
-class _Members:
-    """Finds the tensors that outlive a step. It runs in every step, so it names them anew only if they have changed."""
+class _Listing:
+    """Some members, as the probe takes them. It runs in every step, so it lists them anew only if they have changed."""
 
-    def __init__(self, names: ModelNames, distribution: Distribution, *, with_optimizer_state: bool) -> None:
-        self._names = names
-        self._distribution = distribution
+    def __init__(self, members: Members, find: Callable[[], list[Member]], *, with_optimizer_state: bool) -> None:
+        self._members = members
+        self._find = find
         self._with_optimizer_state = with_optimizer_state
-        self._known: tuple[list[int], _native.MemberNames] = ([-1], _native.MemberNames([]))
+        self._identities = [-1]
+        self._names: _native.MemberNames | None = None
 
-    def now(self) -> tuple[_native.MemberNames, list[object]]:
-        if self._distribution.active:
-            return self._as_parts(self._all())
-        values = self._names.held_values(with_optimizer_state=self._with_optimizer_state)
-        identities, (known_identities, names) = [*map(id, values), self._names.version], self._known
-        if identities == known_identities:
-            return names, values
-        members = self._all()
-        if any(is_lazy(member[2]) for member in members):
-            return self._as_parts(members)
-        places = {id(value): index for index, value in enumerate(values)}
-        names = _native.MemberNames(
-            [(name, scope, places[id(t)], kind, phase) for name, scope, t, kind, phase in members]
-        )
-        self._known = (identities, names)
-        return names, values
+    @property
+    def is_plain(self) -> bool:
+        """As of the last `now`. Otherwise they are sharded or lazy, and change in place, so nothing is remembered."""
+        return self._names is not None
 
-    def _as_parts(self, members: list[_Member]) -> tuple[_native.MemberNames, list[object]]:
-        """For sharded and lazy tensors. They change in place, so nothing is remembered of them."""
-        fields = [(name, scope, index, kind, phase) for index, (name, scope, _, kind, phase) in enumerate(members)]
-        return _native.MemberNames(fields), [self._part(member[0], member[2]) for member in members]
+    def now(self) -> _Listed:
+        names = self._members.names
+        values = names.held_values(with_optimizer_state=self._with_optimizer_state)
+        identities = [*map(id, values), names.version, self._members.is_distributed]
+        if self._names is None or identities != self._identities:
+            self._identities, self._names = identities, None
+            if not self._members.are_plain():
+                return _listed(self._find())
+            places = {id(value): index for index, value in enumerate(values)}
+            self._names = _native.MemberNames([(facts, places[id(tensor)]) for facts, tensor in self._find()])
+        return self._names, values
 
-    def _part(self, name: str, tensor: torch.Tensor) -> torch.Tensor | Local:
-        return Local(tensor, skipped=NOT_INITIALISED) if is_lazy(tensor) else self._distribution.part(name, tensor)
 
-    def _all(self) -> list[_Member]:
-        parameters = self._names.parameters()
-        groups = [(parameters, Kind.PARAMETER, Phase.OPTIMIZER), (self._names.buffers(), Kind.STATE, Phase.FORWARD)]
-        if self._with_optimizer_state:
-            groups.append((self._names.optimizer_state(parameters), Kind.STATE, Phase.OPTIMIZER))
-        return [(*member, kind, phase) for members, kind, phase in groups for member in members]
+def _listed(members: list[Member]) -> _Listed:
+    return _native.MemberNames([(facts, index) for index, (facts, _) in enumerate(members)]), [m[1] for m in members]
 
 
 class ProbeCapture:
     def __init__(
         self,
         sink: Sink,
-        names: ModelNames,
+        members: Members,
         distribution: Distribution,
         rerun: RerunPolicy | None,
         *,
@@ -98,7 +90,7 @@ class ProbeCapture:
         optimizer_temporaries: bool,
     ) -> None:
         self.sink = sink
-        self.names = names
+        self.members = members
         self.distribution = distribution
         self.rerun = rerun
         self.records_ops = records_ops
@@ -108,8 +100,10 @@ class ProbeCapture:
             sink.native, owner, sink.summarizers["cpu"], sink.summarizers["cuda"], records_ops
         )
         self.optimizer_temporaries = optimizer_temporaries and records_ops
-        self.read_by_ops = _Members(names, distribution, with_optimizer_state=self.optimizer_temporaries)
-        self.held = _Members(names, distribution, with_optimizer_state=records_ops)
+        self.read_by_ops, self.held = (
+            _Listing(members, functools.partial(find, with_optimizer_state=with_state), with_optimizer_state=with_state)
+            for find, with_state in ((members.read_by_ops, self.optimizer_temporaries), (members.held, records_ops))
+        )
         self._watcher = _Listener()
         self._custom_ops = CustomOps()
         if records_ops:
@@ -124,6 +118,11 @@ class ProbeCapture:
         if self.rerun is None:
             return ProbeStep(self)
         return ProbeStep(self, self.rerun.begin_step(number, self.stats(), just_recorded=just_recorded))
+
+    def begin_unrecorded(self) -> ProbeStep:
+        step = ProbeStep(self)
+        step.listen(False)
+        return step
 
     def begin_graphs(self) -> ProbeStep:
         self._refresh()
@@ -147,7 +146,7 @@ class ProbeCapture:
         self._watcher.switch(ops=self.distribution.active or (on and self.records_ops), backward=on)
 
     def leave_steps(self) -> None:
-        _native.join_step(None, False)
+        _native.join_step(None, "")
 
     def close(self) -> None:
         self._watcher.switch(ops=False, backward=False)
@@ -172,18 +171,20 @@ class ProbeStep:
         self._listener = _Listener()
         self.follow_members()
         self._state = capture.held.now() if rerun_request else None  # What a rerunnable step began with.
-        self._updated = False
+        self._updated = self._watching = False
+        self._listening = True
         if self._state and rerun_request:
             names, values = self._state
             self._step.begin_recipe(names, values, *rerun_request)
         self._listener.switch(ops=self._records_ops, backward=True)
 
-    def join(self, *, evaluating: bool = False) -> None:
-        _native.join_step(self._step, evaluating)
+    def join(self, graph: str = "") -> None:
+        _native.join_step(self._step, graph)
 
     def listen(self, on: bool) -> None:
         self._step.listen(on)
-        self._listener.switch(ops=(on and self._records_ops) or self._state is not None, backward=on)
+        self._listening = on
+        self._listener.switch(ops=(on and self._records_ops) or self._watching or self._state is not None, backward=on)
 
     def follow_members(self) -> None:
         self._began_with = self._capture.read_by_ops.now()
@@ -198,23 +199,46 @@ class ProbeStep:
     def enter(self, named: NamedModule) -> None:
         _native.enter_scope(ScopeKind.MODULE, named.name, named.path, named.type)
 
-    def leave(self, named: NamedModule, args: tuple[object, ...], output: object, with_output: bool) -> None:
-        if not with_output:
+    def leave(self, named: NamedModule, args: tuple[object, ...], output: object, training: bool | None) -> None:
+        if training is None:
             return _native.leave_scope(ScopeKind.MODULE)
         results: list[Any] = [output] if type(output) is torch.Tensor else [t for _, t in tensors_in(output)]
         parts = [*map(local_of, results)] if self._distribution.active else results
         arguments = None if self._records_ops else args
         return _native.leave_module(
-            named.name, named.type, named.path, named.is_plain_layer, results, parts, arguments, named.parameters
+            named.name,
+            named.type,
+            named.path,
+            named.is_plain_layer,
+            training,
+            results,
+            parts,
+            arguments,
+            named.parameters,
         )
 
     def reduced_gradients(self) -> None:
         for name, scope, part in self._distribution.reduced_gradients(of_dtensors=True):
             _native.record_tensor(Kind.GRADIENT, name, scope, part, part)
 
-    def enter_optimizer(self, name: str, optimizer: KnownOptimizer) -> None:
-        settings = describe_settings(optimizer) if self._records_ops else ""
-        self._step.record_update(*self._began_with, name, optimizer.kind, settings)
+    def begin_tentative(self) -> bool:
+        return self._step.begin_tentative()
+
+    def end_tentative(self, graph: str | None, calls: int = 0) -> None:
+        self._step.keep_tentative() if graph is None else self._step.drop_tentative(graph, calls)
+
+    def watch(self, how: int) -> None:
+        is_plain = self._capture.read_by_ops.is_plain
+        self._step.watch(*(self._began_with if is_plain else _listed(self._capture.members.weights())), how)
+        self._watching = True
+        self.listen(self._listening)
+
+    def record_update(self, number: int, optimizer: KnownOptimizer | None) -> None:
+        is_plain = self._capture.read_by_ops.is_plain
+        members = self._began_with if is_plain else _listed(self._capture.members.gradients(number))
+        self._step.record_update(*members, number, *describe_update(number, optimizer))
+
+    def enter_optimizer(self, name: str) -> None:
         self.listen(self._capture.optimizer_temporaries)
         self.join()
         _native.enter_scope(ScopeKind.OPTIMIZER, name, "", "")
@@ -222,12 +246,7 @@ class ProbeStep:
     def keep_for_trigger(self) -> None:
         if self._snapshot_for_trigger():
             return
-        parameters = self._capture.names.parameters()
-        fields = [
-            (f"{name}.before", scope, i, Kind.BEFORE, Phase.FORWARD) for i, (name, scope, _) in enumerate(parameters)
-        ]
-        parts = [self._distribution.part(name, parameter) for name, _, parameter in parameters]
-        self._step.record_members(_native.MemberNames(fields), parts, False)
+        self._step.record_members(*_listed(self._capture.members.before_update()), False, False)
 
     def _snapshot_for_trigger(self) -> bool:
         if not self._state or not self._capture.rerun or not self._capture.rerun.serves(self._capture.stats().triggers):
@@ -241,10 +260,10 @@ class ProbeStep:
         if self._state:
             self._step.seal_parameters(*self._state)
 
-    def held_tensors(self, *, in_model_call: bool = True) -> None:
+    def held_tensors(self, *, in_model_call: bool = True, early: bool = False) -> None:
         if self._state and not self._updated and self._capture.sink.native.wants_parameters_before:
             self._snapshot_for_trigger()
-        self._step.record_members(*self._capture.held.now(), in_model_call)
+        self._step.record_members(*self._capture.held.now(), in_model_call, early)
 
     def end_graph(self) -> _native.GraphWrites:
         return self._step.take_graph_writes()

@@ -35,7 +35,9 @@ def load() -> str | None:
 
 def _load(*, rebuild: bool) -> None:
     path = os.fsencode(probe_path(rebuild=rebuild))
-    _native.load_probe(path, torch.Tensor, _defer, _hooks.backward_begins, _compat.uncompiled(ranks_of_group))
+    _native.load_probe(
+        path, torch.Tensor, _defer, _hooks.backward_begins, _hooks.before_write, _compat.uncompiled(ranks_of_group)
+    )
 
 
 @_compat.uncompiled

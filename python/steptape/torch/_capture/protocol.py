@@ -15,6 +15,9 @@ class Capture(Protocol):
     def begin_step(self, number: int, *, just_recorded: bool) -> StepCapture:
         """`just_recorded` promises that nothing has run since the last step recorded its held tensors."""
 
+    def begin_unrecorded(self) -> StepCapture | None:
+        """For a step that is only counted. It records nothing, but can watch for an update by hand."""
+
     def begin_graphs(self) -> StepCapture:
         """It takes the place of a step while CUDA graphs are captured."""
 
@@ -31,8 +34,8 @@ class Capture(Protocol):
 
 
 class StepCapture(Protocol):
-    def join(self, *, evaluating: bool = False) -> None:
-        """The calling thread's next calls belong to this step."""
+    def join(self, graph: str = "") -> None:
+        """The calling thread's next calls belong to this step, and to this pass."""
 
     def listen(self, on: bool) -> None:
         """While it is off, the ops of the step's threads are not recorded."""
@@ -44,21 +47,33 @@ class StepCapture(Protocol):
 
     def enter(self, named: NamedModule) -> None: ...
 
-    def leave(self, named: NamedModule, args: tuple[object, ...], output: object, with_output: bool) -> None: ...
+    def leave(self, named: NamedModule, args: tuple[object, ...], output: object, training: bool | None) -> None:
+        """`training` is the module's mode, or None if its output is not to be recorded."""
+
+    def begin_tentative(self) -> bool:
+        """See Recorder::BeginTentative. False if a stretch is open already."""
+
+    def end_tentative(self, graph: str | None, calls: int = 0) -> None:
+        """Without a graph, it keeps the stretch."""
 
     def reduced_gradients(self) -> None:
         """Records the gradients that ranks share, once a backward pass has reduced them."""
 
-    def enter_optimizer(self, name: str, optimizer: KnownOptimizer) -> None:
-        """Also records the gradients that no backward pass of this step produced."""
+    def watch(self, how: int) -> None:
+        """From now on, writes to the parameters are noticed. See Probe::watch."""
+
+    def record_update(self, number: int, optimizer: KnownOptimizer | None) -> None:
+        """Records the gradients that it is about to use, and then the update. One by hand has the number -1."""
+
+    def enter_optimizer(self, name: str) -> None: ...
 
     def keep_for_trigger(self) -> None:
         """Keeps what a trigger wants from before the update."""
 
     def leave_optimizer(self) -> None: ...
 
-    def held_tensors(self, *, in_model_call: bool = True) -> None:
-        """Outside a call of the model, a GPU's tensors are read on the stream of their update."""
+    def held_tensors(self, *, in_model_call: bool = True, early: bool = False) -> None:
+        """Records those that it has not yet. See Probe::record_members."""
 
     def end_graph(self) -> _native.GraphWrites | None:
         """For the result of `begin_graphs`, just before a capture ends. Returns what `note_replay` takes."""

@@ -69,8 +69,10 @@ class RerunPolicy:
 
 def _snapshot_bytes(names: ModelNames, optimizers: list[KnownOptimizer]) -> int:
     """An optimizer that has not stepped yet is expected to be like Adam, unless it is one of torch's leaner ones."""
-    total = names.held_bytes() + sum(_size(state) for _, _, state in names.optimizer_state(names.parameters()))
+    total = names.held_bytes()
     for optimizer in optimizers:
+        states = (state for state in optimizer.state.values() if isinstance(state, dict))
+        total += sum(_size(value) for state in states for value in state.values() if isinstance(value, torch.Tensor))
         for group in optimizer.param_groups:
             fresh = sum(_size(p) for p in group["params"] if p.requires_grad and p not in optimizer.state)
             momentum = 1 if group.get("momentum") else 0

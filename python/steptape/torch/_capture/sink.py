@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
 from ... import _native
-from ..._kinds import Kind, Summarizer
+from ..._kinds import Flag, Kind, Role, Summarizer
 from ..._write.recorder import name_to_log
 from .._model.parts import Local, local_of
 from .._model.tensors import memory_of_part, stream_handle
@@ -14,6 +15,18 @@ from .portable import PortableSummarizer, stream_id
 
 _NO_ID = -1
 _NO_FORWARD = ("", -1)
+_NO_LINES = ("", "", "", "")
+
+
+class Meaning(NamedTuple):
+    """python/bindings/recorder.cc takes these fields in this order."""
+
+    effects: int = 0
+    role: int = Role.NONE
+    trainable: int = Flag.UNKNOWN
+    training: int = Flag.UNKNOWN
+    optimizer: int = -1
+    owner: str = ""
 
 
 class Sink:
@@ -52,8 +65,10 @@ class Sink:
         inputs: Sequence[tuple[str, int]] = (),
         forward: tuple[str, int] = _NO_FORWARD,
         scope: str = "",
-        source: str = "",
+        lines: tuple[str, str, str, str] = _NO_LINES,
         graph: str = "",
+        arguments: str = "",
+        meaning: Meaning | None = None,
     ) -> None:
         parts = [given if isinstance(given, Local) else local_of(given) for given in tensors]
         memories = [memory_of_part(part, self.summarizer_of(part.tensor)) for part in parts]
@@ -63,7 +78,19 @@ class Sink:
         stream = stream_id(on_devices[0]) if on_devices else _NO_ID
         device = str(on_devices[0] if on_devices else parts[0].tensor.device) if parts and kind != Kind.LOGGED else ""
         receipts = self.native.op(
-            name, type, inputs, memories, stream, _NO_ID, phase, forward, (scope, source, graph, device), kind
+            name,
+            type,
+            inputs,
+            memories,
+            stream,
+            _NO_ID,
+            phase,
+            forward,
+            (scope, lines[0], graph, device),
+            kind,
+            arguments,
+            meaning=meaning,
+            lines=lines[1:],
         )
         for part, receipt in zip(parts, receipts, strict=False):
             if receipt[2]:

@@ -45,6 +45,7 @@ class Distribution:
         self._wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
         self._copies: dict[str, tuple[str, weakref.ref[DistributedDataParallel]]] = {}  # By parameter.
         self._before_backward: dict[str, tuple[int, int]] = {}  # Each copy's gradient, and its version.
+        self._reduced: dict[str, tuple[weakref.ref[torch.Tensor], int]] = {}  # The same, as they were last recorded.
         self._last_backward = -1
         self.refresh()
 
@@ -80,11 +81,11 @@ class Distribution:
                 tensor.grad_fn.register_prehook(hook)
 
     def part(self, name: str, tensor: torch.Tensor) -> torch.Tensor | Local:
-        """Of a parameter, a buffer or optimizer state."""
+        """Of a buffer, or of a parameter, its reduced gradient or its optimizer state."""
         if not self.active:
             return tensor
         local = local_of(tensor)
-        copies = self._copies.get(name.partition(".opt.")[0])
+        copies = self._copies.get(name)
         return local._replace(placement=copies[0]) if copies and not local.placement and copies[1]() else local
 
     def reduced_gradients(self, *, of_dtensors: bool) -> Iterator[tuple[str, str, Local]]:
@@ -92,10 +93,19 @@ class Distribution:
         for name, scope, parameter in self._names.parameters():
             if not parameter.is_leaf or (gradient := parameter.grad) is None:
                 continue
-            if of_dtensors and is_dtensor(gradient):
-                yield name, scope, local_of(gradient)
-            elif not is_dtensor(gradient) and self._was_reduced_by_ddp(name, gradient):
-                yield name, scope, Local(gradient, self._copies[name][0])
+            if is_dtensor(gradient) or self._was_reduced_by_ddp(name, gradient):
+                self._reduced[name] = weakref.ref(gradient), _compat.version_of(gradient)
+                if of_dtensors or not is_dtensor(gradient):
+                    yield (
+                        name,
+                        scope,
+                        local_of(gradient) if is_dtensor(gradient) else Local(gradient, self._copies[name][0]),
+                    )
+
+    def has_changed_since_reduction(self, name: str, gradient: torch.Tensor) -> bool | None:
+        """None if this is no gradient that `reduced_gradients` has given."""
+        reduced, version = self._reduced.get(name, (None, 0))
+        return version != _compat.version_of(gradient) if reduced and reduced() is gradient else None
 
     def _was_reduced_by_ddp(self, name: str, gradient: torch.Tensor) -> bool:
         if name not in self._copies or self._before_backward.get(name) == _state_of(gradient):

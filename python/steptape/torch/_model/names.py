@@ -11,16 +11,17 @@ import torch
 from torch import nn
 
 from ...errors import InvalidArgument
+from .. import _compat
 from .._compat import COMPILED_MODULE, WRAPPED_MODULES, buffers_of, children_of, parameters_of
 from .optimizers import KnownOptimizer
 from .parts import is_dtensor, local_of
+from .variables import variable_name
 
-_WRAPPERS_OF_MODULE = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+_WRAPPERS_OF_MODULE = frozenset({"DataParallel", "DistributedDataParallel", "DeepSpeedEngine"})
 _PLAIN_LAYERS = frozenset(
     f"torch.nn.modules.{family}" for family in ("activation", "batchnorm", "conv", "dropout", "linear", "normalization")
 )
 
-_NOTHING: Mapping[str, object] = {}
 
 Models = nn.Module | Mapping[str, nn.Module] | list[nn.Module]
 Member = tuple[str, str, torch.Tensor]  # A parameter's or buffer's name, scope and value.
@@ -47,17 +48,12 @@ class ModelNames:
     def __init__(
         self, models: Models, optimizers: Sequence[KnownOptimizer], on_dropped: Callable[[], None] | None = None
     ) -> None:
-        """Of a list, the first gets no prefix, and the others that of their class.
+        """Of a list, the only trained model gets no prefix, or without any the first. The others are named by `add`.
 
         With `on_dropped` the models are held weakly, and it is called when one of their modules is freed.
         """
-        first, *others = models if isinstance(models, list) and models else [models]
-        roots = {"": first} if isinstance(first, nn.Module) else first
-        if (
-            not isinstance(roots, Mapping)
-            or not roots
-            or not all(isinstance(m, nn.Module) for m in (*roots.values(), *others))
-        ):
+        listed = [*models.values()] if isinstance(models, Mapping) else models if isinstance(models, list) else [models]
+        if not listed or not all(isinstance(model, nn.Module) for model in listed):
             raise InvalidArgument(
                 f"the model is a {type(models).__name__}, and must be a torch.nn.Module, or a dict or list of them"
             )
@@ -69,19 +65,28 @@ class ModelNames:
         self._tables: list[Mapping[str, object]] = []
         self._roots: dict[str, weakref.ref[nn.Module]] = {}
         self._shards: weakref.WeakValueDictionary[tuple[int, str], torch.Tensor] | None = None
+        self._had_main = False
         self.version = 0  # It changes when models go.
-        for prefix, root in roots.items():
-            self._add_root(root, str(prefix))
-        self.add_by_class(others)
+        self._by_shared_table: dict[int, NamedModule] = {}
+        if isinstance(models, Mapping):
+            for prefix, root in models.items():
+                self._add_root(root, str(prefix))
+            return
+        wanted = set().union(*(optimizer.parameter_ids() for optimizer in optimizers))
+        trained = [model for model in listed if not wanted.isdisjoint(map(id, model.parameters()))] or listed[:1]
+        if len(trained) == 1:
+            self._add_root(trained[0], "")
+        self.add(model for model in listed if id(model) not in self._modules)
 
-    def add_by_class(self, models: Iterable[Any]) -> None:
+    def add(self, models: Iterable[Any]) -> None:
+        """Each gets the name of the script's variable for it as a prefix, or else that of its class."""
         for model in models:
-            taken = {named.name for named in self._all}
-            if "" not in self._roots and not self._roots.keys() & children_of(model).keys() and self.version:
-                self._add_root(model, "")  # It succeeds a first model that is gone.
+            if "" not in self._roots and self._had_main and not self._roots.keys() & children_of(model).keys():
+                self._add_root(model, "")  # It succeeds a model without a prefix that is gone.
                 continue
-            kind = class_name(model)
-            self._add_root(model, next(name for n in itertools.count() if (name := f"{kind}{n or ''}") not in taken))
+            taken = {named.name for named in self._all}
+            stem = variable_name({id(model), id(_unwrapped(model))}) or class_name(model)
+            self._add_root(model, next(name for n in itertools.count() if (name := f"{stem}{n or ''}") not in taken))
 
     def release_dropped(self) -> None:
         """Forgets the modules that the script has dropped, and all that were part of a dropped model."""
@@ -90,6 +95,7 @@ class ModelNames:
         if len(kept) < len(self._all):
             self._roots, self._all, self._modules = roots, kept, {named.id: named for named in kept}
             self._tables = [table for named in kept for table in (named.parameters, named.buffers)]
+            self._by_shared_table = {key: n for key, n in self._by_shared_table.items() if n.id in self._modules}
             self.version += 1
 
     def follow_sharding(self) -> None:
@@ -105,25 +111,24 @@ class ModelNames:
     def is_frozen_helper(self, module: nn.Module) -> bool:
         """Whether no optimizer trains it, while a model that one trains is in training mode."""
         trained = {id(p) for optimizer in self._optimizers for group in optimizer.param_groups for p in group["params"]}
+        if trained.isdisjoint(self._members("parameters")):  # They have master weights, or there is none.
+            trained = {key for key, (_, _, parameter) in self._members("parameters").items() if parameter.requires_grad}
         return trained.isdisjoint(map(id, module.parameters())) and any(
             root.training and not trained.isdisjoint(map(id, root.parameters())) for root in self.roots()
         )
 
     def find(self, module: nn.Module) -> NamedModule | None:
-        """A module that was compiled after recording began is found through its wrapper."""
+        """A module that was compiled since is found through its wrapper, and a replica as its original."""
         if named := self._modules.get(id(module)):
             return named
+        if _compat.is_replica(module):
+            named = self._by_shared_table.get(id(_compat.table_shared_with_replicas(module)))
+            return named if named and named.id in self._modules else None
         return self._modules.get(id(children_of(module).get(COMPILED_MODULE)))
 
     def parameters(self) -> list[Member]:
-        """A tied parameter comes once, under its first name. One that only an optimizer knows is named by its place."""
-        members = self._members("parameters")
-        for number, optimizer in enumerate(self._optimizers):
-            for group_number, group in enumerate(optimizer.param_groups):
-                for index, tensor in enumerate(group["params"]):
-                    if id(tensor) not in members:
-                        members[id(tensor)] = (f"optimizer{number}.group{group_number}.param{index}", "", tensor)
-        return list(members.values())
+        """A tied parameter comes once, under its first name."""
+        return list(self._members("parameters").values())
 
     def buffers(self) -> list[Member]:
         return list(self._members("buffers").values())
@@ -136,7 +141,7 @@ class ModelNames:
             for key, tensor in named.parameters.items():
                 if tensor is not None:
                     name, plain = (
-                        _joined(named.path, key),
+                        joined(named.path, key),
                         type(tensor) is nn.Parameter and tensor.layout is torch.strided,
                     )
                     place = (plain and tensor.numel() and tensor.data_ptr()) or id(tensor)
@@ -167,16 +172,6 @@ class ModelNames:
     def has_any_parameter(self, tensors: Sequence[torch.Tensor]) -> bool:
         return not self._members("parameters").keys().isdisjoint(map(id, tensors))
 
-    def optimizer_state(self, parameters: list[Member]) -> list[Member]:
-        members: dict[str, Member] = {}
-        for optimizer in self._optimizers:
-            if state := optimizer.state:
-                for name, scope, parameter in parameters:
-                    for key, value in state.get(parameter, _NOTHING).items():
-                        if isinstance(value, torch.Tensor):
-                            members[f"{name}.opt.{key}"] = (f"{name}.opt.{key}", scope, value)
-        return list(members.values())
-
     def _members(self, table: str) -> dict[int, Member]:
         members: dict[int, Member] = {}
         for named in self._all:
@@ -186,11 +181,12 @@ class ModelNames:
                         self._shards[named.id, key] = tensor
                     tensor = self._shards.get((named.id, key), tensor)
                 if tensor is not None and id(tensor) not in members:
-                    members[id(tensor)] = (_joined(named.path, key), named.path, tensor)
+                    members[id(tensor)] = (joined(named.path, key), named.path, tensor)
         return members
 
     def _add_root(self, root: nn.Module, prefix: str) -> None:
         self._roots[prefix] = weakref.ref(root)
+        self._had_main |= not prefix
         self._add(root, prefix, prefix)
 
     def _add(self, module: nn.Module, path: str, root: str) -> None:
@@ -204,11 +200,11 @@ class ModelNames:
         named = NamedModule(
             reference, id(module), root, *tables, _lasting(path or kind), path, kind, _is_plain_layer(module)
         )
-        self._modules[named.id] = named
+        self._modules[named.id] = self._by_shared_table[id(_compat.table_shared_with_replicas(module))] = named
         self._all.append(named)
         self._tables += tables
         for key, child in module.named_children():
-            self._add(child, path if _is_wrapped(module, key) else _joined(path, key), root)
+            self._add(child, path if _is_wrapped(module, key) else joined(path, key), root)
 
     def _drop(self, module_id: int, _: object) -> None:
         if self._modules.pop(module_id, None) and self._on_dropped:  # Another module may take its address.
@@ -226,7 +222,7 @@ def _paths(module: nn.Module, path: str, above: tuple[int, ...]) -> Iterator[tup
     above = (*above, id(module))
     for key, child in children_of(module).items():
         if child is not None and id(child) not in above:
-            yield from _paths(child, path if _is_wrapped(module, key) else _joined(path, key), above)
+            yield from _paths(child, path if _is_wrapped(module, key) else joined(path, key), above)
 
 
 def _is_plain_layer(module: nn.Module) -> bool:
@@ -234,7 +230,9 @@ def _is_plain_layer(module: nn.Module) -> bool:
 
 
 def _is_wrapped(parent: nn.Module, key: str) -> bool:
-    return key in WRAPPED_MODULES or (key == "module" and isinstance(parent, _WRAPPERS_OF_MODULE))
+    return key in WRAPPED_MODULES or (
+        key == "module" and any(kind.__name__ in _WRAPPERS_OF_MODULE for kind in type(parent).__mro__)
+    )
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
@@ -247,5 +245,5 @@ def class_name(module: nn.Module) -> str:
     return (kind.__bases__[-1] if kind.__bases__[0].__name__ == "FSDPModule" else kind).__name__
 
 
-def _joined(path: str, key: str) -> str:
+def joined(path: str, key: str) -> str:
     return f"{path}.{key}" if path else key

@@ -3,14 +3,19 @@
 import functools
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Protocol
 
 from torch.optim import Optimizer
 
 from ...errors import InvalidArgument
 from .. import _compat
 
-Optimizers = Optimizer | Iterable[Optimizer] | None
+
+class OptimizerWrapper(Protocol):
+    optimizer: Any
+
+
+Optimizers = Optimizer | OptimizerWrapper | Iterable[Optimizer | OptimizerWrapper] | None
 
 # A critic may step several times for each step of its generator. Beyond this, the others are taken to be idle.
 _MOST_REPEATS = 10
@@ -54,12 +59,13 @@ class OptimizerList:
     """Those that the user named. The last one ends the step."""
 
     def __init__(self, given: Optimizers) -> None:
-        items = [] if given is None else list(given) if isinstance(given, Iterable) else [given]
+        items = [*map(innermost, [] if given is None else given if isinstance(given, Iterable) else [given])]
         if not all(isinstance(item, Optimizer) for item in items):
             raise InvalidArgument(
-                f"the optimizer is a {type(given).__name__}, and must be a torch.optim.Optimizer or a list of them"
+                f"the optimizer is a {type(given).__name__}, and must be a torch.optim.Optimizer, a wrapper of one, "
+                "or a list of them"
             )
-        self.items = [KnownOptimizer(_unwrapped(item)) for item in items]
+        self.items = [KnownOptimizer(item) for item in items]
 
     def number_of(self, optimizer_id: int) -> int | None:
         ids = [item.id for item in self.items]
@@ -110,6 +116,13 @@ def optimizer_name(number: int) -> str:
     return f"optimizer{number or ''}"
 
 
+def describe_update(number: int, optimizer: KnownOptimizer | None) -> tuple[str, str, str]:
+    """The name, type and arguments of its entry."""
+    if optimizer is None:
+        return "optimizer", "update by hand", ""
+    return optimizer_name(number), optimizer.kind, describe_settings(optimizer)
+
+
 def describe_settings(optimizer: KnownOptimizer) -> str:
     """Like "lr=0.001, eps=1e-08". Groups that differ in a setting give it as "lr=0.1|0.01". Tensors are left out."""
     settings = [
@@ -129,7 +142,8 @@ def _described(settings: tuple[tuple[str, object], ...]) -> str:
     return ", ".join(f"{key}={'|'.join(values)}" for key, values in texts.items() if [*values] != ["False"])
 
 
-def _unwrapped(optimizer: Optimizer) -> Optimizer:
-    """Accelerate and Lightning hand out wrappers, whose own `step` runs no hooks."""
+def innermost(optimizer: Any) -> Any:
+    """Accelerate, Lightning, DeepSpeed and Megatron hand out wrappers, whose own `step` runs no hooks."""
     inner = _compat.optimizer_inside(optimizer)
-    return _unwrapped(inner) if isinstance(inner, Optimizer) else optimizer
+    found = optimizer if inner is None or inner is optimizer else innermost(inner)
+    return found if isinstance(found, Optimizer) else optimizer

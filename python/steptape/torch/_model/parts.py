@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import math
 import sys
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -44,7 +46,32 @@ def local_of(tensor: Any) -> Local:
 @functools.lru_cache(maxsize=256)
 def _placement(mesh: Any, placements: tuple[Any, ...]) -> str:
     with hidden():
-        return Placement([*map(_role, placements)], mesh.mesh.tolist()).text
+        ranks = mesh.mesh
+        roles = (
+            [_role(placement) for placement in placements]
+            if not (order := _order_of_cuts(ranks.shape, placements))
+            else [
+                f"S({placements[axis].dim})" if _is_strided(placements[axis]) else _role(placements[axis])
+                for axis in order
+            ]
+        )
+        return Placement(roles, ranks.permute(order or [*range(ranks.dim())]).tolist()).text
+
+
+def _is_strided(placement: Any) -> bool:
+    return hasattr(placement, "split_factor")
+
+
+def _order_of_cuts(sizes: Sequence[int], placements: tuple[Any, ...]) -> list[int] | None:
+    """FSDP2 cuts what tensor parallelism has cut already, though its axis comes first. So that axis goes last."""
+    strided = [axis for axis, placement in enumerate(placements) if _is_strided(placement)]
+    if len(strided) != 1:
+        return None
+    axis, placement = strided[0], placements[strided[0]]
+    later = [n for n in range(axis + 1, len(placements)) if getattr(placements[n], "dim", None) == placement.dim]
+    if math.prod(sizes[n] for n in later) != placement.split_factor:
+        return None
+    return [*(n for n in range(len(placements)) if n != axis), axis]
 
 
 def _role(placement: Any) -> str:

@@ -16,12 +16,13 @@ import torch
 from ... import _native
 from ..._kinds import ScopeKind
 from ..._messages import warn_once
+from ..._write.step_tracker import NO_GRAD, Call
 from .. import _compat, _hooks
 from .._capture.protocol import StepCapture
 from .._capture.sink import Sink
 from .._hidden import hidden
 from .guard import Guard
-from .open_steps import OpenSteps
+from .open_steps import OpenSteps, PutAside
 from .passes import Passes
 from .tracks import Step
 from .updates import Updates
@@ -36,7 +37,7 @@ class _Graph:
 
     @property
     def calls_model(self) -> bool:
-        return bool(self.stand_in.model_calls or self.stand_in.evaluation_calls)
+        return bool(self.stand_in.graphs)
 
 
 @dataclass
@@ -49,7 +50,7 @@ class _Replay:
 @dataclass
 class _Capture:
     graph: _Graph | None  # None if it is not looked into.
-    put_aside: Step | None = None
+    put_aside: PutAside | None = None
 
 
 class CudaGraphs:
@@ -81,7 +82,7 @@ class CudaGraphs:
         capture, self._capture = self._capture, None
         if capture is None:
             return
-        if (captured := capture.graph) is None:
+        if (captured := capture.graph) is None or capture.put_aside is None:
             _native.leave_scope(ScopeKind.OPAQUE)
         else:
             try:
@@ -140,10 +141,11 @@ class CudaGraphs:
     def _enter(self, replay: _Replay, is_outermost: bool) -> None:
         captured = replay.graph.stand_in
         if is_outermost:
-            self._passes.enter_forward(not captured.model_calls)
+            graph = min(captured.graphs)  # The training pass, if it has one.
+            self._passes.enter_forward(0, None, None, Call(replay.graph.id, graph, graph == NO_GRAD, may_train=False))
             replay.capture = self._steps.thread.capture
         elif captured.stepped:
-            step = self._steps.of_training(captured.stepped[0])
+            step: Step | None = self._steps.of_update(captured.stepped[0])
             replay.capture = self._steps.capture_of(step)
             if step and replay.capture:
                 self._updates.prepare(step)

@@ -96,7 +96,10 @@ void AutogradObserver::EndNode() {
   const Scope* scope = thread_.scopes.innermost();
   const bool unchanged = thread_.tape->settings().records_ops && scope != nullptr && !scope->foreign;
   const Scopes::Hidden hidden(thread_.scopes);
-  if (const Tape::Lock memory(*thread_.tape); memory) memory->ShowGradient(*parameter, thread_.graph, unchanged);
+  if (const Tape::Lock memory(*thread_.tape); memory) {
+    memory->EndTentative(nullptr, 0);
+    memory->ShowGradient(*parameter, unchanged);
+  }
 }
 
 }  // namespace steptape::probe

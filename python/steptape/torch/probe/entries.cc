@@ -41,6 +41,7 @@ void Entries::BeginStep(const StepSettings& settings) {
   last_ = {};
   first_trusted_row_ = 0;
   captured_.clear();
+  Unmark();
   error_.clear();
 }
 
@@ -94,7 +95,9 @@ void Entries::Identify(const Entry& entry, Prepared& prepared, steptape_op_recor
     full.calls.push_back(key.inputs[i].call);
   }
   full.device = key.device ? key.device->str() : "";
-  full.origin = {entry.name->scope.c_str(), entry.source, entry.graph, full.device.c_str(), nullptr};
+  full.origin = {entry.name->scope.c_str(), entry.source, entry.graph, full.device.c_str(),
+                 host_.lines_of(entry.source)};
+  op.meaning = &entry.meaning;
   op.name = entry.name->text.c_str();
   op.type = entry.type;
   op.kind = entry.kind;
@@ -119,6 +122,8 @@ void Entries::Prepare(const Entry& entry, std::span<Output> outputs, Prepared& p
   key.graph = entry.graph;
   key.kind = entry.kind;
   key.phase = entry.phase;
+  key.effects = entry.meaning.effects;
+  key.facts = {entry.meaning.role, entry.meaning.trainable, entry.meaning.training, entry.meaning.optimizer};
   key.outputs = outputs.size();
   key.forward = EdgeTo(entry.forward);
   for (const Producer& input : entry.inputs) key.inputs.push_back(EdgeTo(input));
@@ -152,6 +157,7 @@ Producer Entries::Conclude(const Entry& entry, std::span<Output> outputs, const 
       output.fingerprint = receipts[slot].fingerprint;
   }
   ++count_;
+  if (mark_) since_mark_.push_back(entry.name);
   if (settings_.is_capture) captured_.push_back(entry.name);
   const bool has_rows = !receipts.empty() && receipts[0].step != STEPTAPE_NONE;
   if (has_rows) last_ = receipts.back();
@@ -179,6 +185,14 @@ std::vector<Producer> Entries::RecordTogether(std::span<const Entry> entries, st
   recorded.reserve(ops.size());
   for (size_t i = 0; i < ops.size(); ++i) recorded.push_back(Conclude(entries[i], outputs.subspan(i, 1), prepared[i]));
   return recorded;
+}
+
+void Entries::Rewind() {
+  if (!mark_) return;
+  for (Name* name : since_mark_) --names_.CallsOf(*name);
+  std::tie(count_, last_) = *mark_;
+  Unmark();
+  Distrust();
 }
 
 void Entries::Check(steptape_status status) {

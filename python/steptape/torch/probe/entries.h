@@ -26,6 +26,7 @@ struct Entry {
   bool keep = false;
   const steptape_collective* collective = nullptr;
   std::optional<c10::Stream> stream = {};  // The one that wrote its outputs, if that is not the current one.
+  steptape_meaning meaning = {};
 };
 
 struct Output {
@@ -65,6 +66,20 @@ class Entries {
   // From now on no earlier row stands for an unchanged tensor.
   void Distrust() { first_trusted_row_ = static_cast<int32_t>(last_.row) + 1; }
 
+  // The entries since the first of these can be taken back by the second, which leaves their calls uncounted.
+  void Mark() { mark_ = {count_, last_}; }
+  void Rewind();
+  void Unmark() {
+    mark_.reset();
+    since_mark_.clear();
+  }
+  // For entries that a graph's replay has recorded.
+  void CountCalls(Name& name, int32_t calls) {
+    names_.CallsOf(name) += calls;
+    if (mark_) since_mark_.insert(since_mark_.end(), calls, &name);
+  }
+  bool has_mark() const { return mark_.has_value(); }
+
   void ReportFault(const char* message) { Check(host_.report_fault(settings_.recorder, message)); }
   void Check(steptape_status status);
   // The first error of a strict recorder, or empty.
@@ -94,6 +109,8 @@ class Entries {
   size_t count_ = 0;
   steptape_receipt last_ = {};
   int32_t first_trusted_row_ = 0;
+  std::optional<std::pair<size_t, steptape_receipt>> mark_;
+  std::vector<Name*> since_mark_;
   Deferred deferred_;
   std::vector<Name*> captured_;
   std::string error_;

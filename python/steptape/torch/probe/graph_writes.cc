@@ -31,7 +31,7 @@ void GraphWrites::AddTo(StepMemory& step) const {
     write.producer.call += step.names.CallsOf(*write.producer.name);
     if (!each.storage.expired()) step.writers.Note(each.storage, write);
   }
-  for (size_t i = 0; i < names.size(); ++i) step.names.CallsOf(*names[i]) += called[i].calls;
+  for (size_t i = 0; i < names.size(); ++i) step.entries.CountCalls(*names[i], called[i].calls);
 }
 
 }  // namespace steptape::probe

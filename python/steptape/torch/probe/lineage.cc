@@ -84,6 +84,11 @@ void Lineage::FindInputs(const ModuleCall& call, Producers& found) {
   }
 }
 
+void Lineage::ForgetGone(const Names& names) {
+  std::erase_if(by_node_, [&](const auto& known) { return known.second.IsGone(names); });
+  std::erase_if(by_tensor_, [&](const auto& known) { return known.second.second.IsGone(names); });
+}
+
 void Lineage::Clear() {
   by_node_.clear();
   by_tensor_.clear();

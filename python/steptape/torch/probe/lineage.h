@@ -22,6 +22,7 @@ class Lineage {
   // `first` is the producer of the first tensor, and the others have the slots after it.
   void Note(Producer first, TensorHandles tensors);
   void FindInputs(const ModuleCall& call, Producers& found);
+  void ForgetGone(const Names& names);
   void Clear();
 
  private:

@@ -65,11 +65,13 @@ void ModuleObserver::LeaveModule(const ModuleCall& call) {
   const bool had_ops = thread_.scopes.Leave(ScopeKind::kModule);  // If not, it only handed on what it was given.
   if (!thread_.IsRecording()) return;
   const bool records_ops = thread_.tape->settings().records_ops;
-  Entry entry = {.type = call.type,
-                 .source = ThreadState::host->source_line(),
-                 .graph = thread_.graph,
-                 .phase = PhaseOfCall(),
-                 .unchanged = records_ops && call.is_plain_layer && had_ops};
+  Entry entry = {
+      .type = call.type,
+      .source = ThreadState::host->source_line(),
+      .graph = thread_.Graph(),
+      .phase = PhaseOfCall(),
+      .unchanged = records_ops && call.is_plain_layer && had_ops,
+      .meaning = {STEPTAPE_EFFECT_MODULE, 0, 0, call.training ? STEPTAPE_YES : STEPTAPE_NO, 0, nullptr, nullptr}};
   Outputs outputs = OutputsOf(call.outputs);
   const Scopes::Hidden hidden(thread_.scopes);
   const Tape::Lock memory(*thread_.tape);
@@ -86,7 +88,7 @@ void ModuleObserver::Record(int32_t kind, const char* name, const char* scope, c
   if (!thread_.IsRecording()) return;
   const bool records_ops = thread_.tape->settings().records_ops, is_gradient = kind == STEPTAPE_GRADIENT;
   Entry entry = {.source = records_ops ? ThreadState::host->source_line() : "",
-                 .graph = thread_.graph,
+                 .graph = thread_.Graph(),
                  .kind = kind,
                  .phase = is_gradient ? STEPTAPE_BACKWARD : PhaseOfCall()};
   Output output[] = {OutputOf(tensor)};
@@ -99,6 +101,7 @@ void ModuleObserver::Record(int32_t kind, const char* name, const char* scope, c
   if (is_gradient && !records_ops) memory->LinkToParameter(named, entry);
   entry.keep = !is_gradient && memory->recipe() != nullptr;
   const Producer recorded = memory->Show(entry, output);
+  if (is_gradient) entry.name->shown_as = StateOf(*output->tensor);
   if (is_gradient || (records_ops && entry.inputs.empty())) memory->NoteWrites(recorded, output);
   const GivenTensor as_given = {whole, {}, nullptr};
   if (!is_gradient && !records_ops) memory->lineage.Note(recorded, {&as_given, 1});

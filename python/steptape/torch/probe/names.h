@@ -4,6 +4,7 @@
 #include <c10/util/flat_hash_map.h>
 
 #include <c10/core/Device.h>
+#include <array>
 #include <deque>
 #include <memory>
 #include <optional>
@@ -27,6 +28,8 @@ struct NodeKey {
   const char* graph = "";
   int32_t kind = 0;
   int32_t phase = 0;
+  uint32_t effects = 0;
+  std::array<int32_t, 4> facts = {};  // The other numbers of its steptape_meaning.
   size_t outputs = 0;
   std::optional<c10::Device> device;
   Edge forward;
@@ -58,7 +61,9 @@ struct Name {
   int32_t calls = 0;
   uint64_t arguments_digest = 0;  // Of the op's last arguments, so that their text is made only when they change.
   std::string arguments = {};
-  std::optional<uint64_t> held_fingerprint = {};  // As a rerunnable step last saw it; 0 on a device.
+  size_t watched = 0;  // For a parameter, its place in the step's ParameterWatch, if that agrees.
+  std::pair<const void*, uint32_t> shown_as = {};  // For a gradient, its address and version when it was last recorded.
+  std::optional<uint64_t> held_fingerprint = {};   // As a rerunnable step last saw it; 0 on a device.
 };
 
 // How many ops of each family one run of a scope has had.

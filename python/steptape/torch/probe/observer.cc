@@ -17,9 +17,11 @@ void Observer::Begin(const at::RecordFunction& call) {
   if (running_ != nullptr || thread_.scopes.is_opaque()) return;
   const bool wants_ops = thread_.IsRecordingOps() || thread_.IsFollowing(),
              distributed = RankObserver::is_distributed();
-  const OpTraits* traits = wants_ops || distributed ? traits_.Of(call) : nullptr;
+  const OpTraits* traits = wants_ops || distributed || thread_.IsWatching() ? traits_.Of(call) : nullptr;
   if (traits == nullptr) return autograd_.BeginRange(call);
-  if ((distributed && BeginAmongRanks(call, *traits)) || !wants_ops) return;
+  if (distributed && BeginAmongRanks(call, *traits)) return;
+  if (traits->mutates && thread_.IsWatching()) writes_.Begin(call, *traits);
+  if (!wants_ops) return;
   if (traits->effect != OpTraits::Effect::kHidden) {
     if (AutocastIntervenes(call, *traits)) return;
     running_ = &call;
@@ -44,6 +46,11 @@ bool Observer::BeginAmongRanks(const at::RecordFunction& call, const OpTraits& t
 }
 
 void Observer::End(const at::RecordFunction& call) {
+  EndOpOrRange(call);
+  writes_.End(call);
+}
+
+void Observer::EndOpOrRange(const at::RecordFunction& call) {
   if (running_ == &call) {
     const auto finish = c10::make_scope_exit([this] { running_ = nullptr; });
     return is_ordinary_ ? ranks_.NoteOp(ops_.End(call)) : ranks_.End(call);
@@ -58,13 +65,14 @@ void Observer::End(const at::RecordFunction& call) {
   autograd_.EndRange(call);
 }
 
-void Observer::Join(std::shared_ptr<Tape> tape, bool evaluating) {
+void Observer::Join(std::shared_ptr<Tape> tape, const char* graph) {
   if (thread_.id == 0) known_threads::Add(thread_.id = at::RecordFunction::currentThreadId());
   if (is_in_op()) return;
   if (!thread_.scopes.in_backward_node() || tape != thread_.tape) thread_.scopes.LeaveAll();
   if (tape != thread_.tape) autograd_.Forget();
   thread_.tape = std::move(tape);
-  thread_.graph = evaluating ? "evaluation" : "";
+  thread_.graph = graph;
+  thread_.ops_between_calls = 0;
 }
 
 void Observer::ReportFault(const char* cause) {

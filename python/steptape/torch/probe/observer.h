@@ -4,6 +4,7 @@
 #include "module_observer.h"
 #include "op_observer.h"
 #include "rank_observer.h"
+#include "write_observer.h"
 
 namespace steptape::probe {
 
@@ -19,7 +20,7 @@ class Observer {
   void End(const at::RecordFunction& call);
 
   // See Probe.
-  void Join(std::shared_ptr<Tape> tape, bool evaluating);
+  void Join(std::shared_ptr<Tape> tape, const char* graph);
   void ReportFault(const char* cause);
 
   // Whatever a running op calls is part of it: other ops, and also modules and backward passes.
@@ -29,6 +30,7 @@ class Observer {
   ModuleObserver& modules() { return modules_; }
 
  private:
+  void EndOpOrRange(const at::RecordFunction& call);
   // Says whether it has dealt with the call.
   bool BeginAmongRanks(const at::RecordFunction& call, const OpTraits& traits);
 
@@ -38,6 +40,7 @@ class Observer {
   AutogradObserver autograd_{thread_};
   RankObserver ranks_{thread_};
   ModuleObserver modules_{thread_};
+  WriteObserver writes_{thread_};
 
   const at::RecordFunction* running_ = nullptr;
   bool is_ordinary_ = false;  // Whether that op is the OpObserver's.

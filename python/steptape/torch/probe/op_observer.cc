@@ -12,6 +12,8 @@ using Effect = OpTraits::Effect;
 using Use = OpTraits::Use;
 using Unknown = ThreadState::Unknown;
 
+constexpr uint64_t kMostOpsBetweenCalls = 50'000;
+
 // The host's memory is still being filled when the op returns.
 void ReadSourceInstead(Output& target, c10::TensorImpl& source, bool is_only_target) {
   const c10::TensorImpl& tensor = *target.tensor;
@@ -21,6 +23,13 @@ void ReadSourceInstead(Output& target, c10::TensorImpl& source, bool is_only_tar
   } else {
     target.skipped = "it is the target of a copy from a device that does not block";
   }
+}
+
+bool JoinsAutograd(Values arguments) {
+  bool any = false;
+  for (const c10::IValue& argument : c10::GradMode::is_enabled() ? arguments : Values())
+    ForEachTensor(argument, [&](const at::Tensor& tensor) { any |= tensor.defined() && tensor.requires_grad(); });
+  return any;
 }
 
 }  // namespace
@@ -47,9 +56,16 @@ void OpObserver::Begin(const at::RecordFunction& call, const OpTraits& traits, u
   exceptions_ = std::uncaught_exceptions();
   first_node_ = at::sequence_number::peek();
   stretch_ = CurrentStretch();
-  if (has_entry_) thread_.Locate(traits.type.c_str(), entry_);
   // Torch may take the GIL when a tensor or a generator gains a reference, so that comes before the lock.
   const Values arguments = Last(traits.arguments.size(), call.inputs());
+  const bool resumes_training =
+      has_entry_ && *thread_.graph != 0 && thread_.scopes.innermost() == nullptr && JoinsAutograd(arguments);
+  if (resumes_training) thread_.graph = "";
+  // What goes on for this long after an evaluation's last call is other work between the steps.
+  if (*thread_.graph != 0 && thread_.scopes.innermost() == nullptr &&
+      ++thread_.ops_between_calls > kMostOpsBetweenCalls && std::string_view(thread_.graph) == "evaluation")
+    thread_.tape->Listen(false);
+  if (has_entry_) thread_.Locate(traits.type.c_str(), entry_);
   HoldWritten(traits, arguments);
   unwritten_results_ = traits.UnwrittenResults(arguments);
   if (const c10::IValue* source = traits.SourceOfCopyThatDoesNotBlock(arguments)) {
@@ -64,6 +80,7 @@ void OpObserver::Begin(const at::RecordFunction& call, const OpTraits& traits, u
 
   const Tape::Lock memory(*thread_.tape);
   if (!memory) return;
+  if (resumes_training) memory->EndTentative(nullptr, 0);
   RecipeBuilder* recipe = memory->recipe();
   if (recipe != nullptr) recipe->Plan(traits, arguments, stretch_, pending_);
   if (has_entry_) BeginEntry(traits, arguments, *memory);
@@ -85,6 +102,7 @@ void OpObserver::HoldWritten(const OpTraits& traits, Values arguments) {
 void OpObserver::BeginEntry(const OpTraits& traits, Values arguments, StepMemory& memory) {
   memory.writers.DropFreed();
   thread_.NameOp(traits.label, memory, entry_);
+  entry_.meaning.effects = traits.stated_effects | (pending_.draw ? STEPTAPE_EFFECT_RANDOM : 0);
   DescribeArguments(traits, arguments, pending_.draw ? &*pending_.draw : nullptr, *entry_.name);
   entry_.arguments = arguments_.assign(entry_.name->arguments).c_str();  // Another thread may run an op of this name.
   const Unknown unknown = pending_.fate == PendingCall::Fate::kExecuted ? Unknown::kIntroduceAndKeep

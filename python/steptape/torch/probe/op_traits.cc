@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <string_view>
+#include "recorder_c.h"
 
 namespace steptape::probe {
 namespace {
@@ -93,6 +94,10 @@ OpTraits Describe(const c10::OperatorHandle& op) {
   if (!traits.builtin) traits.why_not_rerun = "it is a custom op";
   if (IsOneOf(builtin, {"from_file", "_pin_memory"})) traits.why_not_rerun = "it is not a pure tensor op";
   traits.writes = op.schema().is_mutable() || std::ranges::any_of(op.schema().returns(), HoldsTensors);
+  traits.mutates = op.schema().is_mutable() && traits.effect == OpTraits::Effect::kComputes;
+  traits.stated_effects = (traits.builtin ? STEPTAPE_EFFECT_PRIMITIVE : 0) |
+                          (traits.mutates ? STEPTAPE_EFFECT_IN_PLACE : 0) |
+                          (traits.effect == OpTraits::Effect::kViews ? STEPTAPE_EFFECT_VIEW : 0);
   traits.gathers = IsOneOf(builtin, {"index", "index_select", "gather", "take", "embedding"});
   traits.draws = op.hasTag(at::Tag::nondeterministic_seeded) && builtin.find("backward") == std::string_view::npos;
   FindUnwrittenResults(op.schema(), builtin, traits);

@@ -39,7 +39,9 @@ struct OpTraits {
   uint32_t workspaces = 0, dropout_seeds = 0;
   int dropout_argument = -1, non_blocking_argument = -1, source_argument = 0;
   const char* why_not_rerun = nullptr;
+  uint32_t stated_effects = 0;  // For steptape_meaning.
   bool builtin = false;
+  bool mutates = false;  // It writes to an argument.
   bool writes = false;   // To a result or an argument.
   bool gathers = false;  // It reads only the elements of its first argument that the others choose.
   bool draws = false;    // From a generator.

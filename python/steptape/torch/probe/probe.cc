@@ -5,6 +5,7 @@
 #include <pthread.h>
 
 #include "graph_writes.h"
+#include "held_tensors.h"
 #include "observer.h"
 
 namespace steptape::probe {
@@ -129,27 +130,34 @@ void Declare(Step* step, const Member* members, size_t count) {
   });
 }
 
-void RecordUpdate(Step* step, const Member* members, size_t count, const char* name, const char* type,
-                  const char* arguments, const char* source) {
+void RecordUpdate(Step* step, const Member* members, size_t count, int32_t optimizer, const char* name,
+                  const char* type, const char* arguments, const char* source) {
   WithMemory(step, [&](StepMemory& memory) {
-    for (const Member& member : std::span(members, count)) {
-      const auto* tensor = static_cast<const c10::TensorImpl*>(member.tensor);
-      Name* gradient = memory.GradientOf(tensor);
-      if (gradient == nullptr || !tensor->grad().defined()) continue;
-      const bool is_new =
-          memory.names.CallsOf(*gradient) == 0 ||
-          (memory.recipe() != nullptr && memory.recipe()->HasChanged(*tensor->grad().unsafeGetTensorImpl()));
-      if (is_new) memory.ShowGradient(*tensor, "", /*unchanged=*/false);
-    }
+    memory.watch.awaits_update = false;
+    memory.ShowGradientsFor(optimizer, {members, count});
     memory.NoteUpdateStreams();
-    if (!memory.settings().records_ops) return;
     memory.entries.Record({.name = &memory.names.Get(name, ""),
                            .type = type,
                            .source = source,
                            .phase = STEPTAPE_OPTIMIZER,
-                           .arguments = arguments},
+                           .arguments = arguments,
+                           .meaning = {STEPTAPE_EFFECT_UPDATE, 0, 0, 0, optimizer + 1, nullptr, nullptr}},
                           {});
   });
+}
+
+void RecordMembers(Step* step, const Member* members, size_t count, const char* update_source, bool in_model_call,
+                   bool early) {
+  Contained([&](Observer& observer) {
+    const Scopes::Hidden hidden(observer.scopes());
+    if (step != nullptr) ShowMembers(*step->tape, {members, count}, update_source, in_model_call, early);
+  });
+}
+
+bool BeginTentative(Step* step) {
+  bool began = false;
+  WithMemory(step, [&](StepMemory& memory) { began = memory.BeginTentative(); });
+  return began;
 }
 
 const char* EndStep(Step* step) {
@@ -198,12 +206,16 @@ constexpr Probe kProbe = {
           WithRecipe(step, [&](RecipeBuilder& recipe) { recipe.SealParameters({members, count}); });
         },
     .listen = [](Step* step, bool on) { step != nullptr ? step->tape->Listen(on) : void(); },
+    .watch =
+        [](Step* step, const Member* members, size_t count, Watch how) {
+          WithMemory(step, [&](StepMemory& memory) { memory.watch.Begin({members, count}, how, memory.names); });
+        },
     .record_update = RecordUpdate,
-    .record_members =
-        [](Step* step, const Member* members, size_t count, const char* update_source, bool in_model_call) {
-          WithMemory(step, [&](StepMemory& memory) {
-            memory.ShowMembers({members, count}, update_source, in_model_call);
-          });
+    .record_members = RecordMembers,
+    .begin_tentative = BeginTentative,
+    .end_tentative =
+        [](Step* step, const char* graph, uint64_t calls) {
+          WithMemory(step, [&](StepMemory& memory) { memory.EndTentative(graph, calls); });
         },
     .end_step = EndStep,
     .free_step = FreeStep,
@@ -211,8 +223,8 @@ constexpr Probe kProbe = {
     .note_replay = NoteReplay,
     .free_graph_writes = [](GraphWrites* writes) { delete writes; },
     .join =
-        [](Step* step, bool evaluating) {
-          Contained([&](Observer& observer) { observer.Join(step != nullptr ? step->tape : nullptr, evaluating); });
+        [](Step* step, const char* graph) {
+          Contained([&](Observer& observer) { observer.Join(step != nullptr ? step->tape : nullptr, graph); });
         },
     .enter =
         [](ScopeKind kind, const char* name, const char* scope, const char* type) {

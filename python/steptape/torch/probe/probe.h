@@ -35,16 +35,23 @@ struct Host {
   decltype(&steptape_register) register_op;
   decltype(&steptape_ops) ops;
   decltype(&steptape_report_fault) report_fault;
+  decltype(&steptape_begin_tentative) begin_tentative;
+  decltype(&steptape_drop_tentative) drop_tentative;
+  decltype(&steptape_keep_tentative) keep_tentative;
   decltype(&steptape_last_error) last_error;
   uint64_t (*fingerprint)(const steptape_tensor* tensor);
   // Records the current step's recipe. `settings` has a line "key=value" for each.
   steptape_status (*recipe)(steptape_recorder* recorder, const char* settings, const recipe::Parts* parts);
   // The calling thread's nearest "file:line" outside PyTorch. The text is never freed.
   const char* (*source_line)();
-  // These three run Python. `defer` gives a tensor to the portable summarizer of the step's `owner`.
+  // The code on such a line, and the user's own line that led there. Null for any other text.
+  const steptape_lines* (*lines_of)(const char* source);
+  // These four run Python. `defer` gives a tensor to the portable summarizer of the step's `owner`.
   void (*defer)(int64_t owner, TensorHandle tensor, steptape_receipt receipt);
   // A backward pass has reached a thread that is in no step. The host may join it to one.
   void (*backward_begins)();
+  // An op is about to write to a watched parameter, whose value must be recorded first. See Probe::watch.
+  void (*before_write)();
   // Those of a process group, or with a `peer` in it from 0 on, that one and this. The text lasts until the thread's
   // next call.
   const char* (*ranks_of_group)(const char* name, int32_t peer);
@@ -71,6 +78,7 @@ struct ModuleCall {
   const char* scope;
   TensorHandles outputs;
   bool is_plain_layer;  // One of torch's own, which uses only its first argument and its parameters, and only in ops.
+  bool training;
   // At level "modules", edges are found from these. They are as the run has them, where `outputs` has local parts.
   TensorHandles results, arguments, parameters;
 };
@@ -84,6 +92,15 @@ struct Member {
   int32_t phase;
   Placing placing;
   const char* skipped;
+  steptape_meaning meaning;  // A parameter that does not say whether it is trainable is asked.
+  bool has_master;           // Its optimizer updates a master weight, which is then copied into it.
+};
+
+// How far a step has got when its parameters are put under watch.
+enum class Watch : int32_t {
+  kForUpdate,       // The first write to a trainable parameter outside a module's call begins an update by hand.
+  kAfterOptimizer,  // The parameters that an optimizer writes itself are updated.
+  kAfterTrainer,    // So are those that have master weights.
 };
 
 // Which members' values a rerunnable step keeps as it begins. Each includes those before it.
@@ -129,13 +146,23 @@ struct Probe {
   void (*seal_parameters)(Step* step, const Member* members, size_t count);
   // While it does not listen, the ops of its threads get no entries.
   void (*listen)(Step* step, bool on);
-  // Records that an optimizer's step begins, after the gradients that no backward pass of this step gave.
-  void (*record_update)(Step* step, const Member* members, size_t count, const char* name, const char* type,
-                        const char* arguments, const char* source);
-  // Those of the optimizer's phase get `update_source` as their line. In a call of the model they are read on the
-  // current stream, which is about to read them anyway. Otherwise only the stream of the update is sure to have them.
-  void (*record_members)(Step* step, const Member* members, size_t count, const char* update_source,
-                         bool in_model_call);
+  // From now on it notices the ops that write to these parameters, also while it does not listen. A write to one that
+  // is updated and recorded gets an entry of its own.
+  void (*watch)(Step* step, const Member* members, size_t count, Watch how);
+  // Records that an optimizer's step begins, after its gradients that are new or have changed. A member is a parameter,
+  // or a gradient under its parameter's name. `optimizer` is its number, or -1 for an update by hand.
+  void (*record_update)(Step* step, const Member* members, size_t count, int32_t optimizer, const char* name,
+                        const char* type, const char* arguments, const char* source);
+  // Records those that it has not recorded under watch. With `early`, it leaves out the parameters that may yet be
+  // updated. Those of the optimizer's phase get `update_source` as their line. In a call of the model they are read on
+  // the current stream, which is about to read them anyway. Otherwise only the stream of the update is sure to have
+  // them.
+  void (*record_members)(Step* step, const Member* members, size_t count, const char* update_source, bool in_model_call,
+                         bool early);
+  // See steptape_begin_tentative. The first is false if a stretch is open already. The probe itself keeps a stretch
+  // once an op in it takes part in autograd. With a null `graph`, the second keeps it.
+  bool (*begin_tentative)(Step* step);
+  void (*end_tentative)(Step* step, const char* graph, uint64_t calls);
   // The first error that a strict recorder gave, or null. It lasts until the step is freed.
   const char* (*end_step)(Step* step);
   void (*free_step)(Step* step);
@@ -148,7 +175,8 @@ struct Probe {
 
   // The rest concern the calling thread. `step` may be null. Outside a backward pass it forgets the scopes that it was
   // in, which an exception may have left behind.
-  void (*join)(Step* step, bool evaluating);
+  // `graph` names the pass, and must last for good.
+  void (*join)(Step* step, const char* graph);
   // The texts must last until the step ends.
   void (*enter)(ScopeKind kind, const char* name, const char* scope, const char* type);
   void (*leave)(ScopeKind kind);

@@ -48,6 +48,9 @@ class Scopes {
   // Null outside all.
   Scope* innermost() { return scopes_.empty() ? nullptr : &scopes_.back(); }
   bool is_opaque() const { return opaque_ > 0; }
+  bool in_module() const {
+    return !scopes_.empty() && scopes_.back().kind == ScopeKind::kModule && scopes_.back().backward == nullptr;
+  }
   bool in_backward_node() const { return backward_depth_ > 0; }
   bool InBackwardPass() const;
   int32_t Phase() const;

@@ -28,6 +28,7 @@ void StepMemory::DropRecipe() {
 }
 
 void StepMemory::EndStep() {
+  EndTentative(nullptr, 0);
   exchanges.CompleteAll();
   if (std::exchange(is_rerunnable_, false)) entries.Check(recipe_->Submit(recipe_settings_.c_str()));
   writers.Clear();
@@ -36,6 +37,35 @@ void StepMemory::EndStep() {
   update_streams_.clear();
   forward_ops.Clear();
   lineage.Clear();
+  watch.Clear();
+}
+
+bool StepMemory::BeginTentative() {
+  if (entries.has_mark()) return false;
+  exchanges.CompleteThoseDue();
+  entries.Mark();
+  outside_modules_at_mark_ = outside_modules;
+  entries.Check(host_.begin_tentative(settings_.recorder));
+  return true;
+}
+
+void StepMemory::EndTentative(const char* graph, uint64_t calls) {
+  if (!entries.has_mark()) return;
+  int dropped = 0;
+  if (graph != nullptr) {
+    exchanges.CompleteAll();
+    entries.Check(host_.drop_tentative(settings_.recorder, graph, calls, &dropped));
+  } else {
+    entries.Check(host_.keep_tentative(settings_.recorder));
+  }
+  if (dropped != 0) {
+    entries.Rewind();
+    outside_modules = outside_modules_at_mark_;
+    writers.ForgetGone(names);
+    lineage.ForgetGone(names);
+  }
+  entries.Unmark();
+  Distrust();
 }
 
 bool StepMemory::IsReusable() const {
@@ -75,27 +105,9 @@ void StepMemory::NoteUpdateStreams() {
   }
 }
 
-void StepMemory::ShowMembers(std::span<const Member> members, const char* update_source, bool in_model_call) {
-  std::vector<Entry> shown;
-  std::vector<Output> outputs;
-  shown.reserve(members.size());
-  outputs.reserve(members.size());
-  for (const Member& member : members) {
-    Entry& entry = shown.emplace_back();
-    entry.name = &names.Get(member.name, member.scope);
-    entry.source = member.phase == STEPTAPE_OPTIMIZER ? update_source : "";
-    entry.kind = member.kind;
-    entry.phase = member.phase;
-    const c10::TensorImpl& tensor = *outputs.emplace_back(OutputOf(member)).tensor;
-    exchanges.CompleteFor(tensor);
-    for (const c10::Stream& stream : update_streams_) {
-      if (!in_model_call && stream.device() == tensor.device()) entry.stream = stream;
-    }
-  }
-  const std::vector<Producer> recorded = entries.RecordTogether(shown, outputs);
-  for (size_t i = 0; recipe() != nullptr && i < recorded.size(); ++i) {
-    if (shown[i].kind != STEPTAPE_BEFORE) recipe()->Confirm(shown[i], recorded[i], {&outputs[i], 1});
-  }
+std::optional<c10::Stream> StepMemory::UpdateStreamOf(c10::Device device) const {
+  const auto stream = std::ranges::find(update_streams_, device, &c10::Stream::device);
+  return stream != update_streams_.end() ? std::optional(*stream) : std::nullopt;
 }
 
 void StepMemory::LinkToParameter(Name& parameter, Entry& gradient) {
@@ -105,22 +117,65 @@ void StepMemory::LinkToParameter(Name& parameter, Entry& gradient) {
   gradient.forward = {.name = &names.Get(parameter.scope, parameter.scope)};
 }
 
-void StepMemory::ShowGradient(const c10::TensorImpl& parameter, const char* graph, bool unchanged) {
-  Entry entry = {.name = GradientOf(&parameter),
-                 .graph = graph,
-                 .kind = STEPTAPE_GRADIENT,
-                 .phase = STEPTAPE_BACKWARD,
-                 .unchanged = unchanged};
-  if (entry.name == nullptr || !parameter.grad().defined()) return;
-  Output gradient[] = {{parameter.grad().unsafeGetTensorImpl()}};
-  exchanges.CompleteFor(*gradient->tensor);
+Entry StepMemory::EntryOfGradient(Name& parameter, const Output& gradient) {
+  Entry entry = {.name = &names.GradientOf(parameter), .kind = STEPTAPE_GRADIENT, .phase = STEPTAPE_BACKWARD};
+  exchanges.CompleteFor(*gradient.tensor);
   if (!settings_.records_ops) {
-    LinkToParameter(*parameters_.at(&parameter), entry);
-  } else if (WhyUnreadable(*gradient->tensor) == nullptr) {
-    writers.Find(*gradient->tensor, entry.inputs);
+    LinkToParameter(parameter, entry);
+  } else if (WhyUnreadable(*gradient.tensor) == nullptr) {
+    writers.Find(*gradient.tensor, entry.inputs);
     if (!entry.inputs.empty()) entry.source = entry.inputs.front().source;
   }
+  entry.name->shown_as = StateOf(*gradient.tensor);
+  return entry;
+}
+
+void StepMemory::ShowGradient(const c10::TensorImpl& parameter, bool unchanged) {
+  const auto named = parameters_.find(&parameter);
+  if (named == parameters_.end() || !parameter.grad().defined()) return;
+  Output gradient[] = {{parameter.grad().unsafeGetTensorImpl()}};
+  Entry entry = EntryOfGradient(*named->second, *gradient);
+  entry.unchanged = unchanged;
   NoteWrites(Show(entry, gradient), gradient);
+}
+
+// A write through `.data` leaves the version as it is. At level "ops" its op is known.
+bool StepMemory::HasChanged(Name& name, const c10::TensorImpl& gradient) {
+  exchanges.CompleteFor(gradient);
+  if (name.shown_as != StateOf(gradient) || (recipe() != nullptr && recipe()->HasChanged(gradient))) return true;
+  Producers last;
+  if (settings_.records_ops && WhyUnreadable(gradient) == nullptr) writers.Find(gradient, last);
+  return !last.empty() && last.front().name != &name;
+}
+
+void StepMemory::ShowGradientsFor(int32_t optimizer, std::span<const Member> members) {
+  std::vector<Entry> shown;
+  std::vector<Output> outputs;
+  for (const Member& member : members) {
+    Output gradient = OutputOf(member);
+    if (member.kind != STEPTAPE_GRADIENT) {
+      const bool is_its_own = optimizer < 0 || member.meaning.optimizer == optimizer + 1;
+      if (member.kind != STEPTAPE_PARAMETER || !is_its_own || !gradient.tensor->grad().defined()) continue;
+      gradient = {gradient.tensor->grad().unsafeGetTensorImpl()};
+    }
+    Name &parameter = names.Get(member.name, member.scope), &name = names.GradientOf(parameter);
+    steptape_meaning meaning = member.kind == STEPTAPE_GRADIENT ? member.meaning : steptape_meaning();
+    if (meaning.role == 0 && names.CallsOf(name) > 0) {
+      if (!HasChanged(name, *gradient.tensor)) continue;
+      meaning.role = STEPTAPE_ROLE_APPLIED_GRADIENT;
+      meaning.effects = name.shown_as.first == StateOf(*gradient.tensor).first ? STEPTAPE_EFFECT_IN_PLACE : 0;
+    }
+    Entry& entry = shown.emplace_back(EntryOfGradient(parameter, gradient));
+    entry.meaning = meaning;
+    if (meaning.role != 0) entry.phase = STEPTAPE_OPTIMIZER;
+    outputs.push_back(gradient);
+  }
+  if (shown.empty()) return;
+  const std::vector<Producer> recorded = entries.RecordTogether(shown, outputs);
+  for (size_t i = 0; i < recorded.size(); ++i) {
+    if (recipe() != nullptr) recipe()->Confirm(shown[i], recorded[i], {&outputs[i], 1});
+    NoteWrites(recorded[i], {&outputs[i], 1});
+  }
 }
 
 void StepMemory::NoteWrites(Producer producer, std::span<const Output> outputs) {

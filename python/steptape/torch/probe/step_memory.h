@@ -6,6 +6,7 @@
 #include "exchanges.h"
 #include "forward_ops.h"
 #include "lineage.h"
+#include "parameter_watch.h"
 #include "recipe_builder.h"
 
 namespace steptape::probe {
@@ -25,8 +26,12 @@ class StepMemory {
   bool IsReusable() const;
 
   const StepSettings& settings() const { return settings_; }
-  // Null unless the step is rerunnable.
-  RecipeBuilder* recipe() { return is_rerunnable_ ? recipe_.get() : nullptr; }
+  // Null unless the step is rerunnable. Tentative ops stay out of it.
+  RecipeBuilder* recipe() { return is_rerunnable_ && !entries.has_mark() ? recipe_.get() : nullptr; }
+
+  // See Probe::begin_tentative.
+  bool BeginTentative();
+  void EndTentative(const char* graph, uint64_t calls);
 
   // Names a tensor that the step begins with.
   void Declare(const Member& member);
@@ -35,12 +40,14 @@ class StepMemory {
 
   // Records an entry that shows memory and is no op. A rerun checks it.
   Producer Show(const Entry& entry, std::span<Output> outputs);
-  // Those of the optimizer's phase get `update_source` as their line. See Probe::record_members.
-  void ShowMembers(std::span<const Member> members, const char* update_source, bool in_model_call);
   // The parameters may be about to be updated, on their devices' current streams.
   void NoteUpdateStreams();
+  std::optional<c10::Stream> UpdateStreamOf(c10::Device device) const;
   // Records a parameter's gradient as it is now, if it has one.
-  void ShowGradient(const c10::TensorImpl& parameter, const char* graph, bool unchanged);
+  void ShowGradient(const c10::TensorImpl& parameter, bool unchanged);
+  // Records the gradients that an optimizer is about to use, where the trace does not have them like that. See
+  // Probe::record_update.
+  void ShowGradientsFor(int32_t optimizer, std::span<const Member> members);
   // At level "modules", a gradient's edges lead to its parameter and to the parameter's module.
   void LinkToParameter(Name& parameter, Entry& gradient);
   // Notes that the outputs were written by what `entries.Record` returned.
@@ -55,13 +62,17 @@ class StepMemory {
   Lineage lineage{parameters_};
   Entries entries;
   Exchanges exchanges;
+  ParameterWatch watch;
 
  private:
+  Entry EntryOfGradient(Name& parameter, const Output& gradient);
+  bool HasChanged(Name& name, const c10::TensorImpl& gradient);
   void RecordResults(const Exchange& exchange, bool arrived);
 
   const Host& host_;
   StepSettings settings_ = {};
   Parameters parameters_;
+  OpCounts outside_modules_at_mark_;
   std::vector<c10::Stream> update_streams_;
   std::unique_ptr<RecipeBuilder> recipe_;
   std::string recipe_settings_;

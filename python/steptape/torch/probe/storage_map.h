@@ -39,6 +39,21 @@ class StorageMap {
     }
   }
 
+  // Forgets the storages that have been freed, and those whose notes are `stale`.
+  template <typename Stale>
+  void DropIf(const Stale& stale) {
+    for (Slot*& slot : recent_) {
+      if (slot != nullptr) std::exchange(slot, nullptr)->recent = false;
+    }
+    for (Slot& slot : slots_) {
+      const auto known = by_address_.find(slot.identity._unsafe_get_target());
+      if (known == by_address_.end() || !(slot.identity.expired() || stale(slot.note))) continue;
+      by_address_.erase(known);
+      slot.identity.reset();
+      unused_.push_back(&slot);
+    }
+  }
+
   // Drops the storages that were used lately and have been freed since. What is left of one is small, but it lies
   // between large blocks, and keeps malloc from joining them.
   void DropFreed() {

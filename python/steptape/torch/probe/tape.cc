@@ -60,6 +60,7 @@ const char* Tape::End() {
 Tape::Lock::~Lock() {
   if (memory_ == nullptr) return;
   tape_.rerunnable_.store(memory_->recipe() != nullptr, std::memory_order_relaxed);
+  tape_.watches_.store(memory_->watch.is_on(), std::memory_order_relaxed);
   tape_.awaits_results_.store(!memory_->exchanges.empty(), std::memory_order_relaxed);
   if (memory_->entries.deferred().empty() && memory_->exchanges.completed().empty()) return;
   const std::list<Exchange> completed = std::exchange(memory_->exchanges.completed(), {});

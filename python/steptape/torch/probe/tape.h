@@ -16,9 +16,10 @@ class Tape {
 
   const StepSettings& settings() const { return settings_; }
   bool listening() const { return listening_.load(std::memory_order_relaxed); }
-  // These two are as the last Lock left them.
+  // These three are as the last Lock left them.
   bool rerunnable() const { return rerunnable_.load(std::memory_order_relaxed); }
   bool awaits_results() const { return awaits_results_.load(std::memory_order_relaxed); }
+  bool watches() const { return watches_.load(std::memory_order_relaxed); }
   void Listen(bool on) { listening_.store(on, std::memory_order_relaxed); }
   // Returns the first error of a strict recorder, or null.
   const char* End();
@@ -29,6 +30,7 @@ class Tape {
   std::atomic<bool> listening_ = true;
   std::atomic<bool> rerunnable_ = false;
   std::atomic<bool> awaits_results_ = false;
+  std::atomic<bool> watches_ = false;
   std::mutex mutex_;
   std::unique_ptr<StepMemory> memory_;
   bool has_ended_ = false;

@@ -47,6 +47,12 @@ int32_t DTypeOf(const c10::TensorImpl& tensor) {
   }
 }
 
+std::pair<const void*, uint32_t> StateOf(const c10::TensorImpl& tensor) {
+  const c10::VariableVersion& counter = tensor.version_counter();
+  return {WhyUnreadable(tensor) == nullptr ? tensor.data() : &tensor,
+          counter.enabled() ? counter.current_version() : 0};
+}
+
 Extent ExtentOf(const c10::TensorImpl& tensor) {
   const auto width = static_cast<int64_t>(tensor.itemsize());
   return {tensor.storage_offset() * width, EndOf(tensor) * width, tensor.is_non_overlapping_and_dense()};

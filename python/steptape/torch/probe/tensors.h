@@ -41,6 +41,9 @@ void ForEachTensor(const c10::IValue& value, const Visit& visit) {
   for (const c10::IValue& item : value.toListRef()) ForEachTensor(item, visit);
 }
 
+// Its address and its version, one of which changes with most writes.
+std::pair<const void*, uint32_t> StateOf(const c10::TensorImpl& tensor);
+
 // 0 for one that Steptape does not have.
 int32_t DTypeOf(const c10::TensorImpl& tensor);
 

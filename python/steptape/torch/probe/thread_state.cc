@@ -39,7 +39,7 @@ void ThreadState::Locate(const char* type, Entry& entry) {
   const Scope* scope = scopes.innermost();
   entry.type = type;
   entry.phase = scopes.Phase();
-  entry.graph = graph;
+  entry.graph = Graph();
   entry.forward = entry.phase == STEPTAPE_BACKWARD && scope != nullptr ? scope->forward : Producer();
   const bool shared = scope != nullptr && scope->source != nullptr && entry.phase != STEPTAPE_RECOMPUTE;
   entry.source = shared ? scope->source : host->source_line();

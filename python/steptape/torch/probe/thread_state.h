@@ -24,6 +24,10 @@ struct ThreadState {
   // The ops of a rerunnable step go into its recipe even while they get no entries.
   bool IsFollowing() const { return !scopes.is_opaque() && tape != nullptr && tape->rerunnable(); }
 
+  bool IsWatching() const { return !scopes.is_opaque() && tape != nullptr && tape->watches(); }
+  // A backward pass is part of the training pass, whatever this thread called last.
+  const char* Graph() const { return *graph != 0 && scopes.InBackwardPass() ? "" : graph; }
+
   // Where the next op is. It may need the GIL, so it comes before the lock.
   void Locate(const char* type, Entry& entry);
   void NameOp(std::string_view label, StepMemory& memory, Entry& entry);
@@ -34,6 +38,7 @@ struct ThreadState {
 
   std::shared_ptr<Tape> tape;
   const char* graph = "";
+  uint64_t ops_between_calls = 0;  // Of an evaluation, since the last one.
   Scopes scopes;
   uint64_t id = 0;  // Set once it has joined a step, or been told that it may.
 };

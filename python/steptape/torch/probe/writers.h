@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "names.h"
 #include "storage_map.h"
 #include "tensors.h"
@@ -16,6 +18,8 @@ struct Producer {
   // Its row in the step, if that holds its elements in the order that they have in memory.
   int32_t row = -1;
 
+  // Whether its entry has been taken back.
+  bool IsGone(const Names& names) const { return name != nullptr && call >= names.CallsOf(*name); }
   bool operator==(const Producer& other) const {
     return name == other.name && call == other.call && slot == other.slot;
   }
@@ -44,6 +48,12 @@ class Writers {
   void Forget(const c10::TensorImpl& tensor) { storages_.Get(tensor).clear(); }
   const Storages& storages() const { return storages_; }
   void DropFreed() { storages_.DropFreed(); }
+  // After entries have been taken back, what they wrote counts as written by no recorded op.
+  void ForgetGone(const Names& names) {
+    storages_.DropIf([&](const auto& writes) {
+      return std::ranges::any_of(writes, [&](const Write& write) { return write.producer.IsGone(names); });
+    });
+  }
   void Clear() { storages_.Clear(); }
 
  private:

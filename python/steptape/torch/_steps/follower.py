@@ -22,18 +22,22 @@ from .._capture.rerunnable import RerunPolicy
 from .._capture.sink import Sink
 from .._distributed.distribution import Distribution
 from .._hooks import Closure
+from .._model.members import Members
 from .._model.names import ModelNames, NamedModule
 from .._model.optimizers import OptimizerList
 from .cuda_graphs import CudaGraphs
+from .engine_steps import EngineSteps
 from .guard import Guard
+from .numbers import Numbers
 from .open_steps import OpenSteps
 from .passes import Passes
+from .thinning import Thinning
 from .updates import Updates
 
 _EVALUATION_CALLS = 4
 
 
-class Stepper(_hooks.Listener):
+class RunFollower(_hooks.Listener):
     """Its methods keep their faults from the run, unless the recorder is strict."""
 
     def __init__(
@@ -45,6 +49,9 @@ class Stepper(_hooks.Listener):
         choice: Choice,
         options: TorchOptions,
         rerun: RerunPolicy | None,
+        *,
+        first_number: Callable[[], int | None],
+        finds_losses: bool,
     ) -> None:
         self.level, self.uses_probe = choice
         self.names = names
@@ -52,32 +59,39 @@ class Stepper(_hooks.Listener):
         self._recorder = recorder
         self._sink = sink
         distribution = self._distribution = Distribution(names)
+        self._members = Members(names, optimizers.items, distribution)
+        self.numbers = Numbers(recorder, names, optimizers.items)
+        self._finds_losses = finds_losses
         guard = self._guard = Guard(recorder)
         temporaries = bool(options.get("optimizer_temporaries"))
         capture: Capture = (
             ProbeCapture(
-                sink, names, distribution, rerun, records_ops=self.level == "ops", optimizer_temporaries=temporaries
+                sink,
+                self._members,
+                distribution,
+                rerun,
+                records_ops=self.level == "ops",
+                optimizer_temporaries=temporaries,
             )
             if self.uses_probe
             else self._fallback()
         )
-        evaluation_calls = options.get("evaluation_calls", _EVALUATION_CALLS)
         steps = self._steps = OpenSteps(
-            recorder, capture, distribution, trains=bool(optimizers.items), evaluation_calls=evaluation_calls
+            recorder,
+            capture,
+            distribution,
+            self.numbers,
+            Thinning(sink, names),
+            trains=bool(optimizers.items),
+            full_calls=options.get("evaluation_calls", _EVALUATION_CALLS),
+            first_number=first_number,
         )
         self._thread = steps.thread
-        self._passes = Passes(steps, names, distribution, guard)
         waits = bool(options.get("trigger") and options.get("trigger_sync", True))
-        self._updates = Updates(
-            recorder,
-            steps,
-            optimizers,
-            distribution,
-            guard,
-            self._passes.record_reduced_gradients,
-            waits_for_triggers=waits,
-        )
+        self._updates = Updates(recorder, steps, optimizers, distribution, guard, waits_for_triggers=waits)
+        self._passes = Passes(steps, names, distribution, self._updates, guard)
         self._graphs = CudaGraphs(steps, self._passes, self._updates, sink, guard)
+        self._engines = EngineSteps(self._members.holdings.engines, steps, self._updates, recorder, guard)
         guard.run(self._start)
         _hooks.add(self)
 
@@ -93,9 +107,19 @@ class Stepper(_hooks.Listener):
 
     def close_step_if_ending(self) -> bool:
         """Whether the calling thread is then between steps."""
-        if (step := self._steps.track().step) and step.ending:
+        if self._steps.track().tracker.ending:
             self.close_step()
         return self._steps.track().step is None
+
+    def end_step(self, **numbers: object) -> None:
+        """A trainer says that the step is done, and gives its own figures for it."""
+        self._guard.run(self._updates.note_trainer_step)
+        if step := self._steps.track().step:
+            step.numbers |= numbers
+
+    def before_logging_tensor(self) -> None:
+        if (step := self._steps.track().step) and step.tentative is not None and not step.running_calls:
+            self._guard.run(self._steps.thinning.settle, step, keeps_loose_ops=False)
 
     def set_paused(self, paused: bool) -> None:
         self._guard.run(self._steps.set_paused, paused)
@@ -104,12 +128,13 @@ class Stepper(_hooks.Listener):
         _hooks.remove(self)
         with contextlib.ExitStack() as last_first:
             last_first.callback(self._guard.detach)
+            last_first.callback(self._engines.detach)
             last_first.callback(self._guard.run, self._steps.capture.close)
             last_first.callback(self._guard.run, self._steps.forget_graph_ops)
             for track in self._steps.all_tracks():
                 last_first.callback(self._guard.run, self._steps.close, track, interrupted=interrupted)
 
-    def trains(self) -> bool:
+    def has_optimizers(self) -> bool:
         return self._steps.training is not None
 
     def knows(self, module: nn.Module) -> bool:
@@ -119,10 +144,14 @@ class Stepper(_hooks.Listener):
         return bool(self._thread.calls)
 
     def add_models(self, models: list[nn.Module]) -> None:
-        """Records these too from now on, each under the name of its class."""
-        self.names.add_by_class(models)
+        """Records these too from now on."""
+        self.names.add(models)
         if (step := self._steps.track().step) and step.capture:
             self._guard.run(step.capture.follow_members)
+
+    def follow_optimizers(self) -> None:
+        """There are new ones."""
+        self._guard.run(self._engines.refresh)
 
     def release_dropped(self) -> None:
         """Lets go of dropped models and optimizers. A step that is ending gets their weights first."""
@@ -152,7 +181,7 @@ class Stepper(_hooks.Listener):
             raised = output is None and sys.exc_info()[0] is not None
             wrapped = calls and calls[-1].name == named.name  # Its wrapper has the same name, and is recorded instead.
             try:
-                capture.leave(named, args, output, not (raised or wrapped))
+                capture.leave(named, args, output, None if raised or wrapped else module.training)
             except Exception as error:
                 self._guard.report(error)
         if not calls:
@@ -164,7 +193,7 @@ class Stepper(_hooks.Listener):
         thread = self._thread
         if not thread.calls and not self._updates.is_running(sys._getframe()) and self.names.has_any_parameter(inputs):
             thread.in_graph = True
-            self._guard.run(self._passes.enter_forward, not torch.is_grad_enabled())
+            self._guard.run(self._passes.enter_forward, 0, None, sys._getframe())
             self._updates.deliver_earlier_triggers()
 
     def after_graph(self) -> None:
@@ -174,6 +203,14 @@ class Stepper(_hooks.Listener):
 
     def backward_begins(self) -> None:
         self._guard.run(self._passes.join_backward)
+
+    def backward_ended(self, loss: torch.Tensor) -> None:
+        if self._finds_losses:
+            self._guard.run(self.numbers.add_loss, loss, self._engines.loss_scale())
+
+    def before_write(self) -> None:
+        if self.uses_probe:
+            self._guard.run(self._passes.before_write)
 
     def before_update(self, optimizer: Optimizer, closure: Closure | None, caller: FrameType) -> Closure | None:
         return self._updates.before(optimizer, closure, caller)
@@ -204,22 +241,24 @@ class Stepper(_hooks.Listener):
         # Torch calls no hook when Ctrl-C ends a call, and a notebook goes on afterwards.
         if thread.calls and not _hooks.is_inside(caller, thread.outermost):
             thread.calls.clear()
+            self._guard.run(self._passes.leave_forward)
         thread.calls.append(named)
         if is_outermost := len(thread.calls) == 1:
             thread.outermost = caller
-            self._guard.run(self._passes.enter_model, module, args, caller)
+            self._guard.run(self._passes.enter_model, named, module, args, caller)
         if capture := thread.capture:
             capture.enter(named)
         if is_outermost and self._recorder._callback:
             self._updates.deliver_earlier_triggers()
 
     def _fallback(self) -> FallbackCapture:
-        return FallbackCapture(self._sink, self.names, self._distribution, self._records_gradients, self._guard.run)
+        return FallbackCapture(self._sink, self._members, self._distribution, self._records_gradients, self._guard.run)
 
     def _records_gradients(self) -> bool:
         return self._passes.records_gradients()
 
     def _start(self) -> None:
+        self._engines.refresh()
         self._steps.capture.initial_state()
         self._steps.capture.leave_steps()
         self._steps.update_watch()
@@ -227,7 +266,7 @@ class Stepper(_hooks.Listener):
     def _release_dropped(self) -> None:
         for track in self._steps.all_tracks():
             with track.lock:
-                if track.step and track.step.ending:
+                if track.tracker.ending:
                     self._steps.close(track)
         open_steps = [step for track in self._steps.all_tracks() if (step := track.step)]
         self.names.release_dropped()

@@ -9,19 +9,27 @@ from typing import Any
 import torch
 from torch.amp import GradScaler
 
-from .. import _compat, _hooks
-from .._hidden import hidden
+from . import _compat, _hooks
+from ._hidden import hidden
 
 
-class LossWatcher:
-    """From now on, calls `on_loss` after each outermost backward pass that accumulates the gradients of one number.
+def watch(*scalers: object) -> None:
+    """From now on, listeners hear of each outermost backward pass that accumulates the gradients of one number.
 
-    Where a gradient scaler is in use, it passes over any number that is not the result of `scaler.scale`.
+    Where a gradient scaler is in use, it passes over any number that is not the result of `scaler.scale`. It finds the
+    scalers that are made later by itself.
     """
+    _the_watcher().scalers.update(scaler for scaler in scalers if isinstance(scaler, GradScaler))
 
-    def __init__(self, on_loss: Callable[[torch.Tensor], None]) -> None:
-        self._on_loss = on_loss
-        self._scalers: weakref.WeakSet[GradScaler] = weakref.WeakSet()
+
+@functools.cache
+def _the_watcher() -> "_LossWatcher":
+    return _LossWatcher()
+
+
+class _LossWatcher:
+    def __init__(self) -> None:
+        self.scalers: weakref.WeakSet[GradScaler] = weakref.WeakSet()
         self._watch_scalers("__init__")
         self._watch_scalers("__setstate__")
         _compat.wrap_autograd_engine(self._around_the_engine)
@@ -33,13 +41,14 @@ class LossWatcher:
         @functools.wraps(make)
         def init(scaler: GradScaler, *args: Any, **kwargs: Any) -> None:
             make(scaler, *args, **kwargs)
-            self._scalers.add(scaler)
+            self.scalers.add(scaler)
 
         setattr(GradScaler, constructor, init)
 
     def _around_the_engine(self, run: Callable[..., Any]) -> Callable[..., Any]:
         def run_backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
-            loss = self._loss_of(outputs[0]) if kwargs.get("accumulate_grad") and len(outputs) == 1 else None
+            is_wanted = _hooks.listeners() and kwargs.get("accumulate_grad") and len(outputs) == 1
+            loss = self._loss_of(outputs[0]) if is_wanted else None
             try:
                 return run(outputs, *args, **kwargs)
             finally:  # By now the step has begun, even in a loop that calls no module.
@@ -59,7 +68,7 @@ class LossWatcher:
         return None
 
     def _unscaled(self, output: torch.Tensor) -> torch.Tensor | None:
-        scales = [scale for scaler in list(self._scalers) if (scale := _compat.loss_scale_of(scaler)) is not None]
+        scales = [scale for scaler in list(self.scalers) if (scale := _compat.loss_scale_of(scaler)) is not None]
         if not scales:
             return output.detach()
         # A product in float16 may have overflowed.
@@ -71,4 +80,5 @@ class LossWatcher:
     @_compat.uncompiled
     def _report(self, loss: torch.Tensor) -> None:
         with hidden():
-            self._on_loss(loss)
+            for listener in _hooks.listeners():
+                listener.backward_ended(loss)

@@ -1,0 +1,1 @@
+"""Follows the trainers of other libraries."""

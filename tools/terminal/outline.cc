@@ -1,0 +1,107 @@
+#include "tools/terminal/outline.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "core/magnitude.h"
+#include "core/text.h"
+#include "replayer/overview/layers.h"
+#include "tools/present/words.h"
+#include "tools/terminal/terminal.h"
+
+namespace steptape::cli {
+namespace {
+
+constexpr size_t kMostParts = 10;
+constexpr size_t kMostLayers = 16;
+constexpr size_t kMostScalars = 6;
+constexpr size_t kWidestLabel = 70;
+
+// Some of a step's tensors, taken together.
+struct Tally {
+  std::string label;
+  uint64_t tensors = 0;
+  uint64_t non_finite = 0;
+  double largest = 0;
+
+  void Add(const Step& step, const Entry& entry) {
+    tensors += entry.node->outputs;
+    for (uint32_t slot = 0; slot < entry.node->outputs; ++slot) {
+      const Summary* summary = Tensor(step, entry, slot).summary();
+      if (summary == nullptr) continue;
+      non_finite += summary->all_finite() ? 0 : 1;
+      if (summary->finite() > 0 && IsFloating(Tensor(step, entry, slot).row().dtype))
+        largest = std::max(largest, AbsMax(*summary));
+    }
+  }
+};
+
+void PrintTallies(std::string heading, std::span<const Tally> tallies) {
+  Table table({std::move(heading), ">TENSORS", ">LARGEST", ">NOT FINITE"});
+  for (const auto& [label, tensors, non_finite, largest] : tallies) {
+    table.Add({label.size() > kWidestLabel ? "..." + ValidUtf8(label.substr(label.size() - kWidestLabel)) : label,
+               std::to_string(tensors), FormatNumber(largest), non_finite > 0 ? std::to_string(non_finite) : ""});
+  }
+  PrintLine();
+  table.Print();
+}
+
+std::string PartOf(const Entry& entry) {
+  const Node& node = *entry.node;
+  if (node.kind == Kind::kParameter) return "parameters";
+  if (node.kind == Kind::kGradient) return "gradients";
+  if (IsHeld(node.kind)) return "state";
+  return IsSidePass(*entry.graph) ? *entry.graph : std::string(Name(node.phase));
+}
+
+void PrintParts(const Step& step) {
+  std::vector<Tally> parts;
+  for (const Entry& entry : step.layout->entries()) {
+    if (entry.node->kind == Kind::kLogged || entry.node->outputs == 0) continue;
+    const std::string label = PartOf(entry);
+    auto part = std::ranges::find(parts, label, &Tally::label);
+    (part != parts.end() ? *part : parts.emplace_back(Tally{label})).Add(step, entry);
+  }
+  PrintTallies("PART", std::span(parts).first(std::min(parts.size(), kMostParts)));
+}
+
+// A layer's row has its ops of all passes and phases, and its parameters.
+void PrintLayers(const Step& step) {
+  std::vector<Layers::Named> modules;
+  for (const Entry& entry : step.layout->entries()) {
+    if (!entry.node->scope.empty()) modules.push_back({entry.node->scope + "/op", Kind::kOutput});
+  }
+  if (modules.empty()) return;
+  Layers layers(modules, "", kMostLayers);
+  std::vector<Tally> tallies;
+  for (auto named = modules.begin(); const Entry& entry : step.layout->entries()) {
+    if (entry.node->scope.empty()) continue;
+    const size_t row = layers.RowOf(*named++);
+    tallies.resize(std::max(tallies.size(), row + 1));
+    tallies[row].label = layers.rows()[row].label;
+    tallies[row].Add(step, entry);
+  }
+  PrintTallies("MODULE", tallies);
+}
+
+}  // namespace
+
+void PrintOutline(const Step& step) {
+  PrintParts(step);
+  PrintLayers(step);
+  std::vector<std::string> logged;
+  for (const Event& event : step.events) {
+    if (event.kind == EventKind::kScalar && logged.size() < kMostScalars)
+      logged.push_back(event.name + " " + FormatNumber(event.value));
+  }
+  PrintLine();
+  if (!logged.empty()) PrintLine("Logged: " + Join(logged, ", "));
+}
+
+void PrintThinning(const Step& step) {
+  for (const auto& [pass, calls] : ThinnedCallsOf(step))
+    PrintLine(fmt::format("Left out: {} of the '{}' pass, with no new NaN or Inf.", Counted(calls, "call"), pass));
+}
+
+}  // namespace steptape::cli
