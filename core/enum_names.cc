@@ -52,7 +52,8 @@ constexpr Names<kLastRole> kRoleNames = {"",
                                          "applied_gradient",
                                          "optimizer_state",
                                          "later_write",
-                                         "snapshot"};
+                                         "snapshot",
+                                         "model_output"};
 constexpr Names<LoggedAs::kImage> kTags = {"[:Scalar]", "[:Tensor]", "[:Histogram]", "[:Image]"};
 constexpr Names<kLastPhase> kPhaseNames = {"forward", "backward", "recompute", "optimizer"};
 

@@ -65,7 +65,7 @@ NonFiniteJudge::Ruling NonFiniteJudge::Judge(const JudgedStep& step) {
     // Gradients that came out finite show that a loose NaN of the forward or backward pass did not reach the weights.
     const bool apart = of_op && !of_op->harmful && IsTrained(*of_held->entry->node) && step.graph.has_gradients() &&
                        of_op->place.phase != Phase::kOptimizer;
-    if (!of_op || apart || of_op->from_update || (of_op->familiar && !of_op->harmful)) of_op = of_held;
+    if (!of_op || apart || (of_op->familiar && !of_op->harmful)) of_op = of_held;
     of_op->harmful = true;
   }
   if (of_op && (!of_op->explained || of_op->entry != nullptr)) ruling.finding = std::move(of_op);
@@ -91,6 +91,8 @@ std::optional<Birth> NonFiniteJudge::JudgeOps(const JudgedStep& step, Ruling& ru
   std::optional<Birth> found;
   if (const Birth* culprit = lineage.Culprit(is_routine)) {
     found = *culprit;
+    if (culprit->updated != nullptr) found->entry = culprit->updated;
+    found->was_caught = lineage.WasCaught(*culprit);
   } else if (!step.unmatched_overflows.empty() && !skipped) {
     const Place place = {step.number,
                          step.segment.attempt,

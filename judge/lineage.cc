@@ -44,6 +44,8 @@ const Birth* Lineage::Culprit(const std::function<bool(const Birth&)>& excused) 
   const bool trained_well = step_.graph.has_gradients() && std::ranges::none_of(births_, &Birth::harmful);
   const Birth* first = nullptr;
   for (const Birth& birth : births_) {
+    // A check of arguments, as a distribution has, raises before the model can return its NaN.
+    if (WasCaught(birth) && counts(birth)) return &birth;
     if (!birth.is_loose() || !counts(birth)) continue;
     // The step may have been cut short just before the op that discards it.
     if (step_.cut_short && (birth.familiar || birth.grade == Grade::kTolerable)) continue;
@@ -55,6 +57,11 @@ const Birth* Lineage::Culprit(const std::function<bool(const Birth&)>& excused) 
     if (first == nullptr || (first->familiar && !birth.familiar)) first = &birth;
   }
   return first;
+}
+
+bool Lineage::WasCaught(const Birth& birth) const {
+  return step_.cut_short && birth.grade != Grade::kLiteral && birth.entry != nullptr && birth.summary.nan > 0 &&
+         birth.in_module && birth.fails_test && !birth.familiar;
 }
 
 // A metric has 0/0 for a class without samples, which the script may leave out in code that is not recorded.
@@ -95,6 +102,8 @@ void Lineage::Visit(const Entry& entry) {
     if (birth == nullptr) continue;
     // An op such as isnan or argmax looks at a NaN, and leaves it where it is. An Inf is often meant for such an op.
     birth->looked_at |= any_output;
+    birth->fails_test |=
+        entry.node->Has(Effect::kTestsForNan) && !birth->discarded && entry.position > last_module_position_;
     birth->tested |= entry.node->Has(Effect::kTestsForNan);
     birth->discarded |= any_float || (any_output && birth->summary.nan == 0 && !birth->in_number);
   }
@@ -120,6 +129,7 @@ Birth* Lineage::Explain(const Entry& entry, uint32_t slot, const Summary& summar
   } else {
     birth->computed |= !OnlyPassesOn(*entry.node);
   }
+  birth->in_module |= entry.node->Has(Effect::kModule);
   birth->in_number |= summary.count == 1;
   birth->meets_model |= from_model_[entry.first_row + slot];
   // A model may return -Inf for the classes that it rules out, and a literal NaN for what it has no answer to.
@@ -199,7 +209,8 @@ Birth* Lineage::WorstInput(const Entry& entry) {
 }
 
 bool Lineage::WasRuinedByUpdate(const Entry& held) const {
-  const Summary* summary = held.node->kind == Kind::kParameter ? step_.SummaryOf(held) : nullptr;
+  const Summary* summary =
+      held.node->kind == Kind::kParameter || held.node->Is(TensorRole::kMasterWeight) ? step_.SummaryOf(held) : nullptr;
   return summary != nullptr && !summary->all_finite() && !history_.held.contains(held.node->name);
 }
 
@@ -210,7 +221,7 @@ Birth* Lineage::BirthOf(const StepGraph::Input& input, const Entry& reader) {
     if (updated == nullptr)
       updated =
           &births_.emplace_back(Birth{step_.PlaceOfWriter(*input.entry), *step_.SummaryOf(*input.entry), Grade::kBad});
-    updated->from_update = true;
+    updated->updated = input.entry;
     return updated;
   }
   Birth*& birth = birth_of_row_[input.entry->first_row + input.slot];

@@ -24,16 +24,19 @@ struct Birth {
   const Entry* entry = nullptr;  // Null for a held tensor that had it before this step.
   uint32_t slot = 0;
   bool reported_by_device = false;
-  bool familiar = false;     // The same tensor has had one in an earlier step, which did no harm.
-  bool computed = false;     // An op has done arithmetic on it.
-  bool looked_at = false;    // An op has made integers or bools of it, as a comparison does.
-  bool tested = false;       // An op such as isnan has looked at it.
-  bool in_number = false;    // It has reached a tensor of one number, which may be a loss.
-  bool meets_model = false;  // It is in a tensor that was computed from the model's outputs or weights.
-  bool discarded = false;    // An op has read it, or what came of it, and given finite results.
-  bool harmful = false;      // It has reached a loss, a gradient, a weight or a model's output.
-  bool from_update = false;  // It is in a parameter that an op has read after this step's update.
-  bool explained = false;    // It is part of a finding already.
+  bool familiar = false;           // The same tensor has had one in an earlier step, which did no harm.
+  bool computed = false;           // An op has done arithmetic on it.
+  bool looked_at = false;          // An op has made integers or bools of it, as a comparison does.
+  bool tested = false;             // An op such as isnan has looked at it.
+  bool in_number = false;          // It has reached a tensor of one number, which may be a loss.
+  bool meets_model = false;        // It is in a tensor that was computed from the model's outputs or weights.
+  bool in_module = false;          // It has reached the output of a module.
+  bool discarded = false;          // An op has read it, or what came of it, and given finite results.
+  bool harmful = false;            // It has reached a loss, a gradient, a weight or a model's output.
+  bool was_caught = false;         // See Lineage::WasCaught.
+  const Entry* updated = nullptr;  // It is in this weight, which an op has read after the step's update.
+  bool fails_test = false;         // The same as `tested`, where no module has returned since.
+  bool explained = false;          // It is part of a finding already.
 
   // The NaN or Inf is still there when the step ends, and the code did not ask for it.
   bool is_loose() const { return grade != Grade::kLiteral && !discarded && entry != nullptr; }
@@ -62,6 +65,8 @@ class Lineage {
   // The first birth that is harmful, or else the first that is loose, or null. It passes over those that `excused` is
   // true of.
   const Birth* Culprit(const std::function<bool(const Birth&)>& excused = {}) const;
+  // Whether the step ends just after a test has found the NaN, which has passed through a module.
+  bool WasCaught(const Birth& birth) const;
 
  private:
   void Visit(const Entry& entry);
@@ -82,6 +87,7 @@ class Lineage {
   std::vector<Birth*> birth_of_row_;
   std::map<const Entry*, Birth*> births_of_updates_;
   bool any_ruined_by_update_ = false;
+  uint32_t last_module_position_ = 0;
   std::vector<bool> from_model_;  // By row: a path of floating-point tensors leads to it from a module or a weight.
 };
 

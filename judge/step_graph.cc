@@ -20,7 +20,6 @@ StepGraph::StepGraph(std::shared_ptr<const Layout> layout)
     }
     if (node.kind == Kind::kGradient) last_gradient_ = &entry;
     has_later_writes_ |= node.Is(TensorRole::kLaterWrite);
-    if (node.Has(Effect::kUpdate)) updates_.push_back(&entry);
     if (node.kind == Kind::kGradient || node.Is(TensorRole::kLoss)) {
       roles_[entry.position] = Role::kResult;
     } else if (node.kind == Kind::kOutput && node.phase == Phase::kBackward && !std::exchange(backward_began, true)) {
@@ -43,20 +42,15 @@ void StepGraph::FindModelOutputs() {
       path = path.substr(0, path.find('.') == std::string_view::npos ? 0 : path.rfind('.'));
       enclosed = paths.contains(path);
     }
-    if (!enclosed) roles_[entry.position] = Role::kModelOutput;
+    if (!enclosed || entry.node->Is(TensorRole::kModelOutput)) roles_[entry.position] = Role::kModelOutput;
   }
 }
 
-const Entry* StepGraph::LastUpdateOf(const Entry& parameter) const {
-  const Meaning& meaning = parameter.node->meaning;
-  const auto last = std::find_if(updates_.rbegin(), updates_.rend(), [&](const Entry* update) {
-    return meaning.trainable == Flag::kUnknown || update->node->meaning.optimizer == meaning.optimizer;
-  });
-  return last == updates_.rend() ? nullptr : *last;
-}
-
 bool StepGraph::ReadsUpdated(const Entry& reader, const Entry& parameter) const {
-  const Entry* update = LastUpdateOf(parameter);
+  // Master weights are copied group by group, each after its own update.
+  if (parameter.node->Is(TensorRole::kMasterWeight))
+    return !layout().updates().empty() && reader.position > layout().updates().front()->position;
+  const Entry* update = layout().LastUpdateOf(parameter);
   if (update == nullptr)
     return *reader.graph == kEvaluationPass && last_gradient_ != nullptr && reader.position > last_gradient_->position;
   return reader.position > update->position && (IsForward(*reader.node) || reader.node->Is(TensorRole::kLaterWrite));
@@ -77,7 +71,7 @@ Place JudgedStep::PlaceOfWriter(const Entry& entry) const {
   Place place = PlaceOf(entry);
   if (!IsHeld(entry.node->kind) || !IsTrained(*entry.node) || !place.op_type.empty()) return place;
   const Entry* owner = layout().OwnerOf(entry);
-  if (const Entry* update = graph.LastUpdateOf(owner != nullptr ? *owner : entry)) {
+  if (const Entry* update = layout().LastUpdateOf(owner != nullptr ? *owner : entry)) {
     place.op_type = update->node->type;
     place.source = update->node->source;
     place.lines = update->node->lines;

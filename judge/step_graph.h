@@ -29,8 +29,6 @@ class StepGraph {
   bool IsModelOutput(const Entry& entry) const { return roles_[entry.position] == Role::kModelOutput; }
   bool has_gradients() const { return last_gradient_ != nullptr; }
   bool has_later_writes() const { return has_later_writes_; }
-  // The last update by the parameter's optimizer, or by any if that is not known. Null if the step has none.
-  const Entry* LastUpdateOf(const Entry& parameter) const;
   // Whether an op gets the parameter as this step's update left it, and not as the step began.
   bool ReadsUpdated(const Entry& reader, const Entry& parameter) const;
 
@@ -43,7 +41,6 @@ class StepGraph {
   std::vector<std::vector<Input>> inputs_;
   std::vector<const Entry*> differentiated_;
   std::vector<Role> roles_;
-  std::vector<const Entry*> updates_;
   const Entry* last_gradient_ = nullptr;
   bool has_later_writes_ = false;
 };

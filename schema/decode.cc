@@ -173,7 +173,8 @@ std::optional<Ending> DecodeEnding(const fb::Ending* stored, TextReader& text) {
                 text(stored->op()),
                 text(stored->op_type()),
                 text(stored->op_source()),
-                KnownOrFirst<kLastPhase>(stored->phase())};
+                KnownOrFirst<kLastPhase>(stored->phase()),
+                {text(stored->source_text()), text(stored->user_source()), text(stored->user_text())}};
 }
 
 // False if there are too many.

@@ -238,11 +238,12 @@ Bytes Encode(const Ledger& ledger) {
     const auto job = EncodeJobTie(builder, entry.job);
     flatbuffers::Offset<fb::Ending> ending;
     if (const std::optional<Ending>& end = entry.ending) {
-      const std::array texts = {shared(end->type), shared(end->message), shared(end->source),
-                                shared(end->op),   shared(end->op_type), shared(end->op_source)};
-      ending =
-          fb::CreateEnding(builder, static_cast<uint8_t>(end->cause), texts[0], texts[1], texts[2], end->follows_peer,
-                           end->step, end->time_ns, texts[3], texts[4], texts[5], static_cast<uint8_t>(end->phase));
+      const std::array texts = {shared(end->type),       shared(end->message),           shared(end->source),
+                                shared(end->op),         shared(end->op_type),           shared(end->op_source),
+                                shared(end->lines.text), shared(end->lines.user_source), shared(end->lines.user_text)};
+      ending = fb::CreateEnding(builder, static_cast<uint8_t>(end->cause), texts[0], texts[1], texts[2],
+                                end->follows_peer, end->step, end->time_ns, texts[3], texts[4], texts[5],
+                                static_cast<uint8_t>(end->phase), texts[6], texts[7], texts[8]);
     }
     return fb::CreateAttemptEntry(builder, entry.attempt, entry.first_step, entry.last_step, entry.closed,
                                   entry.last_segment, evicted, cut_short, lost, job, names, ending, rollups,

@@ -131,8 +131,7 @@ void AddImpliedMeaning(Node& node) {
     if (!is_stated) AddEffectsOfShape(node);
   }
   auto [role, owner] = RoleAndOwnerOf(node);
-  if (node.owner.empty() && (node.Is(TensorRole::kNone) || node.meaning.role >= TensorRole::kMasterWeight))
-    node.owner = std::move(owner);
+  if (node.owner.empty()) node.owner = std::move(owner);
   if (node.Is(TensorRole::kNone)) node.meaning.role = role;
 }
 

@@ -76,6 +76,7 @@ void Layout::Append(const Entry& entry) {
   added.call = calls.size();
   added.call_in_graph = last_in_graph == calls.rend() ? 0 : (*last_in_graph)->call_in_graph + 1;
   calls.push_back(&added);
+  if (added.node->Has(Effect::kUpdate)) updates_.push_back(&added);
   if (!added.node->owner.empty()) owned_[added.node->owner].push_back(&added);
 }
 
@@ -117,6 +118,23 @@ const Entry* Layout::LastOwned(std::string_view parameter, TensorRole role) cons
   const auto last = std::find_if(owned.rbegin(), owned.rend(),
                                  [&](const Entry* entry) { return entry->node->Is(role) && entry->node->outputs > 0; });
   return last == owned.rend() ? nullptr : *last;
+}
+
+const Entry* Layout::LastUpdateOf(const Entry& parameter) const {
+  const Meaning& meaning = parameter.node->meaning;
+  const auto last = std::find_if(updates_.rbegin(), updates_.rend(), [&](const Entry* update) {
+    return meaning.trainable == Flag::kUnknown || update->node->meaning.optimizer == meaning.optimizer;
+  });
+  return last == updates_.rend() ? nullptr : *last;
+}
+
+const Entry& Layout::UsedCall(const Entry& gradient) const {
+  const std::span<const Entry* const> calls = Calls(gradient.node->name);
+  const Entry* parameter = calls.size() > 1 ? OwnerOf(gradient) : nullptr;
+  const Entry* update = parameter != nullptr ? LastUpdateOf(*parameter) : nullptr;
+  const auto later =
+      update != nullptr ? std::ranges::lower_bound(calls, update->position, {}, &Entry::position) : calls.end();
+  return later == calls.begin() ? *calls.back() : **(later - 1);
 }
 
 const Entry* Layout::OwnerOf(const Entry& entry) const {

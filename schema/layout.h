@@ -51,6 +51,12 @@ class Layout {
   std::span<const Entry* const> OwnedBy(std::string_view parameter) const;
   // The last of those with this role, or null.
   const Entry* LastOwned(std::string_view parameter, TensorRole role) const;
+  // Of a gradient's calls, the last that came before its optimizer's last update, and else the last. A later backward
+  // pass may add to it in vain, as a generator's does to its critic's.
+  const Entry& UsedCall(const Entry& gradient) const;
+  // The last update by the parameter's optimizer, or by any if that is not known. Null if the step has none.
+  const Entry* LastUpdateOf(const Entry& parameter) const;
+  std::span<const Entry* const> updates() const { return updates_; }
   // The parameter that owns the entry, if the step has it.
   const Entry* OwnerOf(const Entry& entry) const;
   // What a held tensor was when the next step began: its last later write, or else the entry itself.
@@ -71,6 +77,7 @@ class Layout {
   std::vector<std::string> scalars_;
   Program scalar_program_;
   std::vector<Entry> entries_;
+  std::vector<const Entry*> updates_;
   size_t op_count_ = 0;
   size_t listed_count_ = 0;
   uint32_t rows_ = 0;

@@ -5,6 +5,7 @@
 
 #include "core/file_system.h"
 #include "schema/files.h"
+#include "schema/model.h"
 
 // A rank's ledger tells what the ring removed from what got lost, and carries pins from one attempt to the next. It is
 // the one file that is replaced instead of appended to. trace.fbs says what each field means.
@@ -40,6 +41,7 @@ struct Ending {
   std::string op_type = {};
   std::string op_source = {};
   Phase phase = Phase::kForward;
+  SourceLines lines = {};  // Of `source`.
 };
 
 struct AttemptEntry {

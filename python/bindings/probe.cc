@@ -244,15 +244,17 @@ struct GraphWrites {
 
 // `parts` are this rank's parts of `results`. The last two are given only at level "modules".
 void LeaveModule(const char* name, const char* type, const char* scope, bool is_plain_layer, bool training,
-                 const nb::list& results, const nb::list& parts, nb::handle arguments, nb::handle parameters) {
+                 bool is_outermost, const nb::list& results, const nb::list& parts, nb::handle arguments,
+                 nb::handle parameters) {
   const Handles outputs(parts), wholes = results.is(parts) ? Handles() : Handles(results);
   Handles given, own;
   if (!arguments.is_none()) {
     for (const nb::handle argument : nb::borrow<nb::tuple>(arguments)) given.AddIfTensor(argument);
     for (const nb::handle parameter : parameters.attr("values")()) own.AddIfTensor(parameter);
   }
-  const probe::ModuleCall call = {
-      name, type, scope, outputs, is_plain_layer, training, results.is(parts) ? outputs : wholes, given, own};
+  const probe::ModuleCall call = {name,           type,     scope,        outputs,
+                                  is_plain_layer, training, is_outermost, results.is(parts) ? outputs : wholes,
+                                  given,          own};
   const nb::gil_scoped_release no_gil;
   the_probe->leave_module(&call);
 }
@@ -377,7 +379,7 @@ void BindProbe(nb::module_& module) {
     the_probe->leave_as_op(type, read, written);
   });
   module.def("leave_module", LeaveModule, "name"_a, "op_type"_a, "scope"_a, "is_plain_layer"_a, "training"_a,
-             "results"_a, "parts"_a, "arguments"_a.none(), "parameters"_a.none());
+             "is_outermost"_a, "results"_a, "parts"_a, "arguments"_a.none(), "parameters"_a.none());
   module.def("record_tensor", [](int32_t kind, const char* name, const char* scope, nb::handle part, nb::handle whole) {
     Handles handles;
     const probe::GivenTensor tensor = handles.Read(part);

@@ -286,11 +286,11 @@ void BindRecorder(nb::module_& module) {
       .def(
           "note_early_end",
           [](Recorder& recorder, int cause, std::string type, std::string message, std::string source, bool inside_op,
-             bool follows_peer) {
+             bool follows_peer, const std::array<std::string, 3>& lines) {
             recorder.NoteEarlyEnd({static_cast<EarlyEnd::Cause>(cause), std::move(type), std::move(message),
-                                   std::move(source), inside_op, follows_peer});
+                                   std::move(source), inside_op, follows_peer, lines[0], lines[1], lines[2]});
           },
-          "cause"_a, "type"_a, "message"_a, "source"_a, "inside_op"_a, "follows_peer"_a, WithoutGil())
+          "cause"_a, "type"_a, "message"_a, "source"_a, "inside_op"_a, "follows_peer"_a, "lines"_a, WithoutGil())
       .def("fire", &Recorder::Trigger, WithoutGil())
       .def_prop_ro("wants_parameters_before", &Recorder::WantsParametersBefore)
       .def("parameter_before", RecordTensor<&Recorder::ParameterBefore>, WithoutGil())

@@ -10,7 +10,7 @@ class Effect:
 
 
 class Role:
-    NONE, MASTER_WEIGHT, APPLIED_GRADIENT, OPTIMIZER_STATE = 0, 6, 8, 9
+    NONE, MASTER_WEIGHT, APPLIED_GRADIENT, MODEL_OUTPUT = 0, 6, 8, 12
 
 
 class Flag:

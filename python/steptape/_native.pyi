@@ -129,7 +129,14 @@ class Recorder:
     def begin_op(self, name: str, op_type: str, phase: str, source: str, /) -> None: ...
     def end_op(self, name: str, op_type: str, phase: str, /) -> None: ...
     def note_early_end(
-        self, cause: int, type: str, message: str, source: str, inside_op: bool, follows_peer: bool
+        self,
+        cause: int,
+        type: str,
+        message: str,
+        source: str,
+        inside_op: bool,
+        follows_peer: bool,
+        lines: Sequence[str],
     ) -> None: ...
     def fire(self, reason: str, /) -> bool: ...
     @property
@@ -207,6 +214,7 @@ def leave_module(
     scope: str,
     is_plain_layer: bool,
     training: bool,
+    is_outermost: bool,
     results: list[Any],
     parts: list[Any],
     arguments: tuple[object, ...] | None,

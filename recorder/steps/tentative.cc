@@ -34,6 +34,8 @@ TentativeOps::Badness TentativeOps::NewsUpTo(size_t end, const CapturedStep& ste
       const Badness badness = summary.nan > 0            ? Badness::kNan
                               : summary.positive_inf > 0 ? Badness::kPositiveInf
                                                          : Badness::kNegativeInf;
+      // A dropped stretch may have handed on the NaN that a kept one shows.
+      if (node.Is(TensorRole::kOperand) && has_kept_grave_ && badness > Badness::kNegativeInf) continue;
       // All inputs of a call have one line, and no module.
       const std::string_view what = node.Is(TensorRole::kBatch) ? node.name : node.type;
       if (seen_.emplace(what, node.scope, node.source, badness).second) worst = std::max(worst, badness);
@@ -57,6 +59,7 @@ TentativeOps::Outcome TentativeOps::End(CapturedStep& step) {
   const bool is_grave = news > Badness::kNegativeInf;
   if (news != Badness::kFinite && kept_ < (is_grave ? kMostStretchesKept : kMostStretchesKeptForMasks)) {
     ++kept_;
+    has_kept_grave_ |= is_grave;
     return Outcome::kKept;
   }
   CutBack(start, step);

@@ -44,6 +44,7 @@ class TentativeOps {
   std::set<std::tuple<std::string_view, std::string_view, std::string_view, Badness>> seen_;
   size_t scanned_ = 0;
   uint32_t kept_ = 0;
+  bool has_kept_grave_ = false;
 };
 
 }  // namespace steptape

@@ -52,6 +52,8 @@ void Whereabouts::NoteEarlyEnd(const EarlyEnd& end) {
                    end.follows_peer,
                    book_.last_begun(),
                    NowNs()};
+  ending.lines = {end.source_text.substr(0, kMaxOtherBytes), end.user_source.substr(0, kMaxNameBytes),
+                  end.user_text.substr(0, kMaxOtherBytes)};
   std::optional<Cell> last = book_.journal().Latest();
   if (last && last->mark == Mark::kStepEnded) last = interrupted_at_;
   if (last && last->mark == Mark::kOpBegan && end.inside_op) {

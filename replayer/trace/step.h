@@ -146,8 +146,8 @@ struct OwnedTensor {
   Tensor tensor;
 };
 
-// Looks up NAME or NAME:SLOT. Without `call` it takes the first, or for a gradient the last, which has accumulated the
-// others. Fails with kNotFound.
+// Looks up NAME or NAME:SLOT. Without `call` it takes the first, or for a gradient the one that its optimizer used.
+// Fails with kNotFound.
 Result<Tensor> FindTensor(const Step& step, std::string_view name, std::optional<uint32_t> call = {});
 
 // The last value logged under `name`, if that is one finite number.

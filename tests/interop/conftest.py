@@ -6,6 +6,8 @@ import pytest
 from support.frameworks import PROGRAMS, run_in
 from support.importing import imported
 
+pytest.register_assert_rewrite("support.stacks")
+
 
 @pytest.fixture(scope="session")
 def lenet():

@@ -3,10 +3,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <unordered_map>
 
 #include "core/magnitude.h"
 #include "core/text.h"
-#include "replayer/overview/layers.h"
 #include "tools/present/words.h"
 #include "tools/terminal/terminal.h"
 
@@ -66,21 +66,32 @@ void PrintParts(const Step& step) {
   PrintTallies("PART", std::span(parts).first(std::min(parts.size(), kMostParts)));
 }
 
-// A layer's row has its ops of all passes and phases, and its parameters.
-void PrintLayers(const Step& step) {
-  std::vector<Layers::Named> modules;
-  for (const Entry& entry : step.layout->entries()) {
-    if (!entry.node->scope.empty()) modules.push_back({entry.node->scope + "/op", Kind::kOutput});
+// "model.layers.3" for "model.layers.3.mlp.up_proj". A path without a number stays whole.
+std::string_view LayerOf(std::string_view scope) {
+  for (const std::string_view level : Split(scope, ".")) {
+    if (ParseInteger(level)) return scope.substr(0, level.data() + level.size() - scope.data());
   }
-  if (modules.empty()) return;
-  Layers layers(modules, "", kMostLayers);
+  return scope;
+}
+
+// A layer's row has its ops of all passes and phases, and its parameters. If there are many, neighbours share a row.
+void PrintLayers(const Step& step) {
+  std::unordered_map<std::string_view, size_t> places;
+  std::vector<std::string_view> layers;
+  for (const Entry& entry : step.layout->entries()) {
+    const std::string_view layer = LayerOf(entry.node->scope);
+    if (!layer.empty() && places.try_emplace(layer, layers.size()).second) layers.push_back(layer);
+  }
+  if (layers.empty()) return;
+  const size_t each = DivideRoundingUp(layers.size(), kMostLayers);
   std::vector<Tally> tallies;
-  for (auto named = modules.begin(); const Entry& entry : step.layout->entries()) {
-    if (entry.node->scope.empty()) continue;
-    const size_t row = layers.RowOf(*named++);
-    tallies.resize(std::max(tallies.size(), row + 1));
-    tallies[row].label = layers.rows()[row].label;
-    tallies[row].Add(step, entry);
+  for (size_t first = 0; first < layers.size(); first += each) {
+    const size_t others = std::min(each, layers.size() - first) - 1;
+    tallies.push_back({std::string(layers[first]) + (others > 0 ? fmt::format(" and {} more", others) : "")});
+  }
+  for (const Entry& entry : step.layout->entries()) {
+    const auto place = places.find(LayerOf(entry.node->scope));
+    if (place != places.end()) tallies[place->second / each].Add(step, entry);
   }
   PrintTallies("MODULE", tallies);
 }

@@ -53,7 +53,7 @@ struct Effects {
   bool operator==(const Effects&) const = default;
 };
 
-// The part that a tensor plays in training. Those from kMasterWeight on have a parameter as their owner.
+// The part that a tensor plays in training. Those from kMasterWeight to kSnapshot have a parameter as their owner.
 enum class TensorRole : uint8_t {
   kNone = 0,
   kBatch = 1,    // An argument of the model.
@@ -65,10 +65,11 @@ enum class TensorRole : uint8_t {
   kGradient = 7,         // As a backward pass left it.
   kAppliedGradient = 8,  // As the optimizer got it, where that differs.
   kOptimizerState = 9,
-  kLaterWrite = 10,  // The parameter after something wrote to it between its update and the next step.
-  kSnapshot = 11,    // Its owner as the step began.
+  kLaterWrite = 10,   // The parameter after something wrote to it between its update and the next step.
+  kSnapshot = 11,     // Its owner as the step began.
+  kModelOutput = 12,  // What an outermost call returned.
 };
-inline constexpr TensorRole kLastRole = TensorRole::kSnapshot;
+inline constexpr TensorRole kLastRole = TensorRole::kModelOutput;
 
 enum class Flag : uint8_t { kUnknown = 0, kNo = 1, kYes = 2 };
 

@@ -1,6 +1,7 @@
 """Tells the recorder of the exception, interrupt or exit that ends a run."""
 
 import dis
+import linecache
 import os
 import re
 import sys
@@ -49,11 +50,17 @@ def note(error: BaseException | None, native: _native.Recorder) -> None:
         cause = _EXCEPTION if isinstance(error, Exception) and not isinstance(error, Triggered) else _INTERRUPT
         message = _message_of(error)
     origin = _first_in_chain(error)
+    lines = _remote_lines(origin) or _lines_of(origin.__traceback__)
+    source, text = _with_text(_line_of(lines))
+    own = [
+        line for line in lines if not (_is_library(line[0]) or _is_standard_library(line[0]) or "-packages/" in line[0])
+    ]
     native.note_early_end(
         cause=cause,
         type=type(error).__name__,
         message=_valid(message),
-        source=_valid(_line_of(_remote_lines(origin) or _lines_of(origin.__traceback__))),
+        source=source,
+        lines=[text, *_with_text(own[-1] if own else ("", 0))],
         inside_op=not _is_from_raise_statement(origin.__traceback__) or _is_library(_file_of(origin)),
         follows_peer=isinstance(error, RuntimeError) and bool(_LOST_PEER.search(message)),
     )
@@ -101,12 +108,16 @@ def _remote_lines(error: BaseException) -> list[tuple[str, int]]:
     return [(file, int(line)) for file, line in _FRAME_IN_TEXT.findall(text)]
 
 
-def _line_of(lines: list[tuple[str, int]]) -> str:
+def _line_of(lines: list[tuple[str, int]]) -> tuple[str, int]:
     """The innermost line outside PyTorch, as for an op, and if possible outside Python's own library."""
     outside = [(file, line) for file, line in lines if not _is_library(file)]
     own = [(file, line) for file, line in outside if not _is_standard_library(file)]
-    file, line = (own or outside or lines or [("", 0)])[-1]
-    return f"{file}:{line}" if file else ""
+    return (own or outside or lines or [("", 0)])[-1]
+
+
+def _with_text(place: tuple[str, int]) -> tuple[str, str]:
+    file, line = place
+    return (_valid(f"{file}:{line}"), _valid(linecache.getline(file, line).strip())) if file else ("", "")
 
 
 def _is_library(file: str) -> bool:

@@ -44,7 +44,7 @@ class StepTracker:
     def __init__(self, *, trains: bool, full_calls: int) -> None:
         """`full_calls` is how many calls of each model a pass without gradients keeps in full."""
         self.trains = trains
-        self.is_open = False
+        self.is_open = self.has_opened = False
         self._full_calls = full_calls
         self._only_differentiates = False
         self._begin()
@@ -105,7 +105,8 @@ class StepTracker:
     def _move(self, *, needs_new: bool) -> Move:
         if self.is_open and not needs_new:
             return _STAY
-        move, self.is_open = _NEXT if self.is_open else _OPEN, True
+        move = _NEXT if self.is_open else _OPEN
+        self.is_open = self.has_opened = True
         self._begin()
         return move
 

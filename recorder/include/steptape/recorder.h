@@ -226,9 +226,12 @@ struct EarlyEnd {
   Cause cause = Cause::kException;
   std::string type = {};  // The exception's class.
   std::string message = {};
-  std::string source = {};    // The "file:line" that raised it.
-  bool inside_op = true;      // If false, it was not raised by an op that BeginOp announced.
-  bool follows_peer = false;  // It only reports that another rank has gone.
+  std::string source = {};       // The "file:line" that raised it.
+  bool inside_op = true;         // If false, it was not raised by an op that BeginOp announced.
+  bool follows_peer = false;     // It only reports that another rank has gone.
+  std::string source_text = {};  // These three are as in Origin.
+  std::string user_source = {};
+  std::string user_text = {};
 };
 
 struct RecorderStats {

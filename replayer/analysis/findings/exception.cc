@@ -129,6 +129,7 @@ Diagnosis DiagnoseException(Trace& trace, const Attempt& attempt) {
                  "",
                  ending.phase,
                  has_better_line ? ending.op_source : ending.source};
+  if (!has_better_line) place.lines = ending.lines;
   std::string message = ending.type + (ending.message.empty() ? "" : ": ") + std::string(Trim(ending.message));
   if (!message.ends_with('.')) message += '.';
   if (std::shared_ptr<const Step> step =
@@ -137,7 +138,7 @@ Diagnosis DiagnoseException(Trace& trace, const Attempt& attempt) {
       place.call = calls.back()->call + (calls.back()->node->outputs > 0 ? 1 : 0);
       place.scope = calls.back()->node->scope;
       place.graph = *calls.back()->graph;
-      if (calls.back()->node->source == place.source) place.lines = calls.back()->node->lines;
+      if (has_better_line && calls.back()->node->source == place.source) place.lines = calls.back()->node->lines;
     }
     const OperandReader reader(trace, std::move(step));
     const std::vector<Tensor> operands = reader.Of(ending);

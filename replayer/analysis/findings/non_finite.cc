@@ -18,16 +18,16 @@ std::string Describe(const Birth& birth, const StepView& view) {
   std::string counts = fmt::format("It holds {} among {}.", DescribeNonFinite(s), Counted(s.count, "number"));
   if (birth.place.step == kInitialStep) return counts + " It was like that before the first step.";
   if (birth.entry == nullptr) return counts;
+  const bool is_weight = birth.entry->node->Is(TensorRole::kWeight) || birth.entry->node->Is(TensorRole::kMasterWeight);
   if (birth.entry->node->kind == Kind::kInput) return counts + " No recorded op wrote it.";
   if (birth.entry->node->Is(TensorRole::kLaterWrite))
     return counts + fmt::format(" It is {} after a write that followed its update.", birth.entry->node->owner);
-  if (birth.entry->node->kind == Kind::kParameter && !birth.entry->node->type.empty())
-    return counts + " This op wrote to it.";
-  if (birth.entry->node->kind == Kind::kParameter && view.trained().empty())
+  if (is_weight && !birth.entry->node->type.empty()) return counts + " This op wrote to it.";
+  if (is_weight && view.trained().empty())
     return counts + " Its step has no gradients, so the cause may lie in what was not recorded.";
-  if (birth.entry->node->kind == Kind::kParameter && !view.step().incomplete.empty())
+  if (is_weight && !view.step().incomplete.empty())
     return counts + " Its step is incomplete, so the cause may lie in what was not recorded.";
-  if (birth.entry->node->kind == Kind::kParameter)
+  if (is_weight)
     return counts + " The gradients were finite, so the update made it, or code that ran before the next step.";
   return counts + (s.nan == 0 ? LeadUp(birth, view) : "");
 }
@@ -85,7 +85,7 @@ void NonFiniteFinder::Report(const Birth& birth, const StepView& view, int64_t w
   }
   found_.push_back({{symptom, birth.place, Describe(birth, view), {}, when}});
   Diagnosis& diagnosis = found_.back().diagnosis;
-  diagnosis.harmful = birth.harmful;
+  diagnosis.harmful = birth.harmful || birth.was_caught;
   diagnosis.skipped_by_scaler = view.update_skipped() && birth.place.phase == Phase::kBackward;
   if (diagnosis.skipped_by_scaler)
     diagnosis.message += " The gradient scaler skipped the update, but this is no overflow, and no scale cures it.";

@@ -189,7 +189,7 @@ void StuckFinder::Add(const StepView& view) {
     const std::optional<Change>& change = view.At(*entry).row().change;
     parameter.moved |= value->fingerprint != parameter.fingerprint || (change && change->abs_max > 0);
     if (parameter.moved || least == 0 || view.update_skipped()) continue;
-    // All calls count: in a GAN the last may be one that the parameter's own optimizer never sees.
+    // All calls count: where the trace does not say which its optimizer saw, that may be any.
     const auto counts = [&](const Entry* call) {
       const Summary* push = view.SummaryOf(*call);
       return push != nullptr && AbsMax(*push) > least;

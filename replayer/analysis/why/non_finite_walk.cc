@@ -193,7 +193,11 @@ class NonFiniteWalk {
   }
 
   std::optional<Tensor> WriterOf(const Tensor& held) {
-    const uint32_t end = horizon_;
+    // What runs after the update only hands a master weight on.
+    const Entry* update = held.node().Is(TensorRole::kMasterWeight) ? UpdateOf(held, horizon_) : nullptr;
+    const uint32_t end = update != nullptr ? update->position : horizon_;
+    const Entry* master = view_.step().layout->LastOwned(held.node().name, TensorRole::kMasterWeight);
+    if (master != nullptr && IsBad(view_.At(*master))) return view_.At(*master);
     const auto reads_it = [&](const Tensor& op) {
       return std::ranges::count(view_.InputsOf(op.entry()), &held.entry(), &StepView::Input::entry) > 0;
     };

@@ -154,7 +154,9 @@ class _ModelWatcher(_hooks.Listener):
         follower, has_new_optimizers = self._attempts.follower, bool(self._made)
         is_new = follower is None or not follower.knows(module)
         full = follower is not None and len(follower.names.roots()) >= _MOST_MODELS
-        if follower and (has_new_optimizers or (is_new and not full)) and follower.close_step_if_ending():
+        if follower and (has_new_optimizers or (is_new and not full)) and follower.is_between_steps():
+            if has_new_optimizers or torch.is_grad_enabled():  # Otherwise it may be an evaluation, as of EMA weights.
+                follower.close_step_if_ending()
             gc.collect()  # After a fold of a cross-validation, the next model gets the names of the last.
         self._release()
         while self._made:

@@ -160,7 +160,9 @@ class FallbackStep:
             named.name, named.type, "recompute" if _hooks.in_backward() else "forward", ""
         )
 
-    def leave(self, named: NamedModule, args: tuple[object, ...], output: object, training: bool | None) -> None:
+    def leave(
+        self, named: NamedModule, args: tuple[object, ...], output: object, training: bool | None, is_outermost: bool
+    ) -> None:
         if training is None or not self._capture.sink.native.active or _compat.is_tracing():
             return
         tensors = [output] if isinstance(output, torch.Tensor) else [tensor for _, tensor in tensors_in(output)]
@@ -174,7 +176,9 @@ class FallbackStep:
             scope=named.path,
             lines=_native.source_lines(),
             graph="" if _hooks.in_backward() else self._graph,
-            meaning=Meaning(Effect.MODULE, training=Flag.YES if training else Flag.NO),
+            meaning=Meaning(
+                Effect.MODULE, Role.MODEL_OUTPUT * is_outermost, training=Flag.YES if training else Flag.NO
+            ),
         )
         self._flow.add(named.name, tensors)
 

@@ -199,7 +199,9 @@ class ProbeStep:
     def enter(self, named: NamedModule) -> None:
         _native.enter_scope(ScopeKind.MODULE, named.name, named.path, named.type)
 
-    def leave(self, named: NamedModule, args: tuple[object, ...], output: object, training: bool | None) -> None:
+    def leave(
+        self, named: NamedModule, args: tuple[object, ...], output: object, training: bool | None, is_outermost: bool
+    ) -> None:
         if training is None:
             return _native.leave_scope(ScopeKind.MODULE)
         results: list[Any] = [output] if type(output) is torch.Tensor else [t for _, t in tensors_in(output)]
@@ -211,6 +213,7 @@ class ProbeStep:
             named.path,
             named.is_plain_layer,
             training,
+            is_outermost,
             results,
             parts,
             arguments,

@@ -47,7 +47,9 @@ class StepCapture(Protocol):
 
     def enter(self, named: NamedModule) -> None: ...
 
-    def leave(self, named: NamedModule, args: tuple[object, ...], output: object, training: bool | None) -> None:
+    def leave(
+        self, named: NamedModule, args: tuple[object, ...], output: object, training: bool | None, is_outermost: bool
+    ) -> None:
         """`training` is the module's mode, or None if its output is not to be recorded."""
 
     def begin_tentative(self) -> bool:

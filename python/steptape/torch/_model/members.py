@@ -62,7 +62,12 @@ class Members:
         """As the model's ops get them. So a parameter is itself, and not its shard under ZeRO 3."""
         holdings = [held for held in self.holdings.all() if held.weight is held.parameter or held.is_master]
         parameters = [self._weight(held._replace(weight=held.parameter)) for held in holdings]
-        return parameters + self._buffers() + (self._state(holdings) if with_optimizer_state else [])
+        return (
+            parameters
+            + self._buffers()
+            + self._masters(holdings)
+            + (self._state(holdings) if with_optimizer_state else [])
+        )
 
     def weights(self) -> list[Member]:
         return [*map(self._weight, self.holdings.all())]
@@ -72,19 +77,8 @@ class Members:
 
     def held(self, *, with_optimizer_state: bool) -> list[Member]:
         holdings = self.holdings.all()
-        with hidden():
-            masters = [
-                (
-                    Facts(
-                        f"{held.name}.master", held.scope, Kind.STATE, Phase.OPTIMIZER, Role.MASTER_WEIGHT, held.name
-                    ),
-                    part,
-                )
-                for held in holdings
-                if held.is_master and held.source is not None and (part := self._like(held, held.source)) is not None
-            ]
         state = self._state(holdings) if with_optimizer_state else []
-        return [*map(self._weight, holdings), *self._buffers(), *masters, *state]
+        return [*map(self._weight, holdings), *self._buffers(), *self._masters(holdings), *state]
 
     def gradients(self, optimizer: int) -> list[Member]:
         """Those of an optimizer that is about to step, or with -1 all. One without a role may be recorded already."""
@@ -114,6 +108,17 @@ class Members:
         trainable = Flag.UNKNOWN if part is held.parameter else Flag.YES if held.parameter.requires_grad else Flag.NO
         facts = Facts(held.name, held.scope, Kind.PARAMETER, Phase.OPTIMIZER, optimizer=held.optimizer)
         return facts._replace(trainable=trainable, has_master=held.is_master), part
+
+    def _masters(self, holdings: list[Holding]) -> list[Member]:
+        with hidden():
+            return [
+                (
+                    Facts(f"{h.name}.master", h.scope, Kind.STATE, Phase.OPTIMIZER, Role.MASTER_WEIGHT, h.name),
+                    self._like(h, h.source),
+                )
+                for h in holdings
+                if h.is_master and h.source is not None
+            ]
 
     def _buffers(self) -> list[Member]:
         return [

@@ -32,7 +32,7 @@ class CallKinds:
             return Call(model, NO_GRAD)
         named, leads, site = _said_by_callers(model, caller)
         if leads is None:
-            is_within = not tracker.updated and (tracker.is_open or not self._sites_within_steps)
+            is_within = not tracker.updated and (tracker.is_open or not tracker.has_opened)
             may_lead = is_within or site in self._sites_within_steps
             # A teacher in eval() mode looks like an evaluation, but is frozen while its student trains.
             leads = may_lead and (module is None or training or self._names.is_frozen_helper(module))

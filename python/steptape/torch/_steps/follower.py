@@ -105,11 +105,13 @@ class RunFollower(_hooks.Listener):
     def close_step(self) -> None:
         self._guard.run(self._steps.close, self._steps.track())
 
-    def close_step_if_ending(self) -> bool:
-        """Whether the calling thread is then between steps."""
+    def close_step_if_ending(self) -> None:
         if self._steps.track().tracker.ending:
             self.close_step()
-        return self._steps.track().step is None
+
+    def is_between_steps(self) -> bool:
+        tracker = self._steps.track().tracker
+        return tracker.ending or not tracker.is_open
 
     def end_step(self, **numbers: object) -> None:
         """A trainer says that the step is done, and gives its own figures for it."""
@@ -181,7 +183,7 @@ class RunFollower(_hooks.Listener):
             raised = output is None and sys.exc_info()[0] is not None
             wrapped = calls and calls[-1].name == named.name  # Its wrapper has the same name, and is recorded instead.
             try:
-                capture.leave(named, args, output, None if raised or wrapped else module.training)
+                capture.leave(named, args, output, None if raised or wrapped else module.training, not calls)
             except Exception as error:
                 self._guard.report(error)
         if not calls:

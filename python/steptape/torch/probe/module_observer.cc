@@ -65,13 +65,13 @@ void ModuleObserver::LeaveModule(const ModuleCall& call) {
   const bool had_ops = thread_.scopes.Leave(ScopeKind::kModule);  // If not, it only handed on what it was given.
   if (!thread_.IsRecording()) return;
   const bool records_ops = thread_.tape->settings().records_ops;
-  Entry entry = {
-      .type = call.type,
-      .source = ThreadState::host->source_line(),
-      .graph = thread_.Graph(),
-      .phase = PhaseOfCall(),
-      .unchanged = records_ops && call.is_plain_layer && had_ops,
-      .meaning = {STEPTAPE_EFFECT_MODULE, 0, 0, call.training ? STEPTAPE_YES : STEPTAPE_NO, 0, nullptr, nullptr}};
+  Entry entry = {.type = call.type,
+                 .source = ThreadState::host->source_line(),
+                 .graph = thread_.Graph(),
+                 .phase = PhaseOfCall(),
+                 .unchanged = records_ops && call.is_plain_layer && had_ops,
+                 .meaning = {STEPTAPE_EFFECT_MODULE, call.is_outermost ? STEPTAPE_ROLE_MODEL_OUTPUT : 0, 0,
+                             call.training ? STEPTAPE_YES : STEPTAPE_NO, 0, nullptr, nullptr}};
   Outputs outputs = OutputsOf(call.outputs);
   const Scopes::Hidden hidden(thread_.scopes);
   const Tape::Lock memory(*thread_.tape);

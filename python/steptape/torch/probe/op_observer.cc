@@ -125,8 +125,10 @@ void OpObserver::BeginEntry(const OpTraits& traits, Values arguments, StepMemory
   const auto from_gradients = [](const Producer& input) {
     return input.phase == STEPTAPE_BACKWARD || input.phase == STEPTAPE_OPTIMIZER;
   };
-  if (thread_.scopes.innermost() == nullptr && entry_.phase == STEPTAPE_FORWARD && !c10::GradMode::is_enabled() &&
-      std::ranges::any_of(entry_.inputs, from_gradients)) {
+  const auto from_master = [](const Producer& input) { return input.phase == STEPTAPE_OPTIMIZER && input.call < 0; };
+  if (thread_.scopes.innermost() == nullptr && entry_.phase == STEPTAPE_FORWARD &&
+      (std::ranges::any_of(entry_.inputs, from_master) ||
+       (!c10::GradMode::is_enabled() && std::ranges::any_of(entry_.inputs, from_gradients)))) {
     entry_.phase = STEPTAPE_OPTIMIZER;
   }
   memory.entries.Begin(entry_);

@@ -79,6 +79,7 @@ struct ModuleCall {
   TensorHandles outputs;
   bool is_plain_layer;  // One of torch's own, which uses only its first argument and its parameters, and only in ops.
   bool training;
+  bool is_outermost;
   // At level "modules", edges are found from these. They are as the run has them, where `outputs` has local parts.
   TensorHandles results, arguments, parameters;
 };

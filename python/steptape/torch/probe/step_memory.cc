@@ -77,7 +77,10 @@ void StepMemory::Declare(const Member& member) {
   const auto* tensor = static_cast<const c10::TensorImpl*>(member.tensor);
   Name& name = names.Get(member.name, member.scope);
   if (member.kind == STEPTAPE_PARAMETER) parameters_.emplace(tensor, &name);
-  if (settings_.records_ops && WhyUnreadable(*tensor) == nullptr) writers.Note(*tensor, {.name = &name});
+  if (settings_.records_ops && WhyUnreadable(*tensor) == nullptr)
+    writers.Note(*tensor,
+                 {.name = &name,
+                  .phase = member.meaning.role == STEPTAPE_ROLE_MASTER_WEIGHT ? STEPTAPE_OPTIMIZER : STEPTAPE_FORWARD});
 }
 
 Name* StepMemory::GradientOf(const c10::TensorImpl* parameter) {
