@@ -95,6 +95,18 @@ def growth(programs: Path) -> None:
     report.print_growth(programs / "steptape")
 
 
+def trainers(programs: Path) -> None:
+    import trl_runs
+
+    for kind, most in (("grpo", 300), ("sft", None)):
+        with tempfile.TemporaryDirectory() as directory:
+            cost = trl_runs.of_trainer(kind, Path(directory), programs / "steptape")
+        detail = f"{cost.verdict}, with {cost.gradients} of {cost.trainable} gradients"
+        row(f"SmolLM2 under TRL, {kind}: added peak memory", cost.added_bytes / 1e6, "MB", detail, at_most=most)
+        row("  the trace", cost.trace_bytes / 1e6, "MB")
+        row("  CPU time, recorded / plain", cost.cpu_ratio, "x")
+
+
 def rerun(programs: Path) -> None:
     import reproduction
     from peers import report
@@ -170,7 +182,9 @@ def view(programs: Path) -> None:
 
 
 # Those that fork come before any that trains in this process.
-SECTIONS = {f.__name__: f for f in (peers, bugs, growth, rerun, native, storage, navigate, ranks, dumps, view)}
+SECTIONS = {
+    f.__name__: f for f in (peers, bugs, growth, trainers, rerun, native, storage, navigate, ranks, dumps, view)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

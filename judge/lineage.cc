@@ -23,6 +23,9 @@ bool SumsUpMask(const Entry& entry, const Summary& summary, const Birth& mask) {
 
 Lineage::Lineage(const JudgedStep& step, const NonFiniteHistory& history)
     : step_(step), history_(history), birth_of_row_(step.layout().rows()), from_model_(step.layout().rows()) {
+  for (const Entry& entry : step.cut_short ? step.layout().ops() : std::span<const Entry>()) {
+    if (entry.node->Has(Effect::kModule)) last_module_position_ = entry.position;
+  }
   any_ruined_by_update_ =
       std::ranges::any_of(step.layout().held(), [&](const Entry& held) { return WasRuinedByUpdate(held); });
   for (const Entry& entry : step.layout().ops()) Visit(entry);

@@ -18,7 +18,7 @@ const std::unordered_map<std::string_view, Effects>& EffectsOfTorchOps() {
     const std::initializer_list<std::pair<Effect, std::string_view>> groups = {
         {kFill,
          "constant_pad_nd fill full full_like index_fill index_put _index_put_impl masked_fill new_full scatter "
-         "scalar_tensor threshold where fill_diagonal"},
+         "scalar_tensor threshold where fill_diagonal zero zeros zeros_like new_zeros ones ones_like new_ones"},
         {kCopy, "clone copy _to_copy cat stack repeat"},
         {kSelect, "index index_select gather tril triu masked_select masked_scatter"},
         {kAdd, "add sub"},

@@ -128,13 +128,21 @@ const Entry* Layout::LastUpdateOf(const Entry& parameter) const {
   return last == updates_.rend() ? nullptr : *last;
 }
 
-const Entry& Layout::UsedCall(const Entry& gradient) const {
+const Entry& Layout::TotalOf(const Entry& gradient) const {
   const std::span<const Entry* const> calls = Calls(gradient.node->name);
   const Entry* parameter = calls.size() > 1 ? OwnerOf(gradient) : nullptr;
   const Entry* update = parameter != nullptr ? LastUpdateOf(*parameter) : nullptr;
   const auto later =
       update != nullptr ? std::ranges::lower_bound(calls, update->position, {}, &Entry::position) : calls.end();
-  return later == calls.begin() ? *calls.back() : **(later - 1);
+  const Entry& last = later == calls.begin() ? *calls.back() : **(later - 1);
+  return last.node->Has(Effect::kInPlace) && last.call > 0 ? *calls[last.call - 1] : last;
+}
+
+const Entry& Layout::UsualCallOf(const Entry& entry) const {
+  if (entry.node->kind == Kind::kGradient) return TotalOf(entry);
+  const std::span<const Entry* const> calls = Calls(entry.node->name);
+  const auto trained = std::ranges::find_if(calls, [](const Entry* call) { return !IsSidePass(*call->graph); });
+  return calls.empty() ? entry : **(trained != calls.end() ? trained : calls.begin());
 }
 
 const Entry* Layout::OwnerOf(const Entry& entry) const {

@@ -52,8 +52,11 @@ class Layout {
   // The last of those with this role, or null.
   const Entry* LastOwned(std::string_view parameter, TensorRole role) const;
   // Of a gradient's calls, the last that came before its optimizer's last update, and else the last. A later backward
-  // pass may add to it in vain, as a generator's does to its critic's.
-  const Entry& UsedCall(const Entry& gradient) const;
+  // pass may add to it in vain, as a generator's does to its critic's. It passes over what the loop has made of the
+  // total in place, as by clipping.
+  const Entry& TotalOf(const Entry& gradient) const;
+  // The call of this entry's name that a reader gets by default: that total, or else the first in the training pass.
+  const Entry& UsualCallOf(const Entry& entry) const;
   // The last update by the parameter's optimizer, or by any if that is not known. Null if the step has none.
   const Entry* LastUpdateOf(const Entry& parameter) const;
   std::span<const Entry* const> updates() const { return updates_; }

@@ -34,7 +34,8 @@ target_compile_options(cuda_test PRIVATE -Wno-missing-field-initializers)  # The
 steptape_test(schema_test SOURCES schema/codec_test.cc schema/recipe_test.cc schema/schema_test.cc LIBRARIES PkgConfig::HWY)
 steptape_test(recorder_test
   SOURCES recorder/c_api_test.cc recorder/c_client.c recorder/crash_test.cc recorder/disk_faults_test.cc
-    recorder/faults_test.cc recorder/receipts_test.cc recorder/recorder_test.cc recorder/ring_test.cc recorder/triggers_test.cc)
+    recorder/faults_test.cc recorder/receipts_test.cc recorder/recorder_test.cc recorder/ring_test.cc
+    recorder/tentative_test.cc recorder/triggers_test.cc)
 steptape_test(replayer_test
   SOURCES replayer/check_test.cc replayer/damage_test.cc replayer/diff_test.cc replayer/event_replay_test.cc
     replayer/navigator_test.cc replayer/peers_test.cc replayer/same_hits_test.cc replayer/timeline_test.cc replayer/values_test.cc

@@ -87,7 +87,7 @@ class RecipeReader {
         return types_.attr("Check")("name"_a = subject, "view"_a = operands.at(0),
                                     "recorded"_a = OwnedTensor{step_, tensor},
                                     "key"_a = tensor.summary() != nullptr ? MakeKey(types_, KeyOf(tensor)) : nb::none(),
-                                    "held"_a = IsHeld(tensor.node().kind));
+                                    "held"_a = IsHeld(tensor.node().kind) || tensor.node().Is(TensorRole::kLaterWrite));
       }
       case Action::kCall:
         return types_.attr("Call")("op"_a = subject, "arguments"_a = operands.at(0), "results"_a = operands.at(1),

@@ -20,6 +20,7 @@ struct Beginning {
   struct Held {
     OwnedTensor described;
     std::optional<OwnedTensor> values = {};
+    const Node* node = &described.tensor.node();  // For a later write, its parameter's.
   };
   std::vector<Held> held;
   bool complete = true;  // It has the values that the step's recipe needs.
@@ -30,9 +31,9 @@ Result<Beginning> BeginningOf(Trace& trace, int64_t number) {
   Beginning beginning;
   if (const std::shared_ptr<const Step> previous = trace.LoadPrevious(*step)) {
     for (const Entry& entry : previous->layout->held()) {
-      const OwnedTensor held = {previous, Tensor(*previous, entry, 0)};
+      const OwnedTensor held = {previous, Tensor(*previous, previous->layout->EndOf(entry), 0)};
       if (entry.node->kind == Kind::kBefore || held.tensor.summary() == nullptr) continue;
-      beginning.held.push_back({held, held.tensor.is_kept() ? std::optional(held) : std::nullopt});
+      beginning.held.push_back({held, held.tensor.is_kept() ? std::optional(held) : std::nullopt, entry.node});
     }
   }
   const Result<Recipe> recipe = LoadRecipe(*step);
@@ -124,10 +125,10 @@ class Extractor {
     Program program;
     TensorTable table;
     Commit commit;
-    for (const auto& [described, values] : beginning.held) {
+    for (const auto& [described, values, node] : beginning.held) {
       const Tensor& tensor = described.tensor;
       if (values) STEPTAPE_TRY(AddValues(values->tensor, kInitialStep, table.rows.size(), commit));
-      program.nodes.push_back(tensor.node());
+      program.nodes.push_back(*node);
       TensorRow& row = table.rows.emplace_back(tensor.row());
       row.first_dimension = table.dimensions.size();
       row.change.reset();

@@ -9,11 +9,12 @@
 namespace steptape {
 namespace {
 
+// As the step ended.
 std::optional<StateKey> KeyOfHeld(const Step* step, const std::string& name) {
   const std::span<const Entry* const> calls =
       step != nullptr ? step->layout->Calls(name) : std::span<const Entry* const>();
   if (calls.empty() || !IsHeld(calls.back()->node->kind)) return std::nullopt;
-  const Tensor tensor(*step, *calls.back(), 0);
+  const Tensor tensor(*step, step->layout->EndOf(*calls.back()), 0);
   return tensor.summary() != nullptr ? std::optional(KeyOf(tensor)) : std::nullopt;
 }
 

@@ -192,8 +192,7 @@ Result<Tensor> FindTensor(const Step& step, std::string_view name, std::optional
     return MakeError(ErrorCode::kNotFound, "step {} has no tensor '{}'{}", FormatStep(step.number), name, why);
   };
   if (calls.empty()) return missing("");
-  const size_t index =
-      call.value_or(calls.back()->node->kind == Kind::kGradient ? step.layout->UsedCall(*calls.back()).call : 0);
+  const size_t index = call ? *call : step.layout->UsualCallOf(*calls.back()).call;
   if (index >= calls.size())
     return missing(fmt::format(" in call {}: it has {}, counted from 0", index, Counted(calls.size(), "call")));
   if (slot >= calls[index]->node->outputs)

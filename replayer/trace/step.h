@@ -146,7 +146,7 @@ struct OwnedTensor {
   Tensor tensor;
 };
 
-// Looks up NAME or NAME:SLOT. Without `call` it takes the first, or for a gradient the one that its optimizer used.
+// Looks up NAME or NAME:SLOT. Without `call` it takes the first, or for a gradient Layout::TotalOf.
 // Fails with kNotFound.
 Result<Tensor> FindTensor(const Step& step, std::string_view name, std::optional<uint32_t> call = {});
 

@@ -111,5 +111,23 @@ TEST(PlacementTest, PartsAssembleIntoTheWhole) {
   });
 }
 
+// Each element holds its own place in a buffer, which the ranks have in equal pieces.
+TEST(PlacementTest, PiecesOfAFlatBufferAssembleIntoTheWhole) {
+  ForAll(300, [] {
+    const std::vector<int64_t> shape = {Between(1, 5), Between(1, 5)};
+    const int64_t ranks = Between(2, 4), start = Between(0, 20), end = start + shape[0] * shape[1];
+    const int64_t piece = (end + ranks - 1) / ranks + Between(0, 3);
+    const Placement placement = Must(Placement::Parse(fmt::format("sbp=F({}:{}) ranks=0-{}", start, piece, ranks - 1)));
+    const auto places = [&](int64_t first, int64_t last) {
+      Bytes bytes;
+      for (int64_t place = std::max(first, start); place < std::min(last, end); ++place)
+        bytes.push_back(static_cast<uint8_t>(place));
+      return bytes;
+    };
+    const auto read = [&](uint32_t index) -> Result<Bytes> { return places(index * piece, (index + 1) * piece); };
+    RC_ASSERT(Must(Assemble(placement, DType::kUInt8, shape, read)) == places(start, end));
+  });
+}
+
 }  // namespace
 }  // namespace steptape::testing

@@ -42,13 +42,13 @@ def fingerprints_of(tensors, path):
     return {name: steptape.open(path).tensor(name, 0).summary.fingerprint for name in tensors}
 
 
-@pytest.mark.parametrize("run", ["ddp", "fsdp", "tp"])
+@pytest.mark.parametrize("run", ["ddp", "fsdp", "fsdp1", "tp"])
 def test_recording_changes_no_bit(folder, run):
     recorded, plain = wholes(folder, run), wholes(folder, f"{run}-plain")
     assert {name: a.tobytes() for name, a in recorded.items()} == {name: a.tobytes() for name, a in plain.items()}
 
 
-@pytest.mark.parametrize("run", ["ddp", "ddp-accumulated", "ddp-unsynced", "hsdp", "tp"])
+@pytest.mark.parametrize("run", ["ddp", "ddp-accumulated", "ddp-unsynced", "hsdp", "tp", "strided"])
 def test_a_healthy_run_has_no_findings(folder, run):
     assert steptape_json("check", folder / run)["hits"] == []
     report = steptape_json("diff", "--ranks", folder / run)
@@ -105,7 +105,9 @@ def test_a_drift_of_one_bit_is_found_at_its_step(folder):
     assert (report["agreeing"], report["by_majority"]) == ([0, 1, 3], True)
 
 
-@pytest.mark.parametrize("run", ["ddp", "fsdp", "fsdp-modules", "hsdp", "tp", "placements"])
+@pytest.mark.parametrize(
+    "run", ["ddp", "fsdp", "fsdp-modules", "fsdp1", "fsdp1-modules", "hsdp", "tp", "strided", "placements"]
+)
 def test_whole_tensors_equal_full_tensor(folder, path, run):
     trace, expected = steptape.open(folder / run), wholes(folder, run)
     for name, fingerprint in fingerprints_of(expected, path).items():
@@ -130,12 +132,18 @@ def test_parts_are_cut_unevenly(folder):
     assert "Sequential" in trace.names
 
 
-def test_a_strided_shard_is_refused_by_name(folder):
-    trace = steptape.open(folder / "strided")
-    with pytest.raises(steptape.NotRecorded, match="_StridedShard"):
-        trace.tensor("0.weight", LAST).values()
-    assert trace.tensor("0.weight", LAST, rank=3).values().shape == (2, 6)
-    np.testing.assert_array_equal(trace.tensor("2.weight", LAST).values(), wholes(folder, "strided")["2.weight"])
+@pytest.mark.parametrize("run", ["fsdp1", "fsdp1-flat", "fsdp1-modules"])
+def test_a_healthy_run_of_fsdp1_is_clean(folder, run):
+    report = steptape_json("check", folder / run)
+    assert (report["verdict"], report["steps"]) == ("clean", runs.STEPS)
+
+
+def test_a_flat_parameter_has_the_gradients_of_the_original_ones(folder):
+    trace = steptape.open(folder / "fsdp1-flat")
+    for name, expected in wholes(folder, "fsdp1").items():
+        np.testing.assert_array_equal(trace.tensor(name, LAST).values(), expected, name)
+    assert trace.tensor("0.weight.opt.momentum_buffer", LAST).whole_shape == (10, 6)
+    assert not [name for name in trace.names if "flat_param" in name or "_fsdp_wrapped" in name]
 
 
 def test_collectives_have_what_was_sent_and_received(folder):

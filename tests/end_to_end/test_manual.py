@@ -189,6 +189,13 @@ def test_pytorch(page):
     assert steptape.open("trace", attempt=2).steps == [0, 1]
 
 
+def test_training_steps(page):
+    page.run("steptape record")
+    assert "Step 5" in page.run("steptape ls")
+    assert page.run("show trace loss").startswith("loss:")
+    assert "0.weight.grad" in page.run("show trace gradients")
+
+
 def test_gpu(page):
     page.run("steptape record")
     assert "Found NaN in step 4, in sqrt-0" in page.run("steptape check", status=1)
@@ -313,8 +320,9 @@ def test_recording(page, capsys):
 def test_reading(page, blocks_trace, capsys):
     Path("trace").symlink_to(blocks_trace)
     assert page.run("steptape info").startswith("trace: 5 steps")
-    assert "blocks.0.attn/addmm-0" in page.run("steptape ls")
+    assert "blocks.0" in page.run("steptape ls")
     assert page.run("show trace loss").startswith("loss:")
+    assert "fc.weight" in page.run("*.weight")
     assert f"{steptape.open('trace').tensor('fc.weight', 3).values()[1, 0]:.4f}"[:-1] in page.run("--slice")
     assert json.loads(page.run("steptape check", status=1))["hits"][0]["step"] == 4
     page.python()

@@ -69,7 +69,8 @@ def test_every_step_reruns_from_one_file(make, variant, path, tmp_path):
             optimizer.step()
     trace = steptape.open(path)
     assert ("reentrant" in wanted) == any(op.phase == "recompute" for op in trace.step(1).ops)
-    made = sum(1 for step in steps for t in trace.tensors(step) if t.kind != "input" and t.summary.count)
+    tensors = [t for step in steps for t in trace.tensors(step) if t.name not in ("lr", "grad_norm")]
+    made = sum(1 for t in tensors if t.kind != "input" and t.summary.count)
 
     (folder := tmp_path / "sent").mkdir()
     trace.extract(steps[1:], folder / "later.tape")

@@ -93,7 +93,7 @@ def test_lightning(path, batches):
     assert [tensor.values() for step in trace.steps for tensor in trace.tensors(step, "mean-?")] == [
         loss.item() for loss in model.losses
     ]
-    assert trace.tensor("loss", 1).values() * batches == pytest.approx(model.losses[batches].item())
+    assert trace.tensor("loss", 1).values() == pytest.approx(sum(model.losses[batches : 2 * batches]).item() / batches)
     assert len(trace.tensors(1, "layer.weight.grad")) == batches
     np.testing.assert_array_equal(trace.tensor("layer.weight", trace.steps[-1]).values(), model.layer.weight.detach())
 

@@ -75,6 +75,11 @@ def train(path, bug=None, *, steps=range(6), resume=None, **options):
             optimizer.step()
             if late and bug == "write":
                 model.mix.bias.data[0] = 0
+            if late and bug == "numpy":
+                model.mix.bias.detach().numpy()[0] = 0
+            if bug == "harmless":
+                model.mix.bias.data.neg_()
+                model.mix.bias.data.neg_()
             recording.log("loss", loss)
             recording.log("seconds", np.random.rand())
     return checkpoint
@@ -112,7 +117,8 @@ def test_two_healthy_runs_with_one_seed_are_equal(good, path):
         ("lr", 3, "AdamW", "optimizer.step()", "program", "lr=0.01 in A, and lr=0.02 in B"),
         ("frozen", 0, "aten::native_batch_norm_backward", "y = self.norm(", "program", "output_mask"),
         ("amsgrad", 0, "", "optimizer.step()", "program", "settings differ"),
-        ("write", 3, "", "optimizer.step()", "state", "not recorded wrote to it"),
+        ("write", 3, "aten::", "model.mix.bias.data[0] = 0", "state", "Only B writes to mix.bias after its update"),
+        ("numpy", 3, "", "optimizer.step()", "state", "not recorded wrote to it"),
     ],
 )
 def test_a_planted_difference(good, path, bug, step, op, line, cause, words):

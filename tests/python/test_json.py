@@ -53,7 +53,10 @@ def test_a_check(path: Path, rules: list[str]) -> None:
     report = record(path, rank=3).check(rules)
     assert (report.steps, report.finished, [each.hits for each in report.rules]) == (2, True, [1, 0] if rules else [])
     assert report.triggers == steptape.open(path).triggers == [steptape.Trigger("nan", 1, "log", 0, 3)]
-    assert plain(report) == steptape_json("check", path, *(f"--watch={rule}" for rule in rules), status=1)
+    verdict = steptape_json("check", path, *(f"--watch={rule}" for rule in rules), status=1)
+    assert [verdict.pop(key) for key in ("verdict", "not_recorded_count", "trigger_count")] == ["findings", 0, 1]
+    assert verdict.pop("summary").startswith("Found ")
+    assert plain(report) == verdict
 
 
 def test_an_explanation(path: Path) -> None:

@@ -72,7 +72,7 @@ def test_views_aliases_and_what_enters_from_outside(path):
             model.fc.weight.data.clamp_(-0.4, 0.4)
     report = steptape.open(path).rerun("all")
     assert_exact(report)
-    assert {"aten::cumsum", "aten::clamp_", "fc.bias"} <= report.written_without_op.keys()
+    assert {"aten::cumsum", "fc.weight", "fc.bias"} <= report.written_without_op.keys()
     assert sum(file.stat().st_size for file in path.iterdir()) < table.nbytes / 10
 
 
@@ -107,6 +107,33 @@ def test_weights_that_are_swapped_for_an_evaluation_come_back(path):
 
     train(path, 3, between)
     assert_exact(steptape.open(path).rerun(2))
+
+
+@pytest.mark.parametrize("swaps", [False, True])
+def test_writes_after_the_update_are_executed_and_not_stored(path, tmp_path, swaps):
+    @torch.no_grad()
+    def clamp(step, model, optimizer):
+        weight = model[0].weight.clamp_(-0.2, 0.2)
+        if swaps:
+            trained, weight.data = weight.data, torch.zeros_like(weight)
+            model.eval()(torch.ones(2, weight.shape[1]))
+            model.train()
+            weight.data = trained
+
+    _, weights = train(path, 4, clamp)
+    trace = steptape.open(path)
+    report = trace.rerun(3)
+    assert_exact(report)
+    assert report.from_step == 0
+    assert swaps or report.written_without_op == {}
+    np.testing.assert_array_equal(trace.tensor("0.weight.written", 3).values(recompute=True), weights[3])
+    trace.extract(3, tmp_path / "step.tape")
+    extracted = steptape.open(tmp_path / "step.tape")
+    assert_exact(extracted.rerun())
+    np.testing.assert_array_equal(extracted.tensor("0.weight", "initial").values(), weights[2])
+    stored = sum(file.stat().st_size for file in path.glob("*.values"))
+    train(tmp_path / "plain", 4)
+    assert swaps or stored < 1.1 * sum(file.stat().st_size for file in (tmp_path / "plain").glob("*.values"))
 
 
 def test_a_long_loop_after_the_update_is_not_followed_to_its_end(path, tmp_path):

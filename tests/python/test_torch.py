@@ -52,6 +52,7 @@ def test_each_value_is_as_it_was_when_produced(path):
         optimizer.step()
         rec.log("loss", loss)
         rec.log("batch", x)
+        updated = first.weight.detach().clone()
         with torch.no_grad():
             first.weight.clamp_(min=0)  # Before the next forward call, so still in this step.
     trace = steptape.open(path)
@@ -60,15 +61,17 @@ def test_each_value_is_as_it_was_when_produced(path):
         "0": before_relu,
         "1": before_relu.relu(),
         "0.weight.grad": gradient,
-        "0.weight": first.weight,
+        "0.weight": updated,
+        "0.weight.written": first.weight,
         "loss": loss,
         "batch": x,
     }
     for name, value in expected.items():
         np.testing.assert_array_equal(trace.tensor(name, 0).values(), value.detach(), err_msg=name)
     np.testing.assert_array_equal(trace.tensor("0.weight", "initial").values(), initial)
-    assert trace.tensor("0.weight", 0).change.abs_max == pytest.approx((first.weight - initial).abs().max().item())
-    assert trace.tensor("0", 0).place == steptape.Place(0, 0, 0, "0", 0, "Linear", "0", "forward", f"{__file__}:{line}")
+    assert trace.tensor("0.weight", 0).change.abs_max == pytest.approx((updated - initial).abs().max().item())
+    lines = (f"{__file__}:{line}", "loss = model(x).sum()") * 2
+    assert trace.tensor("0", 0).place == steptape.Place(0, 0, 0, "0", 0, "Linear", "0", "forward", *lines, "")
 
 
 def test_summaries_do_not_depend_on_torchs_thread_count(tmp_path):

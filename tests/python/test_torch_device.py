@@ -16,7 +16,7 @@ import workloads
 from steptape.torch._capture import portable, portable_summary
 from support import scripts
 from support.models import record, small_model, train_step
-from support.summaries import assert_agree
+from support.summaries import assert_agree, assert_same_events
 
 DTYPES = [
     getattr(torch, name)
@@ -90,11 +90,12 @@ def test_a_whole_run(tmp_path, level):
 
     (device, weight), (native, same_weight) = run(True), run(False)
     assert torch.equal(weight, same_weight)
-    assert device.events() == native.events()
+    assert_same_events(device, native)
     for step in ["initial", *native.steps]:
         for ours, theirs in zip(device.tensors(step), native.tensors(step), strict=True):
             assert (ours.place, ours.shape, ours.has_values) == (theirs.place, theirs.shape, theirs.has_values)
-            assert_agree(ours.summary, theirs.summary)
+            if theirs.name != "grad_norm":
+                assert_agree(ours.summary, theirs.summary)
     np.testing.assert_array_equal(device.tensor("0.bias", 2).values(), native.tensor("0.bias", 2).values())
     assert {op.stream for op in device.step(1).ops if op.outputs and op.kind != "logged"} == {0}
 

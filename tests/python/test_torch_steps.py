@@ -153,7 +153,7 @@ def test_steps_go_on_after_ctrl_c_inside_a_call(path):
             model(True)
         for _ in range(3):
             model(False)
-    assert steptape.open(path).steps == [0, 1, 2]
+    assert steptape.open(path).steps == [0, 1, 2, 3]
 
 
 def test_a_server_tags_concurrent_requests(path):

@@ -15,7 +15,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -117,6 +118,28 @@ def strided(name):
     model = tensor_parallel(mesh["inner"])
     fully_shard(model, mesh=mesh["outer"])
     train(name, model, split_batch=False)
+
+
+def flat(name, *, original, strategy=ShardingStrategy.FULL_SHARD, **options):
+    """FSDP1 cuts each layer's weight and bias as one vector. It gives its whole tensors only on request."""
+    model = FullyShardedDataParallel(
+        network(),
+        device_id=torch.device("cpu"),
+        auto_wrap_policy=ModuleWrapPolicy([nn.Linear]),
+        use_orig_params=original,
+        sharding_strategy=strategy,
+    )
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+    with steptape.torch.record(FOLDER / name, model, optimizer, keep=["*.weight*", "*.bias*"], strict=True, **options):
+        for step in range(STEPS):
+            optimizer.zero_grad()
+            model(batch(step).chunk(RANKS)[dist.get_rank()]).square().mean().backward()
+            optimizer.step()
+    with FullyShardedDataParallel.summon_full_params(model, with_grads=original):
+        wholes = {key: whole(parameter) for key, parameter in model.named_parameters()}
+        wholes |= {f"{key}.grad": whole(parameter.grad) for key, parameter in model.named_parameters() if original}
+    if dist.get_rank() == 0:
+        torch.save(wholes, FOLDER / f"{name}.pt")
 
 
 def placements(name):
@@ -248,6 +271,10 @@ RUNS = {
     "fsdp-modules": lambda name: train(name, sharded(), level="modules"),
     "fsdp-device": lambda name: train(name, sharded(), level="modules", keep=[], force_device_path=True),
     "fsdp-nan": lambda name: train(name, sharded(), nan=True),
+    "fsdp1": lambda name: flat(name, original=True),
+    "fsdp1-flat": lambda name: flat(name, original=False),
+    "fsdp1-plain": lambda name: flat(name, original=True, enabled=False),
+    "fsdp1-modules": lambda name: flat(name, original=True, strategy=ShardingStrategy.SHARD_GRAD_OP, level="modules"),
     "hsdp": lambda name: train(name, sharded(two_by_two())),
     "tp": lambda name: train(name, tensor_parallel(), split_batch=False, rerunnable=True),
     "tp-plain": lambda name: train(name, tensor_parallel(), split_batch=False, enabled=False),

@@ -133,4 +133,5 @@ class Promises:
 
     @staticmethod
     def used_gradient(trace, name, step):
-        return trace.tensor(f"{name}.grad", step)
+        total, last = trace.tensor(f"{name}.grad", step), trace.tensors(step, f"{name}.grad")[-1]
+        return last if last.meaning.role == "applied_gradient" else total

@@ -102,6 +102,7 @@ def test_check_has_three_answers(trace):
             "scope": "net",
             "phase": "forward",
             "source": "net.py:3",
+            **dict.fromkeys(["source_text", "user_source", "user_source_text", "graph"], ""),
             "rule": "max_gt(param=50) on fc:0",
             "condition": "max_gt",
             "error_code": 0,

@@ -65,7 +65,9 @@ for _ in range(3):
         scaler.step(optimizer); scaler.update()
 """
     printed = run(tmp_path, body, "-o", "run", "--strict", "--level", level).stdout.split()
-    assert losses(tmp_path) == [(i // 2, float(text)) for i, text in enumerate(printed)]
+    assert losses(tmp_path) == [(i, float(printed[2 * i]) + float(printed[2 * i + 1])) for i in range(3)]
+    batches = [event.value for event in steptape.open(tmp_path / "run").events() if event.name == "batch_loss"]
+    assert batches == [*map(float, printed)]
 
 
 def test_each_form_of_a_training_pass_has_its_loss_and_an_analysis_has_none(tmp_path):
@@ -177,7 +179,7 @@ for _ in range(3):
     run(tmp_path, body, "-o", "run", "--strict")
     trace = steptape.open(tmp_path / "run")
     assert trace.steps == [0, 1, 2]
-    assert {"encoder.0.weight.grad", "decoder.2/addmm-0", "Sequential.0.weight.grad", "optimizer1"} <= {
+    assert {"generator.encoder.0.weight.grad", "generator.decoder.2/addmm-0", "critic.0.weight.grad", "optimizer1"} <= {
         op.name for op in trace.step(0).ops
     }
 

@@ -152,7 +152,9 @@ def test_search_phases_and_folding(page, show, blown_up):
     page.get_by_role("button", name="optimizer").click()
     page.get_by_role("button", name="Show all").click()
     page.get_by_role("button", name="optimizer").click()
-    expect(ops).to_have_text([re.compile(text) for text in ("clamp_min", "clamp_max", "optimizer.*SGD")])
+    texts = ("clamp_min", "clamp_max", "weight.grad #1")  # The clipped gradients follow their ops.
+    expect(ops).to_contain_text([re.compile(text) for text in texts])
+    expect(ops.filter(has_text="addmm")).to_have_count(0)
 
 
 def test_stream_lanes_and_a_step_of_100000_ops(page, show, steptape_synth):

@@ -211,9 +211,9 @@ Result<Exit> Check(const CheckArguments& arguments) {
   CheckOptions options = {.trace = OptionsOf(arguments, arguments), .cluster = ClusterOf(arguments.path, arguments)};
   STEPTAPE_ASSIGN(options.rules, RulesOf(arguments));
   STEPTAPE_ASSIGN(options.steps, StepSet::Parse(arguments.steps));
-  const uint64_t listed = arguments.max_hits                   ? *arguments.max_hits
-                          : arguments.json && arguments.follow ? options.max_hits
-                                                               : kLinesForPeople;
+  // A program that gives rules of its own wants all their hits.
+  const bool lists_all = arguments.json && (arguments.follow || !options.rules.empty());
+  const uint64_t listed = arguments.max_hits.value_or(lists_all ? options.max_hits : kLinesForPeople);
   // The verdict needs the first, and a follower's lines count them all.
   if (arguments.json || !arguments.follow) options.max_hits = arguments.follow ? listed : std::max<uint64_t>(listed, 1);
   Progress progress(arguments.ray ? "ranks" : "steps");
@@ -246,7 +246,7 @@ Command CheckCommand() {
   AddTrace(command, to);
   AddRules(command, to);
   command.Add("--max-hits N", to.max_hits, "How many hits to list, and at least 10 of what is not recorded")
-      .ByDefault("10");
+      .ByDefault("10, or 100000 with --json and rules");
   command.Add("--follow", to.follow, "Go on checking new steps until the run ends. JSON then comes line by line");
   AddRay(command, to).Excludes({"--follow"});
   AddRecompute(command, to);

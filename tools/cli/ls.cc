@@ -82,7 +82,7 @@ void PrintAsJson(const Step& step, const std::vector<Match>& matches) {
     const SourceLines& lines = step.layout->LinesOf(*entry);
     ops.back().update(
         {{"source_text", lines.text}, {"user_source", lines.user_source}, {"user_source_text", lines.user_text}});
-    ops.back().update(MeaningJson(node));
+    ops.back()["meaning"] = MeaningJson(node);
   }
   const std::optional<double> loss_scale = LoggedNumber(step, kLossScale);
   PrintJson({{"step", StepJson(step.number)},

@@ -210,7 +210,7 @@ std::vector<Tensor> MatchesIn(const Step& step, const Selector& selector, std::o
   std::vector<Tensor> tensors;
   for (const Entry& entry : step.layout->entries()) {
     const Node& node = *entry.node;
-    const size_t usual = node.kind == Kind::kGradient ? step.layout->UsedCall(entry).call : 0;
+    const size_t usual = step.layout->UsualCallOf(entry).call;
     for (uint32_t slot = 0; slot < node.outputs && entry.call == call.value_or(usual); ++slot) {
       if (selector.Matches(node.name, slot, node.kind)) tensors.emplace_back(step, entry, slot);
     }

@@ -79,7 +79,7 @@ Json TensorJson(const Tensor& tensor) {
   json["shape"] = recorded ? Json(std::vector(tensor.shape().begin(), tensor.shape().end())) : Json();
   json["strides"] =
       tensor.strides().empty() ? Json() : Json(std::vector(tensor.strides().begin(), tensor.strides().end()));
-  json.update(MeaningJson(tensor.node()));
+  json["meaning"] = MeaningJson(tensor.node());
   const Placement* placement = tensor.placement();
   json["placement"] = placement != nullptr ? Json(placement->text()) : Json();
   json["whole_shape"] = recorded ? Json(std::vector(tensor.whole_shape().begin(), tensor.whole_shape().end())) : Json();

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .._write import settings as _settings
 from .._write.settings import TorchOptions
@@ -32,14 +32,24 @@ class SteptapeCallback(pl.Callback):
     def __init__(self, path: str | os.PathLike[str], **options: Unpack[TorchOptions]) -> None:
         self._path = path
         self._options = _settings.resolve(options)[0]
+        self._counted = 0
         self.recording: Recording | None = None  # While it trains.
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         options: TorchOptions = {"start_step": step_of_lightning(trainer), **self._options}
+        self._counted = trainer.global_step
         _losses.watch(getattr(trainer.precision_plugin, "scaler", None))
         self.recording = Recording(
             self._path, pl_module, FoundOptimizers(trainer.optimizers), options, finds_losses=True
         )
+
+    def on_train_batch_end(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        """The trainer has counted a step, whatever made the update."""
+        if self.recording is not None and len(trainer.optimizers) == 1 and trainer.global_step > self._counted:
+            self._counted = trainer.global_step
+            self.recording._end_step()
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._close(None)

@@ -233,6 +233,9 @@ class Inquiry {
       const bool trained = IsTrained(held.node());
       const std::optional<Tensor> gradient = GradientFor(held, held.entry().position);
       if (gradient && side->Partner(gradient->entry()) == nullptr) {
+        const bool is_applied = gradient->node().Is(TensorRole::kAppliedGradient);
+        if (const Entry* extra = is_applied ? side->ExtraOpBehind(gradient->entry()) : nullptr)
+          return Extra(*side, *extra);
         const bool rewritten = gradient->entry().call > 0 && gradient->node().inputs.empty();
         return rewritten ? Here(Cause::kInput,
                                 fmt::format("In {}, something that is no op wrote to its gradient.", side->name()))
@@ -339,6 +342,19 @@ std::optional<Divergence> ExplainEndings(const Step& a, const Step& b, const Ali
 Divergence ExplainStart(const Tensor& a, const Tensor& b) {
   return {a.place(), b.place(), Cause::kState,
           "The runs began the first step that is compared with other values of it."};
+}
+
+Divergence ExplainLaterWrite(const Tensor& a, const Tensor& b) {
+  const bool in_a = a.node().Is(TensorRole::kLaterWrite), in_b = b.node().Is(TensorRole::kLaterWrite);
+  Divergence found = {{}, {}, Cause::kState, ""};
+  if (in_a) found.a = a.place();
+  if (in_b) found.b = b.place();
+  found.message = fmt::format("{} to {} after its update, and the next step begins with other values.",
+                              in_a && in_b ? "Both runs write"
+                              : in_a       ? "Only A writes"
+                                           : "Only B writes",
+                              (in_a ? a : b).node().owner);
+  return found;
 }
 
 Divergence ExplainUnpaired(const Tensor& held, bool in_a, const Settings& settings) {

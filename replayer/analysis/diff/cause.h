@@ -30,6 +30,8 @@ Divergence Inherited(Divergence later, const Divergence& earlier);
 std::optional<Divergence> ExplainEndings(const Step& a, const Step& b, const Alignment& alignment);
 // For held tensors that differ as two steps begin.
 Divergence ExplainStart(const Tensor& a, const Tensor& b);
+// For a parameter as the next step gets it, where at least one of the two is a later write.
+Divergence ExplainLaterWrite(const Tensor& a, const Tensor& b);
 // For whole tensors of runs that are sharded differently.
 Divergence ExplainResharded(const Tensor& a, const Tensor& b);
 // For a held tensor that the other run lacks.

@@ -152,7 +152,8 @@ class RankDiff {
     for (const Entry& entry : starting ? a.layout->held() : a.layout->entries()) {
       const Entry* other = alignment.InB(entry);
       for (uint32_t slot = 0; other != nullptr && slot < entry.node->outputs; ++slot) {
-        const Tensor ours(a, entry, slot), theirs(b, *other, slot);
+        const Tensor ours(a, starting ? a.layout->EndOf(entry) : entry, slot),
+            theirs(b, starting ? b.layout->EndOf(*other) : *other, slot);
         const bool wanted = IsWanted(a_, ours) && IsWanted(b_, theirs),
                    readable = ours.summary() != nullptr && theirs.summary() != nullptr;
         report_.tensors += wanted && readable ? 1 : 0;
@@ -178,7 +179,25 @@ class RankDiff {
       }
     }
     if (auto unpaired = FindUnpaired(a, b, alignment, settings, /*parameters=*/false)) return unpaired;
-    return starting || !options_.include.empty() || a_.is_whole() ? std::nullopt : ExplainEndings(a, b, alignment);
+    if (starting) return std::nullopt;
+    if (auto written = CompareLaterWrites(a, b, alignment)) return written;
+    return !options_.include.empty() || a_.is_whole() ? std::nullopt : ExplainEndings(a, b, alignment);
+  }
+
+  // A write that one run undoes again, as around an evaluation with other weights, makes no difference.
+  std::optional<Divergence> CompareLaterWrites(const Step& a, const Step& b, const Alignment& alignment) {
+    for (const Entry& entry : a.layout->held()) {
+      const Entry* other = entry.node->kind == Kind::kParameter ? alignment.InB(entry) : nullptr;
+      if (other == nullptr) continue;
+      const Tensor ours(a, a.layout->EndOf(entry), 0), theirs(b, b.layout->EndOf(*other), 0);
+      const bool is_written = &ours.entry() != &entry || &theirs.entry() != other;
+      if (!is_written || ours.summary() == nullptr || theirs.summary() == nullptr || ours.Equals(theirs)) continue;
+      std::optional<Closeness> closeness;
+      if (IsWanted(a_, Tensor(a, entry, 0)) && AreApart(ours, theirs, closeness))
+        return Completed(ExplainLaterWrite(ours, theirs), ours, theirs, closeness);
+      if (!earlier_difference_) earlier_difference_ = ExplainLaterWrite(ours, theirs);
+    }
+    return std::nullopt;
   }
 
   // A dump shows its initial state only as far as ops read it.

@@ -35,9 +35,8 @@ void StepView::StudyLayout() {
   int best_likeness = 0;
   for (const Entry& entry : layout.ops()) {
     const Node& node = *entry.node;
-    if (node.kind == Kind::kGradient && &layout.UsedCall(entry) == &entry) {
-      const bool is_clipped = node.Has(Effect::kInPlace) && entry.call > 0;
-      trained_.push_back({layout.OwnerOf(entry), is_clipped ? layout.Calls(node.name)[entry.call - 1] : &entry});
+    if (node.kind == Kind::kGradient && &layout.TotalOf(entry) == &entry) {
+      trained_.push_back({layout.OwnerOf(entry), &entry});
     } else if (node.kind == Kind::kLogged && LikenessToLoss(node.name) > best_likeness) {
       best_likeness = LikenessToLoss(node.name);
       logged_losses_[0] = layout.Calls(node.name);

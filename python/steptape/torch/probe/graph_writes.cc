@@ -25,6 +25,7 @@ void GraphWrites::AddTo(StepMemory& step) const {
   std::vector<Name*> names;
   names.reserve(called.size());
   for (const Called& each : called) names.push_back(&step.names.Get(each.name, each.scope));
+  for (Name* name : names) name->shown_as = {};
   for (const Written& each : written) {
     Writers::Write write = each.write;
     write.producer.name = names[each.called];

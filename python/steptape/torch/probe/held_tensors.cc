@@ -47,7 +47,7 @@ void ShowMembers(Tape& tape, std::span<const Member> members, const char* update
   if (!memory) return;
   std::vector<Entry> shown;
   std::vector<Output> outputs;
-  std::vector<std::pair<const Member*, Watched*>> moved;
+  std::vector<std::pair<const Member*, Watched*>> rewritten;
   shown.reserve(members.size());
   outputs.reserve(members.size());
   for (size_t i = 0; i < members.size(); ++i) {
@@ -55,9 +55,9 @@ void ShowMembers(Tape& tape, std::span<const Member> members, const char* update
     Name& name = memory->names.Get(member.name, member.scope);
     Watched* watched = memory->watch.Find(name);
     const auto old = former.find(i);
-    if (watched != nullptr &&
-        (old != former.end() || (watched->state == WatchState::kRead && watched->HasMoved(member))))
-      moved.emplace_back(&member, watched);
+    if (watched != nullptr && (old != former.end() || (watched->state == WatchState::kRead &&
+                                                       (watched->HasMoved(member) || !watched->writer.empty()))))
+      rewritten.emplace_back(&member, watched);
     if (memory->names.CallsOf(name) > 0 || (early && watched != nullptr && watched->state < WatchState::kUpdated))
       continue;
     Entry& entry = shown.emplace_back(EntryOfMember(member, name, watched, update_source));
@@ -68,11 +68,17 @@ void ShowMembers(Tape& tape, std::span<const Member> members, const char* update
     if (!in_model_call) entry.stream = memory->UpdateStreamOf(output.tensor->device());
   }
   const std::vector<Producer> recorded = memory->entries.RecordTogether(shown, outputs);
+  for (const Entry& entry : shown) {
+    if (Watched* watched = memory->watch.Find(*entry.name)) {
+      watched->writer.clear();
+      watched->writer_source = "";
+    }
+  }
   for (size_t i = 0; memory->recipe() != nullptr && i < recorded.size(); ++i) {
     if (shown[i].kind != STEPTAPE_BEFORE) memory->recipe()->Confirm(shown[i], recorded[i], {&outputs[i], 1});
   }
-  for (const auto& [member, watched] : moved) {
-    ShowLaterWrite(*watched->name, OutputOf(*member), "", "", *memory);
+  for (const auto& [member, watched] : rewritten) {
+    ShowLaterWrite(*watched->name, OutputOf(*member), watched->writer.c_str(), watched->writer_source, *memory);
     memory->watch.Follow(*member, *watched);
   }
 }
@@ -87,6 +93,7 @@ void ShowLaterWrite(Name& parameter, Output output, const char* type, const char
       .meaning = {STEPTAPE_EFFECT_IN_PLACE, STEPTAPE_ROLE_LATER_WRITE, 0, 0, 0, parameter.text.c_str(), nullptr}};
   if (memory.settings().records_ops) memory.writers.Find(*output.tensor, entry.inputs);
   const Producer recorded = memory.entries.Record(entry, {&output, 1});
+  if (memory.recipe() != nullptr) memory.recipe()->ConfirmLaterWrite(parameter, recorded, output);
   if (memory.settings().records_ops) memory.NoteWrites(recorded, {&output, 1});
 }
 

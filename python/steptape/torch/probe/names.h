@@ -62,8 +62,9 @@ struct Name {
   uint64_t arguments_digest = 0;  // Of the op's last arguments, so that their text is made only when they change.
   std::string arguments = {};
   size_t watched = 0;  // For a parameter, its place in the step's ParameterWatch, if that agrees.
-  std::pair<const void*, uint32_t> shown_as = {};  // For a gradient, its address and version when it was last recorded.
-  std::optional<uint64_t> held_fingerprint = {};   // As a rerunnable step last saw it; 0 on a device.
+  std::pair<const void*, uint32_t> shown_as =
+      {};  // For a gradient, its address and version when it was last recorded, unless a graph did that.
+  std::optional<uint64_t> held_fingerprint = {};  // As a rerunnable step last saw it; 0 on a device.
 };
 
 // How many ops of each family one run of a scope has had.

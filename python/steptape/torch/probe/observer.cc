@@ -20,7 +20,7 @@ void Observer::Begin(const at::RecordFunction& call) {
   const OpTraits* traits = wants_ops || distributed || thread_.IsWatching() ? traits_.Of(call) : nullptr;
   if (traits == nullptr) return autograd_.BeginRange(call);
   if (distributed && BeginAmongRanks(call, *traits)) return;
-  if (traits->mutates && thread_.IsWatching()) writes_.Begin(call, *traits);
+  if ((traits->mutates || traits->precedes_assignment) && thread_.IsWatching()) writes_.Begin(call, *traits);
   if (!wants_ops) return;
   if (traits->effect != OpTraits::Effect::kHidden) {
     if (AutocastIntervenes(call, *traits)) return;

@@ -95,6 +95,7 @@ OpTraits Describe(const c10::OperatorHandle& op) {
   if (IsOneOf(builtin, {"from_file", "_pin_memory"})) traits.why_not_rerun = "it is not a pure tensor op";
   traits.writes = op.schema().is_mutable() || std::ranges::any_of(op.schema().returns(), HoldsTensors);
   traits.mutates = op.schema().is_mutable() && traits.effect == OpTraits::Effect::kComputes;
+  traits.precedes_assignment = builtin == "_has_compatible_shallow_copy_type";
   traits.stated_effects = (traits.builtin ? STEPTAPE_EFFECT_PRIMITIVE : 0) |
                           (traits.mutates ? STEPTAPE_EFFECT_IN_PLACE : 0) |
                           (traits.effect == OpTraits::Effect::kViews ? STEPTAPE_EFFECT_VIEW : 0);

@@ -42,6 +42,8 @@ struct OpTraits {
   uint32_t stated_effects = 0;  // For steptape_meaning.
   bool builtin = false;
   bool mutates = false;  // It writes to an argument.
+  // `p.data = other` is no op, but PyTorch calls this one first, while `p` still has its memory.
+  bool precedes_assignment = false;
   bool writes = false;   // To a result or an argument.
   bool gathers = false;  // It reads only the elements of its first argument that the others choose.
   bool draws = false;    // From a generator.

@@ -40,9 +40,10 @@ struct Watched {
   caffe2::TypeMeta dtype;
   c10::SmallVector<int64_t, 4> sizes, strides, whole_shape;
   std::string placement;
-  // The last op that wrote to it as part of its update, if no optimizer did that.
+  uint32_t later_writes = 0;
+  // The last op that wrote to it and has no entry for that: as part of its update, or after too many later writes.
   std::string writer;
-  const char* writer_source = "";
+  const char* writer_source = "";  // Its line, or that of the last assignment to `p.data`.
 };
 
 // Knows which parameters an op's write touches, and how far each has got. See Probe::watch.

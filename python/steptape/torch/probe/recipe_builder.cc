@@ -357,6 +357,19 @@ void RecipeBuilder::Confirm(const Entry& entry, const Producer& recorded, std::s
   }
 }
 
+void RecipeBuilder::ConfirmLaterWrite(Name& parameter, const Producer& recorded, const Output& output) {
+  c10::TensorImpl& tensor = *output.tensor;
+  if (output.skipped != nullptr || !IsMemory(tensor)) return;
+  const uint32_t view = ViewNumber(tensor);
+  memory_.Inspect(tensor, view, output.fingerprint);
+  if (!memory_.Covers(tensor)) {
+    Begin(Action::kChanged, Text(parameter.text));
+    return;
+  }
+  parameter.held_fingerprint = output.fingerprint.value_or(0);
+  AddTensor(Action::kCheck, view, recorded, 0);
+}
+
 void RecipeBuilder::Raised(const OpTraits& traits, std::span<const Output> written, const PendingCall& call) {
   for (const Output& output : written) {
     if (IsMemory(*output.tensor)) memory_.Forget(*output.tensor);

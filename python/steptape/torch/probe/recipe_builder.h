@@ -64,6 +64,8 @@ class RecipeBuilder {
   void Bridge(const char* type, const char* why, std::span<const Output> outputs, const Producer* entry);
   // For an entry that shows memory and is no op: an input, a module's output, a gradient, a held tensor.
   void Confirm(const Entry& entry, const Producer& recorded, std::span<const Output> outputs);
+  // If the recipe does not account for it, the next step stores the parameter, and this one nothing.
+  void ConfirmLaterWrite(Name& parameter, const Producer& recorded, const Output& output);
 
   // In place of Finish. The op may have written to part of these.
   void Raised(const OpTraits& traits, std::span<const Output> written, const PendingCall& call);

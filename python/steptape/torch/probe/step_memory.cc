@@ -145,7 +145,9 @@ void StepMemory::ShowGradient(const c10::TensorImpl& parameter, bool unchanged) 
 // A write through `.data` leaves the version as it is. At level "ops" its op is known.
 bool StepMemory::HasChanged(Name& name, const c10::TensorImpl& gradient) {
   exchanges.CompleteFor(gradient);
-  if (name.shown_as != StateOf(gradient) || (recipe() != nullptr && recipe()->HasChanged(gradient))) return true;
+  if ((name.shown_as.first != nullptr && name.shown_as != StateOf(gradient)) ||
+      (recipe() != nullptr && recipe()->HasChanged(gradient)))
+    return true;
   Producers last;
   if (settings_.records_ops && WhyUnreadable(gradient) == nullptr) writers.Find(gradient, last);
   return !last.empty() && last.front().name != &name;
@@ -166,7 +168,9 @@ void StepMemory::ShowGradientsFor(int32_t optimizer, std::span<const Member> mem
     if (meaning.role == 0 && names.CallsOf(name) > 0) {
       if (!HasChanged(name, *gradient.tensor)) continue;
       meaning.role = STEPTAPE_ROLE_APPLIED_GRADIENT;
-      meaning.effects = name.shown_as.first == StateOf(*gradient.tensor).first ? STEPTAPE_EFFECT_IN_PLACE : 0;
+      meaning.effects = name.shown_as.first == nullptr || name.shown_as.first == StateOf(*gradient.tensor).first
+                            ? STEPTAPE_EFFECT_IN_PLACE
+                            : 0;
     }
     Entry& entry = shown.emplace_back(EntryOfGradient(parameter, gradient));
     entry.meaning = meaning;

@@ -5,16 +5,45 @@
 #include "held_tensors.h"
 
 namespace steptape::probe {
+namespace {
+
+// Of one parameter in one step. Of those beyond, the last is recorded when the step ends.
+constexpr uint32_t kMostLaterWrites = 8;
+
+}  // namespace
 
 void WriteObserver::Begin(const at::RecordFunction& call, const OpTraits& traits) {
   // A module may write to its own parameters, as an embedding with max_norm does. That is no update.
   if (call_ != nullptr || thread_.scopes.in_module() || thread_.scopes.Phase() == STEPTAPE_OPTIMIZER) return;
-  const bool is_first = FindWritten(traits, Last(traits.arguments.size(), call.inputs()));
+  const Values arguments = Last(traits.arguments.size(), call.inputs());
+  if (traits.precedes_assignment) return NoteAssignment(arguments[0].toTensor());
+  const bool is_first = FindWritten(traits, arguments);
   if (written_.empty()) return;
   call_ = &call;
   traits_ = &traits;
   const Scopes::Hidden hidden(thread_.scopes);
   if (is_first) ThreadState::host->before_write();
+}
+
+// FSDP assigns to its parameters during the passes, so an assignment begins no update by hand.
+void WriteObserver::NoteAssignment(const at::Tensor& tensor) {
+  const c10::TensorImpl& target = *tensor.unsafeGetTensorImpl();
+  written_.clear();
+  bool is_unread = false;
+  if (const Tape::Lock memory(*thread_.tape); memory && !memory->watch.awaits_update) {
+    if (!IsNoTensor(target) && WhyUnreadable(target) == nullptr) memory->watch.FindIn(target, written_);
+    for (const Name* name : written_) is_unread |= memory->watch.Find(*name)->state == Watched::State::kUpdated;
+  }
+  if (written_.empty()) return;
+  const char* source = ThreadState::host->source_line();
+  const Scopes::Hidden hidden(thread_.scopes);
+  if (is_unread) ThreadState::host->before_write();
+  if (thread_.tape == nullptr) return;
+  if (const Tape::Lock memory(*thread_.tape); memory) {
+    for (const Name* name : written_) {
+      if (Watched* watched = memory->watch.Find(*name)) watched->writer_source = source;
+    }
+  }
 }
 
 bool WriteObserver::FindWritten(const OpTraits& traits, Values arguments) {
@@ -48,7 +77,7 @@ void WriteObserver::NoteWrites() {
     for (const Name* name : written_) {
       Watched* watched = memory->watch.Find(*name);
       if (watched == nullptr) continue;
-      if (watched->state == kRead) {
+      if (watched->state == kRead && ++watched->later_writes <= kMostLaterWrites) {
         overwritten.push_back(*watched);
         continue;
       }

@@ -12,7 +12,7 @@ class WriteObserver {
  public:
   explicit WriteObserver(ThreadState& thread) : thread_(thread) {}
 
-  // For an op that writes to its arguments. It may run Python.
+  // For an op that writes to its arguments, or precedes an assignment. It may run Python.
   void Begin(const at::RecordFunction& call, const OpTraits& traits);
   // For the end of any call, after the other observers.
   void End(const at::RecordFunction& call) {
@@ -22,6 +22,7 @@ class WriteObserver {
  private:
   // Whether the host must record something before the op runs.
   bool FindWritten(const OpTraits& traits, Values arguments);
+  void NoteAssignment(const at::Tensor& tensor);
   void NoteWrites();
 
   ThreadState& thread_;
