@@ -70,7 +70,7 @@ bool Lineage::WasCaught(const Birth& birth) const {
 // A metric has 0/0 for a class without samples, which the script may leave out in code that is not recorded.
 bool Lineage::IsInMetric(const Birth& birth, bool trained_well) const {
   const Node& node = *birth.entry->node;
-  if (!IsPrimitive(node) || !node.scope.empty() || !IsForward(node)) return false;
+  if (!IsPrimitive(node) || !node.scope.empty() || !IsForward(node) || birth.fills_batch) return false;
   const auto is_empty = [](const Node&, const TensorRow& row) { return row.summary.count == 0; };
   if (TakesARatio(node) && (!birth.meets_model || AnyInput(*birth.entry, is_empty))) return true;
   if (birth.in_number || birth.tested) return false;  // It may be a loss that the script then skips.
@@ -134,6 +134,8 @@ Birth* Lineage::Explain(const Entry& entry, uint32_t slot, const Summary& summar
   }
   birth->in_module |= entry.node->Has(Effect::kModule);
   birth->in_number |= summary.count == 1;
+  birth->fills_batch |=
+      IsSidePass(*entry.graph) && summary.count > 1 && summary.finite() == 0 && step_.RowOf(entry, slot).rank > 1;
   birth->meets_model |= from_model_[entry.first_row + slot];
   // A model may return -Inf for the classes that it rules out, and a literal NaN for what it has no answer to.
   const bool spoils_output = step_.graph.IsModelOutput(entry) && !OnlyNegativeInf(summary) &&

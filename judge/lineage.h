@@ -30,6 +30,7 @@ struct Birth {
   bool tested = false;             // An op such as isnan has looked at it.
   bool in_number = false;          // It has reached a tensor of one number, which may be a loss.
   bool meets_model = false;        // It is in a tensor that was computed from the model's outputs or weights.
+  bool fills_batch = false;        // It is all that a tensor of several dimensions holds, in a pass without gradients.
   bool in_module = false;          // It has reached the output of a module.
   bool discarded = false;          // An op has read it, or what came of it, and given finite results.
   bool harmful = false;            // It has reached a loss, a gradient, a weight or a model's output.

@@ -152,9 +152,10 @@ Receipt::Owed TensorPath::Route(Call& call, const KnownNode& known, uint32_t row
   const bool offends = at_hand && to_.settler.Watch(slot, known, row, &value, call.fired, call.lock);
   const bool needed =
       offends || op.keep || op.kind == Kind::kBefore || (op.kind == Kind::kParameter && to_.parameters.Claim(slot, op));
+  const bool may_be_dropped =
+      slot.step->is_tentative() && IsSidePass(known.graph) && !known.node.Is(TensorRole::kLaterWrite);
   const bool kept = needed || op.kind == Kind::kLogged ||
-                    (slot.keeps_values && (!slot.step->is_tentative() || known.node.Is(TensorRole::kLaterWrite)) &&
-                     std::ranges::binary_search(known.kept_slots, output));
+                    (slot.keeps_values && !may_be_dropped && std::ranges::binary_search(known.kept_slots, output));
   if (at_hand) {
     if (kept) to_.values.Keep(slot, row, value, needed, call.lock);
     return Receipt::Owed::kNothing;

@@ -57,12 +57,22 @@ bool StartsWithAny(std::string_view path, const std::vector<std::string>& prefix
   return std::ranges::any_of(prefixes, [&](const std::string& prefix) { return path.starts_with(prefix); });
 }
 
-// linecache also has the cells of a notebook. This may be inside an op, where the garbage collector must run no code.
+// Takes the current exception, and has the main thread raise it once it runs Python again.
+void RaiseLater() {
+  const auto raise = [](void* held) {
+    std::unique_ptr<nb::python_error>(static_cast<nb::python_error*>(held))->restore();
+    return -1;
+  };
+  auto* error = new nb::python_error;
+  if (Py_AddPendingCall(raise, error) != 0) delete error;
+}
+
+// This may be inside an op, where the garbage collector must run no code.
 std::string TextOfLine(PyCodeObject* code, int number) {
   const int collected = PyGC_Disable();
   const nb::object line = nb::steal(PyObject_CallFunction(TheKnown().get_line.ptr(), "Oi", code->co_filename, number));
   if (collected != 0) PyGC_Enable();
-  if (!line.is_valid() && PyErr_ExceptionMatches(PyExc_KeyboardInterrupt) != 0) PyErr_SetInterrupt();
+  if (!line.is_valid()) RaiseLater();
   const char* text = line.is_valid() ? PyUnicode_AsUTF8(line.ptr()) : nullptr;
   PyErr_Clear();
   const std::string_view whole = Trim(text != nullptr ? text : "");
@@ -141,10 +151,11 @@ const Route& RouteOf(const CodePlace& nearest, const CodePlace* user) {
 
 }  // namespace
 
-void SetLibraryPrefixes(std::vector<std::string> framework, std::vector<std::string> installed) {
+void SetLibraryPrefixes(std::vector<std::string> framework, std::vector<std::string> installed,
+                        nb::callable text_of_line) {
   TheKnown().framework_prefixes = std::move(framework);
   TheKnown().installed_prefixes = std::move(installed);
-  TheKnown().get_line = nb::object(nb::module_::import_("linecache").attr("getline")).release();
+  TheKnown().get_line = text_of_line.release();
 }
 
 bool IsUsersFile(std::string_view path) {

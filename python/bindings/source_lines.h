@@ -1,5 +1,7 @@
 #pragma once
 
+#include <nanobind/nanobind.h>
+
 #include <string>
 #include <vector>
 
@@ -9,7 +11,8 @@ namespace steptape::python {
 
 // Code in files that begin with one of `framework` is passed over. Code in one of `installed`, or in a site-packages
 // folder, is not the user's own. Call it once, with the GIL, before NearestSourceLine.
-void SetLibraryPrefixes(std::vector<std::string> framework, std::vector<std::string> installed);
+void SetLibraryPrefixes(std::vector<std::string> framework, std::vector<std::string> installed,
+                        nanobind::callable text_of_line);
 
 // The calling thread's nearest "file:line" outside the framework, or "". The text is never freed. It takes the GIL only
 // for a line that it has not seen before.

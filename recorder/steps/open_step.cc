@@ -220,16 +220,19 @@ bool OpenStep::DropTentative(std::string_view graph, uint64_t calls) {
     tentative_.Keep();
     return false;
   }
-  const TentativeOps::Outcome outcome = tentative_.End(*captured_);
+  const TentativeOps::Outcome outcome = tentative_.End(*captured_, graph);
   if (outcome == kKept) return false;
   if (outcome == kDroppedWithNews) NoteLostRecord("too many calls without gradients had a NaN or Inf to keep them all");
   positions_ = position;
-  Event* last = last_thinning_ ? &captured_->events[*last_thinning_] : nullptr;
-  if (last != nullptr && last->task == position && last->name == graph) {
-    last->count += calls;
+  // Passes that take turns have one event each, until an op stays in the step.
+  std::erase_if(last_thinnings_, [&](size_t event) { return captured_->events[event].task != position; });
+  const auto same_pass =
+      std::ranges::find_if(last_thinnings_, [&](size_t event) { return captured_->events[event].name == graph; });
+  if (same_pass != last_thinnings_.end()) {
+    captured_->events[*same_pass].count += calls;
   } else if (calls > 0 &&
              Add({.kind = EventKind::kThinned, .name = std::string(graph), .task = position, .count = calls})) {
-    last_thinning_ = captured_->events.size() - 1;
+    last_thinnings_.push_back(captured_->events.size() - 1);
   }
   return true;
 }

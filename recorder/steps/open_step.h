@@ -109,7 +109,7 @@ class OpenStep {
   std::unordered_map<uint32_t, OwedRow> owed_;
   std::set<size_t> owed_events_, lost_events_;
   TentativeOps tentative_;
-  std::optional<size_t> last_thinning_;  // Among the events.
+  std::vector<size_t> last_thinnings_;  // Among the events.
   int64_t holds_ = 0;
   int64_t settled_ = 0;
   std::vector<DeviceStream> streams_;

@@ -44,12 +44,13 @@ TentativeOps::Badness TentativeOps::NewsUpTo(size_t end, const CapturedStep& ste
   return worst;
 }
 
-TentativeOps::Outcome TentativeOps::End(CapturedStep& step) {
+TentativeOps::Outcome TentativeOps::End(CapturedStep& step, std::string_view pass) {
   const Start start = *std::exchange(start_, std::nullopt);
   NewsUpTo(start.nodes, step);
   const Badness news = NewsUpTo(step.nodes.size(), step);
-  const auto is_lasting = [](const CapturedNode& captured) {
+  const auto is_lasting = [&](const CapturedNode& captured) {
     const Node& node = captured.known->node;
+    if (IsSidePass(pass) && !IsSidePass(captured.known->graph)) return true;  // Another thread is training.
     return (node.kind != Kind::kOutput && node.kind != Kind::kInput) || node.Is(TensorRole::kLaterWrite);
   };
   // The writer may already have the values of a kept row.

@@ -26,7 +26,7 @@ class TentativeOps {
   uint32_t first_position() const { return start_->positions; }
   void Keep() { start_.reset(); }
   // Ends the stretch, whose rows must all have their summaries.
-  Outcome End(CapturedStep& step);
+  Outcome End(CapturedStep& step, std::string_view pass);
 
  private:
   struct Start {

@@ -12,13 +12,10 @@ constexpr size_t kFewRows = 40;
 constexpr size_t kSpareRows = 16;
 constexpr std::string_view kBackward = " (backward)";
 
-// fc for fc/mm-0, fc.weight, fc.weight.grad, fc.weight.opt.exp_avg and the output fc.
+// fc for fc/mm-0, fc.weight and the output fc.
 std::string_view ModuleOf(std::string_view name, Kind kind) {
   size_t end = name.rfind('/');
-  if (end == std::string_view::npos && (IsHeld(kind) || kind == Kind::kGradient)) {
-    const size_t own = kind == Kind::kGradient ? name.rfind(".grad") : name.rfind(".opt.");
-    end = name.substr(0, own).rfind('.');
-  }
+  if (end == std::string_view::npos && (IsHeld(kind) || kind == Kind::kGradient)) end = name.rfind('.');
   return end == 0 ? name : name.substr(0, end);
 }
 
@@ -44,6 +41,9 @@ bool IsUnder(std::string_view name, std::string_view scope) {
 }
 
 Layers::Layers(std::span<const Named> sample, std::string_view scope, size_t most) : most_(most) {
+  for (const Named& tensor : sample) {
+    if (!tensor.owner.empty()) owners_.try_emplace(tensor.name, tensor.owner);
+  }
   const bool one_module = CountKeys(sample).size() <= 2;
   by_tensor_ = true;
   by_tensor_ = one_module || (!scope.empty() && CountKeys(sample).size() <= kFewRows);
@@ -78,6 +78,8 @@ size_t Layers::RowOf(const Named& tensor) {
 std::string Layers::KeyOf(const Named& tensor) const {
   const std::string_view name = tensor.name;
   if (by_tensor_) return std::string(FirstLevels(name, depth_));
+  if (const auto owned = owners_.find(name); owned != owners_.end())
+    return std::string(FirstLevels(ModuleOf(owned->second, Kind::kParameter), depth_));
   const std::string_view forward = WithoutGradients(name.substr(0, name.find("/backward/")));
   std::string_view module = ModuleOf(forward, tensor.kind);
   if (WithoutGradients(name) != name) module = module.substr(0, module.find("/grad"));  // As in fc-Dense/gradMatMul.

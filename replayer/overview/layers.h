@@ -18,6 +18,7 @@ class Layers {
   struct Named {
     std::string name;
     Kind kind;
+    std::string owner = {};  // Roll-ups lack it, so only the sample has it.
   };
   struct Layer {
     std::string label;
@@ -44,6 +45,7 @@ class Layers {
   size_t most_;
   bool by_tensor_ = false;
   size_t depth_ = kDeepest;
+  StringMap<std::string> owners_;
   StringMap<size_t> row_of_key_;
   std::vector<Layer> rows_;
 };

@@ -21,7 +21,8 @@ std::vector<Layers::Named> SampleOf(Trace& trace, const TensorFilter& filter) {
     const Result<std::shared_ptr<const Step>> step = trace.Load(number);
     for (const Entry& entry : step.ok() ? (*step)->layout->entries() : std::span<const Entry>()) {
       const Node& node = *entry.node;
-      if (node.outputs > 0 && filter.Picks(node.name, 0, node.kind)) sample.push_back({node.name, node.kind});
+      if (node.outputs > 0 && filter.Picks(node.name, 0, node.kind))
+        sample.push_back({node.name, node.kind, node.owner});
     }
   }
   // Gradients come last layer first.

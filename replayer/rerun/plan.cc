@@ -130,7 +130,10 @@ Result<std::vector<StartingTensor>> StartingState(Trace& trace, const Step& step
     std::optional<StateKey> key =
         StateKey{dtype, ElementCount(recipe.shape(view)).value_or(0) * NumbersPerElement(dtype),
                  static_cast<uint64_t>(fingerprint.number)};
-    if (fingerprint.tag == recipe::Tag::kNone) key = KeyOfHeld(&step, name + std::string(kBeforeSuffix));
+    if (fingerprint.tag == recipe::Tag::kNone) {
+      const Entry* snapshot = step.layout->LastOwned(name, TensorRole::kSnapshot);
+      key = snapshot != nullptr ? KeyOfHeld(&step, snapshot->node->name) : std::nullopt;
+    }
     if (!key) key = KeyOfHeld(trace.LoadPrevious(step).get(), name);
     if (!key) {
       return MakeError(ErrorCode::kNotRecorded, "step {} cannot be rerun: what {} began it as is not recorded",

@@ -55,9 +55,9 @@ void NoteRemovedValues(Step& step) {
 void BorrowHeldValues(const Step& later, Step& step) {
   std::vector<KeptValue> borrowed;
   for (const Entry& entry : step.layout->held()) {
-    const std::span<const Entry* const> calls = later.layout->Calls(entry.node->name + std::string(kBeforeSuffix));
-    if (entry.node->kind == Kind::kBefore || calls.empty() || calls.back()->node->kind != Kind::kBefore) continue;
-    const Tensor ours(step, entry, 0), theirs(later, *calls.back(), 0);
+    const Entry* snapshot = later.layout->LastOwned(entry.node->name, TensorRole::kSnapshot);
+    if (entry.node->kind == Kind::kBefore || snapshot == nullptr || snapshot->node->kind != Kind::kBefore) continue;
+    const Tensor ours(step, entry, 0), theirs(later, *snapshot, 0);
     if (!ours.is_kept() && theirs.kept_value() != nullptr && ours.Equals(theirs)) {
       borrowed.push_back(
           {entry.first_row, theirs.kept_value()->segment, theirs.kept_value()->blocks, /*borrowed=*/true});

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.stacks import BAD_STEP, STEPS, Promises, Stack
+from support.stacks import BAD_STEP, STEPS, AllRuns, Promises, Stack
 
 EVALUATES = {"rollout": "evaluation", "rollout_step": BAD_STEP - 1}
 STACKS = [
@@ -18,7 +18,7 @@ STACKS = [
 
 @pytest.fixture(scope="module")
 def all_runs(tmp_path_factory):
-    return {stack.variant: stack.run(tmp_path_factory.mktemp(stack.variant)) for stack in STACKS}
+    return AllRuns(STACKS, tmp_path_factory)
 
 
 class TestLoops(Promises):

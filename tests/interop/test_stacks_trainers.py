@@ -3,7 +3,7 @@
 import pytest
 
 from support.scripts import verdict
-from support.stacks import BAD_STEP, Promises, Stack
+from support.stacks import BAD_STEP, AllRuns, Promises, Stack
 
 STACKS = [
     Stack("trainers", "sft", has_callback=True, rollout="evaluation", rollout_step=BAD_STEP - 1),
@@ -17,7 +17,7 @@ STACKS = [
 
 @pytest.fixture(scope="module")
 def all_runs(tmp_path_factory):
-    return {stack.variant: stack.run(tmp_path_factory.mktemp(stack.variant)) for stack in STACKS}
+    return AllRuns(STACKS, tmp_path_factory)
 
 
 class TestTrainers(Promises):

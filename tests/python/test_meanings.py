@@ -2,12 +2,16 @@
 
 import importlib
 import json
+import linecache
+import signal
+import sys
 
 import pytest
 import torch
 from torch import nn
 
 import steptape
+import steptape.torch
 from support.commands import ROOT, steptape_command, steptape_json
 from support.models import Calls, record, small_model, train_step
 
@@ -129,3 +133,25 @@ def test_an_extract_has_source_text_only_if_asked(inside_a_library, tmp_path):
     for name, has_text in (("plain.tape", False), ("full.tape", True)):
         everything = json.dumps([steptape_json("ls", tmp_path / name, "--all"), steptape_json("info", tmp_path / name)])
         assert ("a secret" in everything, "some_losses.py:2" in everything) == (has_text, True)
+
+
+def test_a_signal_that_arrives_while_a_line_is_read_still_ends_the_run(path, monkeypatch):
+    def interrupted(*_):
+        monkeypatch.undo()
+        signal.raise_signal(signal.SIGUSR1)
+
+    def train():
+        with steptape.torch.record(path, model, optimizer):
+            output = model(torch.ones(3))
+            monkeypatch.setattr(linecache, "getline", interrupted)
+            output.exp()
+            for _ in range(100):
+                train_step(model, optimizer)
+
+    model, optimizer = small_model()
+    earlier = signal.signal(signal.SIGUSR1, lambda *_: sys.exit(7))
+    try:
+        with pytest.raises(SystemExit, match="7"):
+            train()
+    finally:
+        signal.signal(signal.SIGUSR1, earlier)

@@ -141,6 +141,103 @@ def test_what_is_logged_during_an_evaluation_stays(path):
     assert [trace.tensor(f"score{call}", 0).summary.max for call in range(20)] == list(range(20))
 
 
+def test_passes_that_take_turns_are_bounded_too(tmp_path):
+    def run(turns):
+        model, optimizer = policy()
+        judge = nn.Linear(1, 1)
+
+        def generate():
+            return model(torch.ones(1, 3))
+
+        @torch.no_grad()
+        def rollout():
+            for _ in range(turns):
+                (judge(generate() + 1) * 2).sum()
+
+        with record(tmp_path / str(turns), {"policy": model, "judge": judge}, optimizer):
+            rollout()
+            train_step(model, optimizer)
+        return steptape.open(tmp_path / str(turns))
+
+    short, long = run(10), run(200)
+    assert (len(long.step(0).ops), len(long.events())) == (len(short.step(0).ops), len(short.events()))
+    assert long.step(0).thinned == {"generation": 196, "rollout": 196}
+
+
+def test_another_threads_rollout_takes_no_op_from_training(path):
+    model, optimizer = policy()
+
+    def act():
+        actor = threading.Thread(target=collect_rollout, args=(model, 6))
+        actor.start()
+        actor.join()
+
+    with record(path, model, optimizer, level="ops"):
+        output = model(torch.ones(2, 3))
+        act()
+        loss = output.exp().mean()
+        act()
+        loss.backward()
+        optimizer.step()
+    assert steptape.open(path).tensor("mean-0", 0).values() == loss.item()
+
+
+def test_a_validation_without_no_grad_is_an_evaluation(path, level):
+    model, optimizer = policy()
+    with record(path, model, optimizer, keep=None):
+        for step in range(3):
+            train_step(model.train(), optimizer)
+            for call in range(50):
+                model.eval()(torch.full([2, 3], 7.0 if (step, call) == (1, 40) else 1.0)).square().mean().item()
+    trace = steptape.open(path)
+    bad_calls = 2 if level == "ops" else 1  # The ops that follow a call are kept with the next.
+    assert [trace.step(step).thinned["evaluation"] for step in trace.steps] == [46, 46 - bad_calls, 46]
+    assert [(hit.step, hit.graph, hit.scope) for hit in trace.check().hits] == [(1, "evaluation", "root")]
+
+
+def test_training_in_eval_mode_is_still_training(path):
+    model, optimizer = policy()
+    with record(path, model, optimizer):
+        for step in range(3):
+            train_step(model.train(step == 0), optimizer)
+        for _ in range(3):  # Only the first of these looks like a validation.
+            sum(model(torch.ones(3, 3)).sum() for _ in range(6)).backward()
+            optimizer.step()
+    trace = steptape.open(path)
+    assert trace.steps == list(range(6))
+    assert [module_names(trace, step).count("head") for step in (1, 2, 4, 5)] == [1, 1, 6, 6]
+
+
+def test_the_name_of_the_whole_loop_says_nothing_about_its_calls(path):
+    model, optimizer = policy()
+
+    def train_with_rollouts():
+        for _ in range(3):
+            train_step(model.train(), optimizer)
+            with torch.no_grad():
+                model.eval()(torch.ones(1, 3))
+
+    with record(path, model, optimizer):
+        train_with_rollouts()
+    trace = steptape.open(path)
+    assert [graphs_of(trace.step(step)) for step in trace.steps] == [["", "evaluation"]] * 3
+
+
+@pytest.mark.parametrize("lowest_noise", [0.0, 0.01])
+def test_a_sampler_that_ends_in_nan_is_found_and_a_metric_is_not(path, lowest_noise):
+    model = nn.Linear(3, 3)
+    with record(path, model, optimizer := torch.optim.SGD(model.parameters()), level="ops", keep=None):
+        train_step(model, optimizer)
+        with torch.inference_mode():
+            x = torch.randn(4, 3)
+            for noise in torch.linspace(0.1, lowest_noise, 30):
+                x = x - noise / noise.sqrt() * model.eval()(x)
+            hits = (x > 1e9).sum(0)
+            hits / hits
+    found = [(hit.op_type, hit.source_text[:5]) for hit in steptape.open(path).check().hits]
+    assert found == ([] if lowest_noise else [("aten::div", "x = x")])
+
+
 def test_the_replicas_of_data_parallel_count_as_their_model(path):
     """Without a GPU, nn.DataParallel calls its module directly. So this replicates and runs it as it would with two."""
 

@@ -86,7 +86,7 @@ def test_a_step_that_never_ends_is_mentioned(path, capfd):
     with record(path, model, optimizer, keep=None):
         for _ in range(1100):
             model(torch.ones(3))
-    assert capfd.readouterr().err.count("step 0 has not ended") == 1
+    assert capfd.readouterr().err.count("a step has not ended") == 1
 
 
 def test_pausing_between_iterations_leaves_whole_steps(path):

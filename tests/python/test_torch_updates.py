@@ -56,13 +56,15 @@ def test_an_update_by_hand_ends_the_step(path, update, batches):
             for _ in range(batches):
                 model(torch.randn(5, 3)).square().mean().backward()
             update(model)
-            expected.append((model[0].weight.detach().clone(), model[0].weight.grad))
+            norm = nn.utils.get_total_norm(gradients_of(model)).item()
+            expected.append((model[0].weight.detach().clone(), model[0].weight.grad, norm))
             model.zero_grad()
     trace = steptape.open(path)
     assert trace.steps == [0, 1, 2, 3]
-    for step, (weight, gradient) in enumerate(expected):
+    for step, (weight, gradient, norm) in enumerate(expected):
         np.testing.assert_array_equal(trace.tensor("0.weight", step).values(), weight)
         np.testing.assert_array_equal(trace.tensor("0.weight.grad", step).values(), gradient)
+        assert trace.tensor("grad_norm", step).values() == pytest.approx(norm, rel=1e-5)
     assert trace.check().hits == []
 
 
@@ -203,6 +205,45 @@ def test_master_weights_have_their_parameters_names(path, level, flat):
     assert trace.check().hits == []
 
 
+@pytest.mark.parametrize("batches", [1, 2])
+@pytest.mark.parametrize("factor", [1, 1e6])
+def test_clipping_the_master_gradients_hides_no_explosion(path, batches, factor):
+    model, _ = small_model()
+    masters = [parameter.detach().clone().requires_grad_() for parameter in model.parameters()]
+    optimizer, norms = torch.optim.SGD(masters, lr=0.001), []
+    with record(path, model, optimizer, keep=None):
+        for step in range(20):
+            for _ in range(batches):
+                (model(torch.randn(5, 3)).square().mean() * (factor if step == 15 else 1)).backward()
+            for parameter, master in zip(model.parameters(), masters, strict=True):
+                master.grad, parameter.grad = parameter.grad.clone(), None
+            norms.append(nn.utils.clip_grad_norm_(masters, 0.01).item())
+            optimizer.step()
+            for parameter, master in zip(model.parameters(), masters, strict=True):
+                parameter.data.copy_(master)
+    trace = steptape.open(path)
+    report = trace.check()
+    assert [hit.step for hit in report.hits] == [15] * (factor > 1)
+    assert factor == 1 or "gradients" in report.hits[0].message
+    assert batches > 1 or [trace.tensor("grad_norm", step).values() for step in range(20)] == pytest.approx(norms, 1e-5)
+
+
+@pytest.mark.parametrize("junk", [[1, 1e10, 1e20, 1e30, 1e35], [0, np.nan, 0, np.inf, 0]])
+def test_padding_from_empty_raises_no_alarm(path, junk):
+    """As in ZeRO 3, which pads its gradients for a reduce-scatter."""
+    model, optimizer = small_model()
+    with record(path, model, optimizer, keep=None):
+        for value in junk:
+            optimizer.zero_grad()
+            model(torch.randn(5, 3)).square().mean().backward()
+            with torch.no_grad():
+                padding = torch.empty(3)
+                padding.numpy()[:] = value
+                model[0].bias.grad.add_(torch.cat([model[0].bias.grad, padding]).div_(2)[:4])
+            optimizer.step()
+    assert steptape.open(path).check().hits == []
+
+
 def test_parameters_that_are_views_of_a_flat_buffer(path):
     model, _ = small_model()
     flat = nn.Parameter(parameters_to_vector(model.parameters()).detach())
@@ -251,19 +292,63 @@ def test_each_group_with_a_rate_of_its_own_has_a_series(path):
 @pytest.mark.slow
 def test_a_scripts_loss_is_the_sum_over_its_batches(tmp_path):
     body = """
-student, optimizer = make()
-teacher = make(1)[0].requires_grad_(False).eval()
-for step in range(2):
-    total = 0
-    for x in torch.randn(3, 4, 6):
-        loss = (student(x) - teacher(x)).square().mean() / 3
-        loss.backward()
-        total += loss.item()
-    optimizer.step()
-    print(total)
+def main():
+    exec("batches = 3")  # Looking for the models' names must not disturb it.
+    student, optimizer = make()
+    teacher = make(1)[0].requires_grad_(False).eval()
+    for step in range(2):
+        total = 0
+        for x in torch.randn(3, 4, 6):
+            loss = (student(x) - teacher(x)).square().mean() / (eval("batches") if sys.version_info < (3, 13) else 3)
+            loss.backward()
+            total += loss.item()
+        optimizer.step()
+        print(total)
+main()
 """
     printed = scripts.record(tmp_path, scripts.write(tmp_path, body)).stdout.split()
     trace = steptape.open(tmp_path / "run")
     assert [trace.tensor("loss", step).values() for step in trace.steps] == pytest.approx([*map(float, printed)])
     assert [event.name for event in trace.events() if event.step == 1].count("batch_loss") == 3
     assert {"1.weight", "teacher.1.weight"} <= set(trace.names)
+
+
+WRAPPERS = """
+class Lookahead(torch.optim.Optimizer):
+    def __init__(self, base):
+        super().__init__(base.param_groups, base.defaults)
+        self.base = base
+    def step(self):
+        self.base.step()
+        for p in self.param_groups[0]["params"]:
+            p.data.mul_(0.9)
+class Sam(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.01})
+        self.base = torch.optim.Adam(self.param_groups)
+    def climb(self, sign):
+        for p in self.param_groups[0]["params"]:
+            p.data.add_(0.1 * sign)
+model, optimizer = make()
+optimizer = Lookahead(optimizer) if sys.argv[1] == "lookahead" else Sam(model.parameters())
+for _ in range(3):
+    model(torch.randn(4, 6)).sum().backward()
+    if sys.argv[1] == "lookahead":
+        optimizer.step()
+    else:
+        optimizer.climb(1)
+        model(torch.randn(4, 6)).sum().backward()
+        optimizer.climb(-1)
+        optimizer.base.step()
+    print(model[1].weight.max().item())
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["lookahead", "sam"])
+def test_an_optimizer_and_the_one_inside_it_count_as_one(tmp_path, level, kind):
+    printed = scripts.record(tmp_path, scripts.write(tmp_path, WRAPPERS), kind).stdout.split()
+    trace = steptape.open(tmp_path / "run")
+    assert [trace.tensor("1.weight", step).summary.max for step in trace.steps] == [*map(float, printed)] != []
+    assert {event.name for event in trace.events()} - {"batch_loss"} == {"loss", "lr", "grad_norm"}
+    assert level == "modules" or "1.weight.opt.exp_avg" in trace.names

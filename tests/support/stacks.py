@@ -75,6 +75,16 @@ class Runs:
         return report["hits"][0]
 
 
+class AllRuns(dict):
+    """By variant. Each stack runs when a test first asks for it."""
+
+    def __init__(self, stacks, folders):
+        self.stacks, self.folders = {stack.variant: stack for stack in stacks}, folders
+
+    def __missing__(self, variant):
+        return self.setdefault(variant, self.stacks[variant].run(self.folders.mktemp(variant)))
+
+
 class Promises:
     """What holds for every stack. A subclass has the fixture `runs`."""
 

@@ -4,6 +4,7 @@
 #include "replayer/rerun/plan.h"
 #include "replayer/trace/source_phrase.h"
 #include "replayer/trace/step_phrase.h"
+#include "schema/implied.h"
 #include "tools/cli/arguments.h"
 #include "tools/cli/verbs.h"
 #include "tools/present/json.h"
@@ -75,7 +76,7 @@ void PrintForPeople(const Json& report) {
   std::vector<std::string> changed;
   for (const auto& [name, count] : report["written_without_op"].items()) {
     if (changed.size() < kMostChangedForPeople)
-      changed.push_back(name.starts_with("aten::") ? "an input of " + name : name);
+      changed.push_back(EffectsOfType(name).Has(Effect::kPrimitive) ? "an input of " + name : name);
   }
   if (!changed.empty()) {
     PrintLine(fmt::format("Something that is no op wrote to these, so they are as recorded: {}{}", Join(changed, ", "),

@@ -15,7 +15,7 @@ namespace {
 
 constexpr size_t kMostParts = 10;
 constexpr size_t kMostLayers = 16;
-constexpr size_t kMostScalars = 6;
+constexpr size_t kMostScalars = 12, kScalarsInALine = 4;
 constexpr size_t kWidestLabel = 70;
 
 // Some of a step's tensors, taken together.
@@ -31,7 +31,8 @@ struct Tally {
       const Summary* summary = Tensor(step, entry, slot).summary();
       if (summary == nullptr) continue;
       non_finite += summary->all_finite() ? 0 : 1;
-      if (summary->finite() > 0 && IsFloating(Tensor(step, entry, slot).row().dtype))
+      const bool is_counter = summary->count == 1 && entry.node->Is(TensorRole::kOptimizerState);
+      if (summary->finite() > 0 && !is_counter && IsFloating(Tensor(step, entry, slot).row().dtype))
         largest = std::max(largest, AbsMax(*summary));
     }
   }
@@ -103,11 +104,14 @@ void PrintOutline(const Step& step) {
   PrintLayers(step);
   std::vector<std::string> logged;
   for (const Event& event : step.events) {
-    if (event.kind == EventKind::kScalar && logged.size() < kMostScalars)
+    if (event.kind == EventKind::kScalar && step.layout->Calls(event.name).size() == 1)
       logged.push_back(event.name + " " + FormatNumber(event.value));
   }
   PrintLine();
-  if (!logged.empty()) PrintLine("Logged: " + Join(logged, ", "));
+  for (size_t first = 0; first < std::min(logged.size(), kMostScalars); first += kScalarsInALine) {
+    const auto line = std::span(logged).subspan(first, std::min(kScalarsInALine, logged.size() - first));
+    PrintLine("Logged: " + Join(std::vector(line.begin(), line.end()), ", "));
+  }
 }
 
 void PrintThinning(const Step& step) {

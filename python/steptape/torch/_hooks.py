@@ -20,6 +20,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from .. import _native
+from .._source import installed_folders, text_of_line
 from . import _compat
 from ._compat import backward_pass_id, uncompiled
 
@@ -29,7 +30,7 @@ FRAMEWORK = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     "<eval_with_key>",
 )
-_native.set_library_prefixes(FRAMEWORK, [os.path.dirname(os.__file__) + os.sep, "<frozen "])
+_native.set_library_prefixes(FRAMEWORK, [*installed_folders(), "<frozen "], text_of_line)
 
 Closure = Callable[[], object]
 

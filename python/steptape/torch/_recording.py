@@ -108,7 +108,7 @@ class Recording(BaseRecorder):
         if type(value) is torch.Tensor and value.dtype is torch.float32 and self._is_on_host(value) and not value.dim():
             with contextlib.suppress(RuntimeError):  # The usual case, kept short. What has no number is marked below.
                 value = value.item()
-        if self._follower and type(name) is str and name.startswith(("lr", "grad_norm")):
+        if self._follower and type(name) is str and name.startswith(("loss", "lr", "grad_norm")):
             self._follower.numbers.logged_by_user.add(name)
         # A callback waits for the optimizer, where it can still do something about it.
         self._log(self._tagged(name, kind), value)

@@ -31,6 +31,21 @@ double MedianOf(const Values& values) {
   return *middle;
 }
 
+// Of each parameter, it takes the largest gradient that a backward pass left. A loop may scale float16 unseen.
+double NormBeforeClipping(const StepView& view) {
+  double norm = 0;
+  for (const StepView::Trained& trained : view.trained()) {
+    double largest = 0;
+    for (const Entry* call : view.step().layout->Calls(trained.gradient->node->name)) {
+      const Summary* summary = call->node->Is(TensorRole::kGradient) ? view.SummaryOf(*call) : nullptr;
+      if (summary != nullptr && (view.loss_scale() || view.At(*call).row().dtype != DType::kFloat16))
+        largest = std::max(largest, summary->l2());
+    }
+    norm = std::hypot(norm, largest);
+  }
+  return norm / view.loss_scale().value_or(1);
+}
+
 }  // namespace
 
 void History::Add(double value) {
@@ -111,6 +126,7 @@ void InstabilityFinder::AddGradients(const StepView& view) {
   // An optimizer with master weights has clipped and unscaled its gradients by the time they are recorded.
   const bool is_applied = largest->node->Is(TensorRole::kAppliedGradient);
   norm = is_applied ? LoggedNumber(view.step(), kGradientNorm).value_or(norm) : norm / view.loss_scale().value_or(1);
+  if (is_applied) norm = std::max(norm, NormBeforeClipping(view));
   if (!std::isfinite(norm)) return;
   // Once a run has converged, a return to the size of its first gradients is no explosion.
   const bool first = norms_.size() == 0;

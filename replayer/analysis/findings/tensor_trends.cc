@@ -34,6 +34,25 @@ double LargestGradient(const StepView& view) {
   return largest;
 }
 
+// ZeRO pads its buffers with memory from `empty`, which may hold any number. This marks, by position, what a copy reads
+// from outside the step, and what is only copied, scaled or sent from that. Real growth also shows where it is used.
+std::vector<bool> MayHoldPadding(const StepView& view) {
+  using enum Effect;
+  const Layout& layout = *view.step().layout;
+  std::vector<bool> padded(layout.all().size());
+  for (const Entry& op : layout.ops()) {
+    const auto inputs = view.InputsOf(op);
+    const Effects effects = op.node->meaning.effects;
+    if (!effects.HasAny({kCopy, kCollective}) && !(effects.HasAny({kMultiply, kDivide}) && inputs.size() == 1))
+      continue;
+    for (const auto& [input, slot] : inputs) {
+      if (effects.Has(kCopy) && input->node->Is(TensorRole::kOperand)) padded[input->position] = true;
+      if (padded[input->position]) padded[op.position] = true;
+    }
+  }
+  return padded;
+}
+
 std::string AndOthers(size_t count, std::string_view noun) {
   return count <= 1 ? "" : fmt::format(" The same goes for {}.", Counted(count - 1, "other " + std::string(noun)));
 }
@@ -52,11 +71,14 @@ void Streaks::Finish(std::vector<Diagnosis>& diagnoses) {
 
 void GrowthFinder::Add(const StepView& view) {
   const Layout& layout = *view.step().layout;
-  if (view.new_layout()) by_row_.assign(layout.rows(), nullptr);
+  if (view.new_layout()) {
+    by_row_.assign(layout.rows(), nullptr);
+    padded_ = MayHoldPadding(view);
+  }
   const bool scaled = view.loss_scale().has_value();  // A scaler keeps the gradients near the limit on purpose.
   for (const Entry& entry : layout.entries()) {
     const Node& node = *entry.node;
-    if (node.kind == Kind::kLogged || node.kind == Kind::kBefore) continue;
+    if (node.kind == Kind::kLogged || node.kind == Kind::kBefore || padded_[entry.position]) continue;
     if (scaled && node.phase != Phase::kForward && !IsHeld(node.kind)) continue;
     for (uint32_t slot = 0; slot < node.outputs; ++slot) {
       const Tensor tensor = view.At(entry, slot);

@@ -64,6 +64,7 @@ class GrowthFinder {
 
   StringMap<Growth> by_name_;
   std::vector<Growth*> by_row_;
+  std::vector<bool> padded_;
   std::optional<Diagnosis> found_;
   double highest_ = 0;  // Of the tensor that was found.
 };

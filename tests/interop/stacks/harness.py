@@ -91,6 +91,8 @@ class Run:
             part = getattr(tensor, "ds_tensor", tensor)
             digest.update(part.detach().contiguous().view(-1).view(torch.uint8).numpy().tobytes())
         Path(f"{self.scenario}-{RANK}.json").write_text(json.dumps(self.report | {"digest": digest.hexdigest()}))
+        if dist.is_initialized():
+            dist.destroy_process_group()
 
     def _is_bad_step(self):
         return self._updates // self._updates_per_step == BAD_STEP

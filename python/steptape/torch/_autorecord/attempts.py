@@ -86,7 +86,8 @@ class Attempts:
         atexit.register(self._finish)  # It comes before the handlers that the recorder has just registered.
         multiprocessing.util.Finalize(None, self._finish, exitpriority=0)  # A forked rank runs no atexit.
         rank = torch.distributed.get_rank() if is_distributed() else options.get("rank")
-        say(f"recording {', '.join(map(class_name, roots))}{'' if rank is None else f' of rank {rank}'} to {path}")
+        models = ", ".join(self.follower.names.titles() if self.follower else map(class_name, roots))
+        say(f"recording {models}{'' if rank is None else f' of rank {rank}'} to {path}")
 
     def stop(self) -> None:
         """Ends the attempt. The next call of a model begins another."""

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import weakref
 from typing import Any, NamedTuple
 
 import torch
@@ -30,15 +31,27 @@ class Cut(NamedTuple):
         return Local(elements.view(*[1] * (len(whole) - 1), self.size), self.placement, whole)
 
 
+_members: weakref.WeakKeyDictionary[Any, tuple[tuple[int, ...], int]] = weakref.WeakKeyDictionary()
+
+
+def members_of(group: Any) -> tuple[tuple[int, ...], int]:
+    """Its ranks, and this one's place among them. The last step closes after the script has destroyed its groups."""
+    if group is None:
+        return (), 0
+    if group not in _members:
+        _members[group] = tuple(dist.get_process_group_ranks(group)), dist.get_rank(group)
+    return _members[group]
+
+
 def cut_of(shape: tuple[int, ...], place: int, piece: int, group: Any, *, base: int = 0) -> Cut:
     """The parameter lies at `place` in a buffer, of which each rank of the group has `piece` elements.
 
     This rank keeps its piece at `base`. Without a group it has the whole buffer.
     """
-    size, ranks = math.prod(shape), () if group is None else tuple(dist.get_process_group_ranks(group))
+    size, (ranks, own) = math.prod(shape), members_of(group)
     if len(ranks) <= 1 or not size:
         return Cut(base + place if size else 0, size, shape)
-    own_start = ranks.index(dist.get_rank()) * piece
+    own_start = own * piece
     first, end = max(place, own_start), min(place + size, own_start + piece)
     # Those that lie within one piece share a placement, because a run may use only so many.
     start = place - place % piece if place % piece + size <= piece else place

@@ -108,6 +108,10 @@ class ModelNames:
     def roots(self) -> list[nn.Module]:
         return [root for reference in list(self._roots.values()) if (root := reference()) is not None]
 
+    def titles(self) -> list[str]:
+        """Each model's prefix, or without one its class."""
+        return [prefix or class_name(root) for prefix, ref in self._roots.items() if (root := ref()) is not None]
+
     def is_frozen_helper(self, module: nn.Module) -> bool:
         """Whether no optimizer trains it, while a model that one trains is in training mode."""
         trained = {id(p) for optimizer in self._optimizers for group in optimizer.param_groups for p in group["params"]}

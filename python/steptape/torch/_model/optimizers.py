@@ -32,6 +32,8 @@ class KnownOptimizer:
         self._on_dropped = on_dropped
         self.reference = weakref.ref(optimizer, self._drop if on_dropped else None)
         self._held = None if on_dropped else optimizer
+        # Lookahead, SAM and ZeroRedundancyOptimizer each hold another optimizer. The two count as one.
+        self.inner = [value for value in self._attributes.values() if isinstance(value, Optimizer)]
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -41,13 +43,24 @@ class KnownOptimizer:
     @property
     def state(self) -> Any:
         optimizer = self.reference()
-        return self._attributes.get("state", {}) if optimizer is None else optimizer.state
+        own = self._attributes.get("state", {}) if optimizer is None else optimizer.state
+        if not self.inner:
+            return own
+        merged: dict[object, dict[object, object]] = {}
+        for states in (*(inner.state for inner in self.inner), own):
+            for parameter, state in states.items():
+                if isinstance(state, dict):
+                    merged.setdefault(parameter, {}).update(state)
+        return merged
+
+    def holds(self, optimizer_id: int | None) -> bool:
+        return optimizer_id in map(id, self.inner)
 
     def parameter_ids(self) -> set[int]:
         return {id(parameter) for group in self.param_groups for parameter in group["params"]}
 
     def forget(self) -> None:
-        self._attributes = {}
+        self._attributes, self.inner = {}, []
 
     def _drop(self, _: object) -> None:
         self.id = None
@@ -69,7 +82,9 @@ class OptimizerList:
 
     def number_of(self, optimizer_id: int) -> int | None:
         ids = [item.id for item in self.items]
-        return ids.index(optimizer_id) if optimizer_id in ids else None
+        if optimizer_id in ids:
+            return ids.index(optimizer_id)
+        return next((number for number, item in enumerate(self.items) if item.holds(optimizer_id)), None)
 
     def completes(self, number: int, earlier: list[int]) -> bool:
         """Whether this optimizer's step ends a step in which the `earlier` ones have stepped."""
@@ -97,6 +112,10 @@ class FoundOptimizers(OptimizerList):
         if self.number_of(id(optimizer)) is not None:
             return
         known = KnownOptimizer(optimizer, on_dropped)
+        if wrapped := [item for item in self.items if known.holds(item.id)]:
+            self.items[self.items.index(wrapped[0])] = known
+            self._in_use = self._in_use.difference(wrapped) | {known}
+            return
         parameters = known.parameter_ids()
         beside = set() if self._any_stepped else {o for o in self.items if parameters.isdisjoint(o.parameter_ids())}
         self._in_use = (self._in_use & beside) | {known}

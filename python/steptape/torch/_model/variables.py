@@ -17,7 +17,9 @@ def locals_of(frame: FrameType) -> dict[str, object]:
     variables = dict(shown)
     # The references are the frame's, this function's and the argument's. Another is the script's own `locals()`.
     if type(shown) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED and sys.getrefcount(shown) <= 3:
-        shown.clear()
+        code = frame.f_code
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):  # What `exec` has put there must stay.
+            shown.pop(name, None)
     return variables
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from .cuts import Cut, cut_of, placement_over
+from .cuts import Cut, cut_of, members_of, placement_over
 from .optimizers import KnownOptimizer, innermost
 from .parts import Local
 
@@ -103,7 +103,7 @@ def _shares_in(wrapper: Any) -> Iterator[tuple[Any, torch.Tensor, Cut | None, st
 def _in_flat_buffer(
     parameters: list[torch.Tensor], master: torch.Tensor, group: Any, places: list[int] | None = None
 ) -> Iterator[tuple[Any, torch.Tensor, Cut | None, str]]:
-    ranks = () if group is None else tuple(dist.get_process_group_ranks(group))
+    ranks, _ = members_of(group)
     copies = placement_over("B", ranks) if len(ranks) > 1 else ""
     starts = places or itertools.accumulate((parameter.numel() for parameter in parameters), initial=0)
     for parameter, start in zip(parameters, starts, strict=False):

@@ -6,7 +6,9 @@ from typing import Any
 from ..._write.recorder import BaseRecorder
 from .. import _compat, _hooks
 from .._model import zero
+from .._trainers.position import is_in_lightning
 from .guard import Guard
+from .numbers import numbered
 from .open_steps import OpenSteps
 from .updates import Updates
 
@@ -38,7 +40,10 @@ class EngineSteps:
 
     def loss_scale(self) -> float:
         """What a backward pass's number has been multiplied by."""
-        return next(map(_scale_of, self._engines.all().values()), 1.0) if self._undo else 1.0
+        if self._undo is None or (engine := next(iter(self._engines.all().values()), None)) is None:
+            return 1.0
+        # Lightning divides the loss by the number of batches, and the engine then does that again.
+        return _scale_of(engine) / (int(engine.gradient_accumulation_steps()) if is_in_lightning() else 1)
 
     def _step(self, step: Callable[..., object], engine: Any, /, *args: object, **kwargs: object) -> object:
         number = next((number for number, known in self._engines.all().items() if known is engine), None)
@@ -59,7 +64,7 @@ class EngineSteps:
             return
         self._updates.note_stepped(number, by_trainer=True)
         if (norm := engine.get_global_grad_norm()) is not None:
-            step.numbers[f"grad_norm{number or ''}"] = norm
+            step.numbers[numbered("grad_norm", number)] = norm
         if engine.fp16_enabled():
             self._recorder.log("scaler.scale", scale)
             self._recorder.log("scaler.skipped", float(not engine.was_step_applied()))

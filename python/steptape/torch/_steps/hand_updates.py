@@ -19,7 +19,7 @@ class HandUpdates:
 
     def watch(self, step: Step) -> None:
         """At a call in training mode."""
-        if step.hand_watch or step.handle is None or self._updates.have_a_maker:
+        if step.hand_watch or step.handle is None or not self._updates.may_be_by_hand():
             return
         step.wants_held = True
         if sample := sample_of(parameter for _, _, parameter in self._names.parameters()):

@@ -22,7 +22,7 @@ class _Loss:
     batches: int = 1
 
 
-def _name(stem: str, optimizer: int) -> str:
+def numbered(stem: str, optimizer: int) -> str:
     return f"{stem}{optimizer if optimizer > 0 else ''}"
 
 
@@ -54,11 +54,13 @@ class Numbers:
         """Before its update. With -1, that is by hand."""
         if own := [reached for reached in self._losses if optimizer in reached or not reached or optimizer < 0]:
             with hidden():
-                self._recorder._log(_name("loss", optimizer), sum(self._losses.pop(reached).total for reached in own))
+                total = sum(self._losses.pop(reached).total for reached in own)
+                if (name := numbered("loss", optimizer)) not in self.logged_by_user:
+                    self._recorder._log(name, total)
 
     def note_rate(self, step: Step, optimizer: int) -> None:
         """That of its first group, and those of the groups that differ from it."""
-        name, groups = _name("lr", optimizer), self._optimizers[optimizer].param_groups
+        name, groups = numbered("lr", optimizer), self._optimizers[optimizer].param_groups
         if name in step.numbers or step.handle is None or not groups:
             return
         first = groups[0].get("lr")

@@ -70,7 +70,7 @@ class Passes:
             if call.may_train and not call.graph:
                 self._hand_updates.watch(step)
         if tracker.training_calls == _SUSPICIOUSLY_MANY_CALLS and not move.graph and step.handle:
-            warn_once(f"step {step.number} has not ended after {tracker.training_calls} calls. {_HOW_STEPS_END}")
+            warn_once(f"a step has not ended after {tracker.training_calls} calls with gradients. {_HOW_STEPS_END}")
         capture = thread.capture = steps.capture_of(step)
         if capture:
             capture.join(move.graph)

@@ -18,7 +18,7 @@ class Thinning:
         self._is_on_device: bool | None = None
 
     def before_call(self, step: Step, graph: str, *, is_thinned: bool) -> None:
-        if step.tentative is not None and not (is_thinned and graph == step.tentative):
+        if not is_thinned or (step.tentative_calls and graph != step.tentative):
             self.settle(step, keeps_loose_ops=True)
         if is_thinned:
             self._begin(step, graph)

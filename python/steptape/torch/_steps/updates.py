@@ -40,6 +40,10 @@ class Updates:
         self.stepped_by_trainer: set[int] = set()  # Their steps count once the trainer says so.
         self._waits_for_triggers = waits_for_triggers
 
+    def may_be_by_hand(self) -> bool:
+        """A wrapper such as SAM writes to the parameters itself before its inner optimizer first steps."""
+        return not self.have_a_maker and not any(optimizer.inner for optimizer in self._optimizers.items)
+
     def is_running(self, frame: FrameType | None) -> bool:
         return self._thread.update is not None and _hooks.is_inside(frame, self._thread.update)
 

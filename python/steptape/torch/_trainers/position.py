@@ -1,7 +1,8 @@
-"""Asks the trainer that is calling for the number of its step."""
+"""Asks the trainer that is calling for the number of its step, and tells which trainer that is."""
 
 import sys
 import traceback
+from types import FrameType
 from typing import Any
 
 from .._model import zero
@@ -14,6 +15,15 @@ def step_of_lightning(trainer: Any) -> int:
     return int(trainer.global_step) // max(len(trainer.optimizers), 1)
 
 
+def is_in_lightning() -> bool:
+    return any(_is_fit(frame) for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
+def _is_fit(frame: FrameType) -> bool:
+    modules = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
+    return frame.f_code.co_name == "fit" and frame.f_globals.get("__name__") in modules
+
+
 def step_of_trainer(optimizers: list[KnownOptimizer]) -> int:
     """How many steps Hugging Face's trainer, Lightning's or DeepSpeed's engine has behind it. Without any it is 0."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
@@ -21,6 +31,6 @@ def step_of_trainer(optimizers: list[KnownOptimizer]) -> int:
         if (module, function) == ("transformers.trainer", "train"):
             trainer: Any = locals_of(frame)["self"]
             return int(trainer.state.global_step)
-        if module in ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer") and function == "fit":
+        if _is_fit(frame):
             return step_of_lightning(locals_of(frame)["self"])
     return max((int(engine.global_steps) for engine in zero.Engines(optimizers).all().values()), default=0)

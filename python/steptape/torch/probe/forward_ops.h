@@ -29,6 +29,13 @@ class ForwardOps {
     return found != thread->ops.end() && found->first_node <= node ? &found->op : nullptr;
   }
 
+  // After entries have been taken back.
+  void ForgetGone(const Names& names) {
+    for (Thread& thread : threads_) {
+      while (!thread.ops.empty() && thread.ops.back().op.IsGone(names)) thread.ops.pop_back();
+    }
+  }
+
   void Clear() {
     std::erase_if(threads_, [](const Thread& thread) { return thread.ops.empty(); });
     for (Thread& thread : threads_) thread.ops.clear();

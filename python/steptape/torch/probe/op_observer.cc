@@ -58,13 +58,12 @@ void OpObserver::Begin(const at::RecordFunction& call, const OpTraits& traits, u
   stretch_ = CurrentStretch();
   // Torch may take the GIL when a tensor or a generator gains a reference, so that comes before the lock.
   const Values arguments = Last(traits.arguments.size(), call.inputs());
-  const bool resumes_training =
-      has_entry_ && *thread_.graph != 0 && thread_.scopes.innermost() == nullptr && JoinsAutograd(arguments);
+  const bool follows_side_call = *thread_.graph != 0 && thread_.scopes.innermost() == nullptr;
+  const bool evaluates = follows_side_call && std::string_view(thread_.graph) == "evaluation";
+  const bool resumes_training = has_entry_ && follows_side_call && !evaluates && JoinsAutograd(arguments);
   if (resumes_training) thread_.graph = "";
   // What goes on for this long after an evaluation's last call is other work between the steps.
-  if (*thread_.graph != 0 && thread_.scopes.innermost() == nullptr &&
-      ++thread_.ops_between_calls > kMostOpsBetweenCalls && std::string_view(thread_.graph) == "evaluation")
-    thread_.tape->Listen(false);
+  if (evaluates && ++thread_.ops_between_calls > kMostOpsBetweenCalls) thread_.tape->Listen(false);
   if (has_entry_) thread_.Locate(traits.type.c_str(), entry_);
   HoldWritten(traits, arguments);
   unwritten_results_ = traits.UnwrittenResults(arguments);

@@ -63,6 +63,7 @@ void StepMemory::EndTentative(const char* graph, uint64_t calls) {
     outside_modules = outside_modules_at_mark_;
     writers.ForgetGone(names);
     lineage.ForgetGone(names);
+    forward_ops.ForgetGone(names);
   }
   entries.Unmark();
   Distrust();
