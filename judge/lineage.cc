@@ -108,7 +108,8 @@ void Lineage::Visit(const Entry& entry) {
     birth->fails_test |=
         entry.node->Has(Effect::kTestsForNan) && !birth->discarded && entry.position > last_module_position_;
     birth->tested |= entry.node->Has(Effect::kTestsForNan);
-    birth->discarded |= any_float || (any_output && birth->summary.nan == 0 && !birth->in_number);
+    birth->discarded |=
+        any_float || (any_output && birth->summary.nan == 0 && !birth->in_number && !birth->fills_batch);
   }
 }
 
