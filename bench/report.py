@@ -95,16 +95,15 @@ def growth(programs: Path) -> None:
     report.print_growth(programs / "steptape")
 
 
-def trainers(programs: Path) -> None:
-    import trl_runs
+def rollout(programs: Path) -> None:
+    import grpo
 
-    for kind, most in (("grpo", 300), ("sft", None)):
-        with tempfile.TemporaryDirectory() as directory:
-            cost = trl_runs.of_trainer(kind, Path(directory), programs / "steptape")
-        detail = f"{cost.verdict}, with {cost.gradients} of {cost.trainable} gradients"
-        row(f"SmolLM2 under TRL, {kind}: added peak memory", cost.added_bytes / 1e6, "MB", detail, at_most=most)
-        row("  the trace", cost.trace_bytes / 1e6, "MB")
-        row("  CPU time, recorded / plain", cost.cpu_ratio, "x")
+    with tempfile.TemporaryDirectory() as directory:
+        cost = grpo.of_one_step(Path(directory), programs / "steptape")
+    detail = f"to {cost.plain_bytes / 1e6:.0f} MB"
+    row("a GRPO step of SmolLM2: added peak memory", cost.added_bytes / 1e6, "MB", detail, at_most=300)
+    detail = f"{cost.verdict}, with {cost.gradients} of {cost.trainable} gradients"
+    row("  its trace", cost.trace_bytes / 1e6, "MB", detail)
 
 
 def rerun(programs: Path) -> None:
@@ -182,9 +181,7 @@ def view(programs: Path) -> None:
 
 
 # Those that fork come before any that trains in this process.
-SECTIONS = {
-    f.__name__: f for f in (peers, bugs, growth, trainers, rerun, native, storage, navigate, ranks, dumps, view)
-}
+SECTIONS = {f.__name__: f for f in (peers, bugs, growth, rollout, rerun, native, storage, navigate, ranks, dumps, view)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

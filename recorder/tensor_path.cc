@@ -120,7 +120,9 @@ void TensorPath::SummarizeInStep(Call& call, TensorRow& row) {
   const int64_t previous = step.previous();
   const StepBook::Borrowed borrowed(to_.book, call.slot, call.lock);
   if (op.kind != Kind::kParameter || !op.outputs[0].device.is_host()) return parts_.host.Summarize(op.outputs[0], row);
-  parts_.host.SummarizeParameter(op.name, op.outputs[0], call.slot.number, previous, row);
+  const KnownNode* registered = call.screened.known;
+  const bool is_frozen = (registered != nullptr ? registered->node.meaning : op.meaning).trainable == Flag::kNo;
+  parts_.host.SummarizeParameter(op.name, op.outputs[0], is_frozen, call.slot.number, previous, row);
 }
 
 bool TensorPath::AddRows(Call& call, std::span<const TensorRow> rows) {

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstring>
 #include <new>
+#include <utility>
 
 #include "core/strided.h"
 #include "recorder/summarizers/sample.h"
@@ -37,9 +38,9 @@ void HostSummarizer::Read(const TensorView& value, SummaryOptions options, Tenso
   row.summary = steptape::Summarize(value, options);
 }
 
-void HostSummarizer::SummarizeParameter(std::string_view name, const TensorView& value, int64_t step,
+void HostSummarizer::SummarizeParameter(std::string_view name, const TensorView& value, bool is_frozen, int64_t step,
                                         int64_t previous_step, TensorRow& row) const {
-  const std::shared_ptr<Shadow> shadow = shadows_.ShadowFor(name, value, AllocateOnHost);
+  const std::shared_ptr<Shadow> shadow = shadows_.ShadowFor(name, value, AllocateOnHost, is_frozen);
   if (shadow == nullptr) return Summarize(value, row);
   const std::lock_guard lock(shadow->mutex);
   const bool comparable = shadow->MoveOn(value, step, previous_step);
@@ -55,7 +56,14 @@ void HostSummarizer::SummarizeParameter(std::string_view name, const TensorView&
   }
   // A change from or to NaN or Inf means nothing.
   if (!row.summary.all_finite()) shadow->step = kNoStep;
+  const bool is_same = std::exchange(shadow->fingerprint, row.summary.fingerprint) == row.summary.fingerprint;
+  if (shadow->is_frozen && is_same) change.estimated = false;
   if (comparable && row.summary.all_finite()) row.change = change;
+  if (!shadow->is_frozen || !comparable || is_same) return;
+  // It moves after all, as an average of another model's weights does, so it gets a copy like any other.
+  shadows_.DropSample(name);
+  TensorRow unused;
+  SummarizeParameter(name, value, /*is_frozen=*/false, step, kNoStep, unused);
 }
 
 }  // namespace steptape

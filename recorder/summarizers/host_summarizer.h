@@ -14,8 +14,8 @@ class HostSummarizer {
   // Each sets the row's summary, and for a part its own fingerprint.
   void Summarize(const TensorView& value, TensorRow& row) const { Read(value, {}, row); }
   // The row also gets the change since `previous_step`, if the parameter's shadow dates from that.
-  void SummarizeParameter(std::string_view name, const TensorView& value, int64_t step, int64_t previous_step,
-                          TensorRow& row) const;
+  void SummarizeParameter(std::string_view name, const TensorView& value, bool is_frozen, int64_t step,
+                          int64_t previous_step, TensorRow& row) const;
 
  private:
   void Read(const TensorView& value, SummaryOptions options, TensorRow& row) const;

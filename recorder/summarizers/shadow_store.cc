@@ -24,7 +24,7 @@ TensorView Shadow::View() const {
 }
 
 std::shared_ptr<Shadow> ShadowStore::ShadowFor(std::string_view name, const TensorView& value,
-                                               const Allocator& allocate) {
+                                               const Allocator& allocate, bool is_frozen) {
   if (!is_on_) return nullptr;
   const std::lock_guard lock(mutex_);
   if (const auto found = shadows_.find(name); found != shadows_.end()) {
@@ -41,7 +41,8 @@ std::shared_ptr<Shadow> ShadowStore::ShadowFor(std::string_view name, const Tens
   shadow->dtype = value.dtype;
   shadow->shape.assign(value.shape.begin(), value.shape.end());
   shadow->device = {.api = value.device.api, .index = value.device.index};
-  if (elements * width <= free_bytes_) shadow->bytes = allocate(elements * width);
+  shadow->is_frozen = is_frozen && elements > kSampleSize;
+  if (!shadow->is_frozen && elements * width <= free_bytes_) shadow->bytes = allocate(elements * width);
   if (shadow->bytes != nullptr) {
     shadow->budgeted_bytes = elements * width;
   } else {  // A sample is so small that it is not counted.
@@ -52,6 +53,12 @@ std::shared_ptr<Shadow> ShadowStore::ShadowFor(std::string_view name, const Tens
   shadows_.emplace(name, shadow);
   free_bytes_ -= shadow->budgeted_bytes;
   return shadow;
+}
+
+void ShadowStore::DropSample(std::string_view name) {
+  const std::lock_guard lock(mutex_);
+  if (const auto found = shadows_.find(name); found != shadows_.end() && found->second->is_sample)
+    shadows_.erase(found);
 }
 
 std::vector<std::shared_ptr<Shadow>> ShadowStore::WholeCopies() {

@@ -18,13 +18,15 @@ struct Shadow {
   std::vector<int64_t> shape;
   DeviceMemory device;
   bool is_sample = false;  // It holds the elements of sample.h.
+  bool is_frozen = false;  // It is a sample because its parameter is not expected to change.
   uint64_t budgeted_bytes = 0;
   std::shared_ptr<uint8_t> bytes;
 
   std::mutex mutex;  // Guards the rest, and on the host the bytes.
   std::string placement;
   std::vector<int64_t> whole_shape;
-  int64_t step = kNoStep;  // The one that it dates from.
+  int64_t step = kNoStep;    // The one that it dates from.
+  uint64_t fingerprint = 0;  // If it is frozen, the whole parameter's in that step.
 
   // Makes it date from `new_step`, and says whether it dated from `previous_step`.
   bool MoveOn(const TensorView& value, int64_t new_step, int64_t previous_step);
@@ -41,8 +43,11 @@ class ShadowStore {
 
   explicit ShadowStore(uint64_t budget_bytes) : is_on_(budget_bytes > 0), free_bytes_(budget_bytes) {}
 
-  // Null if the parameter can have none.
-  std::shared_ptr<Shadow> ShadowFor(std::string_view name, const TensorView& value, const Allocator& allocate);
+  // Null if the parameter can have none. A new one for a frozen parameter is only a sample.
+  std::shared_ptr<Shadow> ShadowFor(std::string_view name, const TensorView& value, const Allocator& allocate,
+                                    bool is_frozen = false);
+  // For a frozen parameter that has changed.
+  void DropSample(std::string_view name);
   // Those that are no samples, by name.
   std::vector<std::shared_ptr<Shadow>> WholeCopies();
   void Clear();

@@ -352,3 +352,15 @@ def test_an_optimizer_and_the_one_inside_it_count_as_one(tmp_path, level, kind):
     assert [trace.tensor("1.weight", step).summary.max for step in trace.steps] == [*map(float, printed)] != []
     assert {event.name for event in trace.events()} - {"batch_loss"} == {"loss", "lr", "grad_norm"}
     assert level == "modules" or "1.weight.opt.exp_avg" in trace.names
+
+
+def test_a_frozen_parameter_is_copied_only_once_it_moves(path):
+    model = nn.Sequential(nn.Linear(3, 100), nn.Linear(100, 100).requires_grad_(False))
+    optimizer = torch.optim.SGD(model[0].parameters(), lr=0.01)
+    with record(path, model, optimizer, keep=None):
+        for step in range(5):
+            train_step(model, optimizer)
+            model[1].weight.data[7, 7] += step >= 3
+    changes = [steptape.open(path).tensor("1.weight", step).change for step in range(5)]
+    assert [change.estimated for change in changes] == [False, False, False, True, False]
+    assert [changes[step].abs_max for step in (0, 1, 2, 4)] == pytest.approx([0, 0, 0, 1])

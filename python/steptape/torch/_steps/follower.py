@@ -28,6 +28,7 @@ from .._model.optimizers import OptimizerList
 from .cuda_graphs import CudaGraphs
 from .engine_steps import EngineSteps
 from .guard import Guard
+from .heap import HeapCare
 from .numbers import Numbers
 from .open_steps import OpenSteps
 from .passes import Passes
@@ -82,6 +83,7 @@ class RunFollower(_hooks.Listener):
             distribution,
             self.numbers,
             Thinning(sink, names),
+            HeapCare(records_ops=self.level == "ops"),
             trains=bool(optimizers.items),
             full_calls=options.get("evaluation_calls", _EVALUATION_CALLS),
             first_number=first_number,

@@ -9,6 +9,7 @@ from ..._write.recorder import BaseRecorder
 from ..._write.step_tracker import Move, StepTracker
 from .._capture.protocol import Capture, StepCapture
 from .._distributed.distribution import Distribution
+from .heap import HeapCare
 from .numbers import Numbers
 from .thinning import Thinning
 from .tracks import Step, ThreadState, Track
@@ -26,6 +27,7 @@ class OpenSteps:
         distribution: Distribution,
         numbers: Numbers,
         thinning: Thinning,
+        heap: HeapCare,
         *,
         trains: bool,
         full_calls: int,
@@ -34,6 +36,7 @@ class OpenSteps:
         self.capture = capture
         self.numbers = numbers
         self.thinning = thinning
+        self.heap = heap
         self.thread = ThreadState()
         self.paused = False
         self._full_calls = full_calls
@@ -160,6 +163,7 @@ class OpenSteps:
         if step is None or step.handle is None:
             return
         with contextlib.ExitStack() as last_first:
+            last_first.callback(self.heap.step_ends)
             last_first.callback(step.handle.end, interrupted=interrupted)
             if capture := step.capture or (step.hand_watch and step.hand_watch.capture):
                 last_first.callback(capture.close)

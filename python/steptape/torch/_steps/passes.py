@@ -60,6 +60,8 @@ class Passes:
             move = tracker.call(call)
             step = thread.step = steps.follow(track, move, in_model_call=True)
             is_new_pass = move.graph not in step.graphs or not step.has_read_held
+            if move.graph not in step.graphs and step.capture and step.handle:
+                steps.heap.pass_begins(move.graph)
             step.graphs.add(move.graph)
             step.running_calls += 1
             thread.graph, thread.is_thinned = move.graph, move.thins and step.handle is not None

@@ -1,20 +1,19 @@
-"""What recording adds to TRL's trainers on SmolLM2-135M with LoRA. As a script, it trains and prints JSON."""
+"""What recording adds to a step of TRL's GRPO on SmolLM2-135M with LoRA. As a script, it trains and prints JSON."""
 
 import json
 import os
 import resource
 import subprocess
 import sys
-import time
 from pathlib import Path
 from typing import NamedTuple
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-NEW_TOKENS, SFT_STEPS = 320, 8
+NEW_TOKENS = 320
 
 
 class Cost(NamedTuple):
-    cpu_ratio: float
+    plain_bytes: int
     added_bytes: int
     trace_bytes: int
     verdict: str
@@ -22,12 +21,12 @@ class Cost(NamedTuple):
     trainable: int
 
 
-def of_trainer(kind: str, directory: Path, command: Path) -> Cost:
+def of_one_step(directory: Path, command: Path) -> Cost:
     [packages] = Path(os.environ["STEPTAPE_STACKS"]).glob("lib/python*/site-packages")
     variables = os.environ | {"PYTHONPATH": str(packages)}
 
     def run(*prefix: str | Path) -> dict[str, int]:
-        printed = subprocess.check_output([*prefix, sys.executable, __file__, kind], cwd=directory, env=variables)
+        printed = subprocess.check_output([*prefix, sys.executable, __file__], cwd=directory, env=variables)
         return dict(json.loads(printed.splitlines()[-1]))
 
     def ask(*arguments: str) -> bytes:
@@ -35,7 +34,7 @@ def of_trainer(kind: str, directory: Path, command: Path) -> Cost:
 
     plain, recorded = run(), run(command, "record", "-o", "trace", "--")
     return Cost(
-        recorded["cpu_ns"] / plain["cpu_ns"],
+        plain["peak_bytes"],
         recorded["peak_bytes"] - plain["peak_bytes"],
         sum(file.stat().st_size for file in (directory / "trace").iterdir()),
         json.loads(ask("check", "trace"))["verdict"],
@@ -44,7 +43,7 @@ def of_trainer(kind: str, directory: Path, command: Path) -> Cost:
     )
 
 
-def train(kind: str) -> None:
+def train() -> None:
     import peft
     import torch
     import transformers
@@ -53,29 +52,28 @@ def train(kind: str) -> None:
 
     transformers.set_seed(0)
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
-    settings = {"output_dir": "out", "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+    settings: dict[str, object] = {
+        "output_dir": "out",
+        "per_device_train_batch_size": 2,
+        "gradient_accumulation_steps": 2,
+    }
     settings |= {"bf16": True, "use_cpu": True, "gradient_checkpointing": True}
     settings |= {"report_to": [], "save_strategy": "no", "disable_tqdm": True}
-    rows = [{"prompt": f"What is {n} times {n + 3}?", "completion": f" It is {n * (n + 3)}."} for n in range(64)]
-    shared = {
-        "train_dataset": Dataset.from_list(rows),
-        "processing_class": transformers.AutoTokenizer.from_pretrained(MODEL),
-        "peft_config": peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM"),
-    }
-    if kind == "sft":
-        trainer = trl.SFTTrainer(model, trl.SFTConfig(**settings, max_steps=SFT_STEPS), **shared)
-    else:
+    settings |= {"max_completion_length": NEW_TOKENS, "generation_kwargs": {"min_new_tokens": NEW_TOKENS}}
 
-        def length(completions: list[str], **_: object) -> list[float]:
-            return [float(len(text)) for text in completions]
+    def length(completions: list[str], **_: object) -> list[float]:
+        return [float(len(text)) for text in completions]
 
-        settings |= {"max_completion_length": NEW_TOKENS, "generation_kwargs": {"min_new_tokens": NEW_TOKENS}}
-        arguments = trl.GRPOConfig(**settings, max_steps=1, num_generations=2, beta=0.04)
-        trainer = trl.GRPOTrainer(model, length, arguments, **shared)
-    began = time.process_time_ns()
+    trainer = trl.GRPOTrainer(
+        model,
+        length,
+        trl.GRPOConfig(**settings, max_steps=1, num_generations=2, beta=0.04),
+        Dataset.from_list([{"prompt": f"What is {n} times {n + 3}?"} for n in range(64)]),
+        processing_class=transformers.AutoTokenizer.from_pretrained(MODEL),
+        peft_config=peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM"),
+    )
     trainer.train()
     measured = {
-        "cpu_ns": time.process_time_ns() - began,
         "peak_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
         "trainable": sum(parameter.requires_grad for parameter in trainer.model.parameters()),
     }
@@ -83,4 +81,4 @@ def train(kind: str) -> None:
 
 
 if __name__ == "__main__":
-    train(sys.argv[1])
+    train()
