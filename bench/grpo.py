@@ -6,7 +6,7 @@ import resource
 import subprocess
 import sys
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEW_TOKENS = 320
@@ -47,12 +47,13 @@ def train() -> None:
     import peft
     import torch
     import transformers
-    import trl
     from datasets import Dataset
+    from trl.trainer.grpo_config import GRPOConfig
+    from trl.trainer.grpo_trainer import GRPOTrainer
 
     transformers.set_seed(0)
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
-    settings: dict[str, object] = {
+    settings: dict[str, Any] = {
         "output_dir": "out",
         "per_device_train_batch_size": 2,
         "gradient_accumulation_steps": 2,
@@ -61,13 +62,13 @@ def train() -> None:
     settings |= {"report_to": [], "save_strategy": "no", "disable_tqdm": True}
     settings |= {"max_completion_length": NEW_TOKENS, "generation_kwargs": {"min_new_tokens": NEW_TOKENS}}
 
-    def length(completions: list[str], **_: object) -> list[float]:
+    def length(completions: list[str], **_: object) -> list[float | None]:
         return [float(len(text)) for text in completions]
 
-    trainer = trl.GRPOTrainer(
+    trainer: Any = GRPOTrainer(
         model,
         length,
-        trl.GRPOConfig(**settings, max_steps=1, num_generations=2, beta=0.04),
+        GRPOConfig(**settings, max_steps=1, num_generations=2, beta=0.04),
         Dataset.from_list([{"prompt": f"What is {n} times {n + 3}?"} for n in range(64)]),
         processing_class=transformers.AutoTokenizer.from_pretrained(MODEL),
         peft_config=peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM"),

@@ -6,13 +6,13 @@ from support.stacks import BAD_STEP, STEPS, AllRuns, Promises, Stack
 
 EVALUATES = {"rollout": "evaluation", "rollout_step": BAD_STEP - 1}
 STACKS = [
-    Stack("lightning_fits", "ddp", ranks=2, has_callback=True, **EVALUATES),
-    Stack("lightning_fits", "deepspeed", ranks=2, has_callback=True, **EVALUATES),
-    Stack("zero", "2-bf16", ranks=2, tolerance=1e-2),
-    Stack("zero", "3", ranks=2),
-    Stack("loops", "ppo", rollout="rollout"),
-    Stack("loops", "diffusion", **EVALUATES),
-    Stack("loops", "gan", **EVALUATES),
+    Stack("lightning_fits", "ddp", "forward", ranks=2, has_callback=True, **EVALUATES),
+    Stack("lightning_fits", "deepspeed", "backward", ranks=2, has_callback=True, **EVALUATES),
+    Stack("zero", "2-bf16", "update", ranks=2, tolerance=1e-2),
+    Stack("zero", "3", "forward", ranks=2),
+    Stack("loops", "ppo", "backward", rollout="rollout"),
+    Stack("loops", "diffusion", "update", **EVALUATES),
+    Stack("loops", "gan", "forward", **EVALUATES),
 ]
 
 

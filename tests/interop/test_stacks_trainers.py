@@ -6,12 +6,12 @@ from support.scripts import verdict
 from support.stacks import BAD_STEP, AllRuns, Promises, Stack
 
 STACKS = [
-    Stack("trainers", "sft", has_callback=True, rollout="evaluation", rollout_step=BAD_STEP - 1),
-    Stack("trainers", "dpo", has_callback=True),
-    Stack("trainers", "grpo", has_callback=True, rollout="generation"),
-    Stack("trainers", "mixtral", has_callback=True),
-    Stack("trainers", "compiled", has_callback=True),
-    Stack("trainers", "with_deepspeed", ranks=2, has_callback=True),
+    Stack("trainers", "sft", "backward", has_callback=True, rollout="evaluation", rollout_step=BAD_STEP - 1),
+    Stack("trainers", "dpo", "update", has_callback=True),
+    Stack("trainers", "grpo", "forward", has_callback=True, rollout="generation"),
+    Stack("trainers", "mixtral", "backward", has_callback=True),
+    Stack("trainers", "compiled", "forward", has_callback=True),
+    Stack("trainers", "with_deepspeed", "update", ranks=2, has_callback=True),
 ]
 
 

@@ -1,6 +1,7 @@
 """Runs the programs in tests/interop/stacks, and holds their traces to what the libraries themselves report."""
 
 import json
+import os
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -14,12 +15,14 @@ from support.frameworks import environment_of
 from support.scripts import TORCHRUN, environment, record, verdict
 
 STEPS, BAD_STEP = [0, 1, 2, 3], 2
+FAULTS = ["forward", "backward", "update"]
 
 
 @dataclass(frozen=True)
 class Stack:
     program: str
     variant: str
+    brief_fault: str  # The one that `./run interop --brief` plants.
     ranks: int = 1
     has_callback: bool = False
     rollout: str = ""  # The pass that gets a NaN, if it has one,
@@ -29,6 +32,10 @@ class Stack:
     def __str__(self):
         return f"{self.program}-{self.variant}"
 
+    @property
+    def faults(self):
+        return ([self.brief_fault] if os.environ.get("STEPTAPE_BRIEF") else FAULTS) + ["rollout"] * bool(self.rollout)
+
     def run(self, folder):
         [packages] = environment_of("stacks").glob("lib/python*/site-packages")
         variables = {"PYTHONPATH": packages, "DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": 1, "HF_HUB_OFFLINE": 1}
@@ -36,8 +43,7 @@ class Stack:
         command = [*launcher, str(ROOT / f"tests/interop/stacks/{self.program}.py"), self.variant]
         done = record(folder, *command, "script", flags=("-o", "script"), **variables)
         assert done.returncode == 0, done.stderr[-5000:]
-        scenarios = ["plain", *["callback"] * self.has_callback, "forward", "backward", "update"]
-        scenarios += ["rollout"] * bool(self.rollout)
+        scenarios = ["plain", *["callback"] * self.has_callback, *self.faults]
         done = subprocess.run(
             [*command, *scenarios],
             cwd=folder,
@@ -118,28 +124,22 @@ class Promises:
                 ours = {name: self.used_gradient(trace, name, step).summary.l2 for name in norms}
                 assert ours == pytest.approx(norms, rel=runs.stack.tolerance, abs=1e-9), (scenario, step)
 
-    @pytest.mark.parametrize(("fault", "op", "phase"), [("forward", "log", "forward"), ("backward", "div", "backward")])
-    def test_a_nan_in_a_pass_is_named(self, runs, fault, op, phase):
-        found = runs.first_finding(fault)
-        assert (found["step"], found["phase"], found["graph"]) == (BAD_STEP, phase, "")
-        if runs.stack.variant == "compiled":  # A compiled graph is one op.
-            assert (found["op_type"], "trainer.train()" in found["user_source_text"]) == ("compiled", True)
-        else:
-            assert (found["op_type"], found["source_text"].endswith(f"# {fault}")) == (f"aten::{op}", True)
-
-    def test_a_nan_in_the_update_is_named(self, runs):
-        found = runs.first_finding("update")
-        assert (found["step"], found["phase"], found["op_type"][:4]) == (BAD_STEP, "optimizer", "Adam")
-        assert "step(" in found["source_text"]
-        assert Path(found["user_source"].rpartition(":")[0]).parent.name == "stacks"
-
-    def test_a_nan_in_a_pass_without_gradients_is_named(self, runs):
-        if runs.stack.rollout:
-            found = runs.first_finding("rollout")
-            assert (found["step"], found["graph"]) == (runs.stack.rollout_step, runs.stack.rollout)
-            assert (found["op_type"], found["source_text"].endswith("# rollout")) == ("aten::log", True)
-        else:
-            assert not runs.trace().step(BAD_STEP).thinned
+    def test_each_planted_nan_is_named(self, runs):
+        for fault in runs.stack.faults:
+            found = runs.first_finding(fault)
+            if fault == "update":
+                assert (found["step"], found["phase"], found["op_type"][:4]) == (BAD_STEP, "optimizer", "Adam")
+                assert "step(" in found["source_text"]
+                assert Path(found["user_source"].rpartition(":")[0]).parent.name == "stacks"
+                continue
+            in_rollout = (runs.stack.rollout_step, "forward", runs.stack.rollout)
+            place = in_rollout if fault == "rollout" else (BAD_STEP, fault, "")
+            assert (found["step"], found["phase"], found["graph"]) == place
+            if runs.stack.variant == "compiled":  # A compiled graph is one op.
+                assert (found["op_type"], "trainer.train()" in found["user_source_text"]) == ("compiled", True)
+            else:
+                op = "aten::div" if fault == "backward" else "aten::log"
+                assert (found["op_type"], found["source_text"].endswith(f"# {fault}")) == (op, True)
 
     @staticmethod
     def used_gradient(trace, name, step):

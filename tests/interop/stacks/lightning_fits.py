@@ -8,7 +8,7 @@ from torch import nn
 
 
 class DeepSpeedOnCpu(DeepSpeedStrategy):
-    """Lightning refuses DeepSpeed without CUDA GPUs. This leaves out its checks of the devices, and gives the CPU a number."""
+    """Lightning refuses DeepSpeed without CUDA GPUs. This leaves out its checks, and gives the CPU a number."""
 
     @property
     def root_device(self):

@@ -54,7 +54,7 @@ class KnownOptimizer:
         return merged
 
     def holds(self, optimizer_id: int | None) -> bool:
-        return optimizer_id in map(id, self.inner)
+        return any(id(inner) == optimizer_id for inner in self.inner)
 
     def parameter_ids(self) -> set[int]:
         return {id(parameter) for group in self.param_groups for parameter in group["params"]}
