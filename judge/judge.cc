@@ -40,10 +40,10 @@ bool IsScaled(const Birth& birth) {
 }
 
 // The entry that stands for what the next step begins with. If the update has ruined a tensor, that is the update's.
-const Entry& AsItIsHandedOn(const Entry& held, const JudgedStep& step) {
+const Entry* AsItIsHandedOn(const Entry& held, const JudgedStep& step) {
   const Summary* updated = step.SummaryOf(held);
   const bool may_be_rewritten = held.node->kind == Kind::kParameter && step.graph.has_later_writes();
-  return may_be_rewritten && updated != nullptr && updated->all_finite() ? step.layout().EndOf(held) : held;
+  return may_be_rewritten && updated != nullptr && updated->all_finite() ? &step.layout().EndOf(held) : &held;
 }
 
 }  // namespace
@@ -135,7 +135,7 @@ std::optional<Birth> NonFiniteJudge::FollowHeldTensors(const JudgedStep& step, b
   StringMap<Birth>& held = history_.held;
   std::optional<Birth> first;
   for (const Entry& at_update : step.layout().held()) {
-    const Entry& entry = AsItIsHandedOn(at_update, step);
+    const Entry& entry = *AsItIsHandedOn(at_update, step);
     const Summary* summary = step.SummaryOf(entry);
     const std::string& name = at_update.node->name;
     if (summary == nullptr || at_update.node->kind == Kind::kBefore) continue;

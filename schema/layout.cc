@@ -142,7 +142,7 @@ const Entry& Layout::UsualCallOf(const Entry& entry) const {
   if (entry.node->kind == Kind::kGradient) return TotalOf(entry);
   const std::span<const Entry* const> calls = Calls(entry.node->name);
   const auto trained = std::ranges::find_if(calls, [](const Entry* call) { return !IsSidePass(*call->graph); });
-  return calls.empty() ? entry : **(trained != calls.end() ? trained : calls.begin());
+  return *(calls.empty() ? &entry : trained != calls.end() ? *trained : calls.front());
 }
 
 const Entry* Layout::OwnerOf(const Entry& entry) const {
@@ -152,7 +152,7 @@ const Entry* Layout::OwnerOf(const Entry& entry) const {
 
 const Entry& Layout::EndOf(const Entry& held) const {
   const Entry* written = LastOwned(held.node->name, TensorRole::kLaterWrite);
-  return written != nullptr ? *written : held;
+  return *(written != nullptr ? written : &held);
 }
 
 const Node& Layout::NodeWithSourceOf(const Entry& entry) const {
