@@ -9,7 +9,6 @@ import pytest
 import steptape
 from support.commands import ROOT
 from support.frameworks import PROGRAMS, run_in
-from support.reports import assert_clean
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +62,10 @@ def test_training_has_the_same_bits_without_it(runs, name):
 @pytest.mark.parametrize("name", ["executor", "inference", "fused", "module", "plain", "hybrid"])
 def test_every_tensor_is_read_and_every_edge_leads_to_one(runs, name):
     trace = steptape.open(runs / name)
-    assert_clean(trace.check("nan"))
+    report = trace.check("nan")
+    assert (report.hit_count, report.hits, report.not_recorded) == (0, [], [])
+    thinned = ["The later calls of each 'evaluation' pass were checked for NaN and Inf only."]
+    assert report.notes == (thinned if name == "module" else [])
     for step in trace.steps:
         assert all(tensor.has_summary for tensor in trace.tensors(step))
         for op in trace.step(step).ops:
@@ -167,6 +169,11 @@ def test_hybridized_blocks(runs):
 def test_an_evaluation_joins_the_step_before(runs, name, output, calls):
     graphs = [op.graph for op in steptape.open(runs / name).step(1).ops if op.name == output]
     assert graphs == ["", *["evaluation"] * calls]
+
+
+def test_the_later_calls_of_an_evaluation_are_counted(runs):
+    trace = steptape.open(runs / "module")  # Each epoch has 2 steps, and then evaluates 8 batches.
+    assert [trace.step(step).thinned for step in trace.steps] == [{}, {"evaluation": 4}] * 2
 
 
 def test_what_mxnet_does_not_report_is_not_recorded(runs, facts):
