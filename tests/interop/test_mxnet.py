@@ -9,6 +9,7 @@ import pytest
 import steptape
 from support.commands import ROOT
 from support.frameworks import PROGRAMS, run_in
+from support.reports import assert_clean
 
 
 @pytest.fixture(scope="module")
@@ -62,10 +63,8 @@ def test_training_has_the_same_bits_without_it(runs, name):
 @pytest.mark.parametrize("name", ["executor", "inference", "fused", "module", "plain", "hybrid"])
 def test_every_tensor_is_read_and_every_edge_leads_to_one(runs, name):
     trace = steptape.open(runs / name)
-    report = trace.check("nan")
-    assert (report.hit_count, report.hits, report.not_recorded) == (0, [], [])
     thinned = ["The later calls of each 'evaluation' pass were checked for NaN and Inf only."]
-    assert report.notes == (thinned if name == "module" else [])
+    assert_clean(trace.check("nan"), notes=thinned if name == "module" else [])
     for step in trace.steps:
         assert all(tensor.has_summary for tensor in trace.tensors(step))
         for op in trace.step(step).ops:
