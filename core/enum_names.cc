@@ -37,10 +37,11 @@ constexpr Names<kLastDType> kDTypeNames = {"unknown",
 constexpr Names<kLastKind> kKindNames = {"output", "parameter", "gradient", "input", "state",
                                          "logged", "before",    "rerun",    "saved"};
 constexpr Names<kLastEffect> kEffectNames = {
-    "primitive",      "view",      "copy",       "fill",       "random", "in_place",    "update",
-    "module",         "compiled",  "collective", "select",     "add",    "multiply",    "divide",
-    "reciprocal",     "average",   "loss",       "class_loss", "lookup", "ignores_nan", "tests_for_nan",
-    "limited_domain", "rectifier", "tanh",       "sigmoid",    "detach"};
+    "primitive", "view",        "copy",          "fill",           "random",    "in_place",
+    "update",    "module",      "compiled",      "collective",     "select",    "add",
+    "multiply",  "divide",      "reciprocal",    "average",        "loss",      "class_loss",
+    "lookup",    "ignores_nan", "tests_for_nan", "limited_domain", "rectifier", "tanh",
+    "sigmoid",   "detach",      "no_grad",       "reduction",      "dropout",   "running_statistics"};
 constexpr Names<kLastRole> kRoleNames = {"",
                                          "batch",
                                          "operand",
@@ -53,7 +54,8 @@ constexpr Names<kLastRole> kRoleNames = {"",
                                          "optimizer_state",
                                          "later_write",
                                          "snapshot",
-                                         "model_output"};
+                                         "model_output",
+                                         "carried_gradient"};
 constexpr Names<LoggedAs::kImage> kTags = {"[:Scalar]", "[:Tensor]", "[:Histogram]", "[:Image]"};
 constexpr Names<kLastPhase> kPhaseNames = {"forward", "backward", "recompute", "optimizer"};
 

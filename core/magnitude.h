@@ -27,4 +27,20 @@ inline double LimitOf(DType dtype) {
   }
 }
 
+// The gap between 1 and the next number of a floating dtype, or 0. For fp8 and fp4 it is that of the coarsest.
+inline double EpsilonOf(DType dtype) {
+  switch (NumberType(dtype)) {
+    case DType::kFloat16:
+      return 0x1p-10;
+    case DType::kBFloat16:
+      return 0x1p-7;
+    case DType::kFloat32:
+      return FLT_EPSILON;
+    case DType::kFloat64:
+      return DBL_EPSILON;
+    default:
+      return dtype >= DType::kFloat16 ? 0.5 : 0;
+  }
+}
+
 }  // namespace steptape

@@ -35,7 +35,8 @@ Meaning ToMeaning(const steptape_meaning& from) {
                      known(from.role, kLastRole),
                      known(from.trainable, Flag::kYes),
                      known(from.training, Flag::kYes),
-                     std::max(from.optimizer, 0) - 1};
+                     std::max(from.optimizer, 0) - 1,
+                     std::max(from.group, 0)};
   meaning.effects.bits = from.effects;
   return meaning;
 }

@@ -6,6 +6,7 @@
 #include "recorder/disk/directory_check.h"
 #include "recorder/option_limits.h"
 #include "recorder/recording.h"
+#include "schema/run_facts.h"
 
 namespace steptape {
 namespace {
@@ -219,6 +220,18 @@ void Recorder::RecordCheckpoint(std::string_view path, Span<NamedTensor> tensors
 void Recorder::RecordOverflow(int32_t stream, int64_t task, std::optional<int64_t> step) {
   Guarded(recording_,
           [&] { recording_->events().Record({.kind = EventKind::kOverflow, .stream = stream, .task = task}, step); });
+}
+
+void Recorder::Note(const MemoryUse& memory) {
+  if (active()) Guarded(recording_, [&] { recording_->events().Record(EventOf(memory)); });
+}
+
+void Recorder::Note(const HeldGraph& held) {
+  if (active()) Guarded(recording_, [&] { recording_->events().Record(EventOf(held)); });
+}
+
+void Recorder::Note(const LoaderProgress& loader) {
+  if (active()) Guarded(recording_, [&] { recording_->events().Record(EventOf(loader)); });
 }
 
 void Recorder::Supply(const Receipt& receipt, const Summary& summary, std::optional<uint64_t> own_fingerprint) {

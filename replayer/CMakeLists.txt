@@ -1,19 +1,21 @@
-# The part of the library that loops over every tensor of every step. It is optimised more than the rest.
+# The parts of the library that loop over every tensor of every step. They are optimised more than the rest.
 add_library(steptape_reading OBJECT
   trace/assembly.cc trace/attempt.cc trace/block_reader.cc trace/joiner.cc trace/latest.cc trace/peers.cc
   trace/rank_status.cc trace/rank_survey.cc trace/roster.cc trace/slice.cc
   trace/segment.cc trace/snapshot.cc trace/step.cc trace/step_loader.cc trace/trace.cc trace/trace_files.cc
   overview/grid.cc overview/layers.cc overview/maps.cc overview/matrix.cc overview/sweep.cc
   watch/engine.cc watch/recorded_evidence.cc
-  analysis/diff/alignment.cc analysis/diff/closeness.cc
-  analysis/findings/diagnoser.cc analysis/findings/exception.cc analysis/findings/non_finite.cc
-  analysis/findings/series.cc analysis/findings/step_view.cc analysis/findings/tensor_trends.cc)
-steptape_layer(steptape_reading PRIVATE)
-target_include_directories(steptape_reading PRIVATE include)
-target_link_libraries(steptape_reading PRIVATE steptape_judge)
-steptape_optimize(2 steptape_reading)
+  analysis/diff/alignment.cc analysis/diff/closeness.cc)
+file(GLOB finders CONFIGURE_DEPENDS analysis/findings/*.cc)
+add_library(steptape_findings OBJECT ${finders})
+foreach(part steptape_reading steptape_findings)
+  steptape_layer(${part} PRIVATE)
+  target_include_directories(${part} PRIVATE include)
+  target_link_libraries(${part} PRIVATE steptape_judge)
+  steptape_optimize(2 ${part})
+endforeach()
 
-add_library(steptape_replayer STATIC $<TARGET_OBJECTS:steptape_reading>
+add_library(steptape_replayer STATIC $<TARGET_OBJECTS:steptape_reading> $<TARGET_OBJECTS:steptape_findings>
   events/event_replay.cc events/logged.cc
   integrity/copying.cc integrity/recover.cc integrity/verify.cc
   rerun/extract.cc rerun/plan.cc rerun/recomputer.cc worker/worker.cc
@@ -29,7 +31,7 @@ add_library(steptape::replayer ALIAS steptape_replayer)
 steptape_layer(steptape_replayer PUBLIC)
 target_include_directories(steptape_replayer PUBLIC include)
 target_link_libraries(steptape_replayer PUBLIC steptape_judge PRIVATE Threads::Threads)
-steptape_unity_build(steptape_reading steptape_replayer)
+steptape_unity_build(steptape_reading steptape_findings steptape_replayer)
 steptape_optimize(1 steptape_replayer)
 
 # A target of its own, so that whatever only reads traces links neither gRPC nor protobuf.

@@ -12,7 +12,7 @@ std::vector<Bytes> ServeRanks(const std::string& path, std::optional<uint32_t> a
                               std::string_view task, ByteSpan request) {
   constexpr std::array kTasks = {Untyped<Identify>(),        Untyped<LookForWatched>(), Untyped<CheckRank>(),
                                  Untyped<VerifyRank>(),      Untyped<DigestSteps>(),    Untyped<ListReplicas>(),
-                                 Untyped<DescribeReplica>(), Untyped<ReadOutcomes>()};
+                                 Untyped<DescribeReplica>(), Untyped<ReadOutcomes>(),   Untyped<ListWeights>()};
   const auto* known = std::ranges::find(kTasks, task, &RankTask::name);
   const auto files =
       known == kTasks.end() ? Invalid("there is no task '{}'", task) : TraceFiles::Find(LocalFileSystem(), path);

@@ -139,7 +139,8 @@ bool DecodeMeanings(const fb::Program& stored, const Text& text, std::vector<Nod
     node.meaning = {.role = KnownOrFirst<kLastRole>(At(stored.roles(), i)),
                     .trainable = KnownOrFirst<Flag::kYes>(At(stored.trainable(), i)),
                     .training = KnownOrFirst<Flag::kYes>(At(stored.training(), i)),
-                    .optimizer = std::max(At(stored.optimizers(), i), -1)};
+                    .optimizer = std::max(At(stored.optimizers(), i), -1),
+                    .group = i < SizeOf(stored.groups()) ? At(stored.groups(), i) : 0};
     node.meaning.effects.bits = At(stored.effects(), i);
     node.owner = text(At(stored.owners(), i));
     node.lines = {text(At(stored.source_texts(), i)), text(At(stored.user_sources(), i)),
@@ -343,7 +344,7 @@ Result<RollUp> DecodeRollUp(ByteSpan bytes) {
   }
   TextReader text;
   RollUp rollup = {Copy(stored->steps()), stored->event_frames(), stored->overflows(), stored->losses(), {},
-                   stored->late_frames()};
+                   stored->late_frames(), stored->first_repeat()};
   for (uint32_t i = 0; i < count; ++i) {
     rollup.rows.push_back(
         {.name = text(stored->names()->Get(i)),

@@ -87,13 +87,13 @@ Bytes Encode(const Program& program) {
   const auto effects = Column<uint32_t>(builder, nodes, [](const Node& node) { return node.meaning.effects.bits; });
   const auto roles = meant(uint8_t(), &Meaning::role), trainable = meant(uint8_t(), &Meaning::trainable);
   const auto training = meant(uint8_t(), &Meaning::training);
-  const auto optimizers = meant(int32_t(), &Meaning::optimizer);
+  const auto optimizers = meant(int32_t(), &Meaning::optimizer), groups = meant(int32_t(), &Meaning::group);
   const auto owners = text(&Node::owner), source_texts = line(&SourceLines::text);
   const auto user_sources = line(&SourceLines::user_source), user_texts = line(&SourceLines::user_text);
-  return Finish(builder,
-                fb::CreateProgram(builder, pool.Encode(builder), graph, names, types, scopes, sources, devices, kinds,
-                                  phases, streams, tasks, output_counts, input_counts, inputs, forwards, effects, roles,
-                                  trainable, training, optimizers, owners, source_texts, user_sources, user_texts));
+  return Finish(builder, fb::CreateProgram(builder, pool.Encode(builder), graph, names, types, scopes, sources, devices,
+                                           kinds, phases, streams, tasks, output_counts, input_counts, inputs, forwards,
+                                           effects, roles, trainable, training, optimizers, owners, source_texts,
+                                           user_sources, user_texts, groups));
 }
 
 Bytes Encode(const TensorTable& table) {
@@ -208,7 +208,7 @@ Bytes Encode(const RollUp& rollup) {
   return Finish(builder, fb::CreateRollUp(builder, steps, rollup.event_frames, rollup.overflows, rollup.losses, names,
                                           slots, kinds, samples, skipped, nan, inf, first_non_finite, min.first,
                                           min.second, max.first, max.second, lowest.first, lowest.second, highest.first,
-                                          highest.second, rollup.late_frames));
+                                          highest.second, rollup.late_frames, rollup.first_repeat));
 }
 
 Bytes Encode(const SegmentIndex& index) {

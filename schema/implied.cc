@@ -46,6 +46,7 @@ void AddEffectsOfWords(std::string_view type, Effects& effects) {
   constexpr std::array<std::string_view, 10> kRandomWords = {"dropout",  "rand",          "bernoulli", "multinomial",
                                                              "uniform",  "normal_",       "poisson",   "shuffle",
                                                              "gaussian", "standardnormal"};
+  constexpr std::array<std::string_view, 3> kDropoutWords = {"dropout", "droppath", "stochasticdepth"};
   const std::string lower = Lowercase(type.substr(type.rfind(':') + 1));
   const std::string_view word = std::string_view(lower).substr(0, lower.size() - (lower.ends_with('_') ? 1 : 0));
   const auto mentions = [&](std::string_view part) { return Contains(lower, part); };
@@ -55,8 +56,10 @@ void AddEffectsOfWords(std::string_view type, Effects& effects) {
   if (type == "Cast" || type == "Identity") effects.Add(Effect::kCopy);
   if (mentions("embedding")) effects.Add(Effect::kLookup);
   if (mentions("nll_loss")) effects.Add(Effect::kClassLoss);
-  if (!mentions("backward") && !mentions("grad") && std::ranges::any_of(kRandomWords, mentions))
-    effects.Add(Effect::kRandom);
+  if (mentions("backward") || mentions("grad")) return;
+  if (std::ranges::any_of(kRandomWords, mentions)) effects.Add(Effect::kRandom);
+  if (std::ranges::any_of(kDropoutWords, mentions)) effects.Add(Effect::kDropout);
+  if ((mentions("batchnorm") || mentions("batch_norm")) && !mentions("frozen")) effects.Add(Effect::kRunningStatistics);
 }
 
 void AddEffectsOfShape(Node& node) {
@@ -116,6 +119,7 @@ Effects EffectsOfType(std::string_view type) {
     if (Contains(name, "loss")) effects.Add(Effect::kLoss);
   }
   if (type.starts_with("c10d::")) effects.Add(Effect::kCollective);
+  if (type.starts_with("c10d::") && Contains(type, "reduce")) effects.Add(Effect::kReduction);
   if (type == "compiled") effects.Add(Effect::kCompiled);
   AddEffectsOfWords(type, effects);
   return effects;

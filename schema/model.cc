@@ -7,8 +7,9 @@
 namespace steptape {
 
 std::string_view Name(EventKind kind) {
-  constexpr std::array<std::string_view, 10> kNames = {"scalar",   "tensor",  "histogram", "image",      "checkpoint",
-                                                       "overflow", "trigger", "loss",      "state_kept", "thinned"};
+  constexpr std::array<std::string_view, 13> kNames = {
+      "scalar", "tensor",     "histogram", "image",  "checkpoint", "overflow", "trigger",
+      "loss",   "state_kept", "thinned",   "memory", "held_graph", "loader"};
   return kNames.at(static_cast<size_t>(kind));
 }
 

@@ -172,7 +172,10 @@ enum class EventKind : uint8_t {
   kTrigger,
   kLoss,
   kStateKept,
-  kThinned  // `count` calls of the pass `name` were finite and are left out. They came after `task` of the step's ops.
+  kThinned,  // `count` calls of the pass `name` were finite and are left out. They came after `task` of the step's ops.
+  kMemory,   // These three are written and read by schema/run_facts.h.
+  kHeldGraph,
+  kLoader,
 };
 std::string_view Name(EventKind kind);
 // The first four are those of LoggedAs.
@@ -250,6 +253,7 @@ struct RollUp {
   uint64_t losses = 0;
   std::vector<RollUpRow> rows;
   uint64_t late_frames = 0;
+  int64_t first_repeat = kNoStep;
 };
 
 struct FrameRef {

@@ -178,8 +178,8 @@ class Handles {
 class MemberNames {
  public:
   // steptape.torch._model.members.Facts, and then the place.
-  using Facts =
-      std::tuple<std::string, std::string, int32_t, int32_t, int32_t, std::string, int32_t, int32_t, bool, uint32_t>;
+  using Facts = std::tuple<std::string, std::string, int32_t, int32_t, int32_t, std::string, int32_t, int32_t, int32_t,
+                           bool, uint32_t>;
   using Fields = std::pair<Facts, size_t>;
   explicit MemberNames(std::vector<Fields> fields) : fields_(std::move(fields)) {}
 
@@ -190,7 +190,7 @@ class MemberNames {
     members.reserve(fields_.size());
     Handles handles;
     for (const auto& [facts, index] : fields_) {
-      const auto& [name, scope, kind, phase, role, owner, optimizer, trainable, has_master, effects] = facts;
+      const auto& [name, scope, kind, phase, role, owner, optimizer, group, trainable, has_master, effects] = facts;
       const auto [tensor, placing, skipped] = handles.Read(nb::object(values[index]));
       members.push_back({name.c_str(),
                          scope.c_str(),
@@ -199,7 +199,7 @@ class MemberNames {
                          phase,
                          placing,
                          skipped,
-                         {effects, role, trainable, 0, optimizer + 1, owner.c_str(), nullptr},
+                         {effects, role, trainable, 0, optimizer + 1, group, owner.c_str(), nullptr},
                          has_master});
     }
     const nb::gil_scoped_release no_gil;

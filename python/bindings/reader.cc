@@ -19,6 +19,7 @@
 #include "replayer/trace/latest.h"
 #include "replayer/trace/peers.h"
 #include "schema/limits.h"
+#include "schema/run_facts.h"
 
 namespace steptape::python {
 namespace {
@@ -45,7 +46,8 @@ nb::dict MeaningFields(const Node& node) {
   const auto or_none = [](std::string_view text) { return text.empty() ? std::nullopt : std::optional(text); };
   return Named("effects"_a = nb::tuple(nb::cast(NamesOf(meaning.effects))), "role"_a = or_none(Name(meaning.role)),
                "owner"_a = or_none(node.owner), "trainable"_a = flag(meaning.trainable),
-               "optimizer"_a = IdOrNone(meaning.optimizer), "training"_a = flag(meaning.training));
+               "optimizer"_a = IdOrNone(meaning.optimizer), "training"_a = flag(meaning.training),
+               "group"_a = IdOrNone(node.kind == Kind::kParameter && meaning.optimizer >= 0 ? meaning.group : kNoId));
 }
 
 const Summary& SummaryOf(const Tensor& tensor) {
@@ -127,10 +129,13 @@ nb::dict DescribeStep(Trace& trace, int64_t number) {
                       : nb::object(Named("group"_a = collective->group, "ranks"_a = collective->ranks,
                                          "sequence"_a = collective->sequence, "completed"_a = collective->completed))));
   }
+  const std::optional<MemoryUse> memory = MemoryIn(step->events);
   return Named("attempt"_a = step->segment.attempt, "rank"_a = step->segment.rank, "begin_ns"_a = step->facts.begin_ns,
                "end_ns"_a = step->facts.end_ns, "interrupted"_a = step->facts.interrupted, "tags"_a = step->facts.tags,
                "ops"_a = ops, "thinned"_a = ThinnedCallsOf(*step), "loss_scale"_a = LoggedNumber(*step, kLossScale),
-               "skipped"_a = LoggedNumber(*step, kUpdateSkipped).value_or(0) != 0);
+               "skipped"_a = LoggedNumber(*step, kUpdateSkipped).value_or(0) != 0,
+               "host_bytes"_a = memory ? std::optional(memory->host_bytes) : std::nullopt,
+               "device_bytes"_a = memory ? std::optional(memory->device_bytes) : std::nullopt);
 }
 
 nb::list ListAttempts(const Trace& trace) {
@@ -190,7 +195,8 @@ nb::list ListRollUps(Trace& trace, std::string_view name) {
 nb::list ListEvents(Trace& trace) {
   nb::list events;
   trace.ForEachEvent([&](int64_t step, const Event& e) {
-    if (e.kind == EventKind::kStateKept) return;  // Only the reader has a use for this mark.
+    if (e.kind == EventKind::kStateKept || e.kind >= EventKind::kMemory)
+      return;  // Only the reader has a use for these.
     events.append(
         nb::make_tuple(step, Name(e.kind), e.name, e.value, IdOrNone(e.stream), IdOrNone(e.task), e.count, e.detail));
   });
@@ -214,8 +220,8 @@ nb::tuple RunCheck(const Source& source, const std::vector<std::string>& rules, 
     nb::list params;
     for (const auto& [name, value, met, actual_value] : hit.params)
       params.append(nb::make_tuple(name, value, met, actual_value));
-    hits.append(
-        nb::make_tuple(Fields(hit.place), hit.rule, hit.condition, hit.error_code, params, ValidUtf8(hit.message)));
+    hits.append(nb::make_tuple(Fields(hit.place), hit.rule, hit.condition, hit.error_code, params,
+                               ValidUtf8(hit.message), hit.cause));
   }
   for (const NotRecorded& missing : report.not_recorded) {
     not_recorded.append(nb::make_tuple(missing.rule ? report.rules[*missing.rule].text : "", missing.tensor,

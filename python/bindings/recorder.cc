@@ -42,8 +42,8 @@ using Memory = std::tuple<uintptr_t, uint8_t, std::vector<int64_t>, std::vector<
 using CollectiveFields = std::tuple<std::string_view, std::string_view, int64_t, bool>;
 // Scope, source, graph and device.
 using Where = std::tuple<std::string_view, std::string_view, std::string_view, std::string_view>;
-// The effects, role, trainable, training, optimizer and owner.
-using Meant = std::tuple<uint32_t, uint8_t, uint8_t, uint8_t, int32_t, std::string_view>;
+// The effects, role, trainable, training, optimizer, group and owner.
+using Meant = std::tuple<uint32_t, uint8_t, uint8_t, uint8_t, int32_t, int32_t, std::string_view>;
 // The source's text, the user's line, and its text.
 using Lines = std::tuple<std::string_view, std::string_view, std::string_view>;
 using Reference = std::pair<std::string_view, int32_t>;
@@ -84,9 +84,14 @@ std::vector<ReceiptFields> RecordOp(Recorder& recorder, std::string_view name, s
                                     const Where& where, uint8_t kind, std::string_view arguments,
                                     const std::optional<CollectiveFields>& exchange, bool keep,
                                     const std::optional<Meant>& meant, const std::optional<Lines>& lines) {
-  const auto [effects, role, trainable, training, optimizer, owner] = meant.value_or(Meant(0, 0, 0, 0, -1, ""));
-  Meaning meaning = {
-      {}, static_cast<TensorRole>(role), static_cast<Flag>(trainable), static_cast<Flag>(training), optimizer};
+  const auto [effects, role, trainable, training, optimizer, parameter_group, owner] =
+      meant.value_or(Meant(0, 0, 0, 0, -1, 0, ""));
+  Meaning meaning = {{},
+                     static_cast<TensorRole>(role),
+                     static_cast<Flag>(trainable),
+                     static_cast<Flag>(training),
+                     optimizer,
+                     parameter_group};
   meaning.effects.bits = effects;
   Origin origin = ToOrigin(where);
   std::tie(origin.source_text, origin.user_source, origin.user_text) = lines.value_or(Lines());
@@ -308,6 +313,25 @@ void BindRecorder(nb::module_& module) {
             recorder.Log(name, value, step);
           },
           "name"_a, "value"_a, "step"_a = nb::none(), WithoutGil())
+      .def(
+          "note_memory",
+          [](Recorder& recorder, uint64_t host, uint64_t device) {
+            recorder.Note(MemoryUse{host, device});
+          },
+          WithoutGil())
+      .def(
+          "note_held_graph",
+          [](Recorder& recorder, const std::string& name, const std::string& kind) {
+            recorder.Note(HeldGraph{name, kind});
+          },
+          WithoutGil())
+      .def(
+          "note_loader",
+          [](Recorder& recorder, uint64_t pass, int64_t position, int32_t fetched, int64_t length, bool shuffles,
+             const std::string& takes_first_at) {
+            recorder.Note(LoaderProgress{pass, position, fetched, length, shuffles, takes_first_at});
+          },
+          WithoutGil())
       .def("checkpoint", RecordCheckpoint, WithoutGil())
       .def("supply_summary", SupplySummary, "receipt"_a, "counts"_a, "moments"_a, "share"_a = nb::none(), WithoutGil())
       .def(

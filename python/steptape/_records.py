@@ -81,6 +81,7 @@ class Meaning:
     trainable: bool | None
     optimizer: int | None  # The number of a parameter's optimizer, or of the one whose update this is.
     training: bool | None  # A module's mode.
+    group: int | None  # The number of a parameter's group in its optimizer.
 
 
 def place_of(fields: tuple[Any, ...]) -> Place:
@@ -127,6 +128,8 @@ class Step:
     loss_scale: float | None  # That of a gradient scaler, if there is one.
     skipped: bool  # Whether it skipped the update.
     thinned: dict[str, int]  # For each pass, the calls that were checked for NaN and Inf and then left out.
+    host_bytes: int | None  # The memory that the process used when the step ended,
+    device_bytes: int | None  # and what its tensors took on accelerators.
 
 
 @dataclass(frozen=True)
@@ -254,6 +257,7 @@ class Hit(Place):
     error_code: int
     params: tuple[Param, ...]
     message: str  # What a default finding says. A rule's hit has none.
+    cause: str | None = None  # Of a stuck parameter, or of replicas that drift.
 
 
 @dataclass(frozen=True)
@@ -325,7 +329,13 @@ def check_report_of(fields: tuple[Any, ...]) -> CheckReport:
 
 
 def hit_of(
-    place: tuple[Any, ...], rule: str, condition: str, error_code: int, params: list[tuple[Any, ...]], message: str
+    place: tuple[Any, ...],
+    rule: str,
+    condition: str,
+    error_code: int,
+    params: list[tuple[Any, ...]],
+    message: str,
+    cause: str = "",
 ) -> Hit:
     fields: tuple[Any, ...] = (
         *place[1:],
@@ -335,7 +345,7 @@ def hit_of(
         tuple(Param(*param) for param in params),
         message,
     )
-    return Hit(step_number(place[0]), *fields)
+    return Hit(step_number(place[0]), *fields, cause or None)
 
 
 def step_of(number: StepNumber, fields: dict[str, Any]) -> Step:

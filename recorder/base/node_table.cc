@@ -40,7 +40,7 @@ ContentId Identify(const OpRecord& op, Bytes& key) {
   const Meaning& meaning = op.meaning;
   add(op.owner, meaning.effects.bits);
   add(op.origin.source_text, meaning.optimizer);
-  add(op.origin.user_source, static_cast<int64_t>(meaning.role));
+  add(op.origin.user_source, int64_t{meaning.group} << 8 | static_cast<int64_t>(meaning.role));
   add(op.origin.user_text, static_cast<int64_t>(meaning.trainable) << 8 | static_cast<int64_t>(meaning.training));
   add(op.forward.tensor, op.forward.call);
   for (const TensorRef& input : op.inputs) add(input.tensor, input.call);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "schema/run_facts.h"
+
 namespace steptape {
 namespace {
 
@@ -44,18 +46,23 @@ void RollUpBuilder::AddStep(const CapturedStep& step, const Arrangement& arrange
   rollup_.steps.push_back(step.number);
   if (!step.has_summaries) return;  // Its loss event keeps the roll-up from clearing it.
   auto tensor = step.tensors.rows.begin();
+  uint64_t batch = 0;
   for (const Arrangement::ProgramSlice& program : arrangement.programs()) {
     const auto [rows, added] = rows_by_program_.try_emplace(program.id);
     for (size_t i = 0; added && i < program.nodes.size(); ++i) {
       const Node& node = program.nodes[i].known->node;
-      for (uint32_t slot = 0; slot < node.outputs; ++slot) rows->second.push_back(RowFor(node.name, slot, node.kind));
+      for (uint32_t slot = 0; slot < node.outputs; ++slot)
+        rows->second.push_back({RowFor(node.name, slot, node.kind), IsBatch(node, program.nodes[i].known->graph)});
     }
-    for (const uint32_t row : rows->second) {
+    for (const auto& [row, is_batch] : rows->second) {
+      if (is_batch) batch = WithBatchTensor(batch, tensor->summary);
       if (tensor->skipped() || tensor->summary.unknown != 0) ++rollup_.rows[row].skipped;
       if (!tensor->skipped()) AddSample(rollup_.rows[row], tensor->summary, step.number);
       ++tensor;
     }
   }
+  if (std::exchange(last_batch_, batch) == batch && batch != 0 && rollup_.first_repeat == kNoStep)
+    rollup_.first_repeat = step.number;
 }
 
 void RollUpBuilder::AddEvents(int64_t step, const std::vector<Event>& events) {
@@ -82,6 +89,7 @@ void RollUpBuilder::AddRollUp(const RollUp& finer) {
   rollup_.event_frames += finer.event_frames;
   rollup_.overflows += finer.overflows;
   rollup_.losses += finer.losses;
+  if (rollup_.first_repeat == kNoStep) rollup_.first_repeat = finer.first_repeat;
   for (const RollUpRow& from : finer.rows) {
     const uint32_t index = RowFor(from.name, from.slot, from.kind);
     RollUpRow& row = rollup_.rows[index];

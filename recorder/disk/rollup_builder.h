@@ -40,7 +40,12 @@ class RollUpBuilder {
   RollUp rollup_;
   size_t first_rows_ = 0;  // Of the first thing added.
   std::map<std::tuple<std::string, uint32_t, Kind>, uint32_t, std::less<>> rows_by_name_;
-  std::unordered_map<ContentId, std::vector<uint32_t>, Hasher> rows_by_program_;
+  struct Output {
+    uint32_t row;
+    bool is_batch;
+  };
+  std::unordered_map<ContentId, std::vector<Output>, Hasher> rows_by_program_;
+  uint64_t last_batch_ = 0;  // A digest. It outlasts a window.
 };
 
 }  // namespace steptape

@@ -322,6 +322,10 @@ Result<Tensor> Trace::Find(const Step& step, std::string_view name, std::optiona
                    FormatStep(step.number), FormatStep(*elsewhere));
 }
 
+bool Trace::HasNewProgram(int64_t step) const {
+  return std::ranges::binary_search(frames_.at(AttemptOf(step)).new_programs, step);
+}
+
 size_t Trace::EventFrameCount(int64_t step) const {
   const FrameLocation* commit = Locate(step);
   return commit == nullptr ? 0 : EventFrames(*commit).size();

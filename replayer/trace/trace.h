@@ -85,6 +85,8 @@ class Trace {
   Result<std::vector<int64_t>> Select(const StepSet& wanted) const;
   // Whether the step is the first of these that its attempt recorded.
   bool BeginsAttempt(int64_t step) const;
+  // Whether a program is first used in the step, or first in its file.
+  bool HasNewProgram(int64_t step) const;
   // The attempt that has this step, or had it.
   uint32_t AttemptOf(int64_t step) const;
 

@@ -8,6 +8,7 @@
 
 #include "core/errors.h"
 #include "core/text.h"
+#include "replayer/analysis/findings/table.h"
 #include "replayer/rerun/plan.h"
 #include "replayer/trace/source_phrase.h"
 #include "tools/cli/arguments.h"
@@ -62,7 +63,8 @@ void PrintDiagnoses(const CheckReport& report, const CheckArguments& arguments, 
     if (i > 0) PrintLine();
     PrintLine(Headline(all[i], report, /*first=*/i == 0));
     for (const std::string& line : DescribeOpWithCode(place)) PrintLine("  " + line);
-    for (const std::string_view line : Split(all[i].message, "\n")) PrintLine("  " + std::string(line));
+    const std::string message = MessageWithRemedy(all[i]);
+    for (const std::string_view line : Split(message, "\n")) PrintLine("  " + std::string(line));
   }
   if (all.size() > std::max<uint64_t>(listed, 1)) {
     PrintLine();
@@ -143,7 +145,8 @@ void PrintForPeople(const CheckReport& report, const CheckArguments& arguments, 
     std::vector<std::string> checked;
     checked.reserve(report.rules.size());
     for (const Rule& rule : report.rules) checked.push_back(rule.text);
-    if (checked.empty()) checked.assign(kSymptomNames.begin(), kSymptomNames.end());
+    for (const FindingKind& kind : report.rules.empty() ? FindingKinds() : std::span<const FindingKind>())
+      checked.emplace_back(kind.name);
     PrintLine(Headline(report));
     PrintLine("Checked: " + Join(checked, report.rules.empty() ? ", " : "; "));
   }
@@ -158,7 +161,7 @@ void PrintForPeople(const CheckReport& report, const CheckArguments& arguments, 
 void PrintNews(const CheckReport& report) {
   for (const Diagnosis& found : report.diagnoses) {
     PrintLine(fmt::format("{}: {} in {}{}. {}", DescribeWhen(found.place, found.when, report), Title(found.symptom),
-                          found.place.tensor, ShortSource(" at ", found.place.source), found.message));
+                          found.place.tensor, ShortSource(" at ", found.place.source), MessageWithRemedy(found)));
   }
   const auto group_of = [](const Finding& hit) { return std::tuple(hit.when, hit.place.rank, hit.rule); };
   std::map<std::tuple<int64_t, uint32_t, size_t>, std::pair<const Finding*, uint64_t>> groups;

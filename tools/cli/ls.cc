@@ -5,6 +5,7 @@
 #include "core/selector.h"
 #include "core/step_set.h"
 #include "core/text.h"
+#include "schema/run_facts.h"
 #include "tools/cli/arguments.h"
 #include "tools/cli/verbs.h"
 #include "tools/present/json.h"
@@ -85,6 +86,7 @@ void PrintAsJson(const Step& step, const std::vector<Match>& matches) {
     ops.back()["meaning"] = MeaningJson(node);
   }
   const std::optional<double> loss_scale = LoggedNumber(step, kLossScale);
+  const std::optional<MemoryUse> memory = MemoryIn(step.events);
   PrintJson({{"step", StepJson(step.number)},
              {"attempt", step.segment.attempt},
              {"rank", step.segment.rank},
@@ -94,6 +96,8 @@ void PrintAsJson(const Step& step, const std::vector<Match>& matches) {
              {"tags", KeyValuesJson(step.facts.tags)},
              {"loss_scale", loss_scale ? NumberJson(*loss_scale) : Json()},
              {"skipped", LoggedNumber(step, kUpdateSkipped).value_or(0) != 0},
+             {"host_bytes", memory ? Json(memory->host_bytes) : Json()},
+             {"device_bytes", memory ? Json(memory->device_bytes) : Json()},
              {"thinned", ThinnedCallsOf(step)},
              {"ops", ops},
              {"tensors", tensors}});

@@ -67,6 +67,7 @@ Json MeaningJson(const Node& node) {
           {"owner", node.owner.empty() ? Json() : Json(node.owner)},
           {"trainable", flag(meaning.trainable)},
           {"optimizer", meaning.optimizer < 0 ? Json() : Json(meaning.optimizer)},
+          {"group", node.kind == Kind::kParameter && meaning.optimizer >= 0 ? Json(meaning.group) : Json()},
           {"training", flag(meaning.training)}};
 }
 

@@ -26,6 +26,7 @@ Json HitJson(const ListedHit& hit) {
   json["error_code"] = hit.error_code;
   json["params"] = std::move(params);
   json["message"] = hit.message;
+  json["cause"] = hit.cause.empty() ? Json() : Json(hit.cause);
   return json;
 }
 

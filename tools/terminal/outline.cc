@@ -7,6 +7,7 @@
 
 #include "core/magnitude.h"
 #include "core/text.h"
+#include "schema/run_facts.h"
 #include "tools/present/words.h"
 #include "tools/terminal/terminal.h"
 
@@ -111,6 +112,10 @@ void PrintOutline(const Step& step) {
   for (size_t first = 0; first < std::min(logged.size(), kMostScalars); first += kScalarsInALine) {
     const auto line = std::span(logged).subspan(first, std::min(kScalarsInALine, logged.size() - first));
     PrintLine("Logged: " + Join(std::vector(line.begin(), line.end()), ", "));
+  }
+  if (const std::optional<MemoryUse> memory = MemoryIn(step.events)) {
+    PrintLine(fmt::format("Memory: {} on the host{}", FormatByteSize(memory->host_bytes),
+                          memory->device_bytes > 0 ? ", " + FormatByteSize(memory->device_bytes) + " on devices" : ""));
   }
 }
 

@@ -94,7 +94,7 @@ void AddFindings(const CheckReport& report, Page& page) {
     const Diagnosis& found = report.diagnoses[i];
     if (i > 0) page.Add("h3", Headline(found, report, /*first=*/false));
     page.Add("code", DescribeOp(found.place));
-    page.Add("p", found.message);
+    page.Add("p", MessageWithRemedy(found));
   }
   Page::Rows rows = {{"Step", "Tensor", "Rule", "Evidence", "Source"}};
   for (const Finding& hit : std::span(report.hits).first(std::min(kMostReported, report.hits.size()))) {

@@ -37,8 +37,12 @@ enum class Effect : uint8_t {
   kTanh,
   kSigmoid,
   kDetach,
+  kNoGrad,             // It ran in the forward pass of training while autograd was switched off.
+  kReduction,          // It is a collective that adds up what the ranks send.
+  kDropout,            // It is a dropout layer or op, or one like it, which drops nothing in eval() mode.
+  kRunningStatistics,  // It is a batch norm, which uses its running statistics in eval() mode.
 };
-inline constexpr Effect kLastEffect = Effect::kDetach;
+inline constexpr Effect kLastEffect = Effect::kRunningStatistics;
 
 struct Effects {
   uint32_t bits = 0;
@@ -65,11 +69,12 @@ enum class TensorRole : uint8_t {
   kGradient = 7,         // As a backward pass left it.
   kAppliedGradient = 8,  // As the optimizer got it, where that differs.
   kOptimizerState = 9,
-  kLaterWrite = 10,   // The parameter after something wrote to it between its update and the next step.
-  kSnapshot = 11,     // Its owner as the step began.
-  kModelOutput = 12,  // What an outermost call returned.
+  kLaterWrite = 10,       // The parameter after something wrote to it between its update and the next step.
+  kSnapshot = 11,         // Its owner as the step began.
+  kModelOutput = 12,      // What an outermost call returned.
+  kCarriedGradient = 13,  // What its owner's gradient held from before an update, as a backward pass added to it.
 };
-inline constexpr TensorRole kLastRole = TensorRole::kModelOutput;
+inline constexpr TensorRole kLastRole = TensorRole::kCarriedGradient;
 
 enum class Flag : uint8_t { kUnknown = 0, kNo = 1, kYes = 2 };
 
@@ -81,6 +86,7 @@ struct Meaning {
   Flag training = Flag::kUnknown;   // For a module: whether it was in training mode.
   // For an update, and for a parameter that an optimizer has: the optimizer's number. Otherwise it is -1.
   int32_t optimizer = -1;
+  int32_t group = 0;  // For such a parameter: the number of its group in that optimizer.
 
   bool operator==(const Meaning&) const = default;
 };

@@ -176,7 +176,33 @@ def send_through_dispatcher(definition: Any) -> Callable[[], None] | None:
     return functools.partial(op._enable_pyobj_dispatch, True)
 
 
+# DataLoader
+
+_NO_LOADERS = "`check` knows nothing of DataLoaders"
+batches_delivered_by: Callable[[object], int] = operator.attrgetter("_num_yielded")
+_check(
+    "_BaseDataLoaderIter._num_yielded",
+    "_num_yielded" in _names_in(_part("torch.utils.data.dataloader:_BaseDataLoaderIter.__next__", _NO_LOADERS)),
+    _NO_LOADERS,
+)
+
+
+def counts_batches(iterator: object) -> bool:
+    return hasattr(iterator, "_num_yielded")
+
+
 # Autograd
+
+_NO_HELD_GRAPHS = "a buffer that holds a graph is not named"
+next_node_number: Callable[[], int] = _part("torch.autograd:_get_sequence_nr", _NO_HELD_GRAPHS, int)
+number_of_node: Callable[[object], int] = operator.methodcaller("_sequence_nr")
+_part("torch.autograd.graph:Node._sequence_nr", _NO_HELD_GRAPHS)
+_part("torch:Tensor._base", _NO_HELD_GRAPHS)
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
 
 backward_pass_id: Callable[[], int] = _part(
     "torch._C:_current_graph_task_id", "recomputed modules read as forward calls", lambda: -1

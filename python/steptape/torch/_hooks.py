@@ -21,7 +21,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from .. import _native
 from .._source import installed_folders, text_of_line
-from . import _compat
+from . import _compat, _loaders
 from ._compat import backward_pass_id, uncompiled
 
 # No op has its line in these files. The last is what torch.fx generates.
@@ -89,6 +89,7 @@ def add(listener: Listener) -> None:
             _undo.append(wrap(torch.cuda.CUDAGraph, "capture_end", _end_capture))
             _undo.append(wrap(torch.cuda.CUDAGraph, "replay", _replay))
             _undo.append(wrap(torch.cuda, "make_graphed_callables", _make_graphed_callables))
+            _undo.append(wrap(torch.utils.data.DataLoader, "__iter__", _loaders.begin_pass))
             _hook_scalers()
         _listeners = (*_listeners, listener)
 

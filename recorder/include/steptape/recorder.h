@@ -19,6 +19,7 @@
 #include "steptape/meaning.h"
 #include "steptape/parallel_for.h"
 #include "steptape/result.h"
+#include "steptape/run_facts.h"
 #include "steptape/summary.h"
 #include "steptape/tensor_view.h"
 
@@ -361,6 +362,11 @@ class STEPTAPE_API Recorder {
   void Overflow(int32_t stream, int64_t task, std::optional<int64_t> step = {}) {
     if (active() || step) RecordOverflow(stream, task, step);
   }
+
+  // Facts about the current step, from which `steptape check` finds memory that grows and batches that repeat.
+  void Note(const MemoryUse& memory);
+  void Note(const HeldGraph& held);
+  void Note(const LoaderProgress& loader);
 
   // Waits until the devices have delivered all summaries so far, so that every trigger on them has fired.
   void AwaitDevices();

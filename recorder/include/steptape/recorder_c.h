@@ -220,14 +220,16 @@ enum {
   STEPTAPE_EFFECT_RANDOM = 1 << 4,
   STEPTAPE_EFFECT_IN_PLACE = 1 << 5,
   STEPTAPE_EFFECT_UPDATE = 1 << 6,
-  STEPTAPE_EFFECT_MODULE = 1 << 7
+  STEPTAPE_EFFECT_MODULE = 1 << 7,
+  STEPTAPE_EFFECT_NO_GRAD = 1 << 26
 };
 enum {
   STEPTAPE_ROLE_MASTER_WEIGHT = 6,
   STEPTAPE_ROLE_APPLIED_GRADIENT = 8,
   STEPTAPE_ROLE_OPTIMIZER_STATE = 9,
   STEPTAPE_ROLE_LATER_WRITE = 10,
-  STEPTAPE_ROLE_MODEL_OUTPUT = 12
+  STEPTAPE_ROLE_MODEL_OUTPUT = 12,
+  STEPTAPE_ROLE_CARRIED_GRADIENT = 13
 };
 enum { STEPTAPE_UNKNOWN = 0, STEPTAPE_NO = 1, STEPTAPE_YES = 2 };
 
@@ -237,6 +239,7 @@ typedef struct {
   int32_t trainable;
   int32_t training;
   int32_t optimizer; /* Its number plus 1, or 0 for none. */
+  int32_t group;     /* The parameter's group in that optimizer. */
   const char* owner;
   const void* extension; /* NULL. */
 } steptape_meaning;

@@ -8,6 +8,7 @@
 #include "replayer/analysis/check/check_tasks.h"
 #include "replayer/analysis/check/job_outcome.h"
 #include "replayer/analysis/check/live_check.h"
+#include "replayer/analysis/findings/ranking.h"
 #include "replayer/trace/step_phrase.h"
 
 namespace steptape {
@@ -92,6 +93,21 @@ void Absorb(RankFindings own, uint64_t max_hits, CheckReport& report, std::vecto
   report.steps_rolled_up = std::max(report.steps_rolled_up, own.steps_rolled_up);
 }
 
+AskForWeights WeightsFrom(RankPool& pool) {
+  return [&pool](uint32_t rank, int64_t step, bool initial) {
+    WeightsInStep weights;  // The rank's own check has said what it lacks.
+    std::ignore = pool.Map({&rank, 1}, ListWeights{step, initial}, [&](uint32_t, Result<WeightsInStep> own) {
+      if (own.ok()) weights = *std::move(own);
+      return true;
+    });
+    return weights;
+  };
+}
+
+bool MayGoOn(const CheckReport& report) {
+  return std::ranges::count(report.outcomes, Outcome::kRunning, &AttemptOutcome::outcome) > 0;
+}
+
 // The first rank of a mesh judges its wholes, so nobody does in the steps that it lacks.
 class UnjudgedWholes {
  public:
@@ -143,7 +159,8 @@ std::vector<ListedHit> ListHits(const CheckReport& report, uint64_t most) {
     }
   }
   for (const Diagnosis& found : std::span(report.diagnoses).first(std::min<uint64_t>(most, report.diagnoses.size()))) {
-    listed.push_back({found.place, Name(found.symptom), Name(found.symptom), 0, {}, found.message});
+    listed.push_back(
+        {found.place, Name(found.symptom), Name(found.symptom), 0, {}, MessageWithRemedy(found), found.cause});
     for (const auto& [name, threshold, actual] : found.measures)
       listed.back().params.push_back({name, threshold, true, actual});
   }
@@ -163,9 +180,11 @@ Result<CheckReport> Check(const std::string& path, CheckOptions options) {
   for (const Rule& rule : report.rules) task.rules.push_back(rule.text);
   std::vector<bool> evaluated(report.rules.size());
   UnjudgedWholes unjudged;
+  std::vector<RankSeries> series;
   STEPTAPE_TRY(pool.Map(pool.ranks(), task, [&](uint32_t rank, Result<RankFindings> own) -> Result<bool> {
     if (own.ok()) {
       unjudged.Add(rank, *own);
+      std::ranges::move(own->series, std::back_inserter(series));
       Absorb(*std::move(own), options.max_hits, report, evaluated);
     } else if (report.ranks.size() > 1) {
       NoteIncomplete(std::nullopt, rank, own.error().message, report);
@@ -175,6 +194,7 @@ Result<CheckReport> Check(const std::string& path, CheckOptions options) {
     return true;
   }));
   unjudged.Note(report);
+  CompareAllRanks(std::move(series), {WeightsFrom(pool), !MayGoOn(report)}, report.diagnoses);
   ConcludeJob(report);
   NoteIdleRules(evaluated, pool, report);
   return report;

@@ -98,7 +98,8 @@ struct ListedHit {
   std::string_view condition;
   int error_code = 0;
   std::vector<Param> params = {};
-  std::string_view message = {};
+  std::string message = {};
+  std::string_view cause = {};
 };
 // The first `most` of them. They point into the report.
 std::vector<ListedHit> ListHits(const CheckReport& report, uint64_t most);

@@ -48,7 +48,7 @@ Status CheckWholes(const RankContext& context, CheckOptions options, CheckReport
 
 // That one part stays zero or still says little: the rest of an embedding may well be in use.
 void AskForTheOtherParts(Trace& trace, Diagnosis& diagnosis) {
-  if (diagnosis.symptom < Symptom::kDeadActivation) return;
+  if (diagnosis.symptom < Symptom::kStarvedModule || diagnosis.symptom > Symptom::kStuckParameter) return;
   const std::optional<OwnedTensor> found = trace.LoadTensor(diagnosis.place);
   if (!found || !found->tensor.is_part()) return;
   const Placement& placement = *found->tensor.placement();
@@ -92,10 +92,11 @@ Result<RankFindings> CheckRank::Run(const RankContext& context) const {
   STEPTAPE_TRY(CheckStepsOffTheLine(trace, options, wholes, report, met));
   RankCheck check(trace, options, report, wholes ? RankCheck::Scope::kAllButWholes : RankCheck::Scope::kAll);
   check.NoteWhatTheTraceLacks();
+  std::vector<RankSeries> series;
   if (ShowsNewestJob(trace)) {
     check.CheckEvicted();
     STEPTAPE_TRY(check.CheckSteps(trace.steps()));
-    check.Diagnose(report.diagnoses, report.notes);
+    series = check.Diagnose(report.diagnoses, report.notes);
   }
   NoteHowJobEnded(trace, options, report);
   std::vector<uint32_t> leaders = wholes ? LeadersFor(report.rules, trace) : std::vector<uint32_t>();
@@ -121,7 +122,13 @@ Result<RankFindings> CheckRank::Run(const RankContext& context) const {
                       std::move(report.triggers),
                       trace.is_synthetic(),
                       std::move(leaders),
-                      std::move(asked_about)};
+                      std::move(asked_about),
+                      std::move(series)};
+}
+
+Result<WeightsInStep> ListWeights::Run(const RankContext& context) const {
+  STEPTAPE_ASSIGN(Trace trace, context.Open());
+  return ReadWeights(trace, step, initial);
 }
 
 Result<std::vector<AttemptOutcome>> ReadOutcomes::Run(const RankContext& context) {

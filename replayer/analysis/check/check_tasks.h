@@ -1,6 +1,7 @@
 #pragma once
 
 #include "replayer/analysis/check/check.h"
+#include "replayer/analysis/findings/table.h"
 
 // A check's work on each rank.
 namespace steptape {
@@ -11,8 +12,11 @@ STEPTAPE_WIRE(AttemptOutcome, rank, attempt, round, outcome, restarted, is_lates
               ending)
 STEPTAPE_WIRE(Fired, rank, trigger)
 STEPTAPE_WIRE(Diagnosis::Measure, name, threshold, actual)
-STEPTAPE_WIRE(Diagnosis, symptom, place, message, measures, when, may_be_aftermath, received, ranks_needed, harmful,
-              skipped_by_scaler, round, time_ns)
+STEPTAPE_WIRE(Diagnosis, symptom, place, message, measures, when, until, cause, remedy, may_be_aftermath, received,
+              ranks_needed, harmful, skipped_by_scaler, round, time_ns)
+STEPTAPE_WIRE(RankSeries, symptom, set, place, samples)
+STEPTAPE_WIRE(WeightFacts, place, set, value, is_constant, shared_gradient, applied_gradient, rate)
+STEPTAPE_WIRE(WeightsInStep, weights, batch, splits_model, reduces_gradients, update_skipped)
 
 // One rank's share of a CheckReport.
 struct RankFindings {
@@ -32,9 +36,10 @@ struct RankFindings {
   bool synthetic = false;
   std::vector<uint32_t> leaders = {};  // The first ranks of the meshes whose wholes the rules watch,
   std::vector<int64_t> steps = {};     // and if there are any, the steps that were asked about.
+  std::vector<RankSeries> series = {};
 };
 STEPTAPE_WIRE(RankFindings, hit_counts, evaluated, hits, diagnoses, notes, not_recorded, incomplete, steps_checked,
-              steps_rolled_up, steps_replaced, outcomes, earlier_jobs, triggers, synthetic, leaders, steps)
+              steps_rolled_up, steps_replaced, outcomes, earlier_jobs, triggers, synthetic, leaders, steps, series)
 
 struct CheckRank {
   static constexpr std::string_view kName = "check";
@@ -48,6 +53,15 @@ struct CheckRank {
   Result<Reply> Run(const RankContext& context) const;
 };
 STEPTAPE_WIRE(CheckRank, rules, steps, max_hits, use_rollups, wholes)
+
+struct ListWeights {
+  static constexpr std::string_view kName = "weights";
+  using Reply = WeightsInStep;
+  int64_t step = 0;
+  bool initial = false;
+
+  Result<Reply> Run(const RankContext& context) const;
+};
 
 struct ReadOutcomes {
   static constexpr std::string_view kName = "outcomes";

@@ -5,6 +5,7 @@
 #include "core/errors.h"
 #include "replayer/analysis/check/job_check.h"
 #include "replayer/analysis/check/job_outcome.h"
+#include "replayer/analysis/findings/ranking.h"
 
 namespace steptape {
 
@@ -88,17 +89,32 @@ Status LiveCheck::AddFindingsInDrafts(Rank& rank) {
   return {};
 }
 
+void LiveCheck::CompareRanksSoFar() {
+  std::vector<RankSeries> series;
+  for (const auto& [number, rank] : ranks_) series.insert(series.end(), rank->series.begin(), rank->series.end());
+  const auto weights_of = [this](uint32_t rank, int64_t step, bool initial) {
+    return ReadWeights(ranks_.at(rank)->trace, step, initial);
+  };
+  CompareAllRanks(std::move(series), {weights_of, !expects_more()}, report_.diagnoses);
+}
+
 Status LiveCheck::Poll() {
   if (files_ != nullptr) STEPTAPE_TRY(files_->Refresh());
   for (auto& [number, rank] : ranks_) STEPTAPE_TRY(rank->trace.Resurvey());
   STEPTAPE_TRY(FindRanks());
   settled_.insert(settled_.end(), report_.diagnoses.begin(), report_.diagnoses.end());
+  bool any_news = false;
   for (auto& [number, rank] : ranks_) {
     STEPTAPE_ASSIGN(const bool has_news, CheckNews(*rank));
     std::vector<std::string> notes;  // They are for the end.
-    if (has_news) rank->check.Diagnose(report_.diagnoses, notes);
+    const bool has_just_ended =
+        !rank->trace.attempts().back().may_be_running() && std::exchange(rank->was_running, false);
+    rank->was_running |= rank->trace.attempts().back().may_be_running();
+    if (has_news || has_just_ended) rank->series = rank->check.Diagnose(report_.diagnoses, notes);
+    any_news |= has_news || has_just_ended;
     STEPTAPE_TRY(AddFindingsInDrafts(*rank));
   }
+  if (any_news) CompareRanksSoFar();
   std::ranges::stable_sort(report_.hits, {}, &Finding::when);
   Prioritize(report_.diagnoses);
   std::erase_if(report_.diagnoses, [this](const Diagnosis& found) {
@@ -119,7 +135,7 @@ Result<std::vector<bool>> LiveCheck::Finish() {
   for (auto& [number, rank] : ranks_) {
     Trace& trace = rank->trace;
     rank->check.NoteWhatTheTraceLacks();
-    rank->check.Diagnose(report_.diagnoses, report_.notes);
+    rank->series = rank->check.Diagnose(report_.diagnoses, report_.notes);
     std::erase_if(report_.diagnoses, [&](const Diagnosis& found) {
       const Attempt* attempt = found.place.rank == trace.rank() ? trace.FindAttempt(found.place.attempt) : nullptr;
       return attempt != nullptr && attempt->job != trace.attempts().back().job;
@@ -131,6 +147,7 @@ Result<std::vector<bool>> LiveCheck::Finish() {
     for (size_t rule = 0; rule < evaluated.size(); ++rule)
       evaluated[rule] = evaluated[rule] || rank->check.WasEvaluated(rule);
   }
+  CompareRanksSoFar();
   ConcludeJob(report_);
   return evaluated;
 }

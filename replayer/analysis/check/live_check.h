@@ -37,12 +37,15 @@ class LiveCheck {
     std::vector<size_t> event_frames;    // That each had then.
     std::optional<StepOfAttempt> last_checked;
     std::optional<StepOfAttempt> newest_seen;
+    std::vector<RankSeries> series;
     bool saw_a_restart = false;
+    bool was_running = false;
   };
   Status FindRanks();
   // Says whether there was anything to check.
   Result<bool> CheckNews(Rank& rank);
   Status AddFindingsInDrafts(Rank& rank);
+  void CompareRanksSoFar();
   Status CheckNewSteps(Rank& rank, const std::vector<StepOfAttempt>& fresh);
 
   std::string path_;

@@ -17,11 +17,8 @@ using Occasion = WatchEngine::Occasion;
 
 // The default findings read this many steps one by one, and after them go by roll-ups where nothing stands out.
 constexpr size_t kStepsReadInFull = 2048;
-
-bool HasUpdates(const Trace& trace) {
-  const std::optional<SegmentInfo>& info = trace.FindAttempt(trace.AttemptOf(kMaxStep))->info;
-  return !info || std::ranges::count(info->environment, KeyValues::value_type("torch.optimizers", "")) == 0;
-}
+// They do the same after a restart, which may have changed anything.
+constexpr int64_t kStepsAfterRestart = 128;
 
 bool Is(const Rule& rule, Condition condition) { return rule.evaluator.condition() == condition; }
 
@@ -54,7 +51,7 @@ bool RankCheck::WasEvaluated(size_t rule) {
 }
 
 void RankCheck::BeginAnew() {
-  if (report_.rules.empty()) diagnoser_.emplace(HasUpdates(trace_));
+  if (report_.rules.empty()) diagnoser_.emplace(trace_);
 }
 
 void RankCheck::CheckEvicted() {
@@ -74,16 +71,11 @@ Status RankCheck::CheckSteps(std::vector<int64_t> steps) {
   if (!unwanted(kInitialStep) && !steps.empty() && steps[0] == trace_.steps()[0] && unwanted(steps[0]))
     CheckStateBefore(steps[0]);
   std::erase_if(steps, unwanted);
-  std::vector<bool> cleared = diagnoser_ ? std::vector<bool>(steps.size()) : ClearByRollUps(steps);
-  for (size_t i = 0; i < steps.size(); ++i) {
-    if (diagnoser_ && i == kStepsReadInFull && options_.use_rollups) cleared = ThinByRollUps(steps);
-    if (options_.progress) options_.progress(i, steps.size());
-    if (trace_.BeginsAttempt(steps[i])) CheckStateBefore(steps[i]);
-    CountSteps(1, cleared[i]);
-    if (!cleared[i]) STEPTAPE_TRY(CheckStep(steps[i]));
-  }
+  if (diagnoser_) return CheckAsFindersChoose(steps);
+  const std::vector<bool> cleared = ClearByRollUps(steps);
+  for (size_t i = 0; i < steps.size(); ++i) STEPTAPE_TRY(Visit(steps, i, cleared[i]));
   // Roll-ups do not show what was thinned out.
-  if (!cleared.empty() && cleared.back() && !diagnoser_) {
+  if (!cleared.empty() && cleared.back()) {
     trace_.ForEachEvent([this](int64_t step, const Event& event) {
       if (event.kind == EventKind::kThinned && options_.steps.Contains(step)) NoteThinning(event.name);
     });
@@ -100,13 +92,14 @@ void RankCheck::NoteThinning(const std::string& pass) {
   if (std::ranges::count(report_.notes, note) == 0) report_.notes.push_back(std::move(note));
 }
 
-void RankCheck::Diagnose(std::vector<Diagnosis>& diagnoses, std::vector<std::string>& notes) const {
-  if (!diagnoser_) return;
-  std::vector<std::string> own;
-  Diagnoser(*diagnoser_).Finish(diagnoses, own);
-  for (std::string& note : own) {
+std::vector<RankSeries> RankCheck::Diagnose(std::vector<Diagnosis>& diagnoses, std::vector<std::string>& notes) const {
+  if (!diagnoser_) return {};
+  Conclusions found = diagnoser_->Conclude();
+  std::ranges::move(found.diagnoses, std::back_inserter(diagnoses));
+  for (std::string& note : found.notes) {
     if (std::ranges::count(notes, note) == 0) notes.push_back(std::move(note));
   }
+  return std::move(found.series);
 }
 
 void RankCheck::NoteWhatTheTraceLacks() {
@@ -320,21 +313,40 @@ void RankCheck::Note(std::optional<size_t> rule, const std::string& tensor, std:
   last_step = step;
 }
 
-std::vector<bool> RankCheck::ThinByRollUps(const std::vector<int64_t>& steps) {
-  std::vector<bool> cleared(steps.size());
-  const auto wanted = [&](int64_t first, int64_t last) {
-    return last - first < kFineRollUpSpan && first >= steps[kStepsReadInFull] && first <= steps.back();
+Status RankCheck::Visit(const std::vector<int64_t>& steps, size_t index, bool is_cleared) {
+  if (options_.progress) options_.progress(index, steps.size());
+  if (trace_.BeginsAttempt(steps[index])) CheckStateBefore(steps[index]);
+  CountSteps(1, is_cleared);
+  return is_cleared ? Status() : CheckStep(steps[index]);
+}
+
+Status RankCheck::CheckAsFindersChoose(const std::vector<int64_t>& steps) {
+  size_t next = 0;
+  Status status;
+  const auto read_until = [&](size_t end) {
+    for (; next < end && status.ok(); ++next) status = Visit(steps, next, /*is_cleared=*/false);
   };
-  trace_.ForEachRollUp(wanted, [&](const RollUp& rollup, const std::vector<int64_t>& covered) {
-    const auto asked_about = [&](int64_t step) { return std::ranges::binary_search(steps, step); };
-    if (covered.size() != rollup.steps.size() || covered.empty() || !std::ranges::all_of(covered, asked_about)) return;
-    const std::optional<std::vector<int64_t>> sample = diagnoser_->Sample(rollup);
-    if (!sample) return;
-    for (const int64_t step : covered) {
-      cleared[std::ranges::lower_bound(steps, step) - steps.begin()] = std::ranges::count(*sample, step) == 0;
+  const auto wanted = [&](int64_t first, int64_t last) {
+    return status.ok() && last - first < kFineRollUpSpan && first >= steps[kStepsReadInFull] && first <= steps.back();
+  };
+  const auto skim = [&](const RollUp& rollup, const std::vector<int64_t>& covered) {
+    if (covered.size() != rollup.steps.size() || covered.empty()) return;
+    const auto first = static_cast<size_t>(std::ranges::lower_bound(steps, covered.front()) - steps.begin());
+    const std::span<const int64_t> own =
+        std::span(steps).subspan(first, std::min(covered.size(), steps.size() - first));
+    const bool follows_restart =
+        trace_.AttemptOf(covered.front() - kStepsAfterRestart) != trace_.AttemptOf(covered.front());
+    if (first < next || !std::ranges::equal(own, covered) || follows_restart) return;
+    read_until(first);
+    const std::vector<int64_t> chosen = diagnoser_->Skim(rollup);
+    for (bool was_read = true; next < first + own.size() && status.ok(); ++next) {
+      was_read = (was_read && diagnoser_->NeedsNextStep()) || std::ranges::binary_search(chosen, steps[next]);
+      status = Visit(steps, next, !was_read);
     }
-  });
-  return cleared;
+  };
+  if (options_.use_rollups && steps.size() > kStepsReadInFull) trace_.ForEachRollUp(wanted, skim);
+  read_until(steps.size());
+  return status;
 }
 
 std::vector<bool> RankCheck::ClearByRollUps(const std::vector<int64_t>& steps) {

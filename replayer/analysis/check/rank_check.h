@@ -31,8 +31,9 @@ class RankCheck {
   Status CheckSteps(std::vector<int64_t> steps);
   // For a step that has been checked, and has got these events since.
   Status CheckLateEvents(int64_t number, const std::vector<Event>& events);
-  // Adds the default findings from all steps so far. It may be called again after more.
-  void Diagnose(std::vector<Diagnosis>& diagnoses, std::vector<std::string>& notes) const;
+  // Adds the default findings from all steps so far, and returns what the ranks must compare. It may be called again
+  // after more.
+  std::vector<RankSeries> Diagnose(std::vector<Diagnosis>& diagnoses, std::vector<std::string>& notes) const;
   // For steps that follow no earlier one, as after a restart.
   void BeginAnew();
   // The report has room for as many hits again.
@@ -66,8 +67,9 @@ class RankCheck {
 
   // For each of `steps`, whether a roll-up shows that no rule reports anything in it.
   std::vector<bool> ClearByRollUps(const std::vector<int64_t>& steps);
-  // The same for the default findings, which still read a few steps of each roll-up.
-  std::vector<bool> ThinByRollUps(const std::vector<int64_t>& steps);
+  // For the default findings. In a long run it reads only the steps that a finder needs.
+  Status CheckAsFindersChoose(const std::vector<int64_t>& steps);
+  Status Visit(const std::vector<int64_t>& steps, size_t index, bool is_cleared);
 
   Trace& trace_;
   const CheckOptions& options_;

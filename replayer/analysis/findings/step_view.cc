@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <numeric>
 
+#include "core/magnitude.h"
 #include "core/text.h"
+#include "schema/run_facts.h"
 
 namespace steptape {
 namespace {
@@ -27,14 +29,47 @@ void StepView::Show(std::shared_ptr<const Step> step) {
   if (new_layout_) StudyLayout();
 }
 
+void StepView::SetContext(const RunContext& run, int64_t when, NonFiniteJudge::Ruling ruling) {
+  run_ = run;
+  when_ = when;
+  ruling_ = std::move(ruling);
+}
+
+void StepView::FindParameters() {
+  const Layout& layout = *step_->layout;
+  std::ranges::fill(parameters_, Parameter());
+  for (const Entry& entry : layout.held()) {
+    const Node& node = *entry.node;
+    if (node.kind != Kind::kParameter || node.outputs == 0) continue;
+    const size_t index = parameter_indexes_.try_emplace(node.name, parameters_.size()).first->second;
+    if (index == parameters_.size()) parameters_.emplace_back();
+    Parameter& parameter = parameters_[index] = {.entry = &entry, .update = layout.LastUpdateOf(entry), .end = &entry};
+    for (const Entry* owned : layout.OwnedBy(node.name)) {
+      if (owned->node->outputs == 0) continue;
+      if (owned->node->Is(TensorRole::kMasterWeight)) parameter.master = owned;
+      if (owned->node->Is(TensorRole::kLaterWrite)) parameter.end = owned;
+      if (owned->node->kind != Kind::kGradient || parameter.gradient != nullptr) continue;
+      parameter.gradient = &layout.TotalOf(*owned);
+      parameter.calls = layout.Calls(owned->node->name);
+    }
+  }
+}
+
 void StepView::StudyLayout() {
   const Layout& layout = *step_->layout;
   graph_ = std::make_shared<const StepGraph>(step_->layout);
+  FindParameters();
   trained_.clear();
+  batch_.clear();
+  has_rollout_ = has_ops_ = false;
+  const uint32_t last_update = layout.updates().empty() ? 0 : layout.updates().back()->position;
   logged_losses_.assign(1, {});
   int best_likeness = 0;
   for (const Entry& entry : layout.ops()) {
     const Node& node = *entry.node;
+    has_ops_ |= node.Has(Effect::kPrimitive);
+    has_rollout_ |= entry.position < last_update && IsSidePass(*entry.graph) && *entry.graph != kEvaluationPass;
+    if (node.outputs > 0 && IsBatch(node, *entry.graph)) batch_.push_back(&entry);
     if (node.kind == Kind::kGradient && &layout.TotalOf(entry) == &entry) {
       trained_.push_back({layout.OwnerOf(entry), &entry});
     } else if (node.kind == Kind::kLogged && LikenessToLoss(node.name) > best_likeness) {
@@ -67,6 +102,24 @@ std::optional<StepView::Loss> StepView::loss(size_t most, uint32_t optimizer) co
   }
   const double sum = std::accumulate(values.begin(), values.end(), 0.0), count = static_cast<double>(values.size());
   return Loss{largest, sum / count / (logged ? 1 : loss_scale().value_or(1)), count};
+}
+
+double LargestGradient(const StepView& view) {
+  double largest = 0;
+  for (const StepView::Trained& trained : view.trained()) {
+    const Summary* summary = view.SummaryOf(*trained.gradient);
+    if (summary != nullptr && !summary->all_finite()) return 0;
+    if (summary != nullptr && AbsMax(*summary) > largest) largest = AbsMax(*summary);
+  }
+  return largest;
+}
+
+std::optional<double> RateOf(const Step& step, const Node& parameter) {
+  const Meaning& meaning = parameter.meaning;
+  const std::string name = meaning.optimizer > 0 ? "lr" + std::to_string(meaning.optimizer) : "lr";
+  const std::optional<double> own =
+      meaning.group > 0 ? LoggedNumber(step, name + ".group" + std::to_string(meaning.group)) : std::nullopt;
+  return own ? own : LoggedNumber(step, name);
 }
 
 }  // namespace steptape

@@ -5,10 +5,19 @@
 #include <span>
 #include <vector>
 
+#include "core/hash.h"
+#include "judge/judge.h"
 #include "judge/step_graph.h"
 #include "replayer/trace/step.h"
 
 namespace steptape {
+
+// What the finders know of the attempt that a step belongs to.
+struct RunContext {
+  bool expects_updates = true;  // In attribution, nobody expects a gradient to move its parameter.
+  bool has_peers = false;
+  uint64_t launch = 0;  // The attempts that ranks began together have the same.
+};
 
 // A step, as the default findings see it. What depends on its layout alone is worked out once for many steps.
 class StepView {
@@ -20,7 +29,27 @@ class StepView {
     const Entry* gradient;
   };
 
+  // All that the step has about one parameter.
+  struct Parameter {
+    const Entry* entry = nullptr;              // Null if this step lacks it.
+    const Entry* gradient = nullptr;           // As in Trained, or null.
+    std::span<const Entry* const> calls = {};  // Those of its gradient.
+    const Entry* update = nullptr;             // The last by its optimizer, or null.
+    const Entry* master = nullptr;
+    const Entry* end = nullptr;  // What it was when the next step began.
+
+    const Node& node() const { return *entry->node; }
+  };
+
   void Show(std::shared_ptr<const Step> step);
+  void SetContext(const RunContext& run, int64_t when, NonFiniteJudge::Ruling ruling);
+  // These five need that context.
+  bool expects_updates() const { return run_.expects_updates; }
+  bool has_peers() const { return run_.has_peers; }
+  uint64_t launch() const { return run_.launch; }
+  // The step's number, or for an initial state that of the step that began with it.
+  int64_t when() const { return when_; }
+  const NonFiniteJudge::Ruling& ruling() const { return ruling_; }
 
   const Step& step() const { return *step_; }
   // Whether the last step had another layout, so that what was cached by position or row is void.
@@ -33,6 +62,14 @@ class StepView {
             step_->facts.interrupted};
   }
   std::span<const Trained> trained() const { return trained_; }
+  // A parameter keeps its index here from step to step.
+  std::span<const Parameter> parameters() const { return parameters_; }
+  // The arguments of the model's calls in the training pass.
+  std::span<const Entry* const> batch() const { return batch_; }
+  // Whether calls without gradients prepare the update, as in reinforcement learning or with a teacher.
+  bool has_rollout() const { return has_rollout_; }
+  // Whether it has single ops, and not only modules.
+  bool has_ops() const { return has_ops_; }
   Tensor At(const Entry& entry, uint32_t slot = 0) const { return {*step_, entry, slot}; }
   // Null if the entry has no such output, or it was skipped.
   const Summary* SummaryOf(const Entry& entry, uint32_t slot = 0) const {
@@ -57,12 +94,26 @@ class StepView {
 
  private:
   void StudyLayout();
+  void FindParameters();
 
   std::shared_ptr<const Step> step_;
   bool new_layout_ = true;
   std::shared_ptr<const StepGraph> graph_;
+  RunContext run_;
+  int64_t when_ = kInitialStep;
+  NonFiniteJudge::Ruling ruling_;
   std::vector<Trained> trained_;
+  std::vector<Parameter> parameters_;
+  StringMap<size_t> parameter_indexes_;
+  std::vector<const Entry*> batch_;
+  bool has_rollout_ = false;
+  bool has_ops_ = false;
   std::vector<std::span<const Entry* const>> logged_losses_;  // By optimizer.
 };
+
+// The largest magnitude in any gradient. It is 0 if there is none, or any is not finite.
+double LargestGradient(const StepView& view);
+// The learning rate of a parameter's group, if the step has it.
+std::optional<double> RateOf(const Step& step, const Node& parameter);
 
 }  // namespace steptape

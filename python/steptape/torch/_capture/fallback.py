@@ -98,7 +98,7 @@ class FallbackCapture:
             trainable = facts.trainable
             if facts.kind == Kind.PARAMETER and isinstance(part, torch.Tensor):
                 trainable = Flag.YES if part.requires_grad else Flag.NO
-            meaning = Meaning(0, facts.role, trainable, optimizer=facts.optimizer, owner=facts.owner)
+            meaning = Meaning(0, facts.role, trainable, optimizer=facts.optimizer, group=facts.group, owner=facts.owner)
             phase = "optimizer" if facts.phase == Phase.OPTIMIZER else "forward"
             self.sink.record(facts.name, [part], facts.kind, phase, scope=facts.scope, meaning=meaning)
 

@@ -26,6 +26,7 @@ class Meaning(NamedTuple):
     trainable: int = Flag.UNKNOWN
     training: int = Flag.UNKNOWN
     optimizer: int = -1
+    group: int = 0
     owner: str = ""
 
 

@@ -36,6 +36,7 @@ class Holdings:
         self._names = names
         self._optimizers = optimizers
         self._masters = Masters()
+        self._groups: dict[int, int] = {}  # By the id of each tensor that an optimizer has.
         self.engines = zero.Engines(optimizers)
 
     def all(self) -> list[Holding]:
@@ -46,6 +47,7 @@ class Holdings:
             for group_number, group in enumerate(optimizer.param_groups)
             for index, tensor in enumerate(group["params"])
         }
+        self._groups = {key: place[1] for key, place in places.items()}
         with hidden():
             holdings = self._of_models({key: place[0] for key, place in places.items()})
             taken = {id(tensor) for held in holdings for tensor in (held.parameter, held.source)}
@@ -58,6 +60,10 @@ class Holdings:
             for number, group, index, tensor in foreign
             if id(tensor) not in taken and not self.engines.drive(number)
         ]
+
+    def group_of(self, held: Holding) -> int:
+        """As of the last `all`."""
+        return self._groups.get(id(held.source), 0)
 
     def _of_models(self, numbers: dict[int, int]) -> list[Holding]:
         shares = self.engines.shares()

@@ -30,6 +30,7 @@ class Facts(NamedTuple):
     role: int = Role.NONE
     owner: str = ""
     optimizer: int = -1
+    group: int = 0
     trainable: int = Flag.UNKNOWN  # The probe then asks the tensor.
     has_master: bool = False
     effects: int = 0
@@ -106,8 +107,8 @@ class Members:
     def _weight(self, held: Holding) -> Member:
         part = held.weight if isinstance(held.weight, Local) else self._part(held.name, held.weight)
         trainable = Flag.UNKNOWN if part is held.parameter else Flag.YES if held.parameter.requires_grad else Flag.NO
-        facts = Facts(held.name, held.scope, Kind.PARAMETER, Phase.OPTIMIZER, optimizer=held.optimizer)
-        return facts._replace(trainable=trainable, has_master=held.is_master), part
+        what = held.name, held.scope, Kind.PARAMETER, Phase.OPTIMIZER, Role.NONE, ""
+        return Facts(*what, held.optimizer, self.holdings.group_of(held), trainable, held.is_master), part
 
     def _masters(self, holdings: list[Holding]) -> list[Member]:
         with hidden():

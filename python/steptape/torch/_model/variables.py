@@ -24,7 +24,12 @@ def locals_of(frame: FrameType) -> dict[str, object]:
 
 
 def variable_name(identities: Collection[int]) -> str | None:
-    """For an object with one of these ids: a variable in the user's own code, or else an attribute or a key."""
+    """For an object with one of these ids."""
+    return next((name for name, value in script_variables() if id(value) in identities), None)
+
+
+def script_variables() -> list[tuple[str, object]]:
+    """The variables of the user's own code that is running, and then the attributes and keys of their values."""
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())][::-1]
     own = [frame for frame in frames if _native.is_users_file(frame.f_code.co_filename)]
     # The outermost has the name that the model was given. Further in it is an argument, such as `net`.
@@ -32,7 +37,7 @@ def variable_name(identities: Collection[int]) -> str | None:
     holders = [value for _, value in variables]
     holders += [locals_of(frame).get("self") for frame in frames if frame.f_code.co_varnames[:1] == ("self",)]
     candidates = [*variables, *(item for holder in holders for item in _items_in(holder))]
-    return next((name for name, value in candidates if id(value) in identities and _is_usable(name)), None)
+    return [(name, value) for name, value in candidates if _is_usable(name)]
 
 
 def _items_in(holder: object) -> Iterator[tuple[str, object]]:

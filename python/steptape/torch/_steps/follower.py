@@ -29,6 +29,7 @@ from .cuda_graphs import CudaGraphs
 from .engine_steps import EngineSteps
 from .guard import Guard
 from .heap import HeapCare
+from .memory_watch import MemoryWatch
 from .numbers import Numbers
 from .open_steps import OpenSteps
 from .passes import Passes
@@ -84,6 +85,7 @@ class RunFollower(_hooks.Listener):
             self.numbers,
             Thinning(sink, names),
             HeapCare(records_ops=self.level == "ops"),
+            MemoryWatch(sink.native, names),
             trains=bool(optimizers.items),
             full_calls=options.get("evaluation_calls", _EVALUATION_CALLS),
             first_number=first_number,
@@ -91,7 +93,7 @@ class RunFollower(_hooks.Listener):
         self._thread = steps.thread
         waits = bool(options.get("trigger") and options.get("trigger_sync", True))
         self._updates = Updates(recorder, steps, optimizers, distribution, guard, waits_for_triggers=waits)
-        self._passes = Passes(steps, names, distribution, self._updates, guard)
+        self._passes = Passes(sink.native, steps, names, distribution, self._updates, guard)
         self._graphs = CudaGraphs(steps, self._passes, self._updates, sink, guard)
         self._engines = EngineSteps(self._members.holdings.engines, steps, self._updates, recorder, guard)
         guard.run(self._start)

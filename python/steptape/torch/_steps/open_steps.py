@@ -10,6 +10,7 @@ from ..._write.step_tracker import Move, StepTracker
 from .._capture.protocol import Capture, StepCapture
 from .._distributed.distribution import Distribution
 from .heap import HeapCare
+from .memory_watch import MemoryWatch
 from .numbers import Numbers
 from .thinning import Thinning
 from .tracks import Step, ThreadState, Track
@@ -28,6 +29,7 @@ class OpenSteps:
         numbers: Numbers,
         thinning: Thinning,
         heap: HeapCare,
+        memory: MemoryWatch,
         *,
         trains: bool,
         full_calls: int,
@@ -37,6 +39,7 @@ class OpenSteps:
         self.numbers = numbers
         self.thinning = thinning
         self.heap = heap
+        self._memory = memory
         self.thread = ThreadState()
         self.paused = False
         self._full_calls = full_calls
@@ -174,6 +177,8 @@ class OpenSteps:
                 self.numbers.close(step)
                 if step.capture and step.wants_held and not self.paused:
                     step.capture.held_tensors(in_model_call=in_model_call)
+                if step.capture:
+                    self._memory.step_ends(step.handle.number)
 
     def _open(self, track: Track, *, just_recorded: bool = False) -> Step:
         if track is not self.training:

@@ -5,9 +5,10 @@ from types import FrameType
 import torch
 from torch import nn
 
+from ... import _native
 from ..._messages import warn_once
-from ..._write.step_tracker import Call
-from .. import _compat, _hooks
+from ..._write.step_tracker import EVALUATION, Call
+from .. import _compat, _hooks, _loaders
 from .._distributed.distribution import Distribution
 from .._model.names import ModelNames, NamedModule
 from .call_kinds import CallKinds
@@ -24,8 +25,15 @@ _HOW_STEPS_END = "A step ends when its parameters are updated, or with next_step
 
 class Passes:
     def __init__(
-        self, steps: OpenSteps, names: ModelNames, distribution: Distribution, updates: Updates, guard: Guard
+        self,
+        native: _native.Recorder,
+        steps: OpenSteps,
+        names: ModelNames,
+        distribution: Distribution,
+        updates: Updates,
+        guard: Guard,
     ) -> None:
+        self._native = native
         self._steps = steps
         self._thread = steps.thread
         self._names = names
@@ -74,6 +82,10 @@ class Passes:
         if tracker.training_calls == _SUSPICIOUSLY_MANY_CALLS and not move.graph and step.handle:
             warn_once(f"a step has not ended after {tracker.training_calls} calls with gradients. {_HOW_STEPS_END}")
         capture = thread.capture = steps.capture_of(step)
+        if _loaders.passes and move.graph in ("", EVALUATION):
+            progress = _loaders.take_progress()
+            if progress and capture and step.handle and not move.graph:
+                self._native.note_loader(*progress)
         if capture:
             capture.join(move.graph)
             capture.listen(True)

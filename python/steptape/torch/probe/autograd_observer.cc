@@ -50,6 +50,15 @@ void AutogradObserver::BeginNode() {
   if (thread_.id != 0 || known_threads::Has(node->thread_id())) ThreadState::host->backward_begins();
 }
 
+// At level "ops" the op that adds to a gradient shows what that held.
+void AutogradObserver::BeginAccumulation() {
+  if (!thread_.IsRecording() || thread_.tape->settings().records_ops) return;
+  const c10::TensorImpl* parameter = AccumulatedBy(torch::autograd::get_current_node().get());
+  if (parameter == nullptr) return;
+  const Scopes::Hidden hidden(thread_.scopes);
+  if (const Tape::Lock memory(*thread_.tape); memory) memory->ShowCarriedGradient(*parameter);
+}
+
 void AutogradObserver::BeginNodeRange(const at::RecordFunction& range) {
   BeginNode();
   const auto node = torch::autograd::get_current_node();

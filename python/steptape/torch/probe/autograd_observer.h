@@ -15,6 +15,7 @@ class AutogradObserver {
   void EndRange(const at::RecordFunction& range);
   // Around the work of a backward node itself, which at level "ops" lies inside such a range.
   void BeginNode();
+  void BeginAccumulation();
   void EndNode();
   void Forget() { foreign_call_ = nullptr; }
 

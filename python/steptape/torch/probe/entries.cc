@@ -123,7 +123,8 @@ void Entries::Prepare(const Entry& entry, std::span<Output> outputs, Prepared& p
   key.kind = entry.kind;
   key.phase = entry.phase;
   key.effects = entry.meaning.effects;
-  key.facts = {entry.meaning.role, entry.meaning.trainable, entry.meaning.training, entry.meaning.optimizer};
+  key.facts = {entry.meaning.role, entry.meaning.trainable, entry.meaning.training, entry.meaning.optimizer,
+               entry.meaning.group};
   key.outputs = outputs.size();
   key.forward = EdgeTo(entry.forward);
   for (const Producer& input : entry.inputs) key.inputs.push_back(EdgeTo(input));

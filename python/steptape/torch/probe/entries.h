@@ -1,5 +1,6 @@
 #pragma once
 
+#include <c10/core/GradMode.h>
 #include <c10/core/Stream.h>
 
 #include <optional>
@@ -28,6 +29,12 @@ struct Entry {
   std::optional<c10::Stream> stream = {};  // The one that wrote its outputs, if that is not the current one.
   steptape_meaning meaning = {};
 };
+
+// STEPTAPE_EFFECT_NO_GRAD if the entry is in the forward pass of training and autograd is off, and otherwise 0.
+inline uint32_t NoGradEffect(const Entry& entry) {
+  const bool is_off = !c10::GradMode::is_enabled() && entry.phase == STEPTAPE_FORWARD && *entry.graph == 0;
+  return is_off ? STEPTAPE_EFFECT_NO_GRAD : 0;
+}
 
 struct Output {
   c10::TensorImpl* tensor;

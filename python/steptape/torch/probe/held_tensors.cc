@@ -90,7 +90,7 @@ void ShowLaterWrite(Name& parameter, Output output, const char* type, const char
       .source = source,
       .phase = STEPTAPE_OPTIMIZER,
       .inputs = {{.name = &parameter}},
-      .meaning = {STEPTAPE_EFFECT_IN_PLACE, STEPTAPE_ROLE_LATER_WRITE, 0, 0, 0, parameter.text.c_str(), nullptr}};
+      .meaning = {STEPTAPE_EFFECT_IN_PLACE, STEPTAPE_ROLE_LATER_WRITE, 0, 0, 0, 0, parameter.text.c_str(), nullptr}};
   if (memory.settings().records_ops) memory.writers.Find(*output.tensor, entry.inputs);
   const Producer recorded = memory.entries.Record(entry, {&output, 1});
   if (memory.recipe() != nullptr) memory.recipe()->ConfirmLaterWrite(parameter, recorded, output);

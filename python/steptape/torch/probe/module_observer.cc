@@ -71,7 +71,8 @@ void ModuleObserver::LeaveModule(const ModuleCall& call) {
                  .phase = PhaseOfCall(),
                  .unchanged = records_ops && call.is_plain_layer && had_ops,
                  .meaning = {STEPTAPE_EFFECT_MODULE, call.is_outermost ? STEPTAPE_ROLE_MODEL_OUTPUT : 0, 0,
-                             call.training ? STEPTAPE_YES : STEPTAPE_NO, 0, nullptr, nullptr}};
+                             call.training ? STEPTAPE_YES : STEPTAPE_NO, 0, 0, nullptr, nullptr}};
+  if (!records_ops) entry.meaning.effects |= NoGradEffect(entry);
   Outputs outputs = OutputsOf(call.outputs);
   const Scopes::Hidden hidden(thread_.scopes);
   const Tape::Lock memory(*thread_.tape);

@@ -29,7 +29,7 @@ struct NodeKey {
   int32_t kind = 0;
   int32_t phase = 0;
   uint32_t effects = 0;
-  std::array<int32_t, 4> facts = {};  // The other numbers of its steptape_meaning.
+  std::array<int32_t, 5> facts = {};  // The other numbers of its steptape_meaning.
   size_t outputs = 0;
   std::optional<c10::Device> device;
   Edge forward;
@@ -64,6 +64,8 @@ struct Name {
   size_t watched = 0;  // For a parameter, its place in the step's ParameterWatch, if that agrees.
   std::pair<const void*, uint32_t> shown_as =
       {};  // For a gradient, its address and version when it was last recorded, unless a graph did that.
+  uint64_t added_to_after = 0;  // For a gradient: StepMemory's count of updates when a backward pass last added to it,
+  bool is_carried = false;      // and whether it has not been cleared since an update.
   std::optional<uint64_t> held_fingerprint = {};  // As a rerunnable step last saw it; 0 on a device.
 };
 

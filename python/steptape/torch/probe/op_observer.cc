@@ -130,6 +130,7 @@ void OpObserver::BeginEntry(const OpTraits& traits, Values arguments, StepMemory
        (!c10::GradMode::is_enabled() && std::ranges::any_of(entry_.inputs, from_gradients)))) {
     entry_.phase = STEPTAPE_OPTIMIZER;
   }
+  if (thread_.scopes.innermost() != nullptr) entry_.meaning.effects |= NoGradEffect(entry_);
   memory.entries.Begin(entry_);
 }
 

@@ -94,7 +94,10 @@ Callback& OpCallback() {
 
 Callback& BackwardCallback() {
   constexpr auto kBegin = [](const at::RecordFunction&) -> Context {
-    OutsideOps([](Observer& observer) { observer.autograd().BeginNode(); });
+    OutsideOps([](Observer& observer) {
+      observer.autograd().BeginNode();
+      observer.autograd().BeginAccumulation();
+    });
     return nullptr;
   };
   constexpr auto kEnd = [](const at::RecordFunction&, at::ObserverContext*) {
@@ -141,7 +144,7 @@ void RecordUpdate(Step* step, const Member* members, size_t count, int32_t optim
                            .source = source,
                            .phase = STEPTAPE_OPTIMIZER,
                            .arguments = arguments,
-                           .meaning = {STEPTAPE_EFFECT_UPDATE, 0, 0, 0, optimizer + 1, nullptr, nullptr}},
+                           .meaning = {STEPTAPE_EFFECT_UPDATE, 0, 0, 0, optimizer + 1, 0, nullptr, nullptr}},
                           {});
   });
 }

@@ -143,6 +143,21 @@ void StepMemory::ShowGradient(const c10::TensorImpl& parameter, bool unchanged) 
   NoteWrites(Show(entry, gradient), gradient);
 }
 
+void StepMemory::ShowCarriedGradient(const c10::TensorImpl& parameter) {
+  const auto named = parameters_.find(&parameter);
+  if (named == parameters_.end()) return;
+  Name &owner = *named->second, &name = names.GradientOf(owner);
+  const bool follows_update = std::exchange(name.added_to_after, updates_) != updates_;
+  c10::TensorImpl* gradient = parameter.grad().defined() ? parameter.grad().unsafeGetTensorImpl() : nullptr;
+  name.is_carried = (follows_update || name.is_carried) && gradient != nullptr && name.shown_as == StateOf(*gradient);
+  if (!name.is_carried) return;
+  Output carried[] = {{gradient}};
+  entries.Record({.name = &names.Get(name.text + ".carried", name.scope),
+                  .phase = STEPTAPE_BACKWARD,
+                  .meaning = {0, STEPTAPE_ROLE_CARRIED_GRADIENT, 0, 0, 0, 0, owner.text.c_str(), nullptr}},
+                 carried);
+}
+
 // A write through `.data` leaves the version as it is. At level "ops" its op is known.
 bool StepMemory::HasChanged(Name& name, const c10::TensorImpl& gradient) {
   exchanges.CompleteFor(gradient);
@@ -155,6 +170,7 @@ bool StepMemory::HasChanged(Name& name, const c10::TensorImpl& gradient) {
 }
 
 void StepMemory::ShowGradientsFor(int32_t optimizer, std::span<const Member> members) {
+  ++updates_;
   std::vector<Entry> shown;
   std::vector<Output> outputs;
   for (const Member& member : members) {

@@ -45,6 +45,9 @@ class StepMemory {
   std::optional<c10::Stream> UpdateStreamOf(c10::Device device) const;
   // Records a parameter's gradient as it is now, if it has one.
   void ShowGradient(const c10::TensorImpl& parameter, bool unchanged);
+  // A backward pass is about to add to a parameter's gradient. If nothing seems to have cleared that since an update,
+  // this records what it holds. It may still be zero, since a write through `.data` leaves its version as it is.
+  void ShowCarriedGradient(const c10::TensorImpl& parameter);
   // Records the gradients that an optimizer is about to use, where the trace does not have them like that. See
   // Probe::record_update.
   void ShowGradientsFor(int32_t optimizer, std::span<const Member> members);
@@ -77,6 +80,7 @@ class StepMemory {
   std::unique_ptr<RecipeBuilder> recipe_;
   std::string recipe_settings_;
   bool is_rerunnable_ = false;
+  uint64_t updates_ = 0;  // Of all steps so far.
 };
 
 }  // namespace steptape::probe

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "replayer/analysis/findings/history.h"
+
+namespace steptape {
+
+// One loss over time, and what counts as a spike on it. docs/findings.md gives the rule.
+class LossCurve {
+ public:
+  struct Spike {
+    double level;  // Before it.
+    double limit;
+    int64_t first_step;  // Earlier than the value's own step, if it has built up.
+  };
+
+  // A loss that may wander, as in a GAN or in reinforcement learning, has only sudden spikes.
+  std::optional<Spike> Judge(double value, int64_t step, bool may_wander) const;
+  void Add(double value, int64_t step);
+  // Whether the value is too far from the level to come from the same model.
+  bool IsForeign(double value) const;
+  // For the highest value of steps that may be left unread. False if they must be read.
+  bool PassOver(double highest);
+
+ private:
+  // How far a value must rise above the level that the curve had `back` values ago.
+  double LeastRise(size_t back, double highest_rise) const;
+  std::optional<Spike> JudgeBuildUp(double value, int64_t step, size_t back) const;
+  double LevelAt(size_t back) const { return levels_.Last(1, back)[0]; }
+
+  History values_;
+  History steps_;
+  History levels_;  // The median of the last values, after each.
+  History rises_;   // Of each value above the level before it.
+};
+
+}  // namespace steptape

@@ -1,0 +1,88 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "replayer/analysis/findings/episodes.h"
+#include "replayer/analysis/findings/loss_curve.h"
+#include "replayer/analysis/findings/table.h"
+
+namespace steptape {
+namespace {
+
+class LossSpikeFinder : public Finder {
+ public:
+  void Add(const StepView& view) override {
+    may_wander_ |= view.has_rollout() || view.loss_count() > 1;
+    for (uint32_t optimizer = 0; optimizer < view.loss_count(); ++optimizer) AddLoss(view, optimizer);
+  }
+
+  void Skim(const RollUp& rollup, StepChoice& choice) override {
+    for (const RollUpRow& row : rollup.rows) {
+      choice.all |= row.kind == Kind::kLogged && row.name == kNewOptimizer;
+      for (auto& [number, losses] : losses_) {
+        if (row.slot == 0 && row.name == losses.name && !losses.curve.PassOver(row.max.value)) choice.all = true;
+      }
+    }
+  }
+
+  void Conclude(bool /*run_has_ended*/, Conclusions& found) const override {
+    std::ranges::copy(episodes_, std::back_inserter(found.diagnoses));
+  }
+
+ private:
+  static constexpr size_t kRecentCounts = 64;
+  static constexpr int64_t kDifferentiated = -1;
+
+  struct Losses {
+    std::string name;
+    LossCurve curve;
+    History counts;  // Of the batches in a step.
+  };
+
+  void AddLoss(const StepView& view, uint32_t optimizer) {
+    std::optional<StepView::Loss> loss = view.loss(SIZE_MAX, optimizer);
+    if (!loss || !std::isfinite(loss->value)) return;
+    Losses& losses = losses_[loss->entry->node->kind == Kind::kLogged ? optimizer : kDifferentiated];
+    // An optimizer cannot have moved the loss before its first update. So this is another model, as in a sweep.
+    if (view.has_new_optimizer() && losses.curve.IsForeign(loss->value)) losses = {};
+    losses.name = loss->entry->node->name;
+    // A trainer may divide each batch's loss by the number of batches, and an epoch's last step may have fewer.
+    losses.counts.Add(loss->count);
+    const std::span<const double> counts = losses.counts.Last(kRecentCounts);
+    const double usual =
+        std::ranges::count(counts, loss->count) > std::ssize(counts) / 2 ? loss->count : MedianOf(counts);
+    // A step with more losses than usual may have a term of another kind, such as a GAN's penalty in every 16th step.
+    if (loss->count > usual) loss = view.loss(static_cast<size_t>(usual), optimizer).value_or(*loss);
+    const double batches = loss->count / usual, weight = loss->value * batches < loss->value ? batches : 1;
+    const int64_t step = view.step().number;
+    if (const auto spike = losses.curve.Judge(loss->value * weight, step, may_wander_))
+      Report(*spike, *loss, weight, view);
+    losses.curve.Add(loss->value * weight, step);
+  }
+
+  void Report(const LossCurve::Spike& spike, const StepView::Loss& loss, double weight, const StepView& view) {
+    Place place = view.At(*loss.entry).place();
+    const int64_t step = std::exchange(place.step, spike.first_step);
+    const std::string rise = step == spike.first_step ? fmt::format("jumped to {:.4g}", loss.value)
+                                                      : fmt::format("climbed to {:.4g} by step {}", loss.value, step);
+    Diagnosis found = {Symptom::kLossSpike,
+                       std::move(place),
+                       fmt::format("The loss {}, from about {:.4g}{}.", rise, spike.level,
+                                   loss.count > 1 ? fmt::format(", as the mean of the step's {}", loss.count) : ""),
+                       {{"loss_gt", spike.limit / weight, loss.value}}};
+    found.until = step;
+    AddToEpisodes(std::move(found), episodes_);
+  }
+
+  std::map<int64_t, Losses> losses_;  // By optimizer. They need not be of one scale.
+  bool may_wander_ = false;
+  std::vector<Diagnosis> episodes_;
+};
+
+}  // namespace
+
+std::unique_ptr<Finder> MakeLossSpikeFinder() { return std::make_unique<LossSpikeFinder>(); }
+
+}  // namespace steptape

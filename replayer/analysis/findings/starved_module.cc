@@ -1,0 +1,177 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <map>
+
+#include "core/text.h"
+#include "replayer/analysis/findings/table.h"
+
+namespace steptape {
+namespace {
+
+// The part of a parameter's name up to a number, such as "layers.0.mlp.experts.3", and what its siblings begin with.
+struct Numbered {
+  std::string_view path;
+  std::string_view stem;
+};
+
+std::vector<Numbered> NumberedPartsOf(std::string_view name) {
+  std::vector<Numbered> parts;
+  for (size_t dot = name.find('.'); dot != std::string_view::npos; dot = name.find('.', dot + 1)) {
+    const std::string_view path = name.substr(0, dot), stem = path.substr(0, path.find_last_not_of("0123456789") + 1);
+    if (stem.size() < path.size()) parts.push_back({path, stem});
+  }
+  return parts;
+}
+
+std::string_view ParentOf(std::string_view path) {
+  const size_t dot = path.rfind('.');
+  return path.substr(0, dot == std::string_view::npos ? 0 : dot);
+}
+
+// Experts that a router no longer chooses. Such an expert has no gradient, while its siblings do.
+class StarvedModuleFinder : public Finder {
+ public:
+  void Add(const StepView& view) override {
+    if (view.update_skipped() || !view.step().incomplete.empty() || LargestGradient(view) == 0) return;
+    states_.resize(view.parameters().size());
+    for (size_t i = 0; i < states_.size(); ++i) {
+      const StepView::Parameter& parameter = view.parameters()[i];
+      if (parameter.entry == nullptr || parameter.node().meaning.trainable == Flag::kNo) continue;
+      State& state = states_[i];
+      if (!IsIdle(parameter, view) && IdleSlicesOf(parameter, view) == 0) {
+        // A stray token now and then does not feed an expert.
+        if (state.idle > 0 && (10 * ++state.busy > state.idle || ++state.busy_in_a_row == 3)) state = {};
+        continue;
+      }
+      state.busy_in_a_row = 0;
+      if (state.idle++ == 0) state.since = view.step().number;
+      // The router may not have run in this step, so it is looked for again now and then.
+      const size_t rounds = state.idle / kFewestSteps;
+      if (!state.found && state.idle % kFewestSteps == 0 && (rounds & (rounds - 1)) == 0)
+        state.found = Examine(parameter, view, state.since);
+    }
+  }
+
+  // Only an expert that is still without tokens at the end counts, so the first step of each roll-up shows it.
+  void Skim(const RollUp& /*rollup*/, StepChoice& /*choice*/) override {}
+  bool NeedsNextStep() const override {
+    return std::ranges::any_of(
+        states_, [](const State& state) { return state.idle > 1 && state.idle < kFewestSteps && state.busy == 0; });
+  }
+
+  void Conclude(bool run_has_ended, Conclusions& found) const override {
+    std::map<std::string_view, const State*> starved;
+    for (const State& state : states_) {
+      if (state.found && state.idle >= (run_has_ended ? kFewestSteps : kPatience))
+        starved.try_emplace(state.found->place.scope, &state);
+    }
+    if (starved.empty()) return;
+    const State& first =
+        *std::ranges::min_element(starved, {}, [](const auto& one) { return one.second->since; })->second;
+    Diagnosis& diagnosis = found.diagnoses.emplace_back(*first.found);
+    diagnosis.message += fmt::format(" That held in {} of the {} steps that were read from here on.{}", first.idle,
+                                     first.idle + first.busy, AndOthers(starved.size(), "module"));
+    diagnosis.measures = {{"steps_ge", kFewestSteps, static_cast<double>(first.idle)}};
+  }
+
+ private:
+  static constexpr size_t kFewestSteps = 20;
+
+  struct State {
+    size_t idle = 0, busy = 0, busy_in_a_row = 0;
+    int64_t since = 0;
+    std::optional<Diagnosis> found;
+  };
+  struct Router {
+    std::string name;
+    const Entry* op;
+    uint64_t tokens;
+  };
+
+  static bool IsIdle(const StepView::Parameter& parameter, const StepView& view) {
+    const Summary* gradient = parameter.gradient != nullptr ? view.SummaryOf(*parameter.gradient) : nullptr;
+    return parameter.gradient == nullptr ||
+           (gradient != nullptr && gradient->count > 0 && gradient->zero == gradient->count);
+  }
+
+  // Transformers keeps all experts of a layer in one tensor, and the gradient has zeros for each that was not used.
+  static uint64_t IdleSlicesOf(const StepView::Parameter& parameter, const StepView& view) {
+    if (parameter.gradient == nullptr) return 0;
+    const Tensor gradient = view.At(*parameter.gradient);
+    const Summary* summary = gradient.summary();
+    if (summary == nullptr || summary->zero == 0 || gradient.shape().size() != 3 || gradient.is_part()) return 0;
+    const uint64_t idle = summary->zero * static_cast<uint64_t>(gradient.shape()[0]) / summary->count;
+    return idle > 0 && Lowercase(parameter.node().name).find("expert") != std::string::npos ? idle : 0;
+  }
+
+  // A layer near the experts that runs before them, and has an output for each.
+  static std::optional<Router> FindRouter(std::string_view experts, std::string_view block, int64_t count,
+                                          const StepView& view) {
+    std::optional<Router> router;
+    for (const Entry& op : view.step().layout->ops()) {
+      if (op.node->phase != Phase::kForward || IsSidePass(*op.graph)) continue;
+      for (const auto& [input, slot] : view.InputsOf(op)) {
+        const Node& weight = *input->node;
+        if (weight.kind != Kind::kParameter) continue;
+        if (weight.name.starts_with(experts) && op.node->outputs > 0) return router;
+        const Span<int64_t> shape = view.At(*input).whole_shape();
+        const Summary* scores = view.SummaryOf(op);
+        if (shape.size() != 2 || (shape[0] != count && shape[1] != count) || !IsWithin(weight.name, block) ||
+            op.node->Has(Effect::kLookup) || scores == nullptr)
+          continue;
+        const Span<int64_t> result = view.At(op).shape();
+        if (!result.empty() && result.back() == count)
+          router = {weight.scope.empty() ? weight.name : weight.scope, &op, scores->count / count};
+      }
+    }
+    return std::nullopt;
+  }
+
+  static std::optional<Diagnosis> Examine(const StepView::Parameter& parameter, const StepView& view, int64_t since) {
+    const auto describe = [&](std::string_view module, const Router& router, const std::string& who) {
+      Place place =
+          PlaceIn(view.step(), view.step().layout->Calls(module).empty() ? parameter.node().name : std::string(module));
+      place.step = since;
+      place.scope = module;
+      PointAt(*router.op, view.step(), place);
+      return Diagnosis{
+          Symptom::kStarvedModule, std::move(place),
+          fmt::format("The router {} sends none of its {} tokens to {}.", router.name, router.tokens, who)};
+    };
+    if (!IsIdle(parameter, view)) {
+      const int64_t count = view.At(*parameter.entry).shape()[0];
+      const std::optional<Router> router =
+          FindRouter(parameter.node().name, ParentOf(parameter.node().scope), count, view);
+      // With fewer tokens, some expert or other is idle in most steps.
+      if (!router || router->tokens < 8 * static_cast<uint64_t>(count)) return std::nullopt;
+      return describe(
+          parameter.node().scope, *router,
+          fmt::format("{} of the {} experts in {}", IdleSlicesOf(parameter, view), count, parameter.node().name));
+    }
+    for (const auto& [path, stem] : NumberedPartsOf(parameter.node().name)) {
+      std::map<std::string_view, bool> siblings;  // Whether each is busy.
+      for (const StepView::Parameter& other : view.parameters()) {
+        if (other.entry == nullptr || !other.node().name.starts_with(stem)) continue;
+        for (const Numbered& part : NumberedPartsOf(other.node().name)) {
+          if (part.stem == stem) siblings[part.path] |= !IsIdle(other, view);
+        }
+      }
+      if (siblings[path] || std::ranges::none_of(siblings, [](const auto& sibling) { return sibling.second; }))
+        continue;
+      const std::optional<Router> router =
+          FindRouter(stem, ParentOf(ParentOf(ParentOf(path))), std::ssize(siblings), view);
+      if (router && router->tokens >= 2 * siblings.size())
+        return describe(path, *router, fmt::format("{}, one of {} experts", path, siblings.size()));
+    }
+    return std::nullopt;
+  }
+
+  std::vector<State> states_;
+};
+
+}  // namespace
+
+std::unique_ptr<Finder> MakeStarvedModuleFinder() { return std::make_unique<StarvedModuleFinder>(); }
+
+}  // namespace steptape
