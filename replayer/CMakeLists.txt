@@ -26,7 +26,8 @@ add_library(steptape_replayer STATIC $<TARGET_OBJECTS:steptape_reading> $<TARGET
   analysis/diff/cause.cc analysis/diff/diff.cc analysis/diff/rank_diff.cc analysis/diff/replica_tasks.cc
   analysis/diff/replicas.cc
   analysis/why/crossing.cc analysis/why/non_finite_walk.cc analysis/why/surge_walk.cc analysis/why/walk.cc
-  analysis/why/why.cc)
+  analysis/why/baseline.cc analysis/why/row_losses.cc analysis/why/samples.cc analysis/why/spike_scene.cc
+  analysis/why/spike_walk.cc analysis/why/why.cc)
 add_library(steptape::replayer ALIAS steptape_replayer)
 steptape_layer(steptape_replayer PUBLIC)
 target_include_directories(steptape_replayer PUBLIC include)

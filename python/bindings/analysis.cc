@@ -29,8 +29,13 @@ nb::tuple RunWhy(const Source& source, std::optional<std::string> tensor, std::o
   nb::list chain;
   for (const Link& link : found.chain)
     chain.append(nb::make_tuple(Fields(link.place), Name(link.kind), link.evidence, link.inferred));
+  nb::list layers, tokens;
+  for (const auto& [name, moved_in, factor] : found.layers) layers.append(nb::make_tuple(name, moved_in, factor));
+  for (const auto& [sample, position, label, loss] : found.tokens)
+    tokens.append(nb::make_tuple(sample, position, label, loss));
   return nb::make_tuple(chain, found.symptom, FieldsOrNone(found.forward), Name(found.outside),
-                        ValidUtf8(found.message), found.incomplete, Fields(found.ending));
+                        ValidUtf8(found.message), found.incomplete, Fields(found.ending), layers, found.samples,
+                        tokens);
 }
 
 nb::tuple ReportFields(const DiffReport& report) {

@@ -12,10 +12,12 @@ from ._read.reports import (
     Extraction,
     Farthest,
     Link,
+    MovedLayer,
     OpError,
     OpScript,
     Raised,
     RerunReport,
+    Token,
     UnsupportedOp,
 )
 from ._read.tensor import Tensor
@@ -87,6 +89,7 @@ __all__ = [
     "Link",
     "LoggedValue",
     "Meaning",
+    "MovedLayer",
     "Neighbour",
     "NotFound",
     "NotRecorded",
@@ -112,6 +115,7 @@ __all__ = [
     "Summary",
     "Tensor",
     "Timeline",
+    "Token",
     "Trace",
     "TraceExists",
     "TraceNotFound",

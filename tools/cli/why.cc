@@ -11,7 +11,7 @@
 namespace steptape::cli {
 namespace {
 
-struct WhyArguments : TraceArguments {
+struct WhyArguments : TraceArguments, RecomputeArguments {
   std::optional<std::string> tensor;
   std::optional<std::string> step;
   std::optional<uint32_t> call;
@@ -22,7 +22,7 @@ Result<Exit> Why(const WhyArguments& arguments) {
   Progress progress("steps");
   WhyOptions options = {.tensor = arguments.tensor,
                         .call = arguments.call,
-                        .trace = OptionsOf(arguments),
+                        .trace = OptionsOf(arguments, arguments),
                         .progress = progress.callback()};
   if (arguments.step) {
     STEPTAPE_ASSIGN(options.step, ParseStep(*arguments.step));
@@ -41,6 +41,7 @@ Command WhyCommand() {
                      .examples =
                          "  steptape why run\n"
                          "  steptape why run loss\n"
+                         "  steptape why run --recompute\n"
                          "  steptape why run fc.weight.grad --step 41200"};
   auto& to = command.Runs(Why);
   AddTrace(command, to);
@@ -48,6 +49,7 @@ Command WhyCommand() {
   command.Add("--step STEP", to.step, "The step to start in").ByDefault("the first in which it is not finite");
   command.Add("--call N", to.call, "Which repeat within a step, from 0").Needs("TENSOR");
   command.Add("--all", to.all, "List every link");
+  AddRecompute(command, to);
   return command;
 }
 

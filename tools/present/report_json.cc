@@ -67,6 +67,15 @@ Json ExplanationJson(const Explanation& found) {
     json.update({{"kind", Name(link.kind)}, {"evidence", link.evidence}, {"inferred", link.inferred}});
     chain.push_back(std::move(json));
   }
+  Json layers = Json::array(), tokens = Json::array();
+  for (const auto& [name, step, factor] : found.layers)
+    layers.push_back({{"name", name}, {"step", step}, {"factor", NumberJson(factor)}});
+  for (const auto& [sample, position, label, loss] : found.tokens) {
+    tokens.push_back({{"sample", sample},
+                      {"position", position},
+                      {"label", label ? Json(*label) : Json()},
+                      {"loss", loss ? NumberJson(*loss) : Json()}});
+  }
   const auto or_null = [](std::string_view text) { return text.empty() ? Json() : Json(text); };
   return {{"ending", EndingJson(found.ending)},
           {"origin", found.chain.empty() ? Json() : PlaceJson(found.chain.back().place)},
@@ -75,6 +84,9 @@ Json ExplanationJson(const Explanation& found) {
           {"forward", found.forward ? PlaceJson(*found.forward) : Json()},
           {"outside", or_null(Name(found.outside))},
           {"not_recorded", found.incomplete},
+          {"layers", layers},
+          {"samples", found.samples},
+          {"tokens", tokens},
           {"message", found.message}};
 }
 

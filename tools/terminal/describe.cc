@@ -123,6 +123,14 @@ void PrintExplanation(const Explanation& found, bool all_links) {
   if (found.chain.size() == 1) return;
   PrintLine();
   PrintChain(found.chain, all_links);
+  if (found.layers.size() < 2) return;
+  constexpr size_t kMostLayers = 5;
+  PrintLine();
+  Table table({">STEP", "LAYERS, AS THEY MOVED", ">TIMES THE USUAL"});
+  for (const auto& [name, step, factor] :
+       std::span(found.layers).first(all_links ? found.layers.size() : std::min(kMostLayers, found.layers.size())))
+    table.Add({FormatStep(step), name, fmt::format("{:.3g}", factor)});
+  table.Print("  ");
 }
 
 }  // namespace steptape::cli

@@ -14,6 +14,21 @@ class Link(Place):
 
 
 @dataclass(frozen=True)
+class MovedLayer:
+    name: str
+    step: int  # The first in which its output was unusual.
+    factor: float  # Its root mean square then, over the usual one.
+
+
+@dataclass(frozen=True)
+class Token:
+    sample: int
+    position: int
+    label: int | None  # What the model should have predicted there.
+    loss: float | None
+
+
+@dataclass(frozen=True)
 class Explanation:
     """Without an origin, nothing is wrong as far as the trace shows, and `message` says so."""
 
@@ -25,6 +40,9 @@ class Explanation:
     message: str
     not_recorded: bool  # It found no origin, but could not look at everything.
     ending: Ending = field(default_factory=lambda: Ending("finished", ""))
+    layers: list[MovedLayer] = field(default_factory=list)  # For a spike, in the order in which they moved.
+    samples: list[int] = field(default_factory=list)  # The rows of the batch that are to blame, worst first.
+    tokens: list[Token] = field(default_factory=list)
 
     def __str__(self) -> str:
         if self.origin is None:
@@ -174,9 +192,8 @@ class OpScript:
     discloses: list[str]
 
 
-def explanation_of(
-    links: list[Any], symptom: str, forward: Any, outside: Any, message: str, not_recorded: bool, ending: Any
-) -> Explanation:
+def explanation_of(fields: tuple[Any, ...]) -> Explanation:
+    links, symptom, forward, outside, message, not_recorded, ending, layers, samples, tokens = fields
     chain = [Link(*vars(place_of(place)).values(), *more) for place, *more in links]
     origin = place_of(links[-1][0]) if links else None
     return Explanation(
@@ -188,6 +205,9 @@ def explanation_of(
         message,
         not_recorded,
         Ending(*ending),
+        [MovedLayer(*layer) for layer in layers],
+        samples,
+        [Token(*token) for token in tokens],
     )
 
 

@@ -184,11 +184,17 @@ class Trace:
         return check_report_of(fields)
 
     def why(
-        self, name: str | None = None, step: StepNumber | None = None, *, call: int | None = None
+        self,
+        name: str | None = None,
+        step: StepNumber | None = None,
+        *,
+        call: int | None = None,
+        recompute: bool = False,
     ) -> _reports.Explanation:
         """Follows a bad value back to its birth. By default it starts from the first finding."""
         number = None if step is None else _arguments.native_step(step)
-        return _reports.explanation_of(*_native.why(self._source, name, number, _arguments.optional_id("call", call)))
+        source = (self._recomputing(self._attempt) if recompute and not self._recomputes else self)._source
+        return _reports.explanation_of(_native.why(source, name, number, _arguments.optional_id("call", call)))
 
     def diff_ranks(
         self,

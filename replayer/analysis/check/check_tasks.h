@@ -12,8 +12,8 @@ STEPTAPE_WIRE(AttemptOutcome, rank, attempt, round, outcome, restarted, is_lates
               ending)
 STEPTAPE_WIRE(Fired, rank, trigger)
 STEPTAPE_WIRE(Diagnosis::Measure, name, threshold, actual)
-STEPTAPE_WIRE(Diagnosis, symptom, place, message, measures, when, until, cause, remedy, may_be_aftermath, received,
-              ranks_needed, harmful, skipped_by_scaler, round, time_ns)
+STEPTAPE_WIRE(Diagnosis, symptom, place, message, measures, when, out_of_bounds_in, until, cause, remedy,
+              may_be_aftermath, received, ranks_needed, harmful, skipped_by_scaler, round, time_ns)
 STEPTAPE_WIRE(RankSeries, symptom, set, place, samples)
 STEPTAPE_WIRE(WeightFacts, place, set, value, is_constant, shared_gradient, applied_gradient, rate)
 STEPTAPE_WIRE(WeightsInStep, weights, batch, splits_model, reduces_gradients, update_skipped)

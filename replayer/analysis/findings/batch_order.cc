@@ -38,7 +38,8 @@ void BatchOrder::Interrupt() {
 }
 
 void BatchOrder::AddNew(const Batch& batch) {
-  if (echo_.length > 0 && (echo_.length < kLongestEcho || has_loader_) && !batch.may_be_reused && !is_reused_) {
+  if (echo_.length > 0 && (echo_.length < kLongestEcho || has_loader_) && !batch.may_be_reused &&
+      !batch.may_be_generated && !is_reused_) {
     // By chance a small data set gives an echo now and then, and not after every second batch.
     if (first_echo_.length == 0 || seen_.size() - echoes_from_ > 2 * first_echo_.length) {
       first_echo_ = {echo_.first, echo_.original};

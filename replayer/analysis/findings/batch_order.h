@@ -17,6 +17,7 @@ class BatchOrder {
     const Tensor& first_input;
     const LoaderProgress* loader;  // Null unless a DataLoader is known to have delivered it just now.
     bool may_be_reused;            // The run has rollouts, which several updates may learn from.
+    bool may_be_generated;         // No loader delivered it, and the model ran without gradients just before.
   };
 
   void Add(const Batch& batch);

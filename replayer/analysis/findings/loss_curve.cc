@@ -46,6 +46,8 @@ std::optional<LossCurve::Spike> LossCurve::JudgeBuildUp(double value, int64_t st
     highest_rise = std::max(highest_rise, values_.Last(1, i)[0] - LevelAt(std::min(i + back + 1, values_.size() - 1)));
   const double least_rise = std::max({level, values_.EarlyMedian() / 10, LeastRise(back, highest_rise)});
   if (value <= level + least_rise || std::ranges::min(values_.Last(2)) <= level + least_rise / 8) return std::nullopt;
+  // After a slow drift, one noisy value may pass the limit.
+  if (back > kValuesForLevel && MedianOf(values_.Last(back / 4)) <= level + least_rise / 2) return std::nullopt;
   const double ordinary = level + std::max(level / 4, 3 * NoiseOf(values_.Last(kValuesForNoise, back)));
   size_t length = 0;
   while (length < back && values_.Last(1, length)[0] > ordinary) ++length;

@@ -15,6 +15,8 @@ class LossSpikeFinder : public Finder {
  public:
   void Add(const StepView& view) override {
     may_wander_ |= view.has_rollout() || view.loss_count() > 1;
+    is_other_task_ = BeginsOtherTask(view);
+    if (is_other_task_ && steps_ > 1) wanders_until_ = steps_ + kStepsToSettle;
     for (uint32_t optimizer = 0; optimizer < view.loss_count(); ++optimizer) AddLoss(view, optimizer);
   }
 
@@ -33,6 +35,7 @@ class LossSpikeFinder : public Finder {
 
  private:
   static constexpr size_t kRecentCounts = 64;
+  static constexpr uint64_t kStepsToSettle = 64;
   static constexpr int64_t kDifferentiated = -1;
 
   struct Losses {
@@ -40,6 +43,23 @@ class LossSpikeFinder : public Finder {
     LossCurve curve;
     History counts;  // Of the batches in a step.
   };
+
+  // A head that has rested takes the place of another, or a layer joins the loss. That loss is of another kind.
+  bool BeginsOtherTask(const StepView& view) {
+    constexpr uint64_t kStepsOfRest = 8;
+    const uint64_t now = ++steps_;
+    last_trained_.resize(view.parameters().size());
+    bool joins = false, returns = false, leaves = false;
+    for (size_t i = 0; i < last_trained_.size(); ++i) {
+      const StepView::Parameter& parameter = view.parameters()[i];
+      const bool is_trained = parameter.gradient != nullptr;
+      joins |= is_trained && last_trained_[i] == 0;
+      returns |= is_trained && last_trained_[i] + kStepsOfRest < now;
+      leaves |= !is_trained && last_trained_[i] + 1 == now;
+      if (is_trained) last_trained_[i] = now;
+    }
+    return joins || (returns && leaves);
+  }
 
   void AddLoss(const StepView& view, uint32_t optimizer) {
     std::optional<StepView::Loss> loss = view.loss(SIZE_MAX, optimizer);
@@ -57,8 +77,9 @@ class LossSpikeFinder : public Finder {
     if (loss->count > usual) loss = view.loss(static_cast<size_t>(usual), optimizer).value_or(*loss);
     const double batches = loss->count / usual, weight = loss->value * batches < loss->value ? batches : 1;
     const int64_t step = view.step().number;
-    if (const auto spike = losses.curve.Judge(loss->value * weight, step, may_wander_))
-      Report(*spike, *loss, weight, view);
+
+    const auto spike = losses.curve.Judge(loss->value * weight, step, may_wander_ || steps_ < wanders_until_);
+    if (spike && !is_other_task_) Report(*spike, *loss, weight, view);
     losses.curve.Add(loss->value * weight, step);
   }
 
@@ -72,12 +93,16 @@ class LossSpikeFinder : public Finder {
                        fmt::format("The loss {}, from about {:.4g}{}.", rise, spike.level,
                                    loss.count > 1 ? fmt::format(", as the mean of the step's {}", loss.count) : ""),
                        {{"loss_gt", spike.limit / weight, loss.value}}};
-    found.until = step;
+    found.out_of_bounds_in = found.until = step;
     AddToEpisodes(std::move(found), episodes_);
   }
 
   std::map<int64_t, Losses> losses_;  // By optimizer. They need not be of one scale.
   bool may_wander_ = false;
+  uint64_t steps_ = 0;                  // Those that were read. The next two count in these.
+  std::vector<uint64_t> last_trained_;  // By parameter.
+  uint64_t wanders_until_ = 0;
+  bool is_other_task_ = false;
   std::vector<Diagnosis> episodes_;
 };
 

@@ -76,9 +76,8 @@ class RecomputeMismatchFinder : public Finder {
       if (!is_forward(op)) continue;
       if (equals(op)) return nullptr;
       const Tensor other = view.At(op);
-      if (op.node->source != entry.node->source || other.summary() == nullptr ||
-          !std::ranges::equal(other.shape(), tensor.shape()))
-        continue;
+      const bool is_counterpart = op.node->name == entry.node->name || op.node->source == entry.node->source;
+      if (!is_counterpart || other.summary() == nullptr || !std::ranges::equal(other.shape(), tensor.shape())) continue;
       if (nearest == nullptr || Distance(tensor, other) < Distance(tensor, view.At(*nearest))) nearest = &op;
     }
     return nearest;

@@ -16,6 +16,7 @@ namespace {
 class RepeatedBatchFinder : public Finder {
  public:
   void Add(const StepView& view) override {
+    const bool follows_side_pass = has_side_pass_;
     if (view.new_layout()) StudyLayout(view);
     const uint64_t digest = view.trained().empty() ? 0 : BatchDigest(view.batch(), view);
     const Step& step = view.step();
@@ -39,10 +40,11 @@ class RepeatedBatchFinder : public Finder {
     const LoaderProgress* loader = loaders.empty() ? nullptr : &loaders.front();
     // With accumulation each call has a batch of its own. Otherwise the calls may share one, as with a closure.
     if (calls_.size() < 2 || fetched != std::ssize(calls_))
-      return order_.Add({digest, view.At(*view.batch()[0]), loader, has_rollouts_});
+      return order_.Add(
+          {digest, view.At(*view.batch()[0]), loader, has_rollouts_, follows_side_pass && loader == nullptr});
     for (const std::span<const Entry* const> call : calls_) {
       if (const uint64_t own = BatchDigest(call, view); own != 0)
-        order_.Add({own, view.At(*call[0]), loader, has_rollouts_});
+        order_.Add({own, view.At(*call[0]), loader, has_rollouts_, false});
     }
   }
 
@@ -61,6 +63,8 @@ class RepeatedBatchFinder : public Finder {
  private:
   void StudyLayout(const StepView& view) {
     calls_.clear();
+    has_side_pass_ = std::ranges::any_of(view.step().layout->programs(),
+                                         [](const auto& program) { return IsSidePass(program->graph); });
     const std::span<const Entry* const> batch = view.batch();
     for (size_t first = 0, end = 0; first < batch.size(); first = end) {
       for (end = first + 1; end < batch.size() && batch[end]->position == batch[end - 1]->position + 1;) ++end;
@@ -77,6 +81,7 @@ class RepeatedBatchFinder : public Finder {
   int64_t last_step_ = kNoStep;
   uint32_t attempt_ = 0;
   bool has_rollouts_ = false;
+  bool has_side_pass_ = false;  // In the last step.
 };
 
 }  // namespace

@@ -25,7 +25,13 @@ class VanishingGradientsFinder : public Finder {
       // After zero_grad(set_to_none=False), a part that the step did not use has zeros that no backward pass wrote.
       if (ratio == 0 && trained.gradient->call == 0 && view.has_ops() && !IsFromBackward(*trained.gradient, view))
         continue;
-      streaks_.Observe(gradient, ratio < kVanishingRatio, ratio == 0 ? kPersistenceOfZeros : kPersistence, [&] {
+      if (ratio == 0) highest_since_zero_.try_emplace(gradient.node().name, 0);
+      // Behind a layer that starts at zero, a gradient starts at zero too and grows with that layer.
+      const auto highest =
+          ratio < kVanishingRatio ? highest_since_zero_.find(gradient.node().name) : highest_since_zero_.end();
+      const bool was_zero = highest != highest_since_zero_.end(), grows = was_zero && ratio > highest->second;
+      if (grows) highest->second = ratio;
+      streaks_.Observe(gradient, ratio < kVanishingRatio && !grows, was_zero ? kPersistenceOfZeros : kPersistence, [&] {
         return Diagnosis{Symptom::kVanishingGradients,
                          gradient.place(),
                          ratio == 0 ? "It is all zeros, while other gradients are not."
@@ -48,7 +54,7 @@ class VanishingGradientsFinder : public Finder {
 
  private:
   static constexpr size_t kPersistence = 3;
-  static constexpr size_t kPersistenceOfZeros = 20;  // The first steps of an adapter have zeros.
+  static constexpr size_t kPersistenceOfZeros = 20;
   static constexpr double kVanishingRatio = 1e-6;
   static constexpr double kSuspiciousFall = 1e-3;
 
@@ -58,6 +64,7 @@ class VanishingGradientsFinder : public Finder {
   }
 
   Streaks streaks_;
+  StringMap<double> highest_since_zero_;  // The ratios of the gradients that have been all zeros.
   int64_t step_ = kNoStep;
 };
 

@@ -6,6 +6,8 @@
 #include "core/text.h"
 #include "replayer/analysis/check/check.h"
 #include "replayer/analysis/check/job_outcome.h"
+#include "replayer/analysis/why/samples.h"
+#include "replayer/analysis/why/spike_scene.h"
 #include "replayer/analysis/why/walk.h"
 
 namespace steptape {
@@ -32,6 +34,32 @@ std::optional<Explanation> FromTheLoss(Trace& trace, const Diagnosis& finding) {
   return std::nullopt;
 }
 
+// The origin is one of the ops that compute the loss, or part of the backward of one.
+bool EndsAtTheLoss(const Explanation& found, const StepView& view) {
+  if (found.chain.empty() || found.chain.back().kind != Kind::kOutput ||
+      found.chain.back().place.step != view.step().number)
+    return false;
+  const Result<Tensor> origin = FindTensor(view.step(), found.chain.back().place.tensor, found.chain.back().place.call);
+  if (!origin.ok()) return false;
+  const Entry* forward = view.step().layout->Resolve(origin->node().forward, origin->entry());
+  return !UpToLastLayer(view)[(forward != nullptr ? *forward : origin->entry()).position];
+}
+
+// A leap of the loss is judged against the history of all layers. Any other tensor is first followed through its
+// inputs, and that walk stands unless it ends at the loss function, which explains nothing.
+Explanation WalkLeap(Trace& trace, const std::shared_ptr<const Step>& step, const Tensor& start, int64_t last,
+                     double least_growth) {
+  StepView view;
+  view.Show(step);
+  const std::optional<StepView::Loss> loss = view.loss();
+  const bool is_loss = start.node().Is(TensorRole::kLoss) || (loss && loss->entry == &start.entry());
+  Explanation surge = WalkSurge(trace, step, start, least_growth);
+  if (!is_loss && !EndsAtTheLoss(surge, view)) return surge;
+  if (surge.chain.empty() && least_growth > kLeastSurgeOfFinding) return surge;
+  Explanation spike = WalkSpike(trace, step->number, last);
+  return spike.chain.empty() ? surge : spike;
+}
+
 Explanation FromFinding(Trace& trace, const Diagnosis& finding) {
   Explanation explanation;
   const Place& place = finding.place;
@@ -47,10 +75,11 @@ Explanation FromFinding(Trace& trace, const Diagnosis& finding) {
     std::optional<Explanation> of_loss = FromTheLoss(trace, finding);
     explanation = of_loss ? *std::move(of_loss) : WalkNonFinite(trace, step, *tensor);
   } else if (tensor.ok() && surged) {
-    explanation = WalkSurge(trace, step, *tensor, kLeastSurgeOfFinding);
+    explanation = WalkLeap(trace, step, *tensor, finding.out_of_bounds_in, kLeastSurgeOfFinding);
   }
   if (explanation.chain.empty()) {
-    explanation = {.chain = {{place, tensor.ok() ? tensor->node().kind : Kind::kOutput}}, .message = finding.message};
+    explanation = {.chain = {{place, tensor.ok() ? tensor->node().kind : Kind::kOutput}},
+                   .message = MessageWithRemedy(finding)};
     if (!began.ok() && finding.symptom != Symptom::kException) explanation.outside = Explanation::Outside::kNotRecorded;
   }
   if (explanation.symptom != "nan" && explanation.symptom != "inf") explanation.symptom = Name(finding.symptom);
@@ -69,6 +98,7 @@ void KeepEarlier(Explanation other, std::optional<Explanation>& earliest) {
 
 Result<Explanation> FromFirstFinding(const Trace& first, const WhyOptions& options) {
   CheckOptions check = {.trace = options.trace, .progress = options.progress};
+  check.trace.value_source = nullptr;
   if (options.step) {
     STEPTAPE_ASSIGN(check.steps, StepSet::Parse(FormatStep(*options.step)));
   }
@@ -111,7 +141,7 @@ Result<Explanation> FromTensorIn(Trace& trace, int64_t number, const std::string
   STEPTAPE_ASSIGN(const Tensor tensor, trace.Find(*step, name, call));
   if (const std::optional<Tensor> bad = BadCallOf(*step, name, call)) return WalkNonFinite(trace, step, *bad);
   if (tensor.summary() == nullptr) return tensor.ReadValues().error();
-  Explanation explanation = WalkSurge(trace, step, tensor, kLeastSurge);
+  Explanation explanation = WalkLeap(trace, step, tensor, number, kLeastSurge);
   if (explanation.chain.empty()) {
     explanation.message =
         fmt::format("{} is finite in step {}, and is not known to have grown {} times since the step before.",
@@ -186,11 +216,18 @@ Result<Explanation> FromTensorOnAny(const Trace& first, const std::string& name,
   return *earliest;
 }
 
+// Any other finding is its own origin.
+bool FollowsAValue(const Explanation& found) {
+  return std::ranges::count(
+             std::array{"nan", "inf", "overflow", "surge", "loss_spike", "exploding_gradients", "loss_scale_collapse"},
+             found.symptom) > 0;
+}
+
 void NoteUnseenCode(const Trace& trace, Explanation& found) {
   const std::optional<SegmentInfo>& info = trace.attempts().back().info;
   const KeyValues::value_type modules = {"torch.level", "modules"};
-  if (found.chain.empty() || found.chain.back().kind != Kind::kOutput || found.symptom == Name(Symptom::kException) ||
-      !info || std::ranges::count(info->environment, modules) == 0)
+  if (found.chain.empty() || found.chain.back().kind != Kind::kOutput || !FollowsAValue(found) || !info ||
+      std::ranges::count(info->environment, modules) == 0)
     return;
   found.message +=
       " Only modules are recorded, so it may have begun in the code before this one. Level \"ops\" shows that.";
@@ -214,7 +251,11 @@ Result<Explanation> Why(const std::string& path, const WhyOptions& options) {
   }
   if (!found.chain.empty() && (found.received || trace.rank_count() > 1)) {
     STEPTAPE_ASSIGN(const Trace receiver, trace.OpenPeer(found.chain.back().place.rank));
-    found = found.symptom == Name(Symptom::kException) ? found : CrossCollectives(receiver, found);
+    if (FollowsAValue(found)) found = CrossCollectives(receiver, found);
+  }
+  if (!found.chain.empty() && (found.symptom == "nan" || found.symptom == "inf")) {
+    STEPTAPE_ASSIGN(Trace of_origin, trace.OpenPeer(found.chain.back().place.rank));
+    FindSamplesOfNonFinite(of_origin, found);
   }
   found.incomplete |= found.chain.empty() && !trace.roster().missing.empty();
   NoteUnseenCode(trace, found);

@@ -29,6 +29,21 @@ struct Link {
   bool is_copy = false;
 };
 
+// A layer whose output left its usual range in a spike, or before it.
+struct MovedLayer {
+  std::string name;
+  int64_t step;
+  double factor;  // Its root mean square then, over the usual one.
+};
+
+// A position in a row of the batch.
+struct BlamedToken {
+  int64_t sample;
+  int64_t position;
+  std::optional<int64_t> label = {};  // What the model should have predicted there,
+  std::optional<double> loss = {};    // and its loss for that. A NaN has neither.
+};
+
 struct Explanation {
   enum class Outside { kNo, kInput, kInitial, kNotRecorded };
 
@@ -42,11 +57,15 @@ struct Explanation {
   bool incomplete = false;  // It found nothing, but could not look at everything.
   JobEnding ending = {};
   bool several_attempts = false;
+  std::vector<MovedLayer> layers = {};  // For a spike, in the order in which they moved.
+  std::vector<int64_t> samples = {};    // The rows of the batch that are to blame, worst first. These need values.
+  std::vector<BlamedToken> tokens = {};
 };
 // "input", "initial" or "not_recorded", and "" for kNo.
 std::string_view Name(Explanation::Outside outside);
 
-// Follows a value that is not finite, or has leapt in size, back to where that began. It needs only summaries.
+// Follows a value that is not finite, or has leapt in size, back to where that began. Only `samples` and
+// `tokens` need more than summaries.
 Result<Explanation> Why(const std::string& path, const WhyOptions& options);
 
 }  // namespace steptape

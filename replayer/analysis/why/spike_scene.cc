@@ -1,0 +1,156 @@
+#include "replayer/analysis/why/spike_scene.h"
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+namespace steptape {
+namespace {
+
+constexpr ptrdiff_t kCalmSteps = 24;
+constexpr ptrdiff_t kStepsBeforeRise = 3;  // A layer may move a little before the loss does.
+constexpr ptrdiff_t kLongestRise = 64;
+
+}  // namespace
+
+std::vector<bool> UpToLastLayer(const StepView& view) {
+  const std::span<const Entry> ops = view.step().layout->ops();
+  std::vector<bool> marks(ops.size());
+  bool has_layer_after = false;
+  for (size_t i = ops.size(); i-- > 0;) {
+    const bool reads_weight = std::ranges::any_of(
+        view.InputsOf(ops[i]), [](const auto& input) { return input.entry->node->kind == Kind::kParameter; });
+    has_layer_after =
+        ops[i].node->phase == Phase::kForward && (has_layer_after || (reads_weight && !IsSidePass(*ops[i].graph)));
+    marks[i] = has_layer_after;
+  }
+  return marks;
+}
+
+SpikeScene::SpikeScene(Trace& trace, int64_t first, int64_t last) {
+  const std::vector<int64_t>& steps = trace.steps();
+  const ptrdiff_t rise = std::ranges::lower_bound(steps, first) - steps.begin();
+  const ptrdiff_t end = std::min(std::ranges::upper_bound(steps, last) - steps.begin(), rise + kLongestRise);
+  // A slow rise has a slow start.
+  const ptrdiff_t lead = std::min(std::max(kStepsBeforeRise, (end - rise) / 2), rise / 3);
+  for (ptrdiff_t i = std::max<ptrdiff_t>(rise - lead - kCalmSteps, 0); i < end; ++i) {
+    const Result<std::shared_ptr<const Step>> step = trace.Load(steps[i]);
+    if (!step.ok()) continue;
+    if (i < rise - lead) {
+      baseline_.Add(*(last_calm_ = *step));
+      continue;
+    }
+    if (i <= rise) rise_ = views_.size();
+    views_.emplace_back(std::make_unique<StepView>())->Show(*step);
+  }
+}
+
+const StepView* SpikeScene::Before(const StepView& view) const {
+  const auto own = std::ranges::find(views_, &view, &std::unique_ptr<StepView>::get);
+  return own == views_.begin() ? nullptr : (own - 1)->get();
+}
+
+template <typename Wanted>
+std::optional<SpikeScene::Changed> SpikeScene::FindChange(const Wanted& wanted) const {
+  for (const std::unique_ptr<StepView>& view : std::span(views_).first(views_.size() - 1)) {
+    std::optional<Changed> largest;
+    double largest_share = 0;
+    for (const StepView::Parameter& parameter : view->parameters()) {
+      if (parameter.entry == nullptr || !wanted(parameter.node())) continue;
+      const Tensor updated = view->At(*parameter.entry), written = view->At(*parameter.end);
+      std::optional<Baseline::Move> move = baseline_.OfUpdate(updated);
+      const std::optional<Baseline::Move> size = baseline_.OfSize(updated);
+      bool is_write = false;
+      if (parameter.end != parameter.entry && size && written.summary() != nullptr) {
+        // A write that comes in every step, such as a clamp, has a history of its own.
+        const Baseline::Move own = {size->now * written.summary()->l2() / updated.summary()->l2(), size->now,
+                                    !written.Equals(updated)};
+        const Baseline::Move write = baseline_.OfSize(written).value_or(own);
+        is_write = write.is_unusual;
+        if (is_write) move = write;
+      }
+      if (!move || !move->is_unusual) continue;
+      const double share =
+          is_write ? move->size() : move->factor() * std::min(1.0, move->now / updated.row().summary.abs_mean);
+      if (!largest || share > largest_share) {
+        largest = {{view.get(), is_write ? written : updated, *move}, &parameter, is_write};
+        largest_share = share;
+      }
+    }
+    if (largest) return largest;
+  }
+  return std::nullopt;
+}
+
+std::optional<SpikeScene::Changed> SpikeScene::FirstChange() const {
+  return FindChange([](const Node&) { return true; });
+}
+
+std::optional<SpikeScene::Changed> SpikeScene::FirstChangeBehind(const Entry& op) const {
+  return FindChange([&](const Node& parameter) {
+    return parameter.scope == op.node->scope || std::ranges::count(op.node->inputs, parameter.name, &Edge::tensor) > 0;
+  });
+}
+
+std::optional<SpikeScene::Moved> SpikeScene::MovedInput() const {
+  constexpr double kLeastFactor = 2;
+  std::optional<Moved> largest;
+  for (const Entry& entry : rise().step().layout->ops()) {
+    if (entry.node->kind != Kind::kInput || entry.node->phase != Phase::kForward || IsSidePass(*entry.graph) ||
+        entry.node->outputs == 0)
+      continue;
+    const std::optional<Baseline::Move> move = baseline_.OfSize(rise().At(entry));
+    if (move && move->is_unusual && move->size() > (largest ? largest->move.size() * kLeastFactor : kLeastFactor))
+      largest = {&rise(), rise().At(entry), *move};
+  }
+  return largest;
+}
+
+std::vector<SpikeScene::Moved> SpikeScene::MovedIn(const StepView& view) const {
+  std::vector<Moved> moved;
+  const std::vector<bool> is_in_model = UpToLastLayer(view);
+  for (const Entry& op : view.step().layout->ops()) {
+    const Node& node = *op.node;
+    if (node.kind != Kind::kOutput || node.phase != Phase::kForward || IsSidePass(*op.graph) || node.outputs == 0)
+      continue;
+    if (view.At(op).row().summary.count < 2 || !is_in_model[op.position]) continue;
+    const std::optional<Baseline::Move> move = baseline_.OfSize(view.At(op));
+    if (move && move->is_unusual) moved.push_back({&view, view.At(op), *move});
+  }
+  return moved;
+}
+
+std::optional<SpikeScene::Moved> SpikeScene::FirstMovedOp() const {
+  const std::vector<Moved> at_spike = MovedIn(spike());
+  std::set<std::string_view> lasting;
+  for (const Moved& moved : at_spike) lasting.insert(moved.tensor.node().name);
+  for (const std::unique_ptr<StepView>& view : views_) {
+    std::vector<Moved> moved = MovedIn(*view);
+    std::erase_if(moved, [&](const Moved& one) { return !lasting.contains(one.tensor.node().name); });
+    if (moved.empty()) continue;
+    // What has moved far less than the rest does not explain it.
+    const double least =
+        std::cbrt(std::ranges::max(moved, {}, [](const Moved& one) { return one.move.size(); }).move.size());
+    return *std::ranges::find_if(moved, [&](const Moved& one) { return one.move.size() >= least; });
+  }
+  return std::nullopt;
+}
+
+std::vector<MovedLayer> SpikeScene::MovedLayers() const {
+  std::vector<MovedLayer> layers;
+  std::set<std::string_view> listed;
+  for (const std::unique_ptr<StepView>& view : views_) {
+    for (const auto& [own_view, tensor, move] : MovedIn(*view)) {
+      const Node& node = tensor.node();
+      // The last layer returns after its last op, so it is known by that op.
+      const bool reads_weight = std::ranges::any_of(view->InputsOf(tensor.entry()), [](const auto& input) {
+        return input.entry->node->kind == Kind::kParameter;
+      });
+      if (!node.scope.empty() && (node.Has(Effect::kModule) || reads_weight) && listed.insert(node.scope).second)
+        layers.push_back({node.scope, view->step().number, move.factor()});
+    }
+  }
+  return layers;
+}
+
+}  // namespace steptape
