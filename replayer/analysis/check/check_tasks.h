@@ -16,7 +16,7 @@ STEPTAPE_WIRE(Diagnosis, symptom, place, message, measures, when, out_of_bounds_
               may_be_aftermath, received, ranks_needed, harmful, skipped_by_scaler, round, time_ns)
 STEPTAPE_WIRE(RankSeries, symptom, set, place, samples)
 STEPTAPE_WIRE(WeightFacts, place, set, value, is_constant, shared_gradient, applied_gradient, rate)
-STEPTAPE_WIRE(WeightsInStep, weights, batch, splits_model, reduces_gradients, update_skipped)
+STEPTAPE_WIRE(WeightsInStep, weights, batch, splits_model, reduces_gradients, update_skipped, has_shards)
 
 // One rank's share of a CheckReport.
 struct RankFindings {

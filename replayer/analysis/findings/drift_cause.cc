@@ -59,6 +59,8 @@ bool IsMeantAsCopy(const std::string& name, const SideBySide& initial, const Sid
   if (shares_gradient && first.odd.reduces_gradients && has_own_batches) return true;
   if (!start || !SideBySide::Agree(*start)) return false;
   if (SideBySide::Agree(*trained) && trained->first->value != start->first->value) return true;
+  // Beside DTensors, a plain parameter is one that all ranks have.
+  if (first.odd.has_shards) return true;
   // Where shards were made with different seeds, an equal start is deliberate. Ones and zeros are equal anyway.
   if (!std::ranges::all_of(initial.pairs, SideBySide::Agree)) return !start->first->is_constant;
   return has_own_batches && !first.odd.splits_model;
@@ -93,14 +95,14 @@ void ExplainFirstDifference(const SideBySide& step, const SideBySide::Pair& pair
                    "Its gradient was the same on both, and was then changed differently, as by clipping.",
                    "Clip or scale the gradients by a number that all ranks share.");
   }
-  explain("no_all_reduce",
-          step.odd.reduces_gradients
-              ? "Each rank updated it with a gradient of its own, so the all-reduce left it out."
-              : "Each rank updated it with a gradient of its own, because there was no all-reduce.",
-          IsPresumed(odd->set)
-              ? "Wrap the complete model in DistributedDataParallel, or all-reduce this gradient before the update."
-              : "Call the DistributedDataParallel wrapper and not its module, and run a step's last backward pass "
-                "outside no_sync().");
+  explain(
+      "no_all_reduce",
+      step.odd.reduces_gradients ? "Each rank updated it with a gradient of its own, so the all-reduce left it out."
+                                 : "Each rank updated it with a gradient of its own, because there was no all-reduce.",
+      IsPresumed(odd->set)
+          ? "All-reduce this gradient before the update, as DistributedDataParallel does for the model that it wraps."
+          : "Call the DistributedDataParallel wrapper and not its module, and run a step's last backward pass "
+            "outside no_sync().");
 }
 
 }  // namespace

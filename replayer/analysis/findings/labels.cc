@@ -14,6 +14,18 @@ bool IsAll(const Tensor& tensor, double value) {
   return summary != nullptr && !IsFloating(tensor.row().dtype) && summary->min == value && summary->max == value;
 }
 
+// The first tensor on their way that had nothing else in it.
+Tensor Uncopied(Tensor labels, const StepView& view) {
+  for (std::span<const StepView::Input> from; (from = view.InputsOf(labels.entry())).size() == 1;) {
+    const auto& [input, slot] = from[0];
+    if (input->position >= labels.entry().position || slot >= input->node->outputs ||
+        !IsAll(view.At(*input, slot), labels.summary()->max))
+      break;
+    labels = view.At(*input, slot);
+  }
+  return labels;
+}
+
 }  // namespace
 
 std::optional<Tensor> IgnoredLabelsOf(const Entry& loss, const StepView& view) {
@@ -26,7 +38,7 @@ std::optional<Tensor> IgnoredLabelsOf(const Entry& loss, const StepView& view) {
                               : ParseNumber(Split(std::string_view(arguments).substr(at + kKey.size()), ",")[0]);
   for (const auto& [input, slot] : view.InputsOf(loss)) {
     if (slot < input->node->outputs && IsAll(view.At(*input, slot), stated.value_or(kUsualIgnoreIndex)))
-      return view.At(*input, slot);
+      return Uncopied(view.At(*input, slot), view);
   }
   return std::nullopt;
 }

@@ -89,6 +89,9 @@ void NonFiniteFinder::Report(const Birth& birth, const StepView& view, int64_t w
   Diagnosis& diagnosis = found_.back().diagnosis;
   diagnosis.harmful = birth.harmful || birth.was_caught;
   diagnosis.skipped_by_scaler = view.update_skipped() && birth.place.phase == Phase::kBackward;
+  if (birth.place.step == kInitialStep) diagnosis.remedy = "Initialise it, or load it from a sound checkpoint.";
+  if (birth.entry != nullptr && birth.entry->node->kind == Kind::kInput)
+    diagnosis.remedy = "Mend or skip such data where it is loaded.";
   if (const auto labels = birth.entry != nullptr ? IgnoredLabelsOf(*birth.entry, view) : std::nullopt) {
     diagnosis.message += " " + DescribeIgnored(*labels) + " So the loss is a mean over nothing.";
     diagnosis.remedy = kRemedyForIgnoredLabels;

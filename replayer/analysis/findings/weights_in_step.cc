@@ -41,6 +41,7 @@ WeightsInStep ReadWeights(Trace& trace, int64_t step, bool initial) {
   const std::vector<uint64_t> sets = ReplicaSetsOf(view);
   for (size_t i = 0; i < sets.size(); ++i) {
     const StepView::Parameter& parameter = view.parameters()[i];
+    found.has_shards |= parameter.entry != nullptr && view.At(*parameter.entry).is_part();
     const Summary* value = sets[i] != 0 ? view.SummaryOf(*parameter.end) : nullptr;
     if (value == nullptr) continue;
     const Entry* applied = parameter.gradient;

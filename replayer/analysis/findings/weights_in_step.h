@@ -24,6 +24,7 @@ struct WeightsInStep {
   bool splits_model = false;
   bool reduces_gradients = false;
   bool update_skipped = false;
+  bool has_shards = false;  // Other parameters have a placement that cuts them.
 };
 // With `initial`, it is the state with which the step's attempt began.
 WeightsInStep ReadWeights(Trace& trace, int64_t step, bool initial);

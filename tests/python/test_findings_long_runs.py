@@ -1,0 +1,89 @@
+"""Short events far into a run, which `check` reads through its roll-ups, and findings of a run that goes on."""
+
+import json
+import subprocess
+
+import pytest
+import torch
+from torch import nn
+
+import steptape
+from support.commands import BIN
+from support.loops import batch_of, classifier, loss_on, the_first, validate
+from support.models import record
+
+EVENTS = {  # None has the first step of a roll-up.
+    "stale_gradients": range(2120, 2124),
+    "wrong_mode": range(2190, 2200),
+    "repeated_batch": range(2250, 2265),
+    "zero_loss": range(2320, 2335),
+    "loss_spike": range(2500, 2501),
+    "dead_activation": range(2570, 2576),
+}
+
+
+@pytest.mark.slow
+def test_no_finder_misses_a_short_event_in_a_long_run(path):
+    def forward(m, x):
+        return m.head(m.drop(m.act(m.body(x) - 99 * happens("dead_activation"))))
+
+    def happens(event):
+        return step in EVENTS[event]
+
+    model = classifier(forward, act=nn.ReLU(), drop=nn.Dropout(0.1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+    with record(path, model, optimizer, keep=None) as recording:
+        for step in range(2700):
+            if step == EVENTS["wrong_mode"].start:
+                validate(model)
+            model.train(not happens("wrong_mode"))
+            if not happens("stale_gradients"):
+                optimizer.zero_grad()
+            loss = loss_on(model, batch_of(EVENTS["repeated_batch"].start - 1 if happens("repeated_batch") else step))
+            loss = loss * (0 if happens("zero_loss") else 5 if happens("loss_spike") else 1)
+            loss.backward()
+            optimizer.step()
+            recording.log("loss", loss.item())
+    found = {hit.condition: hit.step for hit in steptape.open(path).check().hits}
+    assert found == {condition: steps.start for condition, steps in EVENTS.items()}
+
+
+def test_what_may_mend_itself_must_last_while_the_run_goes_on(path):
+    model = classifier(lambda m, x: m.head(m.body(x).detach()))
+    with record(path, model, optimizer := torch.optim.Adam(model.parameters()), keep=None) as recording:
+        for step in range(60):
+            optimizer.zero_grad()
+            loss_on(model, batch_of(step)).backward()
+            optimizer.step()
+            if step == 20:
+                recording.flush()
+                assert steptape.open(path).check().hits == []
+        recording.flush()
+        assert the_first(steptape.open(path).check().hits, "no_gradient").step == 0
+
+
+def test_a_follower_announces_a_finding_before_the_run_ends(path):
+    model = classifier()
+    with record(path, model, optimizer := torch.optim.Adam(model.parameters()), keep=None) as recording:
+        command = [BIN / "steptape", "check", path, "--follow", "--json"]
+        follower = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+        for step in range(6):
+            loss_on(model, batch_of(step)).backward()
+            optimizer.step()
+        recording.flush()
+        news = json.loads(follower.stdout.readline())
+    verdict = json.loads(follower.communicate(timeout=60)[0])
+    assert (news["condition"], news["step"], verdict["hit_count"], follower.returncode) == ("stale_gradients", 1, 1, 1)
+
+
+@pytest.mark.parametrize(("resumes_at", "batches", "found"), [(10, 30, []), (0, 30, [10]), (0, 10, [])])
+def test_a_resumed_run_that_begins_its_data_again(path, resumes_at, batches, found):
+    model = classifier()
+    optimizer = torch.optim.Adam(model.parameters())
+    for start_step, seeds in ((0, range(10)), (10, range(resumes_at, resumes_at + 20))):
+        with record(path, model, optimizer, keep=None, start_step=start_step):
+            for seed in seeds:
+                optimizer.zero_grad()
+                loss_on(model, batch_of(seed % batches)).backward()
+                optimizer.step()
+    assert [hit.step for hit in steptape.open(path).check().hits if hit.condition == "repeated_batch"] == found
