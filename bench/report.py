@@ -89,6 +89,12 @@ def bugs(_: Path) -> None:
     report.print_bugs()
 
 
+def reports(programs: Path) -> None:
+    from reports import scoreboard
+
+    scoreboard.print_scores(programs / "steptape")
+
+
 def growth(programs: Path) -> None:
     from peers import report
 
@@ -181,7 +187,9 @@ def view(programs: Path) -> None:
 
 
 # Those that fork come before any that trains in this process.
-SECTIONS = {f.__name__: f for f in (peers, bugs, growth, rollout, rerun, native, storage, navigate, ranks, dumps, view)}
+SECTIONS = {
+    f.__name__: f for f in (peers, bugs, reports, growth, rollout, rerun, native, storage, navigate, ranks, dumps, view)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

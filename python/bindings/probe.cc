@@ -387,6 +387,12 @@ void BindProbe(nb::module_& module) {
     const nb::gil_scoped_release no_gil;
     the_probe->record(kind, name, scope, tensor, as_given);
   });
+  module.def("record_carried", [](const char* name, const char* scope, nb::handle part) {
+    Handles handles;
+    const probe::GivenTensor gradient = handles.Read(part);
+    const nb::gil_scoped_release no_gil;
+    the_probe->record_carried(name, scope, gradient);
+  });
 }
 
 }  // namespace steptape::python

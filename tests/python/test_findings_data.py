@@ -62,6 +62,35 @@ def test_eval_mode_that_does_no_harm(path, level, middle, restore):
     assert validated(path, middle(), restore) == []
 
 
+def scored_by_loss(model, x):
+    loss_on(model, x)
+
+
+def scored_by_accuracy(model, x):
+    (model(x).argmax(1) == (x @ RULE).argmax(1)).float().mean()
+
+
+def sampled(model, x):
+    torch.stack([model(x) for _ in range(3)]).var(0)
+
+
+@pytest.mark.parametrize("middle", [nn.Dropout, lambda: nn.BatchNorm1d(16)])
+@pytest.mark.parametrize(
+    ("use", "every", "is_wrong"),
+    [(scored_by_loss, 4, True), (scored_by_accuracy, 4, True), (sampled, 4, False), (scored_by_loss, 1, False)],
+)
+def test_a_validation_in_training_mode(path, middle, use, every, is_wrong):
+    def step(optimizer, x, number):
+        learn(model, optimizer, x)
+        if (number + 1) % every == 0:
+            with torch.no_grad():
+                for part in batch_of(10_000).chunk(2):
+                    use(model, part)
+
+    hits = hits_of(path, model := classifier(through_middle, middle=middle()), step)
+    assert [(hit.condition, "so middle" in hit.message) for hit in hits] == [("wrong_mode", True)] * is_wrong
+
+
 RANDOM = {
     "dropout": (True, lambda m, h: functional.dropout(h, 0.2)),
     "attention": (True, lambda m, h: functional.scaled_dot_product_attention(*[h[None]] * 3, dropout_p=0.2)[0]),

@@ -155,6 +155,27 @@ def test_rows_with_wrong_targets_in_the_second_of_two_batches(path, loss_of):
     assert (found.outside, found.samples, "input.0 (call 1)" in found.message) == ("input", [5, 2], True), found
 
 
+@pytest.mark.parametrize("classes_second", [True, False])
+def test_the_tokens_of_a_cross_entropy_over_sequences(path, classes_second):
+    def step(optimizer, _, number):
+        ids = torch.randint(12, [6, 10])
+        labels = (ids + 1) % 12
+        labels[4, 3:8] = ids[4, 3:8] if number == 50 else labels[4, 3:8]
+        optimizer.zero_grad()
+        scores = model(ids)
+        loss = nn.functional.cross_entropy(
+            *(scores.mT, labels) if classes_second else (scores.flatten(0, 1), labels.flatten())
+        )
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(12, 16), nn.Linear(16, 12))
+    found = run(path, model, step, steps=52, keep="*", optimizer=torch.optim.Adam(model.parameters(), 0.03)).why()
+    assert (found.samples, sorted(token.position for token in found.tokens)) == ([4], [3, 4, 5, 6, 7])
+
+
 def train_llama(path, spoil, **options):
     from transformers import LlamaConfig, LlamaForCausalLM
 

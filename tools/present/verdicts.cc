@@ -5,6 +5,7 @@
 #include "core/text.h"
 #include "replayer/analysis/check/check.h"
 #include "replayer/analysis/diff/diff.h"
+#include "replayer/analysis/findings/table.h"
 #include "replayer/analysis/why/why.h"
 #include "replayer/trace/source_phrase.h"
 #include "tools/present/words.h"
@@ -101,12 +102,15 @@ std::string Headline(const Explanation& found) {
   std::string what = found.symptom == "nan" ? "NaN" : found.symptom == "inf" ? "Inf" : found.symptom;
   std::ranges::replace(what, '_', ' ');
   const Place& origin = found.chain.back().place;
+  const std::string attempt = found.several_attempts ? fmt::format(", in attempt {}", origin.attempt) : "";
+  const auto kind = std::ranges::find(FindingKinds(), found.symptom, &FindingKind::name);
+  if (!FollowsAValue(found) && kind != FindingKinds().end() && kind->symptom != Symptom::kException)
+    return fmt::format("Found {} in {}{}.", kind->title, DescribeWhere(origin, found.several_ranks), attempt);
   return fmt::format("The {} {} {}{}.", what,
                      found.symptom == "exception"                 ? "was raised in"
                      : found.outside == Explanation::Outside::kNo ? "was born in"
                                                                   : "enters the trace in",
-                     DescribeWhere(origin, found.several_ranks),
-                     found.several_attempts ? fmt::format(", in attempt {}", origin.attempt) : "");
+                     DescribeWhere(origin, found.several_ranks), attempt);
 }
 
 bool IsTelling(const std::vector<Link>& chain, size_t i) {

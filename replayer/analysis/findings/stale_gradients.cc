@@ -73,8 +73,14 @@ class StaleGradientsFinder : public Finder {
     for (size_t i = 0; i < states_.size(); ++i) {
       const StepView::Parameter& parameter = view.parameters()[i];
       states_[i].calls.clear();
-      for (const Entry* call : parameter.calls)
-        states_[i].calls.push_back(view.has_ops() ? FromOps(*call, view) : FromCarried(*call, parameter, view));
+      const Entry* carried = nullptr;
+      for (const Entry* owned : parameter.gradient != nullptr ? view.step().layout->OwnedBy(parameter.node().name)
+                                                              : std::span<const Entry* const>()) {
+        if (owned->node->Is(TensorRole::kCarriedGradient)) carried = owned;
+        if (owned->node->name != parameter.gradient->node->name) continue;
+        states_[i].calls.push_back(FromOps(*owned, view));
+        states_[i].calls.back().carried = std::exchange(carried, nullptr);
+      }
     }
   }
 
@@ -90,14 +96,6 @@ class StaleGradientsFinder : public Finder {
     const bool adds_to_gradient = inputs.size() == 1 || held.kind == Kind::kGradient ||
                                   held.phase != Phase::kBackward || op.node->owner == call.node->owner;
     return adds_to_gradient ? Accumulation{&op, inputs.back()} : Accumulation();
-  }
-
-  static Accumulation FromCarried(const Entry& call, const StepView::Parameter& parameter, const StepView& view) {
-    const std::span<const Entry* const> owned = view.step().layout->OwnedBy(parameter.node().name);
-    const auto at = std::ranges::find(owned, &call);
-    const bool was_carried =
-        at != owned.begin() && at != owned.end() && (*(at - 1))->node->Is(TensorRole::kCarriedGradient);
-    return {.carried = was_carried ? *(at - 1) : nullptr, .repeats = call.node->Has(Effect::kInPlace)};
   }
 
   // Whether the gradient held anything but zeros when this was added to it.
@@ -121,8 +119,8 @@ class StaleGradientsFinder : public Finder {
     const Entry* added = nullptr;  // The first call since the last update that added to what that had used.
     size_t call = 0;
     const auto go_to = [&](uint32_t position) {
-      for (; call < parameter.calls.size() && parameter.calls[call]->position < position; ++call) {
-        if (state.calls[call].repeats) continue;
+      for (; call < state.calls.size() && parameter.calls[call]->position < position; ++call) {
+        if (state.calls[call].repeats && state.calls[call].carried == nullptr) continue;
         const bool is_reduced = view.At(*parameter.calls[call]).row().placement > 0;
         bool& is_used = state.is_used.at(is_reduced ? 1 : 0);
         is_used = is_used && AddsToSomething(state.calls[call], view);

@@ -32,11 +32,15 @@ class VanishingGradientsFinder : public Finder {
       const bool was_zero = highest != highest_since_zero_.end(), grows = was_zero && ratio > highest->second;
       if (grows) highest->second = ratio;
       streaks_.Observe(gradient, ratio < kVanishingRatio && !grows, was_zero ? kPersistenceOfZeros : kPersistence, [&] {
-        return Diagnosis{Symptom::kVanishingGradients,
-                         gradient.place(),
-                         ratio == 0 ? "It is all zeros, while other gradients are not."
-                                    : fmt::format("Its largest value is {:.2g} of the largest in any gradient.", ratio),
-                         {{"ratio_lt", kVanishingRatio, ratio}}};
+        Diagnosis found = {Symptom::kVanishingGradients,
+                           gradient.place(),
+                           ratio == 0
+                               ? "It is all zeros, while other gradients are not."
+                               : fmt::format("Its largest value is {:.2g} of the largest in any gradient.", ratio),
+                           {{"ratio_lt", kVanishingRatio, ratio}}};
+        if (ratio == 0)
+          found.remedy = "Look for a factor that stays zero, as when both matrices of an adapter start at zero.";
+        return found;
       });
     }
   }

@@ -6,16 +6,20 @@
 
 #include "replayer/analysis/findings/eval_noise.h"
 #include "replayer/analysis/findings/table.h"
+#include "replayer/analysis/findings/validation_mode.h"
 
 namespace steptape {
 namespace {
 
-// A model that goes on training in eval() mode after a validation, and dropout that ignores eval().
+// A model that goes on training in eval() mode after a validation, one that is validated in training mode, and dropout
+// that ignores eval().
 class WrongModeFinder : public Finder {
  public:
   void Add(const StepView& view) override {
     if (view.new_layout()) StudyLayout(view);
     const Step& step = view.step();
+    ++steps_;
+    steps_with_wrong_validation_ += has_wrong_validation_ ? 1 : 0;
     const bool follows = last_step_ == kNoStep || last_step_ == step.facts.previous;
     for (const auto& [entry, module] : trained_in_eval_) {
       if (module->steps_in_eval++ > 0) {
@@ -42,7 +46,10 @@ class WrongModeFinder : public Finder {
   void Skim(const RollUp& /*rollup*/, StepChoice& choice) override { choice.new_ops = true; }
   bool NeedsNextStep() const override { return is_undecided_; }
 
-  void Conclude(bool /*run_has_ended*/, Conclusions& found) const override {
+  void Conclude(bool run_has_ended, Conclusions& found) const override {
+    // A loop that scores its batch in most steps is choosing what to train on.
+    if (wrong_validation_ && 2 * steps_with_wrong_validation_ <= steps_ && (run_has_ended || steps_ >= kFewestSteps))
+      found.diagnoses.push_back(*wrong_validation_);
     if (left_in_eval_) found.diagnoses.push_back(*left_in_eval_);
     if (!random_in_eval_) return;
     found.diagnoses.emplace_back(*random_in_eval_).message += AndOthers(random_ops_.size(), "op");
@@ -67,6 +74,9 @@ class WrongModeFinder : public Finder {
   void StudyLayout(const StepView& view) {
     for (Module* module : std::exchange(evaluated_, {})) module->first_evaluation = UINT32_MAX;
     trained_in_eval_.clear();
+    std::optional<Diagnosis> validation = view.trained().empty() ? std::nullopt : FindValidationInTrainingMode(view);
+    has_wrong_validation_ = validation.has_value();
+    if (!wrong_validation_) wrong_validation_ = std::move(validation);
     std::vector<const Entry*> in_eval, draws;
     ++layouts_;
     for (const Entry& entry : view.step().layout->ops()) {
@@ -158,7 +168,9 @@ class WrongModeFinder : public Finder {
   uint64_t layouts_ = 0;
   int64_t last_step_ = kNoStep;
   bool is_undecided_ = false;
-  std::optional<Diagnosis> left_in_eval_, random_in_eval_;
+  std::optional<Diagnosis> left_in_eval_, wrong_validation_, random_in_eval_;
+  bool has_wrong_validation_ = false;
+  size_t steps_ = 0, steps_with_wrong_validation_ = 0;
   std::set<std::string> random_ops_;
 };
 

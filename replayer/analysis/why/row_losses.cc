@@ -24,6 +24,7 @@ bool ForEachNumber(const Tensor& tensor, const Take& take) {
 std::optional<LossTerms> CrossEntropies(const Tensor& scores, const std::vector<double>& labels, size_t shift,
                                         size_t per_sample) {
   const auto classes = static_cast<size_t>(scores.shape().back());
+  if (scores.row().summary.count != labels.size() * classes) return std::nullopt;
   LossTerms terms;
   std::vector<double> row;
   const bool is_read = ForEachNumber(scores, [&](double score) {
@@ -39,6 +40,22 @@ std::optional<LossTerms> CrossEntropies(const Tensor& scores, const std::vector<
     row.clear();
   });
   return is_read && terms.losses.size() == labels.size() ? std::optional(std::move(terms)) : std::nullopt;
+}
+
+// The same for log-probabilities whose second dimension has the classes, as in segmentation.
+std::optional<LossTerms> PickedLogProbabilities(const Tensor& scores, const std::vector<double>& labels) {
+  const auto samples = static_cast<size_t>(scores.shape()[0]), classes = static_cast<size_t>(scores.shape()[1]);
+  if (scores.row().summary.count != labels.size() * classes || labels.size() % samples != 0) return std::nullopt;
+  const size_t positions = labels.size() / samples;
+  LossTerms terms = {std::vector(labels.size(), Summary::kNothing), labels};
+  size_t i = 0;
+  const bool is_read = ForEachNumber(scores, [&](double score) {
+    const size_t term = i / (classes * positions) * positions + i % positions;
+    const size_t of_class = i / positions % classes;
+    if (term < labels.size() && labels[term] == static_cast<double>(of_class)) terms.losses[term] = -score;
+    ++i;
+  });
+  return is_read ? std::optional(std::move(terms)) : std::nullopt;
 }
 
 bool Explains(const LossTerms& terms, double loss) {
@@ -77,9 +94,12 @@ std::optional<LossTerms> TermsOfReduction(const Entry& op, const StepView& view)
   }
   if (inputs.empty() || (op.node->Has(Effect::kLoss) && inputs.size() < 2)) return std::nullopt;
   if (op.node->Has(Effect::kClassLoss)) {
-    const std::optional<std::vector<double>> labels =
-        inputs[0].shape().size() == 2 ? NumbersOf(inputs[1]) : std::nullopt;
-    return labels ? CrossEntropies(inputs[0], *labels, 0, labels->size()) : std::nullopt;
+    const std::optional<std::vector<double>> labels = NumbersOf(inputs[1]);
+    if (!labels || labels->empty() || inputs[0].shape().size() < 2) return std::nullopt;
+    const bool has_classes_second =
+        inputs[0].shape().size() > 2 && ArgumentsOf(view.step(), inputs[0].entry()).starts_with("dim=1,");
+    return has_classes_second ? PickedLogProbabilities(inputs[0], *labels)
+                              : CrossEntropies(inputs[0], *labels, 0, labels->size());
   }
   std::optional<std::vector<double>> first = NumbersOf(inputs[0]);
   if (!first) return std::nullopt;

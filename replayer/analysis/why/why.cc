@@ -216,17 +216,11 @@ Result<Explanation> FromTensorOnAny(const Trace& first, const std::string& name,
   return *earliest;
 }
 
-// Any other finding is its own origin.
-bool FollowsAValue(const Explanation& found) {
-  return std::ranges::count(
-             std::array{"nan", "inf", "overflow", "surge", "loss_spike", "exploding_gradients", "loss_scale_collapse"},
-             found.symptom) > 0;
-}
-
 void NoteUnseenCode(const Trace& trace, Explanation& found) {
   const std::optional<SegmentInfo>& info = trace.attempts().back().info;
   const KeyValues::value_type modules = {"torch.level", "modules"};
-  if (found.chain.empty() || found.chain.back().kind != Kind::kOutput || !FollowsAValue(found) || !info ||
+  if (found.chain.empty() || found.chain.back().kind != Kind::kOutput ||
+      found.chain.back().place.phase == Phase::kOptimizer || !FollowsAValue(found) || !info ||
       std::ranges::count(info->environment, modules) == 0)
     return;
   found.message +=
@@ -234,6 +228,12 @@ void NoteUnseenCode(const Trace& trace, Explanation& found) {
 }
 
 }  // namespace
+
+bool FollowsAValue(const Explanation& found) {
+  return std::ranges::count(
+             std::array{"nan", "inf", "overflow", "surge", "loss_spike", "exploding_gradients", "loss_scale_collapse"},
+             found.symptom) > 0;
+}
 
 std::string_view Name(Explanation::Outside outside) {
   constexpr std::array<std::string_view, 4> kNames = {"", "input", "initial", "not_recorded"};

@@ -64,6 +64,9 @@ struct Explanation {
 // "input", "initial" or "not_recorded", and "" for kNo.
 std::string_view Name(Explanation::Outside outside);
 
+// Whether its symptom is a value that can be followed back. Any other finding is its own origin.
+bool FollowsAValue(const Explanation& found);
+
 // Follows a value that is not finite, or has leapt in size, back to where that began. Only `samples` and
 // `tokens` need more than summaries.
 Result<Explanation> Why(const std::string& path, const WhyOptions& options);

@@ -182,6 +182,9 @@ class FallbackStep:
         )
         self._flow.add(named.name, tensors)
 
+    def carried_gradients(self) -> None:
+        """Only the probe looks for those."""
+
     def reduced_gradients(self) -> None:
         """That of a DTensor has been reduced by the time of its hook."""
         for name, scope, part in self._capture.distribution.reduced_gradients(of_dtensors=False):

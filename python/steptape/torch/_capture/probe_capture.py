@@ -220,6 +220,10 @@ class ProbeStep:
             named.parameters,
         )
 
+    def carried_gradients(self) -> None:
+        for name, scope, part in self._distribution.carried_gradients():
+            _native.record_carried(name, scope, part)
+
     def reduced_gradients(self) -> None:
         for name, scope, part in self._distribution.reduced_gradients(of_dtensors=True):
             _native.record_tensor(Kind.GRADIENT, name, scope, part, part)

@@ -58,6 +58,9 @@ class StepCapture(Protocol):
     def end_tentative(self, graph: str | None, calls: int = 0) -> None:
         """Without a graph, it keeps the stretch."""
 
+    def carried_gradients(self) -> None:
+        """Records the sharded gradients that an update has used, and that a backward pass is about to add to."""
+
     def reduced_gradients(self) -> None:
         """Records the gradients that ranks share, once a backward pass has reduced them."""
 

@@ -46,6 +46,7 @@ class Distribution:
         self._copies: dict[str, tuple[str, weakref.ref[DistributedDataParallel]]] = {}  # By parameter.
         self._before_backward: dict[str, tuple[int, int]] = {}  # Each copy's gradient, and its version.
         self._reduced: dict[str, tuple[weakref.ref[torch.Tensor], int]] = {}  # The same, as they were last recorded.
+        self._used: dict[str, weakref.ref[torch.Tensor]] = {}  # Those of them that the last update has used.
         self._last_backward = -1
         self.refresh()
 
@@ -61,8 +62,8 @@ class Distribution:
         self._take_in(model)
         self._take_in(_compat.active_ddp_module())
 
-    def after_backward_of(self, output: object, then: Callable[[], None]) -> None:
-        """Calls `then` when a backward pass through `output` has ended, and with it DDP's and FSDP's reductions."""
+    def around_backward_of(self, output: object, first: Callable[[], None], then: Callable[[], None]) -> None:
+        """Calls `first` as a backward pass reaches `output`, and `then` once it and its reductions have ended."""
         queue = _compat.after_this_backward_pass
 
         @_compat.uncompiled
@@ -74,6 +75,8 @@ class Distribution:
                     for name, _, parameter in (self._names.parameters() if self._copies else ())
                     if parameter.is_leaf and parameter.grad is not None
                 }
+                if self._used:
+                    first()
                 queue(lambda: queue(then))  # Theirs are queued later than this, but before the pass ends.
 
         for _, tensor in tensors_in(output):
@@ -101,6 +104,16 @@ class Distribution:
                         scope,
                         local_of(gradient) if is_dtensor(gradient) else Local(gradient, self._copies[name][0]),
                     )
+
+    def note_update(self) -> None:
+        self._used = {name: reference for name, (reference, _) in self._reduced.items() if is_dtensor(reference())}
+
+    def carried_gradients(self) -> Iterator[tuple[str, str, Local]]:
+        """FSDP adds to its shards after autograd is done, so the probe does not see that."""
+        self._used = {name: reference for name, reference in self._used.items() if reference() is not None}
+        for name, scope, parameter in self._names.parameters() if self._used else ():
+            if name in self._used and (gradient := parameter.grad) is not None and self._used[name]() is gradient:
+                yield name, scope, local_of(gradient)
 
     def has_changed_since_reduction(self, name: str, gradient: torch.Tensor) -> bool | None:
         """None if this is no gradient that `reduced_gradients` has given."""

@@ -73,14 +73,18 @@ class MemoryWatch:
 
 
 def _spans_steps(value: object, older_mark: int, mark: int) -> bool:
-    """Whether it holds nodes from after the last search, and from between the last two."""
-    items: Any = value if type(value) in (list, deque) else [value]
-    if not items or not (newest := _nodes_of(items[-1])) or _compat.number_of_node(newest[0]) < mark:
-        return False
-    if len(items) > 1:
-        return any(_compat.number_of_node(node) < mark for node in _nodes_of(items[0]))
+    """Whether it holds nodes from after the last search, and from before that."""
+    items: Any = value if type(value) in (list, deque) and value else [value]
+    newest = [node for node in _nodes_of(items[-1]) if _compat.number_of_node(node) >= mark]
+    if newest and len(items) > 1 and any(_compat.number_of_node(node) < mark for node in _nodes_of(items[0])):
+        return True
+    return any(_leads_back(node, older_mark, mark) for node in newest)
+
+
+def _leads_back(newest: Any, older_mark: int, mark: int) -> bool:
+    """Whether a node between the two marks lies behind it. An older one may be part of a constant."""
     # Going on from the oldest node leads straight along a chain through the steps.
-    seen = {(number := _compat.number_of_node(newest[0])): newest[0]}
+    seen = {(number := _compat.number_of_node(newest)): newest}
     waiting = [number]
     while waiting and len(seen) < _MOST_NODES:
         for node, _ in seen[heapq.heappop(waiting)].next_functions:

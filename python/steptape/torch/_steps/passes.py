@@ -96,7 +96,7 @@ class Passes:
 
     def leave_model(self, output: object) -> None:
         if self._distribution.active and self._thread.capture and not _hooks.in_backward():
-            self._guard.run(self._distribution.after_backward_of, output, self._after_backward)
+            self._guard.run(self._distribution.around_backward_of, output, self._before_backward, self._after_backward)
         self.leave_forward()
 
     def leave_forward(self) -> None:
@@ -143,6 +143,10 @@ class Passes:
         if step := self._steps.of_backward():
             self._steps.thinning.settle(step, keeps_loose_ops=True)
         return self._steps.capture_of(step) is not None
+
+    @_compat.uncompiled
+    def _before_backward(self) -> None:
+        self._guard.run(self._updates.record_carried_gradients)
 
     @_compat.uncompiled
     def _after_backward(self) -> None:

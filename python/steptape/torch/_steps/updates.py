@@ -101,6 +101,10 @@ class Updates:
         if capture := self._steps.capture_of(step):
             self._record_update(step, capture, -1)
 
+    def record_carried_gradients(self) -> None:
+        if capture := self._steps.capture_of(self._steps.of_backward()):
+            capture.carried_gradients()
+
     def record_reduced_gradients(self) -> None:
         step = self._steps.of_backward()
         if step and (capture := self._steps.capture_of(step)):
@@ -165,8 +169,10 @@ class Updates:
         step = self._steps.track().step
         self._steps.numbers.log_loss(number)
         if step and (capture := self._steps.capture_of(step)):
-            if self._distribution.active and not step.has_reduced_gradients:  # Its model's call was not seen.
-                self.record_reduced_gradients()
+            if self._distribution.active:
+                if not step.has_reduced_gradients:  # Its model's call was not seen.
+                    self.record_reduced_gradients()
+                self._distribution.note_update()
             self._record_update(step, capture, number)
             capture.enter_optimizer(optimizer_name(number))
             self._native.begin_op(optimizer_name(number), self._optimizers.items[number].kind, "optimizer", "")

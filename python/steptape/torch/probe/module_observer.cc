@@ -84,6 +84,13 @@ void ModuleObserver::LeaveModule(const ModuleCall& call) {
   if (!records_ops) memory->lineage.Note(recorded, call.results);
 }
 
+void ModuleObserver::RecordCarried(const char* name, const char* scope, const GivenTensor& gradient) {
+  if (!thread_.IsRecording()) return;
+  const Scopes::Hidden hidden(thread_.scopes);
+  if (const Tape::Lock memory(*thread_.tape); memory)
+    memory->RecordCarried(memory->names.Get(name, scope), OutputOf(gradient));
+}
+
 void ModuleObserver::Record(int32_t kind, const char* name, const char* scope, const GivenTensor& tensor,
                             TensorHandle whole) {
   if (!thread_.IsRecording()) return;

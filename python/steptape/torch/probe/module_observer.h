@@ -15,6 +15,8 @@ class ModuleObserver {
   void LeaveModule(const ModuleCall& call);
   void Record(int32_t kind, const char* name, const char* scope, const GivenTensor& tensor, TensorHandle whole);
 
+  void RecordCarried(const char* name, const char* scope, const GivenTensor& gradient);
+
  private:
   int32_t PhaseOfCall() const { return thread_.scopes.InBackwardPass() ? STEPTAPE_RECOMPUTE : STEPTAPE_FORWARD; }
 

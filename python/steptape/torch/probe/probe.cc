@@ -250,6 +250,10 @@ constexpr Probe kProbe = {
         [](int32_t kind, const char* name, const char* scope, GivenTensor tensor, TensorHandle whole) {
           OutsideOps([&](Observer& observer) { observer.modules().Record(kind, name, scope, tensor, whole); });
         },
+    .record_carried =
+        [](const char* name, const char* scope, GivenTensor gradient) {
+          OutsideOps([&](Observer& observer) { observer.modules().RecordCarried(name, scope, gradient); });
+        },
 };
 
 }  // namespace

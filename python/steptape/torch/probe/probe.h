@@ -183,12 +183,14 @@ struct Probe {
   void (*leave)(ScopeKind kind);
   // Whether it is in an opaque scope or inside an op.
   bool (*is_hidden)();
-  // Call the last three without the GIL. This one leaves an opaque scope, and records it as one op.
+  // Call the last four without the GIL. This one leaves an opaque scope, and records it as one op.
   void (*leave_as_op)(const char* type, TensorHandles inputs, TensorHandles outputs);
   // Leaves a module's scope, and records its outputs.
   void (*leave_module)(const ModuleCall* call);
   // Records a model's input, or the gradient of the parameter of this name. `whole` is the tensor as the run has it.
   void (*record)(int32_t kind, const char* name, const char* scope, GivenTensor tensor, TensorHandle whole);
+  // Records what a parameter's gradient holds from before an update, as a backward pass begins.
+  void (*record_carried)(const char* name, const char* scope, GivenTensor gradient);
 };
 
 using LoadProbe = const Probe*(const Host* host);

@@ -150,12 +150,14 @@ void StepMemory::ShowCarriedGradient(const c10::TensorImpl& parameter) {
   const bool follows_update = std::exchange(name.added_to_after, updates_) != updates_;
   c10::TensorImpl* gradient = parameter.grad().defined() ? parameter.grad().unsafeGetTensorImpl() : nullptr;
   name.is_carried = (follows_update || name.is_carried) && gradient != nullptr && name.shown_as == StateOf(*gradient);
-  if (!name.is_carried) return;
-  Output carried[] = {{gradient}};
-  entries.Record({.name = &names.Get(name.text + ".carried", name.scope),
+  if (name.is_carried) RecordCarried(owner, {gradient});
+}
+
+void StepMemory::RecordCarried(Name& owner, Output gradient) {
+  entries.Record({.name = &names.Get(owner.text + ".grad.carried", owner.scope),
                   .phase = STEPTAPE_BACKWARD,
                   .meaning = {0, STEPTAPE_ROLE_CARRIED_GRADIENT, 0, 0, 0, 0, owner.text.c_str(), nullptr}},
-                 carried);
+                 {&gradient, 1});
 }
 
 // A write through `.data` leaves the version as it is. At level "ops" its op is known.

@@ -48,6 +48,7 @@ class StepMemory {
   // A backward pass is about to add to a parameter's gradient. If nothing seems to have cleared that since an update,
   // this records what it holds. It may still be zero, since a write through `.data` leaves its version as it is.
   void ShowCarriedGradient(const c10::TensorImpl& parameter);
+  void RecordCarried(Name& owner, Output gradient);
   // Records the gradients that an optimizer is about to use, where the trace does not have them like that. See
   // Probe::record_update.
   void ShowGradientsFor(int32_t optimizer, std::span<const Member> members);
