@@ -242,6 +242,24 @@ def test_findings(page, example_trace):
     assert page.run("steptape check", status=1).replace(f"{ROOT}/", "").startswith(page.take("text"))
 
 
+def test_silent_bugs(page):
+    Path("train.py").write_text(TRAIN.replace("    optimizer.zero_grad()\n", "").replace("loader[4, 2] = -1", ""))
+    page.run("steptape record")
+    assert page.run("steptape check", status=1).startswith(page.take("text"))
+
+
+def test_spikes(page):
+    loader = "loader = torch.rand(33, 16, 2)\nloader[30, [3, 9]] *= 1000"
+    program = re.sub(r"loader = .*\n.*", loader, TRAIN).replace(
+        "model(batch) * batch.sqrt()).mean", "model(batch) - 1).square().mean"
+    )
+    Path("train.py").write_text(program.replace("lr=0.1", "lr=0.001"))
+    page.run("steptape record")
+    answer = page.run("steptape why", status=1)
+    assert answer.startswith(page.take("text"))
+    assert re.search(r"it is in rows (3, 9|9, 3)\.", answer)
+
+
 def test_jobs(page, monkeypatch):
     for name, value in {"PET_STANDALONE": "1", "PET_LOCAL_ADDR": "127.0.0.1"}.items():
         monkeypatch.setenv(name, value)
