@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -93,6 +94,12 @@ def reports(programs: Path) -> None:
     from reports import scoreboard
 
     scoreboard.print_scores(programs / "steptape")
+
+
+def traincheck(_: Path) -> None:
+    from reports import traincheck_peer
+
+    traincheck_peer.print_scores(Path(os.environ["STEPTAPE_TRAINCHECK"]))
 
 
 def growth(programs: Path) -> None:
@@ -191,11 +198,13 @@ SECTIONS = {
     f.__name__: f for f in (peers, bugs, reports, growth, rollout, rerun, native, storage, navigate, ranks, dumps, view)
 }
 
+ONLY_WHEN_NAMED = {"traincheck": traincheck}  # It takes minutes for each report.
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("programs", type=Path, help="the directory of the Google Benchmark programs")
-    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
+    parser.add_argument("--only", nargs="+", choices=SECTIONS | ONLY_WHEN_NAMED, default=SECTIONS)
     arguments = parser.parse_args()
-    for name, section in SECTIONS.items():
+    for name, section in (SECTIONS | ONLY_WHEN_NAMED).items():
         if name in arguments.only:
             section(arguments.programs.resolve())

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <fstream>
 
@@ -37,6 +38,12 @@ ProcessState StateOfProcess(std::string_view identity) {
   if (parts.size() != 3 || parts[0] != SpaceOfProcessIds()) return ProcessState::kOnAnotherMachine;
   const bool alive = ProcessIdentity(static_cast<int>(ParseInteger(parts[1]).value_or(0))) == identity;
   return alive ? ProcessState::kAlive : ProcessState::kGone;
+}
+
+uint64_t PrivateResidentBytes() {
+  uint64_t size = 0, resident = 0, shared = 0;
+  std::ifstream("/proc/self/statm") >> size >> resident >> shared;
+  return (resident - shared) * static_cast<uint64_t>(sysconf(_SC_PAGESIZE));
 }
 
 std::string FileIdentity(const std::string& path) {

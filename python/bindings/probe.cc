@@ -13,6 +13,7 @@
 #include <set>
 
 #include "core/errors.h"
+#include "core/posix/process.h"
 #include "core/strided.h"
 #include "core/summary/summary.h"
 #include "core/text.h"
@@ -387,6 +388,7 @@ void BindProbe(nb::module_& module) {
     const nb::gil_scoped_release no_gil;
     the_probe->record(kind, name, scope, tensor, as_given);
   });
+  module.def("private_resident_bytes", PrivateResidentBytes);
   module.def("record_carried", [](const char* name, const char* scope, nb::handle part) {
     Handles handles;
     const probe::GivenTensor gradient = handles.Read(part);

@@ -344,8 +344,9 @@ def hit_of(
         error_code,
         tuple(Param(*param) for param in params),
         message,
+        cause or None,
     )
-    return Hit(step_number(place[0]), *fields, cause or None)
+    return Hit(step_number(place[0]), *fields)
 
 
 def step_of(number: StepNumber, fields: dict[str, Any]) -> Step:

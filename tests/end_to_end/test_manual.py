@@ -250,7 +250,7 @@ def test_silent_bugs(page):
 
 def test_spikes(page):
     loader = "loader = torch.rand(33, 16, 2)\nloader[30, [3, 9]] *= 1000"
-    program = re.sub(r"loader = .*\n.*", loader, TRAIN).replace(
+    program = re.sub(r"(?m)^loader = .*\n.*", loader, TRAIN).replace(
         "model(batch) * batch.sqrt()).mean", "model(batch) - 1).square().mean"
     )
     Path("train.py").write_text(program.replace("lr=0.1", "lr=0.001"))

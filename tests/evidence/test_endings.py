@@ -127,6 +127,7 @@ for step in range(9):
 SHAPES = """
 model, optimizer = make()
 for step in range(9):
+    optimizer.zero_grad()
     model(torch.ones(3, 5 if step == 7 else 6)).sum().backward()  # guilty
     optimizer.step()
 """

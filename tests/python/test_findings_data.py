@@ -184,10 +184,6 @@ def test_batches_that_come_again(path, case):
     assert [(hit.condition, hit.step) for hit in hits] == [("repeated_batch", first_step)] * (first_step is not None)
 
 
-def test_a_run_on_one_batch_gets_a_note(path):
-    assert run(path, classifier(), batches=[batch_of(0)] * 5).check().notes == ["Every step trains on the same batch."]
-
-
 def masked(path, is_masked, *, guarded=True, steps=30):
     def forward(m, x, labels):
         total = functional.cross_entropy(plain(m, x), labels, reduction="sum" if guarded else "mean")

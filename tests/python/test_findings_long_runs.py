@@ -1,15 +1,18 @@
 """Short events far into a run, which `check` reads through its roll-ups, and findings of a run that goes on."""
 
+import itertools
 import json
 import subprocess
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 import steptape
 from support.commands import BIN
-from support.loops import batch_of, classifier, loss_on, the_first, validate
+from support.loops import batch_of, classifier, hits_of, loss_on, the_first, validate
 from support.models import record
 
 EVENTS = {  # None has the first step of a roll-up.
@@ -46,6 +49,38 @@ def test_no_finder_misses_a_short_event_in_a_long_run(path):
             recording.log("loss", loss.item())
     found = {hit.condition: hit.step for hit in steptape.open(path).check().hits}
     assert found == {condition: steps.start for condition, steps in EVENTS.items()}
+
+
+@pytest.mark.slow
+def test_a_second_epoch_is_healthy_although_the_end_of_the_first_was_not_read(path):
+    loader = DataLoader(batch_of(0, 5000), batch_size=1)
+    model = classifier()
+    batches = itertools.islice(itertools.chain.from_iterable([loader] * 2), 5200)
+    assert hits_of(path, model, batches=batches, optimizer=torch.optim.SGD(model.parameters()), level="modules") == []
+
+
+@pytest.mark.parametrize(("syncs_until", "found"), [(3000, []), (1000, [("replica_drift", 1000)])])
+def test_local_sgd_stays_healthy_where_steps_are_not_read(path, syncs_until, found):
+    copies = steptape.Placement("B", range(2))
+    for rank in range(2):
+        with steptape.Recorder(path, rank=rank, world_size=2, run_id="job") as rec:
+            for step in range(3000):
+                with rec.step():
+                    own = rank * (step % 8 != 7 or step >= syncs_until) / 2
+                    rec.gradient("w", np.float32([1, 2]))
+                    rec.parameter("w", steptape.Part(np.float32([step, own]), copies))
+    assert [(hit.condition, hit.step) for hit in steptape.open(path).check().hits] == found
+
+
+def test_each_rank_has_its_own_spikes_and_why_takes_their_steps(path):
+    for rank, spikes in enumerate([(30, 100), (30, 60)]):
+        with steptape.Recorder(path, rank=rank, world_size=2, run_id="job") as rec:
+            for step in range(200):
+                with rec.step():
+                    rec.log("loss", 1 + step % 3 / 100 + 20 ** (step / 30) * (step in spikes))
+    trace = steptape.open(path)
+    assert [(hit.step, hit.rank) for hit in trace.check().hits] == [(30, 0), (60, 1), (100, 0)]
+    assert trace.why(step=60).chain[0].rank == 1
 
 
 def test_what_may_mend_itself_must_last_while_the_run_goes_on(path):

@@ -108,6 +108,7 @@ def test_check_has_three_answers(trace):
             "error_code": 0,
             "params": [{"name": "param", "value": 50, "hit": True, "actual_value": 69}],
             "message": "",
+            "cause": None,
         }
     ]
     assert steptape_command("check", trace, "--steps", "0-2").stdout.startswith(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import linecache
 import re
@@ -36,13 +37,15 @@ passes: dict[int, _Pass] = {}  # The latest of each loader, by its id.
 def begin_pass(original: Callable[[DataLoader[Any]], Any], loader: DataLoader[Any]) -> object:
     """It stands in for `DataLoader.__iter__`."""
     iterator = original(loader)
-    if _compat.counts_batches(iterator):
+    # Without the pass `check` only knows less, so no fault of this may reach the script.
+    with contextlib.suppress(Exception):
         caller = sys._getframe(2)
         file, line = caller.f_code.co_filename, caller.f_lineno
         takes_first_at = f"{file}:{line}" if _TAKES_FIRST.search(linecache.getline(file, line)) else ""
         if len(passes) >= _MOST_PASSES:
             passes.clear()
-        passes[id(loader)] = _Pass(next(_numbers), weakref.ref(iterator), *_order_of(loader), takes_first_at)
+        if _compat.counts_batches(iterator):
+            passes[id(loader)] = _Pass(next(_numbers), weakref.ref(iterator), *_order_of(loader), takes_first_at)
     return iterator
 
 
@@ -67,7 +70,4 @@ def _order_of(loader: DataLoader[Any]) -> tuple[int, bool]:
     sampler = batches.sampler if type(batches) is BatchSampler else None
     if type(sampler) not in (SequentialSampler, RandomSampler, DistributedSampler):
         return 0, False
-    try:
-        return len(batches), getattr(sampler, "shuffle", type(sampler) is RandomSampler)
-    except TypeError:  # The data set has no length, which the loader will tell the script.
-        return 0, False
+    return len(batches), getattr(sampler, "shuffle", type(sampler) is RandomSampler)

@@ -46,19 +46,6 @@ Status CheckWholes(const RankContext& context, CheckOptions options, CheckReport
   return {};
 }
 
-// That one part stays zero or still says little: the rest of an embedding may well be in use.
-void AskForTheOtherParts(Trace& trace, Diagnosis& diagnosis) {
-  if (diagnosis.symptom < Symptom::kStarvedModule || diagnosis.symptom > Symptom::kStuckParameter) return;
-  const std::optional<OwnedTensor> found = trace.LoadTensor(diagnosis.place);
-  if (!found || !found->tensor.is_part()) return;
-  const Placement& placement = *found->tensor.placement();
-  diagnosis.ranks_needed = 0;
-  for (uint32_t index = 0; index < placement.ranks().size(); ++index) {
-    const Result<Box> box = placement.BoxAt(index, found->tensor.whole_shape());
-    diagnosis.ranks_needed += !box.ok() || std::ranges::count(box->shape, 0) == 0 ? 1 : 0;
-  }
-}
-
 Result<bool> WatchesANode(const Rule& rule, bool with_task_id, Trace& trace) {
   const auto is_watched = [&](const Entry& entry) {
     const Node& node = *entry.node;
@@ -74,6 +61,18 @@ Result<bool> WatchesANode(const Rule& rule, bool with_task_id, Trace& trace) {
 }
 
 }  // namespace
+
+void AskForTheOtherParts(Trace& trace, Diagnosis& diagnosis) {
+  if (!KindOf(diagnosis.symptom).needs_all_parts) return;
+  const std::optional<OwnedTensor> found = trace.LoadTensor(diagnosis.place);
+  if (!found || !found->tensor.is_part()) return;
+  const Placement& placement = *found->tensor.placement();
+  diagnosis.ranks_needed = 0;
+  for (uint32_t index = 0; index < placement.ranks().size(); ++index) {
+    const Result<Box> box = placement.BoxAt(index, found->tensor.whole_shape());
+    diagnosis.ranks_needed += !box.ok() || std::ranges::count(box->shape, 0) == 0 ? 1 : 0;
+  }
+}
 
 Result<RankFindings> CheckRank::Run(const RankContext& context) const {
   CheckOptions options;

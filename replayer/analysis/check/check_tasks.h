@@ -41,6 +41,9 @@ struct RankFindings {
 STEPTAPE_WIRE(RankFindings, hit_counts, evaluated, hits, diagnoses, notes, not_recorded, incomplete, steps_checked,
               steps_rolled_up, steps_replaced, outcomes, earlier_jobs, triggers, synthetic, leaders, steps, series)
 
+// Sets `ranks_needed`, if the finding is on one rank's part of a tensor and counts only if all parts have it.
+void AskForTheOtherParts(Trace& trace, Diagnosis& diagnosis);
+
 struct CheckRank {
   static constexpr std::string_view kName = "check";
   using Reply = RankFindings;

@@ -3,8 +3,10 @@
 #include <algorithm>
 
 #include "core/errors.h"
+#include "replayer/analysis/check/check_tasks.h"
 #include "replayer/analysis/check/job_check.h"
 #include "replayer/analysis/check/job_outcome.h"
+#include "replayer/analysis/findings/episodes.h"
 #include "replayer/analysis/findings/ranking.h"
 
 namespace steptape {
@@ -89,6 +91,13 @@ Status LiveCheck::AddFindingsInDrafts(Rank& rank) {
   return {};
 }
 
+void LiveCheck::Diagnose(Rank& rank, std::vector<std::string>& notes) {
+  size_t own = report_.diagnoses.size();
+  rank.series = rank.check.Diagnose(report_.diagnoses, notes);
+  for (; own < report_.diagnoses.size() && !options_.trace.rank; ++own)
+    AskForTheOtherParts(rank.trace, report_.diagnoses[own]);
+}
+
 void LiveCheck::CompareRanksSoFar() {
   std::vector<RankSeries> series;
   for (const auto& [number, rank] : ranks_) series.insert(series.end(), rank->series.begin(), rank->series.end());
@@ -110,7 +119,7 @@ Status LiveCheck::Poll() {
     const bool has_just_ended =
         !rank->trace.attempts().back().may_be_running() && std::exchange(rank->was_running, false);
     rank->was_running |= rank->trace.attempts().back().may_be_running();
-    if (has_news || has_just_ended) rank->series = rank->check.Diagnose(report_.diagnoses, notes);
+    if (has_news || has_just_ended) Diagnose(*rank, notes);
     any_news |= has_news || has_just_ended;
     STEPTAPE_TRY(AddFindingsInDrafts(*rank));
   }
@@ -118,7 +127,10 @@ Status LiveCheck::Poll() {
   std::ranges::stable_sort(report_.hits, {}, &Finding::when);
   Prioritize(report_.diagnoses);
   std::erase_if(report_.diagnoses, [this](const Diagnosis& found) {
-    return !announced_.emplace(found.symptom, found.place.tensor, found.place.attempt).second;
+    return !announced_
+                .emplace(found.symptom, found.place.tensor, found.place.attempt,
+                         ComesInEpisodes(found.symptom) ? found.when : 0)
+                .second;
   });
   return {};
 }
@@ -135,7 +147,7 @@ Result<std::vector<bool>> LiveCheck::Finish() {
   for (auto& [number, rank] : ranks_) {
     Trace& trace = rank->trace;
     rank->check.NoteWhatTheTraceLacks();
-    rank->series = rank->check.Diagnose(report_.diagnoses, report_.notes);
+    Diagnose(*rank, report_.notes);
     std::erase_if(report_.diagnoses, [&](const Diagnosis& found) {
       const Attempt* attempt = found.place.rank == trace.rank() ? trace.FindAttempt(found.place.attempt) : nullptr;
       return attempt != nullptr && attempt->job != trace.attempts().back().job;

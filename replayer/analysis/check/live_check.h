@@ -45,6 +45,7 @@ class LiveCheck {
   // Says whether there was anything to check.
   Result<bool> CheckNews(Rank& rank);
   Status AddFindingsInDrafts(Rank& rank);
+  void Diagnose(Rank& rank, std::vector<std::string>& notes);
   void CompareRanksSoFar();
   Status CheckNewSteps(Rank& rank, const std::vector<StepOfAttempt>& fresh);
 
@@ -54,7 +55,7 @@ class LiveCheck {
   std::shared_ptr<TraceFiles> files_;  // Of all ranks. Null until there are some.
   std::map<uint32_t, std::unique_ptr<Rank>> ranks_;
   std::vector<Diagnosis> settled_;  // From evicted steps, and from attempts that have been left behind.
-  std::set<std::tuple<Symptom, std::string, uint32_t>> announced_;
+  std::set<std::tuple<Symptom, std::string, uint32_t, int64_t>> announced_;
   Error why_waiting_ = {ErrorCode::kNotFound, ""};
 };
 

@@ -1,6 +1,5 @@
 #include "replayer/analysis/findings/activations.h"
 
-#include <algorithm>
 #include <set>
 
 namespace steptape {
@@ -32,9 +31,7 @@ void ActivationFinder::FindActivations(const StepView& view) {
     const Node& node = *entry.node;
     if (node.kind != Kind::kOutput || node.phase != Phase::kForward || IsSidePass(*entry.graph)) continue;
     const auto inputs = view.InputsOf(entry);
-    if (std::ranges::any_of(inputs, [](const auto& input) { return input.entry->node->kind == Kind::kParameter; })) {
-      hidden = activations_.size();
-    }
+    if (view.ReadsParameter(entry)) hidden = activations_.size();
     if (node.outputs != 1 || entry.call > 0 || !node.meaning.effects.HasAny(watched_)) continue;
     // A module's output repeats that of its op.
     if (activations_.empty() || inputs.size() != 1 || inputs[0].entry != activations_.back())

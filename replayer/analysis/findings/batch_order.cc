@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "replayer/trace/source_phrase.h"
 
 namespace steptape {
@@ -18,8 +20,7 @@ constexpr size_t kShortestReplay = 3;
 void BatchOrder::Add(const Batch& batch) {
   const Step& step = batch.first_input.step();
   const LoaderProgress* loader = batch.loader;
-  const Sighting now = {++count_, step.number, step.segment.attempt, loader != nullptr ? loader->pass : 0,
-                        loader != nullptr ? loader->position : 0};
+  const Sighting now = {++count_, step.number, step.segment.attempt, loader != nullptr ? loader->position : 0};
   has_loader_ |= loader != nullptr;
   is_undecided_ = false;
   if (const auto known = seen_.find(batch.digest); known != seen_.end()) {
@@ -28,11 +29,11 @@ void BatchOrder::Add(const Batch& batch) {
     AddNew(batch);
     if (seen_.size() < kMostRememberedBatches) seen_.emplace(batch.digest, now);
   }
-  // A loader that prefetches may stand one batch short.
-  if (loader != nullptr) has_finished_a_pass_ |= loader->position + 1 >= loader->length;
+  if (loader != nullptr) furthest_position_ = std::max(furthest_position_, loader->position);
 }
 
 void BatchOrder::Interrupt() {
+  has_seen_all_ &= seen_.empty();
   ++count_;
   echo_ = replay_ = {};
 }
@@ -97,7 +98,7 @@ void BatchOrder::AddEcho(const Batch& batch) {
 void BatchOrder::AddReplay(const Batch& batch, const Sighting& earlier) {
   if (replay_.length == 0 || earlier.index != replay_next_ || new_after_replay_ > 0) {
     replay_ = {batch.first_input.place(), earlier};
-    replay_is_first_ = repeats_ == 1;
+    replay_is_first_ = repeats_ == 1 && has_seen_all_;
   }
   new_after_replay_ = 0;
   replay_next_ = earlier.index + 1;
@@ -106,12 +107,14 @@ void BatchOrder::AddReplay(const Batch& batch, const Sighting& earlier) {
   const bool is_after_restart = replay_is_first_ && replay_.first.attempt != replay_.original.attempt;
   is_undecided_ = is_after_restart;
   if (loader == nullptr || earlier.position != loader->position || is_after_restart) return;
-  is_undecided_ = loader->shuffles || !has_finished_a_pass_;
+  const bool began_again = has_seen_all_ && furthest_position_ <= loader->length / 2;
+  is_undecided_ = loader->shuffles || began_again;
   if (loader->shuffles && replay_.length == kTellingRepeats) {
     Report(replay_, "The batches come in the same order as in the last epoch, although the DataLoader shuffles.",
            "Call sampler.set_epoch(epoch) on a DistributedSampler, and do not seed the generator again in each epoch.");
-  } else if (!has_finished_a_pass_ && replay_.length == kShortestReplay && 2 * std::ssize(seen_) <= loader->length) {
-    Report(replay_, fmt::format("The DataLoader began again after {} of its {} batches.", seen_.size(), loader->length),
+  } else if (began_again && replay_.length == kShortestReplay) {
+    Report(replay_,
+           fmt::format("The DataLoader began again after {} of its {} batches.", furthest_position_, loader->length),
            "Keep one iterator from epoch to epoch and across a resume, or shuffle the data.");
   }
 }

@@ -9,7 +9,7 @@
 namespace steptape {
 
 // Tells batches that come again too soon from later epochs, from a run on one batch, and from a batch that a loop uses
-// several times. docs/findings.md gives the rules.
+// several times. docs/silent-bugs.md gives the rules.
 class BatchOrder {
  public:
   struct Batch {
@@ -21,7 +21,7 @@ class BatchOrder {
   };
 
   void Add(const Batch& batch);
-  // The next batch does not follow the last one: steps were left out, or the run has begun something else.
+  // Batches may have been left out before the next one.
   void Interrupt();
 
   const std::optional<Diagnosis>& found() const { return found_; }
@@ -29,15 +29,13 @@ class BatchOrder {
   bool is_undecided() const { return is_undecided_ && !found_; }
   // Whether two equal batches in a row would be news.
   bool minds_repeats() const { return !found_ && seen_.size() > 1 && !is_reused_; }
-  bool is_constant() const { return seen_.size() == 1 && count_ > 2; }
 
  private:
   struct Sighting {
     uint64_t index;  // Among all batches.
     int64_t step;
     uint32_t attempt;
-    uint64_t pass;  // 0 without a loader.
-    int64_t position;
+    int64_t position;  // In its loader's pass, or 0.
   };
   // Batches that each come again.
   struct Repeats {
@@ -58,7 +56,8 @@ class BatchOrder {
   bool has_loader_ = false;
   bool is_reused_ = false;
   bool is_undecided_ = false;
-  bool has_finished_a_pass_ = false;
+  int64_t furthest_position_ = 0;
+  bool has_seen_all_ = true;  // Otherwise a batch that seems new may not be.
   Repeats echo_;              // Of the batch just before.
   Repeats first_echo_;        // Its length counts the batches that had an echo and were followed by a new one,
   uint64_t echoes_from_ = 0;  // since the time when this many batches had been seen.

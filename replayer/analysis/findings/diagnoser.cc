@@ -1,6 +1,7 @@
 #include "replayer/analysis/findings/diagnoser.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "replayer/analysis/findings/ranking.h"
 #include "replayer/analysis/findings/table.h"
@@ -23,10 +24,24 @@ RunContext Diagnoser::ContextOf(const Step& step) const {
               (launch.run_id_from_scheduler ? 0 : Hasher()(launch.run_id)) + static_cast<uint64_t>(launch.start_step)};
 }
 
+// An optimizer cannot have moved the loss before its first update. So if the loss jumps then, it is another model's.
+bool Diagnoser::BeginsOtherModel() {
+  constexpr size_t kValuesForLevel = 8, kValuesForNoise = 25;
+  const std::optional<StepView::Loss> loss = view_.loss();
+  if (!loss || !std::isfinite(loss->value)) return false;
+  const bool is_other =
+      view_.has_new_optimizer() && losses_.size() > 1 &&
+      std::abs(loss->value - MedianOf(losses_.Last(kValuesForLevel))) > 3 * NoiseOf(losses_.Last(kValuesForNoise));
+  if (is_other) losses_ = {};
+  losses_.Add(loss->value);
+  return is_other;
+}
+
 void Diagnoser::Add(std::shared_ptr<const Step> step, int64_t when) {
   if (step->number == kInitialStep) return AddOutOfTurn(std::move(step), when);
   if (std::exchange(attempt_, step->segment.attempt) != step->segment.attempt) context_ = ContextOf(*step);
   view_.Show(std::move(step));
+  context_.is_other_model = BeginsOtherModel();
   view_.SetContext(context_, when, judge_.Judge(view_.judged()));
   for (const std::unique_ptr<Finder>& finder : finders_) finder->Add(view_);
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "replayer/analysis/findings/finder.h"
+#include "replayer/analysis/findings/history.h"
 #include "replayer/trace/trace.h"
 
 namespace steptape {
@@ -24,12 +25,14 @@ class Diagnoser {
  private:
   void AddOutOfTurn(std::shared_ptr<const Step> step, int64_t when);
   RunContext ContextOf(const Step& step) const;
+  bool BeginsOtherModel();
 
   const Trace& trace_;
   NonFiniteJudge judge_;
   StepView view_;
   std::optional<uint32_t> attempt_;  // Of the last step,
   RunContext context_;               // and what is known of that attempt.
+  History losses_;
   std::vector<std::unique_ptr<Finder>> finders_;
 };
 

@@ -28,8 +28,7 @@ double NormBeforeClipping(const StepView& view) {
 class ExplodingGradientsFinder : public Finder {
  public:
   void Add(const StepView& view) override {
-    // An optimizer cannot have moved the loss before its first update. So this may be another model, as in a sweep.
-    if (view.has_new_optimizer()) is_other_model_ = true;
+    if (view.is_other_model()) norms_ = {};
     if (!view.update_skipped()) AddNorm(view);
   }
 
@@ -58,7 +57,7 @@ class ExplodingGradientsFinder : public Finder {
   void AddNorm(const StepView& view);
 
   History norms_;
-  bool is_other_model_ = false;
+
   double calmest_before_ = HUGE_VAL;  // In the last roll-up.
   std::vector<Diagnosis> episodes_;
 };
@@ -80,7 +79,7 @@ void ExplodingGradientsFinder::AddNorm(const StepView& view) {
   norm = is_applied ? LoggedNumber(view.step(), kGradientNorm).value_or(norm) : norm / view.loss_scale().value_or(1);
   if (is_applied) norm = std::max(norm, NormBeforeClipping(view));
   if (!std::isfinite(norm)) return;
-  if (std::exchange(is_other_model_, false)) norms_ = {};
+
   // Once a run has converged, a return to the size of its first gradients is no explosion.
   const bool first = norms_.size() == 0;
   if (norm > (first ? kAbsurdNorm : 50 * norms_.EarlyMedian())) {

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <ranges>
+#include <unordered_map>
 
 #include "replayer/analysis/findings/finder.h"
 #include "replayer/trace/source_phrase.h"
@@ -27,7 +28,9 @@ ForwardFlow::ForwardFlow(const StepView& view)
     : view_(view),
       ops_(view.step().layout->ops()),
       reaches_(view.step().layout->all().size()),
-      differentiated_(reaches_) {
+      differentiated_(reaches_),
+      originals_(ops_.size()) {
+  FindOriginals();
   MarkDifferentiated();
   if (!view.has_ops()) MarkModulesBeforeOrphans();
   MarkSources();
@@ -70,19 +73,20 @@ void ForwardFlow::MarkSources() {
     for (const auto& [input, slot] : view_.InputsOf(op)) {
       if (!is_opaque || !IsHeld(input->node->kind)) reaches_[input->position] = true;
     }
-    if (const Entry* original = OriginalOf(op)) reaches_[original->position] = true;
+    if (const Entry* original = originals_[op.position]) reaches_[original->position] = true;
   }
 }
 
-const Entry* ForwardFlow::OriginalOf(const Entry& operand) const {
-  const Summary* value = operand.node->Is(TensorRole::kOperand) ? view_.SummaryOf(operand) : nullptr;
-  if (value == nullptr || !IsFloating(view_.At(operand).row().dtype) || value->abs_mean == 0 || value->abs_mean == 1)
-    return nullptr;
-  for (const Entry& op : ops_.first(operand.position) | std::views::reverse) {
-    const Summary* result = op.node->kind == Kind::kOutput ? view_.SummaryOf(op) : nullptr;
-    if (result != nullptr && result->fingerprint == value->fingerprint && result->count == value->count) return &op;
+void ForwardFlow::FindOriginals() {
+  std::unordered_map<uint64_t, const Entry*> results;  // By fingerprint.
+  for (const Entry& op : ops_) {
+    const Summary* value = IsInForwardPass(op) ? view_.SummaryOf(op) : nullptr;
+    if (value == nullptr || !IsFloating(view_.At(op).row().dtype) || value->abs_mean == 0 || value->abs_mean == 1)
+      continue;
+    if (op.node->kind == Kind::kOutput) results[value->fingerprint] = &op;
+    const auto original = op.node->Is(TensorRole::kOperand) ? results.find(value->fingerprint) : results.end();
+    if (original != results.end()) originals_[op.position] = original->second;
   }
-  return nullptr;
 }
 
 ForwardFlow::Cut ForwardFlow::DescribeNoGrad(const Entry& op) const {
@@ -107,7 +111,7 @@ ForwardFlow::Cut ForwardFlow::FindCut(const Entry& parameter) const {
   const Entry* last = nullptr;
   for (const Entry& op : ops_) {
     const Node& node = *op.node;
-    const Entry* original = reaches_[op.position] ? OriginalOf(op) : nullptr;
+    const Entry* original = reaches_[op.position] ? originals_[op.position] : nullptr;
     if (original != nullptr && depends[original->position])
       return {&op, fmt::format("The graph is cut after {}, whose result was copied into a new tensor, as through NumPy "
                                "or torch.tensor().",

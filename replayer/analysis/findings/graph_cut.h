@@ -8,7 +8,7 @@ namespace steptape {
 class ForwardFlow {
  public:
   struct Cut {
-    const Entry* op;  // Null if the trace does not show it.
+    const Entry* op = nullptr;  // Null if the trace does not show it.
     std::string sentence;
     std::string_view remedy = {};
   };
@@ -23,14 +23,14 @@ class ForwardFlow {
   void MarkDifferentiated();
   void MarkModulesBeforeOrphans();
   void MarkSources();
-  // The op whose result came back into PyTorch as this operand, or null.
-  const Entry* OriginalOf(const Entry& operand) const;
+  void FindOriginals();
   Cut DescribeNoGrad(const Entry& op) const;
 
   const StepView& view_;
   std::span<const Entry> ops_;
-  std::vector<bool> reaches_;         // By position.
-  std::vector<bool> differentiated_;  // The backward pass has come to it.
+  std::vector<bool> reaches_;            // By position.
+  std::vector<bool> differentiated_;     // The backward pass has come to it.
+  std::vector<const Entry*> originals_;  // For an operand, the op whose result came back into PyTorch as it.
 };
 
 }  // namespace steptape

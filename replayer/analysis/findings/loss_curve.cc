@@ -19,7 +19,8 @@ double LossCurve::LeastRise(size_t back, double highest_rise) const {
   const double first = std::abs(values_.EarlyMedian());
   // With small batches, or near zero, a healthy loss jumps to many times itself.
   const double unsteadiness = level == 0 ? 0.25 : std::clamp(noise / level, 0.1, 0.25);
-  // There a rise must also matter beside the first values, and less so if nothing like it has come before.
+  // Near zero a rise must also reach a tenth to a quarter of the first values, or a hundredth if the loss is very
+  // steady.
   const double beside_first = std::min(unsteadiness * first, std::max({first / 100, 50 * highest_rise, 200 * noise}));
   return std::max({10 * noise, level / 4, 20 * unsteadiness * highest_rise, level > first / 5 ? 0 : beside_first});
 }
@@ -59,10 +60,6 @@ void LossCurve::Add(double value, int64_t step) {
   values_.Add(value);
   steps_.Add(static_cast<double>(step));
   levels_.Add(MedianOf(values_.Last(kValuesForLevel)));
-}
-
-bool LossCurve::IsForeign(double value) const {
-  return values_.size() > 1 && std::abs(value - LevelAt(0)) > 3 * NoiseOf(values_.Last(kValuesForNoise));
 }
 
 bool LossCurve::PassOver(double highest) {

@@ -7,7 +7,7 @@
 
 namespace steptape {
 
-// One loss over time, and what counts as a spike on it. docs/findings.md gives the rule.
+// One loss over time, and what counts as a spike on it. docs/spikes.md gives the rule.
 class LossCurve {
  public:
   struct Spike {
@@ -19,8 +19,6 @@ class LossCurve {
   // A loss that may wander, as in a GAN or in reinforcement learning, has only sudden spikes.
   std::optional<Spike> Judge(double value, int64_t step, bool may_wander) const;
   void Add(double value, int64_t step);
-  // Whether the value is too far from the level to come from the same model.
-  bool IsForeign(double value) const;
   // For the highest value of steps that may be left unread. False if they must be read.
   bool PassOver(double highest);
 

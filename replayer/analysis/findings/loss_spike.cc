@@ -14,6 +14,7 @@ namespace {
 class LossSpikeFinder : public Finder {
  public:
   void Add(const StepView& view) override {
+    if (view.is_other_model()) losses_.clear();
     may_wander_ |= view.has_rollout() || view.loss_count() > 1;
     is_other_task_ = BeginsOtherTask(view);
     if (is_other_task_ && steps_ > 1) wanders_until_ = steps_ + kStepsToSettle;
@@ -65,8 +66,7 @@ class LossSpikeFinder : public Finder {
     std::optional<StepView::Loss> loss = view.loss(SIZE_MAX, optimizer);
     if (!loss || !std::isfinite(loss->value)) return;
     Losses& losses = losses_[loss->entry->node->kind == Kind::kLogged ? optimizer : kDifferentiated];
-    // An optimizer cannot have moved the loss before its first update. So this is another model, as in a sweep.
-    if (view.has_new_optimizer() && losses.curve.IsForeign(loss->value)) losses = {};
+
     losses.name = loss->entry->node->name;
     // A trainer may divide each batch's loss by the number of batches, and an epoch's last step may have fewer.
     losses.counts.Add(loss->count);
@@ -75,6 +75,7 @@ class LossSpikeFinder : public Finder {
         std::ranges::count(counts, loss->count) > std::ssize(counts) / 2 ? loss->count : MedianOf(counts);
     // A step with more losses than usual may have a term of another kind, such as a GAN's penalty in every 16th step.
     if (loss->count > usual) loss = view.loss(static_cast<size_t>(usual), optimizer).value_or(*loss);
+    // The loss of a step with fewer batches is scaled to the usual number, where that lowers it.
     const double batches = loss->count / usual, weight = loss->value * batches < loss->value ? batches : 1;
     const int64_t step = view.step().number;
 

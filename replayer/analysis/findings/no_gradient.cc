@@ -1,6 +1,6 @@
 #include <fmt/format.h>
 
-#include <algorithm>
+#include <set>
 
 #include "replayer/analysis/findings/graph_cut.h"
 #include "replayer/analysis/findings/table.h"
@@ -29,11 +29,13 @@ class NoGradientFinder : public Finder {
 
   void Skim(const RollUp& rollup, StepChoice& choice) override {
     choice.new_ops = true;
-    for (State& state : states_) {
-      if (state.is_trained || !state.found) continue;
-      const std::string gradient = state.found->place.tensor + ".grad";
-      state.is_trained = std::ranges::count(rollup.rows, gradient, &RollUpRow::name) > 0;
+    if (without_gradient_.empty()) return;
+    std::set<std::string_view> gradients;
+    for (const RollUpRow& row : rollup.rows) {
+      if (row.kind == Kind::kGradient) gradients.insert(row.name);
     }
+    for (State& state : states_)
+      state.is_trained |= state.found && gradients.contains(state.found->place.tensor + ".grad");
   }
 
   void Conclude(bool run_has_ended, Conclusions& found) const override {
@@ -52,6 +54,7 @@ class NoGradientFinder : public Finder {
 
  private:
   static constexpr size_t kFewestSteps = 3;
+  static constexpr size_t kMostCutsLookedFor = 16;
 
   struct State {
     bool is_trained = false;
@@ -74,7 +77,9 @@ class NoGradientFinder : public Finder {
       if (!flow->ReachesLoss(*parameter.entry)) continue;
       without_gradient_.push_back(i);
       if (state.found) continue;
-      const ForwardFlow::Cut cut = flow->FindCut(*parameter.entry);
+      // Only the first that stays without a gradient is described.
+      const ForwardFlow::Cut cut =
+          without_gradient_.size() <= kMostCutsLookedFor ? flow->FindCut(*parameter.entry) : ForwardFlow::Cut();
       state.found = {Symptom::kNoGradient, view.At(*parameter.entry).place(), cut.sentence};
       state.found->remedy = cut.remedy;
       if (cut.op != nullptr) PointAt(*cut.op, view.step(), state.found->place);

@@ -14,9 +14,7 @@ namespace {
 // A loss spike and exploding gradients that come close together are one finding, the one that came first.
 void MergeInstabilities(std::vector<Diagnosis>& diagnoses) {
   std::vector<Diagnosis> unstable;
-  const auto is_unstable = [](const Diagnosis& found) {
-    return found.symptom == Symptom::kLossSpike || found.symptom == Symptom::kExplodingGradients;
-  };
+  const auto is_unstable = [](const Diagnosis& found) { return ComesInEpisodes(found.symptom); };
   std::ranges::copy_if(diagnoses, std::back_inserter(unstable), is_unstable);
   std::erase_if(diagnoses, is_unstable);
   std::ranges::stable_sort(
@@ -120,16 +118,23 @@ void Prioritize(std::vector<Diagnosis>& diagnoses) {
     return std::tuple(gravity, found.round, of_one_process ? found.place.attempt : 0, found.time_ns, found.when,
                       by_phase ? found.place.phase : Phase::kForward);
   });
-  // A trend may show several times in one rank's run. A NaN or an exception that comes again is said once.
+  // A NaN or an exception that comes again is said once. A spike is said again unless another rank had it too.
   std::map<Key, uint32_t> first_rank;
-  std::set<std::tuple<Key, std::string, int64_t>> listed;
+  std::set<std::pair<Key, std::string>> listed;
+  std::vector<std::tuple<Key, int64_t, int64_t>> episodes;
   std::erase_if(diagnoses, [&](const Diagnosis& found) {
     const Key key = {found.symptom, found.place.tensor};
-    const bool is_trend = found.symptom > Symptom::kException;
+    if (ComesInEpisodes(found.symptom)) {
+      const bool is_known = std::ranges::any_of(episodes, [&](const auto& episode) {
+        const auto& [own_key, first, last] = episode;
+        return own_key == key && found.when >= first && found.when <= last + kEpisodeGap;
+      });
+      if (!is_known) episodes.emplace_back(key, found.when, found.until);
+      return is_known;
+    }
+    const bool has_own_line = found.symptom == Symptom::kException || found.symptom == Symptom::kWrongMode;
     return first_rank.try_emplace(key, found.place.rank).first->second != found.place.rank ||
-           !listed
-                .emplace(key, found.symptom == Symptom::kException ? found.place.source : "", is_trend ? found.when : 0)
-                .second;
+           !listed.emplace(key, has_own_line ? found.place.source : "").second;
   });
 }
 

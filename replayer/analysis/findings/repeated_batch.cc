@@ -23,7 +23,7 @@ class RepeatedBatchFinder : public Finder {
     const bool follows = std::exchange(last_step_, step.number) + 1 == step.number;
     if (view.has_new_optimizer() && !order_.found() && attempt_ == step.segment.attempt) order_ = {};
     attempt_ = step.segment.attempt;
-    if (!follows || digest == 0) order_.Interrupt();
+    if (!follows || (digest == 0 && !view.trained().empty())) order_.Interrupt();
     if (digest == 0) return;
     has_rollouts_ |= view.has_rollout();
     if (set_ != 0) {
@@ -50,13 +50,13 @@ class RepeatedBatchFinder : public Finder {
 
   void Skim(const RollUp& rollup, StepChoice& choice) override {
     if (rollup.first_repeat == kNoStep || !order_.minds_repeats()) return;
-    choice.steps.insert(choice.steps.end(), {rollup.first_repeat - 1, rollup.first_repeat});
+    choice.steps.insert(choice.steps.end(), {rollup.first_repeat - 1, rollup.first_repeat, rollup.first_repeat + 1});
   }
   bool NeedsNextStep() const override { return order_.is_undecided(); }
 
   void Conclude(bool /*run_has_ended*/, Conclusions& found) const override {
     if (order_.found()) found.diagnoses.push_back(*order_.found());
-    if (!order_.found() && order_.is_constant()) found.notes.emplace_back("Every step trains on the same batch.");
+
     for (const auto& [set, series] : by_set_) found.series.push_back(series);
   }
 
@@ -89,7 +89,7 @@ class RepeatedBatchFinder : public Finder {
 std::unique_ptr<Finder> MakeRepeatedBatchFinder() { return std::make_unique<RepeatedBatchFinder>(); }
 
 std::optional<Diagnosis> CompareBatches(std::span<const RankSeries> series, const JobEvidence& /*job*/) {
-  constexpr size_t kFewestBatches = 3;  // Different ones, since full-batch training has the same on all ranks.
+  constexpr size_t kFewestBatches = 6;  // Different ones, since full-batch training has the same on all ranks.
   struct Pair {
     int64_t first_step = 0;
     size_t steps = 0;

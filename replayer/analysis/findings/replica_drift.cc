@@ -69,18 +69,26 @@ std::optional<Disagreement> FindDisagreement(const RankSeries& a, const RankSeri
   }
   Disagreement found;
   int64_t longest_mended = 0;
+  // Where steps were left unread, the ranks may have agreed in those. So only a stretch without such a gap counts.
+  int64_t stride = INT64_MAX, before = kNoStep, stretch = 0, longest_stretch = 0;
   for (const auto& [step, launch, digest] : b.samples) {
     if (!steps.contains({step, launch})) continue;
     if (found.first_shared == kNoStep) found.first_shared = step;
+    const int64_t gap = before == kNoStep ? INT64_MAX : step - before;
+    before = step;
+    stride = std::min(stride, gap);
     if (digests.contains(digest)) {
+      stretch = longest_stretch = 0;
       if (found.steps > 0) longest_mended = std::max(longest_mended, step - found.first);
       found = {found.first_shared, step};
       continue;
     }
+    stretch = found.steps > 0 && gap == stride ? stretch + gap : 0;
+    longest_stretch = std::max(longest_stretch, stretch);
     if (found.steps++ == 0) found.first = step;
     found.last = step;
   }
-  return found.steps >= fewest && found.last - found.first >= 2 * longest_mended ? std::optional(found) : std::nullopt;
+  return found.steps >= fewest && longest_stretch >= 2 * longest_mended ? std::optional(found) : std::nullopt;
 }
 
 }  // namespace

@@ -27,13 +27,15 @@ class StaleGradientsFinder : public Finder {
       state.always_updates &= parameter.update != nullptr;
       any |= Follow(parameter, view, is_skipped, state);
     }
-    if (any && ++stale_steps_ == 1) first_stale_step_ = last_step_;
+    stale_steps_ += any ? 1 : 0;
     if (any) last_stale_step_ = last_step_;
   }
 
   // The op that adds to a gradient is new in the first step that does so.
   void Skim(const RollUp& /*rollup*/, StepChoice& choice) override { choice.new_ops = true; }
-  bool NeedsNextStep() const override { return stale_steps_ == 1 && last_step_ == first_stale_step_; }
+  bool NeedsNextStep() const override {
+    return stale_steps_ > 0 && stale_steps_ < kFewestSteps && last_step_ == last_stale_step_;
+  }
 
   void Conclude(bool /*run_has_ended*/, Conclusions& found) const override {
     if (stale_steps_ < kFewestSteps) return;
@@ -51,7 +53,7 @@ class StaleGradientsFinder : public Finder {
   }
 
  private:
-  static constexpr size_t kFewestSteps = 2;
+  static constexpr size_t kFewestSteps = 3;
 
   // How a call of a gradient came about. With neither an op nor a carried gradient, it began anew.
   struct Accumulation {
@@ -146,7 +148,7 @@ class StaleGradientsFinder : public Finder {
   std::vector<State> states_;
   std::optional<Place> first_;
   size_t stale_steps_ = 0;
-  int64_t last_step_ = kNoStep, first_stale_step_ = kNoStep, last_stale_step_ = kNoStep;
+  int64_t last_step_ = kNoStep, last_stale_step_ = kNoStep;
 };
 
 }  // namespace

@@ -35,6 +35,7 @@ class StarvedModuleFinder : public Finder {
   void Add(const StepView& view) override {
     if (view.update_skipped() || !view.step().incomplete.empty() || LargestGradient(view) == 0) return;
     states_.resize(view.parameters().size());
+    Families families;
     for (size_t i = 0; i < states_.size(); ++i) {
       const StepView::Parameter& parameter = view.parameters()[i];
       if (parameter.entry == nullptr || parameter.node().meaning.trainable == Flag::kNo) continue;
@@ -49,7 +50,7 @@ class StarvedModuleFinder : public Finder {
       // The router may not have run in this step, so it is looked for again now and then.
       const size_t rounds = state.idle / kFewestSteps;
       if (!state.found && state.idle % kFewestSteps == 0 && (rounds & (rounds - 1)) == 0)
-        state.found = Examine(parameter, view, state.since);
+        state.found = Examine(parameter, view, state.since, families);
     }
   }
 
@@ -101,7 +102,9 @@ class StarvedModuleFinder : public Finder {
     const Tensor gradient = view.At(*parameter.gradient);
     const Summary* summary = gradient.summary();
     if (summary == nullptr || summary->zero == 0 || gradient.shape().size() != 3 || gradient.is_part()) return 0;
-    const uint64_t idle = summary->zero * static_cast<uint64_t>(gradient.shape()[0]) / summary->count;
+    const uint64_t slice = summary->count / static_cast<uint64_t>(std::max<int64_t>(gradient.shape()[0], 1));
+    // Zeros that are scattered over all experts, as after a ReLU, do not add up to whole slices.
+    const uint64_t idle = slice > 0 && summary->zero % slice <= slice / 50 ? summary->zero / slice : 0;
     return idle > 0 && Lowercase(parameter.node().name).find("expert") != std::string::npos ? idle : 0;
   }
 
@@ -121,14 +124,33 @@ class StarvedModuleFinder : public Finder {
             op.node->Has(Effect::kLookup) || scores == nullptr)
           continue;
         const Span<int64_t> result = view.At(op).shape();
-        if (!result.empty() && result.back() == count)
+        if (!result.empty() && result.back() == count && count > 0)
           router = {weight.scope.empty() ? weight.name : weight.scope, &op, scores->count / count};
       }
     }
     return std::nullopt;
   }
 
-  static std::optional<Diagnosis> Examine(const StepView::Parameter& parameter, const StepView& view, int64_t since) {
+  // Numbered modules of one stem, such as the experts of a layer.
+  struct Family {
+    std::map<std::string_view, bool> is_busy;
+    std::optional<std::optional<Router>> router;  // Once it has been looked for.
+  };
+  using Families = std::map<std::string_view, Family>;
+
+  static Families FamiliesIn(const StepView& view) {
+    Families families;
+    for (const StepView::Parameter& parameter : view.parameters()) {
+      if (parameter.entry == nullptr) continue;
+      for (const auto& [path, stem] : NumberedPartsOf(parameter.node().name))
+        families[stem].is_busy[path] |= !IsIdle(parameter, view);
+    }
+    return families;
+  }
+
+  // `families` is empty until a call in this step needs it.
+  static std::optional<Diagnosis> Examine(const StepView::Parameter& parameter, const StepView& view, int64_t since,
+                                          Families& families) {
     const auto describe = [&](std::string_view module, const Router& router, const std::string& who) {
       Place place =
           PlaceIn(view.step(), view.step().layout->Calls(module).empty() ? parameter.node().name : std::string(module));
@@ -140,7 +162,7 @@ class StarvedModuleFinder : public Finder {
           fmt::format("The router {} sends none of its {} tokens to {}.", router.name, router.tokens, who)};
     };
     if (!IsIdle(parameter, view)) {
-      const int64_t count = view.At(*parameter.entry).shape()[0];
+      const int64_t count = view.At(*parameter.gradient).shape()[0];
       const std::optional<Router> router =
           FindRouter(parameter.node().name, ParentOf(parameter.node().scope), count, view);
       // With fewer tokens, some expert or other is idle in most steps.
@@ -149,20 +171,17 @@ class StarvedModuleFinder : public Finder {
           parameter.node().scope, *router,
           fmt::format("{} of the {} experts in {}", IdleSlicesOf(parameter, view), count, parameter.node().name));
     }
+    if (families.empty()) families = FamiliesIn(view);
     for (const auto& [path, stem] : NumberedPartsOf(parameter.node().name)) {
-      std::map<std::string_view, bool> siblings;  // Whether each is busy.
-      for (const StepView::Parameter& other : view.parameters()) {
-        if (other.entry == nullptr || !other.node().name.starts_with(stem)) continue;
-        for (const Numbered& part : NumberedPartsOf(other.node().name)) {
-          if (part.stem == stem) siblings[part.path] |= !IsIdle(other, view);
-        }
+      auto& [is_busy, router] = families[stem];
+      if (is_busy[path]) continue;
+      if (!router) {
+        const bool any_is_busy = std::ranges::any_of(is_busy, [](const auto& sibling) { return sibling.second; });
+        router = any_is_busy ? FindRouter(stem, ParentOf(ParentOf(ParentOf(path))), std::ssize(is_busy), view)
+                             : std::nullopt;
       }
-      if (siblings[path] || std::ranges::none_of(siblings, [](const auto& sibling) { return sibling.second; }))
-        continue;
-      const std::optional<Router> router =
-          FindRouter(stem, ParentOf(ParentOf(ParentOf(path))), std::ssize(siblings), view);
-      if (router && router->tokens >= 2 * siblings.size())
-        return describe(path, *router, fmt::format("{}, one of {} experts", path, siblings.size()));
+      if (*router && (*router)->tokens >= 2 * is_busy.size())
+        return describe(path, **router, fmt::format("{}, one of {} experts", path, is_busy.size()));
     }
     return std::nullopt;
   }

@@ -24,7 +24,7 @@ int LikenessToLoss(std::string_view logged_name) {
 }  // namespace
 
 void StepView::Show(std::shared_ptr<const Step> step) {
-  new_layout_ = step_ == nullptr || step_->layout != step->layout;
+  new_layout_ = step_ == nullptr || step_->layout != step->layout || !step_->incomplete.empty();
   step_ = std::move(step);
   if (new_layout_) StudyLayout();
 }
@@ -49,8 +49,13 @@ void StepView::FindParameters() {
       if (owned->node->Is(TensorRole::kMasterWeight)) parameter.master = owned;
       if (owned->node->Is(TensorRole::kLaterWrite)) parameter.end = owned;
       if (owned->node->kind != Kind::kGradient || parameter.gradient != nullptr) continue;
-      parameter.gradient = &layout.TotalOf(*owned);
-      parameter.calls = layout.Calls(owned->node->name);
+      const std::span<const Entry* const> calls = layout.Calls(owned->node->name);
+      if (std::ranges::any_of(calls, [](const Entry* call) { return call->node->outputs == 0; })) continue;
+      parameter.calls = calls;
+      parameter.applied = parameter.gradient = &layout.TotalOf(*owned);
+      if (const size_t next = parameter.gradient->call + 1;
+          next < calls.size() && calls[next]->node->Has(Effect::kInPlace))
+        parameter.applied = calls[next];
     }
   }
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <optional>
 #include <span>
@@ -12,11 +13,12 @@
 
 namespace steptape {
 
-// What the finders know of the attempt that a step belongs to.
+// What the finders know of a step from the run around it.
 struct RunContext {
   bool expects_updates = true;  // In attribution, nobody expects a gradient to move its parameter.
   bool has_peers = false;
-  uint64_t launch = 0;  // The attempts that ranks began together have the same.
+  uint64_t launch = 0;          // The attempts that ranks began together have the same.
+  bool is_other_model = false;  // The script has begun to train another model in this step, as in a sweep.
 };
 
 // A step, as the default findings see it. What depends on its layout alone is worked out once for many steps.
@@ -33,6 +35,7 @@ class StepView {
   struct Parameter {
     const Entry* entry = nullptr;              // Null if this step lacks it.
     const Entry* gradient = nullptr;           // As in Trained, or null.
+    const Entry* applied = nullptr;            // That gradient after any clipping in place.
     std::span<const Entry* const> calls = {};  // Those of its gradient.
     const Entry* update = nullptr;             // The last by its optimizer, or null.
     const Entry* master = nullptr;
@@ -43,19 +46,24 @@ class StepView {
 
   void Show(std::shared_ptr<const Step> step);
   void SetContext(const RunContext& run, int64_t when, NonFiniteJudge::Ruling ruling);
-  // These five need that context.
+  // These six need that context.
   bool expects_updates() const { return run_.expects_updates; }
   bool has_peers() const { return run_.has_peers; }
   uint64_t launch() const { return run_.launch; }
+  bool is_other_model() const { return run_.is_other_model; }
   // The step's number, or for an initial state that of the step that began with it.
   int64_t when() const { return when_; }
   const NonFiniteJudge::Ruling& ruling() const { return ruling_; }
 
   const Step& step() const { return *step_; }
-  // Whether the last step had another layout, so that what was cached by position or row is void.
+  // Whether the last step had another layout or was incomplete, so that what was cached by position or row is void.
   bool new_layout() const { return new_layout_; }
   const StepGraph& graph() const { return *graph_; }
   std::span<const Input> InputsOf(const Entry& entry) const { return graph_->InputsOf(entry); }
+  bool ReadsParameter(const Entry& op) const {
+    return std::ranges::any_of(InputsOf(op),
+                               [](const Input& input) { return input.entry->node->kind == Kind::kParameter; });
+  }
   JudgedStep judged() const {
     return {step_->number,           step_->segment,    *graph_,
             step_->tensors.rows,     step_->overflowed, step_->unmatched_overflows,

@@ -57,7 +57,8 @@ class StuckParameterFinder : public Finder {
           std::ranges::count(stuck, first.fault.cause, [](const Stall* stall) { return stall->fault.cause; });
       found.diagnoses.push_back(
           Describe(first, fmt::format("It had a gradient in {} steps and never changed.", first.steps), alike));
-    } else if (halt_.steps >= kStepsOfHalt && halt_.fault.cause != UpdateFault::kRoundedAway &&
+    } else if (halt_.steps >= (run_has_ended ? kStepsOfHalt : kPatience) &&
+               halt_.fault.cause != UpdateFault::kRoundedAway &&
                10 * (halt_.last_step - halt_.place.step) >= halt_.last_step - first_step_) {
       found.diagnoses.push_back(
           Describe(halt_, fmt::format("From this step to step {}, no parameter changed.", halt_.last_step), 1));
@@ -90,6 +91,11 @@ class StuckParameterFinder : public Finder {
     const bool by_master = parameter.master != nullptr && FollowsItsMaster(parameter, view);
     const Summary* value = view.SummaryOf(by_master ? *parameter.master : *parameter.end);
     if (value == nullptr || value->lacks(Summary::kChecksum) || value->count == 0) return std::nullopt;
+    // A write after the update has no change of its own.
+    if (!state.fingerprint && parameter.end != parameter.entry) {
+      state.fingerprint = value->fingerprint;
+      return std::nullopt;
+    }
     const std::optional<Change>& change = view.At(*parameter.entry).row().change;
     const bool moved =
         std::exchange(state.fingerprint, value->fingerprint).value_or(value->fingerprint) != value->fingerprint ||

@@ -23,6 +23,8 @@ struct FindingKind {
   std::string_view remedy;
   std::unique_ptr<Finder> (*make_finder)() = nullptr;  // Null if another row's finder finds it, or how the run ended.
   CompareRanks* compare_ranks = nullptr;
+  // That one shard stays zero or still says little: the rest of an embedding may well be in use.
+  bool needs_all_parts = false;
 };
 std::span<const FindingKind> FindingKinds();
 inline const FindingKind& KindOf(Symptom symptom) { return FindingKinds()[static_cast<size_t>(symptom)]; }

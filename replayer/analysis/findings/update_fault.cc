@@ -15,18 +15,11 @@ constexpr std::string_view kUseFloat32 =
     "Keep the weights in float32 and use autocast, or use an optimizer with master weights or stochastic rounding.";
 constexpr std::string_view kOrderTheCalls = "Call backward(), then step(), and only then zero_grad().";
 
-const Summary* AppliedGradient(const StepView::Parameter& parameter, const StepView& view) {
-  const Entry* applied = parameter.gradient;
-  if (applied->call + 1 < parameter.calls.size() && parameter.calls[applied->call + 1]->node->Has(Effect::kInPlace))
-    applied = parameter.calls[applied->call + 1];
-  return view.SummaryOf(*applied);
-}
-
 // An optimizer with an epsilon or betas divides by the size of the gradient, as Adam does.
 double TypicalUpdate(const StepView::Parameter& parameter, const StepView& view, double rate) {
   constexpr double kUsualEpsilon = 1e-8;
   const std::string settings = parameter.update != nullptr ? ArgumentsOf(view.step(), *parameter.update) : "";
-  const Summary* gradient = AppliedGradient(parameter, view);
+  const Summary* gradient = view.SummaryOf(*parameter.applied);
   const double size = gradient != nullptr ? gradient->abs_mean : 0;
   const bool adapts = settings.find("eps=") != std::string::npos || settings.find("betas=") != std::string::npos;
   return rate * (adapts ? size / (size + kUsualEpsilon) : size);
@@ -63,7 +56,7 @@ bool FollowsItsMaster(const StepView::Parameter& parameter, const StepView& view
 
 bool IsClearedBeforeUpdate(const StepView::Parameter& parameter, const StepView& view) {
   if (parameter.calls.size() < 2) return false;
-  const Summary *total = view.SummaryOf(*parameter.gradient), *applied = AppliedGradient(parameter, view);
+  const Summary *total = view.SummaryOf(*parameter.gradient), *applied = view.SummaryOf(*parameter.applied);
   return total != nullptr && applied != nullptr && applied->zero == applied->count && total->zero < total->count;
 }
 

@@ -44,12 +44,9 @@ WeightsInStep ReadWeights(Trace& trace, int64_t step, bool initial) {
     found.has_shards |= parameter.entry != nullptr && view.At(*parameter.entry).is_part();
     const Summary* value = sets[i] != 0 ? view.SummaryOf(*parameter.end) : nullptr;
     if (value == nullptr) continue;
-    const Entry* applied = parameter.gradient;
-    for (const Entry* call : parameter.calls) {
-      if (parameter.update != nullptr && call->position < parameter.update->position) applied = call;
-    }
+
     found.weights.push_back({view.At(*parameter.entry).place(), sets[i], value->fingerprint, !(value->min < value->max),
-                             fingerprint(parameter.gradient), fingerprint(applied),
+                             fingerprint(parameter.gradient), fingerprint(parameter.applied),
                              RateOf(*wanted, parameter.node()).value_or(0)});
   }
   return found;

@@ -61,7 +61,7 @@ class WrongModeFinder : public Finder {
   struct Module {
     bool has_trained = false;  // In training mode,
     bool has_drawn = false;    // and with a random op of its own.
-    uint64_t trained_in_layout = 0;
+    uint64_t trained_in_layout = 0, in_eval_in_layout = 0;
     int64_t evaluated_in = kNoStep;
     uint32_t first_evaluation = UINT32_MAX;  // Its position in this layout.
     size_t steps_in_eval = 0;
@@ -101,7 +101,7 @@ class WrongModeFinder : public Finder {
         module.has_trained = true;
         module.steps_in_eval = 0;
         module.trained_in_layout = layouts_;
-      } else if (!is_side_pass) {
+      } else if (!is_side_pass && std::exchange(module.in_eval_in_layout, layouts_) != layouts_) {
         in_eval.push_back(&entry);
       }
     }

@@ -45,7 +45,9 @@ std::optional<LossTerms> CrossEntropies(const Tensor& scores, const std::vector<
 // The same for log-probabilities whose second dimension has the classes, as in segmentation.
 std::optional<LossTerms> PickedLogProbabilities(const Tensor& scores, const std::vector<double>& labels) {
   const auto samples = static_cast<size_t>(scores.shape()[0]), classes = static_cast<size_t>(scores.shape()[1]);
-  if (scores.row().summary.count != labels.size() * classes || labels.size() % samples != 0) return std::nullopt;
+  if (samples == 0 || classes == 0 || scores.row().summary.count != labels.size() * classes ||
+      labels.size() % samples != 0)
+    return std::nullopt;
   const size_t positions = labels.size() / samples;
   LossTerms terms = {std::vector(labels.size(), Summary::kNothing), labels};
   size_t i = 0;
@@ -56,15 +58,6 @@ std::optional<LossTerms> PickedLogProbabilities(const Tensor& scores, const std:
     ++i;
   });
   return is_read ? std::optional(std::move(terms)) : std::nullopt;
-}
-
-bool Explains(const LossTerms& terms, double loss) {
-  double sum = 0, count = 0;
-  for (const double term : terms.losses) {
-    sum += std::isnan(term) ? 0 : term;
-    count += std::isnan(term) ? 0 : 1;
-  }
-  return std::abs(sum / count - loss) <= 0.02 * std::abs(loss);
 }
 
 // Goes back through the arithmetic on single numbers, to the op that made one of many.
@@ -134,7 +127,7 @@ std::optional<LossTerms> TermsFromScores(const StepView& view, std::span<const E
       for (size_t shift = 0; labels && shift < std::min<size_t>(2, candidate.shape().size()); ++shift) {
         std::optional<LossTerms> terms =
             CrossEntropies(scores, *labels, shift, static_cast<size_t>(candidate.shape().back()));
-        if (terms && Explains(*terms, loss)) return terms;
+        if (terms && std::abs(terms->mean() - loss) <= 0.02 * std::abs(loss)) return terms;
       }
     }
   }
@@ -142,6 +135,15 @@ std::optional<LossTerms> TermsFromScores(const StepView& view, std::span<const E
 }
 
 }  // namespace
+
+double LossTerms::mean() const {
+  double sum = 0, count = 0;
+  for (const double term : losses) {
+    sum += std::isnan(term) ? 0 : term;
+    count += std::isnan(term) ? 0 : 1;
+  }
+  return sum / count;
+}
 
 std::optional<std::vector<double>> NumbersOf(const Tensor& tensor) {
   constexpr uint64_t kMostNumbers = 1 << 27;

@@ -9,6 +9,8 @@ namespace steptape {
 struct LossTerms {
   std::vector<double> losses;       // NaN for a label that is ignored.
   std::vector<double> labels = {};  // For a loss over classes.
+
+  double mean() const;
 };
 
 // The entry with the largest of the step's losses that an op or a model computed, or null.

@@ -85,14 +85,10 @@ void Describe(std::span<const Entry* const> call, const BatchShape& batch, Expla
 // A row's excess is what its terms add above the usual loss.
 void BlameTerms(const LossTerms& terms, double usual_share, const BatchShape& batch, Explanation& found) {
   const size_t per_sample = terms.losses.size() / batch.samples;
-  double sum = 0, count = 0;
-  for (const double term : terms.losses) {
-    sum += std::isnan(term) ? 0 : term;
-    count += std::isnan(term) ? 0 : 1;
-  }
+  const double usual = usual_share * terms.mean();
   std::vector<double> of_terms(terms.losses.size()), of_rows(batch.samples);
   for (size_t i = 0; i < of_terms.size(); ++i) {
-    of_terms[i] = std::isnan(terms.losses[i]) ? 0 : terms.losses[i] - usual_share * sum / count;
+    of_terms[i] = std::isnan(terms.losses[i]) ? 0 : terms.losses[i] - usual;
     of_rows[i / per_sample] += of_terms[i];
   }
   found.samples = Worst(of_rows, 0.1);
@@ -167,6 +163,7 @@ void FindSamplesOfSpike(const StepView& view, double usual_share, const Tensor* 
     std::vector<double> squares(batch.samples);
     for (size_t i = 0; i < numbers->size(); ++i)
       squares[i / (numbers->size() / batch.samples)] += (*numbers)[i] * (*numbers)[i];
+    // A row stands out if it is ten times the size of a usual one. If most rows do, the smallest is the usual one.
     const double least = std::ranges::min(squares), middle = MedianOf(squares);
     const bool are_all_alike = std::ranges::max(squares) < 100 * middle && middle < 100 * least;
     for (double& sum : squares) sum = are_all_alike ? 0 : sum - 10 * (middle < 100 * least ? middle : least);

@@ -15,13 +15,11 @@ constexpr ptrdiff_t kLongestRise = 64;
 
 std::vector<bool> UpToLastLayer(const StepView& view) {
   const std::span<const Entry> ops = view.step().layout->ops();
-  std::vector<bool> marks(ops.size());
+  std::vector<bool> marks(view.step().layout->all().size());
   bool has_layer_after = false;
   for (size_t i = ops.size(); i-- > 0;) {
-    const bool reads_weight = std::ranges::any_of(
-        view.InputsOf(ops[i]), [](const auto& input) { return input.entry->node->kind == Kind::kParameter; });
-    has_layer_after =
-        ops[i].node->phase == Phase::kForward && (has_layer_after || (reads_weight && !IsSidePass(*ops[i].graph)));
+    has_layer_after = ops[i].node->phase == Phase::kForward &&
+                      (has_layer_after || (view.ReadsParameter(ops[i]) && !IsSidePass(*ops[i].graph)));
     marks[i] = has_layer_after;
   }
   return marks;
@@ -30,10 +28,11 @@ std::vector<bool> UpToLastLayer(const StepView& view) {
 SpikeScene::SpikeScene(Trace& trace, int64_t first, int64_t last) {
   const std::vector<int64_t>& steps = trace.steps();
   const ptrdiff_t rise = std::ranges::lower_bound(steps, first) - steps.begin();
-  const ptrdiff_t end = std::min(std::ranges::upper_bound(steps, last) - steps.begin(), rise + kLongestRise);
+  const ptrdiff_t end = std::ranges::upper_bound(steps, last) - steps.begin();
   // A slow rise has a slow start.
-  const ptrdiff_t lead = std::min(std::max(kStepsBeforeRise, (end - rise) / 2), rise / 3);
+  const ptrdiff_t lead = std::min(std::clamp((end - rise) / 2, kStepsBeforeRise, kLongestRise / 2), rise / 3);
   for (ptrdiff_t i = std::max<ptrdiff_t>(rise - lead - kCalmSteps, 0); i < end; ++i) {
+    if (i == rise + kLongestRise) i = end - 1;  // Of a longer rise, the start and the last step are enough.
     const Result<std::shared_ptr<const Step>> step = trace.Load(steps[i]);
     if (!step.ok()) continue;
     if (i < rise - lead) {
@@ -143,10 +142,9 @@ std::vector<MovedLayer> SpikeScene::MovedLayers() const {
     for (const auto& [own_view, tensor, move] : MovedIn(*view)) {
       const Node& node = tensor.node();
       // The last layer returns after its last op, so it is known by that op.
-      const bool reads_weight = std::ranges::any_of(view->InputsOf(tensor.entry()), [](const auto& input) {
-        return input.entry->node->kind == Kind::kParameter;
-      });
-      if (!node.scope.empty() && (node.Has(Effect::kModule) || reads_weight) && listed.insert(node.scope).second)
+
+      if (!node.scope.empty() && (node.Has(Effect::kModule) || view->ReadsParameter(tensor.entry())) &&
+          listed.insert(node.scope).second)
         layers.push_back({node.scope, view->step().number, move.factor()});
     }
   }

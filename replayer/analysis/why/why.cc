@@ -6,6 +6,7 @@
 #include "core/text.h"
 #include "replayer/analysis/check/check.h"
 #include "replayer/analysis/check/job_outcome.h"
+#include "replayer/analysis/findings/episodes.h"
 #include "replayer/analysis/why/samples.h"
 #include "replayer/analysis/why/spike_scene.h"
 #include "replayer/analysis/why/walk.h"
@@ -70,11 +71,11 @@ Explanation FromFinding(Trace& trace, const Diagnosis& finding) {
                                                                         : *began;
   const Result<Tensor> tensor =
       step != nullptr ? FindTensor(*step, place.tensor, place.call) : Error{ErrorCode::kNotRecorded, ""};
-  const bool surged = finding.symptom == Symptom::kLossSpike || finding.symptom == Symptom::kExplodingGradients;
+
   if (tensor.ok() && IsNonFinite(finding.symptom) && IsBad(*tensor)) {
     std::optional<Explanation> of_loss = FromTheLoss(trace, finding);
     explanation = of_loss ? *std::move(of_loss) : WalkNonFinite(trace, step, *tensor);
-  } else if (tensor.ok() && surged) {
+  } else if (tensor.ok() && ComesInEpisodes(finding.symptom)) {
     explanation = WalkLeap(trace, step, *tensor, finding.out_of_bounds_in, kLeastSurgeOfFinding);
   }
   if (explanation.chain.empty()) {
@@ -96,13 +97,23 @@ void KeepEarlier(Explanation other, std::optional<Explanation>& earliest) {
   if (!earliest || order(other) < order(*earliest)) earliest = std::move(other);
 }
 
+// Most findings need the steps around the one that was asked about.
+Result<CheckReport> CheckAround(const std::string& path, CheckOptions check, int64_t step) {
+  STEPTAPE_ASSIGN(check.steps, StepSet::Parse(FormatStep(step)));
+  STEPTAPE_ASSIGN(CheckReport alone, Check(path, check));
+  if (!alone.diagnoses.empty()) return alone;
+  check.steps = StepSet::All();
+  STEPTAPE_ASSIGN(CheckReport whole, Check(path, std::move(check)));
+  std::ranges::copy_if(whole.diagnoses, std::back_inserter(alone.diagnoses),
+                       [&](const Diagnosis& found) { return found.when <= step && step <= found.until; });
+  return alone;
+}
+
 Result<Explanation> FromFirstFinding(const Trace& first, const WhyOptions& options) {
   CheckOptions check = {.trace = options.trace, .progress = options.progress};
   check.trace.value_source = nullptr;
-  if (options.step) {
-    STEPTAPE_ASSIGN(check.steps, StepSet::Parse(FormatStep(*options.step)));
-  }
-  STEPTAPE_ASSIGN(const CheckReport report, Check(first.path(), std::move(check)));
+  STEPTAPE_ASSIGN(const CheckReport report, options.step ? CheckAround(first.path(), std::move(check), *options.step)
+                                                         : Check(first.path(), std::move(check)));
   std::optional<Explanation> earliest;
   for (const Diagnosis& finding : report.diagnoses) {
     if (earliest && (earliest->outside != Explanation::Outside::kInput || !IsNonFinite(finding.symptom) ||

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import heapq
-import mmap
+import itertools
 import time
 from collections import deque
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,12 +17,11 @@ from .._hidden import hidden
 from .._model.names import ModelNames
 from .._model.variables import script_variables
 
-_SECONDS_BETWEEN_READINGS = 0.02  # A reading takes about 30 microseconds. Shorter steps share one.
+_SECONDS_BETWEEN_READINGS = 0.02  # Shorter steps share a reading.
 _STEPS_BETWEEN_SEARCHES = 256  # After those in steps 2, 4, 8 and so on.
 _GROWTH_THAT_WIDENS_SEARCH = 4 << 20
 _MOST_NODES = 4096
 _MOST_HOLDERS = 16
-_STATM = Path("/proc/self/statm")
 
 
 class MemoryWatch:
@@ -43,7 +41,7 @@ class MemoryWatch:
         if (now := time.monotonic()) >= self._next_reading or searches:
             if searches:
                 self._find_devices()
-            self._reading = _host_bytes(), sum(map(_allocated_on, self._devices))
+            self._reading = _native.private_resident_bytes(), sum(map(_allocated_on, self._devices))
             self._next_reading = now + _SECONDS_BETWEEN_READINGS
         self._native.note_memory(*self._reading)
         if searches and steps > 1:
@@ -98,18 +96,12 @@ def _leads_back(newest: Any, older_mark: int, mark: int) -> bool:
 
 
 def _nodes_of(value: object) -> list[Any]:
-    """Of a tensor, or of those in a small dict or tuple. For a view it takes the base's, which cannot be outdated."""
-    parts = [*value.values()] if type(value) is dict else value if type(value) is tuple else [value]
-    tensors = [_compat.base_of(part) for part in parts[:_MOST_HOLDERS] if type(part) is torch.Tensor]
+    """Of a tensor, or of the first in a dict or tuple. For a view it takes the base's, which cannot be outdated."""
+    parts = value.values() if type(value) is dict else value if type(value) is tuple else [value]
+    tensors = [
+        _compat.base_of(part) for part in [*itertools.islice(parts, _MOST_HOLDERS)] if type(part) is torch.Tensor
+    ]
     return [node for tensor in tensors if (node := tensor.grad_fn) is not None]
-
-
-def _host_bytes() -> int:
-    try:
-        resident, shared = map(int, _STATM.read_bytes().split()[1:3])
-    except OSError:  # A sandbox may have no /proc, and the process may have no descriptor left.
-        return 0
-    return (resident - shared) * mmap.PAGESIZE
 
 
 def _allocated_on(device: torch.device) -> int:
