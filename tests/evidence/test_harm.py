@@ -12,6 +12,7 @@ from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 import steptape
 from support.commands import steptape_json
 from support.models import Calls, line_of, record
+from support.reports import spikes_in
 
 
 def train(path, aside, *, bug=None, steps=6, **options):
@@ -196,14 +197,6 @@ def test_a_nan_in_a_models_output_counts_whatever_the_caller_does_with_it(path, 
     with record(path, model := Calls(forward, fc=nn.Linear(2, 2))), torch.no_grad():
         model(torch.ones(2)).nan_to_num()
     assert [hit.op_type for hit in steptape.open(path).check().hits] == found
-
-
-def spikes_in(path, losses):
-    with steptape.Recorder(path) as rec:
-        for loss in losses:
-            with rec.step():
-                rec.log("loss", float(loss))
-    return [hit.step for hit in steptape.open(path).check().hits]
 
 
 def falling(seed, start, floor, half_life, noise, steps=150):

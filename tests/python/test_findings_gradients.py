@@ -58,7 +58,8 @@ def test_a_loss_that_was_made_anew_gives_no_parameter_a_gradient(path, level):
         torch.tensor(loss_on(model, x).item(), requires_grad=True).backward()
         optimizer.step()
 
-    assert "3 other parameters" in the_first(hits_of(path, model := classifier(), step), "no_gradient").message
+    model = classifier()
+    assert "3 other parameters" in the_first(hits_of(path, model, step), "no_gradient").message
 
 
 def with_a_pooler(m, x):
@@ -132,7 +133,8 @@ def test_accumulation_is_not_stale_however_it_is_cleared(path, level, clear, whe
         optimizer.step()
         clear(model) if when == "last" else None
 
-    assert hits_of(path, model := classifier(), step) == []
+    model = classifier()
+    assert hits_of(path, model, step) == []
 
 
 @pytest.mark.parametrize("clears_critic", [True, False])

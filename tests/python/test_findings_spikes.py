@@ -5,10 +5,10 @@ import pytest
 import torch
 from torch import nn
 
-import steptape
 from support.commands import steptape_command, steptape_json
 from support.loops import RULE, batch_of, classifier, learn, run, the_first
 from support.models import Calls, line_of
+from support.reports import spikes_in
 
 STEPS = np.arange(240)
 CURVES = {  # The level, and the noise as a share of it.
@@ -24,14 +24,6 @@ HEIGHTS = {"falling": 2, "flat": 1.4, "a language model's": 1.4, "noisy": 4, "ne
 def curve(name, seed=0):
     level, noise = CURVES[name]
     return level * np.exp(noise * np.random.default_rng(seed).standard_normal(len(level)))
-
-
-def spikes_in(path, losses):
-    with steptape.Recorder(path) as rec:
-        for loss in losses:
-            with rec.step():
-                rec.log("loss", float(loss))
-    return [hit.step for hit in steptape.open(path).check().hits]
 
 
 @pytest.mark.parametrize("name", CURVES)
