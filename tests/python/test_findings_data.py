@@ -115,6 +115,17 @@ def test_random_ops_in_eval_mode(path, case):
     ] * is_wrong
 
 
+def test_dropout_between_two_calls_of_a_validation_step(path):
+    def step(optimizer, x, number):
+        learn(model, optimizer, x)
+        with torch.no_grad():
+            model.eval().head(functional.dropout(model.body(x + 0.1 * torch.randn_like(x)), 0.2))
+        model.train()
+
+    hit = the_first(hits_of(path, model := classifier(), step), "wrong_mode")
+    assert (hit.op_type, "other line" in hit.message) == ("aten::bernoulli_", False)
+
+
 class Stream(IterableDataset):
     def __init__(self, *, is_split):
         self.is_split = is_split
@@ -163,7 +174,8 @@ ORDERS = {
     "ran out": (13, lambda: (batch_of(min(n, 12)) for n in range(30))),
     "reseeded": (20, lambda: reseeded(loader_of(shuffle=True))),
     "first batch": (1, lambda: first_batches(loader_of())),
-    "begins again": (5, lambda: epochs(loader_of(), batches=5)),
+    "begins again": (5, lambda: itertools.chain(epochs(loader_of(), 1, batches=5), epochs(loader_of(), 1))),
+    "short epochs": (None, lambda: epochs(loader_of(), batches=5)),
     "one batch": (None, lambda: [batch_of(0)] * 30),
     "one batch in each epoch": (None, lambda: epochs(loader_of(), 30, batches=1)),
     "full batch": (None, lambda: epochs(loader_of(16), 30)),

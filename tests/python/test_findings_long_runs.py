@@ -67,9 +67,22 @@ def test_local_sgd_stays_healthy_where_steps_are_not_read(path, syncs_until, fou
             for step in range(3000):
                 with rec.step():
                     own = rank * (step % 8 != 7 or step >= syncs_until) / 2
+                    weight = np.float32([step, own])
                     rec.gradient("w", np.float32([1, 2]))
-                    rec.parameter("w", steptape.Part(np.float32([step, own]), copies))
+                    rec.parameter("w", steptape.Part(weight, copies))
     assert [(hit.condition, hit.step) for hit in steptape.open(path).check().hits] == found
+
+
+def test_drift_is_found_although_the_last_step_has_no_placement(path):
+    """A script under `steptape record` drops its DDP wrapper before that step is closed."""
+    for rank in range(2):
+        with steptape.Recorder(path, rank=rank, world_size=2) as rec:
+            for step in range(6):
+                with rec.step():
+                    weight, copies = np.float32([step, rank * (step > 1)]), steptape.Placement("B", range(2))
+                    rec.gradient("w", np.float32([1, rank]))
+                    rec.parameter("w", steptape.Part(weight, copies) if step < 5 else weight)
+    assert [(hit.condition, hit.step) for hit in steptape.open(path).check().hits] == [("replica_drift", 2)]
 
 
 def test_each_rank_has_its_own_spikes_and_why_takes_their_steps(path):

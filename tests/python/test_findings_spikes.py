@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 
+import steptape
 from support.commands import steptape_command, steptape_json
 from support.loops import RULE, batch_of, classifier, learn, run, the_first
 from support.models import Calls, line_of
@@ -101,6 +102,33 @@ def test_a_rate_that_climbs_until_the_run_diverges(path, level):
 
     _, found = explained(path, climb)
     assert (found.chain[-1].kind, found.outside, "learning rate" in found.message) == ("parameter", None, True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "rate"), [(torch.optim.Adam, lambda n: 0.6 * (n / 150) ** 2), (torch.optim.SGD, lambda n: n / 100)]
+)
+def test_a_slow_divergence_is_not_blamed_on_a_batch(path, level, kind, rate):
+    def step(optimizer, x, number):
+        optimizer.param_groups[0]["lr"] = rate(number)
+        optimizer.zero_grad()
+        (loss := nn.functional.mse_loss(model(x), x @ RULE)).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 10)
+        optimizer.step()
+        return loss
+
+    model = deep()
+    found = run(path, model, step, steps=150, optimizer=kind(model.parameters())).why()
+    assert (found.symptom, found.outside, "learning rate" in found.message) == ("loss_spike", None, True), found
+
+
+@pytest.mark.parametrize(("rows", "found"), [(1, []), (32, [40])])
+def test_a_last_batch_of_one_hard_row_is_no_spike(path, rows, found):
+    with steptape.Recorder(path) as rec:
+        for step in range(50):
+            with rec.step():
+                rec.input("x", batch_of(step, rows if step == 40 else 32))
+                rec.log("loss", 5 if step == 40 else 1 + step % 3 / 50)
+    assert [hit.step for hit in steptape.open(path).check().hits] == found
 
 
 def test_a_layer_whose_code_changes(path):

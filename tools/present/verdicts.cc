@@ -106,10 +106,12 @@ std::string Headline(const Explanation& found) {
   const auto kind = std::ranges::find(FindingKinds(), found.symptom, &FindingKind::name);
   if (!FollowsAValue(found) && kind != FindingKinds().end() && kind->symptom != Symptom::kException)
     return fmt::format("Found {} in {}{}.", kind->title, DescribeWhere(origin, found.several_ranks), attempt);
+  const bool is_plural = found.symptom == Name(Symptom::kExplodingGradients);
   return fmt::format("The {} {} {}{}.", what,
-                     found.symptom == "exception"                 ? "was raised in"
-                     : found.outside == Explanation::Outside::kNo ? "was born in"
-                                                                  : "enters the trace in",
+                     found.symptom == "exception" ? "was raised in"
+                     : found.outside == Explanation::Outside::kNo
+                         ? (is_plural ? "were born in" : "was born in")
+                         : (is_plural ? "enter the trace in" : "enters the trace in"),
                      DescribeWhere(origin, found.several_ranks), attempt);
 }
 

@@ -54,11 +54,13 @@ void BatchOrder::AddNew(const Batch& batch) {
     }
   }
   echo_ = {};
-  if (replay_.length >= kShortestReplay && replay_is_first_ && replay_.first.attempt != replay_.original.attempt) {
+  if (replay_.length >= kShortestReplay && replay_began_early_) {
     is_undecided_ = true;
     if (++new_after_replay_ < kShortestReplay) return;
-    Report(replay_, fmt::format("After the restart, {} batches came again before any new one did.", replay_.length),
-           "Save the position of the data with each checkpoint, and skip to it when the run resumes.");
+    Report(
+        replay_,
+        fmt::format("The data began again, and {} batches came a second time before any new one did.", replay_.length),
+        "Save the position of the data with each checkpoint, and skip to it when the run resumes.");
   }
   replay_ = {};
 }
@@ -98,24 +100,18 @@ void BatchOrder::AddEcho(const Batch& batch) {
 void BatchOrder::AddReplay(const Batch& batch, const Sighting& earlier) {
   if (replay_.length == 0 || earlier.index != replay_next_ || new_after_replay_ > 0) {
     replay_ = {batch.first_input.place(), earlier};
-    replay_is_first_ = repeats_ == 1 && has_seen_all_;
+    const bool is_cut_short = batch.loader != nullptr && furthest_position_ <= batch.loader->length / 2;
+    replay_began_early_ = repeats_ == 1 && has_seen_all_ && (is_cut_short || replay_.first.attempt != earlier.attempt);
   }
   new_after_replay_ = 0;
   replay_next_ = earlier.index + 1;
   ++replay_.length;
   const LoaderProgress* loader = batch.loader;
-  const bool is_after_restart = replay_is_first_ && replay_.first.attempt != replay_.original.attempt;
-  is_undecided_ = is_after_restart;
-  if (loader == nullptr || earlier.position != loader->position || is_after_restart) return;
-  const bool began_again = has_seen_all_ && furthest_position_ <= loader->length / 2;
-  is_undecided_ = loader->shuffles || began_again;
-  if (loader->shuffles && replay_.length == kTellingRepeats) {
+  const bool ignores_shuffle = loader != nullptr && loader->shuffles && earlier.position == loader->position;
+  is_undecided_ = replay_began_early_ || ignores_shuffle;
+  if (ignores_shuffle && !replay_began_early_ && replay_.length == kTellingRepeats) {
     Report(replay_, "The batches come in the same order as in the last epoch, although the DataLoader shuffles.",
            "Call sampler.set_epoch(epoch) on a DistributedSampler, and do not seed the generator again in each epoch.");
-  } else if (began_again && replay_.length == kShortestReplay) {
-    Report(replay_,
-           fmt::format("The DataLoader began again after {} of its {} batches.", furthest_position_, loader->length),
-           "Keep one iterator from epoch to epoch and across a resume, or shuffle the data.");
   }
 }
 

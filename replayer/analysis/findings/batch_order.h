@@ -63,7 +63,7 @@ class BatchOrder {
   uint64_t echoes_from_ = 0;  // since the time when this many batches had been seen.
   Repeats replay_;            // Of earlier batches, in their order.
   uint64_t replay_next_ = 0;
-  bool replay_is_first_ = false;
+  bool replay_began_early_ = false;  // It is the run's first, and began with a restart or in the middle of a pass.
   size_t new_after_replay_ = 0;
   std::optional<Diagnosis> found_;
 };

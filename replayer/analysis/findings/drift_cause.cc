@@ -22,7 +22,7 @@ class SideBySide {
     for (const WeightFacts& weight : usual.weights) theirs.emplace(weight.place.tensor, &weight);
     for (const WeightFacts& weight : odd.weights) {
       const auto other = theirs.find(weight.place.tensor);
-      if (other == theirs.end() || (weight.set != ranks.set && !initial)) continue;
+      if (other == theirs.end()) continue;
       pairs.emplace_back(other->second, &weight);
       by_name_.emplace(weight.place.tensor, pairs.back());
     }
@@ -112,7 +112,10 @@ std::optional<Diagnosis> ExplainDrift(const RankPair& ranks, const DriftSteps& s
   std::set<std::string> copies;
   for (const SideBySide::Pair& pair : last.pairs) {
     const std::string& name = pair.second->place.tensor;
-    if (!SideBySide::Agree(pair) &&
+    // By the last step a parameter may have lost its placement, if the script has dropped its DDP wrapper.
+    const std::optional<SideBySide::Pair> at_first = first.Find(name);
+    const bool is_in_set = pair.second->set == ranks.set || (at_first && at_first->second->set == ranks.set);
+    if (is_in_set && !SideBySide::Agree(pair) &&
         (!IsPresumed(ranks.set) || steps.last_agreed || IsMeantAsCopy(name, initial, first)))
       copies.insert(name);
   }

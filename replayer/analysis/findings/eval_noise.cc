@@ -14,11 +14,16 @@ bool IsDropMask(const Summary& s) {
 
 }  // namespace
 
-bool Regularises(const Entry& draw, const StepView& view) {
+bool Regularises(const Entry& draw, const StepView& view, const Entry* of) {
   constexpr size_t kMostOpsToItsUse = 64;
   const Summary* drawn = view.SummaryOf(draw);
   if (drawn == nullptr || drawn->count < 2) return false;
-  if (draw.node->Has(Effect::kDropout)) return true;
+  const auto reads_it = [&](const Entry& op) {
+    return of == nullptr ||
+           std::ranges::find_first_of(view.InputsOf(op), view.InputsOf(*of), {}, &StepView::Input::entry,
+                                      &StepView::Input::entry) != view.InputsOf(op).end();
+  };
+  if (draw.node->Has(Effect::kDropout)) return reads_it(draw);
   const auto is_computed = [](const StepView::Input& input) {
     return input.entry->node->kind == Kind::kOutput && !input.entry->node->Has(Effect::kFill);
   };
@@ -43,8 +48,8 @@ bool Regularises(const Entry& draw, const StepView& view) {
       noise.push_back(&op);
       continue;
     }
-    if (op.node->Has(Effect::kMultiply)) return IsDropMask(*value);
-    return op.node->Has(Effect::kAdd) && value->negative > 0 && !may_explore;
+    if (op.node->Has(Effect::kMultiply)) return IsDropMask(*value) && reads_it(op);
+    return op.node->Has(Effect::kAdd) && value->negative > 0 && !may_explore && of == nullptr;
   }
   return false;
 }

@@ -112,6 +112,7 @@ ForwardFlow::Cut ForwardFlow::FindCut(const Entry& parameter) const {
   for (const Entry& op : ops_) {
     const Node& node = *op.node;
     const Entry* original = reaches_[op.position] ? originals_[op.position] : nullptr;
+    if (original != nullptr && depends[original->position] && cut.op != nullptr) return cut;
     if (original != nullptr && depends[original->position])
       return {&op, fmt::format("The graph is cut after {}, whose result was copied into a new tensor, as through NumPy "
                                "or torch.tensor().",

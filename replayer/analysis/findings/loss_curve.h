@@ -19,6 +19,10 @@ class LossCurve {
   // A loss that may wander, as in a GAN or in reinforcement learning, has only sudden spikes.
   std::optional<Spike> Judge(double value, int64_t step, bool may_wander) const;
   void Add(double value, int64_t step);
+  // The value with only a share of its rise above the level.
+  double Damped(double value, double share) const {
+    return share < 1 && values_.size() > 0 && value > LevelAt(0) ? LevelAt(0) + share * (value - LevelAt(0)) : value;
+  }
   // For the highest value of steps that may be left unread. False if they must be read.
   bool PassOver(double highest);
 

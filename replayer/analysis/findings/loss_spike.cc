@@ -16,6 +16,7 @@ class LossSpikeFinder : public Finder {
   void Add(const StepView& view) override {
     if (view.is_other_model()) losses_.clear();
     may_wander_ |= view.has_rollout() || view.loss_count() > 1;
+    share_of_rows_ = ShareOfUsualRows(view);
     is_other_task_ = BeginsOtherTask(view);
     if (is_other_task_ && steps_ > 1) wanders_until_ = steps_ + kStepsToSettle;
     for (uint32_t optimizer = 0; optimizer < view.loss_count(); ++optimizer) AddLoss(view, optimizer);
@@ -44,6 +45,15 @@ class LossSpikeFinder : public Finder {
     LossCurve curve;
     History counts;  // Of the batches in a step.
   };
+
+  // The last batch of an epoch may have few rows, and then one hard sample lifts the mean.
+  double ShareOfUsualRows(const StepView& view) {
+    constexpr size_t kRecentBatches = 5;
+    const Span<int64_t> shape = view.batch().empty() ? Span<int64_t>() : view.At(*view.batch().back()).shape();
+    if (shape.empty() || shape[0] == 0) return 1;
+    rows_.Add(static_cast<double>(shape[0]));
+    return std::min(1.0, static_cast<double>(shape[0]) / MedianOf(rows_.Last(kRecentBatches)));
+  }
 
   // A head that has rested takes the place of another, or a layer joins the loss. That loss is of another kind.
   bool BeginsOtherTask(const StepView& view) {
@@ -79,9 +89,10 @@ class LossSpikeFinder : public Finder {
     const double batches = loss->count / usual, weight = loss->value * batches < loss->value ? batches : 1;
     const int64_t step = view.step().number;
 
-    const auto spike = losses.curve.Judge(loss->value * weight, step, may_wander_ || steps_ < wanders_until_);
+    const double value = losses.curve.Damped(loss->value * weight, share_of_rows_);
+    const auto spike = losses.curve.Judge(value, step, may_wander_ || steps_ < wanders_until_);
     if (spike && !is_other_task_) Report(*spike, *loss, weight, view);
-    losses.curve.Add(loss->value * weight, step);
+    losses.curve.Add(value, step);
   }
 
   void Report(const LossCurve::Spike& spike, const StepView::Loss& loss, double weight, const StepView& view) {
@@ -104,6 +115,8 @@ class LossSpikeFinder : public Finder {
   std::vector<uint64_t> last_trained_;  // By parameter.
   uint64_t wanders_until_ = 0;
   bool is_other_task_ = false;
+  History rows_;  // Of each step's last batch.
+  double share_of_rows_ = 1;
   std::vector<Diagnosis> episodes_;
 };
 

@@ -42,7 +42,9 @@ WeightsInStep ReadWeights(Trace& trace, int64_t step, bool initial) {
   for (size_t i = 0; i < sets.size(); ++i) {
     const StepView::Parameter& parameter = view.parameters()[i];
     found.has_shards |= parameter.entry != nullptr && view.At(*parameter.entry).is_part();
-    const Summary* value = sets[i] != 0 ? view.SummaryOf(*parameter.end) : nullptr;
+    const bool may_be_copy = parameter.entry != nullptr && parameter.node().meaning.trainable != Flag::kNo &&
+                             (sets[i] != 0 || !view.At(*parameter.entry).is_part());
+    const Summary* value = may_be_copy ? view.SummaryOf(*parameter.end) : nullptr;
     if (value == nullptr) continue;
 
     found.weights.push_back({view.At(*parameter.entry).place(), sets[i], value->fingerprint, !(value->min < value->max),

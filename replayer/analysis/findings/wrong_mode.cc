@@ -52,7 +52,7 @@ class WrongModeFinder : public Finder {
       found.diagnoses.push_back(*wrong_validation_);
     if (left_in_eval_) found.diagnoses.push_back(*left_in_eval_);
     if (!random_in_eval_) return;
-    found.diagnoses.emplace_back(*random_in_eval_).message += AndOthers(random_ops_.size(), "op");
+    found.diagnoses.emplace_back(*random_in_eval_).message += AndOthers(random_ops_.size(), "line");
   }
 
  private:
@@ -78,11 +78,16 @@ class WrongModeFinder : public Finder {
     has_wrong_validation_ = validation.has_value();
     if (!wrong_validation_) wrong_validation_ = std::move(validation);
     std::vector<const Entry*> in_eval, draws;
+    const Entry* evaluated_last = nullptr;
     ++layouts_;
     for (const Entry& entry : view.step().layout->ops()) {
       const Node& node = *entry.node;
       if (node.phase != Phase::kForward) continue;
-      if (node.Is(TensorRole::kBatch)) draws.clear();  // Those were outside all modules.
+      if (node.Is(TensorRole::kBatch)) {  // Those lie between two calls, as in Lightning's validation_step.
+        for (const Entry* draw : evaluated_last != nullptr ? draws : std::vector<const Entry*>())
+          JudgeDraw(*draw, *evaluated_last, view);
+        draws.clear();
+      }
       if (node.Has(Effect::kRandom) && node.Has(Effect::kPrimitive)) draws.push_back(&entry);
       if (node.meaning.training == Flag::kUnknown) continue;
       Module& module = modules_.try_emplace(node.name).first->second;
@@ -90,10 +95,13 @@ class WrongModeFinder : public Finder {
       std::erase_if(draws, [&](const Entry* draw) {
         if (draw->node->scope != node.scope) return false;
         module.has_drawn |= is_training;
-        if (!is_training) JudgeDraw(*draw, node, view);
+        if (!is_training) JudgeDraw(*draw, entry, view);
         return true;
       });
-      if (node.Is(TensorRole::kModelOutput)) draws.clear();
+      if (node.Is(TensorRole::kModelOutput)) {
+        draws.clear();
+        evaluated_last = !is_training && *entry.graph == kEvaluationPass ? &entry : nullptr;
+      }
       if (is_side_pass && !is_training && module.first_evaluation == UINT32_MAX) {
         module.first_evaluation = entry.position;
         evaluated_.push_back(&module);
@@ -152,13 +160,16 @@ class WrongModeFinder : public Finder {
                      {{"steps_ge", kFewestSteps, static_cast<double>(module.steps_in_eval)}}};
   }
 
-  void JudgeDraw(const Entry& draw, const Node& module, const StepView& view) {
-    if (random_ops_.contains(draw.node->name) || !Regularises(draw, view)) return;
-    random_ops_.insert(draw.node->name);
+  // For an op inside a call of the module, or after it.
+  void JudgeDraw(const Entry& draw, const Entry& module, const StepView& view) {
+    const std::string& identity = draw.node->source.empty() ? draw.node->name : draw.node->source;
+    if (random_ops_.contains(identity) || !Regularises(draw, view, draw.position > module.position ? &module : nullptr))
+      return;
+    random_ops_.insert(identity);
     if (random_in_eval_) return;
     random_in_eval_ = {
         Symptom::kWrongMode, view.At(draw).place(),
-        fmt::format("It drops values or adds noise at random, although its module {} is in eval() mode.", module.name)};
+        fmt::format("It drops values or adds noise at random, although {} is in eval() mode.", module.node->name)};
     random_in_eval_->remedy = "Make it depend on self.training, as with F.dropout(x, p, training=self.training).";
   }
 

@@ -92,6 +92,11 @@ void BlameTerms(const LossTerms& terms, double usual_share, const BatchShape& ba
     of_rows[i / per_sample] += of_terms[i];
   }
   found.samples = Worst(of_rows, 0.1);
+  // The last few may only be hard samples, once the others explain nine tenths of the rise.
+  double unexplained = 0.9 * std::accumulate(of_rows.begin(), of_rows.end(), 0.0);
+  std::erase_if(found.samples, [&, worst = std::ranges::max(of_rows)](int64_t row) {
+    return std::exchange(unexplained, unexplained - of_rows[row]) <= 0 && of_rows[row] < worst / 3;
+  });
   if (batch.tokens == 0 || per_sample > batch.tokens || per_sample < 2) return;
   for (const int64_t i : Worst(of_terms, 0.25)) {
     const auto sample = i / static_cast<int64_t>(per_sample), position = i % static_cast<int64_t>(per_sample);

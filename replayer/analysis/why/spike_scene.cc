@@ -4,6 +4,8 @@
 #include <cmath>
 #include <set>
 
+#include "replayer/analysis/findings/history.h"
+
 namespace steptape {
 namespace {
 
@@ -36,12 +38,35 @@ SpikeScene::SpikeScene(Trace& trace, int64_t first, int64_t last) {
     const Result<std::shared_ptr<const Step>> step = trace.Load(steps[i]);
     if (!step.ok()) continue;
     if (i < rise - lead) {
+      if (first_calm_ == nullptr) first_calm_ = *step;
       baseline_.Add(*(last_calm_ = *step));
       continue;
     }
     if (i <= rise) rise_ = views_.size();
     views_.emplace_back(std::make_unique<StepView>())->Show(*step);
   }
+  StudyLosses(trace, end - 1);
+}
+
+void SpikeScene::StudyLosses(Trace& trace, ptrdiff_t spike) {
+  constexpr size_t kWindow = 7;
+  std::vector<double> before, after;
+  StepView view;
+  const ptrdiff_t end = std::min(spike + 1 + ptrdiff_t{kWindow}, std::ssize(trace.steps()));
+  for (ptrdiff_t i = std::max<ptrdiff_t>(spike - kCalmSteps, 0); i < end; ++i) {
+    const Result<std::shared_ptr<const Step>> step = trace.Load(trace.steps()[i]);
+    if (!step.ok() || i == spike) continue;
+    view.Show(*step);
+    const std::optional<StepView::Loss> loss = view.loss();
+    if (loss && i > spike && !next_loss_) next_loss_ = {(*step)->number, loss->value};
+    if (loss) (i < spike ? before : after).push_back(std::isfinite(loss->value) ? loss->value : HUGE_VAL);
+  }
+  if (before.size() < 2 * kWindow || after.empty()) return;
+  const double latest = MedianOf(std::span(before).last(kWindow));
+  double lowest = latest;
+  for (size_t i = 0; i + kWindow <= before.size(); ++i)
+    lowest = std::min(lowest, MedianOf(std::span(before).subspan(i, kWindow)));
+  is_part_of_climb_ = lowest > 0 && latest > 1.25 * lowest && MedianOf(after) > std::max(1.5 * latest, 2.5 * lowest);
 }
 
 const StepView* SpikeScene::Before(const StepView& view) const {

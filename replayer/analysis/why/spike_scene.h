@@ -35,7 +35,12 @@ class SpikeScene {
   const StepView* before_rise() const { return Before(*views_[rise_]); }
   const StepView& rise() const { return *views_[rise_]; }
   const StepView* Before(const StepView& view) const;
+  const std::shared_ptr<const Step>& first_calm_step() const { return first_calm_; }
   const std::shared_ptr<const Step>& last_calm_step() const { return last_calm_; }
+  // Whether the loss was on its way up before the spike and stayed up after it, so that no one step is to blame.
+  bool is_part_of_climb() const { return is_part_of_climb_; }
+  // The number and the loss of the step after the spike.
+  const std::optional<std::pair<int64_t, double>>& next_loss() const { return next_loss_; }
 
   // The first unusual update or write before the spike's step. Of several in one step, the largest for its parameter.
   std::optional<Changed> FirstChange() const;
@@ -51,9 +56,12 @@ class SpikeScene {
   template <typename Wanted>
   std::optional<Changed> FindChange(const Wanted& wanted) const;
   std::vector<Moved> MovedIn(const StepView& view) const;
+  void StudyLosses(Trace& trace, ptrdiff_t spike);
 
   Baseline baseline_;
-  std::shared_ptr<const Step> last_calm_;
+  std::shared_ptr<const Step> first_calm_, last_calm_;
+  bool is_part_of_climb_ = false;
+  std::optional<std::pair<int64_t, double>> next_loss_;
   std::vector<std::unique_ptr<StepView>> views_;
   size_t rise_ = 0;
 };

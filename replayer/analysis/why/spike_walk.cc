@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "core/text.h"
+#include "replayer/analysis/findings/finder.h"
 #include "replayer/analysis/roles.h"
 #include "replayer/analysis/why/samples.h"
 #include "replayer/analysis/why/spike_scene.h"
@@ -25,7 +26,7 @@ std::string LayerOf(const Node& op) { return op.scope.empty() ? op.name : op.sco
 
 class SpikeWalk {
  public:
-  SpikeWalk(Trace& trace, int64_t first, int64_t last) : trace_(trace), scene_(trace, first, last) {}
+  SpikeWalk(Trace& trace, int64_t first, int64_t last) : scene_(trace, first, last) {}
 
   Explanation Run() && {
     const std::optional<StepView::Loss> loss = scene_.is_known() ? scene_.spike().loss() : std::nullopt;
@@ -38,7 +39,7 @@ class SpikeWalk {
     if (const auto own = op && change ? scene_.FirstChangeBehind(op->tensor.entry()) : std::nullopt;
         own && own->view == change->view)
       change = own;
-    const bool is_sudden = &scene_.rise() == &scene_.spike();
+    const bool is_sudden = &scene_.rise() == &scene_.spike() && !scene_.is_part_of_climb();
     // What changed only after the loss had risen follows from the spike.
     const bool came_first = change && change->view->step().number < scene_.rise().step().number;
     if (input && !(came_first && change->is_later_write)) {
@@ -47,7 +48,7 @@ class SpikeWalk {
                (op || change->is_later_write || change->move.factor() > kMostMoveByData || !is_sudden)) {
       BlameChange(*change, op);
     } else if (op && (op->move.size() > kMostMoveByData || !is_sudden || HasSameBatch())) {
-      BlameOp(*op);
+      BlameOp(*op, is_sudden);
     } else if (!is_sudden || HasSameBatch()) {
       BlameTraining();
     } else {
@@ -93,21 +94,16 @@ class SpikeWalk {
 
   void BlameBatch(const std::optional<SpikeScene::Moved>& op) {
     const StepView& view = scene_.spike();
-    if (op) Link(op->tensor, "has a root mean square of " + Against(op->move));
+    if (op && op->view == &view) Link(op->tensor, "has a root mean square of " + Against(op->move));
     const Entry* input = BatchOfWorstLoss(view);
     if (input != nullptr) Link(view.At(*input), "the batch");
     result_.outside = Explanation::Outside::kInput;
     Say(fmt::format(
-        "It came with the batch of step {}: the updates before it were ordinary, and {}.", view.step().number,
+        "It came with the batch of step {}, or with its targets: the updates before it were ordinary, and {}.",
+        view.step().number,
         op ? "no layer moved further than other data may move it" : "no layer's output left its usual range"));
-    const auto next = std::ranges::upper_bound(trace_.steps(), view.step().number);
-    const Result<std::shared_ptr<const Step>> after =
-        next != trace_.steps().end() ? trace_.Load(*next) : Error{ErrorCode::kNotRecorded, ""};
-    if (after.ok()) {
-      StepView later;
-      later.Show(*after);
-      if (const auto loss = later.loss()) Say(fmt::format("In step {} the loss was {:.4g}.", *next, loss->value));
-    }
+    if (const auto& next = scene_.next_loss())
+      Say(fmt::format("In step {} the loss was {:.4g}.", next->first, next->second));
     NameSamples(view, nullptr);
   }
 
@@ -173,15 +169,15 @@ class SpikeWalk {
 
   std::string DescribeRate(const StepView& view, const Node& parameter) const {
     const std::optional<double> rate = RateOf(view.step(), parameter),
-                                usual = RateOf(*scene_.last_calm_step(), parameter);
+                                usual = RateOf(*scene_.first_calm_step(), parameter);
     if (!rate) return "";
     return usual && *rate > 1.05 * *usual
                ? fmt::format("The learning rate (lr) was rising, from {:.4g} in step {} to {:.4g}.", *usual,
-                             scene_.last_calm_step()->number, *rate)
+                             scene_.first_calm_step()->number, *rate)
                : fmt::format("The learning rate (lr) was {:.4g}.", *rate);
   }
 
-  void BlameOp(const SpikeScene::Moved& op) {
+  void BlameOp(const SpikeScene::Moved& op, bool is_sudden) {
     LinkOp(op);
     const StepView& view = *op.view;
     const StepView* before = scene_.Before(view);
@@ -197,6 +193,13 @@ class SpikeWalk {
       Say(fmt::format("By then the root mean square of {} was {}, with no single update to blame.", held->name(),
                       Against(*move)));
       return Say(DescribeRate(*before, held->node()));
+    }
+    if (!is_sudden) {
+      Say("The loss climbed over many ordinary updates, and no single one is to blame.");
+      const auto own = std::ranges::find_if(view.parameters(), [&](const auto& one) {
+        return one.entry != nullptr && IsWithin(one.node().scope, op.tensor.node().scope);
+      });
+      return Say(DescribeRate(view, own != view.parameters().end() ? own->node() : op.tensor.node()));
     }
     Say("No update before it was unusual, and nothing that it reads had moved like it.");
     Say(DescribeOperands(op.tensor, view, before != nullptr ? &before->step() : nullptr, result_));
@@ -223,7 +226,6 @@ class SpikeWalk {
     if (!HasSameBatch()) Say("Either that rate is too high, or the data has changed.");
   }
 
-  Trace& trace_;
   SpikeScene scene_;
   Explanation result_;
 };

@@ -100,7 +100,7 @@ class SurgeWalk {
                               DescribeOperands(origin, view_, before_.get(), result_)));
     }
     std::string message =
-        "Its gradient has not grown like it, so the update moved it, or code that ran before the next step.";
+        "Its gradient has not grown as much. So the update moved it this far, or a write that no op shows.";
     const Entry *update = UpdateOf(view_.step()), *earlier = UpdateOf(*before_);
     if (update == nullptr) return message;
     result_.chain.back().place.op_type = update->node->type;

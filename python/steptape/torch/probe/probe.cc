@@ -93,10 +93,10 @@ Callback& OpCallback() {
 }
 
 Callback& BackwardCallback() {
-  constexpr auto kBegin = [](const at::RecordFunction&) -> Context {
-    OutsideOps([](Observer& observer) {
+  constexpr auto kBegin = [](const at::RecordFunction& node) -> Context {
+    OutsideOps([&](Observer& observer) {
       observer.autograd().BeginNode();
-      observer.autograd().BeginAccumulation();
+      if (std::string_view(node.name()).ends_with("::AccumulateGrad")) observer.autograd().BeginAccumulation();
     });
     return nullptr;
   };
