@@ -92,6 +92,8 @@ class Run:
             digest.update(part.detach().contiguous().view(-1).view(torch.uint8).numpy().tobytes())
         Path(f"{self.scenario}-{RANK}.json").write_text(json.dumps(self.report | {"digest": digest.hexdigest()}))
         if dist.is_initialized():
+            if self.scenario not in FAULTS:
+                dist.barrier()  # Gloo may abort a rank whose peer has gone while it was still sending.
             dist.destroy_process_group()
 
     def _is_bad_step(self):
