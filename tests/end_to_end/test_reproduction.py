@@ -1,6 +1,7 @@
 """Every step of whole models is rerun in a folder that holds only its extracted file."""
 
 import contextlib
+import os
 import shutil
 
 import pytest
@@ -45,6 +46,8 @@ VARIANTS = {
 }
 # Reentrant checkpointing takes no keyword arguments, and distilgpt2's blocks get some.
 CASES = [(make, variant) for make in (gpt, cnn, distilgpt2) for variant in VARIANTS][:-1]
+if not os.environ.get("STEPTAPE_THOROUGH"):  # ./run torture has distilgpt2's other two.
+    del CASES[-3:-1]
 
 
 def with_checkpoint(block, *, reentrant):
