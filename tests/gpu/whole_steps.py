@@ -104,6 +104,7 @@ def check_bits(machine, make, batch):
         if recording:
             trace = steptape.open(recording.path)
             assert not trace.check().hits, trace.check()
+            assert machine.fake or trace.step(1).device_bytes > 0, "the step has no reading of device memory"
             assert all(trace.tensor(name, 1).change for name, _ in training.model.named_parameters())
     torch.use_deterministic_algorithms(False)
     print("Both levels leave every bit of the weights as it is")

@@ -122,19 +122,20 @@ class MemoryGrowthFinder : public Finder {
       for (const Where where : {kDevice, kHost}) {
         const uint64_t before = readings.front().bytes.at(where), after = readings.back().bytes.at(where);
         // The recorder's queue holds kept values, and a replay buffer is meant to grow.
-        const uint64_t unexplained = std::max(before / 10, (where == kHost && queues_values_ ? 384 : 128) * kMiB);
+        const uint64_t queue = where == kHost && queues_values_ ? 256 * kMiB : 0;
+        const auto steps = static_cast<uint64_t>(readings.back().step - readings.front().step);
+        const uint64_t unexplained = std::max(before / 10, queue + std::clamp(steps * kMiB / 2, 64 * kMiB, 128 * kMiB));
         const uint64_t least = has_holder ? 16 * kMiB : unexplained;
         if (after < before + least || (fills_buffer_ && !has_holder) || !GrowsSteadily(readings, where)) continue;
         Place place = place_;
         place.step = readings.front().step;
-        return Diagnosis{Symptom::kMemoryGrowth,
-                         std::move(place),
-                         fmt::format("{} memory grew steadily from {} in step {} to {} in step {}, by {} a step.",
-                                     where == kHost ? "Host" : "Device", FormatByteSize(before), readings.front().step,
-                                     FormatByteSize(after), readings.back().step,
-                                     FormatByteSize((after - before) / static_cast<uint64_t>(readings.back().step -
-                                                                                             readings.front().step))),
-                         {{"growth_gt", static_cast<double>(least), static_cast<double>(after - before)}}};
+        return Diagnosis{
+            Symptom::kMemoryGrowth,
+            std::move(place),
+            fmt::format("{} memory grew steadily from {} in step {} to {} in step {}, by {} a step.",
+                        where == kHost ? "Host" : "Device", FormatByteSize(before), readings.front().step,
+                        FormatByteSize(after), readings.back().step, FormatByteSize((after - before) / steps)),
+            {{"growth_gt", static_cast<double>(least), static_cast<double>(after - before)}}};
       }
     }
     return std::nullopt;

@@ -20,7 +20,7 @@ class ReplicaDriftFinder : public Finder {
       const std::vector<uint64_t> sets = ReplicaSetsOf(view);
       for (size_t i = 0; i < sets.size(); ++i) {
         if (sets[i] != 0)
-          copies_[sets[i]].push_back({view.parameters()[i].end, Hasher()(view.parameters()[i].node().name) | 1});
+          copies_[sets[i]].emplace_back(view.parameters()[i].end, Hasher()(view.parameters()[i].node().name) | 1);
       }
     }
     if (view.step().facts.interrupted || !view.step().incomplete.empty() || view.trained().empty()) return;
