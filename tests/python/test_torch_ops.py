@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import steptape
 import workloads
+from steptape.torch import _losses
 from support.commands import ROOT
 from support.models import Calls, line_of, ops_of, record, small_model, train_step
 
@@ -313,6 +314,7 @@ def test_the_profiler_sees_the_same_ops_beside_it(path):
             train_step(model, optimizer)
         return sorted(event.name for event in profile.events())
 
+    _losses.watch()  # As a trainer's callback does, for the rest of the process.
     model, optimizer = small_model()
     expected = profiled()
     with record(path, model, optimizer):

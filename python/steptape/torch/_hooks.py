@@ -38,6 +38,8 @@ Closure = Callable[[], object]
 class Listener:
     """Hears of every call on every thread, and by default does nothing."""
 
+    finds_losses = False  # Whether it has a use for `backward_ended`.
+
     def before_call(self, module: nn.Module, args: tuple[object, ...]) -> None:
         """It is also called under torch.jit.trace. Asking about that, or for `module_call_frame`, is slow."""
 

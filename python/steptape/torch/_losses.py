@@ -47,8 +47,9 @@ class _LossWatcher:
 
     def _around_the_engine(self, run: Callable[..., Any]) -> Callable[..., Any]:
         def run_backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
-            is_wanted = _hooks.listeners() and kwargs.get("accumulate_grad") and len(outputs) == 1
-            loss = self._loss_of(outputs[0]) if is_wanted else None
+            is_wanted = any(listener.finds_losses for listener in _hooks.listeners())
+            is_loss = is_wanted and kwargs.get("accumulate_grad") and len(outputs) == 1
+            loss = self._loss_of(outputs[0]) if is_loss else None
             try:
                 return run(outputs, *args, **kwargs)
             finally:  # By now the step has begun, even in a loop that calls no module.

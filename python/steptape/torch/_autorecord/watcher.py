@@ -54,6 +54,7 @@ def start_if_asked() -> None:
 class _ModelWatcher(_hooks.Listener):
     """It listens ahead of its Recording, to show it new models and optimizers before they first act."""
 
+    finds_losses = True
     _has_new_optimizer: bool
 
     def __init__(self, attempts: Attempts, exits: ExitWatcher) -> None:

@@ -63,7 +63,7 @@ class RunFollower(_hooks.Listener):
         distribution = self._distribution = Distribution(names)
         self._members = Members(names, optimizers.items, distribution)
         self.numbers = Numbers(recorder, names, optimizers.items)
-        self._finds_losses = finds_losses
+        self.finds_losses = finds_losses
         guard = self._guard = Guard(recorder)
         temporaries = bool(options.get("optimizer_temporaries"))
         capture: Capture = (
@@ -211,7 +211,7 @@ class RunFollower(_hooks.Listener):
         self._guard.run(self._passes.join_backward)
 
     def backward_ended(self, loss: torch.Tensor) -> None:
-        if self._finds_losses:
+        if self.finds_losses:
             self._guard.run(self.numbers.add_loss, loss, self._engines.loss_scale())
 
     def before_write(self) -> None:
