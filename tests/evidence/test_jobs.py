@@ -325,3 +325,17 @@ for trial in range(2):
 def test_the_first_loss_of_another_trial_is_no_spike(tmp_path, how, steps, spike, found):
     record(tmp_path, write(tmp_path, f"HOW, STEPS, SPIKE = {(how, steps, spike)}" + TRIALS))
     assert [hit["step"] for hit in verdict(tmp_path / "run")["hits"]] == found
+
+
+@slow
+def test_a_loss_is_judged_whichever_optimizer_it_belongs_to(tmp_path):
+    script = """
+model, unused = make()
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+for step in range(30):
+    loss = (model(torch.randn(64, 6)) - 5).square().mean() * (step < 12)
+    optimizer.zero_grad(); loss.backward(); optimizer.step()
+"""
+    record(tmp_path, write(tmp_path, script))
+    assert steptape.open(tmp_path / "run").tensor("loss1", 12).summary.max == 0
+    assert [(hit["condition"], hit["step"]) for hit in verdict(tmp_path / "run")["hits"]] == [("zero_loss", 12)]

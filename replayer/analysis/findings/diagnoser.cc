@@ -27,13 +27,19 @@ RunContext Diagnoser::ContextOf(const Step& step) const {
 // An optimizer cannot have moved the loss before its first update. So if the loss jumps then, it is another model's.
 bool Diagnoser::BeginsOtherModel() {
   constexpr size_t kValuesForLevel = 8, kValuesForNoise = 25;
-  const std::optional<StepView::Loss> loss = view_.loss();
-  if (!loss || !std::isfinite(loss->value)) return false;
-  const bool is_other =
-      view_.has_new_optimizer() && losses_.size() > 1 &&
-      std::abs(loss->value - MedianOf(losses_.Last(kValuesForLevel))) > 3 * NoiseOf(losses_.Last(kValuesForNoise));
-  if (is_other) losses_ = {};
-  losses_.Add(loss->value);
+  losses_.resize(std::max<size_t>(losses_.size(), view_.loss_count()));
+  bool is_other = false;
+  for (uint32_t optimizer = 0; optimizer < view_.loss_count(); ++optimizer) {
+    const std::optional<StepView::Loss> loss = view_.LossOf(optimizer);
+    if (!loss || !std::isfinite(loss->value)) continue;
+    History& earlier = losses_[optimizer];
+    if (view_.has_new_optimizer() && earlier.size() > 1 &&
+        std::abs(loss->value - MedianOf(earlier.Last(kValuesForLevel))) > 3 * NoiseOf(earlier.Last(kValuesForNoise))) {
+      earlier = {};
+      is_other = true;
+    }
+    earlier.Add(loss->value);
+  }
   return is_other;
 }
 

@@ -32,7 +32,7 @@ class Diagnoser {
   StepView view_;
   std::optional<uint32_t> attempt_;  // Of the last step,
   RunContext context_;               // and what is known of that attempt.
-  History losses_;
+  std::vector<History> losses_;      // By optimizer.
   std::vector<std::unique_ptr<Finder>> finders_;
 };
 

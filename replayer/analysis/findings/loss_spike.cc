@@ -73,7 +73,7 @@ class LossSpikeFinder : public Finder {
   }
 
   void AddLoss(const StepView& view, uint32_t optimizer) {
-    std::optional<StepView::Loss> loss = view.loss(SIZE_MAX, optimizer);
+    std::optional<StepView::Loss> loss = view.LossOf(optimizer);
     if (!loss || !std::isfinite(loss->value)) return;
     Losses& losses = losses_[loss->entry->node->kind == Kind::kLogged ? optimizer : kDifferentiated];
 
@@ -84,7 +84,7 @@ class LossSpikeFinder : public Finder {
     const double usual =
         std::ranges::count(counts, loss->count) > std::ssize(counts) / 2 ? loss->count : MedianOf(counts);
     // A step with more losses than usual may have a term of another kind, such as a GAN's penalty in every 16th step.
-    if (loss->count > usual) loss = view.loss(static_cast<size_t>(usual), optimizer).value_or(*loss);
+    if (loss->count > usual) loss = view.LossOf(optimizer, static_cast<size_t>(usual)).value_or(*loss);
     // The loss of a step with fewer batches is scaled to the usual number, where that lowers it.
     const double batches = loss->count / usual, weight = loss->value * batches < loss->value ? batches : 1;
     const int64_t step = view.step().number;

@@ -88,7 +88,13 @@ void StepView::StudyLayout() {
   }
 }
 
-std::optional<StepView::Loss> StepView::loss(size_t most, uint32_t optimizer) const {
+std::optional<StepView::Loss> StepView::loss() const {
+  std::optional<Loss> first;
+  for (uint32_t optimizer = 0; !first && optimizer < loss_count(); ++optimizer) first = LossOf(optimizer);
+  return first;
+}
+
+std::optional<StepView::Loss> StepView::LossOf(uint32_t optimizer, size_t most) const {
   const bool logged = std::ranges::any_of(logged_losses_, [](const auto& calls) { return !calls.empty(); });
   if (!logged && optimizer > 0) return std::nullopt;
   const Entry* largest = nullptr;

@@ -95,7 +95,9 @@ class StepView {
     double count;
   };
   // Of more than `most` values, the largest are left out of the mean.
-  std::optional<Loss> loss(size_t most = SIZE_MAX, uint32_t optimizer = 0) const;
+  std::optional<Loss> LossOf(uint32_t optimizer, size_t most = SIZE_MAX) const;
+  // That of the first optimizer that has one. A script may have made another before it, and never use that.
+  std::optional<Loss> loss() const;
   // One more than the highest optimizer that has a loss of its own: "loss1" and so on.
   uint32_t loss_count() const { return logged_losses_.size(); }
   bool has_new_optimizer() const { return LoggedNumber(*step_, kNewOptimizer).has_value(); }
