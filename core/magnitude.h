@@ -11,6 +11,9 @@ namespace steptape {
 // The largest magnitude among the finite numbers, or NaN if there are none.
 inline double AbsMax(const Summary& summary) { return std::max(-summary.min, summary.max); }
 
+// An empty tensor counts too.
+inline bool IsAllZero(const Summary& summary) { return summary.zero == summary.count; }
+
 // The largest finite number of a floating dtype, or 0.
 inline double LimitOf(DType dtype) {
   switch (NumberType(dtype)) {
@@ -25,6 +28,11 @@ inline double LimitOf(DType dtype) {
     default:
       return 0;  // That goes for fp8 and fp4 too, whose tensors are scaled to fill their range.
   }
+}
+
+// Whether the tensor holds about the lowest number of its dtype, as an additive attention mask does.
+inline bool HoldsMask(const Summary& summary, DType dtype) {
+  return LimitOf(dtype) > 0 && summary.min <= -0.99 * LimitOf(dtype);
 }
 
 // The gap between 1 and the next number of a floating dtype, or 0. For fp8 and fp4 it is that of the coarsest.

@@ -16,6 +16,11 @@ std::string_view Trim(std::string_view text);
 std::vector<std::string_view> Split(std::string_view text, std::string_view separators);
 std::string Join(std::span<const std::string> items, std::string_view separator);
 std::string Lowercase(std::string_view text);
+// "layers.0" for "layers.0.mlp", and "" for a path without a dot.
+constexpr std::string_view ParentPath(std::string_view path) {
+  const size_t dot = path.rfind('.');
+  return path.substr(0, dot == std::string_view::npos ? 0 : dot);
+}
 
 // Each takes the whole of `text` or nothing, in any locale.
 std::optional<int64_t> ParseInteger(std::string_view text);

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/selector.h"
+#include "core/text.h"
 #include "judge/op_kinds.h"
 
 namespace steptape {
@@ -39,7 +40,7 @@ void StepGraph::FindModelOutputs() {
     if (!entry.node->Has(Effect::kModule) || entry.node->phase != Phase::kForward) continue;
     bool enclosed = false;
     for (std::string_view path = entry.node->scope; !path.empty() && !enclosed;) {
-      path = path.substr(0, path.find('.') == std::string_view::npos ? 0 : path.rfind('.'));
+      path = ParentPath(path);
       enclosed = paths.contains(path);
     }
     if (!enclosed || entry.node->Is(TensorRole::kModelOutput)) roles_[entry.position] = Role::kModelOutput;

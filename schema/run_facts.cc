@@ -22,7 +22,6 @@ Event EventOf(const LoaderProgress& loader) {
           .value = static_cast<double>(loader.length),
           .stream = loader.fetched,
           .task = loader.position,
-          .count = loader.pass,
           .detail = loader.takes_first_at};
 }
 
@@ -44,8 +43,7 @@ std::vector<LoaderProgress> LoaderProgressIn(const std::vector<Event>& events) {
   std::vector<LoaderProgress> all;
   for (const Event& event : events) {
     if (event.kind != EventKind::kLoader) continue;
-    all.push_back(
-        {event.count, event.task, event.stream, WholeNumber(event.value), event.name == kShuffles, event.detail});
+    all.push_back({event.task, event.stream, WholeNumber(event.value), event.name == kShuffles, event.detail});
   }
   return all;
 }

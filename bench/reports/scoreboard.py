@@ -69,11 +69,13 @@ class _Score:
     text: str
 
 
-def cases() -> list[Case]:
+def cases(names: Sequence[str] = ()) -> list[Case]:
+    """The cases and groups that are named, or else all."""
     return [
         Case(folder / f"{name}.py", **answer)
         for folder in map(Path(__file__).resolve().with_name, _TARGET_PERCENT)
         for name, answer in tomllib.loads((folder / "answers.toml").read_text(encoding="utf-8")).items()
+        if not names or name in names or folder.name in names
     ]
 
 
@@ -135,12 +137,11 @@ def _score(case: Case, steptape: Path, folder: Path) -> _Score:
 
 def print_scores(steptape: Path, keep: Path | None = None, names: Sequence[str] = ()) -> None:
     """Scores the cases and groups that are named, or else all. Traces stay in `keep`, and are used again from there."""
-    chosen = [case for case in cases() if not names or case.name in names or case.group in names]
     scores = []
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(2) as pool:
         folder = keep or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
-        for score in pool.map(lambda case: _score(case, steptape.absolute(), folder), chosen):
+        for score in pool.map(lambda case: _score(case, steptape.absolute(), folder), cases(names)):
             print(f"{score.case.group:<7}{score.case.name:<23}{score.text}", flush=True)
             scores.append(score)
     for group, target in _TARGET_PERCENT.items():

@@ -160,14 +160,13 @@ def print_scores(
     """
     (packages,) = environment.absolute().glob("lib/python*/site-packages")
     groups: dict[str, list[_Violations | None]] = {}
-    for case in cases():
-        if not names or case.name in names or case.group in names:
-            start = time.monotonic()
-            with tempfile.TemporaryDirectory() as scratch:
-                folder = keep.absolute() / case.name if keep else Path(scratch)
-                found, text = _score(_Trial(case, packages, folder, start + seconds))
-            print(f"{case.group:<7}{case.name:<23}{time.monotonic() - start:>4.0f} s  {text}", flush=True)
-            groups.setdefault(case.group, []).append(found)
+    for case in cases(names):
+        start = time.monotonic()
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = keep.absolute() / case.name if keep else Path(scratch)
+            found, text = _score(_Trial(case, packages, folder, start + seconds))
+        print(f"{case.group:<7}{case.name:<23}{time.monotonic() - start:>4.0f} s  {text}", flush=True)
+        groups.setdefault(case.group, []).append(found)
     for group, tried in groups.items():
         checked = [found for found in tried if found]
         for what, count in (

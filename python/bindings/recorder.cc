@@ -327,9 +327,9 @@ void BindRecorder(nb::module_& module) {
           WithoutGil())
       .def(
           "note_loader",
-          [](Recorder& recorder, uint64_t pass, int64_t position, int32_t fetched, int64_t length, bool shuffles,
+          [](Recorder& recorder, int64_t position, int32_t fetched, int64_t length, bool shuffles,
              const std::string& takes_first_at) {
-            recorder.Note(LoaderProgress{pass, position, fetched, length, shuffles, takes_first_at});
+            recorder.Note(LoaderProgress{position, fetched, length, shuffles, takes_first_at});
           },
           WithoutGil())
       .def("checkpoint", RecordCheckpoint, WithoutGil())

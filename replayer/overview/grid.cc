@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "core/errors.h"
+#include "core/median.h"
 
 namespace steptape {
 namespace {
@@ -92,9 +93,7 @@ double BaselineOf(const Grid::Row& row, Statistic statistic) {
   }
   if (values.empty()) return Summary::kNothing;
   values.resize((values.size() + 3) / 4);
-  const auto middle = values.begin() + (std::ssize(values) - 1) / 2;
-  std::ranges::nth_element(values, middle);
-  return *middle;
+  return MedianOf(values);
 }
 
 }  // namespace steptape

@@ -36,4 +36,13 @@ class NumberStream {
   std::vector<double> numbers_;
 };
 
+template <typename Visit>
+Status ForEachNumber(const Tensor& tensor, const Visit& visit) {
+  for (NumberStream numbers(tensor);;) {
+    STEPTAPE_ASSIGN(const std::span<const double> piece, numbers.Next());
+    if (piece.empty()) return {};
+    for (const double number : piece) visit(number);
+  }
+}
+
 }  // namespace steptape

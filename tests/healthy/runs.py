@@ -15,8 +15,6 @@ class Run(NamedTuple):
     file: Path
     name: str
     long: bool
-    several_ranks: bool
-    description: str
 
 
 def all_runs():
@@ -24,13 +22,8 @@ def all_runs():
     for topic in TOPICS:
         file = Path(__file__).resolve().with_name(f"{topic}.py")
         runs += [
-            Run(file, node.name, topic == "long_runs", topic == "several_ranks", ast.get_docstring(node))
+            Run(file, node.name, topic == "long_runs")
             for node in ast.parse(file.read_text()).body
             if isinstance(node, ast.FunctionDef) and not node.name.startswith("_")
         ]
     return runs
-
-
-if __name__ == "__main__":
-    for run in all_runs():
-        print(run.file, run.name)

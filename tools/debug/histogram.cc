@@ -15,13 +15,10 @@ constexpr uint64_t kLongestBar = 40;
 Result<std::vector<uint64_t>> Count(const Tensor& tensor, std::span<const double> edges) {
   const std::span<const double> inner = edges.subspan(1, edges.size() - 2);
   std::vector<uint64_t> counts(edges.size() - 1);
-  for (NumberStream numbers(tensor);;) {
-    STEPTAPE_ASSIGN(const std::span<const double> piece, numbers.Next());
-    if (piece.empty()) return counts;
-    for (const double number : piece) {
-      if (std::isfinite(number)) ++counts[std::ranges::upper_bound(inner, number) - inner.begin()];
-    }
-  }
+  STEPTAPE_TRY(ForEachNumber(tensor, [&](double number) {
+    if (std::isfinite(number)) ++counts[std::ranges::upper_bound(inner, number) - inner.begin()];
+  }));
+  return counts;
 }
 
 }  // namespace

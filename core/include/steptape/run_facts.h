@@ -19,8 +19,7 @@ struct HeldGraph {
 
 // A data loader has delivered batches for a call of the model.
 struct LoaderProgress {
-  uint64_t pass = 0;     // It has another value for each pass over the data.
-  int64_t position = 0;  // The batches that this pass has delivered so far,
+  int64_t position = 0;  // The batches that this pass over the data has delivered so far,
   int32_t fetched = 0;   // and how many of them came since the last call.
   int64_t length = 0;    // The batches of a whole pass, or 0 if that is not known.
   bool shuffles = false;

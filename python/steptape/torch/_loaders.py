@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import linecache
 import re
 import sys
@@ -18,12 +17,10 @@ from . import _compat
 
 _TAKES_FIRST = re.compile(r"\bnext\(\s*iter\(")
 _MOST_PASSES = 16
-_numbers = itertools.count(1)
 
 
 @dataclass
 class _Pass:
-    number: int
     iterator: weakref.ref[Any]
     length: int
     shuffles: bool
@@ -45,11 +42,11 @@ def begin_pass(original: Callable[[DataLoader[Any]], Any], loader: DataLoader[An
         if len(passes) >= _MOST_PASSES:
             passes.clear()
         if _compat.counts_batches(iterator):
-            passes[id(loader)] = _Pass(next(_numbers), weakref.ref(iterator), *_order_of(loader), takes_first_at)
+            passes[id(loader)] = _Pass(weakref.ref(iterator), *_order_of(loader), takes_first_at)
     return iterator
 
 
-def take_progress() -> tuple[int, int, int, int, bool, str] | None:
+def take_progress() -> tuple[int, int, int, bool, str] | None:
     """The arguments of `note_loader`, for the longest loader that has delivered a batch since the last call."""
     progress = None
     for key, one in list(passes.items()):
@@ -59,8 +56,8 @@ def take_progress() -> tuple[int, int, int, int, bool, str] | None:
             passes.pop(key, None)
             position = 1 if one.takes_first_at else one.position
         fetched, one.position = position - one.position, position
-        if fetched > 0 and (progress is None or one.length > progress[3]):
-            progress = one.number, position, fetched, one.length, one.shuffles, one.takes_first_at
+        if fetched > 0 and (progress is None or one.length > progress[2]):
+            progress = position, fetched, one.length, one.shuffles, one.takes_first_at
     return progress
 
 

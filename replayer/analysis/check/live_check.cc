@@ -116,9 +116,8 @@ Status LiveCheck::Poll() {
   for (auto& [number, rank] : ranks_) {
     STEPTAPE_ASSIGN(const bool has_news, CheckNews(*rank));
     std::vector<std::string> notes;  // They are for the end.
-    const bool has_just_ended =
-        !rank->trace.attempts().back().may_be_running() && std::exchange(rank->was_running, false);
-    rank->was_running |= rank->trace.attempts().back().may_be_running();
+    const bool is_running = rank->trace.attempts().back().may_be_running();
+    const bool has_just_ended = std::exchange(rank->was_running, is_running) && !is_running;
     if (has_news || has_just_ended) Diagnose(*rank, notes);
     any_news |= has_news || has_just_ended;
     STEPTAPE_TRY(AddFindingsInDrafts(*rank));

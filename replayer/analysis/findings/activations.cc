@@ -29,7 +29,7 @@ void ActivationFinder::FindActivations(const StepView& view) {
   std::optional<size_t> hidden;
   for (const Entry& entry : view.step().layout->ops()) {
     const Node& node = *entry.node;
-    if (node.kind != Kind::kOutput || node.phase != Phase::kForward || IsSidePass(*entry.graph)) continue;
+    if (node.kind != Kind::kOutput || !IsInForwardPass(entry)) continue;
     const auto inputs = view.InputsOf(entry);
     if (view.ReadsParameter(entry)) hidden = activations_.size();
     if (node.outputs != 1 || entry.call > 0 || !node.meaning.effects.HasAny(watched_)) continue;

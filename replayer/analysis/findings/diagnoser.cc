@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "replayer/analysis/findings/loss_curve.h"
 #include "replayer/analysis/findings/ranking.h"
 #include "replayer/analysis/findings/table.h"
 
@@ -26,7 +27,6 @@ RunContext Diagnoser::ContextOf(const Step& step) const {
 
 // An optimizer cannot have moved the loss before its first update. So if the loss jumps then, it is another model's.
 bool Diagnoser::BeginsOtherModel() {
-  constexpr size_t kValuesForLevel = 8, kValuesForNoise = 25;
   losses_.resize(std::max<size_t>(losses_.size(), view_.loss_count()));
   bool is_other = false;
   for (uint32_t optimizer = 0; optimizer < view_.loss_count(); ++optimizer) {

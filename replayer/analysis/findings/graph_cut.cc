@@ -12,8 +12,6 @@
 namespace steptape {
 namespace {
 
-bool IsInForwardPass(const Entry& entry) { return entry.node->phase == Phase::kForward && !IsSidePass(*entry.graph); }
-
 // Such as that of reentrant checkpointing.
 bool IsCustomFunction(const Node& node) {
   return node.kind == Kind::kOutput && node.outputs == 0 &&

@@ -6,13 +6,6 @@
 
 namespace steptape {
 
-double MedianOf(std::span<const double> values) {
-  std::vector<double> sorted(values.begin(), values.end());
-  const auto middle = sorted.begin() + (std::ssize(sorted) - 1) / 2;
-  std::ranges::nth_element(sorted, middle);
-  return *middle;
-}
-
 double NoiseOf(std::span<const double> values) {
   if (values.size() < 2) return 0;
   std::vector<double> changes(values.size() - 1);

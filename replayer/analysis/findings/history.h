@@ -4,10 +4,10 @@
 #include <span>
 #include <vector>
 
+#include "core/median.h"
+
 namespace steptape {
 
-// Of an even count it is the lower of the middle two. There must be a value.
-double MedianOf(std::span<const double> values);
 // Estimates the standard deviation of the noise from the changes between values, so that a trend does not add to it.
 double NoiseOf(std::span<const double> values);
 

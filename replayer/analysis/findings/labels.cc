@@ -46,7 +46,7 @@ std::optional<Tensor> IgnoredLabelsOf(const Entry& loss, const StepView& view) {
 std::optional<Tensor> IgnoredLabelsIn(const StepView& view) {
   std::optional<Tensor> first;
   for (const Entry& op : view.step().layout->ops()) {
-    if (!op.node->Has(Effect::kClassLoss) || op.node->phase != Phase::kForward || IsSidePass(*op.graph)) continue;
+    if (!op.node->Has(Effect::kClassLoss) || !IsInForwardPass(op)) continue;
     const std::optional<Tensor> labels = IgnoredLabelsOf(op, view);
     if (!labels) {
       first.reset();

@@ -6,8 +6,6 @@
 namespace steptape {
 namespace {
 
-constexpr size_t kValuesForLevel = 8;
-constexpr size_t kValuesForNoise = 25;
 constexpr size_t kRecentRises = 64;
 constexpr size_t kLongestBuildUp = 64;
 

@@ -7,6 +7,9 @@
 
 namespace steptape {
 
+// The level and the noise of a loss are measured on this many of its latest values.
+inline constexpr size_t kValuesForLevel = 8, kValuesForNoise = 25;
+
 // One loss over time, and what counts as a spike on it. docs/spikes.md gives the rule.
 class LossCurve {
  public:

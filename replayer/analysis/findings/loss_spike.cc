@@ -16,10 +16,11 @@ class LossSpikeFinder : public Finder {
   void Add(const StepView& view) override {
     if (view.is_other_model()) losses_.clear();
     may_wander_ |= view.has_rollout() || view.loss_count() > 1;
-    share_of_rows_ = ShareOfUsualRows(view);
-    is_other_task_ = BeginsOtherTask(view);
-    if (is_other_task_ && steps_ > 1) wanders_until_ = steps_ + kStepsToSettle;
-    for (uint32_t optimizer = 0; optimizer < view.loss_count(); ++optimizer) AddLoss(view, optimizer);
+    const double share_of_rows = ShareOfUsualRows(view);
+    const bool is_other_task = BeginsOtherTask(view);
+    if (is_other_task && steps_ > 1) wanders_until_ = steps_ + kStepsToSettle;
+    for (uint32_t optimizer = 0; optimizer < view.loss_count(); ++optimizer)
+      AddLoss(view, optimizer, share_of_rows, is_other_task);
   }
 
   void Skim(const RollUp& rollup, StepChoice& choice) override {
@@ -72,7 +73,7 @@ class LossSpikeFinder : public Finder {
     return joins || (returns && leaves);
   }
 
-  void AddLoss(const StepView& view, uint32_t optimizer) {
+  void AddLoss(const StepView& view, uint32_t optimizer, double share_of_rows, bool is_other_task) {
     std::optional<StepView::Loss> loss = view.LossOf(optimizer);
     if (!loss || !std::isfinite(loss->value)) return;
     Losses& losses = losses_[loss->entry->node->kind == Kind::kLogged ? optimizer : kDifferentiated];
@@ -89,9 +90,9 @@ class LossSpikeFinder : public Finder {
     const double batches = loss->count / usual, weight = loss->value * batches < loss->value ? batches : 1;
     const int64_t step = view.step().number;
 
-    const double value = losses.curve.Damped(loss->value * weight, share_of_rows_);
+    const double value = losses.curve.Damped(loss->value * weight, share_of_rows);
     const auto spike = losses.curve.Judge(value, step, may_wander_ || steps_ < wanders_until_);
-    if (spike && !is_other_task_) Report(*spike, *loss, weight, view);
+    if (spike && !is_other_task) Report(*spike, *loss, weight, view);
     losses.curve.Add(value, step);
   }
 
@@ -114,9 +115,7 @@ class LossSpikeFinder : public Finder {
   uint64_t steps_ = 0;                  // Those that were read. The next two count in these.
   std::vector<uint64_t> last_trained_;  // By parameter.
   uint64_t wanders_until_ = 0;
-  bool is_other_task_ = false;
   History rows_;  // Of each step's last batch.
-  double share_of_rows_ = 1;
   std::vector<Diagnosis> episodes_;
 };
 

@@ -101,7 +101,7 @@ void NearDTypeLimitFinder::Observe(const Tensor& tensor, Growth& growth) {
     return;
   }
   // A mask that some batches have is one jump, and no growth.
-  const bool masked = tensor.summary()->min <= -LimitOf(dtype) * 0.99;
+  const bool masked = HoldsMask(*tensor.summary(), dtype);
   if (++growth.rises < 3 || masked || peak < WarningLevel(dtype) || peak < 2 * growth.first) return;
   highest_ = peak;
   found_ = {Symptom::kNearDTypeLimit,

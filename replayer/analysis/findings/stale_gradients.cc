@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 
+#include "core/magnitude.h"
 #include "replayer/analysis/findings/table.h"
 
 namespace steptape {
@@ -103,7 +104,7 @@ class StaleGradientsFinder : public Finder {
   // Whether the gradient held anything but zeros when this was added to it.
   static bool AddsToSomething(const Accumulation& how, const StepView& view) {
     if (const Summary* carried = how.carried != nullptr ? view.SummaryOf(*how.carried) : nullptr)
-      return carried->zero < carried->count;
+      return !IsAllZero(*carried);
     if (how.sum == nullptr) return false;
     const Summary *sum = view.SummaryOf(*how.sum), *addend = view.SummaryOf(*how.addend.entry, how.addend.slot);
     if (sum == nullptr || addend == nullptr || sum->count != addend->count || !sum->all_finite()) return false;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "core/magnitude.h"
 #include "core/text.h"
 #include "replayer/analysis/findings/table.h"
 
@@ -22,11 +23,6 @@ std::vector<Numbered> NumberedPartsOf(std::string_view name) {
     if (stem.size() < path.size()) parts.push_back({path, stem});
   }
   return parts;
-}
-
-std::string_view ParentOf(std::string_view path) {
-  const size_t dot = path.rfind('.');
-  return path.substr(0, dot == std::string_view::npos ? 0 : dot);
 }
 
 // Experts that a router no longer chooses. Such an expert has no gradient, while its siblings do.
@@ -92,8 +88,7 @@ class StarvedModuleFinder : public Finder {
 
   static bool IsIdle(const StepView::Parameter& parameter, const StepView& view) {
     const Summary* gradient = parameter.gradient != nullptr ? view.SummaryOf(*parameter.gradient) : nullptr;
-    return parameter.gradient == nullptr ||
-           (gradient != nullptr && gradient->count > 0 && gradient->zero == gradient->count);
+    return parameter.gradient == nullptr || (gradient != nullptr && gradient->count > 0 && IsAllZero(*gradient));
   }
 
   // Transformers keeps all experts of a layer in one tensor, and the gradient has zeros for each that was not used.
@@ -113,7 +108,7 @@ class StarvedModuleFinder : public Finder {
                                           const StepView& view) {
     std::optional<Router> router;
     for (const Entry& op : view.step().layout->ops()) {
-      if (op.node->phase != Phase::kForward || IsSidePass(*op.graph)) continue;
+      if (!IsInForwardPass(op)) continue;
       for (const auto& [input, slot] : view.InputsOf(op)) {
         const Node& weight = *input->node;
         if (weight.kind != Kind::kParameter) continue;
@@ -164,7 +159,7 @@ class StarvedModuleFinder : public Finder {
     if (!IsIdle(parameter, view)) {
       const int64_t count = view.At(*parameter.gradient).shape()[0];
       const std::optional<Router> router =
-          FindRouter(parameter.node().name, ParentOf(parameter.node().scope), count, view);
+          FindRouter(parameter.node().name, ParentPath(parameter.node().scope), count, view);
       // With fewer tokens, some expert or other is idle in most steps.
       if (!router || router->tokens < 8 * static_cast<uint64_t>(count)) return std::nullopt;
       return describe(
@@ -177,7 +172,7 @@ class StarvedModuleFinder : public Finder {
       if (is_busy[path]) continue;
       if (!router) {
         const bool any_is_busy = std::ranges::any_of(is_busy, [](const auto& sibling) { return sibling.second; });
-        router = any_is_busy ? FindRouter(stem, ParentOf(ParentOf(ParentOf(path))), std::ssize(is_busy), view)
+        router = any_is_busy ? FindRouter(stem, ParentPath(ParentPath(ParentPath(path))), std::ssize(is_busy), view)
                              : std::nullopt;
       }
       if (*router && (*router)->tokens >= 2 * is_busy.size())

@@ -13,6 +13,11 @@
 
 namespace steptape {
 
+// Whether the entry belongs to the forward pass of training, and not to a validation or a rollout.
+inline bool IsInForwardPass(const Entry& entry) {
+  return entry.node->phase == Phase::kForward && !IsSidePass(*entry.graph);
+}
+
 // What the finders know of a step from the run around it.
 struct RunContext {
   bool expects_updates = true;  // In attribution, nobody expects a gradient to move its parameter.
@@ -63,6 +68,11 @@ class StepView {
   bool ReadsParameter(const Entry& op) const {
     return std::ranges::any_of(InputsOf(op),
                                [](const Input& input) { return input.entry->node->kind == Kind::kParameter; });
+  }
+  // For a backward op this is its forward op. For any other entry it is that entry.
+  const Entry& ForwardOf(const Entry& entry) const {
+    const Entry* forward = step_->layout->Resolve(entry.node->forward, entry);
+    return forward != nullptr ? *forward : entry;
   }
   JudgedStep judged() const {
     return {step_->number,           step_->segment,    *graph_,

@@ -57,7 +57,7 @@ bool FollowsItsMaster(const StepView::Parameter& parameter, const StepView& view
 bool IsClearedBeforeUpdate(const StepView::Parameter& parameter, const StepView& view) {
   if (parameter.calls.size() < 2) return false;
   const Summary *total = view.SummaryOf(*parameter.gradient), *applied = view.SummaryOf(*parameter.applied);
-  return total != nullptr && applied != nullptr && applied->zero == applied->count && total->zero < total->count;
+  return total != nullptr && applied != nullptr && IsAllZero(*applied) && !IsAllZero(*total);
 }
 
 UpdateFault WhyUnchanged(const StepView::Parameter& parameter, const StepView& view, double highest_rate) {

@@ -1,5 +1,7 @@
 #include "replayer/analysis/findings/weights_in_step.h"
 
+#include "core/magnitude.h"
+
 namespace steptape {
 
 std::vector<uint64_t> ReplicaSetsOf(const StepView& view) {
@@ -36,7 +38,7 @@ WeightsInStep ReadWeights(Trace& trace, int64_t step, bool initial) {
                          view.update_skipped()};
   const auto fingerprint = [&](const Entry* gradient) {
     const Summary* summary = gradient != nullptr ? view.SummaryOf(*gradient) : nullptr;
-    return summary != nullptr && summary->zero < summary->count ? summary->fingerprint : 0;
+    return summary != nullptr && !IsAllZero(*summary) ? summary->fingerprint : 0;
   };
   const std::vector<uint64_t> sets = ReplicaSetsOf(view);
   for (size_t i = 0; i < sets.size(); ++i) {

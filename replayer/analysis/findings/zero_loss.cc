@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/magnitude.h"
 #include "replayer/analysis/findings/history.h"
 #include "replayer/analysis/findings/labels.h"
 #include "replayer/analysis/findings/table.h"
@@ -20,7 +21,7 @@ class ZeroLossFinder : public Finder {
     ++judged_;
     if (loss->value != 0 || !std::ranges::all_of(view.trained(), [&](const StepView::Trained& trained) {
           const Summary* gradient = view.SummaryOf(*trained.gradient);
-          return gradient != nullptr && gradient->zero == gradient->count;
+          return gradient != nullptr && IsAllZero(*gradient);
         })) {
       streak_ = {};
       return losses_.Add(std::abs(loss->value));
@@ -85,7 +86,7 @@ class ZeroLossFinder : public Finder {
       const auto next = std::ranges::find_if(inputs, [&](const StepView::Input& input) {
         const Summary* summary =
             input.entry->position < op->position ? view.SummaryOf(*input.entry, input.slot) : nullptr;
-        return summary != nullptr && summary->zero == summary->count;
+        return summary != nullptr && IsAllZero(*summary);
       });
       op = next == inputs.end() ? nullptr : next->entry;
       if (op != nullptr) zeros = view.At(*op, next->slot);

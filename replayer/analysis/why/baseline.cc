@@ -13,8 +13,7 @@ namespace {
 double RootMeanSquare(const Tensor& tensor) {
   const Summary* s = tensor.summary();
   if (s == nullptr || s->count == 0 || !s->all_finite() || !IsFloating(tensor.row().dtype)) return 0;
-  const double limit = LimitOf(tensor.row().dtype);
-  return limit > 0 && s->min <= -0.99 * limit ? 0 : s->l2() / std::sqrt(static_cast<double>(s->count));
+  return HoldsMask(*s, tensor.row().dtype) ? 0 : s->l2() / std::sqrt(static_cast<double>(s->count));
 }
 
 double UpdateSize(const Tensor& parameter) { return parameter.row().change ? parameter.row().change->abs_mean : 0; }
@@ -41,11 +40,11 @@ void Baseline::Add(const Step& step) {
 
 std::optional<Baseline::Move> Baseline::Compare(const Logarithms& history, const Tensor& tensor, double now,
                                                 double least_factor) {
-  constexpr size_t kValuesForLevel = 5;
+  constexpr size_t kValuesForUsual = 5;
   const auto found = history.find(HistoryKey(tensor));
   if (!(now > 0) || found == history.end() || found->second.size() < kFewestSteps) return std::nullopt;
   const std::span<const double> past = found->second;
-  const double usual = MedianOf(past.last(std::min(kValuesForLevel, past.size())));
+  const double usual = MedianOf(past.last(std::min(kValuesForUsual, past.size())));
   double largest_jump = 0;
   for (size_t i = 1; i < past.size(); ++i) largest_jump = std::max(largest_jump, std::abs(past[i] - past[i - 1]));
   const double bound = std::max({std::log(least_factor), 6 * NoiseOf(past), 1.5 * largest_jump});

@@ -11,13 +11,8 @@ namespace {
 
 // Gives the numbers piece by piece, since the scores of a language model may not fit into memory as doubles.
 template <typename Take>
-bool ForEachNumber(const Tensor& tensor, const Take& take) {
-  if (tensor.summary() == nullptr || !tensor.has_values()) return false;
-  for (NumberStream stream(tensor);;) {
-    const Result<std::span<const double>> piece = stream.Next();
-    if (!piece.ok() || piece->empty()) return piece.ok();
-    for (const double number : *piece) take(number);
-  }
+bool ReadNumbers(const Tensor& tensor, const Take& take) {
+  return tensor.summary() != nullptr && tensor.has_values() && ForEachNumber(tensor, take).ok();
 }
 
 // The cross-entropy of each row of scores, which may be logits or log-probabilities. Row i has the label i + shift.
@@ -27,7 +22,7 @@ std::optional<LossTerms> CrossEntropies(const Tensor& scores, const std::vector<
   if (scores.row().summary.count != labels.size() * classes) return std::nullopt;
   LossTerms terms;
   std::vector<double> row;
-  const bool is_read = ForEachNumber(scores, [&](double score) {
+  const bool is_read = ReadNumbers(scores, [&](double score) {
     if (row.push_back(score); row.size() < classes) return;
     const size_t i = terms.losses.size();
     const double label = i % per_sample + shift < per_sample && i + shift < labels.size() ? labels[i + shift] : -1;
@@ -51,7 +46,7 @@ std::optional<LossTerms> PickedLogProbabilities(const Tensor& scores, const std:
   const size_t positions = labels.size() / samples;
   LossTerms terms = {std::vector(labels.size(), Summary::kNothing), labels};
   size_t i = 0;
-  const bool is_read = ForEachNumber(scores, [&](double score) {
+  const bool is_read = ReadNumbers(scores, [&](double score) {
     const size_t term = i / (classes * positions) * positions + i % positions;
     const size_t of_class = i / positions % classes;
     if (term < labels.size() && labels[term] == static_cast<double>(of_class)) terms.losses[term] = -score;
@@ -149,7 +144,7 @@ std::optional<std::vector<double>> NumbersOf(const Tensor& tensor) {
   constexpr uint64_t kMostNumbers = 1 << 27;
   std::vector<double> numbers;
   if (tensor.row().summary.count > kMostNumbers ||
-      !ForEachNumber(tensor, [&](double number) { numbers.push_back(number); }))
+      !ReadNumbers(tensor, [&](double number) { numbers.push_back(number); }))
     return std::nullopt;
   return numbers;
 }

@@ -191,9 +191,7 @@ void FindSamplesOfNonFinite(Trace& trace, Explanation& found) {
         link.place.step == origin.step && link.place.rank == origin.rank ? trace.LoadTensor(link.place) : std::nullopt;
     if (!own || (link.kind != Kind::kOutput && link.kind != Kind::kInput) || own->tensor.summary() == nullptr) break;
     view.Show(own->step);
-    const Entry* forward = own->step->layout->Resolve(own->tensor.node().forward, own->tensor.entry());
-    const std::vector<const Entry*> call =
-        CallBefore((forward != nullptr ? *forward : own->tensor.entry()).position, view);
+    const std::vector<const Entry*> call = CallBefore(view.ForwardOf(own->tensor.entry()).position, view);
     const BatchShape batch = ShapeOf(call, view);
     const std::optional<BatchShape> layout = LayoutOf(own->tensor, batch);
     if (!layout || !DependsOnBatch(own->tensor.entry(), view)) break;

@@ -44,6 +44,7 @@ SpikeScene::SpikeScene(Trace& trace, int64_t first, int64_t last) {
     }
     if (i <= rise) rise_ = views_.size();
     views_.emplace_back(std::make_unique<StepView>())->Show(*step);
+    moved_.push_back(MovedIn(*views_.back()));
   }
   StudyLosses(trace, end - 1);
 }
@@ -120,9 +121,7 @@ std::optional<SpikeScene::Moved> SpikeScene::MovedInput() const {
   constexpr double kLeastFactor = 2;
   std::optional<Moved> largest;
   for (const Entry& entry : rise().step().layout->ops()) {
-    if (entry.node->kind != Kind::kInput || entry.node->phase != Phase::kForward || IsSidePass(*entry.graph) ||
-        entry.node->outputs == 0)
-      continue;
+    if (entry.node->kind != Kind::kInput || !IsInForwardPass(entry) || entry.node->outputs == 0) continue;
     const std::optional<Baseline::Move> move = baseline_.OfSize(rise().At(entry));
     if (move && move->is_unusual && move->size() > (largest ? largest->move.size() * kLeastFactor : kLeastFactor))
       largest = {&rise(), rise().At(entry), *move};
@@ -135,8 +134,7 @@ std::vector<SpikeScene::Moved> SpikeScene::MovedIn(const StepView& view) const {
   const std::vector<bool> is_in_model = UpToLastLayer(view);
   for (const Entry& op : view.step().layout->ops()) {
     const Node& node = *op.node;
-    if (node.kind != Kind::kOutput || node.phase != Phase::kForward || IsSidePass(*op.graph) || node.outputs == 0)
-      continue;
+    if (node.kind != Kind::kOutput || !IsInForwardPass(op) || node.outputs == 0) continue;
     if (view.At(op).row().summary.count < 2 || !is_in_model[op.position]) continue;
     const std::optional<Baseline::Move> move = baseline_.OfSize(view.At(op));
     if (move && move->is_unusual) moved.push_back({&view, view.At(op), *move});
@@ -145,11 +143,9 @@ std::vector<SpikeScene::Moved> SpikeScene::MovedIn(const StepView& view) const {
 }
 
 std::optional<SpikeScene::Moved> SpikeScene::FirstMovedOp() const {
-  const std::vector<Moved> at_spike = MovedIn(spike());
   std::set<std::string_view> lasting;
-  for (const Moved& moved : at_spike) lasting.insert(moved.tensor.node().name);
-  for (const std::unique_ptr<StepView>& view : views_) {
-    std::vector<Moved> moved = MovedIn(*view);
+  for (const Moved& moved : moved_.back()) lasting.insert(moved.tensor.node().name);
+  for (std::vector<Moved> moved : moved_) {
     std::erase_if(moved, [&](const Moved& one) { return !lasting.contains(one.tensor.node().name); });
     if (moved.empty()) continue;
     // What has moved far less than the rest does not explain it.
@@ -163,8 +159,8 @@ std::optional<SpikeScene::Moved> SpikeScene::FirstMovedOp() const {
 std::vector<MovedLayer> SpikeScene::MovedLayers() const {
   std::vector<MovedLayer> layers;
   std::set<std::string_view> listed;
-  for (const std::unique_ptr<StepView>& view : views_) {
-    for (const auto& [own_view, tensor, move] : MovedIn(*view)) {
+  for (const std::vector<Moved>& moved : moved_) {
+    for (const auto& [view, tensor, move] : moved) {
       const Node& node = tensor.node();
       // The last layer returns after its last op, so it is known by that op.
 

@@ -63,6 +63,7 @@ class SpikeScene {
   bool is_part_of_climb_ = false;
   std::optional<std::pair<int64_t, double>> next_loss_;
   std::vector<std::unique_ptr<StepView>> views_;
+  std::vector<std::vector<Moved>> moved_;  // For each view, the ops of the model whose results are unusual.
   size_t rise_ = 0;
 };
 

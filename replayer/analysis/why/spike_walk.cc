@@ -62,6 +62,9 @@ class SpikeWalk {
     AddLink(tensor, nullptr,
             {.place = tensor.place(), .evidence = std::move(evidence), .inferred = !result_.chain.empty()}, result_);
   }
+  void LinkSize(const Tensor& tensor, const Baseline::Move& move) {
+    Link(tensor, "has a root mean square of " + Against(move));
+  }
   void Say(const std::string& sentence) {
     result_.message += (result_.message.empty() || sentence.empty() ? "" : " ") + sentence;
   }
@@ -78,14 +81,14 @@ class SpikeWalk {
   }
 
   void LinkOp(const SpikeScene::Moved& op) {
-    Link(op.tensor, "has a root mean square of " + Against(op.move));
+    LinkSize(op.tensor, op.move);
     Say(fmt::format("The first layer to move was {}, in step {}: its output's root mean square was {}.",
                     LayerOf(op.tensor.node()), op.view->step().number, Against(op.move)));
   }
 
   void BlameInput(const SpikeScene::Moved& input, const std::optional<SpikeScene::Moved>& op) {
-    if (op && op->view == input.view) Link(op->tensor, "has a root mean square of " + Against(op->move));
-    Link(input.tensor, "has a root mean square of " + Against(input.move));
+    if (op && op->view == input.view) LinkSize(op->tensor, op->move);
+    LinkSize(input.tensor, input.move);
     result_.outside = Explanation::Outside::kInput;
     Say(fmt::format("It came with the batch of step {}. The root mean square of {} was {}.", input.view->step().number,
                     input.tensor.name(), Against(input.move)));
@@ -94,7 +97,7 @@ class SpikeWalk {
 
   void BlameBatch(const std::optional<SpikeScene::Moved>& op) {
     const StepView& view = scene_.spike();
-    if (op && op->view == &view) Link(op->tensor, "has a root mean square of " + Against(op->move));
+    if (op && op->view == &view) LinkSize(op->tensor, op->move);
     const Entry* input = BatchOfWorstLoss(view);
     if (input != nullptr) Link(view.At(*input), "the batch");
     result_.outside = Explanation::Outside::kInput;
@@ -118,7 +121,7 @@ class SpikeWalk {
     const std::string& name = change.parameter->node().name;
     const int64_t step = change.view->step().number;
     if (change.is_later_write) {
-      Link(change.tensor, "has a root mean square of " + Against(change.move));
+      LinkSize(change.tensor, change.move);
       const Node& write = change.tensor.node();
       return Say(fmt::format("After the update of step {}, {}{} wrote to {}. That left its root mean square at {}.",
                              step, write.type.empty() ? "the script" : write.type, ShortSource(" at ", write.source),
@@ -189,7 +192,7 @@ class SpikeWalk {
                             : std::nullopt;
       const std::optional<Baseline::Move> move = held ? scene_.baseline().OfSize(*held) : std::nullopt;
       if (!move || !move->is_unusual) continue;
-      Link(*held, "has a root mean square of " + Against(*move));
+      LinkSize(*held, *move);
       Say(fmt::format("By then the root mean square of {} was {}, with no single update to blame.", held->name(),
                       Against(*move)));
       return Say(DescribeRate(*before, held->node()));
@@ -217,7 +220,7 @@ class SpikeWalk {
     }
     if (!largest) return BlameBatch(std::nullopt);
     const auto& [parameter, move] = *largest;
-    Link(view.At(*parameter->gradient), "has a root mean square of " + Against(move));
+    LinkSize(view.At(*parameter->gradient), move);
     Say(
         fmt::format("No layer's output and no update left its usual range. The gradient of {} grew most: in step {} "
                     "its root mean square was {}.",

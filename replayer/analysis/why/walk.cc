@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "core/magnitude.h"
 #include "core/text.h"
 #include "judge/op_kinds.h"
 #include "replayer/analysis/roles.h"
@@ -16,7 +17,7 @@ constexpr size_t kMostOperandsDescribed = 3;
 
 std::string Holdings(const Summary& s) {
   if (s.count == 1 && s.all_finite()) return fmt::format("was {:.6g}", s.max);
-  if (s.count > 0 && s.zero == s.count) return "was all zeros";
+  if (s.count > 0 && IsAllZero(s)) return "was all zeros";
   std::vector<std::string> held;
   if (!s.all_finite()) held.push_back(DescribeNonFinite(s));
   if (s.zero > 0) held.push_back(Counted(s.zero, "zero"));

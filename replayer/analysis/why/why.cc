@@ -41,9 +41,7 @@ bool EndsAtTheLoss(const Explanation& found, const StepView& view) {
       found.chain.back().place.step != view.step().number)
     return false;
   const Result<Tensor> origin = FindTensor(view.step(), found.chain.back().place.tensor, found.chain.back().place.call);
-  if (!origin.ok()) return false;
-  const Entry* forward = view.step().layout->Resolve(origin->node().forward, origin->entry());
-  return !UpToLastLayer(view)[(forward != nullptr ? *forward : origin->entry()).position];
+  return origin.ok() && !UpToLastLayer(view)[view.ForwardOf(origin->entry()).position];
 }
 
 // A leap of the loss is judged against the history of all layers. Any other tensor is first followed through its

@@ -12,14 +12,6 @@ namespace {
 
 constexpr size_t kBuckets = 30;
 
-Status ForEachNumber(const Tensor& tensor, const std::function<void(double)>& visit) {
-  for (NumberStream numbers(tensor);;) {
-    STEPTAPE_ASSIGN(const std::span<const double> piece, numbers.Next());
-    if (piece.empty()) return {};
-    std::ranges::for_each(piece, visit);
-  }
-}
-
 // Of its finite numbers, of which it has some.
 Result<Histogram> HistogramOf(const Tensor& tensor) {
   const Summary& s = *tensor.summary();
