@@ -34,7 +34,7 @@ passes: dict[int, _Pass] = {}  # The latest of each loader, by its id.
 def begin_pass(original: Callable[[DataLoader[Any]], Any], loader: DataLoader[Any]) -> object:
     """It stands in for `DataLoader.__iter__`."""
     iterator = original(loader)
-    # Without the pass `check` only knows less, so no fault of this may reach the script.
+    # An error here must not reach the script. `check` then has no facts about this loader.
     with contextlib.suppress(Exception):
         caller = sys._getframe(2)
         file, line = caller.f_code.co_filename, caller.f_lineno

@@ -17,7 +17,7 @@ using Occasion = WatchEngine::Occasion;
 
 // The default findings read this many steps one by one, and after them go by roll-ups where nothing stands out.
 constexpr size_t kStepsReadInFull = 2048;
-// They do the same after a restart, which may have changed anything.
+// They also read this many steps one by one after a restart, which may have changed anything.
 constexpr int64_t kStepsAfterRestart = 128;
 
 bool Is(const Rule& rule, Condition condition) { return rule.evaluator.condition() == condition; }

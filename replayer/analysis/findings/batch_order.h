@@ -27,7 +27,7 @@ class BatchOrder {
   const std::optional<Diagnosis>& found() const { return found_; }
   // Whether batches are coming again, and the next ones will tell why.
   bool is_undecided() const { return is_undecided_ && !found_; }
-  // Whether two equal batches in a row would be news.
+  // Whether two equal batches in a row could still lead to a finding.
   bool minds_repeats() const { return !found_ && seen_.size() > 1 && !is_reused_; }
 
  private:
@@ -58,10 +58,10 @@ class BatchOrder {
   bool is_undecided_ = false;
   int64_t furthest_position_ = 0;
   bool has_seen_all_ = true;  // Otherwise a batch that seems new may not be.
-  Repeats echo_;              // Of the batch just before.
+  Repeats echo_;              // An echo is a batch that equals the one directly before it.
   Repeats first_echo_;        // Its length counts the batches that had an echo and were followed by a new one,
   uint64_t echoes_from_ = 0;  // since the time when this many batches had been seen.
-  Repeats replay_;            // Of earlier batches, in their order.
+  Repeats replay_;            // A replay is a series of earlier batches that come again in the same order.
   uint64_t replay_next_ = 0;
   bool replay_began_early_ = false;  // It is the run's first, and began with a restart or in the middle of a pass.
   size_t new_after_replay_ = 0;

@@ -56,7 +56,7 @@ class LossSpikeFinder : public Finder {
     return std::min(1.0, static_cast<double>(shape[0]) / MedianOf(rows_.Last(kRecentBatches)));
   }
 
-  // A head that has rested takes the place of another, or a layer joins the loss. That loss is of another kind.
+  // Whether training switches to another head, or a layer gets its first gradient. The loss then has another scale.
   bool BeginsOtherTask(const StepView& view) {
     constexpr uint64_t kStepsOfRest = 8;
     const uint64_t now = ++steps_;

@@ -61,7 +61,7 @@ class StaleGradientsFinder : public Finder {
     const Entry* sum = nullptr;   // The op that added to what the gradient held,
     StepView::Input addend = {};  // and what it added.
     const Entry* carried = nullptr;
-    bool repeats = false;  // It is the call before it, as that was reduced, clipped or seen again.
+    bool repeats = false;  // This call records the previous call's gradient again, perhaps all-reduced or clipped.
   };
   struct State {
     std::vector<Accumulation> calls;

@@ -51,7 +51,7 @@ class StepView {
 
   void Show(std::shared_ptr<const Step> step);
   void SetContext(const RunContext& run, int64_t when, NonFiniteJudge::Ruling ruling);
-  // These six need that context.
+  // Call SetContext before these six.
   bool expects_updates() const { return run_.expects_updates; }
   bool has_peers() const { return run_.has_peers; }
   uint64_t launch() const { return run_.launch; }
@@ -106,7 +106,7 @@ class StepView {
   };
   // Of more than `most` values, the largest are left out of the mean.
   std::optional<Loss> LossOf(uint32_t optimizer, size_t most = SIZE_MAX) const;
-  // That of the first optimizer that has one. A script may have made another before it, and never use that.
+  // The loss of the first optimizer that has a loss. A script may make an optimizer and never use it.
   std::optional<Loss> loss() const;
   // One more than the highest optimizer that has a loss of its own: "loss1" and so on.
   uint32_t loss_count() const { return logged_losses_.size(); }

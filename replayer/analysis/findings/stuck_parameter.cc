@@ -40,7 +40,7 @@ class StuckParameterFinder : public Finder {
     highest_rate_ = std::max(highest_rate_, LoggedNumber(view.step(), "lr").value_or(0));
   }
 
-  // Both last to the end of the run, so the first step of each roll-up shows them.
+  // A stuck parameter and a halted model stay so to the end of the run, so the first step of each roll-up shows them.
   void Skim(const RollUp& /*rollup*/, StepChoice& /*choice*/) override {}
   bool NeedsNextStep() const override { return halt_.steps > 0 && halt_.steps < kStepsOfHalt; }
 

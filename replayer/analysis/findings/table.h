@@ -23,7 +23,7 @@ struct FindingKind {
   std::string_view remedy;
   std::unique_ptr<Finder> (*make_finder)() = nullptr;  // Null if another row's finder finds it, or how the run ended.
   CompareRanks* compare_ranks = nullptr;
-  // That one shard stays zero or still says little: the rest of an embedding may well be in use.
+  // The finding counts only if every shard has it. One shard of an embedding may be unused while the others train.
   bool needs_all_parts = false;
 };
 std::span<const FindingKind> FindingKinds();

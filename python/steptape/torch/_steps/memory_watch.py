@@ -96,7 +96,7 @@ def _leads_back(newest: Any, older_mark: int, mark: int) -> bool:
 
 
 def _nodes_of(value: object) -> list[Any]:
-    """Of a tensor, or of the first in a dict or tuple. For a view it takes the base's, which cannot be outdated."""
+    """The grad_fn of a tensor, or of the first few in a dict or tuple. A view's may be stale, so its base counts."""
     parts = value.values() if type(value) is dict else value if type(value) is tuple else [value]
     tensors = [
         _compat.base_of(part) for part in [*itertools.islice(parts, _MOST_HOLDERS)] if type(part) is torch.Tensor
