@@ -177,7 +177,9 @@ Grade Lineage::GradeOf(const Entry& entry, const Summary& summary) const {
   if (node.kind == Kind::kLogged)
     return summary.nan == 0 || step_.update_skipped().value_or(false) ? Grade::kLiteral : Grade::kBad;
   // A number that an op reads from nowhere is mostly written in the code. A model's argument is data.
-  const bool constant = node.Has(Effect::kFill) || (node.Is(TensorRole::kOperand) && summary.count == 1);
+  // A fused kernel that fills in a mask also computes, so only its -Inf is taken to be meant.
+  const bool fills = node.Has(Effect::kFill) && (!node.Has(Effect::kCompiled) || OnlyNegativeInf(summary));
+  const bool constant = fills || (node.Is(TensorRole::kOperand) && summary.count == 1);
   if (constant || LooksLikeMask(summary)) return Grade::kLiteral;
   // A mask of a dtype's lowest number becomes -Inf when it is cast or added to.
   const auto has_lowest_number = [](const Node&, const TensorRow& row) {

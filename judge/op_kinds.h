@@ -14,6 +14,7 @@ inline bool IsPrimitive(const Node& node) { return node.Has(Effect::kPrimitive);
 
 // The op only copies, casts, selects or rearranges numbers.
 inline bool OnlyPassesOn(const Node& node) {
+  if (node.Has(Effect::kCompiled)) return node.Has(Effect::kCopy);
   return node.meaning.effects.HasAny({Effect::kFill, Effect::kModule, Effect::kCopy, Effect::kSelect});
 }
 

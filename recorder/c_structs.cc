@@ -53,8 +53,8 @@ Origin ToOrigin(const steptape_origin* origin) {
   if (origin == nullptr) return {};
   const steptape_lines lines =
       origin->extension != nullptr ? *static_cast<const steptape_lines*>(origin->extension) : steptape_lines();
-  return {Text(origin->scope),     Text(origin->source),    Text(origin->graph),  Text(origin->device),
-          Text(lines.source_text), Text(lines.user_source), Text(lines.user_text)};
+  return {Text(origin->scope),     Text(origin->source),    Text(origin->graph),   Text(origin->device),
+          Text(lines.source_text), Text(lines.user_source), Text(lines.user_text), Text(lines.fused)};
 }
 
 // What is malformed gets no dtype, which the recorder reports as a fault.

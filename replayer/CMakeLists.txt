@@ -25,7 +25,7 @@ add_library(steptape_replayer STATIC $<TARGET_OBJECTS:steptape_reading> $<TARGET
   analysis/check/live_check.cc analysis/check/rank_check.cc analysis/resume.cc analysis/roles.cc analysis/check/rollups.cc
   analysis/diff/cause.cc analysis/diff/diff.cc analysis/diff/rank_diff.cc analysis/diff/replica_tasks.cc
   analysis/diff/replicas.cc
-  analysis/why/crossing.cc analysis/why/non_finite_walk.cc analysis/why/surge_walk.cc analysis/why/walk.cc
+  analysis/why/crossing.cc analysis/why/inside_kernel.cc analysis/why/non_finite_walk.cc analysis/why/surge_walk.cc analysis/why/walk.cc
   analysis/why/baseline.cc analysis/why/row_losses.cc analysis/why/samples.cc analysis/why/spike_scene.cc
   analysis/why/spike_walk.cc analysis/why/why.cc)
 add_library(steptape::replayer ALIAS steptape_replayer)

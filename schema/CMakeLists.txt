@@ -10,7 +10,7 @@ add_custom_command(
 
 add_library(steptape_schema STATIC
   codec/codec.cc codec/planes.cc codec/shuffle.cc
-  decode.cc encode.cc files.cc frame.cc frame_file.cc frame_reader.cc implied.cc jobs.cc journal.cc layout.cc ledger.cc
+  decode.cc encode.cc files.cc frame.cc frame_file.cc frame_reader.cc fused_ops.cc implied.cc jobs.cc journal.cc layout.cc ledger.cc
   liveness.cc model.cc packed_trace.cc recipe.cc run_facts.cc segment_writer.cc value_writer.cc ${generated}/trace_generated.h)
 steptape_layer(steptape_schema PUBLIC)
 target_include_directories(steptape_schema SYSTEM PRIVATE ${generated})

@@ -145,6 +145,7 @@ bool DecodeMeanings(const fb::Program& stored, const Text& text, std::vector<Nod
     node.owner = text(At(stored.owners(), i));
     node.lines = {text(At(stored.source_texts(), i)), text(At(stored.user_sources(), i)),
                   text(At(stored.user_texts(), i))};
+    if (i < SizeOf(stored.fused())) node.lines.fused = text(At(stored.fused(), i));
   }
   return true;
 }

@@ -90,10 +90,12 @@ Bytes Encode(const Program& program) {
   const auto optimizers = meant(int32_t(), &Meaning::optimizer), groups = meant(int32_t(), &Meaning::group);
   const auto owners = text(&Node::owner), source_texts = line(&SourceLines::text);
   const auto user_sources = line(&SourceLines::user_source), user_texts = line(&SourceLines::user_text);
+  const bool has_kernels = std::ranges::any_of(nodes, [](const Node& node) { return !node.lines.fused.empty(); });
+  const auto fused = has_kernels ? line(&SourceLines::fused) : decltype(user_texts)();
   return Finish(builder, fb::CreateProgram(builder, pool.Encode(builder), graph, names, types, scopes, sources, devices,
                                            kinds, phases, streams, tasks, output_counts, input_counts, inputs, forwards,
                                            effects, roles, trainable, training, optimizers, owners, source_texts,
-                                           user_sources, user_texts, groups));
+                                           user_sources, user_texts, groups, fused));
 }
 
 Bytes Encode(const TensorTable& table) {

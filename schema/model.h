@@ -60,6 +60,7 @@ struct SourceLines {
   std::string text = {};
   std::string user_source = {};  // The nearest "file:line" outside installed packages, which may be the same line.
   std::string user_text = {};
+  std::string fused = {};  // As in Origin. schema/fused_ops.h reads it.
 };
 
 // An op, or a tensor that no op made: a parameter, a gradient, an input.

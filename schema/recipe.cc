@@ -36,6 +36,9 @@ class OperandChecker {
       case Action::kCall:
         return List([&] { return Any(1); }) && List([&] { return Result() || List([&] { return Result(); }); }) &&
                List([&] { return Take(Tag::kView); });
+      case Action::kGraph:
+        return List([&] { return Any(0); }) && List([&] { return Result(); }) && List([&] { return Result(); }) &&
+               List([&] { return TensorOfGraph(); });
       case Action::kSkip:
         return Take(Tag::kText);
       case Action::kSeed:
@@ -69,6 +72,10 @@ class OperandChecker {
     return true;
   }
   bool Result() { return Take(Tag::kView) || Take(Tag::kNone); }
+  bool TensorOfGraph() {
+    return Take(Tag::kList) && recipe_.operands[next_ - 1].number == 4 && Take(Tag::kText) && Take(Tag::kInteger) &&
+           Take(Tag::kInteger) && Take(Tag::kInteger);
+  }
   bool Any(int lists) {
     if (next_ == recipe_.operands.size()) return false;
     const Tag tag = recipe_.operands[next_].tag;
@@ -175,7 +182,7 @@ Result<Recipe> DecodeRecipe(ByteSpan bytes) {
   OperandChecker checker(recipe);
   for (uint32_t i = 0; i < SizeOf(stored->actions()); ++i) {
     const recipe::Instruction instruction = {At(stored->subjects(), i), static_cast<Action>(At(stored->actions(), i))};
-    if (instruction.action > Action::kRaise) return newer;
+    if (instruction.action > Action::kGraph) return newer;
     recipe.instructions.push_back({instruction, static_cast<uint32_t>(checker.position())});
     if (instruction.subject >= recipe.texts.size() || !checker.Instruction(instruction.action))
       return Malformed("recipe");

@@ -1,5 +1,5 @@
 // Loads the probe, which steptape/torch/probe/probe.h describes, and is its host.
-#include "python/steptape/torch/probe/probe.h"
+#include "python/bindings/probe.h"
 
 #include <dlfcn.h>
 #include <nanobind/stl/optional.h>
@@ -155,8 +155,7 @@ class Handles {
     for (const nb::handle tensor : tensors) given_.push_back(Read(tensor));
   }
   void AddIfTensor(nb::handle value) {
-    if (PyObject_TypeCheck(value.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type.ptr())))
-      given_.push_back(Read(value));
+    if (const probe::TensorHandle tensor = HandleIfTensor(value)) given_.push_back({tensor, {}, nullptr});
   }
   operator probe::TensorHandles() const { return {given_.data(), given_.size()}; }
 
@@ -331,6 +330,13 @@ void BindStep(nb::module_& module) {
 
 }  // namespace
 
+const probe::Probe* LoadedProbe() { return the_probe; }
+
+probe::TensorHandle HandleIfTensor(nb::handle value) {
+  return PyObject_TypeCheck(value.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type.ptr())) ? HandleOf(value)
+                                                                                             : nullptr;
+}
+
 void BindProbe(nb::module_& module) {
   module.def("set_library_prefixes", SetLibraryPrefixes);
   module.def("is_users_file", IsUsersFile);
@@ -365,7 +371,7 @@ void BindProbe(nb::module_& module) {
                         (known != lasting->end() ? *known : *lasting->emplace(graph).first).c_str());
       },
       "step"_a.none(), "graph"_a);
-  // These four may be called without a probe.
+  // These three may be called without a probe.
   module.def("is_hidden", [] { return the_probe != nullptr && the_probe->is_hidden(); });
   module.def("enter_scope", [](int32_t kind, const char* name, const char* scope, const char* type) {
     if (the_probe != nullptr) the_probe->enter(static_cast<probe::ScopeKind>(kind), name, scope, type);
@@ -373,12 +379,7 @@ void BindProbe(nb::module_& module) {
   module.def("leave_scope", [](int32_t kind) {
     if (the_probe != nullptr) the_probe->leave(static_cast<probe::ScopeKind>(kind));
   });
-  module.def("leave_scope_as_op", [](const char* type, const nb::list& inputs, const nb::list& outputs) {
-    if (the_probe == nullptr) return;
-    const Handles read(inputs), written(outputs);
-    const nb::gil_scoped_release no_gil;
-    the_probe->leave_as_op(type, read, written);
-  });
+  BindCompiledGraphs(module);
   module.def("leave_module", LeaveModule, "name"_a, "op_type"_a, "scope"_a, "is_plain_layer"_a, "training"_a,
              "is_outermost"_a, "results"_a, "parts"_a, "arguments"_a.none(), "parameters"_a.none());
   module.def("record_tensor", [](int32_t kind, const char* name, const char* scope, nb::handle part, nb::handle whole) {

@@ -18,6 +18,7 @@
 #include "replayer/rerun/recomputer.h"
 #include "replayer/trace/latest.h"
 #include "replayer/trace/peers.h"
+#include "schema/fused_ops.h"
 #include "schema/limits.h"
 #include "schema/run_facts.h"
 
@@ -114,10 +115,14 @@ nb::dict DescribeStep(Trace& trace, int64_t number) {
     const SourceLines& lines = step->layout->LinesOf(entry);
     nb::list inputs;
     for (const Edge& edge : node.inputs) inputs.append(edge.tensor);
+    nb::list fused;
+    for (const FusedOp& op : FusedOps(lines.fused))
+      fused.append(nb::make_tuple(op.type, op.scope, op.source, op.source_text));
     ops.append(
-        Named("name"_a = node.name, "call"_a = entry.call, "op_type"_a = node.type, "kind"_a = Name(node.kind),
-              "scope"_a = node.scope, "phase"_a = Name(node.phase), "source"_a = step->layout->SourceOf(entry),
-              "source_text"_a = lines.text, "user_source"_a = lines.user_source, "user_source_text"_a = lines.user_text,
+        Named("fused"_a = fused, "name"_a = node.name, "call"_a = entry.call, "op_type"_a = node.type,
+              "kind"_a = Name(node.kind), "scope"_a = node.scope, "phase"_a = Name(node.phase),
+              "source"_a = step->layout->SourceOf(entry), "source_text"_a = lines.text,
+              "user_source"_a = lines.user_source, "user_source_text"_a = lines.user_text,
               "meaning"_a = MeaningFields(node), "graph"_a = *entry.graph, "device"_a = node.device,
               "stream"_a = IdOrNone(node.stream), "task"_a = IdOrNone(node.task), "inputs"_a = nb::tuple(inputs),
               "outputs"_a = node.outputs, "overflowed"_a = std::ranges::binary_search(step->overflowed, entry.position),

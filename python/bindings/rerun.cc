@@ -3,6 +3,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <bit>
@@ -101,10 +102,26 @@ class RecipeReader {
                                    "cuda_autocast"_a = operands.at(2));
       case Action::kChanged:
         return types_.attr("Changed")("name"_a = subject);
+      case Action::kGraph:
+        return types_.attr("Graph")("description"_a = OwnedTensor{step_, ValueOf(TensorOf(*step_, recipe_, index))},
+                                    "arguments"_a = operands.at(0), "results"_a = operands.at(1),
+                                    "written"_a = operands.at(2), "tensors"_a = TensorsOfGraph(operands.at(3)));
       case Action::kRaise:
         break;
     }
     return types_.attr("Raise")("op"_a = subject, "arguments"_a = operands.at(0));
+  }
+
+  nb::list TensorsOfGraph(nb::handle listed) {
+    nb::list tensors;
+    for (const nb::handle item : listed) {
+      const auto [name, call, slot, op] = nb::cast<std::tuple<std::string, int64_t, int64_t, int64_t>>(item);
+      const Tensor tensor = ValueOf(TensorInRecipe(*step_, name, call, slot));
+      tensors.append(types_.attr("GraphTensor")(
+          "op"_a = op, "slot"_a = slot, "recorded"_a = OwnedTensor{step_, tensor},
+          "key"_a = tensor.summary() != nullptr ? MakeKey(types_, KeyOf(tensor)) : nb::none()));
+    }
+    return tensors;
   }
 
   nb::object Next() {

@@ -45,6 +45,7 @@ struct Known {
   std::mutex mutex;  // Never held while waiting for the GIL.
   std::map<std::pair<const PyCodeObject*, int>, CodePlace> places;
   std::map<std::pair<const CodePlace*, const CodePlace*>, Route> routes;
+  std::map<std::array<std::string, 5>, Route> given_routes;
   std::map<const char*, const Route*> routes_by_line;
 };
 
@@ -142,7 +143,7 @@ const Route& RouteOf(const CodePlace& nearest, const CodePlace* user) {
     route->second = {user,
                      nearest.line,
                      {nearest.text.c_str(), user != nullptr ? user->line.c_str() : nullptr,
-                      user != nullptr ? user->text.c_str() : nullptr, nullptr}};
+                      user != nullptr ? user->text.c_str() : nullptr, nullptr, nullptr}};
     known.routes_by_line.emplace(route->second.line.c_str(), &route->second);
   }
   nearest.last_route->store(&route->second, std::memory_order_release);
@@ -169,6 +170,20 @@ const char* NearestSourceLine() noexcept try {
   return search.nearest == nullptr ? "" : RouteOf(*search.nearest, search.user).line.c_str();
 } catch (const std::bad_alloc&) {
   return "";
+}
+
+const char* LastingSourceLine(std::string source, std::string text, std::string user_source, std::string user_text,
+                              std::string fused) {
+  Known& known = TheKnown();
+  const std::lock_guard lock(known.mutex);
+  const auto [entry, added] = known.given_routes.try_emplace(
+      {std::move(source), std::move(text), std::move(user_source), std::move(user_text), std::move(fused)});
+  auto& [texts, route] = *entry;
+  if (added) {
+    route = {nullptr, texts[0], {texts[1].c_str(), texts[2].c_str(), texts[3].c_str(), texts[4].c_str(), nullptr}};
+    known.routes_by_line.emplace(route.line.c_str(), &route);
+  }
+  return route.line.c_str();
 }
 
 const steptape_lines* LinesOf(const char* source) noexcept {

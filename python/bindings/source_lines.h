@@ -18,7 +18,11 @@ void SetLibraryPrefixes(std::vector<std::string> framework, std::vector<std::str
 // for a line that it has not seen before.
 const char* NearestSourceLine() noexcept;
 
-// What goes with a result of NearestSourceLine, which it knows by its address. Null for any other text.
+// The same for a line that is known without a frame. `fused` is as in steptape_lines.
+const char* LastingSourceLine(std::string source, std::string text, std::string user_source, std::string user_text,
+                              std::string fused);
+
+// What goes with a result of those two, which it knows by its address. Null for any other text.
 const steptape_lines* LinesOf(const char* source) noexcept;
 
 // Whether code in this file is the user's own.

@@ -6,7 +6,8 @@ class Kind:
 
 
 class Effect:
-    IN_PLACE, UPDATE, MODULE = 1 << 5, 1 << 6, 1 << 7
+    PRIMITIVE, COPY, FILL, RANDOM = 1, 1 << 2, 1 << 3, 1 << 4
+    IN_PLACE, UPDATE, MODULE, COMPILED, NO_GRAD = 1 << 5, 1 << 6, 1 << 7, 1 << 8, 1 << 26
 
 
 class Role:

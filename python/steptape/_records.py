@@ -89,6 +89,16 @@ def place_of(fields: tuple[Any, ...]) -> Place:
 
 
 @dataclass(frozen=True)
+class FusedOp:
+    """One of the ops that torch.compile has fused into a kernel."""
+
+    op_type: str
+    scope: str
+    source: str
+    source_text: str
+
+
+@dataclass(frozen=True)
 class Op:
     name: str
     call: int
@@ -111,6 +121,7 @@ class Op:
     user_source: str
     user_source_text: str
     meaning: Meaning
+    fused: tuple[FusedOp, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -358,6 +369,7 @@ def _op(fields: dict[str, Any]) -> Op:
     if collective := fields["collective"]:
         fields["collective"] = Collective(**collective | {"ranks": _native.parse_ranks(collective["ranks"])})
     fields["meaning"] = Meaning(**fields["meaning"])
+    fields["fused"] = tuple(FusedOp(*op) for op in fields["fused"])
     return Op(**fields)
 
 

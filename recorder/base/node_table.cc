@@ -22,8 +22,8 @@ bool Describes(const KnownNode& known, const OpRecord& op) {
          Same(node.source, op.origin.source) && Same(node.device, op.origin.device) &&
          Same(known.graph, op.origin.graph) && Same(node.lines.user_source, op.origin.user_source) &&
          Same(node.lines.text, op.origin.source_text) && Same(node.lines.user_text, op.origin.user_text) &&
-         (op.owner.empty() || Same(node.owner, op.owner)) && same_edge(node.forward, op.forward) &&
-         std::ranges::equal(node.inputs, op.inputs, same_edge);
+         Same(node.lines.fused, op.origin.fused) && (op.owner.empty() || Same(node.owner, op.owner)) &&
+         same_edge(node.forward, op.forward) && std::ranges::equal(node.inputs, op.inputs, same_edge);
 }
 
 ContentId Identify(const OpRecord& op, Bytes& key) {
@@ -36,7 +36,8 @@ ContentId Identify(const OpRecord& op, Bytes& key) {
   add(op.name, static_cast<int64_t>(op.kind));
   add(op.type, static_cast<int64_t>(op.phase));
   add(op.origin.scope, static_cast<int64_t>(op.outputs.size()));
-  for (const std::string_view text : {op.origin.source, op.origin.device, op.origin.graph}) add(text, 0);
+  for (const std::string_view text : {op.origin.source, op.origin.device, op.origin.graph, op.origin.fused})
+    add(text, 0);
   const Meaning& meaning = op.meaning;
   add(op.owner, meaning.effects.bits);
   add(op.origin.source_text, meaning.optimizer);
@@ -76,7 +77,7 @@ NodeTable::Entry& NodeTable::Find(const OpRecord& op) {
                               .meaning = op.meaning,
                               .owner = std::string(op.owner),
                               .lines = {std::string(op.origin.source_text), std::string(op.origin.user_source),
-                                        std::string(op.origin.user_text)}},
+                                        std::string(op.origin.user_text), std::string(op.origin.fused)}},
                      .graph = std::string(op.origin.graph),
                      .id = id,
                      .kept_slots = {},

@@ -7,7 +7,7 @@
 // The fields of what several tasks send.
 namespace steptape {
 
-STEPTAPE_WIRE(SourceLines, text, user_source, user_text)
+STEPTAPE_WIRE(SourceLines, text, user_source, user_text, fused)
 STEPTAPE_WIRE(Place, step, attempt, rank, tensor, call, op_type, scope, phase, source, whole, lines, graph)
 STEPTAPE_WIRE(Cell, sequence, mark, step, number, phase, name, type, source)
 STEPTAPE_WIRE(Pin, attempt, step, reason, tensor, first_segment, segment, last_segment, op_type, source, phase, harmful)

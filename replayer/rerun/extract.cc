@@ -9,6 +9,7 @@
 #include "core/text.h"
 #include "replayer/integrity/copying.h"
 #include "replayer/rerun/plan.h"
+#include "schema/fused_ops.h"
 #include "schema/packed_trace.h"
 #include "schema/segment_writer.h"
 
@@ -79,6 +80,9 @@ class Disclosure {
     for (const Node& node : program.nodes) {
       for (const std::string* source : {&node.source, &node.lines.user_source}) {
         if (!source->empty()) files_.insert(source->substr(0, source->rfind(':')));
+      }
+      for (const FusedOp& op : FusedOps(node.lines.fused)) {
+        if (!op.source.empty()) files_.emplace(op.source.substr(0, op.source.rfind(':')));
       }
       has_code_ |= !node.lines.text.empty() || !node.lines.user_text.empty();
     }
@@ -182,7 +186,7 @@ class Extractor {
 
   Program Disclose(Program program) {
     for (Node& node : with_source_ ? std::span<Node>() : std::span(program.nodes))
-      node.lines.text = node.lines.user_text = "";
+      node.lines = {.user_source = node.lines.user_source, .fused = WithoutCode(node.lines.fused)};
     disclosure_.AddProgram(program);
     return program;
   }

@@ -78,7 +78,8 @@ Result<Recipe> LoadRecipe(const Step& step) {
   Result<Recipe> recipe = bytes.ok() ? DecodeRecipe(*bytes) : bytes.error();
   if (!recipe.ok()) return Within(context, recipe.error());
   for (size_t i = 0; i < recipe->instructions.size(); ++i) {
-    if (recipe->instructions[i].action != recipe::Action::kLoad) continue;
+    const recipe::Action action = recipe->instructions[i].action;
+    if (action != recipe::Action::kLoad && action != recipe::Action::kGraph) continue;
     STEPTAPE_ASSIGN(const Tensor loaded, TensorOf(step, *recipe, i));
     if (!loaded.is_kept()) {
       return MakeError(ErrorCode::kNotRecorded, "{}: the values of {}, which entered it from outside, were dropped",
@@ -90,8 +91,11 @@ Result<Recipe> LoadRecipe(const Step& step) {
 
 Result<Tensor> TensorOf(const Step& step, const Recipe& recipe, size_t instruction) {
   const std::string& name = recipe.texts[recipe.instructions[instruction].subject];
-  const auto call = static_cast<uint64_t>(recipe.OperandsOf(instruction)[1].number);
-  const auto slot = static_cast<uint64_t>(recipe.OperandsOf(instruction)[2].number);
+  if (recipe.instructions[instruction].action == recipe::Action::kGraph) return TensorInRecipe(step, name, 0, 0);
+  return TensorInRecipe(step, name, recipe.OperandsOf(instruction)[1].number, recipe.OperandsOf(instruction)[2].number);
+}
+
+Result<Tensor> TensorInRecipe(const Step& step, const std::string& name, uint64_t call, uint64_t slot) {
   const std::span<const Entry* const> calls = step.layout->Calls(name);
   const bool held = !calls.empty() && IsHeld(calls.back()->node->kind);
   const Entry* entry = held ? calls.back() : call < calls.size() ? calls[call] : nullptr;

@@ -11,8 +11,9 @@ namespace steptape {
 
 // Fails with kNotRecorded, saying why, unless the step is rerunnable.
 Result<Recipe> LoadRecipe(const Step& step);
-// The one that a kLoad or kCheck instruction names.
+// The one that a kLoad, kCheck or kGraph instruction names.
 Result<Tensor> TensorOf(const Step& step, const Recipe& recipe, size_t instruction);
+Result<Tensor> TensorInRecipe(const Step& step, const std::string& name, uint64_t call, uint64_t slot);
 
 // Held tensors are told apart by their contents, so it does not matter where, or under which name, they are found.
 struct StateKey {

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "core/errors.h"
+#include "core/text.h"
 #include "replayer/trace/step.h"
 #include "schema/recipe.h"
 
@@ -12,6 +13,7 @@ namespace {
 
 constexpr uint64_t kMostCachedBytes = 256 << 20;
 constexpr uint64_t kBytesPerAnswer = 512;
+constexpr const char* kNotRerunnable = "its step was not recorded with rerunnable=True, or --rerunnable";
 
 class Recomputer final : public ValueSource {
  public:
@@ -31,6 +33,16 @@ class Recomputer final : public ValueSource {
     return answers_.emplace(key, std::move(answer)).first->second;
   }
 
+  Result<InnerOp> FindInnerOp(const Tensor& buffer) override {
+    if (buffer.step().layout->Calls(kRecipeName).empty()) return Error{ErrorCode::kNotRecorded, kNotRerunnable};
+    STEPTAPE_ASSIGN(const Bytes answer, worker_.FindInnerOp(buffer));
+    const std::string text(answer.begin(), answer.end());
+    std::vector<std::string> fields;
+    for (const std::string_view field : Split(text, {"\0", 1})) fields.emplace_back(field);
+    fields.resize(6);
+    return InnerOp{fields[0], fields[1], fields[2], fields[3], fields[4], fields[5]};
+  }
+
  private:
   using Key = std::tuple<uint32_t, uint32_t, int64_t, uint32_t, uint32_t>;
   static uint64_t CostOf(const Answer& answer) { return kBytesPerAnswer + (answer.ok() ? (*answer)->size() : 0); }
@@ -40,7 +52,7 @@ class Recomputer final : public ValueSource {
     if (tensor.node().kind == Kind::kSaved) return Error{ErrorCode::kNotRecorded, "no op of the step made them"};
     if (tensor.node().kind == Kind::kRerun) return Error{ErrorCode::kNotRecorded, "a rerun needs them itself"};
     if (step.layout->Calls(kRecipeName).empty() && !(has_checkpoints_ && IsHeld(tensor.node().kind))) {
-      return Error{ErrorCode::kNotRecorded, "its step was not recorded with rerunnable=True, or --rerunnable"};
+      return Error{ErrorCode::kNotRecorded, kNotRerunnable};
     }
     Result<Bytes> bytes = worker_.Values(tensor);
     if (!bytes.ok()) return Error{ErrorCode::kNotRecorded, bytes.error().message};

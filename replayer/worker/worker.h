@@ -41,6 +41,8 @@ class Worker {
 
   // The bytes that executing its step gives, unchecked.
   Result<Bytes> Values(const Tensor& tensor) { return AskAbout("values", tensor, {}); }
+  // The fields of an InnerOp, with a NUL between them.
+  Result<Bytes> FindInnerOp(const Tensor& buffer) { return AskAbout("origin", buffer, {}); }
   // These two answer in JSON. `dtype` is empty or "float64".
   Result<Bytes> Rerun(uint32_t rank, std::optional<uint32_t> attempt, std::span<const int64_t> steps,
                       const std::string& dtype);

@@ -83,6 +83,7 @@ void PrintAsJson(const Step& step, const std::vector<Match>& matches) {
     const SourceLines& lines = step.layout->LinesOf(*entry);
     ops.back().update(
         {{"source_text", lines.text}, {"user_source", lines.user_source}, {"user_source_text", lines.user_text}});
+    ops.back()["fused"] = FusedJson(lines);
     ops.back()["meaning"] = MeaningJson(node);
   }
   const std::optional<double> loss_scale = LoggedNumber(step, kLossScale);

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "replayer/trace/attempt.h"
+#include "schema/fused_ops.h"
 
 namespace steptape {
 namespace {
@@ -57,6 +58,13 @@ Json PlaceJson(const Place& place) {
           {"user_source", place.lines.user_source},
           {"user_source_text", place.lines.user_text},
           {"graph", place.graph}};
+}
+
+Json FusedJson(const SourceLines& lines) {
+  Json ops = Json::array();
+  for (const FusedOp& op : FusedOps(lines.fused))
+    ops.push_back({{"op_type", op.type}, {"scope", op.scope}, {"source", op.source}, {"source_text", op.source_text}});
+  return ops;
 }
 
 Json MeaningJson(const Node& node) {

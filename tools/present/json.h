@@ -15,6 +15,7 @@ Json NumberJson(double value);
 Json StepJson(int64_t step);
 Json PlaceJson(const Place& place);
 // Its place, kind, dtype, shape, summary and change, and whether its values are kept.
+Json FusedJson(const SourceLines& lines);
 Json MeaningJson(const Node& node);
 Json TensorJson(const Tensor& tensor);
 Json TriggerJson(const Pin& pin, uint32_t rank);

@@ -10,6 +10,7 @@
 #include "replayer/analysis/findings/exception.h"
 #include "replayer/ranks/job.h"
 #include "replayer/trace/source_phrase.h"
+#include "schema/fused_ops.h"
 
 namespace steptape {
 namespace {
@@ -42,14 +43,31 @@ std::string DescribeOp(const Place& place) {
                      ShortSource(", at ", place.source));
 }
 
+// Like "abs, log in blocks.1; add in blocks".
+static std::string ListFusedOps(std::string_view fused) {
+  constexpr size_t kMostListed = 12;
+  const std::vector<FusedOp> ops = FusedOps(fused);
+  const size_t listed = std::min(ops.size(), kMostListed);
+  std::string text;
+  for (size_t i = 0; i < listed; ++i) {
+    const bool ends_module = i + 1 == listed || ops[i + 1].scope != ops[i].scope;
+    text += ops[i].type;
+    if (ends_module && !ops[i].scope.empty()) text += fmt::format(" in {}", ops[i].scope);
+    if (i + 1 < listed) text += ends_module ? "; " : ", ";
+  }
+  return ops.size() > listed ? fmt::format("{}; and {} more", text, ops.size() - listed) : text;
+}
+
 std::vector<std::string> DescribeOpWithCode(const Place& place) {
   std::vector<std::string> lines;
-  const auto& [text, user_source, user_text] = place.lines;
+  const auto& [text, user_source, user_text, fused] = place.lines;
   if (std::string op = DescribeOp(place); !op.empty()) lines.push_back(std::move(op));
   if (!text.empty()) lines.push_back("  " + text);
-  if (user_source.empty() || user_source == place.source) return lines;
-  lines.push_back("called from " + user_source);
-  if (!user_text.empty()) lines.push_back("  " + user_text);
+  if (!user_source.empty() && user_source != place.source) {
+    lines.push_back("called from " + user_source);
+    if (!user_text.empty()) lines.push_back("  " + user_text);
+  }
+  if (!fused.empty()) lines.push_back("a kernel that fuses " + ListFusedOps(fused));
   return lines;
 }
 

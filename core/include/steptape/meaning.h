@@ -19,7 +19,7 @@ enum class Effect : uint8_t {
   kInPlace,     // It writes to one of its arguments.
   kUpdate,      // It is an optimizer's step, or the start of an update by hand.
   kModule,      // It is the call of a module, and its outputs are what that returned.
-  kCompiled,    // It is a compiled graph.
+  kCompiled,    // It is a fused kernel, which is also kPrimitive, or a whole compiled graph.
   kCollective,  // It exchanges tensors with other ranks.
   kSelect,      // It picks or rearranges elements.
   kAdd,         // It adds or subtracts.

@@ -14,8 +14,8 @@ import operator
 import pkgutil
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
-from types import FrameType
+from collections.abc import Callable, Collection, Iterator, Mapping
+from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
@@ -240,8 +240,7 @@ def wrap_autograd_engine(wrapper_of: Callable[[Callable[..., Any]], Callable[...
     wrapper = wrapper_of(run)
     # Only this frame is kept from torch.compile, so hooks that the pass runs are compiled if they would have been.
     # torch.compiler.disable(recursive=False) does that too, but raises inside torch.export.
-    skip = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT)
-    _frames.set_code_exec_strategy(wrapper.__code__, skip)
+    never_traced(wrapper, with_callees=False)
     autograd._engine_run_backward = autograd.graph._engine_run_backward = functools.wraps(run)(wrapper)
 
 
@@ -306,9 +305,49 @@ def ddp_reduces_this_call(wrapper: object) -> bool:
 
 # torch.compile
 
-DYNAMO = "torch._dynamo"
 _disable_dynamo = _part("torch._compile:_disable_dynamo", "Steptape's hooks import Dynamo", torch.compiler.disable)
-_GRAPHS_UNSEEN = "compiled graphs are not recorded as ops"
+short_dtype_names: Mapping[Any, str] = _part(
+    "torch.utils._dtype_abbrs:dtype_abbrs", "some compiled kernels have no module", {}
+)
+set_grad_enabled = _part("torch._C:_set_grad_enabled", "no_grad is not seen in compiled code")
+_running_node = _part("torch._C:_current_autograd_node", "compiled backward ops have no module", lambda: None)
+# Why Dynamo runs its callbacks.
+TRACING_TRIGGER, CUDA_GRAPH_TRIGGER = "DYNAMO", "CUDAGRAPH_RECORDING"
+
+
+class CompilerPart(NamedTuple):
+    """A function of the compiler that Steptape wraps."""
+
+    module: str
+    holder: str  # Its class, or "".
+    name: str
+    lost: str
+
+    def owner(self) -> Any:
+        """Call it once the module has been imported. None if this release lacks the function."""
+        owner = getattr(sys.modules[self.module], self.holder, None) if self.holder else sys.modules[self.module]
+        _check(".".join(filter(None, self[:3])), hasattr(owner, self.name), self.lost)
+        return owner if hasattr(owner, self.name) else None
+
+
+_NO_KERNELS = "Inductor's kernels are not recorded"
+BACKEND_CALL = CompilerPart(
+    "torch._dynamo.output_graph", "OutputGraph", "call_user_compiler", "compiled ops have no module and no line"
+)
+COMPILATION = CompilerPart(
+    "torch._dynamo.callback", "CompilationCallbackHandler", "install_callbacks", "the compiler's own ops are recorded"
+)
+INDUCTOR_GRAPH_INIT = CompilerPart(
+    "torch._inductor.output_code", "CompiledFxGraph", "__init__", "compiled kernels are placed less exactly"
+)
+INDUCTOR_GRAPH_CALL = CompilerPart("torch._inductor.output_code", "CompiledFxGraph", "__call__", _NO_KERNELS)
+AOT_EAGER_COMPILER = CompilerPart("torch._dynamo.backends.debugging", "", "boxed_nop", "aot_eager's ops have no module")
+
+
+class TracedFrame(NamedTuple):
+    code: CodeType
+    locals: Mapping[str, Any]
+    globals: Mapping[str, Any]
 
 
 def uncompiled(function: _Function) -> _Function:
@@ -322,18 +361,103 @@ def is_called_by_inductor() -> bool:
     return any(frame.f_globals.get("__name__", "").startswith("torch._inductor") for frame in frames)
 
 
-def dynamo_callbacks() -> Any:
-    """Dynamo's lists of what to call around a compilation, or None. Call it once Dynamo has been imported."""
-    handler = _part("torch._dynamo.callback:callback_handler", _GRAPHS_UNSEEN)
-    has_graphs = _part("torch._dynamo.utils:CleanupManager.instance.values", _GRAPHS_UNSEEN) is not None
-    warn_of_missing_parts()
-    return handler if has_graphs else None
+def never_traced(function: _Function, *, with_callees: bool = True) -> _Function:
+    """Dynamo never takes on a frame of this function. Unlike `uncompiled` that costs no time, and breaks no graph."""
+    if _skips_frames:
+        callees = _frames._FrameAction.SKIP if with_callees else _frames._FrameAction.DEFAULT
+        _frames.set_code_exec_strategy(
+            function.__code__, _frames._FrameExecStrategy(_frames._FrameAction.SKIP, callees)
+        )
+    return function
 
 
-def compiled_graph_globals() -> Iterator[tuple[dict[str, Any], str]]:
-    """Dynamo keeps each graph in a global of the function that it rewrote, and lists those to remove them later."""
-    for hooks in list(importlib.import_module("torch._dynamo.utils").CleanupManager.instance.values.values()):
-        yield from ((h.scope, h.name) for h in hooks if h.name.startswith("__compiled_fn") and h.name in h.scope)
+def guards_on_empty_hook_tables() -> bool:
+    return not importlib.import_module("torch._dynamo.config").skip_nnmodule_hook_guards
+
+
+def traced_frame_of(output_graph: Any) -> TracedFrame | None:
+    """None for an export, and for a graph that is to be saved. Those must get the backend's own function."""
+    if output_graph.export or output_graph.package is not None:
+        return None
+    return TracedFrame(output_graph.root_tx.f_code, output_graph.local_scope, output_graph.global_scope)
+
+
+def ready_to_call(function: Any) -> Any:
+    """A lazy GraphModule makes its code at its first call. Dynamo sees to that only for a function that is not wrapped."""
+    module = getattr(function, "__self__", function)
+    lazy = importlib.import_module("torch.fx._lazy_graph_module")._LazyGraphModule
+    if not isinstance(module, lazy):
+        return function
+    lazy.force_recompile(module)
+    return module.forward if getattr(function, "__name__", "") == "_lazy_forward" else function
+
+
+def is_plain_boxed_function(function: object) -> bool:
+    """It takes its arguments as one list, and is not an object that AOTAutograd's cache would save."""
+    return isinstance(function, FunctionType) and getattr(function, "_boxed_call", False)
+
+
+def text_of_graph(module: Any) -> str:
+    """As Inductor stores its own."""
+    graph = torch.fx.graph.CodeGen()
+    boxed, module.graph._codegen = module.graph._codegen, graph
+    try:
+        return str(module.print_readable(print_output=False, include_stride=True, include_device=True))
+    finally:
+        module.graph._codegen = boxed
+
+
+def lowered_graph(arguments_of_init: tuple[Any, ...]) -> tuple[Any, dict[str, str]]:
+    """Inductor's last graph, and for each buffer the name of the node that it holds."""
+    _, lowering, module = arguments_of_init[:3]
+    nodes = {name: buffer.get_origin_node() for name, buffer in lowering.name_to_buffer.items()}
+    return module, {name: node.name for name, node in nodes.items() if node is not None}
+
+
+def numbers_of(value: object, most: int) -> Any:
+    """Those of a small constant, as nested lists. The compiler's fake mode may be on."""
+    if type(value) is not torch.Tensor or value.numel() > most or not value.is_cpu or value.is_complex():
+        return None
+    with without_modes():
+        return value.tolist()
+
+
+def texts_of_inductor_graph(graph: Any) -> tuple[str, str]:
+    """Its wrapper's code, and its graph of ATen ops."""
+    return graph.source_code, graph.inductor_post_grad_graph_str
+
+
+def constants_of(graph: Any) -> Mapping[str, torch.Tensor]:
+    return graph.constants or {}
+
+
+def facts_of_inductor_graph(graph: Any) -> dict[str, Any]:
+    return {
+        "is_backward": bool(graph.fx_kwargs.get("is_backward")),
+        "uses_cuda_graphs": graph.cudagraph_info is not None and "cuda" in graph.device_types,
+        "written": list(graph.mutated_input_idxs),
+    }
+
+
+def wrapper_globals(graph: Any) -> list[dict[str, Any]]:
+    """Of each module that has been loaded from the graph's wrapper."""
+    modules = importlib.import_module("torch._inductor.codecache").PyCodeCache.modules
+    scopes = [vars(module) for module in modules if getattr(module, "key", None) == graph.cache_key]
+    if not scopes and graph.compiled_fn_runner is not None:  # The list has been cleared.
+        return [type(graph.compiled_fn_runner).call.__globals__]
+    return scopes
+
+
+def triton_signature(kernel: Any) -> tuple[Mapping[str, str], Collection[str]] | None:
+    """Its arguments' types by their names, and those that it is said to write. None for any other object."""
+    signature = getattr(kernel, "triton_meta", {}).get("signature")
+    return (signature, getattr(kernel, "mutated_arg_names", ())) if signature else None
+
+
+def number_of_running_node() -> int:
+    """In a backward pass, that of the autograd node."""
+    node = _running_node()
+    return -1 if node is None else number_of_node(node)
 
 
 # Executing recorded ops again

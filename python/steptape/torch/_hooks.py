@@ -9,7 +9,7 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -44,7 +44,7 @@ class Listener:
         """It is also called under torch.jit.trace. Asking about that, or for `module_call_frame`, is slow."""
 
     def after_call(self, module: nn.Module, args: tuple[object, ...], output: object) -> None: ...
-    def before_graph(self, inputs: list[torch.Tensor]) -> None: ...
+    def before_graph(self, inputs: Sequence[object]) -> None: ...
     def after_graph(self) -> None: ...
     def backward_begins(self) -> None: ...
     def backward_ended(self, loss: torch.Tensor) -> None:
@@ -115,7 +115,7 @@ def _with_newcomers() -> Iterator[Listener]:
     yield from (listener for listener in _listeners if listener not in earlier)
 
 
-def before_graph(inputs: list[torch.Tensor]) -> None:
+def before_graph(inputs: Sequence[object]) -> None:
     for listener in _with_newcomers():
         listener.before_graph(inputs)
 
@@ -167,6 +167,25 @@ def _unhook_modules() -> None:
         table.pop(key, None)
 
 
+@contextlib.contextmanager
+def out_of_dynamos_sight() -> Iterator[None]:
+    """With a global hook, Dynamo traces modules another way, which reorders a graph's inputs and so misses caches.
+
+    It sets no guard on empty tables of hooks. If the script has hooks of its own, it guards on those and on Steptape's.
+    """
+    with _lock:
+        hides = bool(_undo) and not _has_hooks_of_others(None) and not _compat.guards_on_empty_hook_tables()
+        hides = hides and all(key in table for table, key, _ in _module_hooks)
+        if hides:
+            _unhook_modules()
+    try:
+        yield
+    finally:
+        with _lock:
+            if hides and _undo:
+                _hook_modules()
+
+
 def wrap(owner: object, name: str, wrapper: Callable[..., object]) -> Callable[[], None]:
     """`wrapper` gets the original before its arguments. Returns what undoes the wrapping."""
     original = getattr(owner, name)
@@ -179,7 +198,7 @@ def wrap(owner: object, name: str, wrapper: Callable[..., object]) -> Callable[[
         if getattr(owner, name) is wrapped:
             setattr(owner, name, original)
 
-    setattr(owner, name, wrapped)
+    setattr(owner, name, _compat.never_traced(wrapped, with_callees=False))
     return undo
 
 
@@ -276,7 +295,8 @@ def module_call_frame() -> FrameType:
     return sys._getframe(3)
 
 
-# Under torch.compile both hooks trace to nothing, so a compiled region stays one graph.
+# Where Dynamo does see these two, they trace to nothing, so a compiled region stays one graph.
+@_compat.never_traced
 def _before(module: nn.Module, args: tuple[object, ...]) -> None:
     if is_compiling():
         return
@@ -289,6 +309,7 @@ def _before(module: nn.Module, args: tuple[object, ...]) -> None:
                 listener.before_call(module, args)
 
 
+@_compat.never_traced
 def _after(module: nn.Module, args: tuple[object, ...], output: object) -> None:
     if is_compiling():
         return

@@ -139,6 +139,8 @@ struct Origin {
   std::string_view source_text = {};  // The code on that line.
   std::string_view user_source = {};  // The nearest "file:line" outside installed packages.
   std::string_view user_text = {};
+  // For a fused kernel, a line for each op in it: its type, scope, "file:line" and code, with tabs between them.
+  std::string_view fused = {};
 };
 
 // Where a tensor went, and what the recorder still needs of it if it was deferred.

@@ -208,6 +208,7 @@ typedef struct {
   const char* source_text;
   const char* user_source;
   const char* user_text;
+  const char* fused;     /* See steptape::Origin. */
   const void* extension; /* NULL. */
 } steptape_lines;
 
@@ -221,6 +222,7 @@ enum {
   STEPTAPE_EFFECT_IN_PLACE = 1 << 5,
   STEPTAPE_EFFECT_UPDATE = 1 << 6,
   STEPTAPE_EFFECT_MODULE = 1 << 7,
+  STEPTAPE_EFFECT_COMPILED = 1 << 8,
   STEPTAPE_EFFECT_NO_GRAD = 1 << 26
 };
 enum {

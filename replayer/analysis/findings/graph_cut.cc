@@ -66,7 +66,7 @@ void ForwardFlow::MarkModulesBeforeOrphans() {
 void ForwardFlow::MarkSources() {
   for (const Entry& op : ops_ | std::views::reverse) {
     if (!reaches_[op.position] || !IsInForwardPass(op)) continue;
-    // A compiled graph reads all its parameters, whichever of its results the loss uses.
+    // A compiled graph or kernel reads all its parameters, whichever of its results the loss uses.
     const bool is_opaque = op.node->Has(Effect::kCompiled) && !view_.trained().empty();
     for (const auto& [input, slot] : view_.InputsOf(op)) {
       if (!is_opaque || !IsHeld(input->node->kind)) reaches_[input->position] = true;

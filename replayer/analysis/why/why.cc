@@ -7,6 +7,7 @@
 #include "replayer/analysis/check/check.h"
 #include "replayer/analysis/check/job_outcome.h"
 #include "replayer/analysis/findings/episodes.h"
+#include "replayer/analysis/why/inside_kernel.h"
 #include "replayer/analysis/why/samples.h"
 #include "replayer/analysis/why/spike_scene.h"
 #include "replayer/analysis/why/walk.h"
@@ -265,6 +266,7 @@ Result<Explanation> Why(const std::string& path, const WhyOptions& options) {
   if (!found.chain.empty() && (found.symptom == "nan" || found.symptom == "inf")) {
     STEPTAPE_ASSIGN(Trace of_origin, trace.OpenPeer(found.chain.back().place.rank));
     FindSamplesOfNonFinite(of_origin, found);
+    LookInsideKernel(of_origin, found);
   }
   found.incomplete |= found.chain.empty() && !trace.roster().missing.empty();
   NoteUnseenCode(trace, found);

@@ -4,7 +4,7 @@ import gc
 import os
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -19,7 +19,6 @@ from ..._signals import raise_if_from_handler
 from ..._write import settings as _settings
 from ...errors import Error, TraceExists
 from .. import _compat, _hooks, _losses
-from .._compiled import regions as _compiled
 from .._distributed.distribution import is_distributed
 from .._hooks import Closure
 from .._model.optimizers import FoundOptimizers
@@ -60,10 +59,8 @@ class _ModelWatcher(_hooks.Listener):
     def __init__(self, attempts: Attempts, exits: ExitWatcher) -> None:
         self._attempts = attempts
         self._exits = exits
-        self._sees_graphs = False
         self._begin_process([])
         _hooks.wrap(Optimizer, "__init__", self._make_optimizer)
-        _hooks.wrap(torch, "compile", self._compile)
         _losses.watch()
         os.register_at_fork(after_in_child=self._after_fork)
 
@@ -75,7 +72,7 @@ class _ModelWatcher(_hooks.Listener):
         if self._may_record() and not _compat.is_tracing() and next(module.parameters(), None) is not None:
             self._adopt(module)
 
-    def before_graph(self, inputs: list[torch.Tensor]) -> None:
+    def before_graph(self, inputs: Sequence[object]) -> None:
         """A model that was compiled in place calls no hook, but its graph takes its parameters."""
         if self._attempts.recording is None and self._may_record():
             owner = discovery.owner_of([tensor for tensor in inputs if isinstance(tensor, nn.Parameter)])
@@ -212,9 +209,3 @@ class _ModelWatcher(_hooks.Listener):
         """A scaler may skip the first updates, so an optimizer must be known before it steps."""
         make(optimizer, *args, **kwargs)
         self._note_optimizer(optimizer)
-
-    def _compile(self, compile_: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
-        if self._attempts.recording is None and not self._sees_graphs and not self._attempts.stood_down:
-            self._sees_graphs = True
-            _compiled.attach()
-        return compile_(*args, **kwargs)

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import torch
 
+from ... import _cache
 from ..._messages import say
 from ...errors import Error
 from .. import _compat
@@ -40,8 +41,7 @@ def compiler_flags() -> list[str]:
 
 
 def cache_directory() -> Path:
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("STEPTAPE_CACHE") or Path(caches, "steptape"), "probes")
+    return _cache.cache_directory() / "probes"
 
 
 def probe_path(*, rebuild: bool = False) -> Path:

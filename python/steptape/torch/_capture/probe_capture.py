@@ -19,6 +19,7 @@ from ..._kinds import Kind, ScopeKind
 from ..._messages import warn_once
 from ..._write.recorder import RecorderStats
 from .._compiled import regions
+from .._compiled.calls import GraphCalls
 from .._distributed.distribution import Distribution
 from .._model.members import Member, Members
 from .._model.names import NamedModule
@@ -85,6 +86,7 @@ class ProbeCapture:
         members: Members,
         distribution: Distribution,
         rerun: RerunPolicy | None,
+        report: Callable[[Exception], None],
         *,
         records_ops: bool,
         optimizer_temporaries: bool,
@@ -106,8 +108,8 @@ class ProbeCapture:
         )
         self._watcher = _Listener()
         self._custom_ops = CustomOps()
-        if records_ops:
-            regions.attach()
+        self._graphs = GraphCalls(members.names, records_ops=records_ops, report=report)
+        regions.attach(self._graphs)
 
     def initial_state(self) -> None:
         with contextlib.closing(ProbeStep(self)) as step:
@@ -130,7 +132,6 @@ class ProbeCapture:
 
     def _refresh(self) -> None:
         if self.records_ops:
-            regions.refresh()
             self._custom_ops.refresh()
         if self.distribution.active:
             self.session.follow_ranks(True)
@@ -152,8 +153,7 @@ class ProbeCapture:
         self._watcher.switch(ops=False, backward=False)
         self.session.follow_ranks(False)
         self._custom_ops.restore()
-        if self.records_ops:
-            regions.detach()
+        regions.detach(self._graphs)
 
 
 class ProbeStep:

@@ -1,114 +1,199 @@
-"""Makes each graph that torch.compile runs one opaque op, and hides the ops of compiling itself.
+"""Hooks into torch.compile: where Dynamo hands a graph to its backend, and where the backend's graphs run.
 
-Torch has no hook around a compiled graph, so Dynamo's references to the graphs are wrapped while a recording lasts.
-That changes no guard and no graph.
+The hooks are set when Steptape is imported, because a graph's modules and lines are known only while it is compiled.
+They change no graph, guard or cache key, and without a recording they only pass their calls on.
 """
 
+from __future__ import annotations
+
+import contextlib
 import functools
+import sys
 import threading
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
+from torch import fx
 
 from ... import _native
 from ..._imports import after_import
 from ..._kinds import ScopeKind
+from ..._signals import raise_if_from_handler
 from .. import _compat, _hooks
-from .._model.tensors import tensors_in
+from .calls import Compiled, GraphCalls, Region
+from .dynamo_graph import DynamoGraph
+from .graphs import EagerAtenGraph, ScriptGraph, read_inductor_graph
+from .modules import ModuleFinder
+from .notes import FreshNotes
 
-_lock = threading.Lock()
-_users = 0
-_handler: Any = None  # Dynamo's list of callbacks, once Dynamo has been imported.
+_MOST_FRAMES_TO_CALLER = 8
 
 
-def attach() -> None:
-    global _users
-    with _lock:
-        _users += 1
-    _await_dynamo()
-    refresh()
+class _Thread(threading.local):
+    region: Region | None = None
+    graphs_running = 0
+
+
+_thread = _Thread()
+_recorded: GraphCalls | None = None
+_fresh_notes: dict[int, FreshNotes] = {}  # These two go by the id of Inductor's graph.
+_inductor_graphs: dict[int, Compiled] = {}
 
 
 @functools.cache
-def _await_dynamo() -> None:
-    """Importing it takes seconds, for which a server's first requests would wait."""
-
-    def on_import() -> None:
-        global _handler
-        _handler = _compat.dynamo_callbacks()
-        refresh()
-
-    after_import(_compat.DYNAMO, on_import)
-
-
-def refresh() -> None:
-    """torch.compiler.reset() drops the callbacks."""
-    if _users and _handler is not None and _after_compiling not in _handler.end_callbacks:
-        _handler.register_start_callback(_before_compiling)
-        _handler.register_end_callback(_after_compiling)
-        _wrap_graphs()
+def install() -> None:
+    """Importing Dynamo takes seconds, so this waits for the script to do that."""
+    hooks = {
+        _compat.BACKEND_CALL: _call_backend,
+        _compat.COMPILATION: _around_compilation,
+        _compat.INDUCTOR_GRAPH_INIT: _make_inductor_graph,
+        _compat.INDUCTOR_GRAPH_CALL: _call_inductor_graph,
+        _compat.AOT_EAGER_COMPILER: _make_aten_graph,
+    }
+    for place, hook in hooks.items():
+        after_import(place.module, functools.partial(_wrap, place, hook))
 
 
-def detach() -> None:
-    global _users
-    with _lock:
-        _users -= 1
-        if _users or _handler is None:
-            return
-        if _after_compiling in _handler.end_callbacks:
-            _handler.remove_start_callback(_before_compiling)
-            _handler.remove_end_callback(_after_compiling)
-        for scope, name in _compat.compiled_graph_globals():
-            scope[name] = getattr(scope[name], "steptape_graph", scope[name])
+def attach(calls: GraphCalls) -> None:
+    global _recorded
+    _recorded = calls
 
 
-@_compat.uncompiled
-def _before_compiling(*_: object) -> None:
-    _native.enter_scope(ScopeKind.OPAQUE, "", "", "")
+def detach(calls: GraphCalls) -> None:
+    global _recorded
+    if _recorded is calls:
+        _recorded = None
 
 
-@_compat.uncompiled
-def _after_compiling(*_: object) -> None:
-    _native.leave_scope(ScopeKind.OPAQUE)
-    _wrap_graphs()
+def is_in_graph() -> bool:
+    """Whether this thread is running a graph that the probe follows."""
+    return _thread.graphs_running > 0
 
 
-def _wrap_graphs() -> None:
-    for scope, name in _compat.compiled_graph_globals():
-        if not hasattr(scope[name], "steptape_graph"):
-            wrapper: Any = torch.compiler.disable(functools.partial(_run_graph, scope[name]))
-            wrapper.steptape_graph = scope[name]
-            scope[name] = wrapper
+def _wrap(place: _compat.CompilerPart, hook: Callable[..., object]) -> None:
+    if (owner := place.owner()) is not None:
+        _hooks.wrap(owner, place.name, hook)
 
 
-def _run_graph(graph: Callable[..., object], *args: object) -> object:
-    inputs = _tensors(args)
-    _hooks.before_graph(inputs)
-    _native.enter_scope(ScopeKind.OPAQUE, "", "", "")
-    result = None
+@contextlib.contextmanager
+def _around_compilation(original: Callable[..., Any], handler: object, trigger: Any, *more: object) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if trigger.name != _compat.CUDA_GRAPH_TRIGGER:
+            _native.enter_scope(ScopeKind.OPAQUE, "", "", "")
+            stack.callback(_native.leave_scope, ScopeKind.OPAQUE)
+        if trigger.name == _compat.TRACING_TRIGGER:
+            stack.enter_context(_hooks.out_of_dynamos_sight())
+        stack.enter_context(original(handler, trigger, *more))
+        yield
+
+
+def _call_backend(original: Callable[..., Any], output: Any, module: fx.GraphModule, *more: Any) -> Any:
+    if (traced := _compat.traced_frame_of(output)) is None:
+        return original(output, module, *more)
+    script = None
     try:
-        result = graph(*args)
-        return result
+        finder = ModuleFinder(traced.locals, traced.globals)
+        script = DynamoGraph(module, finder)
+        finder.end_tracing()
+    except Exception as error:  # Its ops are then recorded without their modules and lines.
+        raise_if_from_handler(error)
+    function = _compat.ready_to_call(original(output, module, *more))
+    runs_as_it_is = script is not None and module in (function, getattr(function, "__self__", None))
+    own = Compiled(lambda _: ScriptGraph(module, script)) if runs_as_it_is else None  # type: ignore[arg-type]
+    return _region(function, script, own, traced.code)
+
+
+def _region(function: Callable[..., Any], script: DynamoGraph | None, own: Compiled | None, code: CodeType) -> Any:
+    def run(*arguments: Any, **keywords: Any) -> Any:
+        if not _hooks.listeners():
+            return function(*arguments, **keywords)
+        has_gradients = torch.is_grad_enabled() or _compat.is_inside_autograd_function()
+        outer, _thread.region = _thread.region, Region(script, arguments, _caller(code), has_gradients)
+        try:
+            _hooks.before_graph(arguments)
+            return _run(own, arguments, lambda: function(*arguments, **keywords))
+        finally:
+            _thread.region = outer
+            _hooks.after_graph()
+
+    return run
+
+
+def _caller(code: CodeType) -> FrameType | None:
+    """Dynamo runs a rewritten copy of the function that it traced."""
+    frame: FrameType | None = sys._getframe(1)
+    for _ in range(_MOST_FRAMES_TO_CALLER):
+        if frame is None or (frame.f_code.co_name == code.co_name and frame.f_code.co_filename == code.co_filename):
+            return frame
+        frame = frame.f_back
+    return None
+
+
+@_compat.never_traced
+def _run(compiled: Compiled | None, inputs: Sequence[Any], launch: Callable[[], Any]) -> Any:
+    recorded = _recorded
+    if compiled is None or recorded is None or not _hooks.listeners() or _native.is_hidden():
+        return launch()
+    if (call := recorded.begin(compiled, inputs, _thread.region)) is None:
+        return launch()
+    results, raised = None, True
+    _thread.graphs_running += 1
+    try:
+        results, raised = launch(), False
+        return results
     finally:
-        outputs = _tensors(result)
-        _native.leave_scope_as_op("compiled", inputs, outputs)
-        for node in {output.grad_fn for output in outputs}:
-            if node is not None and node.name() == "CompiledFunctionBackward":
-                node.register_prehook(_before_backward)
-                node.register_hook(_after_backward)
+        _thread.graphs_running -= 1
+        call.end(results, raised=raised)
+
+
+def _make_inductor_graph(original: Callable[..., Any], graph: Any, *arguments: Any, **keywords: Any) -> None:
+    original(graph, *arguments, **keywords)
+    try:
+        _fresh_notes[id(graph)] = FreshNotes(*_compat.lowered_graph(arguments))
+    except Exception as error:  # The graph is then read as if it came from a cache.
+        raise_if_from_handler(error)
+    else:
+        weakref.finalize(graph, _fresh_notes.pop, id(graph), None)
+
+
+@_compat.never_traced
+def _call_inductor_graph(original: Callable[..., Any], graph: Any, inputs: list[Any]) -> Any:
+    if not _hooks.listeners():
+        return original(graph, inputs)
+    compiled = _inductor_graphs.get(id(graph)) or _meet(graph)
+    if _thread.region or compiled.is_backward:
+        return _run(compiled, inputs, lambda: original(graph, inputs))
+    try:  # Dynamo compiled it before Steptape was imported.
+        _hooks.before_graph(inputs)
+        return _run(compiled, inputs, lambda: original(graph, inputs))
+    finally:
         _hooks.after_graph()
 
 
-@_compat.uncompiled
-def _before_backward(_: object) -> None:
-    _native.enter_scope(ScopeKind.OPAQUE, "", "", "")
+def _meet(graph: Any) -> Compiled:
+    key, reference = id(graph), weakref.ref(graph)
+    compiled = _inductor_graphs[key] = Compiled(
+        lambda call: read_inductor_graph(reference(), call, _fresh_notes.get(key)),
+        is_inductors=True,
+        constants=[*_compat.constants_of(graph).values()],
+        **_compat.facts_of_inductor_graph(graph),
+    )
+    weakref.finalize(graph, _inductor_graphs.pop, key, None)
+    return compiled
 
 
-@_compat.uncompiled
-def _after_backward(results: object, gradients: object) -> None:
-    _native.leave_scope_as_op("compiled", _tensors(gradients), _tensors(results))
+def _make_aten_graph(original: Callable[..., Any], module: fx.GraphModule, *more: Any) -> Any:
+    function = original(module, *more)
+    if not _compat.is_plain_boxed_function(function):
+        return function
+    is_backward = any(node.name.startswith("tangents") for node in module.graph.find_nodes(op="placeholder"))
+    compiled = Compiled(functools.partial(EagerAtenGraph, module), is_backward)
 
+    @functools.wraps(function)
+    def run(inputs: list[Any]) -> Any:
+        return _run(compiled, inputs, lambda: function(inputs))
 
-def _tensors(value: object) -> list[torch.Tensor]:
-    return [tensor for _, tensor in tensors_in(value)]
+    return run

@@ -66,7 +66,7 @@ class ModelNames:
         self._roots: dict[str, weakref.ref[nn.Module]] = {}
         self._shards: weakref.WeakValueDictionary[tuple[int, str], torch.Tensor] | None = None
         self._had_main = False
-        self.version = 0  # It changes when models go.
+        self.version = 0  # It changes when models come or go.
         self._by_shared_table: dict[int, NamedModule] = {}
         if isinstance(models, Mapping):
             for prefix, root in models.items():
@@ -130,6 +130,9 @@ class ModelNames:
             return named if named and named.id in self._modules else None
         return self._modules.get(id(children_of(module).get(COMPILED_MODULE)))
 
+    def with_id(self, module_id: int) -> NamedModule | None:
+        return self._modules.get(module_id)
+
     def parameters(self) -> list[Member]:
         """A tied parameter comes once, under its first name."""
         return list(self._members("parameters").values())
@@ -173,7 +176,7 @@ class ModelNames:
         tensors = (local_of(tensor).tensor for _, _, tensor in members if not nn.parameter.is_lazy(tensor))
         return sum(tensor.numel() * tensor.itemsize for tensor in tensors)
 
-    def has_any_parameter(self, tensors: Sequence[torch.Tensor]) -> bool:
+    def has_any_parameter(self, tensors: Sequence[object]) -> bool:
         return not self._members("parameters").keys().isdisjoint(map(id, tensors))
 
     def _members(self, table: str) -> dict[int, Member]:
@@ -191,6 +194,7 @@ class ModelNames:
     def _add_root(self, root: nn.Module, prefix: str) -> None:
         self._roots[prefix] = weakref.ref(root)
         self._had_main |= not prefix
+        self.version += 1
         self._add(root, prefix, prefix)
 
     def _add(self, module: nn.Module, path: str, root: str) -> None:

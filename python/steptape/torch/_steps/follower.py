@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FrameType
 
 import torch
@@ -72,6 +72,7 @@ class RunFollower(_hooks.Listener):
                 self._members,
                 distribution,
                 rerun,
+                guard.report,
                 records_ops=self.level == "ops",
                 optimizer_temporaries=temporaries,
             )
@@ -194,7 +195,7 @@ class RunFollower(_hooks.Listener):
             thread.outermost = None
             self._guard.run(self._passes.leave_model, output)
 
-    def before_graph(self, inputs: list[torch.Tensor]) -> None:
+    def before_graph(self, inputs: Sequence[object]) -> None:
         """Where the model's call was compiled away, a graph that takes its parameters stands for it."""
         thread = self._thread
         if not thread.calls and not self._updates.is_running(sys._getframe()) and self.names.has_any_parameter(inputs):

@@ -6,10 +6,13 @@ namespace steptape::probe {
 namespace {
 
 constexpr std::string_view kBackwardRange = "autograd::engine::evaluate_function: ";
+// The function in which torch.compile runs a forward graph. GraphObserver records what it does.
+constexpr std::string_view kCompiledFunction = "CompiledFunction";
 
 // The names of torch's own nodes end in the number of their overload.
 bool RunsForeignCode(torch::autograd::Node& node, std::string_view name) {
-  const bool builtin = std::isdigit(static_cast<unsigned char>(name.back())) != 0 || name.ends_with("::AccumulateGrad");
+  const bool builtin = std::isdigit(static_cast<unsigned char>(name.back())) != 0 ||
+                       name.ends_with("::AccumulateGrad") || name.ends_with(": CompiledFunctionBackward");
   return !builtin || !node.tensor_pre_hooks().empty() || !node.pre_hooks().empty() ||
          node.tensor_post_acc_grad_hooks() != nullptr;
 }
@@ -19,7 +22,7 @@ bool RunsForeignCode(torch::autograd::Node& node, std::string_view name) {
 void AutogradObserver::BeginRange(const at::RecordFunction& range) {
   if (thread_.scopes.is_opaque()) return;
   if (std::string_view(range.name()).starts_with(kBackwardRange)) return BeginNodeRange(range);
-  if (thread_.IsRecordingOps() && range.seqNr() >= 0) BeginCustomFunction(range);
+  if (thread_.IsRecordingOps() && range.seqNr() >= 0 && range.name() != kCompiledFunction) BeginCustomFunction(range);
 }
 
 // It gets an entry of its own, for its backward ops to point to.

@@ -30,6 +30,7 @@ struct Entries::Prepared {
     std::vector<const char*> inputs;
     std::vector<int32_t> calls;
     std::string device;
+    steptape_lines lines;
     steptape_origin origin;
   };
   std::unique_ptr<InFull> in_full;
@@ -95,8 +96,10 @@ void Entries::Identify(const Entry& entry, Prepared& prepared, steptape_op_recor
     full.calls.push_back(key.inputs[i].call);
   }
   full.device = key.device ? key.device->str() : "";
-  full.origin = {entry.name->scope.c_str(), entry.source, entry.graph, full.device.c_str(),
-                 host_.lines_of(entry.source)};
+  const steptape_lines* lines = host_.lines_of(entry.source);
+  full.lines = lines != nullptr ? *lines : steptape_lines();
+  if ((entry.meaning.effects & STEPTAPE_EFFECT_COMPILED) == 0) full.lines.fused = nullptr;  // It borrows a kernel's line.
+  full.origin = {entry.name->scope.c_str(), entry.source, entry.graph, full.device.c_str(), &full.lines};
   op.meaning = &entry.meaning;
   op.name = entry.name->text.c_str();
   op.type = entry.type;
@@ -175,6 +178,24 @@ Producer Entries::Record(const Entry& entry, std::span<Output> outputs) {
   Prepare(entry, outputs, prepared, op);
   Check(host_.ops(settings_.recorder, &op, 1));
   return Conclude(entry, outputs, prepared);
+}
+
+Producer Entries::RecordText(Name& name, std::string_view text) {
+  const Entry entry = {.name = &name, .kind = STEPTAPE_RERUN, .keep = true};
+  const int64_t size = std::ssize(text);
+  steptape_tensor bytes = {};
+  bytes.data = text.data();
+  bytes.dtype = STEPTAPE_UINT8;
+  bytes.ndim = 1;
+  bytes.shape = &size;
+  steptape_op_record op = STEPTAPE_OP_INIT;
+  op.name = name.text.c_str();
+  op.kind = entry.kind;
+  op.outputs = &bytes;
+  op.output_count = 1;
+  op.keep = 1;
+  Check(host_.ops(settings_.recorder, &op, 1));
+  return Conclude(entry, {}, Prepared());
 }
 
 std::vector<Producer> Entries::RecordTogether(std::span<const Entry> entries, std::span<Output> outputs) {

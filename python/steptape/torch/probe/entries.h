@@ -68,6 +68,8 @@ class Entries {
   void EndUnrecorded(const Entry& entry) { Announce(host_.end_op, entry); }
   // Returns its first output.
   Producer Record(const Entry& entry, std::span<Output> outputs);
+  // For a text that a rerun needs, which is kept as bytes.
+  Producer RecordText(Name& name, std::string_view text);
   // For entries with one output each, and no edges among them. On a GPU they share a launch.
   std::vector<Producer> RecordTogether(std::span<const Entry> entries, std::span<Output> outputs);
   // From now on no earlier row stands for an unchanged tensor.

@@ -182,6 +182,15 @@ void KnownMemory::Forget(const c10::TensorImpl& tensor) {
   storage.written = true;
 }
 
+void KnownMemory::NoteEstimated(const c10::TensorImpl& tensor) {
+  if (!Covers(tensor)) storages_.Get(tensor).estimated = true;
+}
+
+bool KnownMemory::IsEstimated(const c10::TensorImpl& tensor) {
+  const Storage* storage = tensor.numel() > 0 ? storages_.Find(tensor) : nullptr;
+  return storage != nullptr && storage->estimated;
+}
+
 void KnownMemory::Clear() {
   storages_.Clear();
   views_.clear();

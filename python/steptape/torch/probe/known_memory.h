@@ -45,6 +45,9 @@ class KnownMemory {
   // Seals it if it was the last write to its storage, and has no seal.
   void SealLastWrite(const c10::TensorImpl& tensor, uint32_t view);
   void Forget(const c10::TensorImpl& tensor);
+  // For what a compiled graph saves for its backward pass. A rerun has it up to rounding, which serves only that pass.
+  void NoteEstimated(const c10::TensorImpl& tensor);
+  bool IsEstimated(const c10::TensorImpl& tensor);
   // The ops that follow are part of this call of a composite op, or for 0 of none. No other code runs between its
   // parts.
   void SetComposite(uint64_t call) { composite_ = call; }
@@ -69,6 +72,7 @@ class KnownMemory {
     c10::SmallVector<uint32_t, 4> views;
     c10::SmallVector<Region, 1> regions;  // Oldest first.
     bool written = false;
+    bool estimated = false;
     void clear() { *this = {}; }
   };
   bool Describes(const recipe::View& view, const c10::TensorImpl& tensor) const;

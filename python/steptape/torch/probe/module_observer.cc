@@ -1,11 +1,7 @@
 #include "module_observer.h"
 
-#include <ATen/SequenceNumber.h>
-
 namespace steptape::probe {
 namespace {
-
-constexpr const char* kCompiled = "it is a compiled region";
 
 // Records the results of collectives among the outputs, and at level "ops" links the entry to what wrote them.
 void LinkToWriters(std::span<const Output> outputs, StepMemory& memory, Entry& entry) {
@@ -28,37 +24,6 @@ void ModuleObserver::Enter(ScopeKind kind, const char* name, const char* scope, 
       memory->entries.Begin({.name = &memory->names.Get(name, scope), .type = type, .phase = PhaseOfCall()});
   }
   thread_.scopes.Enter(kind, name, scope);
-}
-
-void ModuleObserver::LeaveAsOp(const char* type, TensorHandles inputs, TensorHandles results) {
-  const Scope* scope = thread_.scopes.innermost();
-  if (scope == nullptr || scope->kind != ScopeKind::kOpaque) return;
-  const uint64_t first_node = scope->first_node;
-  thread_.scopes.Leave(ScopeKind::kOpaque);
-  if (!thread_.IsRecordingOps()) {
-    if (!thread_.IsFollowing()) return;
-    if (const Tape::Lock memory(*thread_.tape); memory && memory->recipe() != nullptr) {
-      memory->Distrust();
-      if (thread_.scopes.Phase() == STEPTAPE_OPTIMIZER)
-        memory->recipe()->Bridge(type, kCompiled, OutputsOf(results), nullptr);
-    }
-    return;
-  }
-  Entry entry;
-  thread_.Locate(type, entry);
-  Outputs outputs = OutputsOf(results);
-  const Scopes::Hidden hidden(thread_.scopes);
-  const Tape::Lock memory(*thread_.tape);
-  if (!memory) return;
-  thread_.NameOp(type, *memory, entry);
-  for (const Output& input : OutputsOf(inputs))
-    ThreadState::Link(*input.tensor, ThreadState::Unknown::kIntroduce, *memory, entry);
-  entry.keep = memory->recipe() != nullptr;
-  const Producer op = memory->entries.Record(entry, outputs);
-  memory->Distrust();
-  if (entry.keep) memory->recipe()->Bridge(type, kCompiled, outputs, &op);
-  memory->NoteWrites(op, outputs);
-  memory->forward_ops.Note(first_node, at::sequence_number::peek(), op);
 }
 
 void ModuleObserver::LeaveModule(const ModuleCall& call) {

@@ -4,14 +4,13 @@
 
 namespace steptape::probe {
 
-// Records what Python tells the probe of: modules, compiled regions, a model's inputs, and reduced gradients. See
+// Records what Python tells the probe of: modules, a model's inputs, and reduced gradients. See
 // Probe.
 class ModuleObserver {
  public:
   explicit ModuleObserver(ThreadState& thread) : thread_(thread) {}
 
   void Enter(ScopeKind kind, const char* name, const char* scope, const char* type);
-  void LeaveAsOp(const char* type, TensorHandles inputs, TensorHandles results);
   void LeaveModule(const ModuleCall& call);
   void Record(int32_t kind, const char* name, const char* scope, const GivenTensor& tensor, TensorHandle whole);
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "autograd_observer.h"
+#include "graph_observer.h"
 #include "module_observer.h"
 #include "op_observer.h"
 #include "rank_observer.h"
@@ -25,8 +26,10 @@ class Observer {
 
   // Whatever a running op calls is part of it: other ops, and also modules and backward passes.
   bool is_in_op() const { return running_ != nullptr; }
+  bool is_rerunnable() const { return thread_.IsFollowing(); }
   Scopes& scopes() { return thread_.scopes; }
   AutogradObserver& autograd() { return autograd_; }
+  GraphObserver& graphs() { return graphs_; }
   ModuleObserver& modules() { return modules_; }
 
  private:
@@ -40,6 +43,7 @@ class Observer {
   AutogradObserver autograd_{thread_};
   RankObserver ranks_{thread_};
   ModuleObserver modules_{thread_};
+  GraphObserver graphs_{thread_};
   WriteObserver writes_{thread_};
 
   const at::RecordFunction* running_ = nullptr;

@@ -80,11 +80,15 @@ void OpObserver::Begin(const at::RecordFunction& call, const OpTraits& traits, u
   const Tape::Lock memory(*thread_.tape);
   if (!memory) return;
   if (resumes_training) memory->EndTentative(nullptr, 0);
-  RecipeBuilder* recipe = memory->recipe();
+  RecipeBuilder* recipe = RecipeOf(*memory);
   if (recipe != nullptr) recipe->Plan(traits, arguments, stretch_, pending_);
   if (has_entry_) BeginEntry(traits, arguments, *memory);
   if (recipe != nullptr) recipe->Prepare(traits, arguments, pending_);
   traits_ = &traits;
+}
+
+RecipeBuilder* OpObserver::RecipeOf(StepMemory& memory) {
+  return thread_.Run() != nullptr && thread_.Run()->is_inductors() ? nullptr : memory.recipe();
 }
 
 void OpObserver::HoldWritten(const OpTraits& traits, Values arguments) {
@@ -130,7 +134,11 @@ void OpObserver::BeginEntry(const OpTraits& traits, Values arguments, StepMemory
        (!c10::GradMode::is_enabled() && std::ranges::any_of(entry_.inputs, from_gradients)))) {
     entry_.phase = STEPTAPE_OPTIMIZER;
   }
-  if (thread_.scopes.innermost() != nullptr) entry_.meaning.effects |= NoGradEffect(entry_);
+  if (const GraphRun* run = thread_.Run()) {
+    entry_.meaning.effects |= run->NoGradEffect(entry_);
+  } else if (thread_.scopes.innermost() != nullptr) {
+    entry_.meaning.effects |= NoGradEffect(entry_);
+  }
   memory.entries.Begin(entry_);
 }
 
@@ -171,7 +179,7 @@ Producer OpObserver::End(const at::RecordFunction& call) {
 
   const Tape::Lock memory(*thread_.tape);
   if (!memory) return {};
-  RecipeBuilder* recipe = memory->recipe();
+  RecipeBuilder* recipe = RecipeOf(*memory);
   // That is how checkpointing stops once it has all that it needs.
   const bool stopped_early = raised && thread_.scopes.Phase() == STEPTAPE_RECOMPUTE;
   if (raised) {
@@ -184,8 +192,13 @@ Producer OpObserver::End(const at::RecordFunction& call) {
   Producer op;
   if (has_entry_) {
     const bool computes = traits.effect == Effect::kComputes;
-    entry_.keep = pending_.loads_outputs();
-    op = memory->entries.Record(entry_, std::span(outputs).first(computes ? outputs.size() : 0));
+    const std::span<Output> recorded = std::span(outputs).first(computes ? outputs.size() : 0);
+    GraphRun* run = thread_.PlacingRun();
+    // When a rerun executes a graph, it takes these results from the trace.
+    const bool stands_in = run != nullptr && run->pending && (pending_.draw || !traits.builtin);
+    entry_.keep = pending_.loads_outputs() || stands_in;
+    op = memory->entries.Record(entry_, recorded);
+    if (run != nullptr && !raised) run->Note(op, recorded, *memory);
     memory->NoteWrites(computes ? op : Producer(), outputs);
     memory->forward_ops.Note(first_node_, at::sequence_number::peek(), op);
     // The journal stays inside this op, so that an exception that ends the run is placed there.

@@ -20,6 +20,7 @@ class OpObserver {
 
  private:
   Stretch CurrentStretch() const;
+  RecipeBuilder* RecipeOf(StepMemory& memory);
   void HoldWritten(const OpTraits& traits, Values arguments);
   void BeginEntry(const OpTraits& traits, Values arguments, StepMemory& memory);
   Outputs OutputsOf(const OpTraits& traits, Values results) const;

@@ -184,6 +184,7 @@ GraphWrites* TakeGraphWrites(Step* capture) {
 void NoteReplay(Step* step, const GraphWrites* writes) {
   WithMemory(step, [&](StepMemory& memory) {
     memory.DropRecipe();
+    ++memory.replays;
     memory.NoteUpdateStreams();
     memory.Distrust();
     if (writes != nullptr) writes->AddTo(memory);
@@ -240,10 +241,20 @@ constexpr Probe kProbe = {
           Contained([&](Observer& observer) { hidden = observer.is_in_op() || observer.scopes().is_opaque(); });
           return hidden;
         },
-    .leave_as_op =
-        [](const char* type, TensorHandles inputs, TensorHandles outputs) {
-          OutsideOps([&](Observer& observer) { observer.modules().LeaveAsOp(type, inputs, outputs); });
+    .is_rerunnable =
+        [] {
+          bool rerunnable = false;
+          OutsideOps([&](Observer& observer) { rerunnable = observer.is_rerunnable(); });
+          return rerunnable;
         },
+    .begin_graph =
+        [](const GraphCall* call) { OutsideOps([&](Observer& observer) { observer.graphs().Begin(*call); }); },
+    .begin_site = [](uint64_t site) { OutsideOps([&](Observer& observer) { observer.graphs().BeginSite(site); }); },
+    .end_site =
+        [](uint64_t site, TensorHandles tensors) {
+          OutsideOps([&](Observer& observer) { observer.graphs().EndSite(site, tensors); });
+        },
+    .end_graph = [](const GraphEnd* end) { OutsideOps([&](Observer& observer) { observer.graphs().End(*end); }); },
     .leave_module =
         [](const ModuleCall* call) { OutsideOps([&](Observer& observer) { observer.modules().LeaveModule(*call); }); },
     .record =

@@ -2,6 +2,7 @@
 // another compiler, so only plain structs cross. It needs neither Python's headers nor any library of Steptape's.
 #pragma once
 
+#include "graph_parts.h"
 #include "recipe_parts.h"
 #include "recorder_c.h"
 
@@ -183,8 +184,13 @@ struct Probe {
   void (*leave)(ScopeKind kind);
   // Whether it is in an opaque scope or inside an op.
   bool (*is_hidden)();
-  // Call the last four without the GIL. This one leaves an opaque scope, and records it as one op.
-  void (*leave_as_op)(const char* type, TensorHandles inputs, TensorHandles outputs);
+  // Whether the ops of its step go into a recipe.
+  bool (*is_rerunnable)();
+  // Call the rest without the GIL. These four follow a compiled graph, and the sites of its code.
+  void (*begin_graph)(const GraphCall* call);
+  void (*begin_site)(uint64_t site);
+  void (*end_site)(uint64_t site, TensorHandles tensors);
+  void (*end_graph)(const GraphEnd* end);
   // Leaves a module's scope, and records its outputs.
   void (*leave_module)(const ModuleCall* call);
   // Records a model's input, or the gradient of the parameter of this name. `whole` is the tensor as the run has it.

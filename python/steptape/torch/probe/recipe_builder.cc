@@ -175,10 +175,14 @@ void RecipeBuilder::SealParameters(std::span<const Member> members) {
   }
 }
 
+Producer RecipeBuilder::KeepValues(Output& output) {
+  Name& name = names_.Numbered(names_.Get("rerun", ""), "input", loads_++);
+  return entries_.Record({.name = &name, .kind = STEPTAPE_RERUN, .keep = true}, {&output, 1});
+}
+
 void RecipeBuilder::Load(c10::TensorImpl& tensor) {
   Output output[] = {{&tensor}};
-  Name& name = names_.Numbered(names_.Get("rerun", ""), "input", loads_++);
-  const Producer kept = entries_.Record({.name = &name, .kind = STEPTAPE_RERUN, .keep = true}, output);
+  const Producer kept = KeepValues(*output);
   const uint32_t view = ViewNumber(tensor);
   AddTensor(Action::kLoad, view, kept, 0);
   memory_.NoteWritten(tensor, view, output->fingerprint);
@@ -403,7 +407,7 @@ void RecipeBuilder::Clear() {
   operands_.clear();
   mode_.reset();
   generator_states_.clear();
-  loads_ = text_count_ = 0;
+  loads_ = graphs_ = text_count_ = 0;
 }
 
 steptape_status RecipeBuilder::Submit(const char* settings) {

@@ -26,6 +26,14 @@ struct PendingCall {
   bool loads_outputs() const { return fate == Fate::kFromOutside || fate == Fate::kBridged; }
 };
 
+// A compiled graph between its beginning and its end.
+struct PendingGraph {
+  Producer description;
+  std::vector<recipe::Operand> arguments;
+  std::vector<std::pair<Producer, size_t>> ops;        // Each op's entry, with the number of its outputs.
+  std::vector<std::pair<Producer, Producer>> aliases;  // A module's output, and the buffer that it is.
+};
+
 // Where in its step an op runs.
 enum class Stretch {
   kForward,
@@ -67,6 +75,11 @@ class RecipeBuilder {
   // If the recipe does not account for it, the next step stores the parameter, and this one nothing.
   void ConfirmLaterWrite(Name& parameter, const Producer& recorded, const Output& output);
 
+  // For one of Inductor's graphs, which is one instruction. The second keeps the results that other code sees, since
+  // executing the graph op by op gives other bits.
+  PendingGraph BeginGraph(const GraphCall& call);
+  void EndGraph(const PendingGraph& graph, const GraphEnd& end);
+
   // In place of Finish. The op may have written to part of these.
   void Raised(const OpTraits& traits, std::span<const Output> written, const PendingCall& call);
   // A collective will write to these.
@@ -90,6 +103,7 @@ class RecipeBuilder {
   void AddModeIfChanged();
   void AddSeedIfChanged(Draw& draw);
   void Load(c10::TensorImpl& tensor);
+  Producer KeepValues(Output& output);
   void RecordAsItBegan(const Member& member, int32_t kind, bool keep = true);
   bool ConcernsTheStep(const OpTraits& traits, Values arguments);
 
@@ -109,6 +123,7 @@ class RecipeBuilder {
   std::optional<std::array<int64_t, 3>> mode_;
   std::map<std::string, Bytes> generator_states_;  // By device, as a rerun will have them.
   size_t loads_ = 0;
+  size_t graphs_ = 0;
   int64_t calls_left_between_ = 0;
 };
 

@@ -1,6 +1,5 @@
 #include "scopes.h"
 
-#include <ATen/SequenceNumber.h>
 #include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/graph_task.h>
 
@@ -14,7 +13,6 @@ void Scopes::Enter(ScopeKind kind, const char* name, const char* path) {
   opaque_ += kind == ScopeKind::kOpaque ? 1 : 0;
   scope.text = name;
   scope.path = path;
-  scope.first_node = at::sequence_number::peek();
 }
 
 Scope& Scopes::EnterBackwardNode(const at::RecordFunction& range) {

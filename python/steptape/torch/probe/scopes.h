@@ -20,7 +20,6 @@ struct Scope {
   Name* name = nullptr;
   const char* source = nullptr;  // For a backward node, that of its forward op.
   Producer forward;
-  uint64_t first_node = 0;
   OpCounts ops;
 };
 
@@ -47,6 +46,7 @@ class Scopes {
 
   // Null outside all.
   Scope* innermost() { return scopes_.empty() ? nullptr : &scopes_.back(); }
+  size_t depth() const { return scopes_.size(); }
   bool is_opaque() const { return opaque_ > 0; }
   bool in_module() const {
     return !scopes_.empty() && scopes_.back().kind == ScopeKind::kModule && scopes_.back().backward == nullptr;

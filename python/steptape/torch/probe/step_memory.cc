@@ -36,6 +36,7 @@ void StepMemory::EndStep() {
   parameters_.clear();
   update_streams_.clear();
   forward_ops.Clear();
+  compiled_ops.clear();
   lineage.Clear();
   watch.Clear();
 }

@@ -67,6 +67,9 @@ class StepMemory {
   Entries entries;
   Exchanges exchanges;
   ParameterWatch watch;
+  // The ops of compiled forward graphs, by the number of each graph's autograd node.
+  ska::flat_hash_map<int64_t, std::vector<Producer>> compiled_ops;
+  uint64_t replays = 0;  // Of CUDA graphs.
 
  private:
   Entry EntryOfGradient(Name& parameter, const Output& gradient);

@@ -42,11 +42,16 @@ void ThreadState::Locate(const char* type, Entry& entry) {
   entry.graph = Graph();
   entry.forward = entry.phase == STEPTAPE_BACKWARD && scope != nullptr ? scope->forward : Producer();
   const bool shared = scope != nullptr && scope->source != nullptr && entry.phase != STEPTAPE_RECOMPUTE;
-  entry.source = shared ? scope->source : host->source_line();
+  if (const GraphRun* run = PlacingRun(); run != nullptr && run->op->source != nullptr) {
+    entry.source = run->op->source;
+  } else {
+    entry.source = shared ? scope->source : host->source_line();
+  }
   entry.inputs.clear();
 }
 
 void ThreadState::NameOp(std::string_view label, StepMemory& memory, Entry& entry) {
+  if (GraphRun* run = PlacingRun(); run != nullptr && run->NameOp(label, memory, entry)) return;
   Names& names = memory.names;
   Scope* scope = scopes.innermost();
   if (scope == nullptr) {

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <list>
 #include <memory>
 
+#include "graph_run.h"
 #include "scopes.h"
 #include "tape.h"
 
@@ -28,6 +30,13 @@ struct ThreadState {
   // A backward pass is part of the training pass, whatever this thread called last.
   const char* Graph() const { return *graph != 0 && scopes.InBackwardPass() ? "" : graph; }
 
+  // The compiled graph that it is in, or null.
+  GraphRun* Run() { return runs.empty() ? nullptr : &runs.back(); }
+  // The same, if that says where the next op belongs.
+  GraphRun* PlacingRun() {
+    return !runs.empty() && runs.back().op != nullptr && runs.back().depth == scopes.depth() ? &runs.back() : nullptr;
+  }
+
   // Where the next op is. It may need the GIL, so it comes before the lock.
   void Locate(const char* type, Entry& entry);
   void NameOp(std::string_view label, StepMemory& memory, Entry& entry);
@@ -40,6 +49,7 @@ struct ThreadState {
   const char* graph = "";
   uint64_t ops_between_calls = 0;  // Of an evaluation, since the last one.
   Scopes scopes;
+  std::list<GraphRun> runs;
   uint64_t id = 0;  // Set once it has joined a step, or been told that it may.
 };
 
