@@ -73,8 +73,8 @@ class OperandChecker {
   }
   bool Result() { return Take(Tag::kView) || Take(Tag::kNone); }
   bool TensorOfGraph() {
-    return Take(Tag::kList) && recipe_.operands[next_ - 1].number == 4 && Take(Tag::kText) && Take(Tag::kInteger) &&
-           Take(Tag::kInteger) && Take(Tag::kInteger);
+    return Take(Tag::kList) && recipe_.operands[next_ - 1].number == 5 && Take(Tag::kText) && Take(Tag::kInteger) &&
+           Take(Tag::kInteger) && Take(Tag::kInteger) && Take(Tag::kInteger);
   }
   bool Any(int lists) {
     if (next_ == recipe_.operands.size()) return false;

@@ -54,8 +54,9 @@ enum class Action : uint8_t {
   kChanged,  // A tensor of the step, or the op that reads one: no operands. Something that is no op has written to it.
   kRaise,    // An op and its overload, which raised an exception: a list of arguments.
   // The tensor whose values describe a compiled graph. Then a list of its arguments, one of its results, one of the
-  // arguments that it writes, and one of the tensors that were recorded of it. Each of those is a list of name, call,
-  // slot, and the number of its op in the description, or -1 - N for the Nth of the results and written arguments.
+  // arguments that it writes, and one of the tensors that were recorded of it. Each of those is a list of its name,
+  // call and slot, and of the op in the description and the slot there that it is. An op of -1 - N stands for the Nth
+  // of the results and written arguments.
   kGraph,
 };
 

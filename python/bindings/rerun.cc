@@ -115,10 +115,11 @@ class RecipeReader {
   nb::list TensorsOfGraph(nb::handle listed) {
     nb::list tensors;
     for (const nb::handle item : listed) {
-      const auto [name, call, slot, op] = nb::cast<std::tuple<std::string, int64_t, int64_t, int64_t>>(item);
+      const auto [name, call, slot, op, slot_of_op] =
+          nb::cast<std::tuple<std::string, int64_t, int64_t, int64_t, uint32_t>>(item);
       const Tensor tensor = ValueOf(TensorInRecipe(*step_, name, call, slot));
       tensors.append(types_.attr("GraphTensor")(
-          "op"_a = op, "slot"_a = slot, "recorded"_a = OwnedTensor{step_, tensor},
+          "op"_a = op, "slot"_a = slot_of_op, "recorded"_a = OwnedTensor{step_, tensor},
           "key"_a = tensor.summary() != nullptr ? MakeKey(types_, KeyOf(tensor)) : nb::none()));
     }
     return tensors;

@@ -19,6 +19,7 @@ from ._read.reports import (
     RerunReport,
     Token,
     UnsupportedOp,
+    WrongKernel,
 )
 from ._read.tensor import Tensor
 from ._read.timeline import Breakpoint, Neighbour, Stop, Timeline
@@ -125,6 +126,7 @@ __all__ = [
     "Triggered",
     "Unchecked",
     "UnsupportedOp",
+    "WrongKernel",
     "UnsupportedTrace",
     "diff",
     "open",

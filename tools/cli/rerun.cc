@@ -45,22 +45,48 @@ void PrintErrors(const Json& errors) {
   table.Print("  ");
 }
 
+void PrintWrongKernels(const Json& kernels) {
+  for (const Json& kernel : kernels) {
+    PrintLine();
+    PrintLine(fmt::format("{} is wrong, with an error of {}. It fuses:", kernel["tensor"].get<std::string>(),
+                          FormatError(kernel["error"])));
+    Table table({"OP", "MODULE", "SOURCE"});
+    for (const Json& op : kernel["fused"])
+      table.Add({op["op_type"], op["scope"], ShortSource(op["source"].get<std::string>())});
+    table.Print("  ");
+  }
+}
+
 void PrintForPeople(const Json& report) {
   const std::vector<int64_t> steps = report["steps"];
   const uint64_t verified = report["verified"], mismatched = report["mismatched"], unverified = report["unverified"];
   const std::string subject = fmt::format("{} {}", steps.size() > 1 ? "Steps" : "Step", FormatSteps(steps));
+  const uint64_t close = report["close"], unchecked = report["unchecked"];
+  const std::string are_close = close > 0 ? fmt::format(", {} close to float64", close) : "";
   if (mismatched > 0) {
-    PrintLine(fmt::format("{} did not rerun bit for bit: {} of {} differ.", subject, mismatched,
-                          Counted(verified + mismatched + unverified, "output")));
+    PrintLine(fmt::format("{} did not rerun {}: {} of {} differ.", subject,
+                          report["wrong_kernels"].empty() ? "bit for bit" : "within rounding", mismatched,
+                          Counted(verified + close + mismatched + unverified, "output")));
     const Place first = PlaceOf(report["first"]);
     PrintLine(fmt::format("  The first is in {}.", DescribeWhere(first, false)));
     for (const std::string& line : DescribeOpWithCode(first)) PrintLine("  " + line);
     PrintLine("  " + report["message"].get<std::string>());
+    if (!report["wrong_kernels"].empty()) PrintWrongKernels(report["wrong_kernels"]);
   } else if (unverified > 0) {
-    PrintLine(fmt::format("{} could be rerun only in part: {} verified, and {} not.", subject,
-                          Counted(verified, "output"), unverified));
+    PrintLine(fmt::format("{} could be rerun only in part: {} verified{}, and {} not.", subject,
+                          Counted(verified, "output"), are_close, unverified));
+  } else if (close > 0) {
+    PrintLine(
+        fmt::format("{} reran within rounding: {} bit for bit{}.", subject, Counted(verified, "output"), are_close));
+    PrintLine("Fused kernels round differently from their ops executed one by one.");
   } else {
-    PrintLine(fmt::format("{} reran bit for bit: {} verified.", subject, Counted(verified, "output")));
+    const bool is_whole = report["unsupported_ops"].empty();
+    PrintLine(fmt::format("{} reran bit for bit{}: {} verified.", subject,
+                          is_whole ? "" : ", as far as it could be executed", Counted(verified, "output")));
+  }
+  if (unchecked > 0) {
+    PrintLine(fmt::format("{} of compiled kernels, such as random masks and partial sums, could not be compared.",
+                          Counted(unchecked, "output")));
   }
   if (const int64_t from = report["from_step"]; from < steps.front()) {
     PrintLine(fmt::format("Its state was recomputed from step {} on.", from));

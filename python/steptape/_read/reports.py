@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from .._records import Ending, Place, describe_place, place_of
+from .._records import Ending, FusedOp, Place, describe_place, place_of
 
 
 @dataclass(frozen=True)
@@ -146,6 +146,17 @@ class OpError(Place):
 
 
 @dataclass(frozen=True)
+class WrongKernel(Place):
+    """A compiled kernel whose result is further from float64 than rounding explains."""
+
+    kernel: str
+    error: float  # Relative. It is infinite if only one of the two has NaN or Inf.
+    tolerance: float
+    compared: Literal["values", "summary"]
+    fused: list[FusedOp]
+
+
+@dataclass(frozen=True)
 class RerunReport:
     steps: list[int]
     from_step: int  # The first that was executed.
@@ -164,6 +175,9 @@ class RerunReport:
     environment: list[Difference]  # `a` is as recorded, and `b` as it is here.
     errors: list[OpError] | None  # With dtype="float64": the ops, by the error that each adds.
     without_float64: list[str]  # The types of the ops that are left out of those.
+    close: int = 0  # The outputs of compiled kernels that have other bits, and are close to float64.
+    unchecked: int = 0  # Those that there is nothing to compare with.
+    wrong_kernels: list[WrongKernel] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -236,6 +250,9 @@ def diff_report_of(fields: tuple[Any, ...]) -> DiffReport:
 def rerun_report_of(answer: dict[str, Any]) -> RerunReport:
     answer["unsupported_ops"] = [UnsupportedOp(**op) for op in answer["unsupported_ops"]]
     answer["raised"] = [Raised(**op) for op in answer["raised"]]
+    for kernel in answer["wrong_kernels"]:
+        kernel |= {"error": float(kernel["error"]), "fused": [FusedOp(**op, source_text="") for op in kernel["fused"]]}
+    answer["wrong_kernels"] = [WrongKernel(**kernel) for kernel in answer["wrong_kernels"]]
     answer["first"] = answer["first"] and Place(**answer["first"])
     answer["environment"] = [Difference(**fact) for fact in answer["environment"]]
     for op in answer["errors"] or ():

@@ -467,6 +467,13 @@ negated_view: Callable[[torch.Tensor], torch.Tensor] = _part("torch:_neg_view", 
 find_schema: Callable[[str, str], object] = _part("torch._C:_dispatch_find_schema_or_throw", _NO_RERUN)
 takes_numbers_as_tensors: Callable[[str], bool] = _part("torch._C:_should_allow_numbers_as_tensors", _NO_RERUN)
 schema_of: Callable[[Any], Any] = operator.attrgetter("_schema")
+
+
+def inductor_primitive(name: str) -> Any:
+    importlib.import_module("torch._inductor.inductor_prims")
+    return getattr(torch.ops.prims, name).default
+
+
 # The public function imports Inductor, which takes seconds.
 set_deterministic = _part(
     "torch._C:_set_deterministic_algorithms", "rerun starts slowly", torch.use_deterministic_algorithms

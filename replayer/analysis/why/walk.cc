@@ -79,7 +79,7 @@ std::string DescribeOperands(const Tensor& origin, const StepView& view, const S
   const std::vector<std::string> inputs = DescribeInputs(origin.entry(), view, before);
   if (!inputs.empty())
     sentences.push_back(fmt::format("Its {}input {}.", forward != nullptr ? "own " : "", Join(inputs, "; ")));
-  if (const std::string arguments = ArgumentsOf(view.step(), origin.entry()); !arguments.empty()) {
+  if (const std::string arguments = ArgumentsOf(view.step(), origin.entry()); !arguments.empty() && origin.node().lines.fused.empty()) {
     sentences.push_back(fmt::format("It was given {}.", arguments));
   }
   return Join(sentences, " ");

@@ -19,7 +19,7 @@ from ..._kinds import Kind, ScopeKind
 from ..._messages import warn_once
 from ..._write.recorder import RecorderStats
 from .._compiled import regions
-from .._compiled.calls import GraphCalls
+from .._compiled.calls import Caller, GraphCalls
 from .._distributed.distribution import Distribution
 from .._model.members import Member, Members
 from .._model.names import NamedModule
@@ -86,7 +86,7 @@ class ProbeCapture:
         members: Members,
         distribution: Distribution,
         rerun: RerunPolicy | None,
-        report: Callable[[Exception], None],
+        caller: Caller,
         *,
         records_ops: bool,
         optimizer_temporaries: bool,
@@ -108,7 +108,7 @@ class ProbeCapture:
         )
         self._watcher = _Listener()
         self._custom_ops = CustomOps()
-        self._graphs = GraphCalls(members.names, records_ops=records_ops, report=report)
+        self._graphs = GraphCalls(members.names, caller, records_ops=records_ops)
         regions.attach(self._graphs)
 
     def initial_state(self) -> None:

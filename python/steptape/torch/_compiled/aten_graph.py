@@ -38,6 +38,7 @@ class Node:
     inputs: list[int] = field(default_factory=list)  # The nodes that it reads, without numbers.
     users: list[int] = field(default_factory=list)
     is_view: bool = False
+    is_gradient: bool = False  # In a backward graph: it is computed from a gradient, and not from saved tensors alone.
 
     @property
     def label(self) -> str:
@@ -153,6 +154,7 @@ class AtenGraph:
         node.is_view = bool(
             node.inputs and (is_part_of_view or (node.label in _VIEWS and not node.op.endswith("dtype")))
         )
+        node.is_gradient = node.name.startswith("tangents") or any(self.nodes[n].is_gradient for n in node.inputs)
         self.by_name[node.name] = len(self.nodes)
         self.nodes.append(node)
 

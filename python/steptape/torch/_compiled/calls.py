@@ -24,7 +24,7 @@ from .modules import id_of_module
 
 _MOST_AWAITING_BACKWARD = 8192
 
-Modules = tuple[NamedModule | None, ...]
+Modules = tuple[NamedModule | None, ...]  # One for each call in a graph, and last the one that runs the graph.
 
 
 @dataclass
@@ -59,6 +59,13 @@ class _Bound:
     description: bytes | None = None
 
 
+class Caller(NamedTuple):
+    """What the recording lends."""
+
+    running_module: Callable[[], NamedModule | None]  # The innermost one that hooks have seen, on this thread.
+    report_fault: Callable[[Exception], None]
+
+
 class _Forward(NamedTuple):
     graph: Graph
     modules: Modules
@@ -75,8 +82,9 @@ class OpenCall:
 
 
 class GraphCalls:
-    def __init__(self, names: ModelNames, *, records_ops: bool, report: Callable[[Exception], None]) -> None:
-        self._names, self._records_ops, self._report = names, records_ops, report
+    def __init__(self, names: ModelNames, caller: Caller, *, records_ops: bool) -> None:
+        self._names, self._records_ops = names, records_ops
+        self._running, self._report = caller
         self._modules: weakref.WeakKeyDictionary[DynamoGraph, dict[tuple[int, ...], Modules]] = (
             weakref.WeakKeyDictionary()
         )
@@ -94,7 +102,7 @@ class GraphCalls:
     def _begin(self, compiled: Compiled, inputs: Sequence[Any], region: Region | None) -> OpenCall:
         if compiled.is_backward:
             node = _compat.number_of_running_node()
-            forward, modules = self._forwards.get(node, (None, ()))
+            forward, modules = self._forwards.get(node, (None, (None,)))
             graph = self._graph_of(compiled, FirstCall(forward and forward.plan.script, inputs, forward=forward))
             has_gradients = True
         else:
@@ -109,7 +117,7 @@ class GraphCalls:
                 if len(self._forwards) > _MOST_AWAITING_BACKWARD:
                     self._forwards.popitem(last=False)
         if not graph.plan.script:
-            modules = ()
+            modules = modules[-1:]
         bound = self._bind(graph, modules, is_forward=not compiled.is_backward)
         is_rerunnable = compiled.is_inductors and _native.is_rerunnable()
         if is_rerunnable and bound.description is None:
@@ -152,31 +160,32 @@ class GraphCalls:
         return graph
 
     def _modules_of(self, script: DynamoGraph | None, frame: FrameType | None) -> Modules:
+        running = self._running()
         if script is None:
-            return ()
+            return (running,)
         if self._version != self._names.version:
             self._version = self._names.version
             self._modules.clear()
             self._bound.clear()
         roots = script.finder.roots_in(frame)
         known = self._modules.setdefault(script, {})
-        key = tuple(map(id, roots))
+        key = (*map(id, roots), id(running))
         modules = known.get(key)
         if modules is None or any(named and named.reference() is None for named in modules[:1]):
-            modules = known[key] = self._find_modules(script, roots)
+            modules = known[key] = self._find_modules(script, roots, running)
         return modules
 
-    def _find_modules(self, script: DynamoGraph, roots: list[nn.Module | None]) -> Modules:
-        """A wrapper has the name of the module inside it, and is recorded in its place."""
+    def _find_modules(self, script: DynamoGraph, roots: list[nn.Module | None], running: NamedModule | None) -> Modules:
+        """A module that has the name of the one around it is wrapped by that, which is recorded in its place."""
         modules: list[NamedModule | None] = []
         for call in script.calls:
             named = self._names.with_id(id_of_module(call.locator, roots))
             outer = call.parent
             while outer >= 0 and modules[outer] is None:
                 outer = script.calls[outer].parent
-            around = modules[outer] if outer >= 0 else None
+            around = modules[outer] if outer >= 0 else running
             modules.append(None if named and around and around.name == named.name else named)
-        return tuple(modules)
+        return (*modules, running)
 
     def _bind(self, graph: Graph, modules: Modules, *, is_forward: bool) -> _Bound:
         known = self._bound.setdefault(graph, {})

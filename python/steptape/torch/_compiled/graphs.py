@@ -186,6 +186,7 @@ class InductorGraph(_TracedGraph):
         kernels = Kernels(wrapper, aten, match, call.script, self.origins)
         self._constants, self._small_constants = list(constants), noted.constants
         self._ops: list[dict[str, Any]] = []
+        self._guesses: list[int | None] = []
         sites, writers = [], {}
         for number, site in enumerate(wrapper.sites):
             shares = kernels.shares_of(site)
@@ -202,7 +203,10 @@ class InductorGraph(_TracedGraph):
         self._finish(code, sites, writers.get(self._first_result(), (None, -1))[1])
 
     def _share(self, site: Site, share: Share, effects: int) -> PlannedOp:
-        self._ops.append({"writes": [c.node if _is_certain(c) else None for c in share.writes], "nodes": share.nodes})
+        self._ops.append(
+            {"writes": [content.node for content in share.writes], "nodes": share.nodes, "kernel": site.name}
+        )
+        self._guesses += [content.node for content in share.writes if content.is_guess]
         return PlannedOp(
             self._origin(share.lead),
             [self._origin(node) for node in share.nodes] or [Origin(None, "copy")],
@@ -218,7 +222,7 @@ class InductorGraph(_TracedGraph):
     def _fallback(self, site: Site, node: int | None) -> PlannedOp:
         slots = {content.position: content.node for content in site.writes}  # The parts of a tuple come last.
         writes = [slots.get(slot) for slot in range(max(slots, default=-1) + 1)]
-        self._ops.append({"writes": writes, "nodes": [] if node is None else [node]})
+        self._ops.append({"writes": writes, "nodes": [] if node is None else [node], "kernel": ""})
         near = next((content.node for _, content in site.reads if content.node is not None), None)
         return PlannedOp(
             self._origin(node) if node is not None else self._origin(near)._replace(has_line=False), writes=[0]
@@ -238,7 +242,8 @@ class InductorGraph(_TracedGraph):
             elif op == "constant":
                 arguments = [self._small_constants.get(node.name)]
             nodes.append([op, arguments, node.keywords, node.dtype, place])
-        fields = {"nodes": nodes, "results": self.aten.results, "places": [*places], "ops": self._ops}
+        fields: dict[str, Any] = {"nodes": nodes, "results": self.aten.results, "places": [*places], "ops": self._ops}
+        fields |= {"guesses": self._guesses, "is_backward": any(node.is_gradient for node in self.aten.nodes)}
         return json.dumps(fields, separators=(",", ":")).encode()
 
 

@@ -126,7 +126,8 @@ class Kernels:
 
     def _lead_of(self, nodes: list[int], otherwise: int | None) -> int | None:
         """Summaries do not say which fused op made a NaN, so a share is placed at the likeliest one."""
-        risky = (number for number in nodes if number in self._origins and self._is_risky(number))
+        gradients_first = sorted(nodes, key=lambda number: not self._graph.nodes[number].is_gradient)
+        risky = (number for number in gradients_first if number in self._origins and self._is_risky(number))
         placed = (number for number in reversed(nodes) if number in self._origins)
         if otherwise is not None and self._graph.nodes[otherwise].op in ("input", "constant"):
             otherwise = next(iter(self._graph.nodes[otherwise].users), otherwise)

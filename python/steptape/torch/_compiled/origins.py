@@ -58,7 +58,7 @@ class Origins:
             if op.label:
                 self._any_on_line[op.code].append(number)
         self._needs: list[int] = []
-        self._gradients: set[int] = set()
+        self._gradients = {number for number, node in enumerate(graph.nodes) if node.is_gradient}
         self._random: set[int] = set()  # The nodes that come from random numbers alone.
 
     def complete(self, earliest: int, gradients_of: Mapping[int, int]) -> None:
@@ -84,8 +84,6 @@ class Origins:
         for number, node in enumerate(self._nodes):
             own = self._depends[self.of[number]] if node.op == "input" and number in self.of else 0
             needs.append(_union([own, *(needs[other] for other in node.inputs)]))
-            if node.name.startswith("tangents") or not self._gradients.isdisjoint(node.inputs):
-                self._gradients.add(number)
             if node.label.startswith("inductor_rand") or (not needs[-1] and not self._random.isdisjoint(node.inputs)):
                 self._random.add(number)
         for number in sorted(self._gradients, reverse=True):

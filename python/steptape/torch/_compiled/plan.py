@@ -14,6 +14,7 @@ from .dynamo_graph import DynamoGraph, Line
 
 _MOST_FUSED = 64  # A compiled optimizer fuses the same few ops for every parameter.
 _LONGEST_TEXT = 200
+_PLAIN_NAMES = {"truediv": "div", "itruediv": "div_", "iadd": "add_", "isub": "sub_", "imul": "mul_"}
 _MODE_WORDS = ("Dropout", "DropPath", "StochasticDepth", "BatchNorm")
 
 Lines = tuple[str, str, str, str, str]  # As in steptape_lines, after the source.
@@ -64,7 +65,7 @@ class Plan:
         self._code, self._sites, self._first_result = code, sites, first_result
 
     def for_modules(self, modules: Sequence[NamedModule | None], *, is_forward: bool) -> _native.GraphPlan:
-        """`modules` has one for each of the script's calls."""
+        """`modules` has one for each of the script's calls, and last the one that runs the graph."""
         for op in (op for site in self._sites for op in site.ops):
             fused = dict.fromkeys("\t".join(map(_one_field, self.describe(each, modules))) for each in op.fused)
             op.lines = self._lines_of(op.origin, "".join(f"{line}\n" for line in [*fused][:_MOST_FUSED]))
@@ -80,10 +81,10 @@ class Plan:
     def describe(self, origin: Origin, modules: Sequence[NamedModule | None]) -> tuple[str, str, str, str]:
         """Its name, its module, its line and the code there."""
         if not self.script or origin.op is None:
-            return origin.label, "", "", ""
+            return origin.label, modules[-1].path if modules[-1] else "", "", ""
         call, lines = self._named_call(origin.op, modules), self._lines_of(origin, "")
-        named = modules[call] if call >= 0 else None
-        return self.script.ops[origin.op].label, named.path if named else "", *(lines[:2] if lines else ("", ""))
+        label, named = self.script.ops[origin.op].label, modules[call]
+        return _PLAIN_NAMES.get(label, label), named.path if named else "", *(lines[:2] if lines else ("", ""))
 
     def _named_call(self, op: int, modules: Sequence[NamedModule | None]) -> int:
         assert self.script
@@ -108,7 +109,7 @@ class Plan:
             return self._sites
         sites = [PlannedSite(s.ops, s.is_kernel, s.writes_its_tensor, [*s.results]) for s in self._sites]
         stored = {result.module for site in sites for result in site.results}
-        for number, (call, named) in enumerate(zip(self.script.calls, modules, strict=True)):
+        for number, (call, named) in enumerate(zip(self.script.calls, modules, strict=False)):
             if (
                 named
                 and number not in stored

@@ -10,8 +10,9 @@ from ...errors import UnsupportedTrace
 from .. import _numerics
 from . import ops, recipe
 from .enums import DTYPES
+from .graph import StoredGraph
 from .memory import Memory, device_for, write
-from .recipe import Call, Changed, Check, Instruction, Key, Load, Mode, Raise, Recipe, Seed, Skip, State, View
+from .recipe import Call, Changed, Check, Graph, Instruction, Key, Load, Mode, Raise, Recipe, Seed, Skip, State, View
 
 _AUTOCAST_DTYPES = {code: getattr(torch, name) for code, name in DTYPES.items() if name in ("float16", "bfloat16")}
 
@@ -38,6 +39,13 @@ class Watcher:
         pass
 
     def check(self, name: str, check: Check, tensor: torch.Tensor) -> None:
+        pass
+
+    def executes_graphs(self) -> bool:
+        """The trace has a compiled graph's results, so the rest of the step does without executing it."""
+        return False
+
+    def graph(self, graph: StoredGraph, memory: Memory) -> None:
         pass
 
     def freed(self, storage: int) -> None:
@@ -101,6 +109,8 @@ def _follow(instruction: Instruction, memory: Memory, restore: Restore, watchers
             message = _message_of(call, memory)
             for watcher in watchers:
                 watcher.raised(call.op_type, message)
+        case Graph():
+            _graph(instruction, memory, [watcher for watcher in watchers if watcher.executes_graphs()])
         case Seed():
             _seed(instruction)
         case Mode():
@@ -124,6 +134,15 @@ def _call(call: Call, memory: Memory, watchers: Sequence[Watcher]) -> None:
     else:
         for watcher in watchers:
             watcher.after_call(call, op)
+
+
+def _graph(instruction: Graph, memory: Memory, watchers: Sequence[Watcher]) -> None:
+    if not watchers:
+        return
+    graph = StoredGraph(instruction)
+    with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast(graph.device.type, enabled=False):
+        for watcher in watchers:
+            watcher.graph(graph, memory)
 
 
 def _message_of(call: Call, memory: Memory) -> str | None:

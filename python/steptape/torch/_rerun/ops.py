@@ -48,7 +48,7 @@ class Refused(Exception):
 
 
 class Op:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, *, may_be_view: bool = False) -> None:
         parts = _OVERLOAD.fullmatch(name)
         if not parts or _IMPURE.fullmatch(parts[1]):
             raise Refused("it is not a pure tensor op")
@@ -64,7 +64,7 @@ class Op:
         if not types <= _PLAIN_TYPES or not (schema.is_mutable or any("Tensor" in str(r.type) for r in schema.returns)):
             raise Refused("it is not a pure tensor op")
         is_view = any(result.alias_info and not result.alias_info.is_write for result in schema.returns)
-        if is_view or torch.Tag.inplace_view in self._function.tags:
+        if (is_view and not may_be_view) or torch.Tag.inplace_view in self._function.tags:
             raise Refused("it is a view, which no recipe calls")
         self._choices = [choices_for(str(argument.real_type)) for argument in self.parameters]
         self.path = f"torch.ops.aten.{label}.{overload}"
@@ -78,6 +78,19 @@ class Op:
     def draws(self, operands: list[Any]) -> bool:
         named = zip(self.parameters, operands, strict=False)
         return self._draws and not any(parameter.name == "dropout_p" and operand == 0 for parameter, operand in named)
+
+    def draws_by_default(self, arguments: list[Any]) -> bool:
+        """The same, where trailing arguments may be left out."""
+        return self.draws([*arguments, *(parameter.default_value for parameter in self.parameters[len(arguments) :])])
+
+    def call_with_keywords(self, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+        """For a node of a graph, whose arguments are as Python code gives them."""
+        names = [parameter.name for parameter in self.parameters]
+        for name, value in [*zip(names, arguments, strict=False), *keywords.items()]:
+            for item in value if isinstance(value, list) else [value]:
+                if isinstance(item, str) and not (name in _MODE_ARGUMENTS and _WORD.fullmatch(item)):
+                    _no_text(item)
+        return self._function(*arguments, **keywords)
 
     def bind(self, operands: list[Any], tensor_of: Callable[[View], torch.Tensor]) -> list[Any]:
         if len(operands) > len(self.parameters):

@@ -103,7 +103,26 @@ class Raise(NamedTuple):
     arguments: list[Any]
 
 
-Instruction = State | Load | Call | Check | Skip | Seed | Mode | Changed | Raise
+class GraphTensor(NamedTuple):
+    op: int  # Of the description, or -1 - N for the Nth of the graph's results and written arguments.
+    slot: int
+    recorded: _native.Tensor
+    key: Key | None
+
+    @property
+    def place(self) -> Place:
+        return place_of(self.recorded.place())
+
+
+class Graph(NamedTuple):
+    description: _native.Tensor
+    arguments: list[Any]
+    results: list[View | None]
+    written: list[View | None]
+    tensors: list[GraphTensor]
+
+
+Instruction = State | Load | Call | Check | Skip | Seed | Mode | Changed | Raise | Graph
 
 
 class Recipe(NamedTuple):

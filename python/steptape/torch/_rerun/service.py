@@ -1,6 +1,7 @@
 """Answers a worker's requests. Their fields come as text."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,8 +13,12 @@ from ..._records import Place, attempt_of, step_of
 from ...errors import NotRecorded
 from . import checkpoints, script, verdict
 from .execution import Watcher
+from .graph import Evaluation, Rounding, StoredGraph, Value
+from .inner_op import InnerOpSearch
+from .kernel_check import Outcome
+from .memory import Memory
 from .precision import Precision
-from .recipe import Check, Key, Name, bytes_of, key_of, name_of
+from .recipe import Check, Key, Name, View, bytes_of, key_of, name_of, values_of
 from .session import Progress, Session
 
 _MOST_CACHED_BYTES = 1 << 30
@@ -26,11 +31,29 @@ class _Collector(Watcher):
         self.values: dict[Name, memoryview] = {}
         self._wanted = wanted
         self._room = _MOST_CACHED_BYTES
+        self._saved: dict[View, Value] = {}
 
     def check(self, name: str, check: Check, tensor: torch.Tensor) -> None:
-        found = name_of(check.place)
-        if found == self._wanted or (self.values and tensor.nbytes <= self._room):
-            self.values[found] = bytes_of(tensor)
+        self._offer(name_of(check.place), tensor)
+
+    def executes_graphs(self) -> bool:
+        return True
+
+    def graph(self, graph: StoredGraph, memory: Memory) -> None:
+        """Of a compiled graph's buffers, those that come out bit for bit, and those that it returns."""
+        kept = {each.key: each.recorded for each in graph.instruction.tensors if each.op < 0}
+        evaluation = Evaluation(graph, memory, Rounding.AS_FUSED, self._saved)
+        for number in evaluation.run():
+            value, dtype = evaluation.values[number].value, graph.nodes[number].dtype
+            for each in graph.tensors_of.get(number, ()):
+                if each.key in kept:
+                    self._offer(name_of(each.place), values_of(kept[each.key]))
+                elif isinstance(value, torch.Tensor) and dtype:
+                    self._offer(name_of(each.place), value.to(dtype))
+
+    def _offer(self, name: Name, tensor: torch.Tensor) -> None:
+        if name == self._wanted or (self.values and tensor.nbytes <= self._room):
+            self.values[name] = bytes_of(tensor)
             self._room -= tensor.nbytes
 
 
@@ -77,6 +100,11 @@ class Service:
         self._cached_step, self._cache = (rank, attempt, step), collector.values
         return self._cache[wanted]
 
+    def origin(self, rank: str, attempt: str, step: str, name: str, call: str) -> bytes:
+        search = InnerOpSearch(Name(name, int(call)))
+        self._new_session(rank, attempt).run(int(step), [search])
+        return "\0".join(search.answer()).encode(errors="replace")
+
     def rerun(self, rank: str, attempt: str, dtype: str, *steps: str) -> dict[str, Any]:
         numbers = [int(step) for step in steps]
         session, verifier, precision = self._new_session(rank, attempt), verdict.Verifier(numbers), Precision()
@@ -95,12 +123,22 @@ class Service:
             self._new_session(rank, attempt).run(int(first.place.step), [repeat])
             repeatable = repeat.got == first.got
             message = verdict.explain(first, same_environment=not differences, repeatable=repeatable)
+        buffers = sum((check.counts for check in verifier.kernels), Counter[Outcome]())
+        wrong = verdict.each_once(kernel for check in verifier.kernels for kernel in check.wrong)
+        verifier.unsupported_ops.update((*refusal, True) for check in verifier.kernels for refusal in check.refusals)
+        precision.errors += [error for check in verifier.kernels for error in check.errors]
+        place = first and first.place
+        if wrong and not first:
+            place, message = wrong[0].tensor.place, verdict.explain_wrong(wrong[0])
         return {
             "steps": numbers,
             "from_step": first_steps[0],
-            "verified": verifier.verified,
-            "mismatched": verifier.mismatched,
-            "unverified": verifier.unverified,
+            "verified": verifier.verified + buffers[Outcome.SAME_BITS],
+            "close": buffers[Outcome.CLOSE],
+            "unchecked": buffers[Outcome.UNCHECKED],
+            "wrong_kernels": [verdict.fields_of(kernel) for kernel in wrong],
+            "mismatched": verifier.mismatched + buffers[Outcome.OFF],
+            "unverified": verifier.unverified + buffers[Outcome.UNVERIFIED],
             "unsupported": verifier.unsupported_ops.total(),
             "unsupported_ops": [
                 {"op_type": op_type, "count": count, "reason": reason, "bridged": bridged}
@@ -109,7 +147,7 @@ class Service:
             "written_without_op": dict(verifier.written_without_op),
             "raised": verifier.exceptions,
             "interrupted": [step for step in numbers if step_of(step, session.trace.step(step)).interrupted],
-            "first": first and vars(first.place),
+            "first": place and vars(place),
             "same_environment": not differences,
             "repeatable": repeatable,
             "message": message,

@@ -1,7 +1,9 @@
 """Checks a rerun's outputs against their fingerprints, and says what a mismatch means."""
 
+import math
+import re
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +12,8 @@ from ... import _native
 from ..._records import Place
 from .. import _numerics
 from .execution import Watcher
+from .graph import StoredGraph
+from .kernel_check import KernelCheck, WrongKernel
 from .memory import Memory
 from .ops import Op
 from .recipe import Call, Check, Key, Recipe, View, key_of, views_in
@@ -36,6 +40,7 @@ class Verifier(Watcher):
         self.unsupported_ops: Counter[tuple[str, str, bool]] = Counter()
         self.written_without_op: Counter[str] = Counter()
         self.exceptions: list[dict[str, Any]] = []
+        self.kernels: list[KernelCheck] = []  # One for each wanted step.
         self._wanted = set(wanted_steps)
         self._suspect: Mismatch | None = None  # The first since a step began with the right state.
         self._unknown_held: set[str] = set()
@@ -45,6 +50,18 @@ class Verifier(Watcher):
         self._earlier, self._suspect = self._suspect, None
         self._unknown: set[int] = set()  # The storages that depend on an op that could not be executed.
         self._taken: str | None = None
+        self._from_graphs: set[int] = set()  # The storages that hold a compiled graph's results, as the trace has them.
+        if self._counts:
+            self.kernels.append(KernelCheck())
+
+    def executes_graphs(self) -> bool:
+        return self._counts
+
+    def graph(self, graph: StoredGraph, memory: Memory) -> None:
+        self.kernels[-1].check(graph, memory)
+        self._from_graphs.update(
+            view.storage for view in views_in([graph.instruction.results, graph.instruction.written])
+        )
 
     def began_with(self, name: str, key: Key, view: View) -> None:
         if (self._earlier or name in self._unknown_held) and key_of(self._memory.tensor(view)) != key:
@@ -59,6 +76,7 @@ class Verifier(Watcher):
             self.written_without_op[name] += 1
 
     def after_call(self, call: Call, op: Op) -> None:
+        self._from_graphs.difference_update(view.storage for view in call.outputs())
         if self._unknown and any(view.storage in self._unknown for view in views_in(call.arguments)):
             self._unknown.update(view.storage for view in call.outputs())
 
@@ -70,7 +88,7 @@ class Verifier(Watcher):
             return
         got = key_of(tensor)
         if check.key is not None and got == check.key:
-            self.verified += self._counts
+            self.verified += self._counts and check.view.storage not in self._from_graphs
         elif check.key is None or check.view.storage in self._unknown:
             self.unverified += self._counts
         else:
@@ -97,6 +115,36 @@ def environment_differences(recorded: Mapping[str, str]) -> list[dict[str, Any]]
     here = {**dict(_native.describe_machine()), **_numerics.build()}
     facts = ({"key": key, "a": recorded.get(key, ""), "b": here.get(key, "")} for key in _FACTS)
     return [fact for fact in facts if fact["a"] != fact["b"]]
+
+
+def each_once(wrong: Iterable[WrongKernel]) -> list[WrongKernel]:
+    """A kernel may be wrong in several buffers and steps."""
+    first: dict[str, WrongKernel] = {}
+    for kernel in wrong:
+        first.setdefault(re.sub(r":\d+$", "", kernel.tensor.place.tensor), kernel)
+    return [*first.values()]
+
+
+def fields_of(wrong: WrongKernel) -> dict[str, Any]:
+    fused = dict.fromkeys((node.label or node.name, node.scope, node.source) for node in wrong.fused)
+    return {
+        **vars(wrong.tensor.place),
+        "kernel": wrong.kernel,
+        "error": wrong.error,
+        "tolerance": wrong.tolerance,
+        "compared": "values" if wrong.by_values else "summary",
+        "fused": [{"op_type": label, "scope": scope, "source": source} for label, scope, source in fused],
+    }
+
+
+def explain_wrong(wrong: WrongKernel) -> str:
+    what = f"The compiled kernel {wrong.kernel}" if wrong.kernel else "This op of a compiled graph"
+    if math.isinf(wrong.error):
+        distance = "It has NaN or Inf where float64 has none, or the reverse"
+    else:
+        at_least = "" if wrong.by_values else "at least "
+        distance = f"Its relative error against float64 is {at_least}{wrong.error:.1e}, where rounding explains {wrong.tolerance:.1e}"
+    return f"{what} is wrong. {distance}. Run that code without torch.compile, and report the bug to PyTorch."
 
 
 def explain(first: Mismatch, *, same_environment: bool, repeatable: bool) -> str:

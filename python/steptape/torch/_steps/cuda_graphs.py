@@ -20,6 +20,7 @@ from ..._write.step_tracker import NO_GRAD, Call
 from .. import _compat, _hooks
 from .._capture.protocol import StepCapture
 from .._capture.sink import Sink
+from .._compiled import regions
 from .._hidden import hidden
 from .guard import Guard
 from .open_steps import OpenSteps, PutAside
@@ -66,12 +67,15 @@ class CudaGraphs:
 
     def begin_capture(self, graph: torch.cuda.CUDAGraph) -> None:
         self._known.pop(graph, None)
-        if self._is_inside_call():  # As torch.compile does it. The call is recorded whole.
+        # With mode="reduce-overhead", Inductor captures inside a call. Its optimizer's ops are not wanted.
+        is_inductors = regions.is_in_graph() and not _native.is_hidden() and self._steps.thread.update is None
+        device = self._sink.graph_device() if is_inductors or not self._is_inside_call() else None
+        if device is None and self._is_inside_call():  # The call is recorded whole.
             if not _compat.is_called_by_inductor():
                 warn_once("a CUDA graph is captured inside a module's call, so the ops in it are not recorded")
             self._capture = _Capture(None)
             _native.enter_scope(ScopeKind.OPAQUE, "", "", "")
-        elif device := self._sink.graph_device():
+        elif device:
             while self._dropped:
                 self._sink.native.drop_graph(self._dropped.pop())
             stand_in, put_aside = self._steps.begin_stand_in(records=True)
@@ -129,7 +133,9 @@ class CudaGraphs:
 
     def _is_inside_call(self) -> bool:
         thread = self._steps.thread
-        return bool(thread.calls or thread.in_graph or _native.is_hidden() or _hooks.in_backward())
+        return bool(
+            thread.calls or thread.in_graph or regions.is_in_graph() or _native.is_hidden() or _hooks.in_backward()
+        )
 
     def _note_unknown(self, graph: torch.cuda.CUDAGraph) -> None:
         if _compat.is_called_by_inductor():  # Compiled code is recorded by its inputs and outputs.

@@ -20,6 +20,7 @@ from .._capture.probe_capture import ProbeCapture
 from .._capture.protocol import Capture
 from .._capture.rerunnable import RerunPolicy
 from .._capture.sink import Sink
+from .._compiled.calls import Caller
 from .._distributed.distribution import Distribution
 from .._hooks import Closure
 from .._model.members import Members
@@ -72,7 +73,7 @@ class RunFollower(_hooks.Listener):
                 self._members,
                 distribution,
                 rerun,
-                guard.report,
+                Caller(self._running_module, guard.report),
                 records_ops=self.level == "ops",
                 optimizer_temporaries=temporaries,
             )
@@ -257,6 +258,9 @@ class RunFollower(_hooks.Listener):
             capture.enter(named)
         if is_outermost and self._recorder._callback:
             self._updates.deliver_earlier_triggers()
+
+    def _running_module(self) -> NamedModule | None:
+        return self._thread.calls[-1] if self._thread.calls else None
 
     def _fallback(self) -> FallbackCapture:
         return FallbackCapture(self._sink, self._members, self._distribution, self._records_gradients, self._guard.run)

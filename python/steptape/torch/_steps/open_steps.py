@@ -154,8 +154,11 @@ class OpenSteps:
         if earlier[0] and earlier[0].capture:
             earlier[0].capture.listen(False)
         if capture := self.capture_of(step):
-            capture.join()
-            capture.listen(not tracker.ending)
+            is_in_call = bool(self.thread.calls or self.thread.in_graph)  # Inductor captures its graphs there.
+            capture.join(self.thread.graph if is_in_call else "")
+            for named in self.thread.calls:
+                capture.enter(named)
+            capture.listen(is_in_call or not tracker.ending)
         else:
             self.capture.leave_steps()
         self.update_watch()

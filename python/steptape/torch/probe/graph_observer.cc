@@ -44,7 +44,6 @@ c10::intrusive_ptr<c10::TensorImpl> Reshaped(const c10::TensorImpl& buffer, Item
 
 void GraphObserver::Begin(const GraphCall& call) {
   GraphRun& run = thread_.runs.emplace_back(call);
-  if (thread_.scopes.in_module()) run.running_module = thread_.scopes.innermost()->text;
   const bool records = thread_.IsRecordingOps();
   if (records || thread_.IsFollowing()) {
     if (records) thread_.Locate(kWholeType, run.whole);

@@ -3,8 +3,7 @@
 namespace steptape::probe {
 
 const GraphModule* GraphRun::ModuleAt(int32_t index) const {
-  const bool is_named = index >= 0 && std::cmp_less(index, call.modules.size) && *call.modules.data[index].name != 0 &&
- call.modules.data[index].name != running_module;
+  const bool is_named = index >= 0 && std::cmp_less(index, call.modules.size) && *call.modules.data[index].name != 0;
   return is_named ? &call.modules.data[index] : nullptr;
 }
 

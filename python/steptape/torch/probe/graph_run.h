@@ -19,7 +19,6 @@ struct GraphRun {
   bool is_inductors() const { return call.description != nullptr || call.why_one_op != nullptr; }
 
   const GraphCall call;
-  std::string_view running_module;  // Its hooks record it, even if the graph has all of its call.
   const GraphOp* op = nullptr;  // The one that is running,
   size_t depth = 0;             // and how many scopes the thread was in when it began.
   bool op_has_entry = false;

@@ -45,21 +45,22 @@ void RecipeBuilder::EndGraph(const PendingGraph& graph, const GraphEnd& end) {
   };
   std::vector<Kept> kept;
   std::vector<recipe::Operand> tensors;
-  const auto list = [&](const Producer& entry, int64_t slot, int64_t op) {
-    tensors.insert(tensors.end(), {{4, Tag::kList},
+  const auto list = [&](const Producer& entry, int64_t slot, int64_t op, int64_t slot_of_op) {
+    tensors.insert(tensors.end(), {{5, Tag::kList},
                                    {Text(entry.name->text), Tag::kText},
                                    {entry.call, Tag::kInteger},
                                    {slot, Tag::kInteger},
-                                   {op, Tag::kInteger}});
+                                   {op, Tag::kInteger},
+                                   {slot_of_op, Tag::kInteger}});
   };
   for (size_t op = 0; op < graph.ops.size(); ++op) {
-    for (size_t slot = 0; slot < graph.ops[op].second; ++slot) list(graph.ops[op].first, slot, op);
+    for (size_t slot = 0; slot < graph.ops[op].second; ++slot) list(graph.ops[op].first, slot, op, slot);
   }
 
   for (const auto& [output, buffer] : graph.aliases) {
     const auto is_its_op = [&](const auto& op) { return op.first.name == buffer.name && op.first.call == buffer.call; };
     const auto op = std::ranges::find_if(graph.ops, is_its_op);
-    if (op != graph.ops.end()) list(output, 0, op - graph.ops.begin());
+    if (op != graph.ops.end()) list(output, 0, op - graph.ops.begin(), buffer.slot);
   }
 
   Begin(recipe::Action::kGraph, Text(graph.description.name->text));
@@ -74,13 +75,13 @@ void RecipeBuilder::EndGraph(const PendingGraph& graph, const GraphEnd& end) {
     if (!is_visible) return memory_.NoteEstimated(*tensor);
     Kept& result = kept.emplace_back(Kept{{tensor}, view, {}});
     result.entry = KeepValues(result.output);
-    list(result.entry, 0, -place);
+    list(result.entry, 0, -place, 0);
   };
   Add(Tag::kList, static_cast<int64_t>(end.results.size));
   for (size_t i = 0; i < end.results.size; ++i) add(end.results.data[i], i < end.visible);
   Add(Tag::kList, static_cast<int64_t>(end.written.size));
   for (const GraphValue& written : std::span(end.written.data, end.written.size)) add(written, true);
-  Add(Tag::kList, std::ssize(tensors) / 5);
+  Add(Tag::kList, std::ssize(tensors) / 6);
   operands_.insert(operands_.end(), tensors.begin(), tensors.end());
 
   for (const auto& [output, view, entry] : kept) {

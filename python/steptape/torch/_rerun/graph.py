@@ -1,0 +1,212 @@
+"""Executes one of Inductor's graphs op by op, from the description that a rerunnable step has of it."""
+
+from __future__ import annotations
+
+import enum
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from ...errors import DamagedTrace
+from .. import _compat
+from . import graph_ops, ops
+from .memory import Memory, device_for
+from .recipe import Graph, GraphTensor, View, values_of, views_in
+
+_DTYPES = {short: dtype for dtype, short in _compat.short_dtype_names.items()}
+_HALVES = (torch.float16, torch.bfloat16)
+_NEEDS_ITS_BITS = frozenset({"aten.view.dtype", "aten.nextafter.default"})
+
+
+class Node(NamedTuple):
+    op: str
+    arguments: list[Any]
+    keywords: dict[str, Any]
+    dtype: torch.dtype | None  # None if it is no single tensor.
+    label: str  # These three are of the op that the script called.
+    scope: str
+    source: str
+    inputs: list[int]
+
+    @property
+    def name(self) -> str:
+        """Such as "add"."""
+        return self.op.split(".")[1] if "." in self.op else self.op
+
+    @property
+    def op_type(self) -> str:
+        return self.op.rpartition(".")[0].replace(".", "::") or self.op
+
+
+class Launch(NamedTuple):
+    """One of the graph's recorded ops."""
+
+    writes: list[int | None]  # The node of each output.
+    nodes: list[int]
+    kernel: str  # Empty for a product or another fallback op.
+
+
+class StoredGraph:
+    def __init__(self, graph: Graph) -> None:
+        self.instruction = graph
+        self.tensors_of: dict[int, list[GraphTensor]] = defaultdict(list)  # What was recorded of each node.
+        self.device = device_for(next((view.device for view in views_in([graph.results, graph.arguments])), "cpu"))
+        self.without_node: list[GraphTensor] = []
+        try:
+            self._read(json.loads(graph.description.read_bytes().tobytes()))
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise DamagedTrace(f"the description of a compiled graph is damaged: {error!r}") from None
+
+    def node_of(self, tensor: GraphTensor) -> int | None:
+        if tensor.op >= 0:
+            writes = self.launches[tensor.op].writes
+            return None if tensor.slot >= len(writes) else writes[tensor.slot]
+        place, results = -1 - tensor.op, self.instruction.results
+        if place < len(results):
+            return self.results[place]
+        written = self.instruction.written[place - len(results)]
+        given = (n for n, node in enumerate(self.nodes) if node.op == "input" and self.argument_of(node) == written)
+        target = next(given, None)
+        copies = (n for n, node in enumerate(self.nodes) if node.name == "copy_" and node.inputs[:1] == [target])
+        return max(copies, default=None)
+
+    def argument_of(self, node: Node) -> Any:
+        return self.instruction.arguments[node.arguments[0]]
+
+    def _read(self, fields: dict[str, Any]) -> None:
+        self.nodes: list[Node] = []
+        for op, arguments, keywords, dtype, place in fields["nodes"]:
+            inputs = [*dict.fromkeys(_nodes_in([arguments, [*keywords.values()]]))]
+            if not all(0 <= other < len(self.nodes) for other in inputs):
+                raise ValueError("a node reads a later one")
+            label, scope, source = map(str, fields["places"][place])
+            self.nodes.append(Node(str(op), arguments, keywords, _DTYPES.get(dtype), label, scope, source, inputs))
+        self.launches = [Launch(**launch) for launch in fields["ops"]]
+        self.results: list[int | None] = [next(_nodes_in(result), None) for result in fields["results"]]
+        self.guesses, self.is_backward = set(fields["guesses"]), bool(fields["is_backward"])
+        self.fallbacks = {node for launch in self.launches if not launch.kernel for node in launch.nodes}
+        self.stored = {node for launch in self.launches for node in launch.writes} | {*self.results}
+        self.last_use = {other: number for number, node in enumerate(self.nodes) for other in node.inputs}
+        for tensor in self.instruction.tensors:
+            node = self.node_of(tensor)
+            (self.without_node if node is None else self.tensors_of[node]).append(tensor)
+
+
+class Rounding(enum.Enum):
+    AS_FUSED = enum.auto()  # A kernel computes in float32, and rounds to 16 bits only what it stores.
+    AS_EAGER = enum.auto()
+    FLOAT64 = enum.auto()
+
+
+class Value(NamedTuple):
+    value: Any  # None if it could not be computed.
+    is_random: bool = False  # It comes from other random numbers than the run's.
+
+
+class Evaluation:
+    """`saved` has what earlier graphs of the step have returned. A backward graph takes those in place of the run's."""
+
+    def __init__(self, graph: StoredGraph, memory: Memory, rounding: Rounding, saved: dict[View, Value]) -> None:
+        self.values: dict[int, Value] = {}
+        self.refusals: list[tuple[str, str]] = []  # The types of the ops that were not executed, each with why.
+        self.taken: set[int] = set()  # The nodes whose values come from the trace.
+        self._graph, self._memory, self._rounding, self._saved = graph, memory, rounding, saved
+        self._written = {view.storage for view in graph.instruction.written if view}
+
+    def run(self) -> Iterator[int]:
+        """Gives each node once it has a value. Its inputs still have theirs."""
+        graph = self._graph
+        for number, node in enumerate(graph.nodes):
+            self.values[number] = self._stand_in(number, self._evaluate(number, node))
+            yield number
+            for other in (*node.inputs, number):
+                if graph.last_use.get(other, number) == number and other not in graph.results:
+                    del self.values[other]
+        for view, result in zip(graph.instruction.results, graph.results, strict=False):
+            if view and result is not None and not graph.is_backward:
+                self._saved[view] = self.values[result]
+
+    def _evaluate(self, number: int, node: Node) -> Value:
+        inputs = [self.values[other] for other in node.inputs]
+        if "assert" in node.op or any(each.value is None for each in inputs):
+            return Value(None)
+        try:
+            if node.op == "input":
+                return self._given(self._graph.argument_of(node))
+            if node.op == "constant":
+                return Value(self._cast(self._small_constant(node)))
+            as_declared = node.op in _NEEDS_ITS_BITS or (
+                number in self._graph.fallbacks and self._rounding is not Rounding.FLOAT64
+            )
+            arguments = self._bind(node.arguments, as_declared)
+            keywords = {name: self._bind(value, as_declared) for name, value in node.keywords.items()}
+            is_random = graph_ops.draws(node.op, arguments) or any(each.is_random for each in inputs)
+            result = graph_ops.call(node.op, arguments, keywords)
+        except (ops.Refused, RuntimeError, LookupError, TypeError, ValueError, ArithmeticError) as error:
+            reason = str(error) if isinstance(error, ops.Refused) else "it raised: " + str(error).partition("\n")[0]
+            self.refusals.append((node.op_type, reason))
+            return Value(None)
+        is_rounded = self._rounding is Rounding.AS_EAGER or (
+            self._rounding is Rounding.AS_FUSED and number in self._graph.stored
+        )
+        if is_rounded and node.dtype in _HALVES and isinstance(result, torch.Tensor):
+            result = result.to(node.dtype)
+        return Value(self._cast(result), is_random)
+
+    def _given(self, argument: Any) -> Value:
+        if type(argument) is not View:
+            return Value(argument)
+        if self._graph.is_backward and (saved := self._saved.get(argument)):
+            return saved
+        tensor = self._memory.tensor(argument)
+        return Value(self._cast(tensor.clone() if argument.storage in self._written else tensor))
+
+    def _small_constant(self, node: Node) -> torch.Tensor:
+        if node.arguments[0] is None:
+            raise ops.Refused("Inductor's cache lacks its value")
+        return torch.tensor(node.arguments[0], dtype=node.dtype)
+
+    def _stand_in(self, number: int, computed: Value) -> Value:
+        """The trace keeps what a random op or a custom op gave."""
+        if computed.value is not None and not computed.is_random:
+            return computed
+        kept = next((each.recorded for each in self._graph.tensors_of.get(number, ()) if each.recorded.is_kept()), None)
+        if kept is not None:
+            self.taken.add(number)
+            values = values_of(kept).to(self._graph.device)
+            fits = isinstance(computed.value, torch.Tensor) and computed.value.numel() == values.numel()
+            return Value(self._cast(values.reshape(computed.value.shape) if fits else values))
+        return computed
+
+    def _cast(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        return value.to(self._dtype(value.dtype))
+
+    def _dtype(self, dtype: torch.dtype) -> torch.dtype:
+        if self._rounding is Rounding.FLOAT64 and dtype in (*_HALVES, torch.float32):
+            return torch.float64
+        return torch.float32 if dtype in _HALVES else dtype
+
+    def _bind(self, argument: Any, as_declared: bool) -> Any:
+        if isinstance(argument, list):
+            return [self._bind(item, as_declared) for item in argument]
+        if not isinstance(argument, dict):
+            return argument
+        ((kind, text),) = argument.items()
+        if kind == "node":
+            value, dtype = self.values[text].value, self._graph.nodes[text].dtype
+            return value.to(dtype) if as_declared and dtype and isinstance(value, torch.Tensor) else value
+        value = graph_ops.constant(kind, text)
+        return self._dtype(value) if isinstance(value, torch.dtype) and not as_declared else value
+
+
+def _nodes_in(value: Any) -> Iterator[int]:
+    if isinstance(value, list):
+        for item in value:
+            yield from _nodes_in(item)
+    elif isinstance(value, dict) and "node" in value:
+        yield int(value["node"])
