@@ -337,6 +337,9 @@ BACKEND_CALL = CompilerPart(
 COMPILATION = CompilerPart(
     "torch._dynamo.callback", "CompilationCallbackHandler", "install_callbacks", "the compiler's own ops are recorded"
 )
+GUARD_BUILDER = CompilerPart(
+    "torch._dynamo.guards", "CheckFunctionManager", "__init__", "a module with hooks is compiled again and again"
+)
 INDUCTOR_GRAPH_INIT = CompilerPart(
     "torch._inductor.output_code", "CompiledFxGraph", "__init__", "compiled kernels are placed less exactly"
 )
@@ -373,6 +376,13 @@ def never_traced(function: _Function, *, with_callees: bool = True) -> _Function
 
 def guards_on_empty_hook_tables() -> bool:
     return not importlib.import_module("torch._dynamo.config").skip_nnmodule_hook_guards
+
+
+def drop_guards_on_global_hooks(output_graph: Any) -> None:
+    """Dynamo sets them where it traces a module that has hooks of its own."""
+    guards = output_graph.guards
+    for guard in [guard for guard in guards if "nn_dot_modules_dot_module']._global_forward_" in guard.name]:
+        guards.inner.discard(guard)
 
 
 def traced_frame_of(output_graph: Any) -> TracedFrame | None:

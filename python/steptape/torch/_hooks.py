@@ -168,10 +168,10 @@ def _unhook_modules() -> None:
 
 
 @contextlib.contextmanager
-def out_of_dynamos_sight() -> Iterator[None]:
+def out_of_dynamos_sight() -> Iterator[bool]:
     """With a global hook, Dynamo traces modules another way, which reorders a graph's inputs and so misses caches.
 
-    It sets no guard on empty tables of hooks. If the script has hooks of its own, it guards on those and on Steptape's.
+    It gives whether the hooks are hidden. If the script has global hooks of its own, Dynamo goes that way in any case.
     """
     with _lock:
         hides = bool(_undo) and not _has_hooks_of_others(None) and not _compat.guards_on_empty_hook_tables()
@@ -179,7 +179,7 @@ def out_of_dynamos_sight() -> Iterator[None]:
         if hides:
             _unhook_modules()
     try:
-        yield
+        yield hides
     finally:
         with _lock:
             if hides and _undo:

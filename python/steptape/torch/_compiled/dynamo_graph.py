@@ -70,6 +70,7 @@ class DynamoGraph:
         self.ops: list[DynamoOp] = []
         self.calls: list[ModuleCall] = []
         self.by_key: dict[NodeKey, int] = {}
+        self.in_subgraph: dict[int, dict[str, int]] = {}  # Like `by_name`, by the id of the subgraph.
         self._call_numbers: dict[tuple[str, ...], int] = {}
         self._no_grad = False
         self.by_name, returned = self._add_graph(module, None)
@@ -104,7 +105,8 @@ class DynamoGraph:
             operands = [numbers[other.name] for other in _nodes_in(node.args) if other.name in numbers]
             for other in node.all_input_nodes:
                 if subgraph := _subgraph(module, other):
-                    parts.setdefault(node, self._add_graph(subgraph, operands)[1])
+                    self.in_subgraph[id(subgraph)], results = self._add_graph(subgraph, operands)
+                    parts.setdefault(node, results)
             inputs += [op for op in parts.get(node, ()) if op is not None]
             numbers[node.name] = self._add_op(node, inputs)
             if _writes_in_place(node):  # Later ops read what this one has written.

@@ -61,10 +61,16 @@ class ScriptGraph(Graph):
         super().__init__()
         code, names = _mark_assignments(module)
         ops = [script.by_name.get(name) for name in names]
+        for subgraph in module.modules():  # Such as the inside of a checkpoint.
+            numbers = script.in_subgraph.get(id(subgraph), {})
+            for node in (node for node in subgraph.graph.nodes if node.op.startswith("call")) if numbers else ():
+                markers.mark_interpreted(node, code + len(ops))
+                ops.append(numbers.get(node.name))
         sites = [PlannedSite([PlannedOp(Origin(op))] if op is not None and script.ops[op].label else []) for op in ops]
+        site_of = {op: number for number, op in enumerate(ops)}
         for number, call in reversed([*enumerate(script.calls)]):
-            if call.result in ops:
-                sites[ops.index(call.result)].results.append(PlannedResult(number, 0))
+            if call.result is not None and call.result in site_of:
+                sites[site_of[call.result]].results.append(PlannedResult(number, 0))
         self.plan = Plan(code, script, sites)
 
 

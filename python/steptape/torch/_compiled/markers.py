@@ -7,15 +7,21 @@ from __future__ import annotations
 
 import ast
 import copy
+import functools
 import itertools
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from types import CodeType, FunctionType
 
+from torch import fx
+
 from ... import _native
+from .. import _hooks
 
 _BEGIN, _END = "_steptape_begin_site", "_steptape_end_site"
 _MOST_SITES = 1 << 24
 _codes = itertools.count(_MOST_SITES, _MOST_SITES)
+_interpreted: weakref.WeakKeyDictionary[fx.Node, int] = weakref.WeakKeyDictionary()
 
 # For a statement: the number by which the probe knows it, and the tensors that it is told of afterwards.
 Marks = Mapping[ast.stmt, tuple[int, Sequence[ast.expr]]]
@@ -42,6 +48,26 @@ def install(function: FunctionType, code: CodeType) -> None:
     """The marks do nothing outside a recorded call of their graph, so they may stay."""
     function.__globals__.update({_BEGIN: _native.begin_site, _END: _native.end_site})
     function.__code__ = code
+
+
+def mark_interpreted(node: fx.Node, site: int) -> None:
+    """For a graph that has no code, because `fx.Interpreter` runs it."""
+    _watch_interpreters()
+    _interpreted[node] = site
+
+
+@functools.cache
+def _watch_interpreters() -> None:
+    _hooks.wrap(fx.Interpreter, "run_node", _run_node)
+
+
+def _run_node(original: Callable[..., object], interpreter: fx.Interpreter, node: fx.Node) -> object:
+    if (site := _interpreted.get(node)) is None:
+        return original(interpreter, node)
+    _native.begin_site(site)
+    result = original(interpreter, node)
+    _native.end_site(site, result)
+    return result
 
 
 def _compile(definition: ast.stmt, file: str) -> CodeType:

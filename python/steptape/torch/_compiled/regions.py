@@ -35,6 +35,7 @@ _MOST_FRAMES_TO_CALLER = 8
 class _Thread(threading.local):
     region: Region | None = None
     graphs_running = 0
+    hides_hooks = False
 
 
 _thread = _Thread()
@@ -48,6 +49,7 @@ def install() -> None:
     """Importing Dynamo takes seconds, so this waits for the script to do that."""
     hooks = {
         _compat.BACKEND_CALL: _call_backend,
+        _compat.GUARD_BUILDER: _build_guards,
         _compat.COMPILATION: _around_compilation,
         _compat.INDUCTOR_GRAPH_INIT: _make_inductor_graph,
         _compat.INDUCTOR_GRAPH_CALL: _call_inductor_graph,
@@ -85,9 +87,19 @@ def _around_compilation(original: Callable[..., Any], handler: object, trigger: 
             _native.enter_scope(ScopeKind.OPAQUE, "", "", "")
             stack.callback(_native.leave_scope, ScopeKind.OPAQUE)
         if trigger.name == _compat.TRACING_TRIGGER:
-            stack.enter_context(_hooks.out_of_dynamos_sight())
+            stack.callback(setattr, _thread, "hides_hooks", _thread.hides_hooks)
+            _thread.hides_hooks |= stack.enter_context(_hooks.out_of_dynamos_sight())
         stack.enter_context(original(handler, trigger, *more))
         yield
+
+
+def _build_guards(
+    original: Callable[..., Any], builder: object, code: CodeType, output: Any, *more: Any, **keywords: Any
+) -> None:
+    """The hooks are back by the time that the compiled code runs."""
+    if _thread.hides_hooks:
+        _compat.drop_guards_on_global_hooks(output)
+    original(builder, code, output, *more, **keywords)
 
 
 def _call_backend(original: Callable[..., Any], output: Any, module: fx.GraphModule, *more: Any) -> Any:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..._read.tensor import Tensor
-from .graph import Evaluation, Node, Rounding, StoredGraph, Value
+from .graph import Evaluation, Launch, Node, Rounding, StoredGraph, Value
 from .memory import Memory
 from .recipe import GraphTensor, View, key_of, values_of, views_in
 
@@ -82,6 +82,7 @@ class KernelCheck:
         trust: dict[int, _Trust] = {}
         off: list[WrongKernel] = []
         reaches_result = False
+        has_entries = any(tensor.op >= 0 for tensor in graph.instruction.tensors)  # An optimizer's kernels have none.
         for number, _ in zip(narrow.run(), wide.run(), strict=True):
             trust[number] = self._trust_in(number, graph, narrow, wide, trust, least_floor)
             for tensor in graph.tensors_of.get(number, ()):
@@ -90,7 +91,7 @@ class KernelCheck:
                 if outcome is Outcome.OFF and trusted.suspect:
                     off.append(trusted.suspect)
                     reaches_result |= tensor.op < 0 or number in graph.results
-                elif tensor.op >= 0 or outcome is Outcome.UNVERIFIED:
+                elif tensor.op >= 0 or not has_entries or outcome is Outcome.UNVERIFIED:
                     self.counts[outcome] += 1
             self._note_error(number, graph, trust)
         self.counts[Outcome.UNCHECKED] += sum(tensor.op >= 0 for tensor in graph.without_node)
@@ -204,14 +205,12 @@ def _after(
 
 def _blame(tensor: GraphTensor, number: int, graph: StoredGraph, error: float, tolerance: float) -> WrongKernel:
     """A result is a buffer, or a view of one."""
-    by_values = tensor.recorded.is_kept()
-    while tensor.op < 0:
-        tensor = next((each for each in graph.tensors_of.get(number, ()) if each.op >= 0), tensor)
-        if tensor.op < 0 and not graph.nodes[number].inputs:
-            return WrongKernel(tensor, "", error, tolerance, by_values, [])
-        number = next(iter(graph.nodes[number].inputs), number)
-    launch = graph.launches[tensor.op]
-    return WrongKernel(tensor, launch.kernel, error, tolerance, by_values, [graph.nodes[node] for node in launch.nodes])
+    by_values, writers = tensor.recorded.is_kept(), {node: each for each in graph.launches for node in each.writes}
+    while number not in writers and graph.nodes[number].inputs:
+        number = graph.nodes[number].inputs[0]
+    buffer = tensor if tensor.op >= 0 else next((t for t in graph.tensors_of.get(number, ()) if t.op >= 0), tensor)
+    launch = graph.launches[buffer.op] if buffer.op >= 0 else writers.get(number, Launch([], [], ""))
+    return WrongKernel(buffer, launch.kernel, error, tolerance, by_values, [graph.nodes[node] for node in launch.nodes])
 
 
 def _finite(tensor: torch.Tensor) -> torch.Tensor:
