@@ -84,6 +84,20 @@ def peers(_: Path) -> None:
     report.print_costs()
 
 
+def compiled(_: Path) -> None:
+    from peers import report, watchers
+
+    for name, tool, target in (
+        ('"ops"', watchers.SteptapeOps, 1.08),
+        ('"modules"', watchers.SteptapeModules, None),
+        ("rerunnable", watchers.SteptapeRerunnable, None),
+    ):
+        for threads in (1, 2):
+            cost = report.of_compiled(tool, threads)
+            detail = f"{report.spread(cost)}; {cost.bytes_per_step / 1e3:.0f} kB a step"
+            row(f"compiled GPT on {threads} of 2 cores: {name} / plain", cost.ratio, "x", detail, at_most=target)
+
+
 def bugs(_: Path) -> None:
     from peers import report
 
@@ -195,7 +209,8 @@ def view(programs: Path) -> None:
 
 # Those that fork come before any that trains in this process.
 SECTIONS = {
-    f.__name__: f for f in (peers, bugs, reports, growth, rollout, rerun, native, storage, navigate, ranks, dumps, view)
+    f.__name__: f
+    for f in (peers, compiled, bugs, reports, growth, rollout, rerun, native, storage, navigate, ranks, dumps, view)
 }
 
 ONLY_WHEN_NAMED = {"traincheck": traincheck}  # It takes minutes for each report.

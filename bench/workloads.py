@@ -73,6 +73,13 @@ def gpt() -> Workload:
     return Workload(model, torch.optim.AdamW(model.parameters(), lr=3e-4), batch)
 
 
+def compiled_gpt() -> Workload:
+    """The same under torch.compile, with its default settings."""
+    workload = gpt()
+    workload.model.compile()
+    return workload
+
+
 def mlp() -> Workload:
     """64-128-128-10 on batches of 64. A step takes about a millisecond, so any cost per call shows."""
     torch.manual_seed(0)

@@ -93,6 +93,13 @@ def of_rerunnable(threads: int) -> Race:
         return race(plain, recorded, steps=5, pairs=20)
 
 
+def of_compiled(tool: type[Watcher], threads: int) -> Race:
+    """The turns that warm up also compile."""
+    make = workloads.compiled_gpt
+    with Runner(Watcher, make, threads) as plain, Runner(tool, make, threads) as recorded:
+        return race(plain, recorded, steps=1, pairs=3, seconds=20)
+
+
 def spread(result: Race) -> str:
     low, _, high = result.quartiles
     return f"quartiles {low:.3f}-{high:.3f} of {len(result.turns)} pairs; plain {result.plain_seconds * 1e3:.1f} ms"
