@@ -73,13 +73,15 @@ std::string DescribeOperands(const Tensor& origin, const StepView& view, const S
     const std::vector<std::string> inputs = DescribeInputs(*forward, view, before);
     const Node& node = *forward->node;
     sentences.push_back(fmt::format("It is part of the backward of {}{}{}{}.",
-                                    node.type.empty() ? node.name : node.type, ShortSource(" at ", node.source),
-                                    inputs.empty() ? "" : ", whose input ", Join(inputs, "; ")));
+                                    node.type.empty() || !node.lines.fused.empty() ? node.name : node.type,
+                                    ShortSource(" at ", node.source), inputs.empty() ? "" : ", whose input ",
+                                    Join(inputs, "; ")));
   }
   const std::vector<std::string> inputs = DescribeInputs(origin.entry(), view, before);
   if (!inputs.empty())
     sentences.push_back(fmt::format("Its {}input {}.", forward != nullptr ? "own " : "", Join(inputs, "; ")));
-  if (const std::string arguments = ArgumentsOf(view.step(), origin.entry()); !arguments.empty() && origin.node().lines.fused.empty()) {
+  if (const std::string arguments = ArgumentsOf(view.step(), origin.entry());
+      !arguments.empty() && origin.node().lines.fused.empty()) {
     sentences.push_back(fmt::format("It was given {}.", arguments));
   }
   return Join(sentences, " ");

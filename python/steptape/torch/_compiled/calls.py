@@ -156,7 +156,7 @@ class GraphCalls:
             warn_once(
                 f"a compiled graph is recorded as one op, because not all its kernels are understood: {graph.why_one_op}"
             )
-        compiled.graphs[call.forward] = graph
+        compiled.graphs[call.forward], graph.part = graph, call.part
         return graph
 
     def _modules_of(self, script: DynamoGraph | None, frame: FrameType | None) -> Modules:

@@ -38,12 +38,18 @@ class FirstCall(NamedTuple):
     forward: Graph | None = None  # For a backward graph.
     earlier: Graph | None = None  # The part that DDP has split off before it.
 
+    @property
+    def part(self) -> int:
+        """Which of those parts it is. Several may have the same code."""
+        return self.forward.part if self.forward else self.earlier.part + 1 if self.earlier else 0
+
 
 class Graph:
     """As it stands, it is one op."""
 
     def __init__(self, why_one_op: str | None = None) -> None:
         self.why_one_op = why_one_op
+        self.part = 0
         self.plan = Plan(0, None, [])
         self.aten: AtenGraph | None = None
         self.origins: dict[int, int] = {}
@@ -261,7 +267,7 @@ def read_inductor_graph(compiled: Any, call: FirstCall, fresh: notes.FreshNotes 
     wrapper = Wrapper(source, scopes[0])
     if wrapper.unknown:
         return Graph(f"unknown_kernels={len(wrapper.unknown)}, first={wrapper.unknown[0]}")
-    noted = notes.load([source, _COMMENT.sub("", text)], call.script, fresh)
+    noted = notes.load([source, _COMMENT.sub("", text), str(call.part)], call.script, fresh)
     code = next((scope[_CODE] for scope in scopes if _CODE in scope), None) or markers.new_code()
     graph = InductorGraph(wrapper, code, text, call, noted, [*_compat.constants_of(compiled)])
     marks = {site.statement: (code + number, site.tensors) for number, site in enumerate(wrapper.sites)}
