@@ -12,8 +12,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-import steptape.torch
 from compiled.ways import BAD_STEP, STEPS, WIDTH, Net, loss_of
+from support.models import record
 
 BAD_RANK = 1
 WAYS = ("ddp-inside", "ddp-outside", "fsdp2")
@@ -38,7 +38,7 @@ def train(way, path):
     run = wrapped(way, model)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     torch.manual_seed(dist.get_rank())
-    with steptape.torch.record(path, run, optimizer, rerunnable=True, strict=True) if path else contextlib.nullcontext():
+    with record(path, run, optimizer, rerunnable=True, keep=()) if path else contextlib.nullcontext():
         for step in range(STEPS):
             if step == BAD_STEP:
                 whole = [p.full_tensor() if isinstance(p, DTensor) else p for p in model.parameters()]

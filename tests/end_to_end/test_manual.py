@@ -274,6 +274,19 @@ train(*make(), range(20), after_update=at(18 if first else -1, lambda: (time.sle
     assert said[:3] == shown
 
 
+def test_compile(page, capsys):
+    whole = "batch.sqrt()).mean()"
+    script = TRAIN.replace(f"(model(batch) * {whole}", "loss_of(batch)")
+    compiled = f"loss_of = torch.compile(lambda batch: (model(batch) * {whole})\n\ndef train_step"
+    Path("train.py").write_text(script.replace("def train_step", compiled))
+    page.run("steptape record")
+    assert "a kernel that fuses" in page.run("steptape check", status=1)
+    assert "aten::sqrt, forward phase" in page.run("steptape why", status=1)
+    assert "Step 2 reran" in page.run("steptape rerun")
+    page.python("op.fused")
+    assert " sqrt " in capsys.readouterr().out
+
+
 def test_reproducing(page, capsys, monkeypatch):
     page.run("steptape record")
     assert "born in step 4, in sqrt-0" in page.run("steptape why", status=1)

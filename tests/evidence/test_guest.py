@@ -41,7 +41,7 @@ def test_a_threaded_server_is_searched_once_for_each_model(tmp_path, models):
 
 
 @slow
-def test_a_graph_is_one_op_if_the_compiler_is_first_imported_inside_a_step(tmp_path):
+def test_the_compilers_own_ops_stay_out_if_the_compiler_is_first_imported_inside_a_step(tmp_path):
     body = """
 from torch import compile
 class Late(nn.Linear):
@@ -53,8 +53,7 @@ with torch.no_grad(): Late(2, 2)(torch.ones(2))
     done = record(tmp_path, write(tmp_path, body), flags=["-o", "run", "--strict"])
     assert done.returncode == 0, done.stderr
     types = [op.op_type for op in steptape.open(tmp_path / "run").step(0).ops]
-    assert types[-2:] == ["compiled", "Late"]
-    assert "aten::sin" not in types
+    assert types[types.index("aten::addmm") + 1 :] == ["aten::sin", "aten::cos", "Late"]
 
 
 DROPPING = """

@@ -202,18 +202,14 @@ def test_what_cannot_be_executed_is_named_and_bridged(path):
         return x + float(np.random.rand())
 
     noisy.register_autograd(lambda context, gradient: gradient)
-    compiled = torch.compile(lambda x: x.sin() * 2, backend="aot_eager")
-    model = Calls(lambda self, x: compiled(noisy(self.fc(x))), fc=nn.Linear(3, 4))
+    model = Calls(lambda self, x: noisy(self.fc(x)).sin(), fc=nn.Linear(3, 4))
     optimizer = torch.optim.Adam(model.parameters())
     with record(path, model, optimizer):
         for _ in range(3):
             train_step(model, optimizer)
     report = steptape.open(path).rerun(2)
-    assert (report.mismatched, report.unverified, report.unsupported) == (0, 0, 3)
-    assert {op.op_type: op.count for op in report.unsupported_ops if op.bridged} == {
-        "rerun_test::noisy": 1,
-        "compiled": 2,
-    }
+    assert (report.mismatched, report.unverified, report.unsupported) == (0, 0, 1)
+    assert {op.op_type: op.count for op in report.unsupported_ops if op.bridged} == {"rerun_test::noisy": 1}
 
 
 def test_a_trace_cannot_touch_a_file(path, tmp_path):

@@ -215,7 +215,7 @@ def test_a_compiled_model_stays_one_graph(path, how):
             train_step(compiled, optimizer)
     trace = steptape.open(path)
     assert (len(graphs), trace.steps) == (1, [0, 1, 2])
-    assert module_names(trace, 2) == ([] if how == "in place" else ["Calls"])
+    assert module_names(trace, 2) == ["body.0", "body.1", "body.2", "body", "Calls"]
     np.testing.assert_array_equal(trace.tensor("body.0.weight.grad", 2).values(), model.body[0].weight.grad)
 
 

@@ -333,36 +333,6 @@ def test_a_functional_model_begins_its_step_with_the_backward_pass(path):
     assert trace.tensor("backward/SinBackward0/cos-0", 2).shape == (1, 2)
 
 
-@pytest.mark.parametrize(("backend", "warm"), [("inductor", False), ("aot_eager", True), ("eager", False)])
-@pytest.mark.slow
-def test_a_compiled_region_is_one_op_with_its_outputs(path, backend, warm):
-    def run(enabled):
-        torch.compiler.reset()
-        torch._dynamo.utils.counters.clear()
-        body, _ = small_model()
-        region = torch.compile(lambda x: body(x).sin(), backend=backend, fullgraph=True)
-        model = Calls(lambda m, x: region(x.exp()) * 2, body=body)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        if warm:
-            train_step(model, optimizer)
-        with record(path, model, optimizer, enabled=enabled):
-            losses = [train_step(model, optimizer).item() for _ in range(3)]
-        return losses, body[0].weight.tolist(), torch._dynamo.utils.counters["stats"]["unique_graphs"]
-
-    assert run(True) == run(False)
-    trace = steptape.open(path)
-    for step in trace.steps:
-        forward = [op.op_type for op in ops_of(trace, step) if op.name.startswith("Calls/") and op.phase == "forward"]
-        assert forward == ["aten::exp", "compiled", "aten::mul"]
-        region = by_name(trace, step)["Calls/compiled-0"]
-        assert {"Calls/exp-0", "body.0.weight"} <= set(region.inputs)
-        np.testing.assert_array_equal(
-            trace.tensor(region.name, step).values() * 2, trace.tensor("Calls", step).values()
-        )
-        source = by_name(trace, step)["body.0.weight.grad"].inputs[0]
-        assert source.startswith("Calls/compiled-0/backward/" + ("" if backend == "eager" else "compiled-0"))
-
-
 def test_a_whole_step_may_be_compiled(path):
     torch.compiler.reset()
     model, optimizer = small_model()

@@ -1,4 +1,5 @@
 import linecache
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -26,7 +27,7 @@ def train_step(model, optimizer):
 
 def ops_of(trace, step):
     """Without module outputs and whatever else no op made."""
-    return [op for op in trace.step(step).ops if "::" in op.op_type or op.op_type == "compiled"]
+    return [op for op in trace.step(step).ops if "::" in op.op_type]
 
 
 def module_names(trace, step, graph=""):
@@ -48,3 +49,9 @@ class Calls(nn.Module):
 
     def forward(self, *args, **kwargs):
         return self.function(self, *args, **kwargs)
+
+
+def line_with(file, text):
+    """Its only line that has this text, as "file:line"."""
+    (number,) = (number for number, line in enumerate(Path(file).read_text().splitlines(), 1) if text in line)
+    return f"{file}:{number}"

@@ -40,8 +40,8 @@ def interpreted_triton():
     with contextlib.ExitStack() as stack:
         for module in [module for name, module in sys.modules.items() if name.startswith("torch.")]:
             for name in answers.keys() & vars(module).keys():
-                stack.enter_context(mock.patch.object(module, name, lambda *_, answer=answers[name], **__: answer))
-        stack.enter_context(mock.patch.object(triton_helpers, "set_driver_to_cpu", lambda: None))
+                stack.enter_context(mock.patch.object(module, name, return_value=answers[name]))
+        stack.enter_context(mock.patch.object(triton_helpers, "set_driver_to_cpu"))
         stack.enter_context(mock.patch.object(AsyncCompile, "triton", _load))
         stack.enter_context(mock.patch.object(CachingAutotuner, "run", _launch))
         stack.enter_context(torch._inductor.config.patch(cpu_backend="triton", compile_threads=1))

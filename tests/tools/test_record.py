@@ -216,7 +216,7 @@ if __name__ == "__main__":
 """
     run(tmp_path, body, "-o", "run", "--strict")
     trace = steptape.open(tmp_path / "run")
-    assert (trace.steps, len(trace.attempts), trace.tensor("compiled-0", 0).shape) == ([0, 1, 2], 1, ())
+    assert (trace.steps, len(trace.attempts), trace.tensor("mean-0", 0).shape) == ([0, 1, 2], 1, ())
 
 
 def test_under_torchrun(tmp_path, monkeypatch):

@@ -393,7 +393,7 @@ def traced_frame_of(output_graph: Any) -> TracedFrame | None:
 
 
 def ready_to_call(function: Any) -> Any:
-    """A lazy GraphModule makes its code at its first call. Dynamo sees to that only for a function that is not wrapped."""
+    """Has a lazy GraphModule make its code now. Dynamo would do that, but cannot through a wrapper."""
     module = getattr(function, "__self__", function)
     lazy = importlib.import_module("torch.fx._lazy_graph_module")._LazyGraphModule
     if not isinstance(module, lazy):

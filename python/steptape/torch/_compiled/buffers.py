@@ -34,9 +34,11 @@ class BufferMatch:
         self._match_overwritten_inputs()
         for number, site in enumerate(wrapper.sites):
             self._match_site(number, site)
-        for content in (content for site in wrapper.sites if site.is_kernel for content in site.writes):
-            if content.node is None and content.is_used:
-                self._take_note(content, graph.by_name.get(noted.get(content.name, "")))
+        unnoted = dict(noted)  # A buffer keeps its name when a later kernel writes to it again.
+        for content in (content for site in wrapper.sites for content in site.writes):
+            node = graph.by_name.get(unnoted.pop(content.name, ""))
+            if content.node is None and content.is_used and wrapper.sites[content.site or 0].is_kernel:
+                self._take_note(content, node)
         self._guess_the_rest()
 
     def _find_anchors(self) -> None:

@@ -103,7 +103,9 @@ class GraphCalls:
         if compiled.is_backward:
             node = _compat.number_of_running_node()
             forward, modules = self._forwards.get(node, (None, (None,)))
-            graph = self._graph_of(compiled, FirstCall(forward and forward.plan.script, inputs, forward=forward))
+            graph = self._graph_of(
+                compiled, FirstCall(forward.plan.script if forward else None, inputs, forward=forward)
+            )
             has_gradients = True
         else:
             region = region or Region(None, (), None, torch.is_grad_enabled() or _compat.is_inside_autograd_function())
@@ -154,7 +156,7 @@ class GraphCalls:
             graph = Graph("unknown_kernels=all" if compiled.is_inductors else None)
         if graph.why_one_op and self._records_ops:
             warn_once(
-                f"a compiled graph is recorded as one op, because not all its kernels are understood: {graph.why_one_op}"
+                f"a compiled graph is recorded as one op, since Steptape cannot read all its kernels: {graph.why_one_op}"
             )
         compiled.graphs[call.forward], graph.part = graph, call.part
         return graph

@@ -156,8 +156,9 @@ class DynamoGraph:
                     used[call].add(number)
                 elif number in returned:
                     leaving[call].add(number)
-        for call, candidates in zip(self.calls, map(lambda a, b: a or b, used, leaving), strict=True):
-            call.result = min(candidates) if len(candidates) == 1 else None
+        for module_call, inside, outside in zip(self.calls, used, leaving, strict=True):
+            candidates = inside or outside
+            module_call.result = min(candidates) if len(candidates) == 1 else None
 
     def _calls_around(self, call: int) -> list[int]:
         return [] if call < 0 else [call, *self._calls_around(self.calls[call].parent)]
@@ -183,7 +184,7 @@ def _writes_in_place(node: fx.Node) -> bool:
 def _passes_on(label: str, node: fx.Node) -> bool:
     if label == "dropout":
         settings = dict(zip(("input", "p", "training"), node.args, strict=False)) | node.kwargs
-        return settings.get("p") == 0 or settings.get("training") is False
+        return bool(settings.get("p") == 0) or settings.get("training") is False
     if label in _CASTS and node.all_input_nodes:
         before, after = (each.meta.get("example_value") for each in (node.all_input_nodes[0], node))
         return all(getattr(before, fact, 0) == getattr(after, fact, 1) for fact in ("dtype", "device"))

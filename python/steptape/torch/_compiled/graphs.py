@@ -67,7 +67,9 @@ class ScriptGraph(Graph):
         super().__init__()
         code, names = _mark_assignments(module)
         ops = [script.by_name.get(name) for name in names]
-        for subgraph in module.modules():  # Such as the inside of a checkpoint.
+        for subgraph in (
+            each for each in module.modules() if isinstance(each, fx.GraphModule)
+        ):  # Such as the inside of a checkpoint.
             numbers = script.in_subgraph.get(id(subgraph), {})
             for node in (node for node in subgraph.graph.nodes if node.op.startswith("call")) if numbers else ():
                 markers.mark_interpreted(node, code + len(ops))
@@ -199,7 +201,8 @@ class InductorGraph(_TracedGraph):
         self._constants, self._small_constants = list(constants), noted.constants
         self._ops: list[dict[str, Any]] = []
         self._guesses: list[int | None] = []
-        sites, writers = [], {}
+        sites: list[PlannedSite] = []
+        writers: dict[int | None, tuple[Content, int]] = {}  # By node: its buffer, and the op that writes that.
         for number, site in enumerate(wrapper.sites):
             shares = kernels.shares_of(site)
             ops = [self._share(site, share, kernels.effects_of(share)) for share in shares]
@@ -298,7 +301,9 @@ def _mark_assignments(module: fx.GraphModule) -> tuple[int, list[str]]:
     function: Any = type(module).forward
     if _CODE not in function.__globals__:
         code = markers.new_code()
-        marks = {s: (code + n, [ast.Name(name, ast.Load())]) for n, (s, name) in enumerate(assigned.items())}
+        marks: markers.Marks = {
+            s: (code + n, [ast.Name(name, ast.Load())]) for n, (s, name) in enumerate(assigned.items())
+        }
         markers.install(function, markers.marked_code(function, definition, marks))
         function.__globals__[_CODE] = code
     return function.__globals__[_CODE], [*assigned.values()]
@@ -310,7 +315,9 @@ def _is_certain(content: Content) -> bool:
 
 def _identity(value: Any) -> int:
     """The same for a tensor and for what AOTAutograd makes of it. 0 for anything else."""
-    tensor = local_of(value).tensor if isinstance(value, torch.Tensor) else None
+    if not isinstance(value, torch.Tensor):
+        return 0
+    tensor = local_of(value).tensor
     return (
         tensor.data_ptr()
         if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided

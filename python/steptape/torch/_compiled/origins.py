@@ -1,8 +1,9 @@
 """Finds, for each node of an ATen graph, the op of the script that it comes from.
 
 The compiler says so while it compiles. A graph from a cache that was filled without Steptape only quotes each node's
-line, which all layers share. What tells the layers apart is their parameters. A node belongs to the first op on its line
-that depends on all the inputs that it does. In a backward graph, those are the inputs whose gradients it goes into.
+line, which all layers share. What tells the layers apart is their parameters. A node belongs to the first op on its
+line that depends on all the inputs that it does. In a backward graph, those are the inputs whose gradients it goes
+into.
 """
 
 from __future__ import annotations

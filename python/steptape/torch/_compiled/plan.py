@@ -74,7 +74,7 @@ class Plan:
                 op.effects |= Effect.NO_GRAD * self.script.ops[op.origin.op].no_grad
         sites = self._with_fused_modules(modules) if is_forward else self._sites
         for result in (result for site in sites for result in site.results):
-            result.lines = self._lines_of(Origin(self.script and self.script.calls[result.module].last_op), "")
+            result.lines = self._lines_of(Origin(self.script.calls[result.module].last_op if self.script else None), "")
         names = [(named.name, named.path, named.type) if named else ("", "", "") for named in modules]
         return _native.GraphPlan(self._code, sites, names, self._first_result)
 

@@ -47,7 +47,7 @@ _inductor_graphs: dict[int, Compiled] = {}
 @functools.cache
 def install() -> None:
     """Importing Dynamo takes seconds, so this waits for the script to do that."""
-    hooks = {
+    hooks: dict[_compat.CompilerPart, Callable[..., object]] = {
         _compat.BACKEND_CALL: _call_backend,
         _compat.GUARD_BUILDER: _build_guards,
         _compat.COMPILATION: _around_compilation,

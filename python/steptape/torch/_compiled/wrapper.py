@@ -217,7 +217,9 @@ class Wrapper:
 
     def _use(self, value: ast.expr) -> Content | None:
         buffer = self._buffer_of(value)
-        content = buffer and (buffer.content or (buffer.whole and buffer.whole.content))
+        if buffer is None:
+            return None
+        content = buffer.content or (buffer.whole.content if buffer.whole else None)
         pending = [content] if content else []
         while pending:
             pending[-1].is_used = True

@@ -31,7 +31,7 @@ class InnerOp(NamedTuple):
 
 
 class _Numbers(NamedTuple):
-    count: int
+    size: int
     nan: int
     positive_inf: int
     negative_inf: int
@@ -144,7 +144,7 @@ class _Walk:
         inputs = [other for other in node.inputs if other in self._numbers][:_MOST_INPUTS_DESCRIBED]
         for ordinal, other in zip(("first ", "second ", "third "), inputs, strict=False):
             sentences.append(f"Its {ordinal * (len(inputs) > 1)}input {self._numbers[other].describe()}.")
-        evidence = numbers.non_finite() + (f" among {numbers.count}" if numbers.count > 1 else "")
+        evidence = numbers.non_finite() + (f" among {numbers.size}" if numbers.size > 1 else "")
         return InnerOp(node.op_type, node.scope, node.source, node.label, evidence, " ".join(sentences))
 
 

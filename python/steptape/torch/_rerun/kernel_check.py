@@ -81,22 +81,25 @@ class KernelCheck:
         least_floor = _TF32 if recorded_on - {"cpu", graph.device.type} else 0.0
         trust: dict[int, _Trust] = {}
         off: list[WrongKernel] = []
-        reaches_result = False
+        reach_a_result: set[int] = set()  # The ids of those suspects.
         has_entries = any(tensor.op >= 0 for tensor in graph.instruction.tensors)  # An optimizer's kernels have none.
         for number, _ in zip(narrow.run(), wide.run(), strict=True):
             trust[number] = self._trust_in(number, graph, narrow, wide, trust, least_floor)
             for tensor in graph.tensors_of.get(number, ()):
                 outcome, error = self._judge(tensor, number, graph, narrow, wide, trust[number])
                 trusted = trust[number] = _after(trust[number], outcome, error, tensor, number, graph)
+                if outcome is Outcome.SAME_BITS and not narrow.values[number].value.is_floating_point():
+                    wide.values[number] = narrow.values[number]  # So both make the run's choices.
                 if outcome is Outcome.OFF and trusted.suspect:
                     off.append(trusted.suspect)
-                    reaches_result |= tensor.op < 0 or number in graph.results
+                    if tensor.op < 0 or number in graph.results:
+                        reach_a_result.add(id(trusted.suspect))
                 elif tensor.op >= 0 or not has_entries or outcome is Outcome.UNVERIFIED:
                     self.counts[outcome] += 1
             self._note_error(number, graph, trust)
         self.counts[Outcome.UNCHECKED] += sum(tensor.op >= 0 for tensor in graph.without_node)
-        self.counts[Outcome.OFF if reaches_result else Outcome.UNVERIFIED] += len(off)
-        self.wrong += off if reaches_result else []
+        self.counts.update(Outcome.OFF if id(suspect) in reach_a_result else Outcome.UNVERIFIED for suspect in off)
+        self.wrong += [suspect for suspect in off if id(suspect) in reach_a_result]
         self.refusals += narrow.refusals
         for view, result in zip(graph.instruction.results, graph.results, strict=False):
             if view and result is not None:
@@ -227,7 +230,7 @@ def _size(tensor: torch.Tensor) -> float:
 
 
 def _ratio(error: float, size: float) -> float:
-    return error / size if size else math.inf if error else 0.0
+    return error / size if size else float(error > 0)
 
 
 def _distance(ours: torch.Tensor, exact: torch.Tensor) -> float:

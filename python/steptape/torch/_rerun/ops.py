@@ -38,6 +38,11 @@ _MODE_ARGUMENTS = frozenset(
 _IMPURE = re.compile(
     r"from_file|_print|_?backward|set_?|set_data|_test_.*|_foobar|_functional_.*|_?pin_memory|.*_assert.*"
 )
+# They check that they stay within their tensor's memory.
+_CHECKED_VIEWS = frozenset(
+    "_conj alias as_strided detach diagonal expand lift_fresh permute reshape select slice split split_with_sizes "
+    "squeeze t transpose unbind unfold unsqueeze view view_as_complex view_as_real".split()
+)
 _PLAIN_TYPES = frozenset(
     {"Tensor", "bool", "complex", "float", "int", "number", "str", "Device", "Generator", "List", "Optional"}
 )
@@ -64,7 +69,7 @@ class Op:
         if not types <= _PLAIN_TYPES or not (schema.is_mutable or any("Tensor" in str(r.type) for r in schema.returns)):
             raise Refused("it is not a pure tensor op")
         is_view = any(result.alias_info and not result.alias_info.is_write for result in schema.returns)
-        if (is_view and not may_be_view) or torch.Tag.inplace_view in self._function.tags:
+        if (is_view and not (may_be_view and label in _CHECKED_VIEWS)) or torch.Tag.inplace_view in self._function.tags:
             raise Refused("it is a view, which no recipe calls")
         self._choices = [choices_for(str(argument.real_type)) for argument in self.parameters]
         self.path = f"torch.ops.aten.{label}.{overload}"

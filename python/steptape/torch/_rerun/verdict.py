@@ -143,7 +143,8 @@ def explain_wrong(wrong: WrongKernel) -> str:
         distance = "It has NaN or Inf where float64 has none, or the reverse"
     else:
         at_least = "" if wrong.by_values else "at least "
-        distance = f"Its relative error against float64 is {at_least}{wrong.error:.1e}, where rounding explains {wrong.tolerance:.1e}"
+        distance = f"Its relative error against float64 is {at_least}{wrong.error:.1e}, "
+        distance += f"where rounding explains {wrong.tolerance:.1e}"
     return f"{what} is wrong. {distance}. Run that code without torch.compile, and report the bug to PyTorch."
 
 
