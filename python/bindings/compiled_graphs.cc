@@ -48,8 +48,7 @@ class GraphPlan {
  private:
   static const char* SourceOf(nb::handle object) {
     using Texts = std::tuple<std::string, std::string, std::string, std::string, std::string>;
-    auto lines = FieldOf<std::optional<Texts>>(object, "lines");
-    return lines ? std::apply(LastingSourceLine, *std::move(lines)) : nullptr;
+    return std::apply(LastingSourceLine, FieldOf<Texts>(object, "lines"));
   }
   recipe::Items<int32_t> Indices(nb::handle op, const char* name) {
     return ItemsOf(indices_.emplace_back(FieldOf<std::vector<int32_t>>(op, name)));
@@ -66,13 +65,12 @@ class GraphPlan {
     std::vector<probe::ModuleResult>& results = results_.emplace_back();
     for (const nb::handle result : site.attr("results")) {
       const auto shape = FieldOf<std::optional<std::vector<int64_t>>>(result, "shape");
-      const char* source = SourceOf(result);
-      results.push_back({FieldOf<int32_t>(result, "module"), FieldOf<int32_t>(result, "tensor"),
-                         source != nullptr ? source : "", shape.has_value(),
-                         ItemsOf(shapes_.emplace_back(shape.value_or(std::vector<int64_t>())))});
+      results.push_back({FieldOf<int32_t>(result, "module"), FieldOf<int32_t>(result, "tensor"), SourceOf(result),
+                         shape.has_value(), ItemsOf(shapes_.emplace_back(shape.value_or(std::vector<int64_t>())))});
     }
     sites_.push_back({first_op, static_cast<int32_t>(ops_.size()) - first_op, FieldOf<bool>(site, "is_kernel"),
-                      FieldOf<bool>(site, "writes_its_tensor"), ItemsOf(results)});
+                      FieldOf<bool>(site, "writes_its_tensor"), FieldOf<bool>(site, "runs_subgraph"),
+                      ItemsOf(results)});
   }
 
   const std::vector<std::tuple<std::string, std::string, std::string>> names_;
@@ -98,45 +96,48 @@ std::vector<probe::GraphValue> GraphValuesOf(nb::handle values) {
   return given;
 }
 
-// One call of a graph, from its construction to `End`. It owns what the probe points to meanwhile.
-class OpenGraph {
- public:
-  OpenGraph(const GraphPlan& plan, const nb::bytes& training, std::vector<int64_t> sizes, int64_t node,
-            bool is_backward, bool has_gradients, bool may_be_one_op, std::optional<std::string> why_one_op,
-            std::optional<nb::bytes> description, nb::handle arguments)
-      : training_(training),
-        sizes_(std::move(sizes)),
-        why_one_op_(std::move(why_one_op)),
-        description_(std::move(description)) {
-    const std::vector<probe::GraphValue> values = GraphValuesOf(arguments);
-    probe::GraphCall call = plan.call();
-    if (training.size() != call.modules.size) throw nb::value_error("each module needs a mode");
-    call.training = {reinterpret_cast<const uint8_t*>(training.c_str()), training.size()};
-    call.sizes = ItemsOf(sizes_);
-    call.node = node;
-    call.is_backward = is_backward;
-    call.has_gradients = has_gradients;
-    call.may_be_one_op = may_be_one_op;
-    call.why_one_op = why_one_op_ ? why_one_op_->c_str() : nullptr;
-    call.description = description_ ? description_->c_str() : nullptr;
-    call.arguments = ItemsOf(values);
+// `arguments` is None if the probe has no use for the graph's arguments and results.
+nb::object RunGraph(nb::handle launch, const GraphPlan& plan, const nb::bytes& training,
+                    const std::vector<int64_t>& sizes, int64_t node, bool is_backward, bool has_gradients,
+                    bool may_be_one_op, const std::optional<std::string>& why_one_op,
+                    const std::optional<nb::bytes>& description, nb::handle arguments, const nb::list& written,
+                    std::optional<size_t> visible) {
+  const bool has_values = !arguments.is_none();
+  const std::vector<probe::GraphValue> given = has_values ? GraphValuesOf(arguments) : GraphValuesOf(nb::tuple());
+  const std::vector<probe::GraphValue> overwritten = GraphValuesOf(written);
+  probe::GraphCall call = plan.call();
+  if (training.size() != call.modules.size) throw nb::value_error("each module needs a mode");
+  call.training = {reinterpret_cast<const uint8_t*>(training.c_str()), training.size()};
+  call.sizes = ItemsOf(sizes);
+  call.node = node;
+  call.is_backward = is_backward;
+  call.has_gradients = has_gradients;
+  call.may_be_one_op = may_be_one_op;
+  call.why_one_op = why_one_op ? why_one_op->c_str() : nullptr;
+  call.description = description ? description->c_str() : nullptr;
+  const auto end = [&](bool raised, const std::vector<probe::GraphValue>& results) {
+    const probe::GraphEnd ending = {raised, ItemsOf(results), visible.value_or(results.size()), ItemsOf(overwritten)};
     const nb::gil_scoped_release no_gil;
-    LoadedProbe()->begin_graph(&call);
-  }
-
-  static void End(const OpenGraph& /*self*/, bool raised, nb::handle results, size_t visible, nb::handle written) {
-    const std::vector<probe::GraphValue> of_results = GraphValuesOf(results), of_written = GraphValuesOf(written);
-    const probe::GraphEnd end = {raised, ItemsOf(of_results), visible, ItemsOf(of_written)};
+    LoadedProbe()->end_graph(&ending);
+  };
+  {
     const nb::gil_scoped_release no_gil;
-    LoadedProbe()->end_graph(&end);
+    LoadedProbe()->begin_graph(&call, ItemsOf(given));
   }
-
- private:
-  const nb::bytes training_;
-  const std::vector<int64_t> sizes_;
-  const std::optional<std::string> why_one_op_;
-  const std::optional<nb::bytes> description_;
-};
+  nb::object results;
+  std::vector<probe::GraphValue> returned;
+  try {
+    if (has_values) arguments.attr("clear")();  // A graph frees its inputs as it goes.
+    results = launch();
+    if (has_values && (nb::isinstance<nb::tuple>(results) || nb::isinstance<nb::list>(results)))
+      returned = GraphValuesOf(results);
+  } catch (...) {
+    end(true, {});
+    throw;
+  }
+  end(false, returned);
+  return results;
+}
 
 void BeginSite(uint64_t site) {
   const nb::gil_scoped_release no_gil;
@@ -156,12 +157,9 @@ void EndSite(uint64_t site, const nb::args& values) {
 void BindCompiledGraphs(nb::module_& module) {
   nb::class_<GraphPlan>(module, "GraphPlan")
       .def(nb::init<uint64_t, nb::handle, std::vector<std::tuple<std::string, std::string, std::string>>, int32_t>());
-  nb::class_<OpenGraph>(module, "OpenGraph")
-      .def(nb::init<const GraphPlan&, const nb::bytes&, std::vector<int64_t>, int64_t, bool, bool, bool,
-                    std::optional<std::string>, std::optional<nb::bytes>, nb::handle>(),
-           "plan"_a, "training"_a, "sizes"_a, "node"_a, "is_backward"_a, "has_gradients"_a, "may_be_one_op"_a,
-           "why_one_op"_a.none(), "description"_a.none(), "arguments"_a, nb::keep_alive<1, 2>())
-      .def("end", OpenGraph::End);
+  module.def("run_graph", RunGraph, "launch"_a, "plan"_a, "training"_a, "sizes"_a, "node"_a, "is_backward"_a,
+             "has_gradients"_a, "may_be_one_op"_a, "why_one_op"_a.none(), "description"_a.none(), "arguments"_a.none(),
+             "written"_a, "visible"_a.none());
   module.def("is_rerunnable", [] { return LoadedProbe() != nullptr && LoadedProbe()->is_rerunnable(); });
   module.def("begin_site", BeginSite);
   module.def("end_site", EndSite);

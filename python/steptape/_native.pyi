@@ -221,22 +221,21 @@ class GraphPlan:
         self, code: int, sites: Sequence[Any], modules: Sequence[tuple[str, str, str]], first_result: int, /
     ) -> None: ...
 
-class OpenGraph:
-    def __init__(
-        self,
-        plan: GraphPlan,
-        training: bytes,
-        sizes: Sequence[int],
-        node: int,
-        is_backward: bool,
-        has_gradients: bool,
-        may_be_one_op: bool,
-        why_one_op: str | None,
-        description: bytes | None,
-        arguments: Sequence[object],
-    ) -> None: ...
-    def end(self, raised: bool, results: Sequence[object], visible: int, written: Sequence[object], /) -> None: ...
-
+def run_graph(
+    launch: Callable[[], Any],
+    plan: GraphPlan,
+    training: bytes,
+    sizes: Sequence[int],
+    node: int,
+    is_backward: bool,
+    has_gradients: bool,
+    may_be_one_op: bool,
+    why_one_op: str | None,
+    description: bytes | None,
+    arguments: list[object] | None,
+    written: list[object],
+    visible: int | None,
+) -> Any: ...
 def leave_module(
     name: str,
     op_type: str,

@@ -105,7 +105,7 @@ class Routed(nn.Module):
 
 def healthy_models():
     images = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 4, 3))
-    encoder = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    encoder = nn.Sequential(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), nn.Linear(16, 4))
     return {
         "images": (images, torch.randn(4, 3, 16, 16)),
         "encoder": (encoder, torch.randn(4, 12, 16)),
@@ -156,3 +156,29 @@ def test_a_stored_graph_can_call_only_tensor_ops(node):
         graph_ops.call(*json.loads(node))
     with pytest.raises(ops.Refused):
         graph_ops.constant("torch", "load")
+
+
+def test_a_custom_op_that_writes_in_place_is_no_miscompile(path):
+    @torch.library.custom_op("compiled_test::scale_into", mutates_args=["out"])
+    def scale_into(x: torch.Tensor, out: torch.Tensor) -> None:
+        out.mul_(3).add_(x)
+
+    def forward(m, x):
+        out = x.cos()
+        scale_into(x, out)
+        return m.fc(out + 1).sin()
+
+    report = train(path, Calls(forward, fc=nn.Linear(16, 16)), torch.randn(8, 16)).rerun(1)
+    assert [(op.op_type, op.bridged) for op in report.unsupported_ops] == [("compiled_test::scale_into", True)]
+    assert (report.mismatched, report.unverified) == (0, 0)
+
+
+def test_a_branch_that_cannot_be_executed_is_not_called_verified(path):
+    def forward(m, x):
+        return m.last(torch.cond(x.sum() > 0, torch.sin, torch.cos, [m.first(x)]))
+
+    train(path, Calls(forward, first=nn.Linear(16, 16), last=nn.Linear(16, 2)), torch.randn(8, 16))
+    report = steptape_json("rerun", path, status=3)
+    assert {(op["op_type"], op["reason"], op["bridged"]) for op in report["unsupported_ops"]} == {
+        ("higher_order::cond", "it runs a graph of its own", False)
+    }

@@ -141,3 +141,24 @@ def test_a_dropout_that_was_fused_away_still_shows_its_mode(path):
                 with torch.no_grad():
                     compiled(torch.randn(4, 8))
     assert [(hit.condition, hit.step) for hit in steptape.open(path).check().hits] == [("wrong_mode", 4)]
+
+
+class Nested(nn.Module):
+    def __init__(self, offset):
+        super().__init__()
+        self.fc = nn.Linear(8, 8)
+        self.register_buffer("offset", torch.tensor(offset))
+
+    @torch.compiler.nested_compile_region
+    def forward(self, x):
+        return (self.fc(x).square() + self.offset).log()
+
+
+def test_blocks_that_share_a_nested_region_keep_their_names(path):
+    model = nn.Sequential(nn.Linear(8, 8), Nested(1.0), Nested(-9.0), Nested(1.0))
+    trace = train(path, model, [(torch.randn(4, 8),)])
+    assert trace.check().hits[0].scope == "2"
+    ops = {op.name: op for op in trace.step(0).ops}
+    for block in "123":
+        (product,) = ops[f"{block}.fc.weight.grad"].inputs
+        assert ops[product].scope == block

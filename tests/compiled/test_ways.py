@@ -5,14 +5,15 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import steptape
 from compiled import ways
+from steptape import _native
 from steptape.torch._capture.build import probe_path
+from steptape.torch._rerun import recipe
 from support.commands import ROOT
 from support.models import line_with
 
@@ -77,7 +78,7 @@ def test_recording_changes_no_bit_no_code_no_cache_key_and_no_compilation(runs, 
         if cache == "foreign":  # The plain run came later, and found one more entry for a dynamic graph.
             assert set(recorded.pop("keys")) <= set(expected.pop("keys"))
         assert recorded == expected, cache
-    assert bool(runs.plain_cold[way]["code"] or runs.plain_cold[way]["misses"] == [0, 0] or way in OP_BY_OP)
+    assert runs.plain_cold["whole"]["misses"] == [2, 1]  # So that cache was cold.
 
 
 @pytest.mark.parametrize("cache", CACHES)
@@ -141,6 +142,8 @@ def test_a_warm_cache_gives_the_trace_of_a_cold_one(runs):
 
 
 def test_no_kernels_source_is_in_a_trace(runs):
-    source = b"".join(file.read_bytes() for file in Path(runs.folder, "cold/whole").iterdir())
+    trace = _native.Trace.open(_native.Source(os.fsencode(runs.folder / "cold/whole"), 0, None))
+    graphs = [each for each in recipe.read_recipe(trace, 1).instructions if isinstance(each, recipe.Graph)]
+    source = b"".join(graph.description.read_bytes().tobytes() for graph in graphs)
     assert b"aten.log.default" in source
     assert b"out_ptr" not in source

@@ -70,7 +70,34 @@ def inductor(machine, mode=None):
             optimizer.zero_grad()
             yield one_step(compiled, optimizer, batch)
 
-    check(machine, train)
+    trace = check(machine, train)
+    kernels = [op for op in trace.step(STEPS - 1).ops if op.op_type == "inductor::fused"]
+    print(f"{len(kernels)} fused kernels in a step, such as {kernels[0].arguments}")
+    assert {"1", "2"} <= {op.scope for op in kernels if op.phase == "forward"}
+    assert any(op.phase == "backward" and op.scope == "1" for op in kernels)
+    assert machine.fake or all(op.arguments.startswith("kernel=triton_") for op in kernels)
+    if mode is None:
+        a_nan_inside_a_kernel(machine)
+
+
+class Root(nn.Module):
+    def forward(self, x):
+        return (x + 50).sqrt().tanh()
+
+
+def a_nan_inside_a_kernel(machine):
+    model, optimizer, batches = make(machine)
+    model.insert(1, Root())
+    compiled = torch.compile(model)
+    with machine.record(model, optimizer, level="ops", rerunnable=True) as recording:
+        for batch in (batches[0], batches[1] * 1e4):
+            optimizer.zero_grad()
+            one_step(compiled, optimizer, batch)
+    trace = steptape.open(recording.path)
+    origin, report = trace.why(recompute=True).origin, trace.rerun(0)
+    assert (trace.check().hits[0].scope, origin.op_type, origin.scope) == ("1", "aten::sqrt", "1")
+    assert (report.mismatched, report.unverified) == (0, 0), report
+    print(f"Its rerun has {report.verified} outputs bit for bit, and {report.close} close to float64")
 
 
 def reduce_overhead(machine):

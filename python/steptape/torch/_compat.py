@@ -378,9 +378,13 @@ def guards_on_empty_hook_tables() -> bool:
     return not importlib.import_module("torch._dynamo.config").skip_nnmodule_hook_guards
 
 
-def drop_guards_on_global_hooks(output_graph: Any) -> None:
+def trigger_of_callbacks(arguments_of_install: tuple[Any, ...]) -> str:
+    return str(arguments_of_install[1].name)
+
+
+def drop_guards_on_global_hooks(arguments_of_builder: tuple[Any, ...]) -> None:
     """Dynamo sets them where it traces a module that has hooks of its own."""
-    guards = output_graph.guards
+    guards = arguments_of_builder[2].guards
     for guard in [guard for guard in guards if "nn_dot_modules_dot_module']._global_forward_" in guard.name]:
         guards.inner.discard(guard)
 
@@ -462,6 +466,14 @@ def triton_signature(kernel: Any) -> tuple[Mapping[str, str], Collection[str]] |
     """Its arguments' types by their names, and those that it is said to write. None for any other object."""
     signature = getattr(kernel, "triton_meta", {}).get("signature")
     return (signature, getattr(kernel, "mutated_arg_names", ())) if signature else None
+
+
+def parameters_of_op(name: str) -> list[Any]:
+    """For a name such as "aten.copy_.default". Without a schema, as for a higher-order op, there are none."""
+    try:
+        return list(schema_of(operator.attrgetter(name)(torch.ops)).arguments) if name.count(".") == 2 else []
+    except AttributeError:
+        return []
 
 
 def number_of_running_node() -> int:

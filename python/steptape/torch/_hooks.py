@@ -46,6 +46,10 @@ class Listener:
     def after_call(self, module: nn.Module, args: tuple[object, ...], output: object) -> None: ...
     def before_graph(self, inputs: Sequence[object]) -> None: ...
     def after_graph(self) -> None: ...
+    def follows_other_threads(self) -> bool:
+        """Whether a thread other than this one may call its models now."""
+        return False
+
     def backward_begins(self) -> None: ...
     def backward_ended(self, loss: torch.Tensor) -> None:
         """For a pass that began with one number, once `_losses.watch` has been called."""
@@ -172,10 +176,12 @@ def out_of_dynamos_sight() -> Iterator[bool]:
     """With a global hook, Dynamo traces modules another way, which reorders a graph's inputs and so misses caches.
 
     It gives whether the hooks are hidden. If the script has global hooks of its own, Dynamo goes that way in any case.
+    The hooks are those of the whole process, so they also stay if another thread needs them.
     """
     with _lock:
         hides = bool(_undo) and not _has_hooks_of_others(None) and not _compat.guards_on_empty_hook_tables()
         hides = hides and all(key in table for table, key, _ in _module_hooks)
+        hides = hides and not any(listener.follows_other_threads() for listener in _listeners)
         if hides:
             _unhook_modules()
     try:

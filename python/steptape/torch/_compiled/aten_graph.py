@@ -5,13 +5,15 @@ from __future__ import annotations
 import ast
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from .. import _compat
+
+_Argument = TypeVar("_Argument")
 
 # Such as "f32[s0, 16][16, 1]cpu" or "Sym(s0)".
 _TENSOR_TYPE = re.compile(r"(\w+)\[(.*?)\]")
@@ -20,6 +22,7 @@ _VIEWS = frozenset(
     "alias as_strided detach diagonal expand permute reshape select slice split split_with_sizes squeeze t transpose "
     "unbind unfold unsqueeze view _unsafe_view".split()
 )
+_FRESH = frozenset({"clone", "empty", "empty_like", "empty_strided", "full", "new_empty", "zeros"})
 _SIZE_FUNCTIONS = {"Max": max, "Min": min, "max": max, "min": min, "math": math, "__builtins__": {}}
 
 
@@ -28,7 +31,7 @@ class Node:
     """`arguments` and `keywords` are JSON. In those, a dict with one key stands for a node, a dtype or the like."""
 
     name: str
-    op: str  # "aten.add.Tensor", "input", "constant", "getitem", or "python.Mult" for arithmetic on sizes.
+    op: str  # "aten.add.Tensor", "input", "constant", "getitem", "overwritten", or "python.Mult" for sizes.
     arguments: list[Any] = field(default_factory=list)
     keywords: dict[str, Any] = field(default_factory=dict)
     code: str = ""  # The line that it was traced from, which in a cached graph may have changed since.
@@ -54,6 +57,8 @@ class AtenGraph:
         self.nodes: list[Node] = []
         self.by_name: dict[str, int] = {}
         self.results: list[Any] = []
+        self._writers: dict[int, int] = {}  # For a node that is no view, the last op that has written to its memory.
+        self._overwritten: dict[tuple[int, int], int] = {}
         self._symbols: dict[str, tuple[int, int | None]] = {}  # Where each is found among the inputs.
         for argument in function.args.args[1:]:
             self._add(Node(argument.arg, "input"), argument.annotation)
@@ -103,6 +108,40 @@ class AtenGraph:
             node = self._node_of(ast.unparse(target), statement.value)
             node.code = code
             self._add(node, getattr(statement, "annotation", None))
+            self._note_writes(len(self.nodes) - 1)
+
+    def _note_writes(self, writer: int) -> None:
+        """After an op in place, the text goes on with the old name. Here each value has a node of its own."""
+        node = self.nodes[writer]
+        if node.op.startswith("higher_order.triton_kernel"):  # It does not say which arguments it writes.
+            targets = [other for other in node.inputs if self.nodes[self.base(other)].label in _FRESH]
+        else:
+            targets = list(nodes_in(written_arguments(node.op, node.arguments, node.keywords)))
+        self._writers |= {self.base(target): writer for target in targets}
+        if targets and node.dtype and node.op.startswith(("aten.", "prims.")):
+            self._overwritten[targets[0], writer] = writer
+        elif not node.dtype:
+            for slot, target in enumerate(targets):
+                self._after_write(target, writer, slot)
+
+    def _after_write(self, number: int, writer: int, slot: int | None) -> int:
+        if (number, writer) not in self._overwritten:
+            old = self.nodes[number]
+            arguments = [{"node": writer}, slot, {"node": number}]
+            self._add(
+                Node(
+                    f"{old.name}'{writer}", "overwritten", arguments, {}, self.nodes[writer].code, old.dtype, old.shape
+                ),
+                None,
+            )
+            self._overwritten[number, writer] = len(self.nodes) - 1
+        return self._overwritten[number, writer]
+
+    def _current(self, name: str) -> int:
+        number = self.by_name[name]
+        while self._writers and (writer := self._writers.get(self.base(number), -1)) > number:
+            number = self._after_write(number, writer, None)
+        return number
 
     def _node_of(self, name: str, value: ast.expr) -> Node:
         match value:
@@ -126,7 +165,9 @@ class AtenGraph:
     def _value(self, value: ast.expr) -> Any:
         match value:
             case ast.Name(name) if name in self.by_name:
-                return {"node": self.by_name[name]}
+                return {"node": self._current(name)}
+            case ast.Dict(_, items):  # The arguments of a Triton kernel.
+                return self._values(items)
             case ast.List(items) | ast.Tuple(items):
                 return self._values(items)
             case ast.Constant(constant) if isinstance(constant, int | float | str | None):
@@ -165,6 +206,13 @@ def nodes_in(value: Any) -> Iterator[int]:
             yield from nodes_in(item)
     elif isinstance(value, dict) and "node" in value:
         yield value["node"]
+
+
+def written_arguments(op: str, arguments: Sequence[_Argument], keywords: Mapping[str, _Argument]) -> list[_Argument]:
+    """Those that an op such as "aten.copy_.default" writes in place, by its schema."""
+    parameters = _compat.parameters_of_op(op)
+    given = dict(zip((parameter.name for parameter in parameters), arguments, strict=False)) | dict(keywords)
+    return [given[parameter.name] for parameter in parameters if parameter.is_write and parameter.name in given]
 
 
 def split_sizes(text: str) -> tuple[str, ...]:

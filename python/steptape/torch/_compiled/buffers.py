@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 
 from .aten_graph import AtenGraph, count_of, nodes_in
@@ -25,6 +25,7 @@ class BufferMatch:
         self.op_nodes: dict[int, int] = {}  # By site, for those that are no kernels.
         self._wrapper, self._graph, self._symbols = wrapper, graph, symbols
         self._counts = [count_of(node.shape, symbols) if node.dtype else None for node in graph.nodes]
+        self._sites = {number: site for number, site in enumerate(wrapper.sites) if not site.is_in_subgraph}
         self._reach: dict[Content, int] = {}
         self._find_anchors()
         self._match_inputs()
@@ -32,18 +33,18 @@ class BufferMatch:
             if content and node is not None:
                 self._assign(content, node)
         self._match_overwritten_inputs()
-        for number, site in enumerate(wrapper.sites):
+        for number, site in self._sites.items():
             self._match_site(number, site)
-        unnoted = dict(noted)  # A buffer keeps its name when a later kernel writes to it again.
-        for content in (content for site in wrapper.sites for content in site.writes):
-            node = graph.by_name.get(unnoted.pop(content.name, ""))
-            if content.node is None and content.is_used and wrapper.sites[content.site or 0].is_kernel:
-                self._take_note(content, node)
+        writes = Counter(content.name for site in wrapper.sites for content in site.writes)
+        for content in (content for site in self._sites.values() if site.is_kernel for content in site.writes):
+            # A buffer keeps its name when it is written again, so its note would fit only one of the writes.
+            if content.node is None and content.is_used and writes[content.name] == 1:
+                self._take_note(content, graph.by_name.get(noted.get(content.name, "")))
         self._guess_the_rest()
 
     def _find_anchors(self) -> None:
         """Inputs and fallback ops are in both the graph and the wrapper, and tell one layer from the next."""
-        called = {_label_of(site) for site in self._wrapper.sites if not site.is_kernel}
+        called = {_label_of(site) for site in self._sites.values() if not site.is_kernel}
         self._unmatched: dict[str, list[int]] = defaultdict(list)
         self._anchors: list[int] = []  # For each node, a bit for each anchor that it is or depends on.
         bits = (1 << place for place in itertools.count())
@@ -52,7 +53,9 @@ class BufferMatch:
             for other in node.inputs:
                 anchors |= self._anchors[other]
             is_call = node.label.rstrip("_") in called and not node.is_view
-            is_result = node.op == "getitem" and self._graph.nodes[node.inputs[0]].label.rstrip("_") in called
+            is_result = (
+                node.op in ("getitem", "overwritten") and self._graph.nodes[node.inputs[0]].label.rstrip("_") in called
+            )
             if is_call or is_result or (node.op == "input" and node.dtype):
                 anchors |= next(bits)
             if is_call:
@@ -115,7 +118,7 @@ class BufferMatch:
         for place, content in site.reads:
             if place < len(arguments):
                 self._assign(content, arguments[place])
-        results = {self._graph.nodes[user].arguments[1]: user for user in node.users if not node.dtype}
+        results = {self._graph.nodes[user].arguments[1]: user for user in node.users if self._is_part(user)}
         for content in site.writes:
             held = best if content is site.writes[0] else results.get(content.position)
             if held is not None:
@@ -123,9 +126,14 @@ class BufferMatch:
             # A convolution's bias is added by a later kernel.
             content.node = held if len(arguments) <= len(site.reads) else None
 
+    def _is_part(self, number: int) -> bool:
+        """Of what an op gives: one of its results, or an argument that it has written."""
+        node = self._graph.nodes[number]
+        return node.op in ("getitem", "overwritten") and not self._graph.nodes[node.inputs[0]].dtype
+
     def _tensor_arguments(self, number: int) -> list[int]:
         node = self._graph.nodes[number]
-        return [n for n in nodes_in([node.arguments, [*node.keywords.values()]]) if not self._graph.nodes[n].is_number]
+        return [n for n in nodes_in([node.arguments, [*node.keywords.values()]]) if self._graph.nodes[n].dtype]
 
     def _misfit(self, site: Site, number: int) -> tuple[int, int, int, int]:
         """Counts what speaks against the site being that node, the gravest first."""
@@ -160,7 +168,7 @@ class BufferMatch:
         writers = {c.node: n for n, site in enumerate(sites) for c in site.writes[::-1] if c.node is not None}
         writers |= {node: site for site, node in self.op_nodes.items()}
         constant = self._constants()
-        for number, site in enumerate(sites):
+        for number, site in self._sites.items():
             unknown = [content for content in site.writes if content.node is None and content.is_used]
             if not site.is_kernel or not unknown:
                 continue
@@ -183,7 +191,11 @@ class BufferMatch:
         """The nodes that follow from what a kernel reads, up to those that other sites write."""
         pending = []
         for _, content in self._wrapper.sites[site].reads:
-            held = content.node if content.node is not None else self.op_nodes.get(content.site or -1)
+            held = (
+                content.node
+                if content.node is not None
+                else self.op_nodes.get(-1 if content.site is None else content.site)
+            )
             pending += [] if held is None else [held]
         given, found = set(pending), set(pending)
         heapq.heapify(pending)

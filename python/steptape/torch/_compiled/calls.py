@@ -21,10 +21,11 @@ from .._model.names import ModelNames, NamedModule
 from .dynamo_graph import DynamoGraph
 from .graphs import FirstCall, Graph
 from .modules import id_of_module
+from .plan import Context
 
 _MOST_AWAITING_BACKWARD = 8192
 
-Modules = tuple[NamedModule | None, ...]  # One for each call in a graph, and last the one that runs the graph.
+Modules = tuple[NamedModule | None, ...]  # As in Context.
 
 
 @dataclass
@@ -34,7 +35,9 @@ class Region:
     script: DynamoGraph | None
     arguments: Sequence[Any]
     frame: FrameType | None
-    has_gradients: bool
+    has_gradients: bool = field(
+        default_factory=lambda: torch.is_grad_enabled() or _compat.is_inside_autograd_function()
+    )
     earlier: Graph | None = None
 
 
@@ -53,7 +56,7 @@ class Compiled:
 
 @dataclass
 class _Bound:
-    """A graph, for the modules that run it."""
+    """A graph, in one context."""
 
     plan: _native.GraphPlan
     description: bytes | None = None
@@ -66,21 +69,6 @@ class Caller(NamedTuple):
     report_fault: Callable[[Exception], None]
 
 
-class _Forward(NamedTuple):
-    graph: Graph
-    modules: Modules
-
-
-class OpenCall:
-    def __init__(self, native: _native.OpenGraph, visible: int | None, written: Sequence[Any] | None) -> None:
-        """`written` is None if the probe has no use for the results."""
-        self._native, self._visible, self._written = native, visible, written
-
-    def end(self, results: Any, *, raised: bool) -> None:
-        values = results if self._written is not None and isinstance(results, list | tuple) else ()
-        self._native.end(raised, values, len(values) if self._visible is None else self._visible, self._written or ())
-
-
 class GraphCalls:
     def __init__(self, names: ModelNames, caller: Caller, *, records_ops: bool) -> None:
         self._names, self._records_ops = names, records_ops
@@ -88,65 +76,66 @@ class GraphCalls:
         self._modules: weakref.WeakKeyDictionary[DynamoGraph, dict[tuple[int, ...], Modules]] = (
             weakref.WeakKeyDictionary()
         )
-        self._bound: weakref.WeakKeyDictionary[Graph, dict[Modules, _Bound]] = weakref.WeakKeyDictionary()
-        self._forwards: OrderedDict[int, _Forward] = OrderedDict()  # By the number of their autograd nodes.
+        self._bound: weakref.WeakKeyDictionary[Graph, dict[Context, _Bound]] = weakref.WeakKeyDictionary()
+        self._forwards: OrderedDict[int, tuple[Graph, Context]] = (
+            OrderedDict()
+        )  # By the number of their autograd nodes.
         self._version = names.version
 
-    def begin(self, compiled: Compiled, inputs: Sequence[Any], region: Region | None) -> OpenCall | None:
+    def run(self, compiled: Compiled, inputs: Sequence[Any], region: Region | None, launch: Callable[[], Any]) -> Any:
+        """Calls `launch`, whatever else goes wrong."""
         try:
-            return self._begin(compiled, inputs, region)
+            call = self._prepare(compiled, inputs, region)
         except Exception as error:
             self._report(error)
-            return None
+            call = None
+        return launch() if call is None else _native.run_graph(launch, **call)
 
-    def _begin(self, compiled: Compiled, inputs: Sequence[Any], region: Region | None) -> OpenCall:
+    def _prepare(self, compiled: Compiled, inputs: Sequence[Any], region: Region | None) -> dict[str, Any]:
+        """The arguments of `run_graph`."""
+        visible, has_gradients = None, True
         if compiled.is_backward:
             node = _compat.number_of_running_node()
-            forward, modules = self._forwards.get(node, (None, (None,)))
-            graph = self._graph_of(
-                compiled, FirstCall(forward.plan.script if forward else None, inputs, forward=forward)
-            )
-            has_gradients = True
+            forward, context = self._forwards.get(node, (None, Context()))
+            script = forward.plan.script if forward else None
+            graph = self._graph_of(compiled, FirstCall(script, inputs, forward=forward))
         else:
-            region = region or Region(None, (), None, torch.is_grad_enabled() or _compat.is_inside_autograd_function())
+            region = region or Region(None, (), None)
             has_gradients = region.has_gradients
-            is_differentiated = has_gradients and _compat.is_inside_autograd_function()
-            node = _compat.next_node_number() - 1 if is_differentiated else -1
+            node = _compat.next_node_number() - 1 if has_gradients and _compat.is_inside_autograd_function() else -1
             graph = self._graph_of(compiled, FirstCall(region.script, inputs, region.arguments, None, region.earlier))
-            region.earlier, modules = graph, self._modules_of(graph.plan.script, region.frame)
-            if is_differentiated:
-                self._forwards[node] = _Forward(graph, modules)
+            region.earlier = graph
+            context = Context(self._modules_of(graph.plan.script, region.frame), _native.source_lines())
+            if node >= 0:
+                visible = region.script.result_count if region.script else 1
+                self._forwards[node] = graph, context
                 if len(self._forwards) > _MOST_AWAITING_BACKWARD:
                     self._forwards.popitem(last=False)
-        if not graph.plan.script:
-            modules = modules[-1:]
-        bound = self._bind(graph, modules, is_forward=not compiled.is_backward)
+        bound = self._bind(graph, context, is_forward=not compiled.is_backward)
         is_rerunnable = compiled.is_inductors and _native.is_rerunnable()
         if is_rerunnable and bound.description is None:
-            bound.description = graph.description(modules)
+            bound.description = graph.description(context)
         may_be_one_op = graph.why_one_op is not None or compiled.uses_cuda_graphs
         needs_values = is_rerunnable or may_be_one_op
-        native = _native.OpenGraph(
-            bound.plan,
-            bytes([bool(named and (module := named.reference()) is not None and module.training) for named in modules]),
-            graph.aten.sizes(inputs) if graph.aten else [],
-            node,
-            compiled.is_backward,
-            has_gradients,
-            may_be_one_op,
-            graph.why_one_op,
-            (bound.description or b"") if compiled.is_inductors and not graph.why_one_op else None,
-            [*inputs, *compiled.constants] if needs_values else (),
-        )
-        saves = node >= 0 and not compiled.is_backward
-        visible = (region.script.result_count if region and region.script else 1) if saves else None
-        return OpenCall(native, visible, [inputs[place] for place in compiled.written] if needs_values else None)
+        modules = (named.reference() if named else None for named in context.modules)
+        return {
+            "plan": bound.plan,
+            "training": bytes([module is not None and bool(module.training) for module in modules]),
+            "sizes": graph.aten.sizes(inputs) if graph.aten else [],
+            "node": node,
+            "is_backward": compiled.is_backward,
+            "has_gradients": has_gradients,
+            "may_be_one_op": may_be_one_op,
+            "why_one_op": graph.why_one_op,
+            "description": (bound.description or b"") if compiled.is_inductors and not graph.why_one_op else None,
+            "arguments": [*inputs, *compiled.constants] if needs_values else None,
+            "written": [inputs[place] for place in compiled.written] if needs_values else [],
+            "visible": visible,
+        }
 
     def _graph_of(self, compiled: Compiled, call: FirstCall) -> Graph:
         if graph := compiled.graphs.get(call.forward):
             return graph
-        if call.script and not call.script.caller:
-            call.script.caller = _native.source_lines()
         try:
             with hidden():
                 graph = compiled.read(call)
@@ -155,9 +144,7 @@ class GraphCalls:
             self._report(error)
             graph = Graph("unknown_kernels=all" if compiled.is_inductors else None)
         if graph.why_one_op and self._records_ops:
-            warn_once(
-                f"a compiled graph is recorded as one op, since Steptape cannot read all its kernels: {graph.why_one_op}"
-            )
+            warn_once(f"a compiled graph is recorded as one op, for kernels that cannot be read: {graph.why_one_op}")
         compiled.graphs[call.forward], graph.part = graph, call.part
         return graph
 
@@ -189,8 +176,8 @@ class GraphCalls:
             modules.append(None if named and around and around.name == named.name else named)
         return (*modules, running)
 
-    def _bind(self, graph: Graph, modules: Modules, *, is_forward: bool) -> _Bound:
+    def _bind(self, graph: Graph, context: Context, *, is_forward: bool) -> _Bound:
         known = self._bound.setdefault(graph, {})
-        if (bound := known.get(modules)) is None:
-            bound = known[modules] = _Bound(graph.plan.for_modules(modules, is_forward=is_forward))
+        if (bound := known.get(context)) is None:
+            bound = known[context] = _Bound(graph.plan.in_context(context, is_forward=is_forward))
         return bound

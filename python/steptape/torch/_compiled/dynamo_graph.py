@@ -44,6 +44,7 @@ class DynamoOp:
     dtype: str = ""  # Such as "f32".
     passes_on: bool = False  # It returns the elements of its first input, in their order.
     no_grad: bool = False
+    is_parameter: bool = False
     users: list[int] = field(default_factory=list)
 
 
@@ -77,8 +78,6 @@ class DynamoGraph:
         self.inputs = [self.by_name[node.name] for node in module.graph.find_nodes(op="placeholder")]
         self.result_count = len(returned)
         self._find_results({op for op in returned if op is not None})
-        # The lines that run the graph stand in for those that Dynamo leaves out. They are set at the first call.
-        self.caller: tuple[str, str, str, str] | None = None
 
     def signature(self) -> str:
         """Graphs that have the same one number their ops alike."""
@@ -121,6 +120,7 @@ class DynamoGraph:
         for other in inputs:
             self.ops[other].users.append(number)
         if node.op in ("placeholder", "get_attr"):
+            op.is_parameter = isinstance(value, torch.nn.Parameter)
             return number
         if node.target is _compat.set_grad_enabled:
             self._no_grad = not node.args[0]

@@ -1,32 +1,20 @@
-"""The three kinds of compiled graph: Inductor's, one of ATen ops that Python runs, and Dynamo's own."""
+"""What Steptape works out about a compiled graph. Inductor's kind has a file of its own."""
 
 from __future__ import annotations
 
-import ast
-import functools
-import json
-import re
 from collections.abc import Mapping, Sequence
-from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from .. import _compat
-from .._model.names import NamedModule
 from .._model.parts import local_of
 from . import markers, notes
 from .aten_graph import AtenGraph
-from .buffers import BufferMatch
 from .dynamo_graph import DynamoGraph
-from .kernels import Kernels, Share
 from .origins import Origins
-from .plan import Origin, Plan, PlannedOp, PlannedResult, PlannedSite
-from .wrapper import Content, Site, Wrapper
-
-_COMMENT = re.compile(r"^\s*#.*$", re.MULTILINE)
-_CODE = "_steptape_code"
+from .plan import Context, Origin, Plan, PlannedOp, PlannedResult, PlannedSite
 
 
 class FirstCall(NamedTuple):
@@ -55,7 +43,7 @@ class Graph:
         self.origins: dict[int, int] = {}
         self.op_of_origin: dict[int, int] = {}
 
-    def description(self, modules: Sequence[NamedModule | None]) -> bytes | None:
+    def description(self, context: Context) -> bytes | None:
         """What a rerun executes, unless the graph's ops go into the recipe one by one."""
         return None
 
@@ -63,13 +51,14 @@ class Graph:
 class ScriptGraph(Graph):
     """For the backend "eager", which runs Dynamo's graph as it is."""
 
-    def __init__(self, module: fx.GraphModule, script: DynamoGraph) -> None:
+    def __init__(self, module: fx.GraphModule, first: FirstCall) -> None:
         super().__init__()
-        code, names = _mark_assignments(module)
+        script = first.script
+        assert script
+        code, names = markers.mark_assignments(module)
         ops = [script.by_name.get(name) for name in names]
-        for subgraph in (
-            each for each in module.modules() if isinstance(each, fx.GraphModule)
-        ):  # Such as the inside of a checkpoint.
+        subgraphs = [each for each in module.modules() if isinstance(each, fx.GraphModule)]  # As inside a checkpoint.
+        for subgraph in subgraphs:
             numbers = script.in_subgraph.get(id(subgraph), {})
             for node in (node for node in subgraph.graph.nodes if node.op.startswith("call")) if numbers else ():
                 markers.mark_interpreted(node, code + len(ops))
@@ -82,7 +71,7 @@ class ScriptGraph(Graph):
         self.plan = Plan(code, script, sites)
 
 
-class _TracedGraph(Graph):
+class TracedGraph(Graph):
     aten: AtenGraph
 
     def __init__(self, aten: AtenGraph, call: FirstCall, noted: Mapping[str, int]) -> None:
@@ -134,6 +123,9 @@ class _TracedGraph(Graph):
         for op in ops if self._call.forward else ():
             op.forward = self._call.forward.op_of_origin.get(op.origin.op, -1)  # type: ignore[arg-type,union-attr]
         self.plan = Plan(code, self._call.script, sites, first_result)
+        if script := self._call.script:
+            used = {self.origins.get(node) for node in self.aten.inputs}
+            self.plan.is_part = any(op not in used and script.ops[op].is_parameter for op in script.inputs)
 
     def _first_result(self) -> int | None:
         """The loss, if the graph returns one."""
@@ -170,13 +162,13 @@ class _TracedGraph(Graph):
         return PlannedResult(call, tensor, None if shape == self.aten.nodes[node].shape else sizes)
 
 
-class EagerAtenGraph(_TracedGraph):
+class EagerAtenGraph(TracedGraph):
     """For the backend "aot_eager"."""
 
     def __init__(self, module: fx.GraphModule, call: FirstCall) -> None:
         text = _compat.text_of_graph(module)
         super().__init__(AtenGraph(text), call, notes.FreshNotes(module, {}).resolve(call.script).origins)
-        code, names = _mark_assignments(module)
+        code, names = markers.mark_assignments(module)
         nodes = [self.aten.by_name.get(name) for name in names]
         sites = [PlannedSite([PlannedOp(self._origin(node))]) for node in nodes]
         site_of = {node: number for number, node in enumerate(nodes)}
@@ -186,131 +178,6 @@ class EagerAtenGraph(_TracedGraph):
         if first is not None and self.aten.nodes[first].op == "getitem":
             first = self.aten.nodes[first].inputs[0]
         self._finish(code, sites, -1 if first is None else site_of.get(first, -1))
-
-
-class InductorGraph(_TracedGraph):
-    def __init__(
-        self, wrapper: Wrapper, code: int, text: str, call: FirstCall, noted: notes.Notes, constants: Sequence[str]
-    ) -> None:
-        """`constants` has the names of the tensors that the graph holds. A rerun gets them after its inputs."""
-        aten = AtenGraph(text)
-        super().__init__(aten, call, noted.origins)
-        symbols = dict(zip(aten.symbols(), aten.sizes(call.inputs), strict=True))
-        match = BufferMatch(wrapper, aten, symbols, noted.buffers)
-        kernels = Kernels(wrapper, aten, match, call.script, self.origins)
-        self._constants, self._small_constants = list(constants), noted.constants
-        self._ops: list[dict[str, Any]] = []
-        self._guesses: list[int | None] = []
-        sites: list[PlannedSite] = []
-        writers: dict[int | None, tuple[Content, int]] = {}  # By node: its buffer, and the op that writes that.
-        for number, site in enumerate(wrapper.sites):
-            shares = kernels.shares_of(site)
-            ops = [self._share(site, share, kernels.effects_of(share)) for share in shares]
-            if not site.is_kernel:
-                ops = [self._fallback(site, match.op_nodes.get(number))]
-            sites.append(PlannedSite(ops, site.is_kernel, site.has_out))
-            for index, writes in enumerate([share.writes for share in shares] or [site.writes[:1]]):
-                writers |= {c.node: (c, len(self._ops) - len(ops) + index) for c in writes if ops and _is_certain(c)}
-        for number, node in self._module_results(with_views=False):
-            if node in writers:
-                content = writers[node][0]
-                sites[content.site or 0].results.append(self._result(number, node, content.position))
-        self._finish(code, sites, writers.get(self._first_result(), (None, -1))[1])
-
-    def _share(self, site: Site, share: Share, effects: int) -> PlannedOp:
-        self._ops.append(
-            {"writes": [content.node for content in share.writes], "nodes": share.nodes, "kernel": site.name}
-        )
-        self._guesses += [content.node for content in share.writes if content.is_guess]
-        return PlannedOp(
-            self._origin(share.lead),
-            [self._origin(node) for node in share.nodes] or [Origin(None, "copy")],
-            arguments=f"kernel={site.name}",
-            effects=effects,
-            is_partly_written=any(self.aten.nodes[node].label.startswith("empty") for node in share.nodes),
-            reads=[place for place, content in share.reads if not content.is_input],
-            given=[place for place, content in share.reads if content.is_input],
-            writes=[content.position for content in share.writes],
-            follows=share.follows,
-        )
-
-    def _fallback(self, site: Site, node: int | None) -> PlannedOp:
-        slots = {content.position: content.node for content in site.writes}  # The parts of a tuple come last.
-        writes = [slots.get(slot) for slot in range(max(slots, default=-1) + 1)]
-        self._ops.append({"writes": writes, "nodes": [] if node is None else [node], "kernel": ""})
-        near = next((content.node for _, content in site.reads if content.node is not None), None)
-        return PlannedOp(
-            self._origin(node) if node is not None else self._origin(near)._replace(has_line=False), writes=[0]
-        )
-
-    def description(self, modules: Sequence[NamedModule | None]) -> bytes:
-        """docs/format.md has its fields."""
-        places: dict[tuple[str, ...], int] = {}
-        nodes = []
-        for number, node in enumerate(self.aten.nodes):
-            place = places.setdefault(self.plan.describe(self._origin(number), modules)[:3], len(places))
-            op, arguments = node.op, node.arguments
-            if op == "input":
-                arguments = [self.aten.inputs.index(number)]
-            elif op == "constant" and arguments[0] in self._constants:
-                op, arguments = "input", [len(self.aten.inputs) + self._constants.index(arguments[0])]
-            elif op == "constant":
-                arguments = [self._small_constants.get(node.name)]
-            nodes.append([op, arguments, node.keywords, node.dtype, place])
-        fields: dict[str, Any] = {"nodes": nodes, "results": self.aten.results, "places": [*places], "ops": self._ops}
-        fields |= {"guesses": self._guesses, "is_backward": any(node.is_gradient for node in self.aten.nodes)}
-        return json.dumps(fields, separators=(",", ":")).encode()
-
-
-def read_inductor_graph(compiled: Any, call: FirstCall, fresh: notes.FreshNotes | None) -> Graph:
-    source, text = _compat.texts_of_inductor_graph(compiled)
-    scopes = _compat.wrapper_globals(compiled)
-    if not scopes:
-        return Graph("unknown_kernels=all")
-    wrapper = Wrapper(source, scopes[0])
-    if wrapper.unknown:
-        return Graph(f"unknown_kernels={len(wrapper.unknown)}, first={wrapper.unknown[0]}")
-    noted = notes.load([source, _COMMENT.sub("", text), str(call.part)], call.script, fresh)
-    code = next((scope[_CODE] for scope in scopes if _CODE in scope), None) or markers.new_code()
-    graph = InductorGraph(wrapper, code, text, call, noted, [*_compat.constants_of(compiled)])
-    marks = {site.statement: (code + number, site.tensors) for number, site in enumerate(wrapper.sites)}
-    for scope in (scope for scope in scopes if _CODE not in scope):
-        functions = {name: _function_in(scope, name) for name in wrapper.functions}
-        codes = {name: markers.marked_code(functions[name], tree, marks) for name, tree in wrapper.functions.items()}
-        for name, function in functions.items():
-            markers.install(function, codes[name])
-        scope[_CODE] = code
-    return graph
-
-
-def _function_in(scope: Mapping[str, Any], path: str) -> FunctionType:
-    first, *rest = path.split(".")
-    function: FunctionType = functools.reduce(getattr, rest, scope[first])
-    return function
-
-
-def _mark_assignments(module: fx.GraphModule) -> tuple[int, list[str]]:
-    """Makes a site of each of the graph's nodes. Returns their code and their names."""
-    definition = next(part for part in ast.parse(module.code).body if isinstance(part, ast.FunctionDef))
-    assigned = {
-        statement: target.id
-        for statement in definition.body
-        if isinstance(statement, ast.Assign) and not isinstance(statement.value, ast.Constant)
-        if isinstance(target := statement.targets[0], ast.Name)
-    }
-    function: Any = type(module).forward
-    if _CODE not in function.__globals__:
-        code = markers.new_code()
-        marks: markers.Marks = {
-            s: (code + n, [ast.Name(name, ast.Load())]) for n, (s, name) in enumerate(assigned.items())
-        }
-        markers.install(function, markers.marked_code(function, definition, marks))
-        function.__globals__[_CODE] = code
-    return function.__globals__[_CODE], [*assigned.values()]
-
-
-def _is_certain(content: Content) -> bool:
-    return content.node is not None and not content.is_guess
 
 
 def _identity(value: Any) -> int:

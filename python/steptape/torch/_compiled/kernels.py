@@ -18,6 +18,7 @@ _RISKY = frozenset(
 _GUARDED = frozenset(
     "batch_norm elu gelu group_norm instance_norm layer_norm mean rms_norm sigmoid silu softplus".split()
 )
+_PARTS = ("getitem", "overwritten")
 _ONLY_COPIES = frozenset({"cat", "clone", "convert_element_type", "copy", "copy_"})
 
 
@@ -63,8 +64,9 @@ class Kernels:
             if shares and self._go_together(shares[-1], share):
                 last = shares[-1]
                 last.writes, last.nodes = [*last.writes, content], sorted({*last.nodes, *nodes})
-                leads = [lead for lead in (last.lead, content.node is not None and share.lead) if type(lead) is int]
-                last.lead, last.needs = self._lead_of(leads, last.lead), last.needs | needs
+                last.needs |= needs
+                if content.node is not None:
+                    last.lead = self._lead_of([lead for lead in (last.lead, share.lead) if lead is not None], last.lead)
             else:
                 shares.append(share)
         self._link(site, shares)
@@ -106,7 +108,7 @@ class Kernels:
                 elif other not in seen:
                     seen.add(other)
                     pending.append(other)
-        return sorted(number for number in seen if not nodes[number].is_view and nodes[number].op != "getitem"), needs
+        return sorted(number for number in seen if not nodes[number].is_view and nodes[number].op not in _PARTS), needs
 
     def _readers_in(self, site: Site) -> tuple[list[int], set[int]]:
         """For a buffer that is no node, such as a partial sum: the ops that read all of what the kernel does."""

@@ -12,6 +12,7 @@ import itertools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from types import CodeType, FunctionType
+from typing import Any
 
 from torch import fx
 
@@ -23,31 +24,42 @@ _MOST_SITES = 1 << 24
 _codes = itertools.count(_MOST_SITES, _MOST_SITES)
 _interpreted: weakref.WeakKeyDictionary[fx.Node, int] = weakref.WeakKeyDictionary()
 
-# For a statement: the number by which the probe knows it, and the tensors that it is told of afterwards.
-Marks = Mapping[ast.stmt, tuple[int, Sequence[ast.expr]]]
+_CODE = "_steptape_code"  # In a marked function's globals: the number of its graph's first site.
+
+# The statements that are sites, in order, each with the tensors that the probe is told of afterwards.
+Sites = Mapping[ast.stmt, Sequence[ast.expr]]
+_Marks = Mapping[ast.stmt, tuple[int, Sequence[ast.expr]]]
 
 
 class NotItsSource(Exception):
     """The function was not compiled from this text, as after an edit by hand."""
 
 
-def new_code() -> int:
-    """A graph's sites are numbered from this on."""
-    return next(_codes)
+def mark_wrapper(scopes: Sequence[dict[str, Any]], definitions: Mapping[str, ast.FunctionDef], sites: Sites) -> int:
+    """For the modules that were loaded from one text. Returns the number by which the probe knows the first site.
+
+    The marks do nothing outside a recorded call of their graph, so they may stay.
+    """
+    code: int = next((scope[_CODE] for scope in scopes if _CODE in scope), None) or next(_codes)
+    for scope in (scope for scope in scopes if _CODE not in scope):
+        _mark({_function_in(scope, name): definition for name, definition in definitions.items()}, code, sites)
+    return code
 
 
-def marked_code(function: FunctionType, definition: ast.FunctionDef, marks: Marks) -> CodeType:
-    original = function.__code__
-    marked = _compile(_with_marks(definition, marks), original.co_filename)
-    if set(marked.co_names) - {_BEGIN, _END} != set(original.co_names) or original.co_freevars:
-        raise NotItsSource(function.__qualname__)
-    return marked
-
-
-def install(function: FunctionType, code: CodeType) -> None:
-    """The marks do nothing outside a recorded call of their graph, so they may stay."""
-    function.__globals__.update({_BEGIN: _native.begin_site, _END: _native.end_site})
-    function.__code__ = code
+def mark_assignments(module: fx.GraphModule) -> tuple[int, list[str]]:
+    """Makes a site of each of the graph's nodes. Returns the first one's number, and their names."""
+    definition = next(part for part in ast.parse(module.code).body if isinstance(part, ast.FunctionDef))
+    assigned: dict[ast.stmt, str] = {
+        statement: target.id
+        for statement in definition.body
+        if isinstance(statement, ast.Assign) and not isinstance(statement.value, ast.Constant)
+        if isinstance(target := statement.targets[0], ast.Name)
+    }
+    function: Any = type(module).forward
+    if _CODE not in function.__globals__:
+        sites = {statement: [ast.Name(name, ast.Load())] for statement, name in assigned.items()}
+        _mark({function: definition}, next(_codes), sites)
+    return function.__globals__[_CODE], [*assigned.values()]
 
 
 def mark_interpreted(node: fx.Node, site: int) -> None:
@@ -70,12 +82,29 @@ def _run_node(original: Callable[..., object], interpreter: fx.Interpreter, node
     return result
 
 
+def _function_in(scope: Mapping[str, Any], path: str) -> FunctionType:
+    first, *rest = path.split(".")
+    function: FunctionType = functools.reduce(getattr, rest, scope[first])
+    return function
+
+
+def _mark(functions: Mapping[FunctionType, ast.FunctionDef], code: int, sites: Sites) -> None:
+    marks = {statement: (code + number, tensors) for number, (statement, tensors) in enumerate(sites.items())}
+    marked = {f: _compile(_with_marks(tree, marks), f.__code__.co_filename) for f, tree in functions.items()}
+    for function, new in marked.items():
+        if set(new.co_names) - {_BEGIN, _END} != set(function.__code__.co_names) or function.__code__.co_freevars:
+            raise NotItsSource(function.__qualname__)
+    for function, new in marked.items():
+        function.__globals__.update({_BEGIN: _native.begin_site, _END: _native.end_site, _CODE: code})
+        function.__code__ = new
+
+
 def _compile(definition: ast.stmt, file: str) -> CodeType:
     module = compile(ast.Module([definition], []), file, "exec", dont_inherit=True)
     return next(code for code in reversed(module.co_consts) if isinstance(code, CodeType))
 
 
-def _with_marks(statement: ast.stmt, marks: Marks) -> ast.stmt:
+def _with_marks(statement: ast.stmt, marks: _Marks) -> ast.stmt:
     result = copy.copy(statement)
     for part in ("body", "orelse"):
         if isinstance(block := getattr(statement, part, None), list):
@@ -83,7 +112,7 @@ def _with_marks(statement: ast.stmt, marks: Marks) -> ast.stmt:
     return result
 
 
-def _marked(statement: ast.stmt, marks: Marks) -> list[ast.stmt]:
+def _marked(statement: ast.stmt, marks: _Marks) -> list[ast.stmt]:
     if statement not in marks:
         return [_with_marks(statement, marks)]
     number, tensors = marks[statement]

@@ -72,7 +72,7 @@ class Origins:
             if number in self.of or node.is_number or node.op == "input" or node.is_view:
                 continue
             sources = [base for other in node.inputs if (base := self._graph.base(other)) in self.of]
-            if node.op == "getitem" and sources:
+            if node.op in ("getitem", "overwritten") and sources:
                 self.of[number] = self.of[sources[0]]
                 self.unsure |= {number} if sources[0] in self.unsure else set()
             elif sources or number in self._gradients:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ... import _native
@@ -18,6 +20,16 @@ _PLAIN_NAMES = {"truediv": "div", "itruediv": "div_", "iadd": "add_", "isub": "s
 _MODE_WORDS = ("Dropout", "DropPath", "StochasticDepth", "BatchNorm")
 
 Lines = tuple[str, str, str, str, str]  # As in steptape_lines, after the source.
+
+_NO_LINES: Lines = ("", "", "", "", "")
+_LIKE_CALLER = -2  # As GraphOp::kOfSubgraph.
+
+
+class Context(NamedTuple):
+    """Where a graph is called."""
+
+    modules: tuple[NamedModule | None, ...] = (None,)  # One for each call in the graph, and last the one that runs it.
+    lines: tuple[str, str, str, str] = ("", "", "", "")  # They stand in for those that Dynamo leaves out.
 
 
 class Origin(NamedTuple):
@@ -38,9 +50,10 @@ class PlannedOp:
     given: Sequence[int] = ()
     writes: Sequence[int] = ()
     follows: Sequence[int] = ()
+    is_in_subgraph: bool = False
     # These two are set for the modules that run it.
     module: int = -1
-    lines: Lines | None = None
+    lines: Lines = _NO_LINES
 
 
 @dataclass
@@ -48,7 +61,7 @@ class PlannedResult:
     module: int
     tensor: int
     shape: list[int] | None = None
-    lines: Lines | None = None
+    lines: Lines = _NO_LINES
 
 
 @dataclass
@@ -56,67 +69,69 @@ class PlannedSite:
     ops: list[PlannedOp]
     is_kernel: bool = False
     writes_its_tensor: bool = False
+    runs_subgraph: bool = False
     results: list[PlannedResult] = field(default_factory=list)
 
 
 class Plan:
     def __init__(self, code: int, script: DynamoGraph | None, sites: list[PlannedSite], first_result: int = -1) -> None:
         self.script = script
+        self.is_part = False  # Whether DDP has split Dynamo's graph, and other parts have the rest of its modules.
         self._code, self._sites, self._first_result = code, sites, first_result
 
-    def for_modules(self, modules: Sequence[NamedModule | None], *, is_forward: bool) -> _native.GraphPlan:
-        """`modules` has one for each of the script's calls, and last the one that runs the graph."""
+    def in_context(self, context: Context, *, is_forward: bool) -> _native.GraphPlan:
         for op in (op for site in self._sites for op in site.ops):
-            fused = dict.fromkeys("\t".join(map(_one_field, self.describe(each, modules))) for each in op.fused)
-            op.lines = self._lines_of(op.origin, "".join(f"{line}\n" for line in [*fused][:_MOST_FUSED]))
-            if self.script and op.origin.op is not None:
-                op.module = self._named_call(op.origin.op, modules)
+            fused = dict.fromkeys("\t".join(map(_one_field, self.describe(each, context))) for each in op.fused)
+            op.lines = (*self._lines_of(op.origin, context), "".join(f"{line}\n" for line in [*fused][:_MOST_FUSED]))
+            if op.is_in_subgraph:
+                op.module = _LIKE_CALLER
+            elif self.script and op.origin.op is not None:
+                op.module = self._named_call(op.origin.op, context)
                 op.effects |= Effect.NO_GRAD * self.script.ops[op.origin.op].no_grad
-        sites = self._with_fused_modules(modules) if is_forward else self._sites
+        sites = self._with_fused_modules(context) if is_forward else self._sites
         for result in (result for site in sites for result in site.results):
-            result.lines = self._lines_of(Origin(self.script.calls[result.module].last_op if self.script else None), "")
-        names = [(named.name, named.path, named.type) if named else ("", "", "") for named in modules]
+            last = Origin(self.script.calls[result.module].last_op if self.script else None)
+            result.lines = (*self._lines_of(last, context), "")
+        names = [(named.name, named.path, named.type) if named else ("", "", "") for named in context.modules]
         return _native.GraphPlan(self._code, sites, names, self._first_result)
 
-    def describe(self, origin: Origin, modules: Sequence[NamedModule | None]) -> tuple[str, str, str, str]:
+    def describe(self, origin: Origin, context: Context) -> tuple[str, str, str, str]:
         """Its name, its module, its line and the code there."""
-        if not self.script or origin.op is None:
-            return origin.label, modules[-1].path if modules[-1] else "", "", ""
-        call, lines = self._named_call(origin.op, modules), self._lines_of(origin, "")
-        label, named = self.script.ops[origin.op].label, modules[call]
-        return _PLAIN_NAMES.get(label, label), named.path if named else "", *(lines[:2] if lines else ("", ""))
+        label, call = origin.label, -1
+        if self.script and origin.op is not None:
+            label, call = self.script.ops[origin.op].label, self._named_call(origin.op, context)
+        named = context.modules[call]
+        return _PLAIN_NAMES.get(label, label), named.path if named else "", *self._lines_of(origin, context)[:2]
 
-    def _named_call(self, op: int, modules: Sequence[NamedModule | None]) -> int:
+    def _named_call(self, op: int, context: Context) -> int:
         assert self.script
         call = self.script.ops[op].call
-        while call >= 0 and modules[call] is None:
+        while call >= 0 and context.modules[call] is None:
             call = self.script.calls[call].parent
         return call
 
-    def _lines_of(self, origin: Origin, fused: str) -> Lines | None:
-        if not self.script or not self.script.caller or origin.op is None or not origin.has_line:
-            return "", "", "", "", fused
-        op, (source, text, user_source, user_text) = self.script.ops[origin.op], self.script.caller
-        if op.line:
-            source, text = _source_and_text(op.line)
-        if op.user_line:
-            user_source, user_text = _source_and_text(op.user_line)
-        return source, text, user_source, user_text, fused
+    def _lines_of(self, origin: Origin, context: Context) -> tuple[str, str, str, str]:
+        if not self.script or origin.op is None or not origin.has_line:
+            return "", "", "", ""
+        op = self.script.ops[origin.op]
+        source = _source_and_text(op.line) if op.line else context.lines[:2]
+        return *source, *(_source_and_text(op.user_line) if op.user_line else context.lines[2:])
 
-    def _with_fused_modules(self, modules: Sequence[NamedModule | None]) -> list[PlannedSite]:
+    def _with_fused_modules(self, context: Context) -> list[PlannedSite]:
         """The mode of a dropout or a norm matters even if its output is no buffer, and so does a whole model."""
         if not self.script or not self._sites:
             return self._sites
-        sites = [PlannedSite(s.ops, s.is_kernel, s.writes_its_tensor, [*s.results]) for s in self._sites]
+        sites = [replace(site, results=[*site.results]) for site in self._sites]
         stored = {result.module for site in sites for result in site.results}
-        for number, (call, named) in enumerate(zip(self.script.calls, modules, strict=False)):
-            if (
-                named
-                and number not in stored
-                and (named.path == named.root or any(w in named.type for w in _MODE_WORDS))
-            ):
-                reached = (site for site in sites if any((op.origin.op or 0) >= call.last_op for op in site.ops))
-                next(reached, sites[-1]).results.append(PlannedResult(number, -1))
+        origins = [[op.origin.op for op in site.ops if op.origin.op is not None] for site in sites]
+        reached = [*itertools.accumulate((max(ops, default=-1) for ops in origins), max)]
+        earliest = min(itertools.chain.from_iterable(origins), default=0)
+        for number, (call, named) in enumerate(zip(self.script.calls, context.modules, strict=False)):
+            matters = named and (named.path == named.root or any(word in named.type for word in _MODE_WORDS))
+            is_here = not self.is_part or earliest <= call.last_op <= reached[-1]
+            if matters and is_here and number not in stored:
+                place = min(bisect.bisect_left(reached, call.last_op), len(sites) - 1)
+                sites[place].results.append(PlannedResult(number, -1))
         return sites
 
 

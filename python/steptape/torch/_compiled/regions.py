@@ -15,17 +15,18 @@ from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any
 
-import torch
 from torch import fx
 
 from ... import _native
 from ..._imports import after_import
 from ..._kinds import ScopeKind
+from ..._messages import warn_once
 from ..._signals import raise_if_from_handler
 from .. import _compat, _hooks
 from .calls import Compiled, GraphCalls, Region
 from .dynamo_graph import DynamoGraph
-from .graphs import EagerAtenGraph, ScriptGraph, read_inductor_graph
+from .graphs import EagerAtenGraph, ScriptGraph
+from .inductor_graph import read_inductor_graph
 from .modules import ModuleFinder
 from .notes import FreshNotes
 
@@ -34,7 +35,7 @@ _MOST_FRAMES_TO_CALLER = 8
 
 class _Thread(threading.local):
     region: Region | None = None
-    graphs_running = 0
+    is_in_graph = False
     hides_hooks = False
 
 
@@ -72,7 +73,7 @@ def detach(calls: GraphCalls) -> None:
 
 def is_in_graph() -> bool:
     """Whether this thread is running a graph that the probe follows."""
-    return _thread.graphs_running > 0
+    return _thread.is_in_graph
 
 
 def _wrap(place: _compat.CompilerPart, hook: Callable[..., object]) -> None:
@@ -81,50 +82,65 @@ def _wrap(place: _compat.CompilerPart, hook: Callable[..., object]) -> None:
 
 
 @contextlib.contextmanager
-def _around_compilation(original: Callable[..., Any], handler: object, trigger: Any, *more: object) -> Iterator[None]:
+def _optional() -> Iterator[None]:
+    """For what reads the compiler's private state. If that has changed, Steptape sees less, and the run goes on."""
+    try:
+        yield
+    except Exception as error:
+        raise_if_from_handler(error)
+        if _hooks.listeners():
+            warn_once(f"compiled code may be recorded with less detail, after {type(error).__name__}: {error}")
+
+
+@contextlib.contextmanager
+def _around_compilation(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        if trigger.name != _compat.CUDA_GRAPH_TRIGGER:
-            _native.enter_scope(ScopeKind.OPAQUE, "", "", "")
-            stack.callback(_native.leave_scope, ScopeKind.OPAQUE)
-        if trigger.name == _compat.TRACING_TRIGGER:
-            stack.callback(setattr, _thread, "hides_hooks", _thread.hides_hooks)
-            _thread.hides_hooks |= stack.enter_context(_hooks.out_of_dynamos_sight())
-        stack.enter_context(original(handler, trigger, *more))
+        with _optional():
+            trigger = _compat.trigger_of_callbacks(arguments)
+            if trigger != _compat.CUDA_GRAPH_TRIGGER:
+                _native.enter_scope(ScopeKind.OPAQUE, "", "", "")
+                stack.callback(_native.leave_scope, ScopeKind.OPAQUE)
+            if trigger == _compat.TRACING_TRIGGER:
+                stack.callback(setattr, _thread, "hides_hooks", _thread.hides_hooks)
+                _thread.hides_hooks |= stack.enter_context(_hooks.out_of_dynamos_sight())
+        stack.enter_context(original(*arguments, **keywords))
         yield
 
 
-def _build_guards(
-    original: Callable[..., Any], builder: object, code: CodeType, output: Any, *more: Any, **keywords: Any
-) -> None:
+def _build_guards(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> None:
     """The hooks are back by the time that the compiled code runs."""
     if _thread.hides_hooks:
-        _compat.drop_guards_on_global_hooks(output)
-    original(builder, code, output, *more, **keywords)
+        with _optional():
+            _compat.drop_guards_on_global_hooks(arguments)
+    original(*arguments, **keywords)
 
 
-def _call_backend(original: Callable[..., Any], output: Any, module: fx.GraphModule, *more: Any) -> Any:
-    if (traced := _compat.traced_frame_of(output)) is None:
-        return original(output, module, *more)
-    script = None
-    try:
-        finder = ModuleFinder(traced.locals, traced.globals)
-        script = DynamoGraph(module, finder)
-        finder.end_tracing()
-    except Exception as error:  # Its ops are then recorded without their modules and lines.
-        raise_if_from_handler(error)
-    function = _compat.ready_to_call(original(output, module, *more))
-    runs_as_it_is = script is not None and module in (function, getattr(function, "__self__", None))
-    own = Compiled(lambda _: ScriptGraph(module, script)) if runs_as_it_is else None  # type: ignore[arg-type]
-    return _region(function, script, own, traced.code)
+def _call_backend(
+    original: Callable[..., Any], output: Any, module: fx.GraphModule, *more: Any, **keywords: Any
+) -> Any:
+    traced = script = None
+    with _optional():
+        if traced := _compat.traced_frame_of(output):
+            finder = ModuleFinder(traced.locals, traced.globals)
+            script = DynamoGraph(module, finder)
+            finder.end_tracing()
+    function = original(output, module, *more, **keywords)
+    with _optional():
+        if traced:
+            function = _compat.ready_to_call(function)
+            runs_as_it_is = function is module or getattr(function, "__self__", None) is module
+            own = Compiled(functools.partial(ScriptGraph, module)) if script and runs_as_it_is else None
+            return _region(function, script, own, traced.code)
+    return function
 
 
 def _region(function: Callable[..., Any], script: DynamoGraph | None, own: Compiled | None, code: CodeType) -> Any:
     def run(*arguments: Any, **keywords: Any) -> Any:
         if not _hooks.listeners():
             return function(*arguments, **keywords)
-        has_gradients = torch.is_grad_enabled() or _compat.is_inside_autograd_function()
-        outer, _thread.region = _thread.region, Region(script, arguments, _caller(code), has_gradients)
+        outer = _thread.region
         try:
+            _thread.region = Region(script, arguments, _caller(code))
             _hooks.before_graph(arguments)
             return _run(own, arguments, lambda: function(*arguments, **keywords))
         finally:
@@ -149,25 +165,18 @@ def _run(compiled: Compiled | None, inputs: Sequence[Any], launch: Callable[[], 
     recorded = _recorded
     if compiled is None or recorded is None or not _hooks.listeners() or _native.is_hidden():
         return launch()
-    if (call := recorded.begin(compiled, inputs, _thread.region)) is None:
-        return launch()
-    results, raised = None, True
-    _thread.graphs_running += 1
+    was_in_graph = _thread.is_in_graph
     try:
-        results, raised = launch(), False
-        return results
+        _thread.is_in_graph = True
+        return recorded.run(compiled, inputs, _thread.region, launch)
     finally:
-        _thread.graphs_running -= 1
-        call.end(results, raised=raised)
+        _thread.is_in_graph = was_in_graph
 
 
 def _make_inductor_graph(original: Callable[..., Any], graph: Any, *arguments: Any, **keywords: Any) -> None:
     original(graph, *arguments, **keywords)
-    try:
+    with _optional():  # Without notes, the graph is read as if it came from a cache.
         _fresh_notes[id(graph)] = FreshNotes(*_compat.lowered_graph(arguments))
-    except Exception as error:  # The graph is then read as if it came from a cache.
-        raise_if_from_handler(error)
-    else:
         weakref.finalize(graph, _fresh_notes.pop, id(graph), None)
 
 
@@ -176,7 +185,7 @@ def _call_inductor_graph(original: Callable[..., Any], graph: Any, inputs: list[
     if not _hooks.listeners():
         return original(graph, inputs)
     compiled = _inductor_graphs.get(id(graph)) or _meet(graph)
-    if _thread.region or compiled.is_backward:
+    if _thread.region or compiled is None or compiled.is_backward:
         return _run(compiled, inputs, lambda: original(graph, inputs))
     try:  # Dynamo compiled it before Steptape was imported.
         _hooks.before_graph(inputs)
@@ -185,20 +194,21 @@ def _call_inductor_graph(original: Callable[..., Any], graph: Any, inputs: list[
         _hooks.after_graph()
 
 
-def _meet(graph: Any) -> Compiled:
+def _meet(graph: Any) -> Compiled | None:
     key, reference = id(graph), weakref.ref(graph)
-    compiled = _inductor_graphs[key] = Compiled(
-        lambda call: read_inductor_graph(reference(), call, _fresh_notes.get(key)),
-        is_inductors=True,
-        constants=[*_compat.constants_of(graph).values()],
-        **_compat.facts_of_inductor_graph(graph),
-    )
-    weakref.finalize(graph, _inductor_graphs.pop, key, None)
-    return compiled
+    with _optional():
+        _inductor_graphs[key] = Compiled(
+            lambda call: read_inductor_graph(reference(), call, _fresh_notes.get(key)),
+            is_inductors=True,
+            constants=[*_compat.constants_of(graph).values()],
+            **_compat.facts_of_inductor_graph(graph),
+        )
+        weakref.finalize(graph, _inductor_graphs.pop, key, None)
+    return _inductor_graphs.get(key)
 
 
-def _make_aten_graph(original: Callable[..., Any], module: fx.GraphModule, *more: Any) -> Any:
-    function = original(module, *more)
+def _make_aten_graph(original: Callable[..., Any], module: fx.GraphModule, *more: Any, **keywords: Any) -> Any:
+    function = original(module, *more, **keywords)
     if not _compat.is_plain_boxed_function(function):
         return function
     is_backward = any(node.name.startswith("tangents") for node in module.graph.find_nodes(op="placeholder"))

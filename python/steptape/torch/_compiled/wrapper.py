@@ -6,16 +6,18 @@ import ast
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .. import _compat
-from .aten_graph import short_dtype
+from .aten_graph import short_dtype, written_arguments
 
 _OP_PREFIXES = ("extern_kernels.", "aten.", "torch.ops.", "_quantized.", "inductor_ops.", "torch._")
 _PARTITION = re.compile(r"self\.partitions\[(\d+)\]")
 _ALLOCATES = re.compile(r"empty_strided\w*|alloc_from_pool")
+_HARMLESS = re.compile(r"assert_|copy_\w*misaligned|reinterpret_tensor|torch\.|(bool|float|int|len|print)$")
+_SUBGRAPH_OPS = (("while_loop", "while_loop"), ("subgraph", "invoke_subgraph"), ("graph", "cond"))
 _WORKSPACE = re.compile(r"workspace|semaphores")
 
 
@@ -39,7 +41,6 @@ class Content:
 class Site:
     """A statement that launches a fused kernel, or calls an op through the dispatcher."""
 
-    function: str
     statement: ast.stmt
     name: str
     is_kernel: bool
@@ -47,6 +48,14 @@ class Site:
     reads: list[tuple[int, Content]] = field(default_factory=list)  # Each with its place among the tensors it is given.
     writes: list[Content] = field(default_factory=list)
     has_out: bool = False
+    runs_subgraph: bool = False  # As for torch.cond. The subgraph's nodes are not in the graph.
+    is_in_subgraph: bool = False
+
+
+class _Use(NamedTuple):
+    tensor: ast.expr
+    is_read: bool
+    is_written: bool
 
 
 @dataclass(eq=False)
@@ -70,6 +79,8 @@ class Wrapper:
         self._defined: dict[str, ast.FunctionDef] = {}
         self._kernels: dict[str, ast.Call] = {}
         self._buffers: dict[str, _Buffer] = {}
+        self._lists: dict[str, list[ast.expr]] = {}
+        self._subgraphs = 0  # How many it is inside.
         for statement in ast.parse(source).body:
             match statement:
                 case ast.FunctionDef(name):
@@ -97,9 +108,9 @@ class Wrapper:
                         content = Content(name, position=position, is_input=True)
                         self._buffers[name] = _Buffer(content=content, is_callers=True)
                 case ast.Assign([target], value):
-                    self._read_assignment(statement, target, value, function)
+                    self._read_assignment(statement, target, value)
                 case ast.Expr(ast.Call() as call):
-                    self._read_call(statement, call, None, function)
+                    self._read_call(statement, call, None)
                 case ast.Return(ast.Tuple(results)) if function == self._main:
                     self.results = [self._use(result) for result in results]
                 case ast.Return(ast.Tuple(results)):
@@ -109,7 +120,7 @@ class Wrapper:
                     for part in ("body", "orelse"):
                         self._read_block(getattr(statement, part, []), function)
 
-    def _read_assignment(self, statement: ast.stmt, target: ast.expr, value: ast.expr, function: str) -> None:
+    def _read_assignment(self, statement: ast.stmt, target: ast.expr, value: ast.expr) -> None:
         name, source = ast.unparse(target), self._buffer_of(value)
         note = self._lines[statement.lineno - 1].partition("#")[2].strip()
         match value:
@@ -130,58 +141,110 @@ class Wrapper:
                     self.sites[content.site].writes.append(content)
                 self._buffers[name] = _Buffer(content=content)
             case ast.List(items):  # The arguments of a partition or a subgraph.
+                self._lists[name] = items
                 for item in items:
                     self._use(item)
             case ast.Call():
-                self._read_call(statement, value, target, function)
+                self._read_call(statement, value, target)
 
-    def _read_call(self, statement: ast.stmt, call: ast.Call, target: ast.expr | None, function: str) -> None:
+    def _read_call(self, statement: ast.stmt, call: ast.Call, target: ast.expr | None) -> None:
         path = ast.unparse(call.func)
-        name = path.removesuffix(".run")
+        site = Site(statement, path.removesuffix(".run"), is_kernel=False, is_in_subgraph=self._subgraphs > 0)
         if partition := _PARTITION.fullmatch(path):
             self._read_function(f"partition_{partition[1]}")
-        elif name in self._kernels or name != path:
-            self._read_kernel(Site(function, statement, name, is_kernel=True), call)
+        elif site.name in self._kernels or site.name != path:
+            self._read_kernel(site, call)
         elif path in self._defined:
-            self._read_function(path)
-        elif isinstance(call.func, ast.Attribute) and (buffer := self._buffer_of(call.func.value)):
-            site = Site(function, statement, call.func.attr, is_kernel=False)
-            self._read_op(site, [call.func.value, *call.args], call.func.value if buffer and not target else None, None)
+            self._read_subgraph(site, call, target)
+        elif isinstance(call.func, ast.Attribute) and self._buffer_of(call.func.value):
+            site.name = call.func.attr
+            self._read_op(
+                site, [call.func.value, *call.args], [call.func.value] if site.name.endswith("_") else [], None
+            )
         elif path.startswith(_OP_PREFIXES) and not path.startswith("torch._C"):
-            parts = path.removeprefix("torch.ops.").split(".")
-            out = next((keyword.value for keyword in call.keywords if keyword.arg == "out"), None)
-            given = [*call.args, *(keyword.value for keyword in call.keywords if keyword.value is not out)]
-            site = Site(function, statement, parts[-1 if path.startswith("torch._") else 1], False, has_out=bool(out))
-            self._read_op(site, given, out or (None if target or not given else given[0]), target)
+            op = path.removeprefix("torch.ops.")
+            keywords = {str(keyword.arg): keyword.value for keyword in call.keywords}
+            out = keywords.pop("out", None)
+            site.name, site.has_out = op.split(".")[-1 if path.startswith("torch._") else 1], out is not None
+            written = [out] if out else written_arguments(op, call.args, keywords)
+            if not written and not target and op.count(".") == 1:  # Such as aten.index_put_, without an overload.
+                written = call.args[:1]
+            self._read_op(site, [*call.args, *keywords.values()], written, target, returns_it=op.startswith("aten."))
+        elif not _HARMLESS.match(path) and any(
+            isinstance(n, ast.Name) and n.id in self._buffers for n in ast.walk(call)
+        ):
+            self.unknown.append(path)
 
-    def _read_op(self, site: Site, given: list[ast.expr], written: ast.expr | None, target: ast.expr | None) -> None:
-        flat = [item for value in given for item in (value.elts if isinstance(value, ast.List) else [value])]
-        tensors = [tensor for tensor in flat if self._buffer_of(tensor)]
+    def _read_subgraph(self, site: Site, call: ast.Call, target: ast.expr | None) -> None:
+        self._subgraphs += 1
+        self._read_function(site.name)
+        self._subgraphs -= 1
+        if not site.is_in_subgraph:
+            given = [item for argument in call.args for item in self._lists.get(ast.unparse(argument), [argument])]
+            site.name, site.runs_subgraph = next((op for word, op in _SUBGRAPH_OPS if word in site.name), ""), True
+            self._read_op(site, given, [], target)
+
+    def _read_op(
+        self,
+        site: Site,
+        given: list[ast.expr],
+        written: list[ast.expr],
+        target: ast.expr | None,
+        *,
+        returns_it: bool = True,
+    ) -> None:
+        """`returns_it` says whether an op that writes one argument also returns that."""
+        tensors, written = ([each for each in _flat(values) if self._buffer_of(each)] for values in (given, written))
         site.reads = [(place, content) for place, tensor in enumerate(tensors) if (content := self._use(tensor))]
         if isinstance(target, ast.Name):
-            self._buffers[target.id], written = _Buffer(), ast.Name(target.id, ast.Load())
-        if written is not None and self._buffer_of(written):
-            site.tensors = [written]
-            self._write(site, 0, written)
+            self._buffers[target.id] = _Buffer()
+            site.tensors = [ast.Name(target.id, ast.Load())]
+            self._write(site, 0, site.tensors[0])
+        elif len(written) == 1 and (site.has_out or returns_it):
+            site.tensors, written = written, []
+            self._write(site, 0, site.tensors[0])
+        else:
+            site.writes.append(Content("", site=len(self.sites)))  # It stands for the call, as a tuple of results does.
+        for slot, tensor in enumerate(written):
+            self._write(site, -1 if target else slot, tensor)
         self.sites.append(site)
 
     def _read_kernel(self, site: Site, call: ast.Call) -> None:
         pointers = self._pointers_of(site.name)
-        if pointers is None or len(pointers) > len(call.args) or not any(p and p[1] for p in pointers):
+        if pointers is None or len(pointers) > len(call.args):
             self.unknown.append(site.name)
             return
-        uses = [(argument, use) for argument, use in zip(call.args, pointers, strict=False) if use]
-        uses = [(argument, use) for argument, use in uses if not _WORKSPACE.match(ast.unparse(argument))]
-        site.tensors = [argument for argument, _ in uses]
-        for place, (argument, (name, is_written)) in enumerate(uses):
-            buffer = self._buffer_of(argument)
-            is_read = not is_written or (buffer is not None and buffer.reuses <= name.startswith("in_out"))
-            if is_read and (content := self._use(argument)):
-                site.reads.append((place, content))
-        for place, (argument, (_, is_written)) in enumerate(uses):
-            if is_written:
-                self._write(site, place, argument)
+        uses = [
+            use
+            for argument, pointer in zip(call.args, pointers, strict=False)
+            if (use := self._use_of(argument, pointer))
+        ]
+        if not any(use.is_written for use in uses):
+            self.unknown.append(site.name)
+            return
+        site.is_kernel, site.tensors = True, [use.tensor for use in uses]
+        site.reads = [(place, c) for place, use in enumerate(uses) if use.is_read and (c := self._use(use.tensor))]
+        for place, use in enumerate(uses):
+            if use.is_written:
+                self._write(site, place, use.tensor)
         self.sites.append(site)
+
+    def _use_of(self, argument: ast.expr, pointer: tuple[str, bool] | None) -> _Use | None:
+        match argument:
+            case ast.Call(ast.Attribute(tensor, "item")):  # A Triton kernel takes a number on the CPU by value.
+                return _Use(tensor, is_read=True, is_written=False)
+        if pointer is None or _WORKSPACE.match(ast.unparse(argument)):
+            return None
+        (name, is_written), buffer = pointer, self._buffer_of(argument)
+        if buffer is None:
+            return _Use(argument, not is_written, is_written)
+        is_new = buffer.content is None and (
+            buffer.whole is None or buffer.whole.content is None or buffer.whole.reuses
+        )
+        if is_new or buffer.reuses > (1 if name.startswith("in_out") else 0):
+            # It holds nothing yet, so it is an output, even of a template or a user's kernel that does not say so.
+            return _Use(argument, is_read=False, is_written=is_written or not name.startswith("in_ptr"))
+        return _Use(argument, is_read=True, is_written=is_written)
 
     def _pointers_of(self, kernel: str) -> list[tuple[str, bool] | None] | None:
         """For each argument that is a tensor, its name in the kernel and whether it is written."""
@@ -240,6 +303,10 @@ class Wrapper:
             if content not in whole.content.parts:
                 whole.content.parts.append(content)
             buffer, content = whole, whole.content
+
+
+def _flat(values: list[ast.expr]) -> list[ast.expr]:
+    return [item for value in values for item in (value.elts if isinstance(value, ast.List) else [value])]
 
 
 def _shape_of(sizes: ast.expr) -> tuple[str, ...] | None:

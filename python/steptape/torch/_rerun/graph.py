@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import json
 from collections import defaultdict
@@ -12,12 +13,14 @@ import torch
 
 from ...errors import DamagedTrace
 from .. import _compat
+from .._compiled.aten_graph import nodes_in
 from . import graph_ops, ops
 from .memory import Memory, device_for
 from .recipe import Graph, GraphTensor, View, values_of, views_in
 
 _DTYPES = {short: dtype for dtype, short in _compat.short_dtype_names.items()}
 _HALVES = (torch.float16, torch.bfloat16)
+_FAULTS = (RuntimeError, LookupError, TypeError, ValueError, ArithmeticError, AttributeError)
 _NEEDS_ITS_BITS = frozenset({"aten.view.dtype", "aten.nextafter.default"})
 
 
@@ -26,7 +29,7 @@ class Node(NamedTuple):
     arguments: list[Any]
     keywords: dict[str, Any]
     dtype: torch.dtype | None  # None if it is no single tensor.
-    label: str  # These three are of the op that the script called.
+    part_of: str  # These three are of the op that the script called.
     scope: str
     source: str
     inputs: list[int]
@@ -35,6 +38,10 @@ class Node(NamedTuple):
     def name(self) -> str:
         """Such as "add"."""
         return self.op.split(".")[1] if "." in self.op else self.op
+
+    @property
+    def is_in_place(self) -> bool:
+        return self.name.endswith("_") and bool(self.inputs)
 
     @property
     def op_type(self) -> str:
@@ -67,11 +74,7 @@ class StoredGraph:
         place, results = -1 - tensor.op, self.instruction.results
         if place < len(results):
             return self.results[place]
-        written = self.instruction.written[place - len(results)]
-        given = (n for n, node in enumerate(self.nodes) if node.op == "input" and self.argument_of(node) == written)
-        target = next(given, None)
-        copies = (n for n, node in enumerate(self.nodes) if node.name == "copy_" and node.inputs[:1] == [target])
-        return max(copies, default=None)
+        return self._last_writes.get(self.instruction.written[place - len(results)])
 
     def argument_of(self, node: Node) -> Any:
         return self.instruction.arguments[node.arguments[0]]
@@ -79,20 +82,33 @@ class StoredGraph:
     def _read(self, fields: dict[str, Any]) -> None:
         self.nodes: list[Node] = []
         for op, arguments, keywords, dtype, place in fields["nodes"]:
-            inputs = [*dict.fromkeys(_nodes_in([arguments, [*keywords.values()]]))]
+            inputs = [*dict.fromkeys(nodes_in([arguments, [*keywords.values()]]))]
             if not all(0 <= other < len(self.nodes) for other in inputs):
                 raise ValueError("a node reads a later one")
             label, scope, source = map(str, fields["places"][place])
             self.nodes.append(Node(str(op), arguments, keywords, _DTYPES.get(dtype), label, scope, source, inputs))
         self.launches = [Launch(**launch) for launch in fields["ops"]]
-        self.results: list[int | None] = [next(_nodes_in(result), None) for result in fields["results"]]
+        self.results: list[int | None] = [next(nodes_in(result), None) for result in fields["results"]]
         self.guesses, self.is_backward = set(fields["guesses"]), bool(fields["is_backward"])
         self.fallbacks = {node for launch in self.launches if not launch.kernel for node in launch.nodes}
         self.stored = {node for launch in self.launches for node in launch.writes} | {*self.results}
+        if not all(
+            node is None or 0 <= node < len(self.nodes)
+            for node in self.stored.union(*(each.nodes for each in self.launches))
+        ):
+            raise ValueError("an op has no such node")
         self.last_use = {other: number for number, node in enumerate(self.nodes) for other in node.inputs}
+        self.last_use |= {result: len(self.nodes) for result in self.results if result is not None}
+        holds = {n: self.argument_of(node) for n, node in enumerate(self.nodes) if node.op == "input"}
+        self._last_writes: dict[View | None, int] = {}  # For an argument, the node that it holds in the end.
+        for number, node in enumerate(self.nodes):
+            target = node.inputs[-1] if node.op == "overwritten" else node.inputs[0] if node.is_in_place else None
+            if target in holds:
+                holds[number] = holds[target]
+                self._last_writes[holds[target]] = number
         for tensor in self.instruction.tensors:
-            node = self.node_of(tensor)
-            (self.without_node if node is None else self.tensors_of[node]).append(tensor)
+            held = self.node_of(tensor)
+            (self.without_node if held is None else self.tensors_of[held]).append(tensor)
 
 
 class Rounding(enum.Enum):
@@ -103,7 +119,7 @@ class Rounding(enum.Enum):
 
 class Value(NamedTuple):
     value: Any  # None if it could not be computed.
-    is_random: bool = False  # It comes from other random numbers than the run's.
+    is_random: bool = False  # It need not be the run's, as when it comes from other random numbers.
 
 
 class Evaluation:
@@ -112,8 +128,10 @@ class Evaluation:
     def __init__(self, graph: StoredGraph, memory: Memory, rounding: Rounding, saved: dict[View, Value]) -> None:
         self.values: dict[int, Value] = {}
         self.refusals: list[tuple[str, str]] = []  # The types of the ops that were not executed, each with why.
-        self.taken: set[int] = set()  # The nodes whose values come from the trace.
+        self.taken: set[int] = set()  # The results of random and custom ops, which come from the trace.
+        self.missed: set[int] = set()  # Other nodes whose values do, because they could not be computed.
         self._graph, self._memory, self._rounding, self._saved = graph, memory, rounding, saved
+        self._refused: set[int] = set()
         self._written = {view.storage for view in graph.instruction.written if view}
 
     def run(self) -> Iterator[int]:
@@ -123,7 +141,7 @@ class Evaluation:
             self.values[number] = self._stand_in(number, self._evaluate(number, node))
             yield number
             for other in (*node.inputs, number):
-                if graph.last_use.get(other, number) == number and other not in graph.results:
+                if graph.last_use.get(other, number) == number:
                     del self.values[other]
         for view, result in zip(graph.instruction.results, graph.results, strict=False):
             if view and result is not None and not graph.is_backward:
@@ -131,30 +149,49 @@ class Evaluation:
 
     def _evaluate(self, number: int, node: Node) -> Value:
         inputs = [self.values[other] for other in node.inputs]
-        if "assert" in node.op or any(each.value is None for each in inputs):
+        if node.op.startswith("higher_order."):
+            self._refuse(node, "it is a Triton kernel" if "triton" in node.op else "it runs a graph of its own")
+        if "assert" in node.op or node.op.startswith("higher_order.") or any(each.value is None for each in inputs):
             return Value(None)
         try:
             if node.op == "input":
                 return self._given(self._graph.argument_of(node))
             if node.op == "constant":
-                return Value(self._cast(self._small_constant(node)))
-            as_declared = node.op in _NEEDS_ITS_BITS or (
-                number in self._graph.fallbacks and self._rounding is not Rounding.FLOAT64
+                return Value(self._cast(self._small_constant(node)) if node.dtype else None)
+            if node.op == "overwritten":  # Its writer has been executed, on the same memory.
+                return Value(inputs[-1].value, any(each.is_random for each in inputs))
+            result, draws = self._call(number, node)
+        except (ops.Refused, *_FAULTS) as error:
+            self._refused.add(number)
+            self._refuse(
+                node, str(error) if isinstance(error, ops.Refused) else "it raised: " + str(error).partition("\n")[0]
             )
-            arguments = self._bind(node.arguments, as_declared)
-            keywords = {name: self._bind(value, as_declared) for name, value in node.keywords.items()}
-            is_random = graph_ops.draws(node.op, arguments) or any(each.is_random for each in inputs)
-            result = graph_ops.call(node.op, arguments, keywords)
-        except (ops.Refused, RuntimeError, LookupError, TypeError, ValueError, ArithmeticError) as error:
-            reason = str(error) if isinstance(error, ops.Refused) else "it raised: " + str(error).partition("\n")[0]
-            self.refusals.append((node.op_type, reason))
             return Value(None)
+        is_random = draws or any(each.is_random for each in inputs)
         is_rounded = self._rounding is Rounding.AS_EAGER or (
             self._rounding is Rounding.AS_FUSED and number in self._graph.stored
         )
         if is_rounded and node.dtype in _HALVES and isinstance(result, torch.Tensor):
             result = result.to(node.dtype)
         return Value(self._cast(result), is_random)
+
+    def _call(self, number: int, node: Node) -> tuple[Any, bool]:
+        """Its result, and whether that is random. Fused attention on a GPU, for one, has no kernel for float64."""
+        is_fallback = number in self._graph.fallbacks and not node.is_in_place
+        if is_fallback and self._rounding is Rounding.FLOAT64:
+            with contextlib.suppress(RuntimeError):
+                return self._call_with(node, as_declared=False)
+        return self._call_with(node, as_declared=is_fallback or node.op in _NEEDS_ITS_BITS)
+
+    def _call_with(self, node: Node, *, as_declared: bool) -> tuple[Any, bool]:
+        arguments = self._bind(node.arguments, as_declared)
+        keywords = {name: self._bind(value, as_declared) for name, value in node.keywords.items()}
+        return graph_ops.call(node.op, arguments, keywords), graph_ops.draws(node.op, arguments)
+
+    def _refuse(self, node: Node, reason: str) -> None:
+        self.refusals.append((node.op_type if node.op.count(".") > 1 else node.op.replace(".", "::"), reason))
+        if "triton" in node.op:  # It may have written to any of its arguments.
+            self.values |= {other: self.values[other]._replace(is_random=True) for other in node.inputs}
 
     def _given(self, argument: Any) -> Value:
         if type(argument) is not View:
@@ -175,7 +212,10 @@ class Evaluation:
             return computed
         kept = next((each.recorded for each in self._graph.tensors_of.get(number, ()) if each.recorded.is_kept()), None)
         if kept is not None:
-            self.taken.add(number)
+            node = self._graph.nodes[number]
+            call = node.inputs[0] if node.op in ("getitem", "overwritten") else number
+            is_own = computed.is_random or call in self._refused
+            (self.taken if is_own else self.missed).add(number)
             values = values_of(kept).to(self._graph.device)
             fits = isinstance(computed.value, torch.Tensor) and computed.value.numel() == values.numel()
             return Value(self._cast(values.reshape(computed.value.shape) if fits else values))
@@ -202,11 +242,3 @@ class Evaluation:
             return value.to(dtype) if as_declared and dtype and isinstance(value, torch.Tensor) else value
         value = graph_ops.constant(kind, text)
         return self._dtype(value) if isinstance(value, torch.dtype) and not as_declared else value
-
-
-def _nodes_in(value: Any) -> Iterator[int]:
-    if isinstance(value, list):
-        for item in value:
-            yield from _nodes_in(item)
-    elif isinstance(value, dict) and "node" in value:
-        yield int(value["node"])

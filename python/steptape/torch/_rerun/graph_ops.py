@@ -122,6 +122,8 @@ def call(name: str, arguments: list[Any], keywords: dict[str, Any]) -> Any:
             raise ops.Refused("it is not arithmetic on sizes")
         return function(*arguments)
     if function := _PLAIN.get(name):
+        if any(isinstance(value, str) and value not in ("rand", "randn") for value in (*arguments, *keywords.values())):
+            raise ops.Refused("it takes text")
         return function(*arguments, **keywords)
     return _aten_op(name).call_with_keywords(arguments, keywords)
 
@@ -133,6 +135,6 @@ def constant(kind: str, text: Any) -> Any:
     if kind == "device":
         return device_for(text)
     value = vars(torch).get(text) if kind == "torch" else None
-    if not isinstance(value, torch.dtype | torch.layout | torch.memory_format):
+    if value is not torch.strided and not isinstance(value, torch.dtype | torch.memory_format):
         raise ops.Refused("one of its arguments is an object")
     return value

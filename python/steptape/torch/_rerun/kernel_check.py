@@ -9,25 +9,22 @@ from __future__ import annotations
 import enum
 import math
 from collections import Counter
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import torch
 
-from ..._read.tensor import Tensor
-from .graph import Evaluation, Launch, Node, Rounding, StoredGraph, Value
+from .distances import error_of, largest
+from .graph import Evaluation, Launch, Rounding, StoredGraph, Value
 from .memory import Memory
-from .recipe import GraphTensor, View, key_of, values_of, views_in
+from .recipe import GraphTensor, View, key_of, views_in
+from .trust import Trust, WrongKernel, trust_in
 
-_TIMES_THE_NOISE = 8
 _TIMES_THE_TOLERANCE = 4  # What lies between close and wrong is unverified.
-_LEAST_TOLERANCE = 2e-5  # A summary is no more exact.
 _LEAST_ERROR_AFTER_A_DECISION = 0.05  # Rounding can flip a comparison in a few elements.
-_FEW_NUMBERS = 32  # With fewer, the distance at one node may be small by chance.
+_LARGEST_CLOSE = 0.25  # A result that rounding can take further, such as a gradient that should be zero, is noise.
 _LARGEST_HALF = torch.finfo(torch.float16).max
 _TF32 = 2.0**-10
-_SUMS = frozenset({"add", "sub", "sum", "mean", "cumsum"})
-_STEPS = frozenset({"floor", "ceil", "round", "trunc", "sign", "sgn", "remainder", "fmod", "floor_divide"})
 
 
 class Outcome(enum.Enum):
@@ -38,49 +35,25 @@ class Outcome(enum.Enum):
     UNCHECKED = enum.auto()  # It is no node of the graph, or its values stand in for the node's.
 
 
-class WrongKernel(NamedTuple):
-    tensor: GraphTensor
-    kernel: str
-    error: float
-    tolerance: float
-    by_values: bool  # Otherwise only its summary was compared, and the error is at least this.
-    fused: list[Node]
-
-
-@dataclass(frozen=True)
-class _Trust:
-    """How far a node may be from float64, relative to its size."""
-
-    noise: float = 0.0
-    floor: float = 0.0  # From the coarsest dtype and the longest sum on the way to it.
-    follows_decision: bool = False
-    follows_flip: bool = False  # The run decided something otherwise than the execution here.
-    # The first buffer on the way that was beyond its tolerance. Its error may show in full only in later ones.
-    suspect: WrongKernel | None = None
-
-    @property
-    def tolerance(self) -> float:
-        return _TIMES_THE_NOISE * self.noise + max(2 * self.floor, _LEAST_TOLERANCE)
-
-
 class KernelCheck:
     """For the graphs of one step, in turn."""
 
     def __init__(self) -> None:
         self.counts: Counter[Outcome] = Counter()
         self.wrong: list[WrongKernel] = []
-        self.refusals: list[tuple[str, str]] = []
+        self.refusals: list[tuple[str, str, bool]] = []  # Like the keys of `Verifier.unsupported_ops`.
         self.errors: list[dict[str, Any]] = []  # What rounding does to each buffer, as `Precision` has it.
         self._saved: tuple[dict[View, Value], dict[View, Value]] = ({}, {})
-        self._trust_of_saved: dict[View, _Trust] = {}
+        self._trust_of_saved: dict[View, Trust] = {}
 
     def check(self, graph: StoredGraph, memory: Memory) -> None:
         narrow = Evaluation(graph, memory, Rounding.AS_FUSED, self._saved[0])
         wide = Evaluation(graph, memory, Rounding.FLOAT64, self._saved[1])
         recorded_on = {view.device.partition(":")[0] for view in views_in(graph.instruction.arguments)}
         least_floor = _TF32 if recorded_on - {"cpu", graph.device.type} else 0.0
-        trust: dict[int, _Trust] = {}
+        trust: dict[int, Trust] = {}
         off: list[WrongKernel] = []
+        unverified = self.counts[Outcome.UNVERIFIED]
         reach_a_result: set[int] = set()  # The ids of those suspects.
         has_entries = any(tensor.op >= 0 for tensor in graph.instruction.tensors)  # An optimizer's kernels have none.
         for number, _ in zip(narrow.run(), wide.run(), strict=True):
@@ -100,7 +73,8 @@ class KernelCheck:
         self.counts[Outcome.UNCHECKED] += sum(tensor.op >= 0 for tensor in graph.without_node)
         self.counts.update(Outcome.OFF if id(suspect) in reach_a_result else Outcome.UNVERIFIED for suspect in off)
         self.wrong += [suspect for suspect in off if id(suspect) in reach_a_result]
-        self.refusals += narrow.refusals
+        is_whole = self.counts[Outcome.UNVERIFIED] == unverified
+        self.refusals += [(*refusal, is_whole) for refusal in narrow.refusals or wide.refusals]
         for view, result in zip(graph.instruction.results, graph.results, strict=False):
             if view and result is not None:
                 self._trust_of_saved[view] = trust[result]
@@ -111,45 +85,18 @@ class KernelCheck:
         graph: StoredGraph,
         narrow: Evaluation,
         wide: Evaluation,
-        trust: dict[int, _Trust],
+        trust: dict[int, Trust],
         least_floor: float,
-    ) -> _Trust:
-        node, ours, exact = graph.nodes[number], narrow.values[number].value, wide.values[number].value
+    ) -> Trust:
+        node = graph.nodes[number]
         if node.op == "input":
-            argument = graph.argument_of(node)
-            return self._trust_of_saved.get(argument, _Trust()) if graph.is_backward else _Trust()
-        inputs = [trust[other] for other in node.inputs]
-        inherited = max((each.noise for each in inputs), default=0.0)
-        floor = max([least_floor, *(each.floor for each in inputs)])
-        is_inexact = any(each.floor for each in inputs)
-        is_float = bool(node.dtype and node.dtype.is_floating_point)
-        decides = is_inexact and ((node.dtype is not None and not is_float) or node.name in _STEPS)
-        noise = inherited
-        if isinstance(ours, torch.Tensor) and isinstance(exact, torch.Tensor) and ours.shape == exact.shape:
-            noise = _distance(ours, exact)
-            if exact.numel() < _FEW_NUMBERS:
-                noise = max(noise, min(inherited, 1.0))
-        if node.dtype and is_float and isinstance(exact, torch.Tensor):
-            floor = max(floor, torch.finfo(node.dtype).eps)
-            for term in (wide.values[other].value for other in node.inputs if node.name in _SUMS):
-                if isinstance(term, torch.Tensor):  # The order of a sum matters, and more so where it cancels.
-                    terms = max(term.numel() / max(exact.numel(), 1), 1)
-                    rounding = torch.finfo(torch.float32).eps * math.sqrt(terms)
-                    size = _size(term) / (terms if node.name == "mean" else 1)
-                    floor, noise = (
-                        max(floor, rounding),
-                        max(noise, _ratio(rounding * size / _TIMES_THE_NOISE, _size(exact))),
-                    )
-        return _Trust(
-            noise,
-            floor,
-            decides or any(each.follows_decision for each in inputs),
-            any(each.follows_flip for each in inputs),
-            next((each.suspect for each in inputs if each.suspect), None),
-        )
+            return self._trust_of_saved.get(graph.argument_of(node), Trust()) if graph.is_backward else Trust()
+        terms = [wide.values[other].value for other in node.inputs]
+        inputs = [Trust(floor=least_floor), *(trust[other] for other in node.inputs)]
+        return trust_in(node, narrow.values[number].value, wide.values[number].value, terms, inputs)
 
     def _judge(
-        self, tensor: GraphTensor, number: int, graph: StoredGraph, narrow: Evaluation, wide: Evaluation, trust: _Trust
+        self, tensor: GraphTensor, number: int, graph: StoredGraph, narrow: Evaluation, wide: Evaluation, trust: Trust
     ) -> tuple[Outcome, float]:
         (ours, is_random), exact = narrow.values[number], wide.values[number].value
         dtype, is_guess = graph.nodes[number].dtype, number in graph.guesses and tensor.op >= 0
@@ -160,30 +107,31 @@ class KernelCheck:
             or graph.nodes[number].name == "inductor_seeds"
         ):
             return Outcome.UNCHECKED, 0.0
-        if not isinstance(ours, torch.Tensor) or is_random:
+        if not isinstance(ours, torch.Tensor) or is_random or number in narrow.missed:
             return Outcome.UNCHECKED if is_guess else Outcome.UNVERIFIED, 0.0
         if key_of(ours.to(dtype)) == tensor.key:
             return Outcome.SAME_BITS, 0.0
         if not isinstance(exact, torch.Tensor) or exact.is_complex() or exact.numel() != tensor.key.numbers:
             return Outcome.UNCHECKED if is_guess else Outcome.UNVERIFIED, 0.0
-        error = _error_of(tensor, exact)
-        if math.isinf(error) and not math.isinf(_error_of(tensor, ours.double())):  # It overflows here too.
-            error, trust = _error_of(tensor, ours.double()), replace(trust, noise=trust.floor)
+        error = error_of(tensor, exact)
+        if math.isinf(error) and not math.isinf(error_of(tensor, ours.double())):  # It overflows here too.
+            error, trust = error_of(tensor, ours.double()), replace(trust, noise=trust.floor)
         if not dtype.is_floating_point and trust.follows_decision:
+            error = max(error, _LEAST_ERROR_AFTER_A_DECISION / 2)  # Other bits are other choices, whatever their mean.
             trust = replace(trust, floor=_LEAST_ERROR_AFTER_A_DECISION)
         if error <= trust.tolerance and not math.isinf(error):
-            return Outcome.CLOSE, error
+            return Outcome.CLOSE if error <= _LARGEST_CLOSE else Outcome.UNCHECKED, error
         least = max(_TIMES_THE_TOLERANCE * trust.tolerance, _LEAST_ERROR_AFTER_A_DECISION * trust.follows_decision)
         if is_guess:
             return Outcome.UNCHECKED, error
         may_overflow = (
             math.isinf(error)
-            and not (ours.isfinite().all() and _largest(ours) < _LARGEST_HALF / 2)
+            and not (ours.isfinite().all() and largest(ours) < _LARGEST_HALF / 2)
             and trust.floor > 1e-4
         )
         return Outcome.UNVERIFIED if error <= least or may_overflow or trust.follows_flip else Outcome.OFF, error
 
-    def _note_error(self, number: int, graph: StoredGraph, trust: dict[int, _Trust]) -> None:
+    def _note_error(self, number: int, graph: StoredGraph, trust: dict[int, Trust]) -> None:
         node = graph.nodes[number]
         for tensor in graph.tensors_of.get(number, ())[:1]:
             if tensor.op >= 0 and node.dtype and node.dtype.is_floating_point and number not in graph.guesses:
@@ -195,11 +143,9 @@ class KernelCheck:
                 self.errors.append({**vars(tensor.place), "dtype": dtype, "added": added * (total < 1), "error": total})
 
 
-def _after(
-    trust: _Trust, outcome: Outcome, error: float, tensor: GraphTensor, number: int, graph: StoredGraph
-) -> _Trust:
+def _after(trust: Trust, outcome: Outcome, error: float, tensor: GraphTensor, number: int, graph: StoredGraph) -> Trust:
     dtype = graph.nodes[number].dtype
-    if outcome in (Outcome.CLOSE, Outcome.UNVERIFIED) and dtype and not dtype.is_floating_point:
+    if outcome is not Outcome.OFF and error and dtype and not dtype.is_floating_point:
         return replace(trust, follows_flip=trust.follows_flip or not trust.suspect)
     if outcome in (Outcome.OFF, Outcome.UNVERIFIED) and error and not trust.suspect:
         return replace(trust, suspect=_blame(tensor, number, graph, error, trust.tolerance))
@@ -214,42 +160,3 @@ def _blame(tensor: GraphTensor, number: int, graph: StoredGraph, error: float, t
     buffer = tensor if tensor.op >= 0 else next((t for t in graph.tensors_of.get(number, ()) if t.op >= 0), tensor)
     launch = graph.launches[buffer.op] if buffer.op >= 0 else writers.get(number, Launch([], [], ""))
     return WrongKernel(buffer, launch.kernel, error, tolerance, by_values, [graph.nodes[node] for node in launch.nodes])
-
-
-def _finite(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.double().nan_to_num(0.0, 0.0, 0.0) if not tensor.is_complex() else tensor.abs().double()
-
-
-def _largest(tensor: torch.Tensor) -> float:
-    return _finite(tensor).abs().max().item() if tensor.numel() else 0.0
-
-
-def _size(tensor: torch.Tensor) -> float:
-    """The root mean square of its finite numbers."""
-    return float(torch.linalg.vector_norm(_finite(tensor))) / math.sqrt(max(tensor.numel(), 1))
-
-
-def _ratio(error: float, size: float) -> float:
-    return error / size if size else float(error > 0)
-
-
-def _distance(ours: torch.Tensor, exact: torch.Tensor) -> float:
-    if not torch.equal(ours.isfinite(), exact.isfinite()):
-        return math.inf
-    return _ratio(_size(_finite(ours) - _finite(exact)), _size(exact))
-
-
-def _error_of(tensor: GraphTensor, exact: torch.Tensor) -> float:
-    """Relative to the size of `exact`. Summaries give no more than the values would."""
-    recorded, finite = Tensor(tensor.recorded), exact[exact.isfinite()].double()
-    summary = recorded.summary
-    if summary.count - summary.nan - summary.positive_inf - summary.negative_inf != finite.numel():
-        return math.inf
-    if tensor.recorded.is_kept() and (tensor.op < 0 or recorded.shape == tuple(exact.shape)):
-        return _distance(values_of(tensor.recorded).to(exact.device).reshape(exact.shape), exact)
-    if not finite.numel():
-        return 0.0
-    deviation = finite.std().item() if finite.numel() > 1 else 0.0
-    ours = (finite.mean().item(), finite.abs().mean().item(), deviation)
-    differences = map(lambda a, b: abs(a - b), ours, (summary.mean, summary.abs_mean, summary.std))
-    return _ratio(max(differences), _size(finite))

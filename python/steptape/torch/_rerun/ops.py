@@ -95,6 +95,8 @@ class Op:
             for item in value if isinstance(value, list) else [value]:
                 if isinstance(item, str) and not (name in _MODE_ARGUMENTS and _WORD.fullmatch(item)):
                     _no_text(item)
+                if type(item) is int and name in names and self._choices[names.index(name)]:
+                    raise Refused(f"its {name} is unknown")
         return self._function(*arguments, **keywords)
 
     def bind(self, operands: list[Any], tensor_of: Callable[[View], torch.Tensor]) -> list[Any]:

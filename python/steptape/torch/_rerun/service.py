@@ -125,7 +125,7 @@ class Service:
             message = verdict.explain(first, same_environment=not differences, repeatable=repeatable)
         buffers = sum((check.counts for check in verifier.kernels), Counter[Outcome]())
         wrong = verdict.each_once(kernel for check in verifier.kernels for kernel in check.wrong)
-        verifier.unsupported_ops.update((*refusal, True) for check in verifier.kernels for refusal in check.refusals)
+        verifier.unsupported_ops.update(refusal for check in verifier.kernels for refusal in check.refusals)
         precision.errors += [error for check in verifier.kernels for error in check.errors]
         place = first and first.place
         if wrong and not first:

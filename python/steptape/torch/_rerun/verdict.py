@@ -13,10 +13,11 @@ from ..._records import Place
 from .. import _numerics
 from .execution import Watcher
 from .graph import StoredGraph
-from .kernel_check import KernelCheck, WrongKernel
+from .kernel_check import KernelCheck
 from .memory import Memory
 from .ops import Op
 from .recipe import Call, Check, Key, Recipe, View, key_of, views_in
+from .trust import WrongKernel
 
 # What chooses kernels, and a rerun cannot set.
 _FACTS = (
@@ -126,7 +127,7 @@ def each_once(wrong: Iterable[WrongKernel]) -> list[WrongKernel]:
 
 
 def fields_of(wrong: WrongKernel) -> dict[str, Any]:
-    fused = dict.fromkeys((node.label or node.name, node.scope, node.source) for node in wrong.fused)
+    fused = dict.fromkeys((node.part_of or node.name, node.scope, node.source) for node in wrong.fused)
     return {
         **vars(wrong.tensor.place),
         "kernel": wrong.kernel,

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import threading
+import weakref
 from collections.abc import Callable, Sequence
 from types import FrameType
 
@@ -93,6 +95,7 @@ class RunFollower(_hooks.Listener):
             first_number=first_number,
         )
         self._thread = steps.thread
+        self._callers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()  # The threads that have called a model.
         waits = bool(options.get("trigger") and options.get("trigger_sync", True))
         self._updates = Updates(recorder, steps, optimizers, distribution, guard, waits_for_triggers=waits)
         self._passes = Passes(sink.native, steps, names, distribution, self._updates, guard)
@@ -209,6 +212,9 @@ class RunFollower(_hooks.Listener):
             self._thread.in_graph = False
             self._guard.run(self._passes.leave_forward)
 
+    def follows_other_threads(self) -> bool:
+        return any(thread.is_alive() and thread is not threading.current_thread() for thread in [*self._callers])
+
     def backward_begins(self) -> None:
         self._guard.run(self._passes.join_backward)
 
@@ -253,6 +259,9 @@ class RunFollower(_hooks.Listener):
         thread.calls.append(named)
         if is_outermost := len(thread.calls) == 1:
             thread.outermost = caller
+            if not thread.has_called and not _hooks.in_backward():
+                thread.has_called = True
+                self._callers.add(threading.current_thread())
             self._guard.run(self._passes.enter_model, named, module, args, caller)
         if capture := thread.capture:
             capture.enter(named)

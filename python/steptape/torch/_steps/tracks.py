@@ -59,6 +59,7 @@ class ThreadState(threading.local):
         self.capture: StepCapture | None = None  # Its capture, if this call is recorded.
         self.graph = ""  # Its pass.
         self.is_thinned = False
+        self.has_called = False  # Whether it has ever called a model.
         self.in_graph = False  # Whether a compiled graph stands for the outermost call.
         self.update: FrameType | None = None  # The frame that runs an optimizer's step.
         self.track: Track | None = None

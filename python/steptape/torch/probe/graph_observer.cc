@@ -42,7 +42,7 @@ c10::intrusive_ptr<c10::TensorImpl> Reshaped(const c10::TensorImpl& buffer, Item
 
 }  // namespace
 
-void GraphObserver::Begin(const GraphCall& call) {
+void GraphObserver::Begin(const GraphCall& call, Items<GraphValue> arguments) {
   GraphRun& run = thread_.runs.emplace_back(call);
   const bool records = thread_.IsRecordingOps();
   if (records || thread_.IsFollowing()) {
@@ -52,10 +52,11 @@ void GraphObserver::Begin(const GraphCall& call) {
       memory->exchanges.CompleteThoseDue();
       run.replays = memory->replays;
       if (records && call.is_backward) RecordStartOfBackward(*memory, run.whole);
-      if (memory->recipe() != nullptr && call.description != nullptr && *call.description != 0) run.pending = memory->recipe()->BeginGraph(call);
+      if (memory->recipe() != nullptr && call.description != nullptr && *call.description != 0)
+        run.pending = memory->recipe()->BeginGraph(call, arguments);
       const bool is_one_op = records && call.why_one_op != nullptr;
       if (is_one_op) thread_.NameOp(kWholeType, *memory, run.whole);
-      for (const GraphValue& argument : records&& call.may_be_one_op ? All(call.arguments) : All<GraphValue>({})) {
+      for (const GraphValue& argument : records&& call.may_be_one_op ? All(arguments) : All<GraphValue>({})) {
         using enum ThreadState::Unknown;
         if (auto* tensor = static_cast<c10::TensorImpl*>(argument.tensor))
           ThreadState::Link(*tensor, is_one_op ? kIntroduce : kIgnore, *memory, run.whole);
@@ -92,6 +93,7 @@ void GraphObserver::BeginSite(uint64_t number) {
   if (site == nullptr) return;
   GraphRun& run = *thread_.Run();
   run.op = site->op_count > 0 ? &run.call.ops.data[site->first_op] : nullptr;
+  if (site->runs_subgraph) run.subgraph = run.op;
   run.depth = thread_.scopes.depth();
   run.op_has_entry = false;
   run.has_run_a_site |= thread_.IsRecordingOps();
@@ -116,9 +118,11 @@ void GraphObserver::EndSite(uint64_t number, TensorHandles tensors) {
   GraphRun& run = *thread_.Run();
   const auto finish = c10::make_scope_exit([&] { run.op = nullptr; });
   Hide(run, false);
+  if (site->runs_subgraph) run.subgraph = nullptr;
   if (!thread_.IsRecording()) return;
   const bool went_unseen =
       site->writes_its_tensor && !run.op_has_entry && run.op != nullptr && thread_.IsRecordingOps();
+  if (site->runs_subgraph) run.entry.name = nullptr;
   if (run.entry.name == nullptr && !went_unseen && site->results.size == 0) return;
   if (went_unseen) thread_.Locate(kKernelType, run.entry);
   const Scopes::Hidden hidden(thread_.scopes);
@@ -126,7 +130,7 @@ void GraphObserver::EndSite(uint64_t number, TensorHandles tensors) {
   if (!memory) return;
   if (went_unseen) thread_.NameOp("fused", *memory, run.entry);
   if (run.entry.name != nullptr) RecordKernel(run, *site, tensors, *memory);
-  for (const ModuleResult& result : All(site->results)) RecordResult(run, result, tensors, *memory);
+  for (const ModuleResult& result : All(site->results)) RecordResult(run, *site, result, tensors, *memory);
 }
 
 void GraphObserver::RecordKernel(GraphRun& run, const GraphSite& site, TensorHandles tensors, StepMemory& memory) {
@@ -137,7 +141,7 @@ void GraphObserver::RecordKernel(GraphRun& run, const GraphSite& site, TensorHan
     Entry& entry = entries[i];
     run.op = &ops[i];
     if (i > 0) thread_.NameOp("fused", memory, entry);
-    if (ops[i].source != nullptr) entry.source = ops[i].source;
+    entry.source = run.Place().source;
     entry.arguments = ops[i].arguments;
     entry.keep = run.pending && (ops[i].effects & STEPTAPE_EFFECT_RANDOM) != 0;  // A rerun cannot draw the same.
     entry.meaning.effects = (ops[i].effects & ~STEPTAPE_EFFECT_NO_GRAD) | run.NoGradEffect(entry);
@@ -172,8 +176,8 @@ void GraphObserver::RecordKernel(GraphRun& run, const GraphSite& site, TensorHan
   }
 }
 
-void GraphObserver::RecordResult(const GraphRun& run, const ModuleResult& result, TensorHandles tensors,
-                                 StepMemory& memory) {
+void GraphObserver::RecordResult(GraphRun& run, const GraphSite& site, const ModuleResult& result,
+                                 TensorHandles tensors, StepMemory& memory) {
   const GraphModule* module = run.ModuleAt(result.module);
   c10::TensorImpl* tensor = TensorAt(tensors, result.tensor);
   if (module == nullptr || (tensor == nullptr && result.tensor >= 0)) return;
@@ -194,8 +198,11 @@ void GraphObserver::RecordResult(const GraphRun& run, const ModuleResult& result
   if (tensor != nullptr && records_ops) ThreadState::Link(*tensor, ThreadState::Unknown::kIgnore, memory, entry);
   if (!run.is_inductors()) return void(memory.Show(entry, outputs));
   const Producer recorded = memory.entries.Record(entry, outputs);
-  if (thread_.Run()->pending && tensor != nullptr && !entry.inputs.empty())
-    thread_.Run()->pending->aliases.emplace_back(recorded, entry.inputs.front());
+  for (int32_t op = site.first_op; run.pending && !entry.inputs.empty() && op < site.first_op + site.op_count; ++op) {
+    const Producer &writer = run.pending->ops[op].first, &buffer = entry.inputs.front();
+    if (writer.name == buffer.name && writer.call == buffer.call)
+      run.pending->aliases.emplace_back(recorded, op, buffer.slot);
+  }
 }
 
 void GraphObserver::RecordWhole(GraphRun& run, const GraphEnd& end, StepMemory& memory) {

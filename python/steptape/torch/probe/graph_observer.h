@@ -10,7 +10,7 @@ class GraphObserver {
  public:
   explicit GraphObserver(ThreadState& thread) : thread_(thread) {}
 
-  void Begin(const GraphCall& call);
+  void Begin(const GraphCall& call, Items<GraphValue> arguments);
   void BeginSite(uint64_t number);
   void EndSite(uint64_t number, TensorHandles tensors);
   void End(const GraphEnd& end);
@@ -21,7 +21,8 @@ class GraphObserver {
   void Hide(GraphRun& run, bool on);
   void RecordStartOfBackward(StepMemory& memory, Entry& entry);
   void RecordKernel(GraphRun& run, const GraphSite& site, TensorHandles tensors, StepMemory& memory);
-  void RecordResult(const GraphRun& run, const ModuleResult& result, TensorHandles tensors, StepMemory& memory);
+  void RecordResult(GraphRun& run, const GraphSite& site, const ModuleResult& result, TensorHandles tensors,
+                    StepMemory& memory);
   void RecordWhole(GraphRun& run, const GraphEnd& end, StepMemory& memory);
 
   ThreadState& thread_;

@@ -10,9 +10,11 @@ using recipe::Items;
 // A fused kernel, or for one that works for several modules the share of one. At a site that is no kernel, it only says
 // where the ops that go through the dispatcher belong.
 struct GraphOp {
-  int32_t module;      // Which of the graph's module calls it is part of, or -1 for the module that runs the graph.
-  int32_t forward;     // In a backward graph, the op of the forward graph that it differentiates, or -1.
-  const char* source;  // Null for the line that runs the graph.
+  static constexpr int32_t kOfSubgraph = -2;  // As its `module`: it has the place of the site that runs its subgraph.
+
+  int32_t module;   // Which of the graph's module calls it is part of, or -1 for the module that runs the graph.
+  int32_t forward;  // In a backward graph, the op of the forward graph that it differentiates, or -1.
+  const char* source;
   const char* arguments;
   uint32_t effects;
   bool is_partly_written;
@@ -36,6 +38,7 @@ struct GraphSite {
   int32_t op_count;
   bool is_kernel;
   bool writes_its_tensor;  // It is given `out`, and may fill that without the dispatcher.
+  bool runs_subgraph;
   Items<ModuleResult> results;
 };
 
@@ -66,12 +69,11 @@ struct GraphCall {
   bool may_be_one_op;       // Its sites may not run. It is then recorded whole, unless a CUDA graph has recorded it.
   const char* why_one_op;   // If that is certain, else null.
   const char* description;  // For a rerun, if the graph is Inductor's. Otherwise it is null.
-  Items<GraphValue> arguments;  // Only for a recipe, or with `may_be_one_op`.
 };
 
 struct GraphEnd {
   bool raised;
-  Items<GraphValue> results;  // Like `arguments`.
+  Items<GraphValue> results;  // Only for a recipe, or with `may_be_one_op`. So are the arguments.
   size_t visible;             // The results after these are only saved for the backward pass.
   Items<GraphValue> written;  // The arguments that it has written to.
 };

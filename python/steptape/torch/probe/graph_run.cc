@@ -9,21 +9,22 @@ const GraphModule* GraphRun::ModuleAt(int32_t index) const {
 
 bool GraphRun::NameOp(std::string_view label, StepMemory& memory, Entry& named) {
   Names& names = memory.names;
+  const GraphOp& place = Place();
   if (call.is_backward) named.forward = {};
   const auto ops = call.is_backward ? memory.compiled_ops.find(call.node) : memory.compiled_ops.end();
-  if (ops != memory.compiled_ops.end() && op->forward >= 0 && std::cmp_less(op->forward, ops->second.size())) {
-    const Producer& forward = ops->second[op->forward];
+  if (ops != memory.compiled_ops.end() && place.forward >= 0 && std::cmp_less(place.forward, ops->second.size())) {
+    const Producer& forward = ops->second[place.forward];
     if (forward.name != nullptr && !forward.IsGone(names)) named.forward = forward;
   }
-  const GraphModule* module = ModuleAt(op->module);
+  const GraphModule* module = ModuleAt(place.module);
   if (call.is_backward && named.forward.name != nullptr &&
       (module == nullptr || named.forward.name->scope == module->scope)) {
-    named.name = &names.NextOp(names.BackwardOf(*named.forward.name), label, of_forward_op[op->forward]);
+    named.name = &names.NextOp(names.BackwardOf(*named.forward.name), label, of_forward_op[place.forward]);
     return true;
   }
   if (module == nullptr) return false;
   Name& scope = names.Get(module->name, module->scope);
-  named.name = &names.NextOp(call.is_backward ? names.BackwardOf(scope) : scope, label, of_module[op->module]);
+  named.name = &names.NextOp(call.is_backward ? names.BackwardOf(scope) : scope, label, of_module[place.module]);
   return true;
 }
 
@@ -33,7 +34,8 @@ void GraphRun::Note(const Producer& recorded, std::span<const Output> outputs, S
   if (call.node >= 0 && !call.is_backward) {
     std::vector<Producer>& ops = memory.compiled_ops[call.node];
     ops.resize(call.ops.size);
-    if (!outputs.empty() || ops[index].name == nullptr) ops[index] = recorded;
+    if (!outputs.empty()) ops[&Place() - call.ops.data] = recorded;
+    if (ops[index].name == nullptr) ops[index] = recorded;
   }
   if (pending && !outputs.empty()) pending->ops[index] = {recorded, outputs.size()};
 }

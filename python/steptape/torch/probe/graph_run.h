@@ -10,6 +10,8 @@ struct GraphRun {
 
   // Null for an op that is part of none, or of one without a name.
   const GraphModule* ModuleAt(int32_t index) const;
+  // What says where `op` belongs.
+  const GraphOp& Place() const { return op->module == GraphOp::kOfSubgraph && subgraph != nullptr ? *subgraph : *op; }
   // Gives the entry a name and a forward op. False if `op` says nothing of those.
   bool NameOp(std::string_view label, StepMemory& memory, Entry& entry);
   // The entry of `op` has been recorded.
@@ -19,8 +21,9 @@ struct GraphRun {
   bool is_inductors() const { return call.description != nullptr || call.why_one_op != nullptr; }
 
   const GraphCall call;
-  const GraphOp* op = nullptr;  // The one that is running,
-  size_t depth = 0;             // and how many scopes the thread was in when it began.
+  const GraphOp* op = nullptr;        // The one that is running,
+  size_t depth = 0;                   // and how many scopes the thread was in when it began.
+  const GraphOp* subgraph = nullptr;  // The one that runs the subgraph which the thread is in.
   bool op_has_entry = false;
   bool has_run_a_site = false;
   bool is_hiding = false;  // It has entered an opaque scope.

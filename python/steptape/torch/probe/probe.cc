@@ -248,7 +248,9 @@ constexpr Probe kProbe = {
           return rerunnable;
         },
     .begin_graph =
-        [](const GraphCall* call) { OutsideOps([&](Observer& observer) { observer.graphs().Begin(*call); }); },
+        [](const GraphCall* call, Items<GraphValue> arguments) {
+          OutsideOps([&](Observer& observer) { observer.graphs().Begin(*call, arguments); });
+        },
     .begin_site = [](uint64_t site) { OutsideOps([&](Observer& observer) { observer.graphs().BeginSite(site); }); },
     .end_site =
         [](uint64_t site, TensorHandles tensors) {

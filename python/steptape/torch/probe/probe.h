@@ -187,7 +187,7 @@ struct Probe {
   // Whether the ops of its step go into a recipe.
   bool (*is_rerunnable)();
   // Call the rest without the GIL. These four follow a compiled graph, and the sites of its code.
-  void (*begin_graph)(const GraphCall* call);
+  void (*begin_graph)(const GraphCall* call, Items<GraphValue> arguments);
   void (*begin_site)(uint64_t site);
   void (*end_site)(uint64_t site, TensorHandles tensors);
   void (*end_graph)(const GraphEnd* end);

@@ -30,8 +30,8 @@ struct PendingCall {
 struct PendingGraph {
   Producer description;
   std::vector<recipe::Operand> arguments;
-  std::vector<std::pair<Producer, size_t>> ops;        // Each op's entry, with the number of its outputs.
-  std::vector<std::pair<Producer, Producer>> aliases;  // A module's output, and the buffer that it is.
+  std::vector<std::pair<Producer, size_t>> ops;                  // Each op's entry, with the number of its outputs.
+  std::vector<std::tuple<Producer, int32_t, uint32_t>> aliases;  // A module's output, and its buffer's op and slot.
 };
 
 // Where in its step an op runs.
@@ -77,7 +77,7 @@ class RecipeBuilder {
 
   // For one of Inductor's graphs, which is one instruction. The second keeps the results that other code sees, since
   // executing the graph op by op gives other bits.
-  PendingGraph BeginGraph(const GraphCall& call);
+  PendingGraph BeginGraph(const GraphCall& call, Items<GraphValue> arguments);
   void EndGraph(const PendingGraph& graph, const GraphEnd& end);
 
   // In place of Finish. The op may have written to part of these.

@@ -11,15 +11,15 @@ c10::TensorImpl* MemoryOf(const GraphValue& value) {
 
 }  // namespace
 
-PendingGraph RecipeBuilder::BeginGraph(const GraphCall& call) {
+PendingGraph RecipeBuilder::BeginGraph(const GraphCall& call, Items<GraphValue> arguments) {
   using recipe::Tag;
   memory_.DropFreed();
   PendingGraph graph;
   graph.ops.resize(call.ops.size);
   graph.description =
       entries_.RecordText(names_.Numbered(names_.Get("rerun", ""), "graph", graphs_++), call.description);
-  graph.arguments.push_back({static_cast<int64_t>(call.arguments.size), Tag::kList});
-  for (const GraphValue& argument : std::span(call.arguments.data, call.arguments.size)) {
+  graph.arguments.push_back({static_cast<int64_t>(arguments.size), Tag::kList});
+  for (const GraphValue& argument : std::span(arguments.data, arguments.size)) {
     c10::TensorImpl* tensor = MemoryOf(argument);
     if (tensor != nullptr && HasChanged(*tensor))
       Begin(recipe::Action::kChanged, SharedText("a compiled graph's input"));
@@ -57,11 +57,7 @@ void RecipeBuilder::EndGraph(const PendingGraph& graph, const GraphEnd& end) {
     for (size_t slot = 0; slot < graph.ops[op].second; ++slot) list(graph.ops[op].first, slot, op, slot);
   }
 
-  for (const auto& [output, buffer] : graph.aliases) {
-    const auto is_its_op = [&](const auto& op) { return op.first.name == buffer.name && op.first.call == buffer.call; };
-    const auto op = std::ranges::find_if(graph.ops, is_its_op);
-    if (op != graph.ops.end()) list(output, 0, op - graph.ops.begin(), buffer.slot);
-  }
+  for (const auto& [output, op, slot] : graph.aliases) list(output, 0, op, slot);
 
   Begin(recipe::Action::kGraph, Text(graph.description.name->text));
   operands_.insert(operands_.end(), graph.arguments.begin(), graph.arguments.end());

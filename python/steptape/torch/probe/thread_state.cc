@@ -42,8 +42,8 @@ void ThreadState::Locate(const char* type, Entry& entry) {
   entry.graph = Graph();
   entry.forward = entry.phase == STEPTAPE_BACKWARD && scope != nullptr ? scope->forward : Producer();
   const bool shared = scope != nullptr && scope->source != nullptr && entry.phase != STEPTAPE_RECOMPUTE;
-  if (const GraphRun* run = PlacingRun(); run != nullptr && run->op->source != nullptr) {
-    entry.source = run->op->source;
+  if (const GraphRun* run = PlacingRun()) {
+    entry.source = run->Place().source;
   } else {
     entry.source = shared ? scope->source : host->source_line();
   }
