@@ -7,6 +7,9 @@ import sys
 
 from ._signals import raise_if_from_handler
 
+# A global of the code that torch.compile has written and Steptape has marked. It numbers the graph's first site.
+MARKED_CODE = "_steptape_code"
+
 
 def installed_folders() -> list[str]:
     """The standard library, and each folder on the path that pip has installed into, as with `--target`."""

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import steptape
-from support.models import Calls, record, small_model, train_step
+from support.models import Calls, line_of, record, small_model, train_step
 
 pytestmark = pytest.mark.slow
 
@@ -46,6 +46,7 @@ def test_an_index_out_of_range_is_placed_in_its_kernel(path):
         torch.compile(model)(torch.tensor([1, 7]))
     (hit,) = steptape.open(path).check().hits
     assert (hit.condition, hit.tensor, hit.op_type) == ("exception", "table/fused-0", "inductor::fused")
+    assert "m.table(ids)" in line_of(hit)
 
 
 def test_one_thread_trains_while_another_compiles(path):

@@ -45,7 +45,7 @@ def test_inductors_own_faulty_relu(path, dtype):
     report = steptape_json("rerun", path, status=1)
     (wrong,) = report["wrong_kernels"]
     assert (wrong["scope"], wrong["phase"], [op["op_type"] for op in wrong["fused"]]) == ("3", "forward", ["relu"])
-    assert wrong["error"] > 4 * wrong["tolerance"]
+    assert wrong["error"] > 2 * wrong["tolerance"]
     assert report["first"]["tensor"] == wrong["tensor"]
     assert f"The compiled kernel {wrong['kernel']} is wrong" in steptape_command("rerun", path, status=1).stdout
 
@@ -182,3 +182,36 @@ def test_a_branch_that_cannot_be_executed_is_not_called_verified(path):
     assert {(op["op_type"], op["reason"], op["bridged"]) for op in report["unsupported_ops"]} == {
         ("higher_order::cond", "it runs a graph of its own", False)
     }
+
+
+def test_a_transposed_square_buffer_is_no_miscompile(path):
+    model = nn.Sequential(nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 16))
+    report = train(path, model, torch.randn(2, 8, 16), dtype=torch.bfloat16, keep=("*",)).rerun(0)
+    assert (report.mismatched, report.unverified) == (0, 0), report.message
+
+
+def test_dropout_hides_no_error(path, faulty_lowering):
+    faulty_lowering(torch.ops.aten.erf.default, lambda erf: lambda x: lowering.mul(erf(x), 1.02))
+    trace = train(path, nn.Sequential(nn.Dropout(0.3), mlp(nn.GELU())), torch.randn(8, 16))
+    assert trace.rerun(0).wrong_kernels[0].scope == "1.3"
+
+
+class Stateful(nn.Module):
+    """A queue with a pointer, a new tensor that is filled by index, and a buffer that is read and then updated."""
+
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.utils.parametrizations.spectral_norm(nn.Linear(16, 16))
+        self.register_buffer("queue", torch.zeros(32, 16))
+        self.register_buffer("count", torch.zeros((), dtype=torch.long))
+
+    def forward(self, x):
+        y = self.fc(x) * (self.count + 1)
+        self.queue.index_copy_(0, (self.count + torch.arange(8)) % 32, y.detach())
+        self.count += 8
+        return torch.zeros(9, 16).index_add_(0, torch.arange(8) // 2, y) + torch.fft.rfft(y).abs().sum()
+
+
+def test_writes_in_place_are_no_miscompile(path):
+    report = train(path, Stateful(), torch.randn(8, 16)).rerun([0, 1])
+    assert (report.mismatched, report.unverified, report.unsupported) == (0, 0, 0), report.message

@@ -162,3 +162,49 @@ def test_blocks_that_share_a_nested_region_keep_their_names(path):
     for block in "123":
         (product,) = ops[f"{block}.fc.weight.grad"].inputs
         assert ops[product].scope == block
+
+
+class Rms(nn.Module):
+    def forward(self, x):
+        return x / (x.square().mean(-1, keepdim=True) + 1e-6).sqrt()
+
+
+class Angle(nn.Module):
+    def forward(self, x):
+        return x.acos()
+
+
+def test_an_op_with_an_epsilon_is_less_likely_than_one_without(path):
+    model = nn.Sequential(nn.Linear(8, 8), Rms(), Angle(), Rms(), nn.Linear(8, 2))
+    trace = train(path, model, [(torch.randn(4, 8),)], rerunnable=True)
+    assert trace.check().hits[0].scope == "2"
+    assert "The op is in 2." in trace.why(recompute=True).message
+
+
+def test_a_validation_in_training_mode(path):
+    model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Dropout(0.3), nn.Linear(16, 4))
+    optimizer, compiled = torch.optim.SGD(model.parameters(), lr=0.01), torch.compile(model)
+    with record(path, model, optimizer, keep=()):
+        for step in range(10):
+            optimizer.zero_grad()
+            compiled(torch.randn(8, 8)).square().mean().backward()
+            optimizer.step()
+            for _ in range(3 * (step == 4)):
+                with torch.no_grad():
+                    nn.functional.mse_loss(compiled(torch.randn(8, 8)), torch.zeros(8, 4)).item()
+    (hit,) = steptape.open(path).check().hits
+    assert (hit.condition, "validated in training mode" in hit.message) == ("wrong_mode", True)
+
+
+def test_diff_holds_a_compiled_run_to_an_eager_one_by_its_modules(tmp_path):
+    for name, scale in (("eager", 1), ("compiled", 1), ("other", 1.1)):
+        torch.compiler.reset()  # Dynamo has no guard on a module's hooks.
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 20), nn.GELU(), Rms(), nn.Linear(20, 16), nn.Linear(16, 2))
+        model[3].register_forward_hook(lambda _, __, output, scale=scale: output * scale)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        with record(tmp_path / name, model, optimizer):
+            (model if name == "eager" else torch.compile(model))(torch.randn(8, 8)).square().mean().backward()
+            optimizer.step()
+    assert steptape.diff(tmp_path / "eager", tmp_path / "compiled", rtol=1e-3, atol=1e-5).equal
+    assert steptape.diff(tmp_path / "eager", tmp_path / "other", rtol=1e-3, atol=1e-5).first.scope in ("3", "4")

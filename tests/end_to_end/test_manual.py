@@ -280,7 +280,7 @@ def test_compile(page, capsys):
     compiled = f"loss_of = torch.compile(lambda batch: (model(batch) * {whole})\n\ndef train_step"
     Path("train.py").write_text(script.replace("def train_step", compiled))
     page.run("steptape record")
-    assert "a kernel that fuses" in page.run("steptape check", status=1)
+    assert "in a kernel that fuses" in page.run("steptape check", status=1)
     assert "aten::sqrt, forward phase" in page.run("steptape why", status=1)
     assert "Step 2 reran" in page.run("steptape rerun")
     page.python("op.fused")

@@ -75,6 +75,7 @@ void PrintForPeople(const Json& report) {
   } else if (unverified > 0) {
     PrintLine(fmt::format("{} could be rerun only in part: {} verified{}, and {} not.", subject,
                           Counted(verified, "output"), are_close, unverified));
+    if (report["message"].is_string()) PrintLine("  " + report["message"].get<std::string>());
   } else if (close > 0) {
     PrintLine(
         fmt::format("{} reran within rounding: {} bit for bit{}.", subject, Counted(verified, "output"), are_close));

@@ -67,7 +67,10 @@ std::vector<std::string> DescribeOpWithCode(const Place& place) {
     lines.push_back("called from " + user_source);
     if (!user_text.empty()) lines.push_back("  " + user_text);
   }
-  if (!fused.empty()) lines.push_back("a kernel that fuses " + ListFusedOps(fused));
+  if (!fused.empty()) lines.push_back("in a kernel that fuses " + ListFusedOps(fused));
+  const auto is_elsewhere = [&](const FusedOp& op) { return op.source != place.source || op.scope != place.scope; };
+  if (std::ranges::any_of(FusedOps(fused), is_elsewhere))
+    lines.emplace_back("That is the likeliest of the kernel's lines. why --recompute finds the exact one.");
   return lines;
 }
 

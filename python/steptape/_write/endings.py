@@ -10,6 +10,7 @@ from types import TracebackType
 from typing import NamedTuple
 
 from .. import _native
+from .._source import MARKED_CODE
 from ..errors import Triggered
 
 _EXCEPTION, _INTERRUPT, _EXIT = 1, 2, 3
@@ -51,7 +52,9 @@ def note(error: BaseException | None, native: _native.Recorder) -> None:
         message = _message_of(error)
     origin = _first_in_chain(error)
     lines = _remote_lines(origin) or _lines_of(origin.__traceback__)
-    source, text = _with_text(_line_of(lines))
+    generated = _generated_files(origin.__traceback__)
+    source, text = _with_text(place if (place := _line_of(lines))[0] not in generated else ("", 0))
+    lines = [line for line in lines if line[0] not in generated]
     own = [
         line for line in lines if not (_is_library(line[0]) or _is_standard_library(line[0]) or "-packages/" in line[0])
     ]
@@ -100,6 +103,11 @@ def _first_in_chain(error: BaseException) -> BaseException:
 
 def _lines_of(frames: TracebackType | None) -> list[tuple[str, int]]:
     return [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(frames)]
+
+
+def _generated_files(frames: TracebackType | None) -> set[str]:
+    """The code that torch.compile has written. The op that was running has the script's line instead."""
+    return {frame.f_code.co_filename for frame, _ in traceback.walk_tb(frames) if MARKED_CODE in frame.f_globals}
 
 
 def _remote_lines(error: BaseException) -> list[tuple[str, int]]:

@@ -31,6 +31,10 @@ bool IsOrdered(const Entry& entry, const Layout& own, const Layout& other) {
   return node.kind != Kind::kGradient || other.Calls(node.name).empty();
 }
 
+bool IsCompiled(const Layout& layout) {
+  return std::ranges::any_of(layout.ops(), [](const Entry& entry) { return entry.node->Has(Effect::kCompiled); });
+}
+
 std::vector<Token> TokensOf(const Step& step, const Layout& other) {
   const auto digest = [](const std::string& text) { return Hasher()(text); };
   std::vector<Token> tokens;
@@ -103,6 +107,7 @@ void Alignment::Pair(const Entry& a, const Entry& b) {
 }
 
 void Alignment::PairOps(const Step& a, const Step& b) {
+  if (IsCompiled(*a_) != IsCompiled(*b_)) return PairModules();
   const std::vector<Token> ours = TokensOf(a, *b_), theirs = TokensOf(b, *a_);
   const auto identity = [](const Token& token) { return std::tie(token.name, token.type, token.source, token.form); };
   certain_ = std::ranges::equal(ours, theirs, {}, identity, identity);
@@ -110,6 +115,13 @@ void Alignment::PairOps(const Step& a, const Step& b) {
   if (certain_ || width * std::ssize(ours) > kMostCells) return PairByName(/*ops=*/true);
   AlignInOrder(ours, theirs, std::min<int64_t>(longer_by, 0) - kSlack, width,
                [this](const Entry& x, const Entry& y) { Pair(x, y); });
+}
+
+void Alignment::PairModules() {
+  by_modules_ = true;
+  for (const Entry& entry : a_->ops()) {
+    if (entry.node->Has(Effect::kModule) || entry.node->Is(TensorRole::kBatch)) PairWithNamed(entry, entry.node->name);
+  }
 }
 
 void Alignment::PairWithNamed(const Entry& entry, std::string_view name) {

@@ -19,6 +19,8 @@ class Alignment {
   bool Fits(const Step& a, const Step& b) const { return a.layout == a_ && b.layout == b_; }
   // Whether other results could not have paired the ops in another way.
   bool is_certain() const { return certain_; }
+  // One step is compiled and the other is not. A compiler fuses and reorders ops, so only modules have partners.
+  bool is_by_modules() const { return by_modules_; }
   // Null for what the other step lacks.
   const Entry* InB(const Entry& of_a) const { return in_b_[of_a.position]; }
   const Entry* InA(const Entry& of_b) const { return in_a_[of_b.position]; }
@@ -26,6 +28,7 @@ class Alignment {
  private:
   void Pair(const Entry& a, const Entry& b);
   void PairOps(const Step& a, const Step& b);
+  void PairModules();
   void PairWithNamed(const Entry& entry, std::string_view name);
   void PairByName(bool ops);
   void PairRenamed(const Step& a, const Step& b);
@@ -35,6 +38,7 @@ class Alignment {
   std::vector<const Entry*> in_b_, in_a_;
   bool by_name_;
   bool certain_ = true;
+  bool by_modules_ = false;
 };
 
 }  // namespace steptape

@@ -17,6 +17,7 @@ _Argument = TypeVar("_Argument")
 
 # Such as "f32[s0, 16][16, 1]cpu" or "Sym(s0)".
 _TENSOR_TYPE = re.compile(r"(\w+)\[(.*?)\]")
+_COMPLEX = re.compile(r"[-+\d.e ]*\dj")
 _QUOTED_CODE = re.compile(r"\s*#.*?File: .*?, code: (.*)")
 _VIEWS = frozenset(
     "alias as_strided detach diagonal expand permute reshape select slice split split_with_sizes squeeze t transpose "
@@ -178,7 +179,11 @@ class AtenGraph:
                 return {"torch": name}
             case ast.Call(ast.Name("device"), _, keywords):
                 return {"device": ":".join(str(ast.literal_eval(keyword.value)) for keyword in keywords)}
+            case ast.Call(ast.Name("complex"), parts) if all(type(part) is float for part in self._values(parts)):
+                return {"complex": str(complex(*self._values(parts)))}
         text = ast.unparse(value)
+        if _COMPLEX.fullmatch(text):
+            return {"complex": text.replace(" ", "")}
         return {"float": text} if text in ("inf", "-inf", "nan") else {"unknown": text[:80]}
 
     def _add(self, node: Node, annotation: ast.expr | None) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..._kinds import Effect
 from .aten_graph import AtenGraph, Node
@@ -18,6 +19,8 @@ _RISKY = frozenset(
 _GUARDED = frozenset(
     "batch_norm elu gelu group_norm instance_norm layer_norm mean rms_norm sigmoid silu softplus".split()
 )
+_NEED_POSITIVE = frozenset("div log log10 log2 pow reciprocal rsqrt sqrt".split())
+_KEEP_SIGN = frozenset("convert_element_type mean pow reciprocal rsqrt sqrt sum".split())
 _PARTS = ("getitem", "overwritten")
 _ONLY_COPIES = frozenset({"cat", "clone", "convert_element_type", "copy", "copy_"})
 
@@ -74,22 +77,26 @@ class Kernels:
 
     def effects_of(self, share: Share) -> int:
         nodes = [self._graph.nodes[number] for number in share.nodes]
-        copies = share.lead is not None and all(node.label in _ONLY_COPIES for node in nodes)
-        fills = any({"float": "-inf"} in node.arguments for node in nodes)
-        return (
-            Effect.PRIMITIVE
-            | Effect.COMPILED
-            | copies * Effect.COPY
-            | fills * Effect.FILL
-            | self._draws(share) * Effect.RANDOM
-        )
+        effects = Effect.PRIMITIVE | Effect.COMPILED
+        if share.lead is not None and all(node.label in _ONLY_COPIES for node in nodes):
+            effects |= Effect.COPY
+        if any({"float": "-inf"} in node.arguments for node in nodes):
+            effects |= Effect.FILL
+        for number in self._draws_of(share):
+            effects |= Effect.RANDOM | (Effect.DROPOUT if "dropout" in self._function_of(number) else 0)
+        return effects
 
-    def _draws(self, share: Share) -> bool:
-        return any(self._graph.nodes[number].label.startswith("inductor_rand") for number in share.nodes)
+    def _draws_of(self, share: Share) -> list[int]:
+        return [number for number in share.nodes if self._graph.nodes[number].label.startswith("inductor_rand")]
+
+    def _function_of(self, node: int) -> str:
+        """What the script called."""
+        return self._script.ops[self._origins[node]].label if self._script and node in self._origins else ""
 
     def _go_together(self, first: Share, second: Share) -> bool:
         """The loss stands alone, for what reads it as an op's first output. So does a random mask, which is kept."""
-        if not self._scalars.isdisjoint(first.writes + second.writes) or self._draws(first) != self._draws(second):
+        is_one_random = bool(self._draws_of(first)) != bool(self._draws_of(second))
+        if is_one_random or not self._scalars.isdisjoint(first.writes + second.writes):
             return False
         return second.writes[0].node is None or self._module_of(first.lead) == self._module_of(second.lead)
 
@@ -128,20 +135,36 @@ class Kernels:
 
     def _lead_of(self, nodes: list[int], otherwise: int | None) -> int | None:
         """Summaries do not say which fused op made a NaN, so a share is placed at the likeliest one."""
-        gradients_first = sorted(nodes, key=lambda number: not self._graph.nodes[number].is_gradient)
-        risky = (number for number in gradients_first if number in self._origins and self._is_risky(number))
+        risky = [number for number in nodes if number in self._origins and self._is_risky(number)]
+        risky.sort(key=lambda number: (not self._graph.nodes[number].is_gradient, self._is_guarded(number)))
         placed = (number for number in reversed(nodes) if number in self._origins)
         if otherwise is not None and self._graph.nodes[otherwise].op in ("input", "constant"):
             otherwise = next(iter(self._graph.nodes[otherwise].users), otherwise)
-        return next(risky, next(placed, otherwise if otherwise is not None else next(iter(nodes), None)))
+        return next(iter(risky), next(placed, otherwise if otherwise is not None else next(iter(nodes), None)))
 
     def _is_risky(self, number: int) -> bool:
         node = self._graph.nodes[number]
-        if self._script and self._script.ops[self._origins[number]].label in _GUARDED:
+        if self._function_of(number) in _GUARDED:
             return False
         return (node.label in _RISKY and not _is_tame(node)) or (
             node.label == "convert_element_type" and node.dtype == "f16"
         )
+
+    def _is_guarded(self, number: int) -> bool:
+        """Whether the argument that could be out of range has been kept above zero, as by an epsilon or a clamp."""
+        node = self._graph.nodes[number]
+        return node.label in _NEED_POSITIVE and self._is_positive(node.arguments[1 if node.label == "div" else 0])
+
+    def _is_positive(self, argument: Any, depth: int = 6) -> bool:
+        if isinstance(argument, int | float):
+            return argument > 0
+        if not isinstance(argument, dict) or "node" not in argument or not depth:
+            return False
+        node = self._graph.nodes[self._graph.base(argument["node"])]
+        parts = [self._is_positive(each, depth - 1) for each in node.arguments[:2]]
+        if node.label in ("add", "clamp", "clamp_min", "maximum"):
+            return any(parts)
+        return all(parts) if node.label in ("mul", "div") else node.label in _KEEP_SIGN and parts[0]
 
     def _link(self, site: Site, shares: list[Share]) -> None:
         for place, content in site.reads:

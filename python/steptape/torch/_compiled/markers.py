@@ -17,6 +17,7 @@ from typing import Any
 from torch import fx
 
 from ... import _native
+from ..._source import MARKED_CODE
 from .. import _hooks
 
 _BEGIN, _END = "_steptape_begin_site", "_steptape_end_site"
@@ -24,7 +25,6 @@ _MOST_SITES = 1 << 24
 _codes = itertools.count(_MOST_SITES, _MOST_SITES)
 _interpreted: weakref.WeakKeyDictionary[fx.Node, int] = weakref.WeakKeyDictionary()
 
-_CODE = "_steptape_code"  # In a marked function's globals: the number of its graph's first site.
 
 # The statements that are sites, in order, each with the tensors that the probe is told of afterwards.
 Sites = Mapping[ast.stmt, Sequence[ast.expr]]
@@ -40,8 +40,8 @@ def mark_wrapper(scopes: Sequence[dict[str, Any]], definitions: Mapping[str, ast
 
     The marks do nothing outside a recorded call of their graph, so they may stay.
     """
-    code: int = next((scope[_CODE] for scope in scopes if _CODE in scope), None) or next(_codes)
-    for scope in (scope for scope in scopes if _CODE not in scope):
+    code: int = next((scope[MARKED_CODE] for scope in scopes if MARKED_CODE in scope), None) or next(_codes)
+    for scope in (scope for scope in scopes if MARKED_CODE not in scope):
         _mark({_function_in(scope, name): definition for name, definition in definitions.items()}, code, sites)
     return code
 
@@ -56,10 +56,10 @@ def mark_assignments(module: fx.GraphModule) -> tuple[int, list[str]]:
         if isinstance(target := statement.targets[0], ast.Name)
     }
     function: Any = type(module).forward
-    if _CODE not in function.__globals__:
+    if MARKED_CODE not in function.__globals__:
         sites = {statement: [ast.Name(name, ast.Load())] for statement, name in assigned.items()}
         _mark({function: definition}, next(_codes), sites)
-    return function.__globals__[_CODE], [*assigned.values()]
+    return function.__globals__[MARKED_CODE], [*assigned.values()]
 
 
 def mark_interpreted(node: fx.Node, site: int) -> None:
@@ -95,7 +95,7 @@ def _mark(functions: Mapping[FunctionType, ast.FunctionDef], code: int, sites: S
         if set(new.co_names) - {_BEGIN, _END} != set(function.__code__.co_names) or function.__code__.co_freevars:
             raise NotItsSource(function.__qualname__)
     for function, new in marked.items():
-        function.__globals__.update({_BEGIN: _native.begin_site, _END: _native.end_site, _CODE: code})
+        function.__globals__.update({_BEGIN: _native.begin_site, _END: _native.end_site, MARKED_CODE: code})
         function.__code__ = new
 
 

@@ -8,8 +8,17 @@ from ..._read.tensor import Tensor
 from .recipe import GraphTensor, values_of
 
 
+def is_inexact(dtype: torch.dtype | None) -> bool:
+    return dtype is not None and (dtype.is_floating_point or dtype.is_complex)
+
+
+def numbers_of(tensor: torch.Tensor) -> torch.Tensor:
+    """In float64. A complex element is two numbers, as in a summary."""
+    return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).double()
+
+
 def _finite(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.double().nan_to_num(0.0, 0.0, 0.0) if not tensor.is_complex() else tensor.abs().double()
+    return numbers_of(tensor).nan_to_num(0.0, 0.0, 0.0)
 
 
 def largest(tensor: torch.Tensor) -> float:
@@ -34,12 +43,16 @@ def distance(ours: torch.Tensor, exact: torch.Tensor) -> float:
 
 def error_of(tensor: GraphTensor, exact: torch.Tensor) -> float:
     """Relative to the size of `exact`. Summaries give no more than the values would."""
-    recorded, finite = Tensor(tensor.recorded), exact[exact.isfinite()].double()
-    summary = recorded.summary
+    recorded, numbers = Tensor(tensor.recorded), numbers_of(exact)
+    summary, finite = recorded.summary, numbers[numbers.isfinite()]
     if summary.count - summary.nan - summary.positive_inf - summary.negative_inf != finite.numel():
         return math.inf
-    if tensor.recorded.is_kept() and (tensor.op < 0 or recorded.shape == tuple(exact.shape)):
-        return distance(values_of(tensor.recorded).to(exact.device).reshape(exact.shape), exact)
+    if tensor.recorded.is_kept():
+        values, sizes = values_of(tensor.recorded).to(exact.device), [size for size in exact.shape if size > 1]
+        if tensor.op < 0 or (recorded.shape == tuple(exact.shape) and len(set(sizes)) == len(sizes)):
+            return distance(values.reshape(exact.shape), exact)
+        # A buffer inside the graph may have the node's dimensions in another order, and its shape does not tell.
+        return distance(numbers_of(values).flatten().sort().values, numbers.flatten().sort().values)
     if not finite.numel():
         return 0.0
     deviation = finite.std().item() if finite.numel() > 1 else 0.0

@@ -229,6 +229,8 @@ class Evaluation:
     def _dtype(self, dtype: torch.dtype) -> torch.dtype:
         if self._rounding is Rounding.FLOAT64 and dtype in (*_HALVES, torch.float32):
             return torch.float64
+        if self._rounding is Rounding.FLOAT64 and dtype is torch.complex64:
+            return torch.complex128
         return torch.float32 if dtype in _HALVES else dtype
 
     def _bind(self, argument: Any, as_declared: bool) -> Any:

@@ -132,6 +132,8 @@ def constant(kind: str, text: Any) -> Any:
     """For what a graph's JSON writes as {kind: text}."""
     if kind == "float":
         return float(text)
+    if kind == "complex":
+        return complex(text)
     if kind == "device":
         return device_for(text)
     value = vars(torch).get(text) if kind == "torch" else None

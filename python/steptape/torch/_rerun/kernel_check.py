@@ -14,13 +14,13 @@ from typing import Any
 
 import torch
 
-from .distances import error_of, largest
+from .distances import error_of, is_inexact, largest, numbers_of
 from .graph import Evaluation, Launch, Rounding, StoredGraph, Value
 from .memory import Memory
 from .recipe import GraphTensor, View, key_of, views_in
 from .trust import Trust, WrongKernel, trust_in
 
-_TIMES_THE_TOLERANCE = 4  # What lies between close and wrong is unverified.
+_TIMES_THE_TOLERANCE = 2  # What lies between close and wrong is unverified.
 _LEAST_ERROR_AFTER_A_DECISION = 0.05  # Rounding can flip a comparison in a few elements.
 _LARGEST_CLOSE = 0.25  # A result that rounding can take further, such as a gradient that should be zero, is noise.
 _LARGEST_HALF = torch.finfo(torch.float16).max
@@ -40,6 +40,7 @@ class KernelCheck:
 
     def __init__(self) -> None:
         self.counts: Counter[Outcome] = Counter()
+        self.first_unverified = ""  # A sentence.
         self.wrong: list[WrongKernel] = []
         self.refusals: list[tuple[str, str, bool]] = []  # Like the keys of `Verifier.unsupported_ops`.
         self.errors: list[dict[str, Any]] = []  # What rounding does to each buffer, as `Precision` has it.
@@ -61,8 +62,13 @@ class KernelCheck:
             for tensor in graph.tensors_of.get(number, ()):
                 outcome, error = self._judge(tensor, number, graph, narrow, wide, trust[number])
                 trusted = trust[number] = _after(trust[number], outcome, error, tensor, number, graph)
-                if outcome is Outcome.SAME_BITS and not narrow.values[number].value.is_floating_point():
+                if number in narrow.taken:
+                    trust[number] = Trust(floor=trusted.floor)
+                elif outcome is Outcome.SAME_BITS and not is_inexact(graph.nodes[number].dtype):
                     wide.values[number] = narrow.values[number]  # So both make the run's choices.
+                    trust[number] = replace(trusted, noise=0.0, follows_decision=False, follows_flip=False)
+                if outcome is Outcome.UNVERIFIED and not self.first_unverified:
+                    self.first_unverified = _why_unverified(tensor, error, trusted)
                 if outcome is Outcome.OFF and trusted.suspect:
                     off.append(trusted.suspect)
                     if tensor.op < 0 or number in graph.results:
@@ -72,6 +78,8 @@ class KernelCheck:
             self._note_error(number, graph, trust)
         self.counts[Outcome.UNCHECKED] += sum(tensor.op >= 0 for tensor in graph.without_node)
         self.counts.update(Outcome.OFF if id(suspect) in reach_a_result else Outcome.UNVERIFIED for suspect in off)
+        for suspect in (suspect for suspect in off if id(suspect) not in reach_a_result and not self.first_unverified):
+            self.first_unverified = f"{suspect.tensor.place.tensor} is far from float64, but no result of its graph is."
         self.wrong += [suspect for suspect in off if id(suspect) in reach_a_result]
         is_whole = self.counts[Outcome.UNVERIFIED] == unverified
         self.refusals += [(*refusal, is_whole) for refusal in narrow.refusals or wide.refusals]
@@ -111,14 +119,14 @@ class KernelCheck:
             return Outcome.UNCHECKED if is_guess else Outcome.UNVERIFIED, 0.0
         if key_of(ours.to(dtype)) == tensor.key:
             return Outcome.SAME_BITS, 0.0
-        if not isinstance(exact, torch.Tensor) or exact.is_complex() or exact.numel() != tensor.key.numbers:
+        if not isinstance(exact, torch.Tensor) or numbers_of(exact).numel() != tensor.key.numbers:
             return Outcome.UNCHECKED if is_guess else Outcome.UNVERIFIED, 0.0
         error = error_of(tensor, exact)
-        if math.isinf(error) and not math.isinf(error_of(tensor, ours.double())):  # It overflows here too.
-            error, trust = error_of(tensor, ours.double()), replace(trust, noise=trust.floor)
-        if not dtype.is_floating_point and trust.follows_decision:
+        if math.isinf(error) and not math.isinf(error_of(tensor, ours)):  # It overflows here too.
+            error, trust = error_of(tensor, ours), replace(trust, noise=trust.floor)
+        if not is_inexact(dtype) and trust.follows_decision:
             error = max(error, _LEAST_ERROR_AFTER_A_DECISION / 2)  # Other bits are other choices, whatever their mean.
-            trust = replace(trust, floor=_LEAST_ERROR_AFTER_A_DECISION)
+            trust = replace(trust, floor=_LEAST_ERROR_AFTER_A_DECISION / 2)
         if error <= trust.tolerance and not math.isinf(error):
             return Outcome.CLOSE if error <= _LARGEST_CLOSE else Outcome.UNCHECKED, error
         least = max(_TIMES_THE_TOLERANCE * trust.tolerance, _LEAST_ERROR_AFTER_A_DECISION * trust.follows_decision)
@@ -145,11 +153,20 @@ class KernelCheck:
 
 def _after(trust: Trust, outcome: Outcome, error: float, tensor: GraphTensor, number: int, graph: StoredGraph) -> Trust:
     dtype = graph.nodes[number].dtype
-    if outcome is not Outcome.OFF and error and dtype and not dtype.is_floating_point:
+    if outcome is not Outcome.OFF and error and dtype and not is_inexact(dtype):
         return replace(trust, follows_flip=trust.follows_flip or not trust.suspect)
     if outcome in (Outcome.OFF, Outcome.UNVERIFIED) and error and not trust.suspect:
         return replace(trust, suspect=_blame(tensor, number, graph, error, trust.tolerance))
     return trust
+
+
+def _why_unverified(tensor: GraphTensor, error: float, trust: Trust) -> str:
+    name = tensor.place.tensor
+    if not error:
+        return f"{name} follows an op that could not be executed, or random numbers that were not kept."
+    if trust.follows_flip or (trust.follows_decision and error > _TIMES_THE_TOLERANCE * trust.tolerance):
+        return f"{name} has an error of {error:.1e}, after a comparison that rounding may have flipped."
+    return f"{name} has an error of {error:.1e}, which is a little more than the {trust.tolerance:.1e} of rounding."
 
 
 def _blame(tensor: GraphTensor, number: int, graph: StoredGraph, error: float, tolerance: float) -> WrongKernel:

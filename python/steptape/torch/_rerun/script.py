@@ -14,7 +14,7 @@ from . import ops
 from .enums import choices_for
 from .execution import Watcher
 from .memory import Memory, write
-from .recipe import Call, Check, Recipe, name_of, views_in
+from .recipe import Call, Check, Graph, Recipe, name_of, views_in
 
 _DEFAULTS = _numerics.settings()
 
@@ -49,6 +49,12 @@ class OpWriter(Watcher):
                     self._wanted = last_call.arguments
                     return
                 break
+            elif isinstance(instruction, Graph) and name_of(self._place) in (
+                name_of(t.place) for t in instruction.tensors
+            ):
+                raise InvalidArgument(
+                    f"{self._place.tensor} is part of a compiled graph. Extract the whole step instead"
+                )
         raise InvalidArgument(
             f"{self._place.tensor} is no op that can be executed. A module's ops are named like MODULE/addmm-0, and "
             "steptape ls lists them. Those of the optimizer need optimizer_temporaries"

@@ -130,6 +130,7 @@ class Service:
         place = first and first.place
         if wrong and not first:
             place, message = wrong[0].tensor.place, verdict.explain_wrong(wrong[0])
+        message = message or next(filter(None, (check.first_unverified for check in verifier.kernels)), None)
         return {
             "steps": numbers,
             "from_step": first_steps[0],

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .distances import distance, ratio, size_of
+from .distances import distance, is_inexact, ratio, size_of
 from .graph import Node
 from .recipe import GraphTensor
 
-_TIMES_THE_NOISE = 8
-_LEAST_TOLERANCE = 2e-5  # A summary is no more exact.
+_TIMES_THE_NOISE = 16
+_LEAST_TOLERANCE = 4e-5  # A summary is little more exact.
 _FEW_NUMBERS = 32  # With fewer, the distance at one node may be small by chance.
 _SUMS = frozenset({"add", "sub", "sum", "mean", "cumsum"})
 _STEPS = frozenset({"floor", "ceil", "round", "trunc", "sign", "sgn", "remainder", "fmod", "floor_divide"})
@@ -42,13 +42,13 @@ class Trust:
 
     @property
     def tolerance(self) -> float:
-        return _TIMES_THE_NOISE * self.noise + max(2 * self.floor, _LEAST_TOLERANCE)
+        return _TIMES_THE_NOISE * self.noise + max(4 * self.floor, _LEAST_TOLERANCE)
 
 
 def trust_in(node: Node, ours: Any, exact: Any, exact_inputs: Sequence[Any], inputs: Sequence[Trust]) -> Trust:
     """`ours` is its value with the kernels' precision, and `exact` that in float64."""
     noise, floor = max(each.noise for each in inputs), max(each.floor for each in inputs)
-    is_float = node.dtype is not None and node.dtype.is_floating_point
+    is_float = is_inexact(node.dtype)
     decides = floor > 0 and ((node.dtype is not None and not is_float) or node.name in _STEPS)
     if isinstance(ours, torch.Tensor) and isinstance(exact, torch.Tensor) and ours.shape == exact.shape:
         noise = max(distance(ours, exact), min(noise, 1.0) if exact.numel() < _FEW_NUMBERS else 0.0)

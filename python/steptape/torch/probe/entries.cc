@@ -98,7 +98,8 @@ void Entries::Identify(const Entry& entry, Prepared& prepared, steptape_op_recor
   full.device = key.device ? key.device->str() : "";
   const steptape_lines* lines = host_.lines_of(entry.source);
   full.lines = lines != nullptr ? *lines : steptape_lines();
-  if ((entry.meaning.effects & STEPTAPE_EFFECT_COMPILED) == 0) full.lines.fused = nullptr;  // It borrows a kernel's line.
+  constexpr uint32_t kOfKernel = STEPTAPE_EFFECT_COMPILED | STEPTAPE_EFFECT_PRIMITIVE;
+  if ((entry.meaning.effects & kOfKernel) != kOfKernel) full.lines.fused = nullptr;  // It borrows a kernel's line.
   full.origin = {entry.name->scope.c_str(), entry.source, entry.graph, full.device.c_str(), &full.lines};
   op.meaning = &entry.meaning;
   op.name = entry.name->text.c_str();

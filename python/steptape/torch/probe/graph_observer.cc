@@ -72,6 +72,7 @@ void GraphObserver::RecordStartOfBackward(StepMemory& memory, Entry& entry) {
   if (entry.forward.name == nullptr) return;
   Entry start = entry;
   start.type = "CompiledFunctionBackward";
+  start.meaning.effects = STEPTAPE_EFFECT_COMPILED;
   thread_.NameOp("graph", memory, start);
   memory.entries.Record(start, {});
 }
