@@ -48,7 +48,7 @@ class Late(nn.Linear):
     def forward(self, x):
         assert "torch._dynamo" not in sys.modules
         return compile(lambda y: y.sin().cos(), backend="aot_eager")(super().forward(x))
-with torch.no_grad(): Late(2, 2)(torch.ones(2))
+with torch.no_grad(): Late(2, 2)(torch.ones(1, 2))
 """
     done = record(tmp_path, write(tmp_path, body), flags=["-o", "run", "--strict"])
     assert done.returncode == 0, done.stderr

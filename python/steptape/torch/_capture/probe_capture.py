@@ -108,8 +108,8 @@ class ProbeCapture:
         )
         self._watcher = _Listener()
         self._custom_ops = CustomOps()
-        self._graphs = GraphCalls(members.names, caller, records_ops=records_ops)
-        regions.attach(self._graphs)
+        graphs = GraphCalls(members.names, caller, records_ops=records_ops)
+        self._detach_from_graphs = regions.attach(graphs)
 
     def initial_state(self) -> None:
         with contextlib.closing(ProbeStep(self)) as step:
@@ -153,7 +153,7 @@ class ProbeCapture:
         self._watcher.switch(ops=False, backward=False)
         self.session.follow_ranks(False)
         self._custom_ops.restore()
-        regions.detach(self._graphs)
+        self._detach_from_graphs()
 
 
 class ProbeStep:

@@ -60,15 +60,19 @@ def install() -> None:
         after_import(place.module, functools.partial(_wrap, place, hook))
 
 
-def attach(calls: GraphCalls) -> None:
+def attach(calls: GraphCalls) -> Callable[[], None]:
+    """Returns what undoes that. The probe works in a forked child only if a closed recording was freed at once, so
+    nothing else may hold `calls`, which refers to its recording.
+    """
     global _recorded
-    _recorded = calls
+    _recorded, reference = calls, weakref.ref(calls)
 
+    def detach() -> None:
+        global _recorded
+        if _recorded is reference():
+            _recorded = None
 
-def detach(calls: GraphCalls) -> None:
-    global _recorded
-    if _recorded is calls:
-        _recorded = None
+    return detach
 
 
 def is_in_graph() -> bool:
