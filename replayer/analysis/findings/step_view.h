@@ -74,6 +74,7 @@ class StepView {
     const Entry* forward = step_->layout->Resolve(entry.node->forward, entry);
     return forward != nullptr ? *forward : entry;
   }
+  const Entry& ForwardOf(Entry&&) const = delete;
   JudgedStep judged() const {
     return {step_->number,           step_->segment,    *graph_,
             step_->tensors.rows,     step_->overflowed, step_->unmatched_overflows,
