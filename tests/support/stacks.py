@@ -135,11 +135,8 @@ class Promises:
             in_rollout = (runs.stack.rollout_step, "forward", runs.stack.rollout)
             place = in_rollout if fault == "rollout" else (BAD_STEP, fault, "")
             assert (found["step"], found["phase"], found["graph"]) == place
-            if runs.stack.variant == "compiled":
-                assert (found["op_type"], found["source_text"].endswith(f"# {fault}")) == ("inductor::fused", True)
-            else:
-                op = "aten::div" if fault == "backward" else "aten::log"
-                assert (found["op_type"], found["source_text"].endswith(f"# {fault}")) == (op, True)
+            op = "aten::div" if fault == "backward" else "aten::log"
+            assert (found["op_type"], found["source_text"].endswith(f"# {fault}")) == (op, True)
 
     @staticmethod
     def used_gradient(trace, name, step):
