@@ -83,6 +83,24 @@ def test_an_edited_script_never_gets_a_stale_line_or_name(tmp_path, caches, has_
     assert {place.source: place.source_text for place in places} == lines
 
 
+class UsesItsBatchTwice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(8, 8)
+
+    def forward(self, x):
+        return self.fc(x) * x.sqrt()
+
+
+def test_an_op_on_the_batch_is_not_put_in_a_module_that_reads_the_batch_on_that_line(tmp_path, caches):
+    train(None, UsesItsBatchTwice(), lambda run: run(torch.ones(4, 8)).sum())
+    caches()
+    trace, was_cached = train(tmp_path / "run", UsesItsBatchTwice(), lambda run: run(-torch.ones(4, 8)).sum())
+    hit = trace.check().hits[0]
+    assert (was_cached, hit.scope) == (True, "")
+    assert ("sqrt", "") in [(inner.op_type, inner.scope) for op in kernels_of(trace) for inner in op.fused]
+
+
 def test_a_llama_has_its_kernels_in_their_modules(tmp_path, caches):
     import transformers
 

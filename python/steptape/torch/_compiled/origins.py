@@ -102,7 +102,11 @@ class Origins:
             self.unsure.add(number)
         ops = self._on_line.get(node.code) or self._any_on_line.get(node.code) or self._on_line[""]
         if owners := self._users_of_parameter(forward, ops, needs):
-            self.of[number] = next((op for op in owners if op >= latest), owners[-1])
+            owners = [op for op in owners if op >= latest] or owners[-1:]
+            if number not in self._gradients:  # A line may use its batch several times, as in f(x) * x.sqrt().
+                named = [op for op in owners if source is None and self._is_part(node, op)]
+                owners = named or [op for op in owners if not self._cannot_be_part(number, op)] or owners
+            self.of[number] = owners[0]
             return
         later = ops[bisect.bisect_left(ops, latest) :]
         candidates = [*itertools.islice(self._covering(later, needs), _MOST_CANDIDATES)]

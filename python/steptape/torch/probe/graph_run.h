@@ -13,10 +13,10 @@ struct GraphRun {
   // What says where `op` belongs.
   const GraphOp& Place() const { return op->module == GraphOp::kOfSubgraph && subgraph != nullptr ? *subgraph : *op; }
   // Gives the entry a name and a forward op. False if `op` says nothing of those.
-  bool NameOp(std::string_view label, StepMemory& memory, Entry& entry);
+  bool NameOp(std::string_view label, StepMemory& memory, Entry& named);
   // The entry of `op` has been recorded.
   void Note(const Producer& recorded, std::span<const Output> outputs, StepMemory& memory);
-  uint32_t NoGradEffect(const Entry& entry) const;
+  uint32_t NoGradEffect(const Entry& of_op) const;
   // The recipe then has the graph as one instruction, and none of its ops.
   bool is_inductors() const { return call.description != nullptr || call.why_one_op != nullptr; }
 
