@@ -104,8 +104,8 @@ class Origins:
         if owners := self._users_of_parameter(forward, ops, needs):
             owners = [op for op in owners if op >= latest] or owners[-1:]
             if number not in self._gradients:  # A line may use its batch several times, as in f(x) * x.sqrt().
-                named = [op for op in owners if source is None and self._is_part(node, op)]
-                owners = named or [op for op in owners if not self._cannot_be_part(number, op)] or owners
+                alike = [op for op in owners if source is None and self._is_part(node, op)]
+                owners = alike or [op for op in owners if not self._cannot_be_part(number, op)] or owners
             self.of[number] = owners[0]
             return
         later = ops[bisect.bisect_left(ops, latest) :]
