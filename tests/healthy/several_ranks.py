@@ -6,6 +6,10 @@ import tempfile
 
 import torch
 import torch.distributed as dist
+
+# The first optimizer would import this module, whose default arguments then keep the process group alive. Gloo's
+# threads would outlive destroy_process_group(), and one that frees a tensor while Python exits aborts the rank.
+import torch.distributed.nn
 import torch.nn.functional as F
 from loops import adamw, chosen, cross_entropy, fit, log, sgd, start, update, validate
 from networks import GPT, cnn, mlp
