@@ -7,8 +7,8 @@ class Kind:
 
 class Effect:
     PRIMITIVE, COPY, FILL, RANDOM = 1, 1 << 2, 1 << 3, 1 << 4
-    DROPOUT = 1 << 28
     IN_PLACE, UPDATE, MODULE, COMPILED, NO_GRAD = 1 << 5, 1 << 6, 1 << 7, 1 << 8, 1 << 26
+    DROPOUT = 1 << 28
 
 
 class Role:

@@ -53,7 +53,8 @@ def note(error: BaseException | None, native: _native.Recorder) -> None:
     origin = _first_in_chain(error)
     lines = _remote_lines(origin) or _lines_of(origin.__traceback__)
     generated = _generated_files(origin.__traceback__)
-    source, text = _with_text(place if (place := _line_of(lines))[0] not in generated else ("", 0))
+    file, number = _line_of(lines)
+    source, text = _with_text(("", 0) if file in generated else (file, number))
     lines = [line for line in lines if line[0] not in generated]
     own = [
         line for line in lines if not (_is_library(line[0]) or _is_standard_library(line[0]) or "-packages/" in line[0])
@@ -106,7 +107,7 @@ def _lines_of(frames: TracebackType | None) -> list[tuple[str, int]]:
 
 
 def _generated_files(frames: TracebackType | None) -> set[str]:
-    """The code that torch.compile has written. The op that was running has the script's line instead."""
+    """The files of code that torch.compile generated. Reports show the script's line of the running op instead."""
     return {frame.f_code.co_filename for frame, _ in traceback.walk_tb(frames) if MARKED_CODE in frame.f_globals}
 
 

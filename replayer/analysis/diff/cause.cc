@@ -300,8 +300,8 @@ std::vector<DiffReport::Setting> Settings::Differences() const {
 Divergence ExplainPair(const Tensor& a, const Tensor& b, const Comparison& comparison) {
   if (comparison.alignment.is_by_modules() && a.node().kind != Kind::kInput) {
     return {a.place(), b.place(), Cause::kProgram,
-            "Only one run is compiled, so the ops before it are not compared. Fused kernels round differently, which "
-            "--close allows for if both runs kept the values."};
+            "Only one run is compiled, so diff does not compare the ops that made this tensor. Fused kernels round "
+            "differently, which --close allows for if both runs kept the values."};
   }
   std::pair root(a, b);
   while (const auto input = Inquiry(root.first, root.second, comparison).DifferingInput()) root = *input;

@@ -90,7 +90,7 @@ class Kernels:
         return [number for number in share.nodes if self._graph.nodes[number].label.startswith("inductor_rand")]
 
     def _function_of(self, node: int) -> str:
-        """What the script called."""
+        """The name of the function that the script called, such as "dropout", or "" if that is not known."""
         return self._script.ops[self._origins[node]].label if self._script and node in self._origins else ""
 
     def _go_together(self, first: Share, second: Share) -> bool:

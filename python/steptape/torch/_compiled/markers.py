@@ -25,7 +25,6 @@ _MOST_SITES = 1 << 24
 _codes = itertools.count(_MOST_SITES, _MOST_SITES)
 _interpreted: weakref.WeakKeyDictionary[fx.Node, int] = weakref.WeakKeyDictionary()
 
-
 # The statements that are sites, in order, each with the tensors that the probe is told of afterwards.
 Sites = Mapping[ast.stmt, Sequence[ast.expr]]
 _Marks = Mapping[ast.stmt, tuple[int, Sequence[ast.expr]]]

@@ -61,8 +61,10 @@ def install() -> None:
 
 
 def attach(calls: GraphCalls) -> Callable[[], None]:
-    """Returns what undoes that. The probe works in a forked child only if a closed recording was freed at once, so
-    nothing else may hold `calls`, which refers to its recording.
+    """Sends the calls of compiled graphs to `calls`, and returns a function that stops sending them.
+
+    That function holds `calls` weakly, because `calls` refers to its recording. A reference cycle would keep a closed
+    recording alive, and the probe would then record no ops in a forked child.
     """
     global _recorded
     _recorded, reference = calls, weakref.ref(calls)

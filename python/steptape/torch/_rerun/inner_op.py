@@ -136,7 +136,7 @@ class _Walk:
 
     def _describe(self, origin: int, kernel: str) -> InnerOp:
         node, numbers = self._graph.nodes[origin], self._numbers[origin]
-        sentences = [f"The op is in {node.scope}." if node.scope else ""]
+        sentences = [f"The op is in {node.scope}."] if node.scope else []
         if self._graph.is_backward and node.part_of:
             sentences.append(f"It is part of the backward of {node.part_of}{_at(node)}.")
         elif node.part_of not in ("", node.name):
@@ -144,9 +144,9 @@ class _Walk:
         inputs = [other for other in node.inputs if other in self._numbers][:_MOST_INPUTS_DESCRIBED]
         for ordinal, other in zip(("first ", "second ", "third "), inputs, strict=False):
             sentences.append(f"Its {ordinal * (len(inputs) > 1)}input {self._numbers[other].describe()}.")
-        sentences.append(f"It was found by executing the ops of the fused kernel {kernel} one by one.")
+        sentences.append(f"Steptape found this op by executing the ops of the fused kernel {kernel} one by one.")
         evidence = numbers.non_finite() + (f" among {numbers.size}" if numbers.size > 1 else "")
-        return InnerOp(node.op_type, node.scope, node.source, node.part_of, evidence, " ".join(filter(None, sentences)))
+        return InnerOp(node.op_type, node.scope, node.source, node.part_of, evidence, " ".join(sentences))
 
 
 def _numbers_of(value: Any) -> _Numbers | None:

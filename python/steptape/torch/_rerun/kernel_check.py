@@ -40,7 +40,7 @@ class KernelCheck:
 
     def __init__(self) -> None:
         self.counts: Counter[Outcome] = Counter()
-        self.first_unverified = ""  # A sentence.
+        self.first_unverified = ""  # A sentence that says why the first unverified buffer could not be verified.
         self.wrong: list[WrongKernel] = []
         self.refusals: list[tuple[str, str, bool]] = []  # Like the keys of `Verifier.unsupported_ops`.
         self.errors: list[dict[str, Any]] = []  # What rounding does to each buffer, as `Precision` has it.
@@ -77,10 +77,14 @@ class KernelCheck:
                     self.counts[outcome] += 1
             self._note_error(number, graph, trust)
         self.counts[Outcome.UNCHECKED] += sum(tensor.op >= 0 for tensor in graph.without_node)
-        self.counts.update(Outcome.OFF if id(suspect) in reach_a_result else Outcome.UNVERIFIED for suspect in off)
-        for suspect in (suspect for suspect in off if id(suspect) not in reach_a_result and not self.first_unverified):
-            self.first_unverified = f"{suspect.tensor.place.tensor} is far from float64, but no result of its graph is."
-        self.wrong += [suspect for suspect in off if id(suspect) in reach_a_result]
+        for suspect in off:
+            if id(suspect) in reach_a_result:
+                self.counts[Outcome.OFF] += 1
+                self.wrong.append(suspect)
+            else:
+                self.counts[Outcome.UNVERIFIED] += 1
+                reason = f"{suspect.tensor.place.tensor} is far from float64, but no result of its graph is."
+                self.first_unverified = self.first_unverified or reason
         is_whole = self.counts[Outcome.UNVERIFIED] == unverified
         self.refusals += [(*refusal, is_whole) for refusal in narrow.refusals or wide.refusals]
         for view, result in zip(graph.instruction.results, graph.results, strict=False):

@@ -40,18 +40,16 @@ class OpWriter(Watcher):
 
     def begin(self, step: Recipe, memory: Memory) -> None:
         self._memory, self._storage_sizes = memory, step.storage_sizes
-        last_call = None
+        name, last_call = name_of(self._place), None
         for instruction in step.instructions:
             if isinstance(instruction, Call):
                 last_call = instruction
-            elif isinstance(instruction, Check) and name_of(instruction.place) == name_of(self._place):
+            elif isinstance(instruction, Check) and name_of(instruction.place) == name:
                 if last_call and last_call.op_type == self._place.op_type:
                     self._wanted = last_call.arguments
                     return
                 break
-            elif isinstance(instruction, Graph) and name_of(self._place) in (
-                name_of(t.place) for t in instruction.tensors
-            ):
+            elif isinstance(instruction, Graph) and any(name_of(each.place) == name for each in instruction.tensors):
                 raise InvalidArgument(
                     f"{self._place.tensor} is part of a compiled graph. Extract the whole step instead"
                 )
