@@ -70,7 +70,8 @@ std::vector<std::string> DescribeOpWithCode(const Place& place) {
   if (!fused.empty()) lines.push_back("in a kernel that fuses " + ListFusedOps(fused));
   const auto is_elsewhere = [&](const FusedOp& op) { return op.source != place.source || op.scope != place.scope; };
   if (std::ranges::any_of(FusedOps(fused), is_elsewhere))
-    lines.emplace_back("The kernel spans several lines, and this one is a guess. why --recompute finds the exact line.");
+    lines.emplace_back(
+        "The kernel spans several lines, and this one is a guess. why --recompute finds the exact line.");
   return lines;
 }
 
