@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch._dynamo.utils import counters
 from torch._inductor import config
+from torch.utils.checkpoint import checkpoint
 
 import steptape
 from steptape.torch._capture.probe_library import load
@@ -99,6 +100,28 @@ def test_an_op_on_the_batch_is_not_put_in_a_module_that_reads_the_batch_on_that_
     hit = trace.check().hits[0]
     assert (was_cached, hit.scope) == (True, "")
     assert ("sqrt", "") in [(inner.op_type, inner.scope) for op in kernels_of(trace) for inner in op.fused]
+
+
+class CheckpointedDropout(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.head = nn.Linear(8, 16), nn.Linear(16, 4)
+        self.block = nn.Sequential(nn.GELU(), nn.Dropout(0.1), nn.Linear(16, 16), nn.Dropout(0.1), nn.LayerNorm(16))
+
+    def forward(self, x):
+        return self.head(checkpoint(self.block, self.fc(x), use_reentrant=False))
+
+
+def test_a_buffer_whose_node_is_a_guess_makes_no_later_kernel_wrong(tmp_path, caches):
+    def loss_of(run):
+        return run(torch.randn(2, 3, 8)).square().mean()
+
+    train(None, CheckpointedDropout(), loss_of)
+    caches()
+    trace, was_cached = train(tmp_path / "run", CheckpointedDropout(), loss_of, rerunnable=True)
+    report = trace.rerun(0)
+    assert (was_cached, report.mismatched, len(report.wrong_kernels)) == (True, 0, 0), report.message
+    assert report.verified > 0
 
 
 def test_a_llama_has_its_kernels_in_their_modules(tmp_path, caches):

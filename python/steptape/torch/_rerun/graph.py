@@ -76,6 +76,10 @@ class StoredGraph:
             return self.results[place]
         return self._last_writes.get(self.instruction.written[place - len(results)])
 
+    def is_guess(self, tensor: GraphTensor) -> bool:
+        """Whether the buffer may hold another node than `node_of` gives. A graph's results are always certain."""
+        return tensor.op >= 0 and self.node_of(tensor) in self.guesses
+
     def argument_of(self, node: Node) -> Any:
         return self.instruction.arguments[node.arguments[0]]
 
@@ -207,10 +211,11 @@ class Evaluation:
         return torch.tensor(node.arguments[0], dtype=node.dtype)
 
     def _stand_in(self, number: int, computed: Value) -> Value:
-        """The trace keeps what a random op or a custom op gave."""
+        """The trace keeps what a random op or a custom op gave. A wrong guess would make later kernels look wrong."""
         if computed.value is not None and not computed.is_random:
             return computed
-        kept = next((each.recorded for each in self._graph.tensors_of.get(number, ()) if each.recorded.is_kept()), None)
+        certain = (each for each in self._graph.tensors_of.get(number, ()) if not self._graph.is_guess(each))
+        kept = next((each.recorded for each in certain if each.recorded.is_kept()), None)
         if kept is not None:
             node = self._graph.nodes[number]
             call = node.inputs[0] if node.op in ("getitem", "overwritten") else number

@@ -111,7 +111,7 @@ class KernelCheck:
         self, tensor: GraphTensor, number: int, graph: StoredGraph, narrow: Evaluation, wide: Evaluation, trust: Trust
     ) -> tuple[Outcome, float]:
         (ours, is_random), exact = narrow.values[number], wide.values[number].value
-        dtype, is_guess = graph.nodes[number].dtype, number in graph.guesses and tensor.op >= 0
+        dtype, is_guess = graph.nodes[number].dtype, graph.is_guess(tensor)
         if (
             number in narrow.taken
             or tensor.key is None
