@@ -7,7 +7,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOSTRIP NB_STATIC NB_SUPPRESS_WARNINGS
   bindings/analysis.cc bindings/compiled_graphs.cc bindings/events.cc bindings/late_exit.cc bindings/module.cc bindings/probe.cc
-  bindings/python_frames.c
+  bindings/layer_profile.cc bindings/python_frames.c
   bindings/ranks.cc bindings/reader.cc bindings/recorder.cc bindings/rerun.cc bindings/source_lines.cc bindings/timeline.cc bindings/torch_threads.cc)
 target_compile_options(nanobind-static PRIVATE -w)
 steptape_layer(_native PRIVATE)

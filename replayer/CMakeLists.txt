@@ -4,18 +4,22 @@ add_library(steptape_reading OBJECT
   trace/rank_status.cc trace/rank_survey.cc trace/roster.cc trace/slice.cc
   trace/segment.cc trace/snapshot.cc trace/step.cc trace/step_loader.cc trace/trace.cc trace/trace_files.cc
   overview/grid.cc overview/layers.cc overview/maps.cc overview/matrix.cc overview/sweep.cc
-  watch/engine.cc watch/recorded_evidence.cc
-  analysis/diff/alignment.cc analysis/diff/closeness.cc)
+  watch/engine.cc watch/recorded_evidence.cc)
+add_library(steptape_comparing OBJECT
+  analysis/matching/alignment.cc analysis/matching/layer_pairs.cc analysis/matching/layers.cc
+  analysis/measuring/closeness.cc analysis/measuring/row_sample.cc analysis/measuring/rows.cc
+  analysis/compare/compared_steps.cc analysis/compare/kept_layers.cc analysis/compare/profile.cc)
 file(GLOB finders CONFIGURE_DEPENDS analysis/findings/*.cc)
 add_library(steptape_findings OBJECT ${finders})
-foreach(part steptape_reading steptape_findings)
+foreach(part steptape_reading steptape_comparing steptape_findings)
   steptape_layer(${part} PRIVATE)
   target_include_directories(${part} PRIVATE include)
   target_link_libraries(${part} PRIVATE steptape_judge)
   steptape_optimize(2 ${part})
 endforeach()
 
-add_library(steptape_replayer STATIC $<TARGET_OBJECTS:steptape_reading> $<TARGET_OBJECTS:steptape_findings>
+add_library(steptape_replayer STATIC
+  $<TARGET_OBJECTS:steptape_reading> $<TARGET_OBJECTS:steptape_comparing> $<TARGET_OBJECTS:steptape_findings>
   events/event_replay.cc events/logged.cc
   integrity/copying.cc integrity/recover.cc integrity/verify.cc
   rerun/extract.cc rerun/plan.cc rerun/recomputer.cc worker/worker.cc
@@ -32,7 +36,7 @@ add_library(steptape::replayer ALIAS steptape_replayer)
 steptape_layer(steptape_replayer PUBLIC)
 target_include_directories(steptape_replayer PUBLIC include)
 target_link_libraries(steptape_replayer PUBLIC steptape_judge PRIVATE Threads::Threads)
-steptape_unity_build(steptape_reading steptape_findings steptape_replayer)
+steptape_unity_build(steptape_reading steptape_comparing steptape_findings steptape_replayer)
 steptape_optimize(1 steptape_replayer)
 
 # A target of its own, so that whatever only reads traces links neither gRPC nor protobuf.

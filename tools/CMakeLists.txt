@@ -36,12 +36,14 @@ add_library(steptape_synth STATIC
   synth/graph_file.cc synth/network.cc synth/scenario.cc synth/synthesize.cc)
 target_link_libraries(steptape_synth PUBLIC steptape_formats PRIVATE steptape_schema steptape_recorder)
 
-add_library(steptape_present STATIC present/json.cc present/report_json.cc present/verdicts.cc present/words.cc)
+add_library(steptape_present STATIC
+  present/comparison.cc present/json.cc present/report_json.cc present/verdicts.cc present/words.cc)
 target_link_libraries(steptape_present PUBLIC steptape_formats steptape_replayer nlohmann_json::nlohmann_json)
 add_subdirectory(viewer)
 
 add_executable(steptape
-  cli/arguments.cc cli/check.cc cli/command.cc cli/completer.cc cli/completion.cc cli/debug.cc terminal/describe.cc terminal/outline.cc
+  cli/arguments.cc cli/check.cc cli/command.cc cli/compare.cc
+  cli/completer.cc cli/completion.cc cli/debug.cc terminal/describe.cc terminal/outline.cc
   cli/diff.cc cli/export.cc cli/extract.cc cli/import.cc cli/info.cc cli/info_ranks.cc cli/ls.cc cli/main.cc
   cli/parser.cc cli/record.cc cli/recover.cc cli/replay.cc cli/replay_prompt.cc cli/report.cc cli/rerun.cc cli/show.cc
   cli/snapshot.cc cli/synth.cc terminal/terminal.cc terminal/values.cc cli/verify.cc cli/view.cc cli/why.cc

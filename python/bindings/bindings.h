@@ -14,6 +14,7 @@ void BindProbe(nb::module_& module);
 void BindReader(nb::module_& module);
 void BindRanks(nb::module_& module);
 void BindAnalysis(nb::module_& module);
+void BindLayerProfile(nb::module_& module);
 void BindTimeline(nb::module_& module);
 void BindEvents(nb::module_& module);
 void BindRerun(nb::module_& module);

@@ -37,6 +37,7 @@ NB_MODULE(_native, module) {
   python::BindReader(module);
   python::BindRanks(module);
   python::BindAnalysis(module);
+  python::BindLayerProfile(module);
   python::BindTimeline(module);
   python::BindEvents(module);
   python::BindRerun(module);

@@ -9,11 +9,11 @@ namespace steptape::cli {
 namespace {
 
 Result<Exit> Run(const std::vector<std::string>& words) {
-  const std::vector<Command> commands = {RecordCommand(),   InfoCommand(),   LsCommand(),      ShowCommand(),
-                                         CheckCommand(),    WhyCommand(),    ViewCommand(),    ReportCommand(),
-                                         DebugCommand(),    DiffCommand(),   RerunCommand(),   ExtractCommand(),
-                                         SnapshotCommand(), VerifyCommand(), RecoverCommand(), ImportCommand(),
-                                         ExportCommand(),   ReplayCommand(), SynthCommand(),   CompletionCommand()};
+  const std::vector<Command> commands = {
+      RecordCommand(),  InfoCommand(),     LsCommand(),        ShowCommand(),    CheckCommand(),   WhyCommand(),
+      ViewCommand(),    ReportCommand(),   DebugCommand(),     DiffCommand(),    CompareCommand(), RerunCommand(),
+      ExtractCommand(), SnapshotCommand(), VerifyCommand(),    RecoverCommand(), ImportCommand(),  ExportCommand(),
+      ReplayCommand(),  SynthCommand(),    CompletionCommand()};
   if (words.empty()) {
     std::fputs(Help(commands).c_str(), stderr);
     return Exit::kError;

@@ -21,18 +21,6 @@ struct RerunArguments : TraceArguments, RecomputeArguments {
 constexpr size_t kErrorsForPeople = 10;
 constexpr size_t kMostChangedForPeople = 3;
 
-Place PlaceOf(const Json& json) {
-  return {json["step"],  json["attempt"],
-          json["rank"],  json["tensor"],
-          json["call"],  json["op_type"],
-          json["scope"], PhaseNamed(json["phase"].get<std::string>()).value_or(Phase::kForward),
-          json["source"]};
-}
-
-std::string FormatError(const Json& number) {
-  return number.is_string() ? number.get<std::string>() : fmt::format("{:.2e}", number.get<double>());
-}
-
 void PrintErrors(const Json& errors) {
   PrintLine();
   PrintLine("The ops that add the most error, relative to the step in float64:");
@@ -67,7 +55,7 @@ void PrintForPeople(const Json& report) {
     PrintLine(fmt::format("{} did not rerun {}: {} of {} differ.", subject,
                           report["wrong_kernels"].empty() ? "bit for bit" : "within rounding", mismatched,
                           Counted(verified + close + mismatched + unverified, "output")));
-    const Place first = PlaceOf(report["first"]);
+    const Place first = PlaceFrom(report["first"]);
     PrintLine(fmt::format("  The first is in {}.", DescribeWhere(first, false)));
     for (const std::string& line : DescribeOpWithCode(first)) PrintLine("  " + line);
     PrintLine("  " + report["message"].get<std::string>());

@@ -17,6 +17,7 @@ Command ViewCommand();
 Command ReportCommand();
 Command DebugCommand();
 Command DiffCommand();
+Command CompareCommand();
 Command RerunCommand();
 Command ExtractCommand();
 Command SnapshotCommand();

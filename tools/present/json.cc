@@ -44,6 +44,29 @@ Json NumberJson(double value) {
 
 Json StepJson(int64_t step) { return step == kInitialStep ? Json("initial") : Json(step); }
 
+Place PlaceFrom(const Json& json) {
+  const auto text = [&](const char* key) {
+    return json.contains(key) && json[key].is_string() ? json[key].get<std::string>() : "";
+  };
+  return {.step = json["step"].is_number() ? json["step"].get<int64_t>() : kInitialStep,
+          .attempt = json["attempt"],
+          .rank = json["rank"].is_number() ? json["rank"].get<uint32_t>() : 0,
+          .tensor = text("tensor"),
+          .call = json["call"],
+          .op_type = text("op_type"),
+          .scope = text("scope"),
+          .phase = PhaseNamed(text("phase")).value_or(Phase::kForward),
+          .source = text("source"),
+          .whole = json["rank"].is_null(),
+          .lines = {text("source_text"), text("user_source"), text("user_source_text")},
+          .graph = text("graph")};
+}
+
+std::string FormatError(const Json& number) {
+  if (number.is_number()) return fmt::format("{:.2e}", number.get<double>());
+  return number.is_string() ? number.get<std::string>() : "";
+}
+
 Json PlaceJson(const Place& place) {
   return {{"step", StepJson(place.step)},
           {"attempt", place.attempt},

@@ -14,6 +14,10 @@ Json NumberJson(double value);
 // A number, or "initial".
 Json StepJson(int64_t step);
 Json PlaceJson(const Place& place);
+// The way back, for a report that the worker wrote.
+Place PlaceFrom(const Json& json);
+// A relative error as NumberJson wrote it, like "1.20e-07". "" for null.
+std::string FormatError(const Json& number);
 // Its place, kind, dtype, shape, summary and change, and whether its values are kept.
 Json FusedJson(const SourceLines& lines);
 Json MeaningJson(const Node& node);

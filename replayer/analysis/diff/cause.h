@@ -1,7 +1,7 @@
 #pragma once
 
-#include "replayer/analysis/diff/alignment.h"
 #include "replayer/analysis/diff/diff.h"
+#include "replayer/analysis/matching/alignment.h"
 
 // Names the cause of a divergence, as far as two steps show it.
 namespace steptape {

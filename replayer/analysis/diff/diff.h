@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "core/selector.h"
-#include "replayer/analysis/diff/closeness.h"
+#include "replayer/analysis/measuring/closeness.h"
 #include "replayer/trace/trace.h"
 
 namespace steptape {

@@ -1,4 +1,4 @@
-#include "replayer/analysis/diff/closeness.h"
+#include "replayer/analysis/measuring/closeness.h"
 
 #include <algorithm>
 #include <cmath>

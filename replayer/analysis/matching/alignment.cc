@@ -1,7 +1,9 @@
-#include "replayer/analysis/diff/alignment.h"
+#include "replayer/analysis/matching/alignment.h"
 
 #include <algorithm>
 #include <unordered_set>
+
+#include "replayer/analysis/matching/in_order.h"
 
 namespace steptape {
 namespace {
@@ -63,34 +65,6 @@ int Likeness(const Token& a, const Token& b) {
          (a.results == b.results ? 12 : 0);
 }
 
-// Needleman and Wunsch's, within a band of `width` diagonals from `lowest` on.
-template <typename Pair>
-void AlignInOrder(const std::vector<Token>& a, const std::vector<Token>& b, int64_t lowest, int64_t width,
-                  const Pair& pair) {
-  enum Move : uint8_t { kBoth, kOnlyA, kOnlyB };
-  std::vector<Move> moves(a.size() * width, kOnlyA);
-  std::vector<int> above(width + 2), row(width + 2);
-  for (int64_t i = 0; i < std::ssize(a); ++i, std::swap(above, row)) {
-    for (int64_t k = 0; k < width; ++k) {
-      const int64_t j = i + lowest + k;
-      if (j < 0 || j >= std::ssize(b)) {
-        row[k + 1] = 0;
-        continue;
-      }
-      const int likeness = Likeness(a[i], b[j]), both = likeness > 0 ? above[k + 1] + likeness : -1;
-      row[k + 1] = std::max({both, above[k + 2], row[k]});
-      moves[i * width + k] = row[k + 1] == above[k + 2] ? kOnlyA : row[k + 1] == row[k] ? kOnlyB : kBoth;
-    }
-  }
-  for (int64_t i = std::ssize(a) - 1, j = std::ssize(b) - 1; i >= 0 && j >= 0;) {
-    const int64_t k = j - i - lowest;
-    const Move move = k < 0 ? kOnlyA : k >= width ? kOnlyB : moves[i * width + k];
-    if (move == kBoth) pair(*a[i].entry, *b[j].entry);
-    i -= move != kOnlyB ? 1 : 0;
-    j -= move != kOnlyA ? 1 : 0;
-  }
-}
-
 }  // namespace
 
 Alignment::Alignment(const Step& a, const Step& b, bool by_name)
@@ -113,8 +87,10 @@ void Alignment::PairOps(const Step& a, const Step& b) {
   certain_ = std::ranges::equal(ours, theirs, {}, identity, identity);
   const int64_t longer_by = std::ssize(theirs) - std::ssize(ours), width = std::abs(longer_by) + 2 * kSlack + 1;
   if (certain_ || width * std::ssize(ours) > kMostCells) return PairByName(/*ops=*/true);
-  AlignInOrder(ours, theirs, std::min<int64_t>(longer_by, 0) - kSlack, width,
-               [this](const Entry& x, const Entry& y) { Pair(x, y); });
+  AlignInOrder(
+      std::ssize(ours), std::ssize(theirs), std::min<int64_t>(longer_by, 0) - kSlack, width,
+      [&](int64_t i, int64_t j) { return Likeness(ours[i], theirs[j]); },
+      [&](int64_t i, int64_t j) { Pair(*ours[i].entry, *theirs[j].entry); });
 }
 
 void Alignment::PairModules() {
