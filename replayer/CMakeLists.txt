@@ -3,7 +3,7 @@ add_library(steptape_reading OBJECT
   trace/assembly.cc trace/attempt.cc trace/block_reader.cc trace/joiner.cc trace/latest.cc trace/peers.cc
   trace/rank_status.cc trace/rank_survey.cc trace/roster.cc trace/slice.cc
   trace/segment.cc trace/snapshot.cc trace/step.cc trace/step_loader.cc trace/trace.cc trace/trace_files.cc
-  overview/grid.cc overview/layers.cc overview/maps.cc overview/matrix.cc overview/sweep.cc
+  overview/grid.cc overview/layers.cc overview/maps.cc overview/matrix.cc overview/partner.cc overview/sweep.cc
   watch/engine.cc watch/recorded_evidence.cc)
 add_library(steptape_comparing OBJECT
   analysis/matching/alignment.cc analysis/matching/layer_pairs.cc analysis/matching/layers.cc

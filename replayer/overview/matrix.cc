@@ -40,7 +40,7 @@ Element Difference(const Element& now, const Element& before) {
   const auto minus = [](double a, double b) { return a == b ? 0 : a - b; };
   const Complex a = AsComplex(now), b = AsComplex(before);
   if (std::holds_alternative<Packed>(now)) return Packed{a.real - b.real, a.imaginary - b.imaginary};
-  if (!std::holds_alternative<Complex>(now)) return minus(a.real, b.real);
+  if (!std::holds_alternative<Complex>(now) && !std::holds_alternative<Complex>(before)) return minus(a.real, b.real);
   return Complex{minus(a.real, b.real), minus(a.imaginary, b.imaginary)};
 }
 
@@ -55,12 +55,25 @@ Result<Matrix> Matrix::Of(const Tensor& tensor, std::string_view slice, const Te
                    FormatStep(minus->step().number), FormatShape(tensor.shape()));
   }
   STEPTAPE_ASSIGN(std::vector<Range> ranges, ParseSlice(slice, tensor.shape()));
-  return Matrix(tensor, std::move(ranges), minus);
+  if (minus == nullptr) return Matrix(tensor, std::move(ranges));
+  STEPTAPE_ASSIGN(Partner now, Partner::Of({*minus, slice}, {tensor, ""}));
+  return Matrix(*minus, std::move(ranges)).DifferenceTo(std::move(now));
 }
 
-Matrix::Matrix(const Tensor& tensor, std::vector<Range> ranges, const Tensor* minus)
+Matrix Matrix::Beside(Partner partner) const {
+  Matrix beside = *this;
+  beside.partner_.emplace(std::move(partner));
+  return beside;
+}
+
+Matrix Matrix::DifferenceTo(Partner partner) const {
+  Matrix difference = Beside(std::move(partner));
+  difference.subtracts_ = true;
+  return difference;
+}
+
+Matrix::Matrix(const Tensor& tensor, std::vector<Range> ranges)
     : shape_(tensor.shape()), ranges_(std::move(ranges)), reader_(tensor) {
-  if (minus != nullptr) minus_.emplace(*minus);
   for (size_t axis = 0; axis < ranges_.size(); ++axis) {
     if (ranges_[axis].single) continue;
     rows_ *= std::exchange(columns_, ranges_[axis].count);
@@ -83,14 +96,17 @@ uint64_t Matrix::OffsetOf(uint64_t row, uint64_t column) const {
   return offset;
 }
 
-Result<Element> Matrix::ReadAt(uint64_t offset) {
-  if (!minus_) return reader_.Read(offset);
-  STEPTAPE_ASSIGN(const Element element, reader_.Read(offset));
-  STEPTAPE_ASSIGN(const Element before, minus_->Read(offset));
+Result<Element> Matrix::ReadAt(uint64_t offset, uint64_t position) {
+  if (!partner_) return reader_.Read(offset);
+  if (!subtracts_) return partner_->Read(offset, position);
+  STEPTAPE_ASSIGN(const Element element, partner_->Read(offset, position));
+  STEPTAPE_ASSIGN(const Element before, reader_.Read(offset));
   return Difference(element, before);
 }
 
-Result<Element> Matrix::Read(uint64_t row, uint64_t column) { return ReadAt(OffsetOf(row, column)); }
+Result<Element> Matrix::Read(uint64_t row, uint64_t column) {
+  return ReadAt(OffsetOf(row, column), row * columns_ + column);
+}
 
 Status Matrix::ForEach(const std::function<void(uint64_t, uint64_t, double)>& visit, const ProgressCallback& progress) {
   constexpr uint64_t kBetweenReports = 1 << 16;
@@ -99,7 +115,7 @@ Status Matrix::ForEach(const std::function<void(uint64_t, uint64_t, double)>& vi
     const uint64_t start = OffsetOf(row, 0);
     for (uint64_t column = 0; column < columns_; ++column) {
       if (++done % kBetweenReports == 0 && progress) progress(done, rows_ * columns_);
-      STEPTAPE_ASSIGN(const Element element, ReadAt(start + column * stride));
+      STEPTAPE_ASSIGN(const Element element, ReadAt(start + column * stride, row * columns_ + column));
       visit(row, column, AsNumber(element));
     }
   }
@@ -124,6 +140,7 @@ Result<Picture> PictureOf(Matrix& matrix, uint64_t most_rows, uint64_t most_colu
     if (std::isfinite(value)) {
       picture.min = std::fmin(picture.min, value);
       picture.max = std::fmax(picture.max, value);
+      if (value == 0) ++picture.zeros;
       return;
     }
     ++(std::isnan(value) ? picture.nan : picture.inf);
@@ -135,12 +152,16 @@ Result<Picture> PictureOf(Matrix& matrix, uint64_t most_rows, uint64_t most_colu
   // Halves, because the whole range may be too large for a double.
   const double half_range = picture.max / 2 - picture.min / 2;
   picture.histogram.resize(half_range > 0 ? bins : 1);
+  const double largest = std::max(-picture.min, picture.max);
+  double squares = 0;  // In units of the largest, so that they neither overflow nor vanish.
   const auto count = [&](uint64_t, uint64_t, double value) {
     if (!std::isfinite(value)) return;
+    if (value != 0) squares += (value / largest) * (value / largest);
     const double bin = half_range > 0 ? (value / 2 - picture.min / 2) / half_range * static_cast<double>(bins) : 0;
     ++picture.histogram[std::min(static_cast<size_t>(bin), picture.histogram.size() - 1)];
   };
   STEPTAPE_TRY(matrix.ForEach(count, in_pass(1)));
+  picture.l2 = std::abs(largest) * std::sqrt(squares);
   return picture;
 }
 

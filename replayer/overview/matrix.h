@@ -1,7 +1,7 @@
 #pragma once
 
+#include "replayer/overview/partner.h"
 #include "replayer/progress.h"
-#include "replayer/trace/slice.h"
 
 namespace steptape {
 
@@ -10,6 +10,10 @@ class Matrix {
  public:
   // With `minus` it holds the differences from that tensor, which must have the same shape. Both must outlive it.
   static Result<Matrix> Of(const Tensor& tensor, std::string_view slice, const Tensor* minus = nullptr);
+  // The partner's elements in the places of this matrix's.
+  Matrix Beside(Partner partner) const;
+  // The partner's elements minus this matrix's.
+  Matrix DifferenceTo(Partner partner) const;
 
   uint64_t rows() const { return rows_; }
   uint64_t columns() const { return columns_; }
@@ -24,9 +28,9 @@ class Matrix {
                  const ProgressCallback& progress);
 
  private:
-  Matrix(const Tensor& tensor, std::vector<Range> ranges, const Tensor* minus);
+  Matrix(const Tensor& tensor, std::vector<Range> ranges);
   uint64_t OffsetOf(uint64_t row, uint64_t column) const;
-  Result<ElementReader::Element> ReadAt(uint64_t offset);
+  Result<ElementReader::Element> ReadAt(uint64_t offset, uint64_t position);
 
   Span<int64_t> shape_;
   std::vector<Range> ranges_;
@@ -34,7 +38,8 @@ class Matrix {
   uint64_t rows_ = 1;
   uint64_t columns_ = 1;
   ElementReader reader_;
-  std::optional<ElementReader> minus_;
+  std::optional<Partner> partner_;
+  bool subtracts_ = false;
 };
 
 // A matrix at a size that a screen can show.
@@ -46,9 +51,10 @@ struct Picture {
   uint64_t width = 0;                        // In tiles.
   // Row by row. Each is the most alarming of its elements: NaN, or else the largest in magnitude.
   std::vector<double> tiles;
-  uint64_t nan = 0, inf = 0;
+  uint64_t nan = 0, inf = 0, zeros = 0;
   std::optional<Position> first_non_finite;
   double min = Summary::kNothing, max = Summary::kNothing;
+  double l2 = 0;                    // Of the finite numbers.
   std::vector<uint64_t> histogram;  // Of the finite numbers, in equal bins from `min` to `max`.
 };
 Result<Picture> PictureOf(Matrix& matrix, uint64_t most_rows, uint64_t most_columns, size_t bins,
