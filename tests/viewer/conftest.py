@@ -5,7 +5,7 @@ import pytest
 from playwright.sync_api import expect
 
 import steptape
-from support import viewer_runs
+from support import viewer_ports, viewer_runs
 from support.viewer import Viewer
 
 expect.set_options(timeout=60_000)
@@ -58,6 +58,18 @@ def blown_up(tmp_path_factory):
     step = int(np.argmin(np.isfinite(losses)))
     assert 96 < step < 109
     return SimpleNamespace(path=path, losses=losses, features=features, step=step)
+
+
+@pytest.fixture(scope="package")
+def kept_port(tmp_path_factory):
+    """A model and its port, whose layer 2 has the wrong GELU. All values are kept, and no step is rerunnable."""
+    return viewer_ports.record_both(tmp_path_factory.mktemp("viewer"), broken=2, keep="*")
+
+
+@pytest.fixture(scope="package")
+def rerunnable_port(tmp_path_factory):
+    """The same, but rerunnable, and with no values kept."""
+    return viewer_ports.record_both(tmp_path_factory.mktemp("viewer"), broken=2, rerunnable=True)
 
 
 @pytest.fixture(scope="package")

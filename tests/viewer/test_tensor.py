@@ -6,13 +6,9 @@ from playwright.sync_api import expect
 
 import steptape
 from support import viewer_runs
+from support.viewer_page import expect_table, histogram_counts
 
 pytestmark = pytest.mark.slow
-
-
-def expect_table(page, values):
-    cells = page.get_by_role("group", name="Elements").locator("tbody td")
-    expect(cells).to_have_text([f"{value:.6g}" for value in values.ravel()])
 
 
 def download(page):
@@ -27,8 +23,7 @@ def test_statistics_slices_change_and_download(page, show, blown_up):
     largest = page.get_by_role("row", name=re.compile("^max")).get_by_role("cell")
     expect(largest).to_have_text([f"{each.max():.6g}" for each in (before, now)])
     expect_table(page, now[:16, :16])
-    bars = page.get_by_role("img", name="Histogram").locator("div")
-    counts = [int(title.rpartition(" ")[2]) for title in bars.evaluate_all("bars => bars.map(bar => bar.title)")]
+    counts = histogram_counts(page)
     assert counts == np.histogram(now, len(counts))[0].tolist()
     page.get_by_role("button", name="Later rows").click()
     expect_table(page, now[16:, :16])

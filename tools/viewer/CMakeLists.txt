@@ -24,8 +24,8 @@ add_custom_command(
   COMMENT "Bundling the viewer's page")
 
 add_library(steptape_viewer STATIC
-  analysis_routes.cc assets.cc question.cc report_page.cc report_pictures.cc run_routes.cc server.cc shelf.cc
-  step_routes.cc tensor_routes.cc)
+  analysis_routes.cc assets.cc compare_route.cc pair_routes.cc question.cc report_page.cc report_pictures.cc
+  run_routes.cc server.cc shelf.cc step_routes.cc tensor_routes.cc)
 target_link_libraries(steptape_viewer PUBLIC steptape_present PRIVATE steptape_convert PkgConfig::HTTPLIB)
 set_source_files_properties(assets.cc PROPERTIES
   COMPILE_DEFINITIONS STEPTAPE_BUNDLE="${bundle}"

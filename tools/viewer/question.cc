@@ -16,29 +16,41 @@ Status Take(const std::string& key, const std::string& text, Field& field) {
   return {};
 }
 
-Status Take(const std::string& key, const std::string& text, Question& to) {
+Status TakeAddress(std::string_view key, const std::string& text, Address& to) {
   for (const auto& [name, field] : {std::pair("rank", &to.rank), {"attempt", &to.attempt}, {"call", &to.call}}) {
-    if (key == name) return Take<uint32_t>(key, text, *field);
+    if (key == name) return Take<uint32_t>(name, text, *field);
   }
+  if (key == "step") {
+    STEPTAPE_ASSIGN(to.step, ParseStep(text));
+  }
+  for (const auto& [name, field] : {std::pair("steps", &to.steps), {"tensor", &to.tensor}, {"slice", &to.slice}}) {
+    if (key == name) *field = text;
+  }
+  if (key == "recompute") to.recompute = text == "1";
+  return {};
+}
+
+Status Take(const std::string& key, const std::string& text, Question& to) {
+  if (key.starts_with("a_") || key.starts_with("b_"))
+    return TakeAddress(key.substr(2), text, key[0] == 'a' ? to.a : to.b);
+  STEPTAPE_TRY(TakeAddress(key, text, to));
   if (key == "row" || key == "column") return Take<uint64_t>(key, text, key == "row" ? to.row : to.column);
-  for (const auto& [name, field] : {std::pair("step", &to.step), {"first", &to.first}, {"last", &to.last}}) {
+  for (const auto& [name, field] : {std::pair("first", &to.first), {"last", &to.last}}) {
     if (key != name) continue;
     STEPTAPE_ASSIGN(*field, ParseStep(text));
   }
-  for (const auto& [name, field] : {std::pair("tensor", &to.tensor),
-                                    {"pattern", &to.pattern},
-                                    {"scope", &to.scope},
-                                    {"statistic", &to.statistic},
-                                    {"slice", &to.slice}}) {
+  for (const auto& [name, field] :
+       {std::pair("pattern", &to.pattern), {"scope", &to.scope}, {"statistic", &to.statistic}, {"table", &to.table}}) {
     if (key == name) *field = text;
   }
   for (const auto& [name, field] : {std::pair("other", &to.other),
                                     {"change", &to.change},
-                                    {"recompute", &to.recompute},
                                     {"backward", &to.backward},
-                                    {"close", &to.close}}) {
+                                    {"close", &to.close},
+                                    {"execute", &to.execute}}) {
     if (key == name) *field = text == "1";
   }
+  if (key == "transposed") to.transposed = text == "1";
   if (key == "watch") to.rules.push_back(text);
   return {};
 }
@@ -47,6 +59,7 @@ Status Take(const std::string& key, const std::string& text, Question& to) {
 
 Result<Question> Question::Parse(const std::multimap<std::string, std::string>& parameters) {
   Question question;
+  question.b.other = true;
   for (const auto& [key, text] : parameters) STEPTAPE_TRY(Take(key, text, question));
   return question;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "replayer/overview/matrix.h"
 #include "tools/present/json.h"
 #include "tools/viewer/shelf.h"
 
@@ -17,8 +18,9 @@ struct Request {
 
   // One rank's own tensors.
   Result<Shelf::Loan> BorrowRank() const { return shelf.Borrow(question, Shelf::Parts::kAsRecorded); }
-  Result<Shelf::Loan> Borrow() const {
-    return shelf.Borrow(question, Shelf::Parts::kJoinedUnlessRankIsNamed, progress_without_throwing);
+  Result<Shelf::Loan> Borrow() const { return Borrow(question); }
+  Result<Shelf::Loan> Borrow(const Address& address) const {
+    return shelf.Borrow(address, Shelf::Parts::kJoinedUnlessRankIsNamed, progress_without_throwing);
   }
 };
 
@@ -37,20 +39,28 @@ Result<Json> AnswerNextHit(const Request& request);
 Result<Json> AnswerTensor(const Request& request);
 Result<Json> AnswerPicture(const Request& request);
 Result<Json> AnswerElements(const Request& request);
-// The one that the question names. Without a step, in the last.
-Result<OwnedTensor> TensorAsked(Trace& trace, const Question& question);
+// The one that the address names. Without a step, in the last.
+Result<OwnedTensor> TensorAsked(Trace& trace, const Address& address);
+Result<Json> PictureJson(Matrix& matrix, uint64_t most_rows, const ProgressCallback& progress);
+// The table that begins at the question's row and column.
+Result<Json> ElementsJson(Matrix& matrix, const Question& question);
+
+// A tensor of each trace.
+Result<Json> AnswerPair(const Request& request);
+Result<Json> AnswerPairElements(const Request& request);
 
 // Analyses.
 Result<Json> AnswerCheck(const Request& request);
 Result<Json> AnswerRule(const Request& request);
 Result<Json> AnswerWhy(const Request& request);
 Result<Json> AnswerDiff(const Request& request);
+Result<Json> AnswerCompare(const Request& request);
 
 // Five digits, which is all that a picture needs, or null for NaN.
 Json RoundedJson(double value);
 // The `previous` and the `next` step.
 Json AdjacentJson(const Trace& trace, int64_t step);
-// The question's, or else the last.
-Result<std::shared_ptr<const Step>> StepAsked(Trace& trace, const Question& question);
+// The address's, or else the last.
+Result<std::shared_ptr<const Step>> StepAsked(Trace& trace, const Address& address);
 
 }  // namespace steptape::viewer

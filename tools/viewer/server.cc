@@ -21,7 +21,7 @@ constexpr int kUsualPort = 7770;
 constexpr size_t kThreads = 32;  // A connection keeps its thread while it is idle, and each browser opens six.
 
 using Route = Result<Json> (*)(const Request&);
-constexpr std::array<std::pair<std::string_view, Route>, 14> kRoutes = {{{"/api/run", AnswerRun},
+constexpr std::array<std::pair<std::string_view, Route>, 17> kRoutes = {{{"/api/run", AnswerRun},
                                                                          {"/api/layers", AnswerLayers},
                                                                          {"/api/ranks", AnswerRanks},
                                                                          {"/api/history", AnswerHistory},
@@ -31,10 +31,13 @@ constexpr std::array<std::pair<std::string_view, Route>, 14> kRoutes = {{{"/api/
                                                                          {"/api/tensor", AnswerTensor},
                                                                          {"/api/picture", AnswerPicture},
                                                                          {"/api/elements", AnswerElements},
+                                                                         {"/api/pair", AnswerPair},
+                                                                         {"/api/pair_elements", AnswerPairElements},
                                                                          {"/api/check", AnswerCheck},
                                                                          {"/api/rule", AnswerRule},
                                                                          {"/api/why", AnswerWhy},
-                                                                         {"/api/diff", AnswerDiff}}};
+                                                                         {"/api/diff", AnswerDiff},
+                                                                         {"/api/compare", AnswerCompare}}};
 
 constexpr std::string_view kPage = R"(<!doctype html>
 <html lang="en">

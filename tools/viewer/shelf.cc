@@ -18,30 +18,30 @@ bool IsSameRecording(const Trace& trace) {
 
 }  // namespace
 
-Result<std::string> Shelf::PathOf(const Question& question) const {
-  if (question.other && runs_.size() < 2)
+Result<std::string> Shelf::PathOf(const Address& address) const {
+  if (address.other && runs_.size() < 2)
     return Invalid("there is no second trace. Give one: steptape view TRACE OTHER");
-  return runs_[question.other ? 1 : 0].path;
+  return runs_[address.other ? 1 : 0].path;
 }
 
-Result<Shelf::Loan> Shelf::Borrow(const Question& question, Parts parts, const ProgressCallback& executed) {
-  STEPTAPE_ASSIGN(const std::string path, PathOf(question));
-  const auto turn = std::make_shared<std::unique_lock<std::mutex>>(recomputing_, std::defer_lock);
-  if (question.recompute) {
+Result<Shelf::Loan> Shelf::Borrow(const Address& address, Parts parts, const ProgressCallback& executed) {
+  STEPTAPE_ASSIGN(const std::string path, PathOf(address));
+  const auto turn = std::make_shared<std::unique_lock<std::recursive_mutex>>(recomputing_, std::defer_lock);
+  if (address.recompute) {
     turn->lock();
     executed_ = executed;
   }
-  const Key key = {question.other, question.rank, question.attempt,
-                   parts == Parts::kJoinedUnlessRankIsNamed && !question.rank, question.recompute};
+  const Key key = {address.other, address.rank, address.attempt,
+                   parts == Parts::kJoinedUnlessRankIsNamed && !address.rank, address.recompute};
   STEPTAPE_ASSIGN(std::unique_ptr<Copy> copy, TakeOrOpen(key, path));
   const std::shared_ptr<Copy> lent(copy.release(), [this, turn](Copy* back) { PutBack(std::unique_ptr<Copy>(back)); });
   return Loan(lent, &lent->trace);
 }
 
-std::optional<StepRange> Shelf::SpanOf(const Question& question, const Trace& trace) {
+std::optional<StepRange> Shelf::SpanOf(const Address& address, const Trace& trace) {
   if (trace.rank_count() == 1) return steptape::SpanOf(trace);
   std::unique_lock lock(mutex_);
-  auto& [bytes, span] = spans_[{question.other, question.attempt}];
+  auto& [bytes, span] = spans_[{address.other, address.attempt}];
   if (bytes == trace.bytes()) return span;
   lock.unlock();
   const std::optional<StepRange> found = SpanOfAllRanks(trace);

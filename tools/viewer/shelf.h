@@ -22,12 +22,12 @@ class Shelf {
   explicit Shelf(std::vector<Run> runs) : runs_(std::move(runs)) {}
 
   const std::vector<Run>& runs() const { return runs_; }
-  Result<std::string> PathOf(const Question& question) const;
+  Result<std::string> PathOf(const Address& address) const;
 
   // One that recomputes is lent to one request at a time, and tells `executed` of its progress. That must not throw.
-  Result<Loan> Borrow(const Question& question, Parts parts, const ProgressCallback& executed = {});
+  Result<Loan> Borrow(const Address& address, Parts parts, const ProgressCallback& executed = {});
   // Of all ranks. It is worked out again only when the files have grown or shrunk.
-  std::optional<StepRange> SpanOf(const Question& question, const Trace& trace);
+  std::optional<StepRange> SpanOf(const Address& address, const Trace& trace);
   // The files may have changed, so later loans look at them again.
   void NoteChange();
 
@@ -48,7 +48,7 @@ class Shelf {
 
   const std::vector<Run> runs_;
 
-  std::mutex recomputing_;  // Guards the next two.
+  std::recursive_mutex recomputing_;  // Guards the next two. One request may borrow both traces.
   std::map<bool, std::shared_ptr<ValueSource>> recomputers_;
   ProgressCallback executed_;
 

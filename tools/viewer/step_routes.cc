@@ -119,8 +119,8 @@ Json NeighboursJson(const Step& step, const std::vector<Neighbour>& neighbours) 
 
 }  // namespace
 
-Result<std::shared_ptr<const Step>> StepAsked(Trace& trace, const Question& question) {
-  return trace.Load(question.step.value_or(trace.steps().empty() ? kInitialStep : trace.steps().back()));
+Result<std::shared_ptr<const Step>> StepAsked(Trace& trace, const Address& address) {
+  return trace.Load(address.step.value_or(trace.steps().empty() ? kInitialStep : trace.steps().back()));
 }
 
 Json AdjacentJson(const Trace& trace, int64_t step) {

@@ -14,13 +14,14 @@ export const TITLES: Record<View, string> = {
   why: "Why",
   watch: "Watchpoints",
   diff: "Diff",
+  compare: "Compare",
 };
 
 const KEYS = [
-  ["1 to 6", "Switch views"],
+  ["1 to 7", "Switch views"],
   ["+  -  0", "Zoom in, out, and to all steps. Or drag, or Ctrl and the wheel"],
   [",  .", "Move to earlier and later steps"],
-  ["arrows, Enter", "Move in a heat map, and open its cell"],
+  ["arrows, Enter", "Move in a heat map or a profile, and open what is there"],
   ["[  ]", "The previous and the next step"],
   ["k  j", "The previous and the next op. The arrows also fold"],
   ["p  n", "The previous and the next hit"],

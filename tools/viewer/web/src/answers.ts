@@ -188,6 +188,8 @@ export interface Picture {
   tiles: Real[];
   nan: number;
   inf: number;
+  zeros: number;
+  l2: Real;
   first_non_finite: { row: number; column: number } | null;
   min: number | null;
   max: number | null;
@@ -230,6 +232,54 @@ export interface Diff {
   environment: { key: string; a: string; b: string }[];
 }
 
+export interface Pair {
+  a: Picture;
+  /** In the layout of `a`, if there is a difference. */
+  b: Picture;
+  difference: Picture | null;
+  fit: "same" | "transposed" | "reshaped" | null;
+  why_no_difference: string;
+}
+
+/** A place that a comparison points to. One in a compiled kernel or an optimizer may be no row of its step. */
+export interface Lead extends Place {
+  source_text: string;
+  user_source: string;
+  user_source_text: string;
+  in_step: boolean;
+}
+
+export interface Suspect extends Lead {
+  arguments: string;
+}
+
+export interface Layer {
+  name: string;
+  a: Place;
+  b: Place;
+  error: Real | null;
+  float64_error: Real | null;
+}
+
+type OfBoth<T> = Record<"a" | "b", T>;
+
+export interface Comparison {
+  verdict: "equivalent" | "different" | "undecided";
+  message: string;
+  details: string[];
+  rerunnable: boolean;
+  steps: OfBoth<StepNumber[]>;
+  results: { name: string; gap: Real | null; error: Real | null }[];
+  suspects: OfBoth<Suspect[]>;
+  fed_by: OfBoth<Suspect[]>;
+  constants: ({ name: string } & OfBoth<string | null>)[];
+  harm: (Lead & { side: "a" | "b"; message: string })[];
+  error_sources: (Lead & { side: "a" | "b"; dtype: string; added: Real; error: Real })[];
+  profile: Layer[];
+  /** An index into `profile`. */
+  jump: number | null;
+}
+
 export interface Answers {
   run: Run;
   layers: Heat & { logged: Series[] };
@@ -245,4 +295,7 @@ export interface Answers {
   rule: string[];
   why: Why;
   diff: Diff;
+  compare: Comparison;
+  pair: Pair;
+  pair_elements: Elements;
 }

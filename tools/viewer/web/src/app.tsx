@@ -9,6 +9,7 @@ import "./time/time.css";
 import "./step/step.css";
 import "./tensor/tensor.css";
 import "./analysis/analysis.css";
+import "./compare/compare.css";
 
 import { render, type JSX } from "preact";
 import { useEffect } from "preact/hooks";
@@ -17,6 +18,8 @@ import { WatchView } from "./analysis/WatchView";
 import { WhyView } from "./analysis/WhyView";
 import type { Run } from "./answers";
 import { useAsked, type Failure } from "./ask";
+import { CompareView } from "./compare/CompareView";
+import { useExecution, type Execution } from "./compare/execution";
 import { sentence } from "./format";
 import { Header, TITLES } from "./Header";
 import { Overview } from "./overview/Overview";
@@ -35,10 +38,17 @@ const PAGES: Record<View, () => JSX.Element> = {
   why: WhyView,
   watch: WatchView,
   diff: DiffView,
+  compare: CompareView,
 };
 
-function Viewer(props: { route: Route; run: Run; which: Parameters; lost?: Failure }): JSX.Element {
-  const { route, run, which } = props;
+function Viewer(props: {
+  route: Route;
+  run: Run;
+  which: Parameters;
+  execution: Execution;
+  lost?: Failure;
+}): JSX.Element {
+  const { route, run, which, execution } = props;
   const [theme, toggleTheme] = useTheme();
   const rules = route.parameters.getAll("watch");
   const allRanks = { ...which, rank: null };
@@ -52,7 +62,9 @@ function Viewer(props: { route: Route; run: Run; which: Parameters; lost?: Failu
     scrollTo(0, 0);
   }, [route.view]);
   return (
-    <SessionContext.Provider value={{ run, parameters: route.parameters, which, rules, findings, hits, theme }}>
+    <SessionContext.Provider
+      value={{ run, parameters: route.parameters, which, rules, findings, hits, execution, theme }}
+    >
       <Header view={route.view} attempts={all.attempts} onToggleTheme={toggleTheme} />
       {props.lost && (
         <p class="banner" role="alert">
@@ -70,7 +82,8 @@ function App(): JSX.Element {
   const route = useRoute();
   const which = Object.fromEntries(["other", "rank", "attempt"].map((key) => [key, route.parameters.get(key)]));
   const { run, failure } = useRun(which);
-  if (run) return <Viewer route={route} run={run} which={which} lost={failure} />;
+  const execution = useExecution();
+  if (run) return <Viewer route={route} run={run} which={which} execution={execution} lost={failure} />;
   return (
     <main class="page narrow">
       {failure ? <Failed failure={failure} /> : <Waiting text="Opening the trace" />}

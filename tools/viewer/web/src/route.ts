@@ -1,7 +1,7 @@
 // All that a view shows follows from the URL's fragment: #/VIEW?PARAMETERS.
 import { useLayoutEffect, useState } from "preact/hooks";
 
-export const VIEWS = ["overview", "step", "tensor", "why", "watch", "diff"] as const;
+export const VIEWS = ["overview", "step", "tensor", "why", "watch", "diff", "compare"] as const;
 export type View = (typeof VIEWS)[number];
 export type Parameters = Record<string, string | number | boolean | readonly string[] | null | undefined>;
 

@@ -2,6 +2,7 @@ import { createContext } from "preact";
 import { useContext } from "preact/hooks";
 import type { Answers, Check, Place, Run } from "./answers";
 import { useAsked, type Asked } from "./ask";
+import type { Execution } from "./compare/execution";
 import { link, type Parameters, type View } from "./route";
 
 /** What all views share. */
@@ -14,6 +15,7 @@ export interface Session {
   findings: Asked<Check>;
   /** Of the rules. */
   hits: Asked<Check>;
+  execution: Execution;
   /** Changes whenever the colours do. */
   theme: string;
 }

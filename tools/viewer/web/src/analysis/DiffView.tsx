@@ -3,9 +3,9 @@ import { useMemo } from "preact/hooks";
 import type { Answers, Diff, Place, Series, Span, TensorFacts } from "../answers";
 import { useAsked } from "../ask";
 import { Origin, Switch } from "../parts/bits";
-import { Answered, Notice } from "../parts/states";
+import { Answered, OneRun } from "../parts/states";
 import { Summaries } from "../parts/Summaries";
-import { adjust, link, type Parameters } from "../route";
+import { adjust, link, linkBack, type Parameters } from "../route";
 import { useRun } from "../run";
 import { useSession } from "../session";
 import { Chart, rangeOf, type Curve } from "../time/Chart";
@@ -212,6 +212,9 @@ export function DiffView(): JSX.Element {
           <Switch on={close} onChange={(on) => adjust({ close: on })}>
             Allow rounding differences
           </Switch>
+          <a class="button end" href={linkBack("compare")}>
+            Rounding or a bug? Compare them
+          </a>
         </div>
       )}
       {possible ? (
@@ -219,11 +222,7 @@ export function DiffView(): JSX.Element {
           {(diff) => <Comparison diff={diff} both={both} />}
         </Answered>
       ) : (
-        <Notice title="There is one run, and nothing to compare it with">
-          <p>
-            Give two: <code>steptape view GOOD BAD</code>
-          </p>
-        </Notice>
+        <OneRun />
       )}
     </div>
   );

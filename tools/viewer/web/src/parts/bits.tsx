@@ -1,5 +1,5 @@
 import type { ComponentChildren, JSX } from "preact";
-import { useState } from "preact/hooks";
+import { useId, useState } from "preact/hooks";
 import { Flag, type Adjacent, type Place, type StepNumber } from "../answers";
 import { formatStep } from "../format";
 import { press, useKeys } from "../keys";
@@ -68,7 +68,9 @@ export function Field(props: {
   onCommit: (text: string) => void;
   placeholder?: string;
   size?: number;
+  suggestions?: string[];
 }): JSX.Element {
+  const list = useId();
   return (
     <label class="field">
       <span>{props.label}</span>
@@ -77,10 +79,18 @@ export function Field(props: {
         defaultValue={props.value}
         placeholder={props.placeholder}
         size={props.size}
+        list={props.suggestions && list}
         spellcheck={false}
         onChange={(event) => props.onCommit(event.currentTarget.value.trim())}
         onKeyDown={(event) => event.key === "Escape" && event.currentTarget.blur()}
       />
+      {props.suggestions && (
+        <datalist id={list}>
+          {props.suggestions.map((text) => (
+            <option key={text} value={text} />
+          ))}
+        </datalist>
+      )}
     </label>
   );
 }

@@ -22,6 +22,16 @@ export function Failed({ failure }: { failure: Failure }): JSX.Element {
   );
 }
 
+export function OneRun(): JSX.Element {
+  return (
+    <Notice title="There is one run, and nothing to compare it with">
+      <p>
+        Give two: <code>steptape view GOOD BAD</code>
+      </p>
+    </Notice>
+  );
+}
+
 /** It appears only if the wait is long enough to notice. */
 export function Waiting({ text, progress }: { text: string; progress?: number }): JSX.Element {
   return (

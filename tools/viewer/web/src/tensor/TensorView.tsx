@@ -1,5 +1,6 @@
 import type { JSX } from "preact";
 import type { Tensor } from "../answers";
+import { chosenSide, prefixed } from "../compare/sides";
 import { formatStep, sentence } from "../format";
 import { Outdated, useKeys } from "../keys";
 import { Choice, Facts, Field, Source, StepPicker } from "../parts/bits";
@@ -11,7 +12,10 @@ import { History } from "./History";
 import { Values } from "./Values";
 
 function Heading({ tensor }: { tensor: Tensor }): JSX.Element {
+  const { run, parameters } = useSession();
   const placeLink = usePlaceLink();
+  const side = chosenSide(parameters);
+  const here = prefixed(side, { tensor: tensor.tensor, step: tensor.step, call: tensor.call });
   useKeys({ w: () => go(placeLink("why", tensor)) });
   return (
     <div class="lead">
@@ -26,6 +30,11 @@ function Heading({ tensor }: { tensor: Tensor }): JSX.Element {
         <a class="button" href={placeLink("step", tensor)}>
           Show in its step
         </a>
+        {run.paths.length > 1 && (
+          <a class="button" href={link("compare", here)}>
+            Show beside {side === "a" ? "B" : "A"}
+          </a>
+        )}
         <a class="button" title="w" href={placeLink("why", tensor)}>
           Where did this come from?
         </a>

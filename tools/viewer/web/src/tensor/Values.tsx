@@ -1,90 +1,19 @@
 import type { JSX } from "preact";
 import { useState } from "preact/hooks";
-import type { Elements, Picture, Tensor } from "../answers";
+import type { Tensor } from "../answers";
 import { urlOf, useAsked } from "../ask";
 import { sentence } from "../format";
-import { handleKey } from "../keys";
 import { Field, Switch } from "../parts/bits";
 import { Answered, Notice } from "../parts/states";
-import { adjust, numberIn, type Parameters } from "../route";
+import { adjust, type Parameters } from "../route";
 import { useSession } from "../session";
 import { Histogram, Tiles } from "./pictures";
-
-function Table({ table, picture }: { table: Elements; picture: Picture }): JSX.Element {
-  const [rows, columns] = [table.lines.length, table.headings.length];
-  const by = (down: number, right: number): (() => void) | undefined => {
-    const possible =
-      (down < 0 && table.row > 0) ||
-      (down > 0 && table.row + rows < picture.rows) ||
-      (right < 0 && table.column > 0) ||
-      (right > 0 && table.column + columns < picture.columns);
-    const to = { row: Math.max(table.row + down, 0), column: Math.max(table.column + right, 0) };
-    return possible ? () => adjust(to) : undefined;
-  };
-  const pages = [
-    ["←", "Earlier columns", by(0, -columns)],
-    ["→", "Later columns", by(0, columns)],
-    ["↑", "Earlier rows", by(-rows, 0)],
-    ["↓", "Later rows", by(rows, 0)],
-  ] as const;
-  const keys = { ArrowLeft: by(0, -1), ArrowRight: by(0, 1), ArrowUp: by(-1, 0), ArrowDown: by(1, 0) };
-  const bad = picture.first_non_finite;
-  const styleOf = (cell: string): string => (cell.includes("nan") ? "nan" : cell.includes("inf") ? "inf" : "");
-  return (
-    <>
-      {pages.some(([, , move]) => move) && (
-        <div class="group">
-          {pages.map(([arrow, label, move]) => (
-            <button key={label} aria-label={label} title={label} disabled={!move} onClick={move}>
-              {arrow}
-            </button>
-          ))}
-          {bad && <button onClick={() => adjust(bad)}>Go to the first NaN or Inf</button>}
-        </div>
-      )}
-      <div
-        class="elements"
-        tabIndex={0}
-        role="group"
-        aria-label="Elements"
-        onKeyDown={(event) => handleKey(event, keys)}
-      >
-        <table>
-          <thead>
-            <tr>
-              <td />
-              {table.headings.map((heading) => (
-                <th key={heading}>{heading}</th>
-              ))}
-            </tr>
-          </thead>
-          <tbody>
-            {table.lines.map(({ index, cells }, row) => (
-              <tr key={row}>
-                <th scope="row">[{index.join(", ")}]</th>
-                {cells.map((cell, column) => (
-                  <td key={column} class={styleOf(cell)}>
-                    {cell.replace("nan", "NaN").replace("inf", "Inf")}
-                  </td>
-                ))}
-              </tr>
-            ))}
-          </tbody>
-        </table>
-      </div>
-    </>
-  );
-}
+import { centreTable, cornerIn, Table } from "./Table";
 
 function Slice({ question, version }: { question: Parameters; version: string }): JSX.Element {
   const { parameters } = useSession();
   const picture = useAsked("picture", question, version);
-  const corner = { row: numberIn(parameters, "row"), column: numberIn(parameters, "column") };
-  const table = useAsked("elements", { ...question, ...corner }, version);
-  const centre = (row: number, column: number): void => {
-    const [rows = 0, columns = 0] = [table.data?.lines.length, table.data?.headings.length];
-    adjust({ row: Math.max(row - (rows >> 1), 0), column: Math.max(column - (columns >> 1), 0) });
-  };
+  const table = useAsked("elements", { ...question, ...cornerIn(parameters) }, version);
   return (
     <Answered asked={picture} waiting={question.recompute ? "Executing the step" : "Reading values"}>
       {(data) =>
@@ -94,7 +23,11 @@ function Slice({ question, version }: { question: Parameters; version: string })
           <>
             {data.rows * data.columns > 1 && (
               <div class="pictures">
-                <Tiles picture={data} table={table.data} onPick={centre} />
+                <Tiles
+                  picture={data}
+                  table={table.data}
+                  onPick={(row, column) => centreTable(table.data, row, column)}
+                />
                 <Histogram picture={data} />
               </div>
             )}
@@ -108,12 +41,21 @@ function Slice({ question, version }: { question: Parameters; version: string })
   );
 }
 
-function NotKept({ tensor, onRecompute }: { tensor: Tensor; onRecompute: () => void }): JSX.Element {
+/** `subject` says whose values these are, where that is not plain. */
+export function NotKept(props: { tensor: Tensor; subject?: string; onRecompute: () => void }): JSX.Element {
+  const { tensor, subject } = props;
+  const title = subject ? `${subject} were not recorded` : "Not recorded";
+  if (!tensor.summary)
+    return (
+      <Notice title={title}>
+        <p>{sentence(tensor.not_recorded ?? "")}</p>
+      </Notice>
+    );
   if (tensor.rerunnable) {
     return (
-      <Notice title="Its values were not kept, and can be recomputed">
+      <Notice title={`${subject ?? "Its values"} were not kept, and can be recomputed`}>
         <p>That executes the recorded ops on this machine, and checks the result against its fingerprint.</p>
-        <button class="primary" onClick={onRecompute}>
+        <button class="primary" onClick={props.onRecompute}>
           Recompute
         </button>
       </Notice>
@@ -121,7 +63,7 @@ function NotKept({ tensor, onRecompute }: { tensor: Tensor; onRecompute: () => v
   }
   const options = `keep=[${JSON.stringify(tensor.tensor)}]${tensor.step === "initial" ? "" : `, keep_steps="${tensor.step}"`}`;
   return (
-    <Notice title="Not recorded">
+    <Notice title={title}>
       <p>{sentence(tensor.why_not_kept)}</p>
       <p>
         Record with <code>{options}</code> to have them, or with <code>rerunnable=True</code> to recompute any tensor.

@@ -6,6 +6,11 @@ import { fractionsOf, useCanvas, type Draw } from "../parts/canvas";
 import { color, shading } from "../theme";
 import { percent } from "../time/StepAxis";
 
+/** The largest finite magnitude. */
+export function largestIn(picture: Picture): number {
+  return Math.max(Math.abs(picture.min ?? 0), Math.abs(picture.max ?? 0));
+}
+
 export function Histogram({ picture }: { picture: Picture }): JSX.Element {
   const { histogram, min, max } = picture;
   if (min === null || max === null) return <p class="muted">No number is finite.</p>;
@@ -33,12 +38,14 @@ export function Histogram({ picture }: { picture: Picture }): JSX.Element {
 /** The frame shows where the table is, and a click moves it. */
 export function Tiles(props: {
   picture: Picture;
+  /** The end of a colour scale that other pictures share. */
+  largest?: number;
+  mostHeight?: number;
   table: Elements | undefined;
   onPick: (row: number, column: number) => void;
 }): JSX.Element {
-  const { picture, table } = props;
+  const { picture, table, largest = largestIn(picture), mostHeight = 240 } = props;
   const [across, down] = [picture.width, picture.tiles.length / picture.width];
-  const largest = Math.max(Math.abs(picture.min ?? 0), Math.abs(picture.max ?? 0));
   const draw: Draw = useCallback(
     (context, { width, height }) => {
       const shade = shading();
@@ -67,7 +74,7 @@ export function Tiles(props: {
   const each = picture.tile_rows * picture.tile_columns;
   return (
     <figure>
-      <div class="tiles" style={{ height: `${clamp(22 * down, 30, 240)}px` }}>
+      <div class="tiles" style={{ height: `${clamp(22 * down, 30, mostHeight)}px` }}>
         <canvas ref={canvas} role="img" aria-label="Heat map of the values" onClick={pick} />
         {table && (table.lines.length < picture.rows || table.headings.length < picture.columns) && (
           <span
