@@ -2,6 +2,17 @@
 
 from ._native import VERSION as _VERSION
 from ._placement import Collective, Part, Placement
+from ._read.comparison import (
+    Both,
+    ComparedLayer,
+    ComparedResult,
+    Comparison,
+    Constant,
+    ErrorSource,
+    Harm,
+    Suspect,
+    compare,
+)
 from ._read.events import Checkpoint, EventReplay, LoggedValue
 from ._read.reports import (
     Closeness,
@@ -66,6 +77,7 @@ __version__ = _VERSION
 
 __all__ = [
     "Attempt",
+    "Both",
     "Breakpoint",
     "CallbackFailed",
     "Change",
@@ -73,11 +85,16 @@ __all__ = [
     "Checkpoint",
     "Closeness",
     "Collective",
+    "ComparedLayer",
+    "ComparedResult",
+    "Comparison",
+    "Constant",
     "DamagedTrace",
     "DiffReport",
     "Difference",
     "Ending",
     "Error",
+    "ErrorSource",
     "Event",
     "EventReplay",
     "Explanation",
@@ -87,6 +104,7 @@ __all__ = [
     "FileError",
     "FusedOp",
     "Gap",
+    "Harm",
     "Hit",
     "InvalidArgument",
     "Link",
@@ -116,6 +134,7 @@ __all__ = [
     "Step",
     "Stop",
     "Summary",
+    "Suspect",
     "Tensor",
     "Timeline",
     "Token",
@@ -128,6 +147,7 @@ __all__ = [
     "UnsupportedOp",
     "UnsupportedTrace",
     "WrongKernel",
+    "compare",
     "diff",
     "open",
 ]

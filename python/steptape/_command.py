@@ -5,7 +5,9 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 from .errors import Error, InvalidArgument, NotRecorded
@@ -20,9 +22,10 @@ def path() -> str:
     raise Error(f"there is no steptape command beside {sys.executable} or on the PATH")
 
 
-def run_json(*arguments: str) -> Any:
+def run_json(*arguments: str, variables: Mapping[str, str] = MappingProxyType({})) -> Any:
     """Raises what the command complained of, if it printed no result."""
-    done = subprocess.run([path(), *arguments, "--json"], capture_output=True, stdin=subprocess.DEVNULL)
+    command, environment = [path(), *arguments, "--json"], {**os.environ, **variables}
+    done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, env=environment)
     if done.stdout:
         return json.loads(done.stdout)
     complaint = done.stderr.decode(errors="replace").strip().rpartition("steptape: ")[2]

@@ -1,14 +1,15 @@
-"""Guards a model's numerics in a test suite, against a small golden trace that is checked in beside it."""
+"""Guards a model's numerics in a test suite: against another implementation, or a golden trace that is checked in."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ._read.comparison import Comparison, compare
 from ._read.reports import DiffReport
 from ._read.trace import Trace, diff
 
@@ -17,9 +18,34 @@ if TYPE_CHECKING:
 
     from .torch import Recording, TorchOptions
 
-__all__ = ["assert_matches_golden", "golden"]
+__all__ = ["assert_equivalent", "assert_matches_golden", "golden"]
 
 _UPDATE = "STEPTAPE_UPDATE_GOLDEN"
+
+
+def assert_equivalent(
+    f: Callable[..., Any],
+    g: Callable[..., Any],
+    *args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    path: str | os.PathLike[str] | None = None,
+) -> Comparison:
+    """Calls both with these arguments and the same random numbers, and fails unless they are the same mathematics.
+
+    It compares the PyTorch tensors that they return, and the gradients and weights of the modules that they call. With
+    `path`, the two traces stay there, as `a` and `b`.
+    """
+    __tracebackhide__ = True
+    from .torch._callables import record_call
+
+    with tempfile.TemporaryDirectory() if path is None else contextlib.nullcontext(path) as folder:
+        traces = Path(folder, "a"), Path(folder, "b")
+        for trace, function in zip(traces, (f, g), strict=True):
+            record_call(trace, function, args, dict(kwargs or {}))
+        report = compare(*traces)
+    if report.verdict != "equivalent":
+        raise AssertionError(f"{report}\nA is the first function, and B the second.")
+    return report
 
 
 def assert_matches_golden(

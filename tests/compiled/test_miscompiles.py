@@ -45,7 +45,7 @@ def test_inductors_own_faulty_relu(path, dtype):
     report = steptape_json("rerun", path, status=1)
     (wrong,) = report["wrong_kernels"]
     assert (wrong["scope"], wrong["phase"], [op["op_type"] for op in wrong["fused"]]) == ("3", "forward", ["relu"])
-    assert wrong["error"] > 2 * wrong["tolerance"]
+    assert wrong["error"] > 4 * wrong["tolerance"]
     assert report["first"]["tensor"] == wrong["tensor"]
     assert f"The compiled kernel {wrong['kernel']} is wrong" in steptape_command("rerun", path, status=1).stdout
 

@@ -54,7 +54,7 @@ class Trace:
         self.path = ":".join(folders)
         self._rank = _arguments.optional_id("rank", rank)
         self._attempt = _arguments.optional_id("attempt", attempt)
-        self._state = _checkpoint_paths(state)
+        self._state = checkpoint_paths(state)
         self._recomputes = recompute or bool(self._state)
         self._source = self._source_with(None)
         if self._recomputes:
@@ -274,7 +274,7 @@ class Trace:
     def _source_with(self, state: Checkpoints) -> _native.Source:
         source = _native.Source(os.fsencode(self.path), self._rank, self._attempt)
         python = os.environ.get("STEPTAPE_RERUN_PYTHON") or sys.executable
-        checkpoints = [os.fsencode(path) for path in (*self._state, *_checkpoint_paths(state))]
+        checkpoints = [os.fsencode(path) for path in (*self._state, *checkpoint_paths(state))]
         source.set_worker(os.fsencode(python), os.fsencode(Path(__file__).parents[2]), checkpoints)
         return source
 
@@ -352,7 +352,7 @@ def _folders_of(path: _Folders) -> list[str]:
     return [os.path.abspath(folder) for folder in ([path] if os.path.exists(path) else os.fspath(path).split(":"))]
 
 
-def _checkpoint_paths(state: Checkpoints) -> list[str]:
+def checkpoint_paths(state: Checkpoints) -> list[str]:
     paths = [state] if isinstance(state, str | os.PathLike) else list(state or ())
     for path in paths:
         if not os.path.exists(path):

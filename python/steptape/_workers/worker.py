@@ -64,8 +64,9 @@ def _service(family: str, trace: str, checkpoints: list[str], progress: Progress
             from .cluster import Cluster
         return Cluster(trace, progress)
     with _extras.needing("torch", "executing steps takes PyTorch"):
+        from ..torch._compare.service import Service as Comparer
         from ..torch._rerun.service import Service
-    return Service(trace, checkpoints, progress)
+    return (Comparer if family == "compare" else Service)(trace, checkpoints, progress)
 
 
 def _code_of(error: Exception) -> int:

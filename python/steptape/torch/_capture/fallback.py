@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import torch
 from torch.utils.hooks import RemovableHandle
@@ -149,6 +149,9 @@ class FallbackStep:
 
     def follow_members(self) -> None:
         self._parameter_names.update({id(tensor): name for name, _, tensor in self._capture.follow_parameters()})
+
+    def add_to_state(self, earlier: Collection[str]) -> None:
+        pass
 
     def inputs(self, args: tuple[object, ...], kwargs: object) -> None:
         for name, tensor in named_inputs(args, kwargs):

@@ -9,13 +9,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 
 from ... import _native
-from ..._kinds import Kind, ScopeKind
+from ..._kinds import Keep, Kind, ScopeKind
 from ..._messages import warn_once
 from ..._write.recorder import RecorderStats
 from .._compiled import regions
@@ -176,6 +176,7 @@ class ProbeStep:
         if self._state and rerun_request:
             names, values = self._state
             self._step.begin_recipe(names, values, *rerun_request)
+            self._settings = rerun_request[-1]
         self._listener.switch(ops=self._records_ops, backward=True)
 
     def join(self, graph: str = "") -> None:
@@ -189,6 +190,13 @@ class ProbeStep:
     def follow_members(self) -> None:
         self._began_with = self._capture.read_by_ops.now()
         self._step.declare(*self._began_with)
+
+    def add_to_state(self, earlier: Collection[str]) -> None:
+        if not self._state or self._updated:
+            return
+        held = self._capture.members.held(with_optimizer_state=False)
+        new = [(facts, tensor) for facts, tensor in held if (facts.owner or facts.name) not in earlier]
+        self._step.begin_recipe(*_listed(new), Keep.ALL, Keep.ALL, False, self._settings)
 
     def inputs(self, args: tuple[object, ...], kwargs: object) -> None:
         for name, tensor in named_inputs(args, kwargs):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Protocol
 
 from ... import _native
@@ -42,6 +43,9 @@ class StepCapture(Protocol):
 
     def follow_members(self) -> None:
         """Takes note of parameters that are new since the step began."""
+
+    def add_to_state(self, earlier: Collection[str]) -> None:
+        """A rerunnable step takes the weights and buffers that are not named in `earlier` into its starting state."""
 
     def inputs(self, args: tuple[object, ...], kwargs: object) -> None: ...
 

@@ -49,7 +49,7 @@ class Watcher:
         pass
 
     def freed(self, storage: int) -> None:
-        pass
+        """No later instruction uses it. It still has its values."""
 
     def bridged(self, op_type: str, reason: str) -> None:
         pass
@@ -76,9 +76,9 @@ def execute(step: Recipe, restore: Restore, watchers: Sequence[Watcher]) -> None
         for instruction, finished in zip(step.instructions, step.finished, strict=True):
             _follow(instruction, memory, restore, watchers)
             for storage in finished:
-                memory.free(storage)
                 for watcher in watchers:
                     watcher.freed(storage)
+                memory.free(storage)
     finally:
         _set_mode(Mode())
 

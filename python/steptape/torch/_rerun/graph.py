@@ -76,6 +76,12 @@ class StoredGraph:
             return self.results[place]
         return self._last_writes.get(self.instruction.written[place - len(results)])
 
+    def outputs(self) -> list[tuple[View, int]]:
+        """Its results and the arguments that it writes, each with the node that it holds in the end."""
+        written = [(view, self._last_writes.get(view)) for view in self.instruction.written]
+        pairs = [*zip(self.instruction.results, self.results, strict=False), *written]
+        return [(view, node) for view, node in pairs if view and node is not None]
+
     def is_guess(self, tensor: GraphTensor) -> bool:
         """Whether the buffer may hold another node than `node_of` gives. A graph's results are always certain."""
         return tensor.op >= 0 and self.node_of(tensor) in self.guesses

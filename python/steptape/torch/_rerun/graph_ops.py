@@ -106,6 +106,14 @@ def _aten_op(name: str) -> ops.Op:
     return ops.Op(f"aten::{overload}", may_be_view=True)
 
 
+def parameter_names(name: str) -> list[str]:
+    """Empty for what is no op of ATen."""
+    try:
+        return [parameter.name for parameter in _aten_op(name).parameters]
+    except ops.Refused:
+        return []
+
+
 def draws(name: str, arguments: list[Any]) -> bool:
     """Whether its result is random. The compiled code drew other numbers than a rerun does."""
     return name in _RANDOM or (

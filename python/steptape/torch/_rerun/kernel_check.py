@@ -20,7 +20,7 @@ from .memory import Memory
 from .recipe import GraphTensor, View, key_of, views_in
 from .trust import Trust, WrongKernel, trust_in
 
-_TIMES_THE_TOLERANCE = 2  # What lies between close and wrong is unverified.
+_TIMES_THE_TOLERANCE = 4  # What lies between close and wrong is unverified.
 _LEAST_ERROR_AFTER_A_DECISION = 0.05  # Rounding can flip a comparison in a few elements.
 _LARGEST_CLOSE = 0.25  # A result that rounding can take further, such as a gradient that should be zero, is noise.
 _LARGEST_HALF = torch.finfo(torch.float16).max
@@ -130,7 +130,7 @@ class KernelCheck:
             error, trust = error_of(tensor, ours), replace(trust, noise=trust.floor)
         if not is_inexact(dtype) and trust.follows_decision:
             error = max(error, _LEAST_ERROR_AFTER_A_DECISION / 2)  # Other bits are other choices, whatever their mean.
-            trust = replace(trust, floor=_LEAST_ERROR_AFTER_A_DECISION / 2)
+            trust = replace(trust, floor=_LEAST_ERROR_AFTER_A_DECISION)
         if error <= trust.tolerance and not math.isinf(error):
             return Outcome.CLOSE if error <= _LARGEST_CLOSE else Outcome.UNCHECKED, error
         least = max(_TIMES_THE_TOLERANCE * trust.tolerance, _LEAST_ERROR_AFTER_A_DECISION * trust.follows_decision)

@@ -72,6 +72,7 @@ class Op:
         if (is_view and not (may_be_view and label in _CHECKED_VIEWS)) or torch.Tag.inplace_view in self._function.tags:
             raise Refused("it is a view, which no recipe calls")
         self._choices = [choices_for(str(argument.real_type)) for argument in self.parameters]
+        self.label = label
         self.path = f"torch.ops.aten.{label}.{overload}"
         self.result_count = len(schema.returns)
         self._keywords = [argument.name for argument in self.parameters if argument.kwarg_only]

@@ -4,16 +4,16 @@ Integers, masks and random numbers come from the rerun, so both make the same ch
 """
 
 import math
-from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from . import ops
-from .enums import DTYPES, FLOATS
+from .distances import numbers_of
 from .execution import Watcher, pair_results
-from .memory import Memory, device_for, write
+from .float64 import WideMemory, call_in_float64, widen
+from .memory import Memory, write
 from .recipe import Call, Check, Recipe, View, views_in
 
 _NEARLY_ZERO = 1e-6
@@ -37,61 +37,46 @@ class Precision(Watcher):
 
     def begin(self, step: Recipe, memory: Memory) -> None:
         self._memory = memory
-        dtypes = defaultdict(set)
-        for view in step.views:
-            dtypes[view.storage].add("" if view.signs else view.dtype)
-        # A storage that is read as several dtypes cannot be widened.
-        self._lengths = {
-            storage: step.storage_sizes[storage] // getattr(torch, *names).itemsize
-            for storage, names in dtypes.items()
-            if len(names) == 1 and names <= FLOATS
-        }
-        self._wide: dict[int, torch.Tensor] = {}
+        self._wide = WideMemory(step)
         self._totals: dict[int, float] = {}
         self._unnamed: dict[int, _Error] = {}  # By view, until a check says which tensor it is.
 
     def freed(self, storage: int) -> None:
-        self._wide.pop(storage, None)
+        self._wide.free(storage)
 
     def loaded(self, view: View) -> None:
-        if view.storage in self._lengths:
-            write(self._widened(view), self._memory.tensor(view))
+        if self._wide.is_wide(view):
+            write(self._wide.tensor(view), self._memory.tensor(view))
 
     def before_call(self, call: Call, op: ops.Op, arguments: list[Any]) -> None:
         self._inherited = max((self._totals.get(view.storage, 0.0) for view in views_in(call.arguments)), default=0.0)
-        self._computed = False
-        if op.draws(call.arguments) or not any(view.storage in self._lengths for view in call.outputs()):
+        self._computed: set[View] = set()
+        if op.draws(call.arguments) or not any(map(self._wide.is_wide, call.outputs())):
             return
         widened = op.bind(call.arguments, lambda view: self._argument(view, call))
-        for index, parameter in enumerate(op.parameters[: len(widened)]):
-            if parameter.name.endswith("dtype") and DTYPES.get(widened[index]) in FLOATS:
-                widened[index] = torch.float64
-        default = torch.get_default_dtype()
-        torch.set_default_dtype(torch.float64)
         try:
-            for view, result in pair_results(call, op(widened)):
-                if view.storage in self._lengths:
-                    write(self._widened(view), result)
-            self._computed = True
+            for view, result in pair_results(call, call_in_float64(op, widened)):
+                if self._wide.is_wide(view):
+                    write(self._wide.tensor(view), result)
+                    self._computed.add(view)
+            self._computed.update(call.written)
         except (RuntimeError, TypeError):  # It has no kernel for float64.
             self.left_out.add(call.op_type)
-        finally:
-            torch.set_default_dtype(default)
 
     def after_call(self, call: Call, op: ops.Op) -> None:
         for view in call.outputs():
-            if view.storage not in self._lengths:
+            if not self._wide.is_wide(view):
                 continue
-            if not self._computed:
+            if view not in self._computed:
                 self.loaded(view)
-            total, of_zero = _compare(self._memory.tensor(view), self._widened(view))
+            total, of_zero = _compare(numbers_of(self._memory.tensor(view)), numbers_of(self._wide.tensor(view)))
             added = total - self._inherited if total > self._inherited else 0.0
             self._totals[view.storage] = total
             # The optimizer writes a parameter several times, and the worst stands for them.
             earlier = self._unnamed.get(view.number)
             if earlier and earlier.added > added:
                 earlier.total = total
-            elif self._computed:
+            elif view in self._computed:
                 self._unnamed[view.number] = _Error(total, added, of_zero, call.op_type)
 
     def check(self, name: str, check: Check, tensor: torch.Tensor) -> None:
@@ -103,21 +88,14 @@ class Precision(Watcher):
                 {**place, "op_type": error.op, "dtype": check.view.dtype, "added": added, "error": error.total}
             )
 
-    def _widened(self, view: View) -> torch.Tensor:
-        if view.storage not in self._wide:
-            length = self._lengths[view.storage]
-            self._wide[view.storage] = torch.zeros(length, dtype=torch.float64, device=device_for(view.device))
-        return self._wide[view.storage].as_strided(view.shape, view.strides, view.offset)
-
     def _argument(self, view: View, call: Call) -> torch.Tensor:
-        if view.storage in self._lengths:
-            return self._widened(view)
-        tensor = self._memory.tensor(view)
-        return tensor.to(torch.float64 if view.dtype in FLOATS else tensor.dtype, copy=view in call.written)
+        if self._wide.is_wide(view):
+            return self._wide.tensor(view)
+        tensor = widen(self._memory.tensor(view))
+        return tensor.clone() if view in call.written else tensor
 
 
-def _compare(rerun: torch.Tensor, wide: torch.Tensor) -> tuple[float, bool]:
-    ours = rerun.double()
+def _compare(ours: torch.Tensor, wide: torch.Tensor) -> tuple[float, bool]:
     if not (finite := wide.isfinite()).all():
         ours, wide = ours[finite], wide[finite]
     if not ours.isfinite().all():

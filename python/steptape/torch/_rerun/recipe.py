@@ -24,6 +24,11 @@ class View(NamedTuple):
     device: str
     signs: int
 
+    @property
+    def extent(self) -> int:
+        """How many elements lie from its first to its last."""
+        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+
 
 class Key(NamedTuple):
     """What a held tensor is known by."""

@@ -13,8 +13,8 @@ from .distances import distance, is_inexact, ratio, size_of
 from .graph import Node
 from .recipe import GraphTensor
 
-_TIMES_THE_NOISE = 16
-_LEAST_TOLERANCE = 4e-5  # A summary is little more exact.
+_TIMES_THE_NOISE = 8
+_LEAST_TOLERANCE = 2e-5  # A summary is little more exact.
 _FEW_NUMBERS = 32  # With fewer, the distance at one node may be small by chance.
 _SUMS = frozenset({"add", "sub", "sum", "mean", "cumsum"})
 _STEPS = frozenset({"floor", "ceil", "round", "trunc", "sign", "sgn", "remainder", "fmod", "floor_divide"})
@@ -42,7 +42,7 @@ class Trust:
 
     @property
     def tolerance(self) -> float:
-        return _TIMES_THE_NOISE * self.noise + max(4 * self.floor, _LEAST_TOLERANCE)
+        return _TIMES_THE_NOISE * self.noise + max(2 * self.floor, _LEAST_TOLERANCE)
 
 
 def trust_in(node: Node, ours: Any, exact: Any, exact_inputs: Sequence[Any], inputs: Sequence[Trust]) -> Trust:

@@ -156,9 +156,11 @@ class RunFollower(_hooks.Listener):
 
     def add_models(self, models: list[nn.Module]) -> None:
         """Records these too from now on."""
+        earlier = {name for name, _, _ in (*self.names.parameters(), *self.names.buffers())}
         self.names.add(models)
         if (step := self._steps.track().step) and step.capture:
             self._guard.run(step.capture.follow_members)
+            self._guard.run(step.capture.add_to_state, earlier)
 
     def follow_optimizers(self) -> None:
         """There are new ones."""

@@ -134,7 +134,8 @@ void RecipeBuilder::RecordAsItBegan(const Member& member, int32_t kind, bool kee
 }
 
 void RecipeBuilder::BeginWith(std::span<const Member> members, const StateRequest& request) {
-  calls_left_between_ = kMostCallsBetweenSteps + kMostCallsBetweenStepsPerMember * std::ssize(members);
+  if (instructions_.empty()) calls_left_between_ = kMostCallsBetweenSteps;  // Otherwise these join a step under way.
+  calls_left_between_ += kMostCallsBetweenStepsPerMember * std::ssize(members);
   for (const Member& member : members) {
     const c10::TensorImpl& tensor = TensorOf(member);
     if (!IsMemory(tensor) || tensor.numel() == 0) continue;

@@ -1,0 +1,66 @@
+"""Disturbs the execution in float64, to see how far that alone moves the results."""
+
+import torch
+
+from .._rerun.distances import is_inexact
+from .flow import Node, Origin
+from .inputs import Treatment
+from .measure import epsilon_of, is_short
+from .observer import Called, Observer
+
+_PERIOD = 65521  # A prime, so that the noise lines up with no row.
+
+
+class _Jitter(Observer):
+    def __init__(self) -> None:
+        self._noise = torch.randn(2 * _PERIOD, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+        self._used = 0
+
+    def _shake(self, values: torch.Tensor, size: float, where: torch.Tensor) -> None:
+        """`where` has the shape of `values`, or for complex ones that of their parts."""
+        numbers = torch.view_as_real(values) if values.is_complex() else values
+        count, start = numbers.numel(), self._used % _PERIOD
+        self._used += count + 1
+        noise = self._noise[start : start + _PERIOD].repeat(count // _PERIOD + 1)[:count].view(numbers.shape)
+        numbers.mul_(noise.to(numbers.device).mul_(where).mul_(size).add_(1))
+
+
+def _parts(values: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(values) if values.is_complex() else values
+
+
+def _can_be_written(values: torch.Tensor) -> bool:
+    overlaps = any(stride == 0 and size > 1 for size, stride in zip(values.shape, values.stride(), strict=True))
+    return is_inexact(values.dtype) and not overlaps and not values.is_conj()
+
+
+class OpJitter(_Jitter):
+    """Moves each op's result by about as much as float64 rounds it."""
+
+    def made(self, node: Node, native: torch.Tensor, wide: torch.Tensor, called: Called | None) -> None:
+        if _can_be_written(wide) and (node.inner is None or wide._base is None):
+            numbers = _parts(wide)
+            self._shake(wide, epsilon_of(torch.float64), numbers != numbers.float())
+
+
+class InputJitter(_Jitter):
+    """Moves each value that float64 has to take as the run rounded it, by about as much as that rounding."""
+
+    def given(self, node: Node, treatment: Treatment, native: torch.Tensor, wide: torch.Tensor) -> None:
+        if not treatment.is_paired and (node.numel > 1 or node.origin is Origin.UNEXECUTED):
+            self._round_again(wide, treatment.rounded_to or node.dtype)
+
+    def made(self, node: Node, native: torch.Tensor, wide: torch.Tensor, called: Called | None) -> None:
+        if node.origin is Origin.UNEXECUTED or (node.origin is Origin.RANDOM and is_rounded_draw(node)):
+            self._round_again(wide, node.dtype)
+
+    def _round_again(self, values: torch.Tensor, dtype: torch.dtype) -> None:
+        if _can_be_written(values):
+            numbers = _parts(values)
+            is_exact = is_short(numbers) if dtype.itemsize > 2 else numbers == numbers.round()
+            # Folding a batch norm rounds several times in float32. What is cast to 16 bits is rounded once.
+            self._shake(values, epsilon_of(dtype) / (1 if dtype.itemsize > 2 else 4), ~is_exact)
+
+
+def is_rounded_draw(node: Node) -> bool:
+    return node.is_float and node.dtype.itemsize <= 2 and "bernoulli" not in node.name and "dropout" not in node.name

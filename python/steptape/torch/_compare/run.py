@@ -1,0 +1,136 @@
+"""One of the two runs: its steps, what enters them, and the places of its ops."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from typing import NamedTuple
+
+import torch
+
+from ... import _native
+from ..._read.tensor import Tensor
+from ..._records import Op, Place, place_of, step_of
+from .._rerun.execution import Watcher
+from .._rerun.recipe import Call, Check, Graph, Key, Load, Recipe, State, plan_rerun, read_recipe, values_of
+from .._rerun.session import Progress, Session
+from .carry import carried_by_key, key_of_load, results_from_outside
+from .flow import INPUTS, Node
+
+_MOST_STEPS = 32
+_MOST_BYTES = 16 << 30  # That the tensors of the steps take, together.
+_NODES_PER_BUFFER = 4  # A guess at how much a compiled kernel fuses.
+
+
+class Input(NamedTuple):
+    key: Key
+    read: Callable[[], torch.Tensor]
+    is_from_the_start: bool  # It cannot be a result of an earlier step that is compared.
+
+
+class Run:
+    def __init__(
+        self,
+        trace: _native.Trace,
+        steps: Sequence[int],
+        checkpoint: Mapping[Key, torch.Tensor],
+        progress: Progress,
+        *,
+        takes_all: bool,
+    ) -> None:
+        self.trace = trace
+        self.offered = [*steps]
+        self.recipes: list[Recipe] = []
+        self._checkpoint = checkpoint
+        self._progress = progress
+        self.ops_of = cache(self._ops_of)
+        size = 0
+        for step in steps:
+            if not takes_all and self.recipes and (len(self.recipes) == _MOST_STEPS or size > _MOST_BYTES):
+                break
+            self.recipes.append(read_recipe(trace, step))
+            size += sum(self.recipes[-1].storage_sizes)
+        self.trains = any(map(_has_gradients, self.recipes))
+
+    @property
+    def steps(self) -> list[int]:
+        return [recipe.step for recipe in self.recipes]
+
+    def keep_steps(self, count: int) -> None:
+        del self.recipes[count:]
+
+    def execute(self, watchers: Sequence[Watcher]) -> None:
+        session = self._session()
+        for done, step in enumerate(self.steps):
+            self._progress(done, len(self.recipes))
+            session.run(step, watchers)
+
+    def count_numbers(self) -> int:
+        """About how many its ops compute."""
+        count = 0
+        for instruction in (each for recipe in self.recipes for each in recipe.instructions):
+            if isinstance(instruction, Call):
+                count += sum(torch.Size(view.shape).numel() for view in instruction.outputs())
+            elif isinstance(instruction, Graph):
+                count += _NODES_PER_BUFFER * sum(each.key.numbers for each in instruction.tensors if each.key)
+        return count
+
+    def inputs(self) -> Iterator[Input]:
+        """The floats that come from outside its steps."""
+        names: set[str] = set()
+        carried = carried_by_key(self.recipes)
+        for recipe in self.recipes:
+            new = [each for each in recipe.instructions if isinstance(each, State) and each.name not in names]
+            names.update(state.name for state in new)
+            yield from self._states([state for state in new if _is_float(state.view.dtype)], recipe.step)
+            results = results_from_outside(recipe)
+            for load in recipe.instructions:
+                if isinstance(load, Load) and _is_float(load.view.dtype) and load not in results:
+                    key = key_of_load(load)
+                    if key not in carried:
+                        yield Input(key, partial(values_of, load.recorded), recipe is self.recipes[0])
+
+    def place_of(self, node: Node) -> Place:
+        if node.recorded is not None and node.inner is None:
+            return place_of(node.recorded.place())
+        if (nearest := node.recorded or node.near) is not None:
+            place = replace(place_of(nearest.place()), op_type=node.name)
+        else:
+            attempt = next(recipe.attempt for recipe in self.recipes if recipe.step == node.step)
+            tensor, op_type = (node.name, "") if node.origin in INPUTS else ("", node.name)
+            place = Place(node.step, attempt, self.trace.rank, tensor, 0, op_type, "", "forward", "", "", "", "", "")
+        return self.place_inside(place, *node.inner) if node.inner else place
+
+    def place_inside(self, place: Place, scope: str, source: str) -> Place:
+        """For an op that the kernel at `place` has fused."""
+        if source in ("", place.source):
+            return place
+        fused = (each for op in self.ops_of(int(place.step)) for each in op.fused)
+        text = next((each.source_text for each in fused if each.source == source), "")
+        return replace(place, scope=scope, source=source, source_text=text, user_source="", user_source_text="")
+
+    def _ops_of(self, step: int) -> list[Op]:
+        return step_of(step, self.trace.step(step)).ops
+
+    def _session(self) -> Session:
+        return Session(self.trace, self._checkpoint, lambda *_: None)
+
+    def _states(self, states: list[State], step: int) -> Iterator[Input]:
+        kept = plan_rerun(self.trace, step, [*self._checkpoint]).kept if states else {}
+        session = self._session()
+        for state in states:
+            if state.key in kept:
+                yield Input(state.key, partial(values_of, kept[state.key]), True)
+                continue
+            if session.at_hand(state.key) is None:
+                session.run(step, [], save=True)
+            if (values := session.at_hand(state.key)) is not None:
+                yield Input(state.key, values.cpu().reshape(state.view.shape).detach, True)
+
+
+def _is_float(dtype: str) -> bool:
+    return dtype in ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
+
+
+def _has_gradients(recipe: Recipe) -> bool:
+    tensors = (each.recorded for each in recipe.instructions if isinstance(each, Check | Load))
+    return any(Tensor(recorded).kind == "gradient" for recorded in tensors)

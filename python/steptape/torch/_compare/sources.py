@@ -1,0 +1,121 @@
+"""Gives the execution in float64 what enters a step: its state, its batch, and what earlier steps left."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from ..._read.tensor import Tensor
+from .._rerun.recipe import Check, Graph, Key, Load, Recipe, Skip, View
+from .carry import Carrier, key_of_load, results_from_outside
+from .flow import Flow, Node, Origin
+from .inputs import Inputs, Treatment
+from .observer import Observer
+from .storages import Storages
+
+_NO_OP = "something that is no op wrote to it"
+
+
+class _Held(NamedTuple):
+    """A weight, a buffer or an optimizer's state, as a step leaves it."""
+
+    key: Key | None
+    native: torch.Tensor
+    wide: torch.Tensor
+    writers: list[int]
+
+
+class Sources:
+    def __init__(self, recipes: Sequence[Recipe], inputs: Inputs, flow: Flow, observers: Sequence[Observer]) -> None:
+        self._inputs = inputs
+        self._flow = flow
+        self._observers = observers
+        self._carrier = Carrier(recipes)
+        self._held: dict[str, _Held] = {}
+        self._first_keys: dict[str, Key] = {}
+        checks = (each for recipe in recipes for each in recipe.instructions if isinstance(each, Check))
+        self._weights = {check.name for check in checks if check.held and check.recorded.kind() == "parameter"}
+
+    def begin(self, step: Recipe, storages: Storages) -> None:
+        self._step, self._storages = step, storages
+        self._earlier, self._held = self._held, {}
+        self._state_in: dict[int, list[tuple[str, View]]] = defaultdict(list)
+        self._view_of = {view.storage: view for view in step.views}
+        self._from_outside = results_from_outside(step)
+        self._carrier.begin(step.step)
+
+    def state(self, name: str, key: Key, view: View) -> None:
+        earlier = self._earlier.pop(name, None)
+        self._state_in[view.storage].append((name, view))
+        if earlier and (earlier.key == key or _are_equal(earlier.native, self._storages.native.tensor(view))):
+            self._storages.give(view, earlier.wide)
+            self._storages.note_writers(view, earlier.writers)
+        elif self._first_keys.setdefault(name, key) != key:
+            self._take(Origin.UNEXECUTED, name, view, key, _NO_OP)
+        else:
+            self._take(Origin.WEIGHT if name in self._weights else Origin.BUFFER, name, view, key)
+
+    def load(self, load: Load, *, is_changed: bool) -> None:
+        view, key, recorded, maker = load.view, key_of_load(load), Tensor(load.recorded), self._from_outside.get(load)
+        if isinstance(maker, Graph):  # The graph has been executed.
+            return None
+        if isinstance(maker, Skip):
+            node = self._take(Origin.UNEXECUTED, maker.op_type, view, key, maker.reason)
+        elif carried := self._carrier.take(key):
+            self._storages.give(view, carried.values)
+            return self._storages.note_writers(view, carried.writers)
+        elif is_changed and self._is_computed(self._storages.writers_of(view)):
+            node = self._take(Origin.UNEXECUTED, recorded.name, view, key, _NO_OP)
+        else:
+            node = self._take(
+                Origin.BATCH if recorded.meaning.role == "batch" else Origin.OPERAND, recorded.name, view, key
+            )
+        node.recorded = load.recorded
+
+    def check(self, check: Check) -> None:
+        if check.held:
+            self._hold(check.name, check.view, check.key)
+        elif check.key and self._carrier.wants(check.key):
+            self._carrier.offer_result(
+                check.key, self._storages.tensor(check.view), self._storages.writers_of(check.view)
+            )
+
+    def release(self, storage: int) -> None:
+        """Call it before the storage is freed."""
+        for name, state in self._state_in.pop(storage, ()):
+            if name not in self._held:
+                self._hold(name, state, None)
+        view = self._view_of.get(storage)
+        if self._carrier.looks_for_parts and view and self._storages.is_wide(view):
+            length = self._step.storage_sizes[storage] // getattr(torch, view.dtype).itemsize
+            flat = view._replace(number=-1, offset=0, shape=(length,), strides=(1,), signs=0)
+            if self._is_computed(writers := self._storages.writers_of(flat)):
+                self._carrier.offer_memory(self._storages.native.tensor(flat), self._storages.tensor(flat), writers)
+
+    def _is_computed(self, writers: list[int]) -> bool:
+        return any(self._flow[index].origin is Origin.OP for index in writers)
+
+    def _take(self, origin: Origin, name: str, view: View, key: Key, note: str = "") -> Node:
+        native = self._storages.native.tensor(view)
+        treatment = Treatment(is_paired=False) if note else self._inputs.treatments[key]
+        note = note or (repr(native.item()) if native.numel() == 1 else "")
+        node = self._flow.add(self._step.step, origin, name, native, note=note)
+        values = treatment.apply(native)
+        values = values.clone() if values is native else values
+        for observer in self._observers:
+            observer.given(node, treatment, native, values)
+        self._storages.give(view, values, treatment if treatment.is_paired and not treatment.twin else None)
+        self._storages.note_writers(view, [node.index])
+        return node
+
+    def _hold(self, name: str, view: View, key: Key | None) -> None:
+        storages = self._storages
+        if not storages.is_only_read(view.storage):
+            self._held[name] = _Held(
+                key, storages.native.tensor(view), storages.tensor(view), storages.writers_of(view)
+            )
+
+
+def _are_equal(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.shape == b.shape and a.dtype == b.dtype and bool(((a == b) | ((a != a) & (b != b))).all())

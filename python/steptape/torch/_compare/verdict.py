@@ -1,0 +1,136 @@
+"""Judges two executed runs: equivalent, different or undecided."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+
+from . import suspects
+from .constants import Differing, differing_constants
+from .excuses import Excuse, excuse_for
+from .floors import Floors
+from .flow import Origin
+from .layers import Profile
+from .measure import SAME
+from .pair import Pair
+from .pairing import Pairing
+from .side import Side
+from .suspects import Window
+from .words import counted, figure, listed, named
+
+_COARSEST_RESOLUTION = 1e-3  # Beyond it, agreement within the rounding of some inputs is no verdict.
+_TIMES_FOR_A_TABLE = 30  # A cosine of large angles has far more error than its own rounding.
+_SUSPECTS_WITH_CONSTANTS = 8
+
+
+@dataclass
+class Verdict:
+    verdict: Literal["equivalent", "different", "undecided"]
+    reason: str | None = None
+    sentence: str = ""  # Why it is undecided.
+    resolution: float | None = None
+    first: Pair | None = None  # The first result that differs.
+    windows: tuple[Window, Window] = field(default_factory=lambda: (Window(), Window()))
+    constants: list[Differing] = field(default_factory=list)
+
+    def excused(self, excuse: Excuse | None) -> "Verdict":
+        if excuse:
+            self.verdict, self.reason, self.sentence = "undecided", *excuse
+        return self
+
+
+def judge(sides: tuple[Side, Side], pairing: Pairing) -> Verdict:
+    pairs = pairing.pairs
+    if excuse := _unexecuted(sides, only_lost=True) or _no_results(sides, pairs):
+        return Verdict("undecided").excused(excuse)
+    if all(pair.gap <= SAME for pair in pairs):
+        return Verdict("equivalent", resolution=SAME).excused(_unexecuted(sides) or _unseen_weights(sides, pairing))
+    floors = Floors(sides, pairs)
+    apart = [number for number, pair in enumerate(pairs) if pair.gap > floors.resolution(number)]
+    if not apart:
+        resolution = max(floors.resolution(number) for number, pair in enumerate(pairs) if pair.gap > SAME)
+        excuse = _unexecuted(sides) or _rounded_inputs(sides, resolution) or _unseen_weights(sides, pairing)
+        return Verdict("equivalent", resolution=resolution).excused(excuse)
+    first = next((number for number in apart if floors.is_beyond_chaos(number)), None)
+    if first is None:
+        pair, floor = pairs[apart[0]], floors.of_ops[apart[0]]
+        sentence = (
+            f"The computation is chaotic. The runs differ by {figure(pair.gap)} in {pair.name}, but the rounding of "
+            f"float64 alone moves that by {figure(floor)}. Compare fewer steps or iterations."
+        )
+        return Verdict("undecided", "chaos", sentence)
+    return _located(sides, pairs[first], floors.of_inputs[first], floors.resolution(first))
+
+
+def _located(sides: tuple[Side, Side], pair: Pair, noise: float, resolution: float) -> Verdict:
+    windows = None
+    if noise > SAME / 100:
+        profile = Profile(of_ops=True)
+        for side in sides:
+            side.execute_again([profile.observer(side.number, first_step_only=False)])
+        windows = suspects.by_profile(sides, profile.rows(noise))
+    windows = windows or suspects.by_numbers(sides, pair)
+    near = [[*window.suspects[:_SUSPECTS_WITH_CONSTANTS], *window.selectors] for window in windows]
+    constants = differing_constants(*near)
+    verdict = Verdict("different", resolution=resolution, first=pair, windows=windows, constants=constants)
+    tables = [node for side in sides for node in side.unpaired() if node.origin in (Origin.BUFFER, Origin.OPERAND)]
+    if (
+        pair.gap <= _TIMES_FOR_A_TABLE * resolution
+        and not constants
+        and any(node in each for node in tables for each in near)
+    ):
+        return verdict.excused(_rounded_inputs(sides, math.inf))
+    return verdict.excused(excuse_for(sides, windows, constants))
+
+
+def _no_results(sides: tuple[Side, Side], pairs: list[Pair]) -> Excuse | None:
+    if not pairs:
+        return Excuse("no_results", "The runs have no result in common: no outputs of like shape, and no gradients.")
+    values = (pair.takes[side.number](side.results, True) for pair in pairs for side in sides)
+    if all(torch.isnan(each).all() for each in values):
+        return Excuse("no_results", "Every result is NaN in both runs, also in float64. steptape why finds the cause.")
+    return None
+
+
+def _unexecuted(sides: tuple[Side, Side], *, only_lost: bool = False) -> Excuse | None:
+    for side in sides:
+        if nodes := [node for node in side.unexecuted if node.is_lost or not only_lost]:
+            sentence = f"{named(side, nodes[0])} could not be executed in float64, because {nodes[0].note}."
+            if others := {node.name for node in nodes} - {nodes[0].name}:
+                sentence += f" Nor could {listed(sorted(others))}."
+            return Excuse("not_executed", sentence + ("" if only_lost else " The results agree within its rounding."))
+    return None
+
+
+def _rounded_inputs(sides: tuple[Side, Side], resolution: float) -> Excuse | None:
+    """An operand may be the result of an extension, and a value in 16 bits hides too much."""
+    unpaired = [(side, node) for side in sides for node in side.unpaired()]
+    doubtful = [(side, node) for side, node in unpaired if node.origin is Origin.OPERAND or node.dtype.itemsize <= 2]
+    if not doubtful and resolution <= _COARSEST_RESOLUTION:
+        return None
+    (side, node), *others = doubtful or unpaired
+    also = f", nor those of {counted(len(others), 'other input')}" if others else ""
+    return Excuse(
+        "rounded_input",
+        f"The other run does not have the numbers of {named(side, node)}{also}. The rounding in those may explain "
+        "the whole difference. Compute them inside the recorded call, or give both runs the same ones.",
+    )
+
+
+def _unseen_weights(sides: tuple[Side, Side], pairing: Pairing) -> Excuse | None:
+    for side in sides:
+        if side.results.without_start and all(each.run.trains for each in sides):
+            names = listed(sorted(side.results.without_start))
+            return Excuse(
+                "other_weights",
+                f"The trace of {side.name} lacks the first values of {names}, so their gradients are not compared.",
+            )
+    if not pairing.partly:
+        return None
+    own = [f"{side.name}'s {node.name}" for side in sides for node in side.unpaired() if node.origin is Origin.WEIGHT]
+    return Excuse(
+        "other_weights",
+        f"The {pairing.partly[0]} agree as far as both runs start from the same numbers, but one run trains weights "
+        f"that the other lacks{', such as ' + listed(own) if own else ', or has untied'}.",
+    )
