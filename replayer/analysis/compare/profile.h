@@ -16,7 +16,8 @@ struct ProfileRow {
   LayerPair pair;
   double error;
   std::optional<double> float64_error = {};
-  // The error over the largest before it, or over what rounding explains. It goes by float64 where that is known.
+  // The largest error before it, or what rounding explains, and its own over that. They go by float64 if that is known.
+  double before = 0;
   double jump = 0;
 };
 

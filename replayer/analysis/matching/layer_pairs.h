@@ -15,6 +15,8 @@ struct LayerPair {
   bool by_values;  // Some of their rows are related.
   bool by_name;
   bool by_role;  // Each is a result of its model, or the last layer of a run that does not mark its results.
+
+  bool is_guess() const { return !by_values && !by_name && !by_role; }
 };
 
 // Pairs layers of equal width in order, by how close their values are. Names only break ties. Layers whose values are

@@ -1,6 +1,7 @@
 #include "replayer/analysis/measuring/row_sample.h"
 
 #include <algorithm>
+#include <bit>
 #include <limits>
 
 #include "core/errors.h"
@@ -68,6 +69,12 @@ void RowSample::Add(std::span<const int64_t> shape, DType dtype, std::span<const
     Keep(first + (i < given / 2 ? i : rows - given + i), row, dtype);
   }
   DropMiddle();
+}
+
+uint64_t RowSample::Digest() const {
+  uint64_t digest = width_;
+  for (const double number : folded_) digest = Random(digest ^ std::bit_cast<uint64_t>(number)).Next();
+  return digest;
 }
 
 double RowSample::Error(size_t i, const RowSample& other, size_t j) const {

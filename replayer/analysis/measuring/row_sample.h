@@ -27,6 +27,9 @@ class RowSample {
   // Whether the calls of both have the same shapes, so that their rows are in the same order.
   bool IsShapedLike(const RowSample& other) const { return shapes_ == other.shapes_ && width_ == other.width_; }
 
+  // A hash of its numbers.
+  uint64_t Digest() const;
+
   // These two take a sample of the same width. This one looks at a few rows, and says how close the closer of them are.
   double QuickDistanceTo(const RowSample& other) const;
   // The median of the rows' errors. Rows that are not in the same order are held against their nearest.
