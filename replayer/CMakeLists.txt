@@ -6,8 +6,8 @@ add_library(steptape_reading OBJECT
   overview/grid.cc overview/layers.cc overview/maps.cc overview/matrix.cc overview/partner.cc overview/sweep.cc
   watch/engine.cc watch/recorded_evidence.cc)
 add_library(steptape_comparing OBJECT
-  analysis/matching/alignment.cc analysis/matching/layer_pairs.cc analysis/matching/layers.cc
-  analysis/measuring/closeness.cc analysis/measuring/row_sample.cc analysis/measuring/rows.cc
+  analysis/matching/alignment.cc analysis/matching/kinship.cc analysis/matching/layer_pairs.cc analysis/matching/layers.cc
+  analysis/measuring/closeness.cc analysis/measuring/distance.cc analysis/measuring/row_sample.cc analysis/measuring/rows.cc
   analysis/compare/compared_steps.cc analysis/compare/kept_layers.cc analysis/compare/profile.cc)
 file(GLOB finders CONFIGURE_DEPENDS analysis/findings/*.cc)
 add_library(steptape_findings OBJECT ${finders})
@@ -28,7 +28,8 @@ add_library(steptape_replayer STATIC
   analysis/check/check.cc analysis/check/check_tasks.cc analysis/ending.cc analysis/check/job_check.cc analysis/check/job_outcome.cc
   analysis/check/live_check.cc analysis/check/rank_check.cc analysis/resume.cc analysis/roles.cc analysis/check/rollups.cc
   analysis/diff/cause.cc analysis/diff/diff.cc analysis/diff/rank_diff.cc analysis/diff/replica_tasks.cc
-  analysis/diff/replicas.cc
+  analysis/diff/replicas.cc analysis/diff/report.cc analysis/diff/settings.cc analysis/diff/side.cc
+  analysis/diff/step_diff.cc analysis/diff/two_programs.cc
   analysis/why/crossing.cc analysis/why/inside_kernel.cc analysis/why/non_finite_walk.cc analysis/why/surge_walk.cc analysis/why/walk.cc
   analysis/why/baseline.cc analysis/why/row_losses.cc analysis/why/samples.cc analysis/why/spike_scene.cc
   analysis/why/spike_walk.cc analysis/why/why.cc)

@@ -40,16 +40,20 @@ nb::tuple RunWhy(const Source& source, std::optional<std::string> tensor, std::o
 
 nb::tuple ReportFields(const DiffReport& report) {
   nb::object first = nb::none(), farthest = nb::none();
+  nb::list ranking;
   if (const std::optional<Divergence>& found = report.first) {
     first = nb::make_tuple(FieldsOrNone(found->a), FieldsOrNone(found->b), Name(found->cause),
                            ValidUtf8(found->message), found->evidence, FieldsOrNone(found->closeness),
                            found->outliers.Expanded(), found->agreeing.Expanded(), found->by_majority);
+    for (const auto& [place, closeness] : found->ranking.worst)
+      ranking.append(nb::make_tuple(Fields(place), closeness.relative_error, FieldsOrNone(closeness)));
   }
   if (report.farthest) farthest = nb::make_tuple(Fields(report.farthest->first), FieldsOrNone(report.farthest->second));
   nb::list environment;
   for (const auto& [key, ours, theirs] : report.environment) environment.append(nb::make_tuple(key, ours, theirs));
   return nb::make_tuple(report.equal(), first, farthest, report.steps, report.tensors, report.undecided,
-                        ValidUtf8(report.why_undecided), report.alike, environment, report.notes);
+                        ValidUtf8(report.why_undecided), report.alike, environment, report.notes,
+                        report.first ? report.first->ranking.count : 0, ranking);
 }
 
 using Patterns = std::vector<std::string>;

@@ -18,6 +18,12 @@ const Entry* UpdateOf(const Step& step) {
   return update == ops.rend() ? nullptr : &*update;
 }
 
+bool Trains(const Step& step) {
+  return std::ranges::any_of(step.layout->ops(), [](const Entry& entry) {
+    return entry.node->Has(Effect::kUpdate) || entry.node->kind == Kind::kGradient;
+  });
+}
+
 std::optional<Tensor> GradientFor(const Tensor& held, uint32_t before) {
   const Node& node = held.node();
   const auto calls = held.step().layout->OwnedBy(node.owner.empty() ? node.name : node.owner);

@@ -15,6 +15,8 @@ bool IsReceived(const Tensor& tensor);
 inline bool IsUpdate(const Entry& entry) { return entry.node->Has(Effect::kUpdate); }
 // The last of those, or null.
 const Entry* UpdateOf(const Step& step);
+// Whether the step has a gradient or an update.
+bool Trains(const Step& step);
 // The gradient of a parameter, or of optimizer state's parameter, as it was last recorded before a position.
 std::optional<Tensor> GradientFor(const Tensor& held, uint32_t before);
 // The first update after that gradient, if it too lies before the position.

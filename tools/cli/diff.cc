@@ -4,6 +4,7 @@
 #include "core/text.h"
 #include "replayer/analysis/diff/replicas.h"
 #include "replayer/rerun/recomputer.h"
+#include "replayer/trace/source_phrase.h"
 #include "tools/cli/arguments.h"
 #include "tools/cli/verbs.h"
 #include "tools/present/report_json.h"
@@ -26,11 +27,27 @@ struct DiffArguments : TraceArguments, ClusterArguments {
   bool recompute = false;
 };
 
+void PrintRanking(const Ranking& ranking) {
+  constexpr size_t kShown = 8;
+  if (ranking.count < 2 || ranking.worst.empty()) return;
+  PrintLine();
+  PrintLine(fmt::format("{} tensors of step {} are not close. These have the largest relative L2 error:", ranking.count,
+                        FormatStep(ranking.worst.front().first.step)));
+  Table table({">ERROR", ">NOT CLOSE", "TENSOR", "OP", "SOURCE"});
+  for (const auto& [place, closeness] : std::span(ranking.worst).first(std::min(kShown, ranking.worst.size()))) {
+    table.Add({fmt::format("{:.2e}", closeness.relative_error),
+               fmt::format("{} of {}", closeness.mismatches, closeness.count), place.tensor, place.op_type,
+               ShortSource(place.source)});
+  }
+  table.Print("  ");
+}
+
 void PrintForPeople(const DiffReport& report, bool of_ranks) {
   PrintLine(Headline(report, of_ranks));
   for (const std::string& line : DescribeOpWithCode(report.first ? report.first->place() : Place()))
     PrintLine("  " + line);
   for (const std::string& sentence : Details(report)) PrintLine("  " + sentence);
+  if (report.first) PrintRanking(report.first->ranking);
   if (report.environment.empty()) return;
   PrintLine();
   Table table({"ENVIRONMENT", "A", "B"});

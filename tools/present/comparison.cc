@@ -115,7 +115,7 @@ void AddJump(const KeptProfile& kept, size_t index, Json& report) {
   report["message"] = std::isinf(row.error)
                           ? fmt::format("The runs are different: their NaNs, Infs or masks first differ at {}.", where)
                           : fmt::format("The runs are different: the error jumps from {:.1e} to {:.1e} at {}.",
-                                        row.error / row.jump, row.error, where);
+                                        row.before, row.error, where);
   report["details"].push_back(
       index == 0 ? "That is the first layer that both runs kept. The cause lies in it or before it: in the code, the "
                    "weights or the batch."

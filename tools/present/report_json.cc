@@ -100,6 +100,11 @@ Json DiffJson(const DiffReport& report) {
     farthest = PlaceJson(report.farthest->first);
     farthest["closeness"] = ClosenessJson(report.farthest->second);
   }
+  Json ranking = Json::array();
+  for (const auto& [place, closeness] : first ? first->ranking.worst : Ranking().worst) {
+    ranking.push_back(PlaceJson(place));
+    ranking.back().update({{"error", NumberJson(closeness.relative_error)}, {"closeness", ClosenessJson(closeness)}});
+  }
   return {{"equal", equal ? Json(*equal) : Json()},
           {"first", first ? PlaceJson(first->place()) : Json()},
           {"cause", first ? Json(Name(first->cause)) : Json()},
@@ -118,7 +123,9 @@ Json DiffJson(const DiffReport& report) {
           {"why_not_recorded", report.undecided > 0 ? Json(report.why_undecided) : Json()},
           {"alike", report.alike},
           {"environment", environment},
-          {"notes", report.notes}};
+          {"notes", report.notes},
+          {"not_close", first ? first->ranking.count : 0},
+          {"ranking", ranking}};
 }
 
 }  // namespace steptape

@@ -78,6 +78,14 @@ class Farthest(Place):
 
 
 @dataclass(frozen=True)
+class NotClose(Place):
+    """A tensor of B that is beyond the tolerance."""
+
+    error: float  # The norm of its difference from A's, over the larger norm.
+    closeness: Closeness
+
+
+@dataclass(frozen=True)
 class Difference:
     """A fact of the environment that is not the same in two runs."""
 
@@ -90,7 +98,7 @@ class Difference:
 class DiffReport:
     equal: bool | None  # None if no divergence is proven, but something could not be compared.
     first: Place | None  # `b`, or `a` if only that run has it.
-    cause: Literal["input", "rng", "state", "program", "kernel"] | None
+    cause: Literal["input", "rng", "state", "program", "kernel", "unknown"] | None
     message: str | None
     evidence: str | None
     a: Place | None
@@ -108,6 +116,9 @@ class DiffReport:
     agreeing: list[int]
     by_majority: bool
     outliers: list[int]
+    # With a tolerance: how many tensors of the diverging step are beyond it, and the worst of those that have values.
+    not_close: int = 0
+    ranking: list[NotClose] = field(default_factory=list)
 
     def __str__(self) -> str:
         lines = [f"No divergence in {self.tensors} tensors of {self.steps} steps."]
@@ -115,6 +126,9 @@ class DiffReport:
             who = f"Ranks {self.outliers} diverge from {self.agreeing}" if self.outliers else "The runs diverge"
             lines = [f"{who} in {describe_place(self.first)}. Cause: {self.cause}.", str(self.message)]
             lines += [str(line) for line in (self.evidence, self.closeness) if line]
+        if self.not_close > 1 and self.ranking:
+            worst = ", ".join(f"{tensor.tensor} ({tensor.error:.2e})" for tensor in self.ranking[:3])
+            lines.append(f"{self.not_close} tensors are not close. The largest relative errors are in {worst}.")
         if self.not_recorded:
             lines.append(f"{self.not_recorded} could not be compared. First: {self.why_not_recorded}")
         lines += [f"{fact.key} is {fact.a!r} in A, and {fact.b!r} in B." for fact in self.environment]
@@ -226,7 +240,7 @@ def explanation_of(fields: tuple[Any, ...]) -> Explanation:
 
 
 def diff_report_of(fields: tuple[Any, ...]) -> DiffReport:
-    equal, first, farthest, steps, tensors, undecided, why, alike, environment, notes = fields
+    equal, first, farthest, steps, tensors, undecided, why, alike, environment, notes, not_close, ranking = fields
     a, b, cause, message, evidence, closeness, outliers, agreeing, by_majority = first or [*[None] * 6, [], [], False]
     a, b = a and place_of(a), b and place_of(b)
     if farthest:
@@ -244,6 +258,8 @@ def diff_report_of(fields: tuple[Any, ...]) -> DiffReport:
         agreeing=agreeing,
         by_majority=by_majority,
         outliers=outliers,
+        not_close=not_close,
+        ranking=[NotClose(**vars(place_of(at)), error=error, closeness=Closeness(*c)) for at, error, c in ranking],
     )
 
 

@@ -5,16 +5,11 @@
 
 #include "core/errors.h"
 #include "core/magnitude.h"
+#include "replayer/analysis/roles.h"
 #include "replayer/rerun/plan.h"
 
 namespace steptape {
 namespace {
-
-bool Trains(const Step& step) {
-  return std::ranges::any_of(step.layout->ops(), [](const Entry& entry) {
-    return entry.node->Has(Effect::kUpdate) || entry.node->kind == Kind::kGradient;
-  });
-}
 
 // Up to `most` of them, and none after one that trains.
 Result<LoadedSteps> KeepingLayers(Trace& trace, const std::vector<int64_t>& wanted, size_t most) {

@@ -28,7 +28,7 @@ std::vector<LayerCall> CallsIn(const LoadedSteps& steps, bool of_modules) {
       for (uint32_t slot = 0; entry.node->Has(Effect::kModule) == of_modules && slot < entry.node->outputs; ++slot) {
         const Tensor tensor(*step, entry, slot);
         if (!IsForwardResult(tensor)) continue;
-        tensor.is_kept() ? calls.push_back({{step, tensor}, unseen}) : void(++unseen);
+        tensor.has_values() ? calls.push_back({{step, tensor}, unseen}) : void(++unseen);
       }
     }
   }
@@ -99,7 +99,7 @@ Result<double> MeasureInFull(const KeptLayers& a, const KeptLayers& b, const Lay
 bool KeepsLayers(const Step& step) {
   return std::ranges::any_of(step.layout->ops(), [&](const Entry& entry) {
     for (uint32_t slot = 0; slot < entry.node->outputs; ++slot) {
-      if (const Tensor tensor(step, entry, slot); IsForwardResult(tensor) && tensor.is_kept()) return true;
+      if (const Tensor tensor(step, entry, slot); IsForwardResult(tensor) && tensor.has_values()) return true;
     }
     return false;
   });

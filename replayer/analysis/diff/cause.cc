@@ -3,20 +3,23 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <map>
 
+#include "core/magnitude.h"
 #include "core/text.h"
+#include "replayer/analysis/compare/profile.h"
+#include "replayer/analysis/diff/side.h"
 #include "replayer/analysis/roles.h"
 
 namespace steptape {
 namespace {
 
-constexpr std::string_view kGenerator = "generator=";
+constexpr std::string_view kInsideIsUnseen =
+    "The trace does not show what runs inside it, or between it and the entry before: other code or settings, random "
+    "numbers or another kernel. Level \"ops\" does.";
 
-std::string ValueIn(const KeyValues& pairs, std::string_view key) {
-  const auto found = std::find_if(pairs.rbegin(), pairs.rend(), [&](const auto& pair) { return pair.first == key; });
-  return found == pairs.rend() ? "" : found->second;
-}
+constexpr std::string_view kUnseenWrite =
+    "All else in the step is equal. Something that is not recorded wrote to it: the optimizer, from other state, or "
+    "code that ran before the next step.";
 
 // What `ours` has and `theirs` lacks, of "dim=1, size=[2, 3]".
 std::string OnlyIn(const std::string& ours, const std::string& theirs) {
@@ -40,53 +43,6 @@ std::string OnlyIn(const std::string& ours, const std::string& theirs) {
 
 std::string TypeOf(const Entry& entry) { return entry.node->type.empty() ? entry.node->name : entry.node->type; }
 
-// One of the two steps.
-struct Side {
-  const Step& step;
-  const Alignment& alignment;
-  bool is_a;
-
-  const char* name() const { return is_a ? "A" : "B"; }
-  const Entry* Partner(const Entry& entry) const { return is_a ? alignment.InB(entry) : alignment.InA(entry); }
-  Place PlaceOf(const Entry& entry) const { return Tensor(step, entry, 0).place(); }
-  std::string Scalars(const Entry& entry) const {
-    const std::string all = ArgumentsOf(step, entry);
-    const std::string_view scalars = Trim(std::string_view(all).substr(0, all.rfind(kGenerator)));
-    return std::string(scalars.substr(0, scalars.size() - (scalars.ends_with(',') ? 1 : 0)));
-  }
-  std::vector<Tensor> InputsOf(const Entry& entry) const {
-    std::vector<Tensor> inputs;
-    for (const Edge& edge : entry.node->inputs) {
-      const Entry* producer = step.layout->Resolve(edge, entry);
-      const uint32_t slot = step.layout->CallsAndSlot(edge.tensor).second;
-      if (producer != nullptr && slot < producer->node->outputs) inputs.emplace_back(step, *producer, slot);
-    }
-    return inputs;
-  }
-  bool Reads(const Entry& op, const Entry& input) const {
-    return std::ranges::any_of(InputsOf(op), [&](const Tensor& read) { return &read.entry() == &input; });
-  }
-  bool IsExtraOp(const Entry& entry) const { return entry.node->kind == Kind::kOutput && Partner(entry) == nullptr; }
-
-  // The earliest op that only this run has, that `entry` comes from through such ops, and that changes a value.
-  const Entry* ExtraOpBehind(const Entry& entry) const {
-    std::map<uint32_t, const Entry*, std::greater<>> waiting = {{entry.position, &entry}};
-    const Entry* earliest = nullptr;
-    for (const auto& [position, next] : waiting) {  // It grows at its end.
-      const std::vector<Tensor> inputs = InputsOf(*next);
-      const auto is_result = [&, op = next](const Tensor& input) {
-        return op->node->outputs > 0 && input.Equals(Tensor(step, *op, 0));
-      };
-      if (next != &entry && std::ranges::none_of(inputs, is_result)) earliest = next;
-      for (const Tensor& input : inputs) {
-        if (input.entry().position < position && IsExtraOp(input.entry()))
-          waiting.emplace(input.entry().position, &input.entry());
-      }
-    }
-    return earliest;
-  }
-};
-
 class Inquiry {
  public:
   Inquiry(const Tensor& a, const Tensor& b, const Comparison& comparison)
@@ -95,16 +51,17 @@ class Inquiry {
         in_a_{a.step(), comparison.alignment, true},
         in_b_{b.step(), comparison.alignment, false},
         settings_(comparison.settings),
-        same_start_(comparison.same_start) {}
+        by_size_(comparison.by_size),
+        error_(by_size_ ? ErrorOf(a, b) : 0),
+        same_start_(comparison.same_start ||
+                    (by_size_ && comparison.error_of_start && IsJump(*comparison.error_of_start, error_, a, b))) {}
 
-  // Where the op is the same in both, a paired input that differs, and that the step has computed.
+  // Where the op is the same in both, a paired input that differs, and that the step has computed. By size
+  // it is the one that differs most, unless that is too little to explain the result.
   std::optional<std::pair<Tensor, Tensor>> DifferingInput() const {
     if (IsHeld(a_.node().kind) || OtherCall(a_.entry(), b_.entry())) return std::nullopt;
-    for (const auto& [x, y] : PairedInputs()) {
-      const bool computed = IsHeld(x.node().kind) ? IsUpdatedBefore(x) : x.entry().position < a_.entry().position;
-      if (computed && x.summary() != nullptr && y.summary() != nullptr && !x.Equals(y)) return std::pair(x, y);
-    }
-    return std::nullopt;
+    const std::optional<Input> input = FarthestInput();
+    return input && !IsTooSmall(input->error) ? std::optional(input->pair) : std::nullopt;
   }
 
   Divergence Run() const {
@@ -136,6 +93,15 @@ class Inquiry {
             fmt::format("It reads {}, which differs as the step ends. How it began is not compared.", y.name()));
       }
     }
+    if (const std::optional<Input> input = FarthestInput()) {
+      return Here(Cause::kUnknown,
+                  fmt::format("The relative error jumps here to {:.1e}, from {:.1e} in {}. {}", error_, input->error,
+                              input->pair.second.name(),
+                              IsPrimitive(a_.node()) ? "The op magnifies that error, or has another kernel."
+                                                     : std::string(kInsideIsUnseen)));
+    }
+    if (a_.node().Has(Effect::kModule))
+      return Here(Cause::kUnknown, fmt::format("No input that the trace links to it differs. {}", kInsideIsUnseen));
     const bool all_seen = IsPrimitive(a_.node());
     return Here(Cause::kKernel, all_seen ? "The same op, inputs and arguments gave another result: by another kernel, "
                                            "a nondeterministic one, or faulty hardware."
@@ -144,6 +110,35 @@ class Inquiry {
   }
 
  private:
+  struct Input {
+    std::pair<Tensor, Tensor> pair;
+    double error;
+  };
+
+  static double ErrorOf(const Tensor& x, const Tensor& y) { return MeasureDistance(x, y, std::nullopt).error; }
+
+  // Whether an input with this error cannot explain the result's.
+  bool IsTooSmall(double error) const { return by_size_ && IsJump(error, error_, a_, b_); }
+
+  // Unless it goes by size, that is the first that differs.
+  std::optional<Input> FarthestInput() const {
+    std::optional<Input> farthest;
+    for (const auto& [x, y] : PairedInputs()) {
+      const bool computed = IsHeld(x.node().kind) ? IsUpdatedBefore(x) : x.entry().position < a_.entry().position;
+      if (!computed || x.summary() == nullptr || y.summary() == nullptr || x.Equals(y)) continue;
+      const double error = by_size_ ? ErrorOf(x, y) : 0;
+      if (!farthest || error > farthest->error) farthest = {{x, y}, error};
+    }
+    return farthest;
+  }
+
+  // For inputs that the alignment does not pair.
+  bool HoldTheSame(const Tensor& x, const Tensor& y) const {
+    if (IsHeld(x.node().kind)) return false;
+    // Summaries cannot show that two tensors are close.
+    return x.Equals(y) || (by_size_ && x.has_values() && y.has_values() && IsTooSmall(ErrorOf(x, y)));
+  }
+
   Divergence Here(Cause cause, std::string message) const {
     return {a_.place(), b_.place(), cause, std::move(message)};
   }
@@ -197,7 +192,7 @@ class Inquiry {
     const std::vector<Tensor> ours = in_a_.InputsOf(a_.entry()), theirs = in_b_.InputsOf(b_.entry());
     const auto same = [&](const Tensor& x, const Tensor& y) {
       const bool paired = in_a_.Partner(x.entry()) == &y.entry() && x.slot() == y.slot();
-      return paired || (!IsHeld(x.node().kind) && x.Equals(y));
+      return paired || HoldTheSame(x, y);
     };
     const auto [x, y] = std::ranges::mismatch(ours, theirs, same);
     if (x == ours.end() && y == theirs.end()) return std::nullopt;
@@ -264,37 +259,21 @@ class Inquiry {
     if (std::ranges::any_of(kChooseKernels, [&](std::string_view key) { return settings_.Differ(key); })) {
       return Here(Cause::kKernel, "All else in the step is equal, and its update ran on another build or processor.");
     }
-    return Here(Cause::kState,
-                "All else in the step is equal. Something that is not recorded wrote to it: the optimizer, from other "
-                "state, or code that ran before the next step.");
+    return Here(Cause::kState, std::string(kUnseenWrite));
   }
 
   const Tensor &a_, &b_;
   const Side in_a_, in_b_;
   const Settings& settings_;
+  bool by_size_;
+  double error_;  // Only by size.
   bool same_start_;
 };
 
 }  // namespace
 
-std::string_view Name(Cause cause) {
-  constexpr std::array<std::string_view, 5> kNames = {"input", "rng", "state", "program", "kernel"};
-  return kNames.at(static_cast<size_t>(cause));
-}
-
-bool Settings::Differ(std::string_view key) const { return ValueIn(a, key) != ValueIn(b, key); }
-
-std::vector<DiffReport::Setting> Settings::Differences() const {
-  std::vector<DiffReport::Setting> differences;
-  for (const KeyValues* side : {&a, &b}) {
-    for (const auto& [key, value] : *side) {
-      const bool withheld = key == "host" && (ValueIn(a, key).empty() || ValueIn(b, key).empty());  // By an extract.
-      if (Differ(key) && !withheld && std::ranges::count(differences, key, &DiffReport::Setting::key) == 0) {
-        differences.push_back({key, ValueIn(a, key), ValueIn(b, key)});
-      }
-    }
-  }
-  return differences;
+bool IsJump(double earlier_error, double error, const Tensor& a, const Tensor& b) {
+  return error > kSuspectJump * std::max({earlier_error, EpsilonOf(a.row().dtype), EpsilonOf(b.row().dtype)});
 }
 
 Divergence ExplainPair(const Tensor& a, const Tensor& b, const Comparison& comparison) {
@@ -325,6 +304,16 @@ Divergence Inherited(Divergence later, const Divergence& earlier) {
   later.message = fmt::format("It comes from a difference in {}, in step {}. {}", earlier.place().tensor,
                               FormatStep(earlier.place().step), earlier.message);
   return later;
+}
+
+Divergence AfterSmallerErrors(Divergence found, double earlier_error) {
+  if (found.message != kUnseenWrite) return found;
+  found.cause = Cause::kUnknown;
+  found.message = fmt::format(
+      "All before it differs by {:.1e} at most. The optimizer has magnified that, or something that is not recorded "
+      "wrote to it.",
+      earlier_error);
+  return found;
 }
 
 std::optional<Divergence> ExplainEndings(const Step& a, const Step& b, const Alignment& alignment) {

@@ -163,16 +163,6 @@ bool IsPicked(const std::vector<Selector>& include, const std::vector<Selector>&
   return (include.empty() || std::ranges::any_of(include, matches)) && std::ranges::none_of(exclude, matches);
 }
 
-std::string DescribeContents(const Tensor& tensor) {
-  const Summary& s = tensor.row().summary;
-  const std::string layout = fmt::format("{} {}", Name(tensor.row().dtype), FormatShape(tensor.shape()));
-  if (s.count == 1 && s.all_finite()) return fmt::format("{}, {:.9g}", layout, s.max);
-  const bool by_norm = s.unknown != 0 && std::isnan(s.mean);
-  return fmt::format("{} from {:.6g} to {:.6g}, {}{}{}", layout, s.min, s.max,
-                     by_norm ? fmt::format("L2 {:.6g}", s.l2()) : fmt::format("mean {:.9g}", s.mean),
-                     s.all_finite() ? "" : ", ", DescribeNonFinite(s));
-}
-
 Result<DiffReport> Diff(const std::string& a_path, const std::string& b_path, const DiffOptions& options) {
   STEPTAPE_ASSIGN(Trace a_trace, Trace::Open(a_path, options.a));
   STEPTAPE_ASSIGN(Trace b_trace, Trace::Open(b_path, options.b));
@@ -191,6 +181,10 @@ Result<DiffReport> Diff(const std::string& a_path, const std::string& b_path, co
       (a.size() != b.size() || ParametersOf(a.trace, /*cuts=*/true) != ParametersOf(b.trace, /*cuts=*/true));
   STEPTAPE_TRY(resharded ? CompareWholes(a, b, options, report) : CompareRankByRank(a, b, options, report));
   if (report.tensors == 0 && !report.first) report.Undecided("the runs have no tensor in common");
+  if (report.first && options.tolerance && !resharded && report.first->cause != Cause::kInput &&
+      report.first->cause != Cause::kRng) {
+    report.Note("A tolerance cannot tell rounding from a bug. steptape compare can, on the same two traces.");
+  }
   return report;
 }
 

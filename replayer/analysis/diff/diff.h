@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "core/selector.h"
-#include "replayer/analysis/measuring/closeness.h"
+#include "replayer/analysis/measuring/distance.h"
 #include "replayer/trace/trace.h"
 
 namespace steptape {
@@ -29,8 +29,19 @@ enum class Cause {
   kState,    // Parameters, buffers or optimizer state, with nothing in the step to explain it.
   kProgram,  // Other ops, arguments or wiring.
   kKernel,   // The same op on the same inputs.
+  kUnknown,  // The trace does not show it, as when it lies inside a module.
 };
 std::string_view Name(Cause cause);
+
+// The tensors of a step that are not close.
+struct Ranking {
+  static constexpr size_t kMost = 50;
+
+  uint64_t count = 0;
+  std::vector<std::pair<Place, Closeness>> worst;  // Of those with values, by their relative error.
+
+  void Add(const Tensor& of_b, const Distance& distance);
+};
 
 struct Divergence {
   // Only one run may have the op or tensor.
@@ -46,7 +57,10 @@ struct Divergence {
   RankList outliers = {};
   // That tensor, in A and in B. The cause may be an op before it.
   std::optional<std::pair<Place, Place>> tensors = {};
+  Ranking ranking = {};  // Only with a tolerance.
 
+  // Sets what is said of that tensor.
+  void Show(const Tensor& of_a, const Tensor& of_b, const std::optional<Closeness>& measured);
   const Place& place() const { return b ? *b : *a; }  // NOLINT(bugprone-unchecked-optional-access)
 };
 
@@ -68,6 +82,10 @@ struct DiffReport {
   void Undecided(std::string why) {
     if (undecided++ == 0) why_undecided = std::move(why);
   }
+  // Adds a note, unless it has that one.
+  void Note(std::string text);
+  // For a pair whose bits differ, and that is not proven apart.
+  void LetPass(const Tensor& of_b, const Distance& distance);
   // Nothing if it is not known.
   std::optional<bool> equal() const {
     return first ? std::optional(false) : undecided > 0 ? std::nullopt : std::optional(true);

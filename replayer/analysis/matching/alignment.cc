@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "replayer/analysis/matching/in_order.h"
+#include "replayer/analysis/matching/kinship.h"
 
 namespace steptape {
 namespace {
@@ -31,10 +32,6 @@ bool IsOrdered(const Entry& entry, const Layout& own, const Layout& other) {
   const Node& node = *entry.node;
   if (IsHeld(node.kind) || node.kind == Kind::kLogged || ParameterOwning(own, entry) != nullptr) return false;
   return node.kind != Kind::kGradient || other.Calls(node.name).empty();
-}
-
-bool IsCompiled(const Layout& layout) {
-  return std::ranges::any_of(layout.ops(), [](const Entry& entry) { return entry.node->Has(Effect::kCompiled); });
 }
 
 std::vector<Token> TokensOf(const Step& step, const Layout& other) {

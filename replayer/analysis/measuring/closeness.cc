@@ -1,7 +1,9 @@
 #include "replayer/analysis/measuring/closeness.h"
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
+#include <limits>
 
 #include "core/magnitude.h"
 #include "replayer/trace/number_stream.h"
@@ -88,6 +90,29 @@ class Angle {
   double dot_ = 0;
 };
 
+// A Euclidean norm, kept in units of its largest number so that no square overflows or vanishes.
+class Norm {
+ public:
+  void Add(double number) {
+    const double size = std::abs(number);
+    if (size > unit_) {
+      squares_ = squares_ * (unit_ / size) * (unit_ / size) + 1;
+      unit_ = size;
+    } else if (size > 0) {
+      squares_ += (size / unit_) * (size / unit_);
+    }
+  }
+
+  double Over(const Norm& other) const {
+    return unit_ == 0         ? 0
+           : other.unit_ == 0 ? std::numeric_limits<double>::infinity()
+                              : unit_ / other.unit_ * std::sqrt(squares_ / other.squares_);
+  }
+
+ private:
+  double unit_ = 0, squares_ = 0;
+};
+
 }  // namespace
 
 Result<Closeness> MeasureCloseness(const Tensor& a, const Tensor& b, const Tolerance& tolerance) {
@@ -97,6 +122,8 @@ Result<Closeness> MeasureCloseness(const Tensor& a, const Tensor& b, const Toler
   const auto [rtol, atol] = BoundsFor(a, b, tolerance);
   Closeness result = {.count = a.row().summary.count, .rtol = rtol, .atol = atol};
   Angle angle;
+  Norm a_norm, b_norm, difference;
+  uint64_t non_finite_mismatches = 0;
   NumberStream a_numbers(a), b_numbers(b);
   for (uint64_t done = 0; done < result.count;) {
     STEPTAPE_ASSIGN(const std::span<const double> xs, a_numbers.Next());
@@ -105,17 +132,23 @@ Result<Closeness> MeasureCloseness(const Tensor& a, const Tensor& b, const Toler
     for (size_t i = 0; i < xs.size(); ++i) {
       const double x = xs[i], y = ys[i], error = std::abs(y - x);
       if (!std::isfinite(x) || !std::isfinite(y)) {
-        result.mismatches += x == y || (std::isnan(x) && std::isnan(y)) ? 0 : 1;
+        non_finite_mismatches += x == y || (std::isnan(x) && std::isnan(y)) ? 0 : 1;
         continue;
       }
       result.mismatches += error > atol + rtol * std::abs(x) ? 1 : 0;
       result.max_abs_error = std::max(result.max_abs_error, error);
       if (error > 0) result.max_rel_error = std::max(result.max_rel_error, error / std::abs(x));
       angle.Add(x, y);
+      a_norm.Add(x);
+      b_norm.Add(y);
+      difference.Add(std::min(error, DBL_MAX));
     }
     done += xs.size();
   }
   result.cosine = angle.cosine();
+  result.mismatches += non_finite_mismatches;
+  result.relative_error = non_finite_mismatches > 0 ? std::numeric_limits<double>::infinity()
+                                                    : std::min(difference.Over(a_norm), difference.Over(b_norm));
   return result;
 }
 

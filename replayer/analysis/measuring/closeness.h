@@ -21,6 +21,8 @@ struct Closeness {
   double cosine = 1;
   double rtol = 0;
   double atol = 0;
+  // The norm of the difference over the larger norm. It is infinite if a NaN or an Inf is not the same in both.
+  double relative_error = 0;
 };
 
 // Both have summaries, and equally many numbers. Fails unless both have values.
