@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from torch.nn import functional
 
 import steptape.torch
@@ -79,7 +80,8 @@ def test_autocast(tmp_path):
     report = compare_calls(tmp_path, *calls)
     assert_same(report)
     assert 1e-3 < report.error < 0.1
-    assert {(source.side, source.dtype) for source in report.error_sources} == {("b", "bfloat16")}
+    assert {source.side for source in report.error_sources} == {"b"}
+    assert "bfloat16" in {source.dtype for source in report.error_sources}
 
 
 def test_a_model_that_was_cast_names_its_rounded_buffers(tmp_path):
@@ -106,10 +108,10 @@ def test_a_cache_against_none_with_one_step_for_each_call(tmp_path, dtype, shift
     with torch.no_grad(), steptape.torch.record(tmp_path / "a", model, rerunnable=True):
         model(ids, use_cache=False)
     with torch.no_grad(), steptape.torch.record(tmp_path / "b", model.to(dtype), rerunnable=True):
-        cache = model(ids[:, :5]).past_key_values
+        model(ids[:, :5], cache=(cache := transformers.DynamicCache()))
         for n in range(5, 9):
             positions = torch.tensor([[n - shift]])
-            model(ids[:, n : n + 1], past_key_values=cache, position_ids=positions)
+            model(ids[:, n : n + 1], cache=cache, position_ids=positions)
     report = compare_traces(tmp_path / "a", tmp_path / "b")
     assert (report.steps.a, report.steps.b) == ([0], [0, 1, 2, 3, 4])
     if shift:
@@ -170,7 +172,8 @@ def test_accumulation_against_one_batch(tmp_path, make):
     assert_same(report)
     assert "the weights after step 3" in [result.name for result in report.results]
     report = compare_traces(whole, train(tmp_path / "means", make(), 2, averages_means=True))
-    assert_blames(report, "loss = total /")
+    assert_blames(report, "loss = total /", side="a")
+    assert_blames(report, "loss = total /", fed=True)
     assert "the gradients of step 0" in report.message
 
 

@@ -204,7 +204,8 @@ def test_a_kernel_that_bypasses_torch(path):
     trace = steptape.open(path)
     ops = by_name(trace)
     assert trace.tensor(ops["Calls/sum-0"].inputs[0], 0).values().tolist() == [2, 2]
-    assert line_of(ops["Calls/Double-0/backward/zeros_like-0"]).startswith("model = Calls")
+    assert line_of(ops["Calls/Double-0/backward/zeros_like-0"]).startswith("result = torch.zeros_like")
+    assert line_of(ops[ops["Calls/Double-0/backward/zeros_like-0"].forward]).startswith("model = Calls")
     assert trace.tensor("weight.grad", 0).summary.max == 2
 
 

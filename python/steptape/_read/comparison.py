@@ -95,7 +95,7 @@ class Comparison:
         for name, suspects, feeders in (("A", self.suspects.a, self.fed_by.a), ("B", self.suspects.b, self.fed_by.b)):
             lines += [f"The suspects in {name}:"] * bool(suspects)
             lines += [f"  {describe_place(each)}  {each.source_text}".rstrip() for each in suspects[:_MOST_SHOWN]]
-            with_line = [each for each in feeders if each.source]
+            with_line = {each.source: each for each in feeders if each.source}.values()
             lines += [f"The lines that fed them in {name}:"] * bool(with_line)
             lines += [f"  {each.source}  {each.source_text}".rstrip() for each in with_line]
         lines += ["The ops that add the most error:"] * bool(self.error_sources)

@@ -26,7 +26,9 @@ def feeders_of(side: Side, window: Window) -> list[dict[str, Any]]:
     for node in (*window.suspects, *window.selectors, *last):
         own = [] if node in window.suspects else [(side.place_of(node), _arguments(node))]
         for place, arguments in (*own, *(_views_read_by(side, node) if node not in last else ())):
-            found.setdefault((place.source, place.tensor if not place.source else ""), _fields(place, arguments))
+            found.setdefault(
+                (place.source, place.tensor if node in last or not place.source else ""), _fields(place, arguments)
+            )
     return [*found.values()][:_MOST_LINES]
 
 

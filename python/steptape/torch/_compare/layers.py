@@ -14,7 +14,7 @@ _ROWS_AT_EACH_END = 128
 
 class Layer(NamedTuple):
     recorded: _native.Tensor
-    nodes: list[int]
+    nodes: list[int]  # Of all its calls.
 
 
 class Row(NamedTuple):
@@ -22,7 +22,6 @@ class Row(NamedTuple):
     b: Layer
     error: float
     float64_error: float
-    jump: float
 
 
 class Profile:
@@ -35,15 +34,9 @@ class Profile:
     def observer(self, side: int, *, first_step_only: bool) -> Observer:
         return _Collector(self, side, first_step_only=first_step_only)
 
-    def rows(self, floor: float) -> list[Row]:
-        """A jump is relative to the largest error before it, or to `floor`."""
-        rows = []
-        for a, b, error, exact, _ in self._native.rows():
-            rows.append(
-                Row(self._layers[0][a], self._layers[1][b], error, exact, exact / floor if floor < torch.inf else 0.0)
-            )
-            floor = max(floor, exact)
-        return rows
+    def rows(self) -> list[Row]:
+        layers_a, layers_b = self._layers
+        return [Row(layers_a[a], layers_b[b], error, exact or 0.0) for a, b, error, exact, _ in self._native.rows()]
 
     def add(self, side: int, layer: Layer, native: torch.Tensor, wide: torch.Tensor) -> None:
         tensor = Tensor(layer.recorded)
@@ -51,7 +44,7 @@ class Profile:
             return
         if self._of_ops or "module" in tensor.meaning.effects:
             number = self._native.add(side, layer.recorded, _ends(native).numpy(), _ends(wide).numpy())
-            self._layers[side].setdefault(number, layer)
+            self._layers[side].setdefault(number, Layer(layer.recorded, [])).nodes.extend(layer.nodes)
 
 
 class _Collector(Observer):

@@ -9,16 +9,16 @@ from typing import NamedTuple
 
 import torch
 
-from .._rerun.distances import numbers_of
 from .measure import SAME, distance, norm
 from .pair import Pair, Take
 from .results import Output, Results
-from .rows import nearest_rows
+from .rows import nearest_rows, row_distances
 
 _SHARE_OF_THE_LARGEST = 1e-3  # An output that should be zero is measured against the others.
 _MOST_EXTRA_COLUMNS = 0.1  # A vocabulary may be padded by this share.
 _MOST_DIMENSIONS_TO_PERMUTE = 5
 _SAME_ROW = 1e-5
+_FAINTEST_ROW = 1e4  # A row counts as wrong if the worst is at most this many times as far off.
 
 Arrange = Callable[[list[torch.Tensor]], torch.Tensor]
 
@@ -56,7 +56,7 @@ class _Arrangement(NamedTuple):
     a: Arrange
     b: Arrange
     note: str = ""
-    owners: tuple[torch.Tensor, torch.Tensor] | None = None  # For each row of those, its output within its group.
+    blamed: tuple[int | None, int | None] = None, None  # In each group, the first output with a row that is wrong.
 
 
 class OutputPairs:
@@ -120,11 +120,10 @@ class OutputPairs:
 
     def _add(self, x: _Group, y: _Group, way: _Arrangement | None, gap: float) -> None:
         assert way is not None
-        ours, blamed = way.a(x.wide), (x.outputs, y.outputs)
-        if gap > SAME and way.owners:
-            errors = (numbers_of(ours) - numbers_of(way.b(y.wide))).abs().nan_to_num(0.0, math.inf).flatten(1).amax(1)
-            first = (errors >= min(errors.max().item(), gap * norm(ours) / ours.numel() / 100)).int().argmax()
-            blamed = [x.outputs[way.owners[0][first]]], [y.outputs[way.owners[1][first]]]
+        ours = way.a(x.wide)
+        blamed = [
+            group.outputs if at is None else [group.outputs[at]] for group, at in zip((x, y), way.blamed, strict=True)
+        ]
         nodes = [[node for output in outputs for node in output.nodes] for outputs in blamed]
         takes = x.take(way.a), y.take(way.b)
         self.pairs.append(
@@ -238,30 +237,31 @@ def _real_rows(group: _Group, axis: int) -> tuple[torch.Tensor, torch.Tensor]:
 
 def _by_rows(x: _Group, y: _Group, axis_a: int, axis_b: int) -> Iterator[_Arrangement]:
     """Each row of one run must be among the other's. If they have equally many, that must hold both ways."""
-    (real_a, owners_a), (real_b, owners_b) = _real_rows(x, axis_a), _real_rows(y, axis_b)
     ours, theirs = _rows(axis_a, None, x.wide), _rows(axis_b, None, y.wide)
-    from_a = torch.stack([real_a, nearest_rows(ours[real_a], theirs)])
-    from_b = torch.stack([nearest_rows(theirs[real_b], ours), real_b])
-    ways = [
-        (from_a, _alone("B", y, theirs[from_b[1]], ours[from_b[0]])),
-        (from_b, _alone("A", x, ours[from_a[0]], theirs[from_a[1]])),
-    ]
-    if len(real_a) == len(real_b):
-        ways = [(torch.cat([from_a, from_b], 1).unique(dim=1), "")]
-    for (rows_a, rows_b), note in ways[::-1] if len(real_b) < len(real_a) else ways:
-        arrange = partial(_rows, axis_a, rows_a), partial(_rows, axis_b, rows_b)
-        yield _Arrangement(*arrange, note, (owners_a[rows_a], owners_b[rows_b]))
+    in_b, in_a = (
+        _look_up("A", x, axis_a, ours, theirs),
+        _look_up("B", y, axis_b, theirs, ours),
+    )
+    from_a, from_b = torch.stack([in_b.rows, in_b.partners]), torch.stack([in_a.partners, in_a.rows])
+    ways = [(from_a, in_a.note, (in_b.blamed, None)), (from_b, in_b.note, (None, in_a.blamed))]
+    if len(in_b.rows) == len(in_a.rows):
+        ways = [(torch.cat([from_a, from_b], 1).unique(dim=1), "", (in_b.blamed, in_a.blamed))]
+    for (rows_a, rows_b), note, blamed in ways[::-1] if len(in_a.rows) < len(in_b.rows) else ways:
+        yield _Arrangement(partial(_rows, axis_a, rows_a), partial(_rows, axis_b, rows_b), note, blamed)
 
 
-def _alone(side: str, group: _Group, rows: torch.Tensor, nearest: torch.Tensor) -> str:
-    count = int(
-        (
-            (numbers_of(rows) - numbers_of(nearest)).flatten(1).norm(dim=1)
-            > _SAME_ROW * numbers_of(rows).flatten(1).norm(dim=1)
-        ).sum()
-    )
-    return (
-        f"Only {side} computes {count} of the {len(rows)} rows of {group.name}, so those are not compared."
-        if count
-        else ""
-    )
+class _Found(NamedTuple):
+    rows: torch.Tensor  # Those of a group that are no padding,
+    partners: torch.Tensor  # and for each the nearest of the other run.
+    blamed: int | None
+    note: str  # On those that have no partner.
+
+
+def _look_up(side: str, group: _Group, axis: int, ours: torch.Tensor, theirs: torch.Tensor) -> _Found:
+    rows, owners = _real_rows(group, axis)
+    partners = nearest_rows(ours[rows], theirs)
+    errors = row_distances(ours[rows], theirs[partners])
+    alone = int((errors > _SAME_ROW).sum())
+    note = f"Only {side} computes {alone} of the {len(rows)} rows of {group.name}, so those are not compared."
+    wrong = rows[errors > max(SAME, errors.max().item() / _FAINTEST_ROW)]
+    return _Found(rows, partners, int(owners[wrong[0]]) if len(wrong) else None, note if alone else "")

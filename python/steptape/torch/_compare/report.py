@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ..._records import place_of
 from .._rerun.kernel_check import Outcome
 from .constants import Differing
 from .excuses import own_draws
@@ -11,14 +10,14 @@ from .faults import Faulty, faults_of
 from .feeders import feeders_of, suspects_of
 from .flow import Origin
 from .harm import error_sources, harm_in
-from .layers import Profile, Row
+from .layers import Profile
+from .profile_fields import profile_fields
 from .measure import SAME, name_of
 from .pairing import Pairing
 from .side import Side
 from .verdict import Verdict
 from .words import counted, figure, listed, named
 
-_LEAST_JUMP = 10
 _ROUNDED_CONSTANT = 1e-6
 _MOST_RESULTS = 100
 
@@ -28,14 +27,13 @@ def report_of(sides: tuple[Side, Side], pairing: Pairing, verdict: Verdict, prof
     errors = [pair.error(sides[0].results, sides[1].results) for pair in pairs]
     gap, error = max((pair.gap for pair in pairs), default=None), max(errors, default=None)
     faults = [fault for side in sides for fault in faults_of(side)]
-    harm = harm_in(sides, pairs)
-    rows = profile.rows((verdict.resolution or SAME) / _LEAST_JUMP)
+    harm = [] if faults else harm_in(sides, pairs)
     names = [side.name.lower() for side in sides]
     suspects = [suspects_of(side, window) for side, window in zip(sides, verdict.windows, strict=True)]
     for side, places, _ in reversed(faults):
         suspects[side.number][:0] = [{**vars(place), "arguments": ""} for place in places]
     headline, *details = _headline(sides, verdict, faults, gap or 0.0, error or 0.0)
-    if harm and not faults and verdict.verdict == "equivalent":
+    if harm and verdict.verdict == "equivalent":
         headline, details = f"Precision does harm: {harm[0].sentence}", [headline, *details]
     details += [f"Precision does harm: {each.sentence}" for each in harm if each.sentence not in headline]
     if verdict.first:
@@ -61,8 +59,7 @@ def report_of(sides: tuple[Side, Side], pairing: Pairing, verdict: Verdict, prof
             {**vars(side.place_of(node)), "side": names[side.number], "message": text} for side, node, text in harm
         ],
         "error_sources": [] if verdict.verdict == "different" or faults else [*_error_sources(sides)],
-        "profile": [_row_fields(row) for row in rows],
-        "jump": _jump(rows) if verdict.first else None,
+        **profile_fields(sides[1], verdict, profile.rows()),
     }
 
 
@@ -100,11 +97,32 @@ def _evidence(sides: tuple[Side, Side], verdict: Verdict) -> Iterator[str]:
         else:
             is_rounded = pair.gap < _ROUNDED_CONSTANT
             yield f"{have[0]}, and {have[1]}." + " One is the other, rounded." * is_rounded
+    own_inputs = [*_own_inputs(sides, verdict)]
+    yield from own_inputs
+    firsts = {window.suspects[0].label if window.suspects else None for window in verdict.windows}
+    if len(firsts) == 1 and not (own_inputs or verdict.constants or verdict.reason):
+        near = (
+            (side, node)
+            for side, window in zip(sides, verdict.windows, strict=True)
+            for node in (*window.suspects[:1], *window.last)
+        )
+        weights = [
+            named(side, side.flow[each])
+            for side, node in near
+            for each in sorted(node.parents)
+            if side.flow[each].origin is Origin.WEIGHT and side.number
+        ]
+        yield (
+            "Both run the same op there, so it gets other numbers, or the same ones in other places. Look at the views "
+            f"and indices that feed it{', and at the layout of ' + listed(weights) if weights else ''}."
+        )
+
+
+def _own_inputs(sides: tuple[Side, Side], verdict: Verdict) -> Iterator[str]:
     for side, other, window in zip(sides, sides[::-1], verdict.windows, strict=True):
         first_inputs = side.flow.ancestors([node.index for node in window.suspects[:1]])
-        own = [node for node in side.unpaired() if node in window.selectors and node.index in first_inputs]
-        if own:
-            yield f"The other run does not have the numbers of {listed(named(side, node) for node in own)}."
+        if own := [node for node in side.unpaired() if node in window.selectors and node.index in first_inputs]:
+            yield f"{other.name} does not have the numbers of {listed(named(side, node) for node in own)}."
         if draws := own_draws(side, other, window):
             yield f"{named(side, draws[0])} draws random numbers that {other.name} does not."
 
@@ -132,7 +150,8 @@ def _notes(side: Side, verdict: Verdict, pairing: Pairing) -> Iterator[str]:
             f"This machine gives other bits than the run did, first in {named(side, side.flow[other[0]])}. The recorded "
             "results were checked by their summaries, and the errors in the runs' own dtypes are this machine's."
         )
-    if unverified := next((check.first_unverified for check in audit.kernels if check.counts[Outcome.UNVERIFIED]), ""):
+    unverified = next((check.first_unverified for check in audit.kernels if check.counts[Outcome.UNVERIFIED]), "")
+    if unverified and not any(check.wrong for check in audit.kernels):
         yield f"Not all of {side.name}'s compiled kernels could be checked. {unverified}"
     if len(run.steps) < len(run.offered):
         yield f"This covers the first {len(run.steps)} of {side.name}'s {len(run.offered)} rerunnable steps. --steps picks others."
@@ -147,20 +166,3 @@ def _error_sources(sides: tuple[Side, Side]) -> Iterator[dict[str, Any]]:
     for side, node in error_sources(sides):
         figures = {"added": side.audit.added[node.index], "error": side.audit.error[node.index]}
         yield {**vars(side.place_of(node)), "side": side.name.lower(), "dtype": name_of(node.dtype), **figures}
-
-
-def _row_fields(row: Row) -> dict[str, Any]:
-    a, b = (place_of(layer.recorded.place()) for layer in (row.a, row.b))
-    return {
-        "name": b.tensor,
-        "a": vars(a),
-        "b": vars(b),
-        "error": row.error,
-        "float64_error": row.float64_error,
-        "jump": row.jump,
-    }
-
-
-def _jump(rows: list[Row]) -> int | None:
-    """In float64 the first layer above rounding is the one, however much the error grows later."""
-    return next((number for number, row in enumerate(rows) if row.jump > _LEAST_JUMP), None)

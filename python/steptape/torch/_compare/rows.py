@@ -2,6 +2,9 @@
 
 import torch
 
+from .._rerun.distances import numbers_of
+from .measure import without_masks
+
 _PROBES = 8
 _MOST_CANDIDATES = 1 << 20
 _FEWEST_PER_ROW = 16
@@ -20,6 +23,12 @@ def nearest_rows(ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
         nearest = (y[candidates] - some[:, None]).norm(dim=-1).argmin(1, keepdim=True)
         found.append(candidates.gather(1, nearest)[:, 0])
     return torch.cat(found)
+
+
+def row_distances(ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
+    """Relative, and without what is not finite."""
+    x, y = (without_masks(numbers_of(rows)).flatten(1) for rows in (ours, theirs))
+    return ((x - y).norm(dim=1) / torch.maximum(x.norm(dim=1), y.norm(dim=1))).nan_to_num(0.0)
 
 
 def _projected(rows: torch.Tensor, directions: torch.Tensor) -> torch.Tensor:

@@ -12,7 +12,7 @@ from .side import Side
 _WITNESS = 8  # The numbers that a match needs in order to clear the ops before it.
 _MOST_SUSPECTS = 16
 _MOST_FEEDERS = 64
-_LEAST_JUMP = 3
+_COPIES = frozenset({"_to_copy", "clone", "copy_"})
 
 
 @dataclass
@@ -49,21 +49,21 @@ def by_numbers(sides: tuple[Side, Side], pair: Pair) -> tuple[Window, Window]:
     return windows[0], windows[1]
 
 
-def by_profile(sides: tuple[Side, Side], rows: list[Row]) -> tuple[Window, Window] | None:
+def by_closeness(sides: tuple[Side, Side], pair: Pair, rows: list[Row], bound: float) -> tuple[Window, Window] | None:
     """Where an input that only one run has puts rounding noise on every number. `rows` pairs the results of ops."""
-    jump = max(range(len(rows)), key=lambda row: rows[row].jump, default=None)
-    if jump is None or rows[jump].jump < _LEAST_JUMP:
-        return None
     windows = []
     for side in sides:
-        agreed = {node for row in rows[:jump] for node in row[side.number].nodes}
-        bad = rows[jump][side.number].nodes
-        open_nodes = side.flow.ancestors(bad) - _cleared(side.flow, agreed)
+        agreed = {node for row in rows if row.float64_error <= bound for node in row[side.number].nodes}
+        open_nodes = side.flow.ancestors(pair.nodes[side.number]) - _cleared(side.flow, agreed)
+        if not open_nodes:  # Too few rows are wrong to move a median.
+            return None
 
         def computes(index: int, flow: Flow = side.flow, agreed: set[int] = agreed) -> bool:
-            return index in agreed or (flow[index].is_float and flow[index].origin in (Origin.OP, Origin.UNEXECUTED))
+            node = flow[index]
+            is_arithmetic = node.origin is Origin.OP and node.parents and node.label not in _COPIES
+            return index in agreed or bool(node.is_float and (is_arithmetic or node.origin is Origin.UNEXECUTED))
 
-        windows.append(_window(side.flow, open_nodes, bad, computes))
+        windows.append(_window(side.flow, open_nodes, pair.nodes[side.number], computes))
     return windows[0], windows[1]
 
 

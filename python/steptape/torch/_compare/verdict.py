@@ -69,7 +69,7 @@ def _located(sides: tuple[Side, Side], pair: Pair, noise: float, resolution: flo
         profile = Profile(of_ops=True)
         for side in sides:
             side.execute_again([profile.observer(side.number, first_step_only=False)])
-        windows = suspects.by_profile(sides, profile.rows(noise))
+        windows = suspects.by_closeness(sides, pair, profile.rows(), math.sqrt(noise * min(pair.gap, 1.0)))
     windows = windows or suspects.by_numbers(sides, pair)
     near = [[*window.suspects[:_SUSPECTS_WITH_CONSTANTS], *window.selectors] for window in windows]
     constants = differing_constants(*near)

@@ -66,10 +66,13 @@ void AutogradObserver::BeginNodeRange(const at::RecordFunction& range) {
   BeginNode();
   const auto node = torch::autograd::get_current_node();
   if (node == nullptr || !thread_.IsRecordingOps()) return;
+  const bool foreign = RunsForeignCode(*node, range.name());
+  const char* caller = foreign ? ThreadState::host->source_line() : nullptr;
   const Tape::Lock memory(*thread_.tape);
   if (!memory) return;
   Scope& scope = thread_.scopes.EnterBackwardNode(range);
-  scope.foreign = RunsForeignCode(*node, range.name());
+  scope.foreign = foreign;
+  scope.caller = caller;
   const char* type = range.name() + kBackwardRange.size();
   if (const Producer* forward = memory->forward_ops.Find(node->thread_id(), node->sequence_nr())) {
     scope.name = &memory->names.BackwardOf(*forward->name);

@@ -19,6 +19,7 @@ struct Scope {
   const char* path = "";
   Name* name = nullptr;
   const char* source = nullptr;  // For a backward node, that of its forward op.
+  const char* caller = nullptr;  // For a foreign one, the line that the thread was at as the node began.
   Producer forward;
   OpCounts ops;
 };

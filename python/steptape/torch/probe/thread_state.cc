@@ -44,6 +44,9 @@ void ThreadState::Locate(const char* type, Entry& entry) {
   const bool shared = scope != nullptr && scope->source != nullptr && entry.phase != STEPTAPE_RECOMPUTE;
   if (const GraphRun* run = PlacingRun()) {
     entry.source = run->Place().source;
+  } else if (shared && scope->caller != nullptr) {  // A backward() or a hook of the script's has lines of its own.
+    const char* line = host->source_line();
+    entry.source = std::string_view(line) == scope->caller ? scope->source : line;
   } else {
     entry.source = shared ? scope->source : host->source_line();
   }
