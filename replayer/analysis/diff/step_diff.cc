@@ -4,6 +4,7 @@
 
 #include "core/errors.h"
 #include "core/text.h"
+#include "replayer/analysis/roles.h"
 #include "schema/implied.h"
 
 namespace steptape {
@@ -135,7 +136,7 @@ std::optional<Divergence> StepDiff::Judge(const Tensor& a, const Tensor& b, bool
       wanted ? MeasureDistance(a, b, options_.tolerance) : Distance{.error = ErrorOfSummaries(a, b)};
   const bool is_jump = options_.tolerance && IsJump(passed_.error, distance.error, a, b);
   const auto explained = [&] {
-    const Divergence found = explain();
+    Divergence found = explain();
     if (!passed_.cause || found.cause != Cause::kState) return found;
     return is_jump ? AfterSmallerErrors(found, passed_.error) : Inherited(found, *passed_.cause);
   };
