@@ -12,6 +12,8 @@ namespace {
 // What a pair scores. Each digit in which the values agree outweighs all else.
 constexpr int kForADigit = 1000, kForName = 350, kForRole = 60, kForType = 5, kForSize = 2, kAgainstACopy = 20;
 constexpr double kMostDigits = 13;
+// How far one run may be ahead of the other, beyond the difference in their lengths.
+constexpr int64_t kMostLayersAhead = 256;
 
 // One run's layers, with what only their list shows of each.
 struct Candidates {
@@ -74,7 +76,9 @@ std::vector<LayerPair> PairLayers(std::span<const Layer> a, std::span<const Laye
     }
     pairs.push_back(pair_of(i, j, QuickDistance(a[i], b[j])));
   };
-  AlignInOrder(std::ssize(a), std::ssize(b), 1 - std::ssize(a), std::ssize(a) + std::ssize(b) - 1, likeness, take);
+  const int64_t longer_by = std::ssize(b) - std::ssize(a);
+  AlignInOrder(std::ssize(a), std::ssize(b), std::min<int64_t>(longer_by, 0) - kMostLayersAhead,
+               std::abs(longer_by) + 2 * kMostLayersAhead + 1, likeness, take);
   std::ranges::reverse(pairs);
   return pairs;
 }
