@@ -6,11 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from playwright.sync_api import expect
 
 import steptape
 from support import viewer_ports
-from support.viewer_page import enter, expect_table, field
+from support.viewer_page import enter, executing_requests, expect_table, field
 
 pytestmark = pytest.mark.slow
 
@@ -121,6 +122,60 @@ def test_a_worker_that_cannot_start_is_reported(page, serve, rerunnable_port, tm
     execute_button(page).click()
     expect(page.get_by_role("alert")).to_contain_text("STEPTAPE_RERUN_PYTHON")
     expect(execute_button(page)).to_be_visible()
+
+
+def test_a_broken_port_is_executed_once_and_its_line_is_found(page, show, rerunnable_port):
+    executing = executing_requests(page)
+    show(*(run.path for run in rerunnable_port), at="compare?execute=1")
+    expect(verdict_of(page)).to_have_class(re.compile("unsure"))
+    assert executing == []
+    execute_button(page).click()
+    page.keyboard.press("1")
+    expect(page.get_by_role("heading", name="Side by side")).to_have_count(0)
+    page.keyboard.press("7")
+    expect(verdict_of(page)).to_have_class(re.compile("bad"))
+    expect(execute_button(page)).to_have_count(0)
+    expect(page.get_by_role("region", name="Suspects in A")).to_contain_text("nn.functional.gelu(self.up(x))")
+    expect(chart_of(page)).to_contain_text("jump at layers.2")
+    own, exact = points_of(page, "own")[:, 1], points_of(page, "float64")[:, 1]
+    assert exact[0] > own[0] + 30
+    assert exact[-1] == pytest.approx(own[-1], abs=2)
+
+    suspect = page.get_by_role("region", name="Suspects in B").get_by_role("link").first
+    expect(suspect).to_contain_text("hidden = nn.functional.gelu(self.fc1(x), approximate=self.approximate)")
+    suspect.click()
+    expect(page.locator("aside h2")).to_have_text("layers.2/gelu-0")
+    expect(page.locator("aside")).to_contain_text("tanh")
+    page.get_by_role("link", name="Compare", exact=True).click()
+    expect(suspect).to_be_visible()
+    assert len(executing) == 1
+
+
+def test_a_healthy_port_in_bfloat16_is_equivalent(page, show, tmp_path):
+    runs = viewer_ports.record_both(tmp_path, dtype=torch.bfloat16, keep="*", rerunnable=True)
+    show(*(run.path for run in runs), at="compare")
+    expect(verdict_of(page)).to_contain_text("no jump above rounding")
+    expect(verdict_of(page)).not_to_contain_text("--no-execute")
+    execute_button(page).click()
+    expect(verdict_of(page)).to_have_class(re.compile("good"))
+    expect(page.get_by_role("heading", level=1)).to_contain_text("equivalent")
+    expect(chart_of(page)).not_to_contain_text("jump")
+    sources = page.get_by_role("table", name="The ops that add most error")
+    link = sources.get_by_role("row").filter(has_text="bfloat16").get_by_role("link").first
+    name = link.inner_text()
+    link.click()
+    expect(page.locator("aside h2")).to_have_text(name)
+
+
+def test_harm_comes_first(page, show, tmp_path):
+    runs = viewer_ports.record_both(tmp_path, dtype=torch.float16, gain=1e3, rerunnable=True)
+    assert [np.isfinite(run.values[""]).all() for run in runs] == [True, False]
+    show(*(run.path for run in runs), at="compare")
+    execute_button(page).click()
+    expect(verdict_of(page).get_by_role("heading").first).to_contain_text("overflows in float16")
+    assert verdict_of(page).inner_text().count("overflows") == 1
+    expect(page.get_by_role("heading", level=1)).to_contain_text("equivalent")
+    expect(verdict_of(page)).to_have_class(re.compile("bad"))
 
 
 def test_one_run_has_nothing_to_be_compared_with(page, show, kept_port):

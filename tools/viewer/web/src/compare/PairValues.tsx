@@ -42,7 +42,7 @@ function Explanation({ pair, recomputed }: { pair: Pair; recomputed: Side[] }): 
     return (
       <Notice title="These two cannot be subtracted">
         <p>
-          Their elements do not pair up: {pair.why_no_difference}. Each side takes a slice of its own.{origin}
+          Their elements do not pair up: {pair.why_no_difference}. Slice either one to make them fit.{origin}
         </p>
       </Notice>
     );

@@ -6,6 +6,17 @@ import { linkInto, SIDES, titleOf, type Side } from "./sides";
 
 const SHOWN_AT_FIRST = 3;
 
+export function CodeLine({ source, text }: { source: string; text: string }): JSX.Element {
+  return (
+    <span class="code-line">
+      <span class="muted" title={source}>
+        {source.slice(source.lastIndexOf("/") + 1)}
+      </span>
+      <code>{text}</code>
+    </span>
+  );
+}
+
 /** An op with its source line. It leads to the step view, if that has the op. */
 export function PlaceCard(props: { side: Side; place: Lead; children?: ComponentChildren }): JSX.Element {
   const { place } = props;
@@ -23,13 +34,8 @@ export function PlaceCard(props: { side: Side; place: Lead; children?: Component
         </span>
         <span class="muted">{facts.filter(Boolean).join(" · ")}</span>
       </span>
-      {lines.map(([source = "", text]) => (
-        <span key={source} class="code-line">
-          <span class="muted" title={source}>
-            {source.slice(source.lastIndexOf("/") + 1)}
-          </span>
-          <code>{text}</code>
-        </span>
+      {lines.map(([source = "", text = ""]) => (
+        <CodeLine key={source} source={source} text={text} />
       ))}
       {props.children}
     </a>

@@ -24,11 +24,12 @@ function Key({ curve }: { curve: Curve }): JSX.Element {
 /** A layer without a number breaks the line. */
 function Line({ ys, spacing, style }: { ys: (number | null)[]; spacing: number; style: string }): JSX.Element {
   const x = (layer: number): number => (layer + 0.5) * spacing;
+  const radius = clamp(spacing / 4, 0.8, 3) * (style === "own" ? 1.5 : 1);
   const path = ys.map((y, i) => (y === null ? "" : `${(ys[i - 1] ?? null) === null ? "M" : "L"}${x(i)} ${y}`));
   return (
     <g class={style}>
       <path d={path.join("")} />
-      {ys.map((y, i) => y !== null && <circle key={i} cx={x(i)} cy={y} r={clamp(spacing / 4, 1.2, 3)} />)}
+      {ys.map((y, i) => y !== null && <circle key={i} cx={x(i)} cy={y} r={radius} />)}
     </g>
   );
 }

@@ -1,9 +1,8 @@
 import type { ComponentChildren, JSX } from "preact";
 import type { Comparison, Lead } from "../answers";
 import { formatNumber, sentence } from "../format";
-import { Tail } from "../parts/bits";
 import { useSession } from "../session";
-import { PlaceCard, Suspects } from "./Places";
+import { CodeLine, PlaceCard, Suspects } from "./Places";
 import { linkInto, SIDES, titleOf, type Side } from "./sides";
 
 const TONES = { equivalent: "good", different: "bad", undecided: "unsure" };
@@ -36,24 +35,24 @@ export function Verdict({ comparison }: { comparison: Comparison }): JSX.Element
   const { verdict, harm } = comparison;
   // Where precision does harm, the same mathematics is no good news.
   const tone = harm.length > 0 ? "bad" : TONES[verdict];
-  const isHarm = (text: string): boolean =>
-    harm.some(({ message }) => text.toLowerCase().includes(message.toLowerCase()));
+  // The report's sentences repeat the harm, which has its own place here.
+  const [headline, ...details] = [comparison.message, ...comparison.details].filter(
+    (text) => !harm.some(({ message }) => text.endsWith(message)),
+  );
   return (
     <section class={`verdict ${tone}`} aria-label="Verdict">
       {harm.map((each, i) => (
         <div key={i} class="cards harm">
           <h2>
-            <span class="badge nan">harm in {titleOf(each.side)}</span> {sentence(each.message)}
+            <span class="badge nan">precision does harm</span> {sentence(each.message)}
           </h2>
           <PlaceCard side={each.side} place={each} />
         </div>
       ))}
-      <h1>{comparison.message}</h1>
-      {comparison.details
-        .filter((text) => !isHarm(text))
-        .map((text) => (
-          <p key={text}>{text}</p>
-        ))}
+      <h1>{headline}</h1>
+      {details.map((text) => (
+        <p key={text}>{text}</p>
+      ))}
     </section>
   );
 }
@@ -68,19 +67,18 @@ function ErrorSources({ sources }: { sources: Comparison["error_sources"] }): JS
       <code>{place.tensor}</code>
     );
   return (
-    <section class="cards">
+    <section class="cards error-sources">
       <h2>The ops that add most error</h2>
       <Listing
         title="The ops that add most error"
-        headings={["run", "op", "dtype", "error added", "error after it", "line", "text"]}
+        headings={["run", "op", "dtype", "error added", "error after it", "line"]}
         rows={sources.map((each) => [
           titleOf(each.side),
           name(each),
           each.dtype,
           formatNumber(each.added, 2),
           formatNumber(each.error, 2),
-          <Tail key="line" text={each.source} />,
-          <code key="text">{each.source_text}</code>,
+          <CodeLine key="line" source={each.source} text={each.source_text} />,
         ])}
       />
     </section>
@@ -97,7 +95,7 @@ export function Evidence({ comparison }: { comparison: Comparison }): JSX.Elemen
       <Listing
         title="Constants"
         headings={["where the constants differ", "A", "B"]}
-        rows={constants.map(({ name, a, b }) => [name, a, b].map((text, i) => <code key={i}>{text ?? "–"}</code>))}
+        rows={constants.map(({ name, a, b }) => [name, a, b].map((text, i) => <code key={i}>{text || "–"}</code>))}
       />
       {fed > 0 && (
         <details>
