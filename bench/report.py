@@ -190,6 +190,17 @@ def dumps(programs: Path) -> None:
         row(f"  {what}", theirs / ours, "x", f"{theirs:.1f} and {ours:.3f} s", at_least=100)
 
 
+def compare(programs: Path) -> None:
+    import equivalence
+
+    with tempfile.TemporaryDirectory() as directory:
+        for what, seconds, peak_bytes, report in equivalence.of_smollm2(Path(directory), programs / "steptape"):
+            detail = f"{report['verdict']}: {report['gap']:.0e} in float64, {report['error']:.0e} in their own dtypes"
+            detail += "".join(f"; {each['scope']}, {each['arguments']}" for each in report["suspects"]["b"][:1])
+            row(f"compare, SmolLM2 in {what}", seconds, "s", detail, at_most=60)
+            row("  its peak memory", peak_bytes / 1e9, "GB", at_most=4)
+
+
 def view(programs: Path) -> None:
     import viewer
 
@@ -210,7 +221,11 @@ def view(programs: Path) -> None:
 # Those that fork come before any that trains in this process.
 SECTIONS = {
     f.__name__: f
-    for f in (peers, compiled, bugs, reports, growth, rollout, rerun, native, storage, navigate, ranks, dumps, view)
+    for group in (
+        (compare, peers, compiled, bugs, reports, growth, rollout),
+        (rerun, native, storage, navigate, ranks, dumps, view),
+    )
+    for f in group
 }
 
 ONLY_WHEN_NAMED = {"traincheck": traincheck}  # It takes minutes for each report.
