@@ -287,6 +287,18 @@ def test_compile(page, capsys):
     assert " sqrt " in capsys.readouterr().out
 
 
+def test_compare(page):
+    program = "import torch\ntorch.manual_seed(0)\nnn = torch.nn\nmodel = nn.Sequential(nn.Linear(8, 8), {}, nn.Linear(8, 8))\n"
+    for name, activation in (("reference", "nn.GELU()"), ("port", "nn.GELU('tanh')")):
+        Path(f"{name}.py").write_text(program.format(activation) + "model(torch.randn(4, 8))\n")
+        page.run(f"-o {name} ")
+        page.run(f"-o kept-{name} ")
+    assert "approximate='tanh'" in page.run("compare reference", status=1)
+    assert "the error jumps" in page.run("compare kept-reference", status=1)
+    names = {"reference": nn.SiLU(), "port": lambda x: x / (1 + torch.exp(-x)), "batch": torch.randn(4, 8)}
+    page.python("assert_equivalent", **names)["test_the_port"]()
+
+
 def test_reproducing(page, capsys, monkeypatch):
     page.run("steptape record")
     assert "born in step 4, in sqrt-0" in page.run("steptape why", status=1)

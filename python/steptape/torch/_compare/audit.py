@@ -1,38 +1,29 @@
 """Holds each op of a run to float64: how much rounding adds there, where that does harm, and what it cannot explain."""
 
-import contextlib
 import math
-import re
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from ... import _native
-from .._rerun.distances import error_of, largest, numbers_of, size_of
-from .._rerun.execution import pair_results
-from .._rerun.float64 import call_in_float64, widen
+from .._rerun.distances import error_of, numbers_of
 from .._rerun.graph import StoredGraph
 from .._rerun.kernel_check import KernelCheck
 from .._rerun.memory import Memory
 from .._rerun.recipe import GraphTensor, Key, Recipe, key_of
 from .flow import Flow, Node, Origin
 from .inputs import Treatment
-from .measure import MASKED, distance, epsilon_of, name_of, norm
+from .measure import MASKED, distance, epsilon_of, is_half, name_of, norm
 from .observer import Called, Observer
+from .own_error import HAS_FREE_SIGNS, TIMES_THE_NOISE, exact_result, tolerance_for
 
 _TIMES_EPSILON = 4
 _LEAST_FAULT = 1e-4
-_TIMES_THE_NOISE = 16
 _ALL_NOISE = 0.25
 _NEARLY_ZERO = 1e-6
 _TF32 = 2.0**-10
-_HALF_EPSILON = 1e-4  # Every dtype of 16 bits or fewer has more.
 _LOWEST_HALF = -6e4
 _LARGEST_POSITION = 1e9
-# These may add up many numbers in 16 bits, and lose any share of the sum.
-_ACCUMULATES = re.compile("index_add|index_put|scatter|embedding|cum|_backward|loss|col2im|prod|sum|mean|pool")
-_HAS_FREE_SIGNS = re.compile("linalg_(eig|svd|qr|lstsq|lu|ldl)|geqrf")
 
 
 class Fault(NamedTuple):
@@ -67,7 +58,6 @@ class Audit(Observer):
         self._flow = flow
         self._own: dict[int, float] = {}  # The distance from float64 on the same inputs.
         self._epsilon: dict[int, float] = {}  # Of the coarsest dtype on the way.
-        self._noise = torch.Generator().manual_seed(0)
 
     def begin(self, step: Recipe) -> None:
         self.kernels.append(KernelCheck())
@@ -96,22 +86,16 @@ class Audit(Observer):
         if not node.is_float:
             return
         error = self.error[index] = distance(native, wide)
-        own = error if not inherited else 0.0
-        if (
-            called
-            and node.origin is Origin.OP
-            and error
-            and (exact := _on_own_inputs(called) if inherited else wide) is not None
-        ):
-            own = distance(native, exact) if inherited else error
-            self._judge(node, own, native, exact, called)
+        own = 0.0 if inherited else error
+        if called and node.origin is Origin.OP and error:
+            own = self._judge(node, native, exact_result(called) if inherited else wide, called)
         self._own[index] = own
         if _ALL_NOISE < error < math.inf and (norm(wide) < _NEARLY_ZERO * norm(native) or self.of_zero & node.parents):
             self.of_zero.add(index)
         self.added[index] = max(own, 0.0 if self.rounded or math.isinf(inherited) else error - inherited)
         if math.isinf(error) and not math.isinf(inherited):
             self._note_overflow(node, native, wide)
-        elif own and epsilon_of(node.dtype) > _HALF_EPSILON and _merges_integers(wide, native):
+        elif own and is_half(node.dtype) and _merges_integers(wide, native):
             self.harm.append(Harm(node, f"gives integers that {name_of(node.dtype)} cannot tell apart"))
 
     def shown(
@@ -126,12 +110,12 @@ class Audit(Observer):
             self.other_draws.add(node.index)
         if not node.is_float or node.origin is not Origin.OP:
             self.other_choices.add(node.index)
-        if node.index in self.other_choices or _HAS_FREE_SIGNS.search(node.name):
+        if node.index in self.other_choices or HAS_FREE_SIGNS.search(node.name):
             return
         error, epsilon, noise = error_of(GraphTensor(-1, 0, recorded, key), native), epsilon_of(node.dtype), 0.0
         if follows_other_bits:
             epsilon, noise = self._epsilon[node.index], max(self.error.get(node.index, 0.0), self._inherited(node))
-        tolerance = self._floor(epsilon) + _TIMES_THE_NOISE * max(noise, self._own.get(node.index, 0.0))
+        tolerance = self._floor(epsilon) + TIMES_THE_NOISE * max(noise, self._own.get(node.index, 0.0))
         if error > tolerance:
             self.faults.append(Fault(node, error, tolerance, is_reproduced=False))
 
@@ -144,24 +128,13 @@ class Audit(Observer):
     def _floor(self, epsilon: float) -> float:
         return max(_TIMES_EPSILON * max(epsilon, self._least_epsilon), _LEAST_FAULT)
 
-    def _judge(self, node: Node, own: float, native: torch.Tensor, exact: torch.Tensor, called: Called) -> None:
-        if own <= self._floor(epsilon_of(node.dtype)) or _HAS_FREE_SIGNS.search(node.name):
-            return
-        floats = [tensor for tensor in _tensors_in(called.native) if tensor.is_floating_point()] or [native]
-        epsilon = max(epsilon_of(tensor.dtype) for tensor in (native, *floats))
-        limits = torch.finfo(min((native, *floats), key=lambda tensor: torch.finfo(tensor.dtype).max).dtype)
-        is_in_range = all(largest(x) ** 2 * max(x.numel(), 1) < limits.max for x in (exact, *floats))
-        if not is_in_range or 0 < size_of(exact) < math.sqrt(limits.tiny):
-            return
-        if epsilon > _HALF_EPSILON and _ACCUMULATES.search(node.name):
-            return
-        # A result whose terms cancel moves much when they move a little, and no kernel could do better.
-        moved = _on_own_inputs(
-            called, lambda x: x * (1 + epsilon * torch.randn(x.shape, generator=self._noise).to(x.device))
-        )
-        tolerance = self._floor(epsilon) + _TIMES_THE_NOISE * (math.inf if moved is None else distance(moved, exact))
-        if own > tolerance:
-            self.faults.append(Fault(node, own, tolerance, is_reproduced=True))
+    def _judge(self, node: Node, native: torch.Tensor, exact: torch.Tensor | None, called: Called) -> float:
+        """Gives the op's own error."""
+        own = 0.0 if exact is None else distance(native, exact)
+        if exact is not None and own > self._floor(epsilon_of(node.dtype)):
+            tolerance = tolerance_for(called, native, exact, self._floor)
+            self.faults += [Fault(node, own, tolerance, is_reproduced=True)] if own > tolerance else []
+        return own
 
     def _note_overflow(self, node: Node, native: torch.Tensor, wide: torch.Tensor) -> None:
         ours, exact = numbers_of(native), numbers_of(wide)
@@ -170,36 +143,6 @@ class Audit(Observer):
             what = f"overflows in {name_of(node.dtype)}" if ours[lost].isinf().any() else "gives NaN"
             what += f", where float64 has up to {exact[lost].abs().max().item():.3g}"
             self.harm.append(Harm(node, what, is_overflow=True, may_be_mask=bool((exact[lost] < _LOWEST_HALF).all())))
-
-
-def _on_own_inputs(called: Called, change: Any = None) -> torch.Tensor | None:
-    """The result in float64, from the inputs that the run's own op had."""
-
-    def widened(operand: Any) -> Any:
-        if type(operand) is list:
-            return [*map(widened, operand)]
-        if not isinstance(operand, torch.Tensor):
-            return operand
-        wide = widen(operand)
-        wide = change(wide) if change and wide.is_floating_point() else wide
-        return wide.clone() if wide is operand and called.call.written else wide
-
-    call, arguments = called.call, widened(called.native)
-    with contextlib.suppress(RuntimeError, IndexError, TypeError):
-        results = dict(pair_results(call, call_in_float64(called.op, arguments)))
-        pairs = zip(_flat(call.arguments), _flat(arguments), strict=True)
-        results |= {view: tensor for view, tensor in pairs if view in call.written}
-        view = call.outputs()[called.slot]
-        return results[view] if view in results and results[view].shape == view.shape else None
-    return None
-
-
-def _flat(operands: list[Any]) -> Iterable[Any]:
-    return (item for operand in operands for item in (operand if type(operand) is list else [operand]))
-
-
-def _tensors_in(operands: list[Any]) -> list[torch.Tensor]:
-    return [item for item in _flat(operands) if isinstance(item, torch.Tensor)]
 
 
 def _merges_integers(exact: torch.Tensor, rounded: torch.Tensor) -> bool:

@@ -5,7 +5,7 @@ import torch
 from .._rerun.distances import is_inexact
 from .flow import Node, Origin
 from .inputs import Treatment
-from .measure import epsilon_of, is_short
+from .measure import epsilon_of, is_half, is_short
 from .observer import Called, Observer
 
 _PERIOD = 65521  # A prime, so that the noise lines up with no row.
@@ -57,10 +57,10 @@ class InputJitter(_Jitter):
     def _round_again(self, values: torch.Tensor, dtype: torch.dtype) -> None:
         if _can_be_written(values):
             numbers = _parts(values)
-            is_exact = is_short(numbers) if dtype.itemsize > 2 else numbers == numbers.round()
+            is_exact = numbers == numbers.round() if is_half(dtype) else is_short(numbers)
             # Folding a batch norm rounds several times in float32. What is cast to 16 bits is rounded once.
-            self._shake(values, epsilon_of(dtype) / (1 if dtype.itemsize > 2 else 4), ~is_exact)
+            self._shake(values, epsilon_of(dtype) / (4 if is_half(dtype) else 1), ~is_exact)
 
 
 def is_rounded_draw(node: Node) -> bool:
-    return node.is_float and node.dtype.itemsize <= 2 and "bernoulli" not in node.name and "dropout" not in node.name
+    return is_half(node.dtype) and "bernoulli" not in node.name and "dropout" not in node.name

@@ -11,9 +11,9 @@ from .feeders import feeders_of, suspects_of
 from .flow import Origin
 from .harm import error_sources, harm_in
 from .layers import Profile
-from .profile_fields import profile_fields
 from .measure import SAME, name_of
 from .pairing import Pairing
+from .profile_fields import profile_fields
 from .side import Side
 from .verdict import Verdict
 from .words import counted, figure, listed, named
@@ -131,10 +131,11 @@ def _notes(side: Side, verdict: Verdict, pairing: Pairing) -> Iterator[str]:
     audit, run = side.audit, side.run
     if rounded := [(node, dtype) for node, dtype in audit.rounded if node.index in side.cone]:
         effect = max((pair.error_of(side.number, side.results) for pair in pairing.pairs), default=0.0)
+        rounder = "AB"[1 - side.number]
         buffers = listed(node.name for node, _ in rounded if node.origin is Origin.BUFFER)
         yield (
             f"{counted(len({node.name for node, _ in rounded}), 'input')} of {side.name} {'was' if len(rounded) == 1 else 'were'} rounded to {name_of(rounded[0][1])}, "
-            f"as a run has them. That and {side.name}'s own rounding move its results by {figure(effect)}."
+            f"as {rounder} has them. That and {side.name}'s own rounding move its results by {figure(effect)}."
         ) + f" Among them are buffers, which may need their precision: {buffers}." * bool(buffers)
     if twins := [side.flow[index].name for index, each in audit.treatments.items() if each.twin and index in side.cone]:
         yield f"{side.name} computed {listed(twins)} in another way, which changes only the last bits, so both use B's."

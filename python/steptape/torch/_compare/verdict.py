@@ -12,7 +12,7 @@ from .excuses import Excuse, excuse_for
 from .floors import Floors
 from .flow import Origin
 from .layers import Profile
-from .measure import SAME
+from .measure import SAME, is_half
 from .pair import Pair
 from .pairing import Pairing
 from .side import Side
@@ -106,7 +106,7 @@ def _unexecuted(sides: tuple[Side, Side], *, only_lost: bool = False) -> Excuse 
 def _rounded_inputs(sides: tuple[Side, Side], resolution: float) -> Excuse | None:
     """An operand may be the result of an extension, and a value in 16 bits hides too much."""
     unpaired = [(side, node) for side in sides for node in side.unpaired()]
-    doubtful = [(side, node) for side, node in unpaired if node.origin is Origin.OPERAND or node.dtype.itemsize <= 2]
+    doubtful = [(side, node) for side, node in unpaired if node.origin is Origin.OPERAND or is_half(node.dtype)]
     if not doubtful and resolution <= _COARSEST_RESOLUTION:
         return None
     (side, node), *others = doubtful or unpaired
