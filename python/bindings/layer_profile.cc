@@ -26,7 +26,8 @@ class LayerProfile {
     if (!exact) layer.exact.reset();
     const Tensor& tensor = call.tensor;
     layer.values.Add(tensor.shape(), tensor.row().dtype, {values.data(), values.size()});
-    if (exact && layer.exact) layer.exact->Add(tensor.shape(), tensor.row().dtype, {exact->data(), exact->size()});
+    // Exact values may exceed a narrow dtype without being masks.
+    if (exact && layer.exact) layer.exact->Add(tensor.shape(), DType::kFloat32, {exact->data(), exact->size()});
     return index;
   }
 

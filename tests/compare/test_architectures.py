@@ -5,10 +5,10 @@ import copy
 import pytest
 import torch
 import transformers
-from compare.implementations import text, trained_looking
 from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
+from compare.implementations import text, trained_looking
 from support.comparing import assert_blames, assert_same, compare_calls
 
 pytestmark = pytest.mark.slow

@@ -143,7 +143,7 @@ def test_what_two_kernels_leave_at_padded_positions_does_not_count(tmp_path):
     ids = text(2, 9)
     mask = torch.ones_like(ids)
     mask[1, :3] = 0
-    calls = (lambda model=llama(kind): model(ids, attention_mask=mask).logits for kind in ("eager", "sdpa"))
+    calls = (lambda model=model: model(ids, attention_mask=mask).logits for model in (llama("eager"), llama()))
     report = compare_calls(tmp_path, *calls)
     assert_same(report)
     assert "padding" in str(report)

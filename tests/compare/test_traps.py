@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import steptape.torch
+from support import viewer_ports
 from support.comparing import assert_blames, assert_same, compare_calls, compare_traces
 
 GENERATOR = torch.Generator().manual_seed(4)
@@ -173,6 +174,13 @@ def test_an_overflow_is_said_first(tmp_path):
     assert report.message.startswith("Precision does harm: B's aten::pow")
     assert "overflows in float16" in report.message
     assert report.error > 0.1
+
+
+def test_the_profile_goes_on_past_an_overflow(tmp_path):
+    reference, port = viewer_ports.record_both(tmp_path, dtype=torch.float16, gain=1e3, rerunnable=True)
+    report = compare_traces(reference.path, port.path)
+    assert len(report.profile) == len(compare_traces(reference.path, reference.path).profile)
+    assert next(row.name for row in report.profile if math.isinf(row.error)) == report.harm[0].scope
 
 
 def test_positions_in_bfloat16_are_said_first(tmp_path):

@@ -288,7 +288,8 @@ def test_compile(page, capsys):
 
 
 def test_compare(page):
-    program = "import torch\ntorch.manual_seed(0)\nnn = torch.nn\nmodel = nn.Sequential(nn.Linear(8, 8), {}, nn.Linear(8, 8))\n"
+    program = "import torch\nfrom torch import nn\ntorch.manual_seed(0)\n"
+    program += "model = nn.Sequential(nn.Linear(8, 8), {}, nn.Linear(8, 8))\n"
     for name, activation in (("reference", "nn.GELU()"), ("port", "nn.GELU('tanh')")):
         Path(f"{name}.py").write_text(program.format(activation) + "model(torch.randn(4, 8))\n")
         page.run(f"-o {name} ")

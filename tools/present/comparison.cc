@@ -19,11 +19,9 @@ struct ComparedRun {
 Result<ComparedRun> OpenToCompare(const std::string& path, const TraceOptions& options,
                                   const std::optional<StepSet>& steps) {
   STEPTAPE_ASSIGN(Trace trace, Trace::Open(path, options));
-  Result<std::vector<int64_t>> wanted = trace.Select(steps.value_or(StepSet::All()));
-  if (!wanted.ok()) return MakeError(wanted.error().code, "in '{}', {}", path, wanted.error().message);
-  std::erase(*wanted, kInitialStep);
-  std::vector<int64_t> rerunnable = RerunnableAmong(trace, *wanted);
-  return ComparedRun{std::move(trace), *std::move(wanted), std::move(rerunnable)};
+  STEPTAPE_ASSIGN(std::vector<int64_t> wanted, trace.Select(steps.value_or(StepSet::All())));
+  std::vector<int64_t> rerunnable = RerunnableAmong(trace, wanted);
+  return ComparedRun{std::move(trace), std::move(wanted), std::move(rerunnable)};
 }
 
 Result<Json> CompareByExecuting(const ComparedRun& a, const ComparedRun& b, const CompareOptions& options) {

@@ -132,13 +132,19 @@ def comparison_of(answer: dict[str, Any]) -> Comparison:
     def made(kind: type[T], listed: list[dict[str, Any]]) -> list[T]:
         return [kind(**_with_floats(fields)) for fields in listed]
 
-    fields = _with_floats(answer) | {"jump": answer["jump"], "steps": Both(**answer["steps"])}
+    fields: dict[str, Any] = _with_floats(answer) | {"jump": answer["jump"], "steps": Both(**answer["steps"])}
     for name in ("suspects", "fed_by"):
         fields[name] = Both(**{side: made(Suspect, listed) for side, listed in answer[name].items()})
     rows = [row | {"a": Place(**row["a"]), "b": Place(**row["b"])} for row in answer["profile"]]
     fields["profile"] = made(ComparedLayer, rows)
-    kinds = {"results": ComparedResult, "constants": Constant, "harm": Harm, "error_sources": ErrorSource}
-    return Comparison(**fields | {name: made(kind, answer[name]) for name, kind in kinds.items()})
+    kinds: dict[str, type] = {
+        "results": ComparedResult,
+        "constants": Constant,
+        "harm": Harm,
+        "error_sources": ErrorSource,
+    }
+    fields.update({name: made(kind, answer[name]) for name, kind in kinds.items()})
+    return Comparison(**fields)
 
 
 def _with_floats(fields: dict[str, Any]) -> dict[str, Any]:

@@ -59,10 +59,17 @@ def _add(follower: RunFollower, model: nn.Module) -> None:
     follower.add_models([model])
 
 
+def _own_copy(value: Any) -> Any:
+    """A function may write to a tensor that it is given, and a backward pass to its gradient."""
+    return value.detach().clone().requires_grad_(value.requires_grad) if type(value) is torch.Tensor else value
+
+
 def record_call(
     path: str | os.PathLike[str], function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> None:
     """Leaves the random number generators as they were. STEPTAPE_* variables and steptape.toml do not apply."""
+    copies = {id(value): _own_copy(value) for value in (*args, *kwargs.values())}
+    args, kwargs = [copies[id(value)] for value in args], {name: copies[id(value)] for name, value in kwargs.items()}
     call, finder = Call(function), _ModelFinder()
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     _hooks.add(finder)  # Before the recording's own listener, which then knows the model when its call begins.

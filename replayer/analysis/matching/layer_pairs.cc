@@ -21,7 +21,7 @@ struct Candidates {
     std::set<uint64_t> digests;
     for (const Layer& layer : layers) {
       is_result.push_back(layer.is_result);
-      is_copy.push_back(!digests.insert(layer.values.Digest()).second);
+      is_copy.push_back(!digests.insert((layer.exact ? *layer.exact : layer.values).Digest()).second);
     }
     if (std::ranges::none_of(layers, &Layer::is_result)) is_result.back() = true;
   }

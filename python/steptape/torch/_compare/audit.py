@@ -147,7 +147,7 @@ class Audit(Observer):
 
 def _merges_integers(exact: torch.Tensor, rounded: torch.Tensor) -> bool:
     """As with positions above 256 in bfloat16."""
-    if exact.is_complex() or exact.numel() < 2 or not exact[(-1,) * exact.dim()].item().is_integer():
+    if exact.is_complex() or exact.numel() < 2 or not float(exact[(-1,) * exact.dim()]).is_integer():
         return False
     if not torch.equal(exact, exact.round()):
         return False

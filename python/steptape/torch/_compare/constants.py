@@ -9,6 +9,7 @@ from .flow import INPUTS, Node
 _SAY_NOTHING = frozenset({"dtype", "input_dtype", "out_dtype", "layout", "device", "pin_memory", "memory_format"})
 _NEUTRAL = {"alpha": 1, "beta": 1, "dropout_p": 0, "non_blocking": False}
 _FARTHEST = math.log(1.5)  # Constants of different ops are taken for the same one only within this factor.
+_LARGEST_EPSILON = 0.01
 _MOST = 4
 
 
@@ -30,7 +31,8 @@ class Differing(NamedTuple):
         """Relative. It is infinite unless both are numbers."""
         if not (self.a and self.b and _is_number(self.a.value) and _is_number(self.b.value)):
             return math.inf
-        return abs(self.a.value - self.b.value) / max(abs(self.a.value), abs(self.b.value))
+        a, b = float(self.a.value), float(self.b.value)
+        return abs(a - b) / max(abs(a), abs(b))
 
 
 def plain_arguments(names: Sequence[str], operands: Sequence[Any]) -> dict[str, Any]:
@@ -94,7 +96,7 @@ def _is_near(x: Constant, y: Constant) -> bool:
     if not (_stands_out(x) and _stands_out(y) and _is_number(x.value) and _is_number(y.value)):
         return False
     if "eps" in (x.name, y.name):  # Written out, it is what an `add` adds.
-        return 0 < x.value < 0.01 and 0 < y.value < 0.01
+        return all(0 < each.value < _LARGEST_EPSILON for each in (x, y))
     return x.value * y.value > 0 and abs(math.log(x.value / y.value)) < _FARTHEST
 
 

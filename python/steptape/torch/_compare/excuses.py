@@ -70,7 +70,8 @@ def _tie(side: Side, other: Side, window: Window) -> Excuse | None:
         if node.index in side.decisions.ties and theirs.isdisjoint(choices):
             return Excuse(
                 "tie",
-                f"{named(side, node)} chooses among equal numbers, and either choice is right. Use inputs without ties.",
+                f"{named(side, node)} chooses among equal numbers, and either choice is right. "
+                "Use inputs without ties.",
             )
     return None
 

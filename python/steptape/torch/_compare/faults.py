@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ..._records import Place
 from .._rerun.verdict import each_once, explain_wrong
+from .audit import Fault
 from .side import Side
 from .words import at, figure, named
 
@@ -29,18 +30,16 @@ def faults_of(side: Side) -> Iterator[Faulty]:
             [place, *fused],
             f"{side.name}'s {at(place)} does not compute what its ops say. {explain_wrong(kernel)}",
         )
-    faults = [fault for fault in side.audit.faults if fault.node.index in side.cone]
-    for node, error, tolerance, is_reproduced in faults[:1]:
-        size = (
-            "has NaN or Inf where float64 has none"
-            if math.isinf(error)
-            else (
-                f"is {'' if is_reproduced else 'at least '}{figure(error)} from float64, where rounding explains {figure(tolerance)}"
-            )
-        )
-        cause = (
-            "The kernel gives the same result here."
-            if is_reproduced
-            else "The kernel is right here, so the run had a faulty kernel or faulty hardware."
-        )
-        yield Faulty(side, [side.place_of(node)], f"The recorded result of {named(side, node)} {size}. {cause}")
+    if fault := next((fault for fault in side.audit.faults if fault.node.index in side.cone), None):
+        yield Faulty(side, [side.place_of(fault.node)], _sentence(side, fault))
+
+
+def _sentence(side: Side, fault: Fault) -> str:
+    size = f"is {'' if fault.is_reproduced else 'at least '}{figure(fault.error)} from float64"
+    size += f", where rounding explains {figure(fault.tolerance)}"
+    if math.isinf(fault.error):
+        size = "has NaN or Inf where float64 has none"
+    cause = "The kernel is right here, so the run had a faulty kernel or faulty hardware."
+    if fault.is_reproduced:
+        cause = "The kernel gives the same result here."
+    return f"The recorded result of {named(side, fault.node)} {size}. {cause}"

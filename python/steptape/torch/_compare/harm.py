@@ -56,5 +56,6 @@ def _specific(side: Side, error: float) -> Iterator[Harmed]:
     if lost > updates / 2:
         name = max(side.results.not_updated, key=lambda name: side.results.not_updated[name][0])
         node = next(node for node in side.flow.nodes if node.origin is Origin.WEIGHT and node.name == name)
-        sentence = f"{side.name}'s updates are too small for {name_of(node.dtype)}, and {lost / updates:.0%} of its weights never move."
+        sentence = f"{side.name}'s updates are too small for {name_of(node.dtype)}, "
+        sentence += f"and {lost / updates:.0%} of its weights never move."
         yield Harmed(side, node, sentence)

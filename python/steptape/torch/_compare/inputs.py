@@ -95,19 +95,20 @@ def reconcile(a: Iterable[Input], b: Iterable[Input]) -> tuple[Inputs, Inputs]:
         for key in ours:
             is_paired = key in theirs or _share(hashes[key], pool) >= _SHARE_FOR_PAIRING
             inputs.treatments[key] = Treatment(rounded_to.get(key), is_paired=is_paired)
-    for key, twin in _twins(*sides, heads).items():
+    for key, twin in _twins(sides[0], sides[1], heads).items():
         result[0].treatments[key] = Treatment(result[1].treatments[twin.key].rounded_to, twin)
         result[1].treatments[twin.key].is_paired = True
-    for theirs, ours, other in zip(sides[::-1], result, result[::-1], strict=True):
+    for theirs, inputs, other in zip(sides[::-1], result, result[::-1], strict=True):
         pairs = ((each, other.treatments[key]) for key, each in theirs.items() if each.is_from_the_start)
-        ours.learn_tables(pair for pair in pairs if not pair[1].is_paired)
+        inputs.learn_tables(pair for pair in pairs if not pair[1].is_paired)
     return result
 
 
 def _round(inputs: dict[Key, Input]) -> tuple[dict[Key, torch.dtype], dict[Key, list[Hashes]], dict[Key, torch.Tensor]]:
     """Rounds each input of which either run has a narrower copy. With master weights, a run has one itself."""
     pools: dict[torch.dtype, Hashes] = {}
-    rounded_to, hashes, heads = {}, {}, {}
+    rounded_to: dict[Key, torch.dtype] = {}
+    hashes, heads = {}, {}
     by_dtype: dict[int, list[Input]] = defaultdict(list)
     for each in inputs.values():
         by_dtype[each.key.dtype].append(each)
@@ -150,8 +151,8 @@ def _twins(a: dict[Key, Input], b: dict[Key, Input], heads: dict[Key, torch.Tens
 def _hashes(values: torch.Tensor) -> list[Hashes]:
     """For each way to cut the tensor into lines, the hashes of those. A hash ignores the order of its numbers."""
     numbers = (torch.view_as_real(values) if values.is_complex() else values).squeeze()
-    bits = (numbers.float() + 0.0).view(torch.int32)  # The sum copies, and turns -0 into 0.
-    bits = bits.bitwise_xor_(bits >> 15).square_().numpy()
+    plain = (numbers.float() + 0.0).view(torch.int32)  # The sum copies, and turns -0 into 0.
+    bits = plain.bitwise_xor_(plain >> 15).square_().numpy()
     ways = [bits.sum(dtype=np.int64).reshape(1)]
     if bits.ndim > 1:
         by_first, by_last = bits.reshape(len(bits), -1), bits.reshape(-1, bits.shape[-1])

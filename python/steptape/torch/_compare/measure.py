@@ -14,8 +14,8 @@ _PIECE = 1 << 19
 
 def norm(tensor: torch.Tensor) -> float:
     """Of its finite numbers, without the masked ones."""
-    size = torch.linalg.vector_norm(numbers := numbers_of(tensor)).item()
-    return size if size < MASKED else torch.linalg.vector_norm(without_masks(numbers)).item()
+    size = float(torch.linalg.vector_norm(numbers := numbers_of(tensor)))
+    return size if size < MASKED else float(torch.linalg.vector_norm(without_masks(numbers)))
 
 
 def without_masks(numbers: torch.Tensor) -> torch.Tensor:
@@ -34,7 +34,7 @@ def _pieces(tensor: torch.Tensor) -> Sequence[torch.Tensor]:
     if tensor.numel() <= _PIECE or not tensor.is_cpu:
         return [tensor]
     axis = max(range(tensor.dim()), key=lambda axis: min(tensor.shape[axis], tensor.numel() // _PIECE))
-    return tensor.split(max(tensor.shape[axis] * _PIECE // tensor.numel(), 1), axis)
+    return torch.split(tensor, max(tensor.shape[axis] * _PIECE // tensor.numel(), 1), axis)
 
 
 def _norms(a: torch.Tensor, b: torch.Tensor) -> tuple[float, float, float]:

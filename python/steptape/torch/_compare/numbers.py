@@ -1,5 +1,7 @@
 """Looks each number that one run computes in float64 up in the other run, whatever its tensor and layout."""
 
+from typing import Any
+
 import numpy as np
 import numpy.typing as npt
 import torch
@@ -60,7 +62,7 @@ class Numbers:
         firsts = np.flatnonzero(np.diff(values, prepend=-np.inf) > _IDENTICAL * np.abs(values))
         self._values, self._owners = values[firsts], np.minimum.reduceat(owners, firsts)
         self.born = np.bincount(self._owners, minlength=node_count + 1)[:node_count]  # How many each node made first,
-        self.found = np.zeros(node_count)  # and how many of those the other run has.
+        self.found: npt.NDArray[Any] = np.zeros(node_count)  # and how many of those the other run has.
 
     def look_up(self, other: "Numbers") -> None:
         values, theirs = self._values, other._values

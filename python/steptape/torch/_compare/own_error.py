@@ -36,7 +36,7 @@ def exact_result(called: Called, change: Change | None = None) -> torch.Tensor |
 
 
 def tolerance_for(called: Called, native: torch.Tensor, exact: torch.Tensor, floor: Callable[[float], float]) -> float:
-    """How far from `exact` a right kernel can be. `floor` gives that for an op without cancellation, from an epsilon."""
+    """How far from `exact` a right kernel can be. `floor` gives that from an epsilon, if no terms cancel."""
     floats = [native, *(x for x in _flat(called.native) if isinstance(x, torch.Tensor) and x.is_floating_point())]
     coarsest = max((tensor.dtype for tensor in floats), key=epsilon_of)
     limits = min((torch.finfo(tensor.dtype) for tensor in floats), key=lambda each: each.max)

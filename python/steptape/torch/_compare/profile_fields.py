@@ -19,7 +19,8 @@ def profile_fields(b: Side, verdict: Verdict, rows: list[Row]) -> dict[str, Any]
     after = b.flow.descendants(node.index for node in verdict.windows[1].suspects)
     if verdict.resolution:
         rows = [row for row in rows if row.float64_error <= _TIMES_THE_RESOLUTION * floor or after & {*row.b.nodes}]
-    fields, jump = [], None
+    fields: list[dict[str, Any]] = []
+    jump = None
     floor /= _LEAST_JUMP
     for row in rows:
         place_a, place_b = (vars(place_of(layer.recorded.place())) for layer in (row.a, row.b))

@@ -72,7 +72,7 @@ class Results(Observer):
 
     def nodes(self) -> set[int]:
         sketches = (sketch for parts in self._sketches.values() for sketch in parts.values())
-        return {index for each in (*self.outputs, *sketches) for index in each.nodes}
+        return set[int]().union(*(each.nodes for each in self.outputs), *(each.nodes for each in sketches))
 
     def begin(self, step: Recipe) -> None:
         self._step = step.step

@@ -28,7 +28,7 @@ def nearest_rows(ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
 def row_distances(ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
     """Relative, and without what is not finite."""
     x, y = (without_masks(numbers_of(rows)).flatten(1) for rows in (ours, theirs))
-    return ((x - y).norm(dim=1) / torch.maximum(x.norm(dim=1), y.norm(dim=1))).nan_to_num(0.0)
+    return torch.nan_to_num((x - y).norm(dim=1) / torch.maximum(x.norm(dim=1), y.norm(dim=1)), 0.0)
 
 
 def _projected(rows: torch.Tensor, directions: torch.Tensor) -> torch.Tensor:

@@ -13,6 +13,7 @@ from .._rerun.distances import is_inexact
 from .._rerun.execution import Watcher, pair_results
 from .._rerun.float64 import call_in_float64, widen
 from .._rerun.graph import StoredGraph
+from .._rerun.graph_ops import dropout_scale
 from .._rerun.memory import Memory, write
 from .._rerun.ops import Op
 from .._rerun.recipe import Call, Check, Key, Load, Recipe, View, views_in
@@ -135,8 +136,7 @@ class Shadow(Watcher):
         call = called.call
         if called.op.label == "native_dropout":
             (x, share, trains), (result, mask) = called.wide, call.outputs()
-            scale = 1.0 if trains is False else 1 / (1 - share) if share < 1 else 0.0
-            return Origin.RANDOM, "", {result: x * self._native.tensor(mask) * scale}
+            return Origin.RANDOM, "", {result: x * self._native.tensor(mask) * dropout_scale(share, trains)}
         reads_floats = any(view not in call.written and "float" in view.dtype for view in views_in(call.arguments))
         if reads_floats and not called.op.label.endswith(_GIVES_ONLY_DRAWS):
             return Origin.UNEXECUTED, "it draws random numbers inside its kernel", {}

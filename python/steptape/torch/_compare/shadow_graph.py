@@ -1,5 +1,6 @@
 """Executes the compiled graphs of one step in float64, op by op, so that each op is a node of the run's flow."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ from .constants import plain_arguments
 from .flow import Flow, Node, Origin
 from .observer import Observer
 from .storages import Storages
+
+_DRAWS = re.compile("rand|native_dropout|bernoulli")
 
 
 class GraphShadow:
@@ -55,7 +58,7 @@ class GraphShadow:
         inner, (values, is_random) = graph.nodes[number], wide.values[number]
         maker = graph.nodes[inner.inputs[0]] if inner.op == "getitem" else inner
         is_lost = not isinstance(values, torch.Tensor)
-        is_draw = is_random or (number in wide.taken and (not is_inexact(inner.dtype) or "rand" in maker.name))
+        is_draw = is_random or (number in wide.taken and (not is_inexact(inner.dtype) or _DRAWS.search(maker.name)))
         origin, note = Origin.RANDOM if is_draw else Origin.OP, ""
         if is_lost or number in wide.missed or (number in wide.taken and not is_draw):
             origin = Origin.UNEXECUTED

@@ -64,7 +64,8 @@ class Sources:
             node = self._take(Origin.UNEXECUTED, maker.op_type, view, key, maker.reason)
         elif carried := self._carrier.take(key):
             self._storages.give(view, carried.values)
-            return self._storages.note_writers(view, carried.writers)
+            self._storages.note_writers(view, carried.writers)
+            return
         elif is_changed and self._is_computed(self._storages.writers_of(view)):
             node = self._take(Origin.UNEXECUTED, recorded.name, view, key, _NO_OP)
         else:

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from .flow import INPUTS, Flow, Node, Origin
 from .layers import Row
 from .numbers import Numbers
@@ -43,7 +45,9 @@ def by_numbers(sides: tuple[Side, Side], pair: Pair) -> tuple[Window, Window]:
         after_partners = {index for index in open_nodes & side.flow.descendants(partners) if born[index]}
         if after_partners and any(numbers[number].found[index] for index in open_nodes - after_partners):
             open_nodes = after_partners
-        window = windows[number] = _window(side.flow, open_nodes, pair.nodes[number], lambda i, born=born: born[i] > 0)
+        window = windows[number] = _window(
+            side.flow, open_nodes, pair.nodes[number], set(np.flatnonzero(born).tolist()).__contains__
+        )
         window.share_found = _share_found(side, numbers[number], window)
         partners = numbers[number].partners_of({node.index for node in window.last})
     return windows[0], windows[1]
@@ -53,7 +57,7 @@ def by_closeness(sides: tuple[Side, Side], pair: Pair, rows: list[Row], bound: f
     """Where an input that only one run has puts rounding noise on every number. `rows` pairs the results of ops."""
     windows = []
     for side in sides:
-        agreed = {node for row in rows if row.float64_error <= bound for node in row[side.number].nodes}
+        agreed = {node for row in rows if row.float64_error <= bound for node in (row.a, row.b)[side.number].nodes}
         open_nodes = side.flow.ancestors(pair.nodes[side.number]) - _cleared(side.flow, agreed)
         if not open_nodes:  # Too few rows are wrong to move a median.
             return None

@@ -21,6 +21,8 @@ from .recipe import Graph, GraphTensor, View, values_of, views_in
 _DTYPES = {short: dtype for dtype, short in _compat.short_dtype_names.items()}
 _HALVES = (torch.float16, torch.bfloat16)
 _FAULTS = (RuntimeError, LookupError, TypeError, ValueError, ArithmeticError, AttributeError)
+_DROPOUT = "aten.native_dropout.default"
+_REPLAYS_A_DRAW = ("higher_order.run_and_save_rng_state", "higher_order.run_with_rng_state")
 _NEEDS_ITS_BITS = frozenset({"aten.view.dtype", "aten.nextafter.default"})
 
 
@@ -159,6 +161,8 @@ class Evaluation:
 
     def _evaluate(self, number: int, node: Node) -> Value:
         inputs = [self.values[other] for other in node.inputs]
+        if node.op in _REPLAYS_A_DRAW or (node.op == "getitem" and inputs[0].is_random and inputs[0].value is None):
+            return Value(None, is_random=True)  # As checkpointing has it.
         if node.op.startswith("higher_order."):
             self._refuse(node, "it is a Triton kernel" if "triton" in node.op else "it runs a graph of its own")
         if "assert" in node.op or node.op.startswith("higher_order.") or any(each.value is None for each in inputs):
@@ -188,6 +192,9 @@ class Evaluation:
     def _call(self, number: int, node: Node) -> tuple[Any, bool]:
         """Its result, and whether that is random. Fused attention on a GPU, for one, has no kernel for float64."""
         is_fallback = number in self._graph.fallbacks and not node.is_in_place
+        if node.op == _DROPOUT and self._rounding is Rounding.FLOAT64:  # `_stand_in` drops what the run dropped.
+            x, share, trains = self._bind(node.arguments, as_declared=False)
+            return (x * graph_ops.dropout_scale(share, trains), torch.ones_like(x, dtype=torch.bool)), True
         if is_fallback and self._rounding is Rounding.FLOAT64:
             with contextlib.suppress(RuntimeError):
                 return self._call_with(node, as_declared=False)
@@ -229,7 +236,10 @@ class Evaluation:
             (self.taken if is_own else self.missed).add(number)
             values = values_of(kept).to(self._graph.device)
             fits = isinstance(computed.value, torch.Tensor) and computed.value.numel() == values.numel()
-            return Value(self._cast(values.reshape(computed.value.shape) if fits else values))
+            values = values.reshape(computed.value.shape) if fits else values
+            if fits and self._graph.nodes[call].op == _DROPOUT and self._rounding is Rounding.FLOAT64:
+                values = computed.value * (values != 0)
+            return Value(self._cast(values))
         return computed
 
     def _cast(self, value: Any) -> Any:

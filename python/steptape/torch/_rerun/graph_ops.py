@@ -106,6 +106,11 @@ def _aten_op(name: str) -> ops.Op:
     return ops.Op(f"aten::{overload}", may_be_view=True)
 
 
+def dropout_scale(share: float, trains: bool | None) -> float:
+    """What `native_dropout` multiplies the numbers by that it keeps."""
+    return 1.0 if trains is False else 1 / (1 - share) if share < 1 else 0.0
+
+
 def parameter_names(name: str) -> list[str]:
     """Empty for what is no op of ATen."""
     try:
