@@ -36,15 +36,15 @@ def assert_equivalent(
     `path`, the two traces stay there, as `a` and `b`.
     """
     __tracebackhide__ = True
-    from .torch._callables import record_call
+    from .torch._callables import record_calls
 
     with tempfile.TemporaryDirectory() if path is None else contextlib.nullcontext(path) as folder:
         traces = Path(folder, "a"), Path(folder, "b")
-        for trace, function in zip(traces, (f, g), strict=True):
-            record_call(trace, function, args, dict(kwargs or {}))
+        record_calls(dict(zip(traces, (f, g), strict=True)), args, kwargs or {})
         report = compare(*traces)
     if report.verdict != "equivalent":
-        raise AssertionError(f"{report}\nA is the first function, and B the second.")
+        legend = "A is the first function, and B the second. Call is what they return, and Call:N its Nth tensor."
+        raise AssertionError(f"{report}\n{legend}")
     return report
 
 

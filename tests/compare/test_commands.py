@@ -92,7 +92,7 @@ def test_steps_of_each_run(decoding):
 def test_training_with_a_model_that_turns_up_within_the_first_step(training):
     report = compare_traces(training / "reference", training / "fixed")
     assert_same(report)
-    assert "the first 32 of B's 40 rerunnable steps" in str(report)
+    assert "32 of B's 40 rerunnable steps" in str(report)
     assert_blames(compare_traces(training / "reference", training / "broken"), "loss = ", side="a")
     assert steptape.open(training / "fixed").rerun("0-2").mismatched == 0
 

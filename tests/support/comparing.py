@@ -7,7 +7,7 @@ import torch
 import steptape
 from steptape._read.comparison import comparison_of
 from steptape._workers.worker import _for_json
-from steptape.torch._callables import record_call
+from steptape.torch._callables import record_calls
 from steptape.torch._compare.service import Service
 
 
@@ -18,9 +18,8 @@ def compare_traces(a, b, steps_a=None, steps_b=None):
     return comparison_of(json.loads(json.dumps(_for_json(answer))))
 
 
-def compare_calls(folder, f, g):
-    record_call(folder / "a", f, (), {})
-    record_call(folder / "b", g, (), {})
+def compare_calls(folder, f, g, *args, **kwargs):
+    record_calls({folder / "a": f, folder / "b": g}, args, kwargs)
     return compare_traces(folder / "a", folder / "b")
 
 

@@ -1,6 +1,7 @@
 """Compares two implementations. docs/compare.md explains the verdicts and the fields."""
 
 import os
+import re
 import sys
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
@@ -11,7 +12,7 @@ from .._records import Place, describe_place
 from ..errors import InvalidArgument
 from .trace import Checkpoints, Trace, checkpoint_paths
 
-_MOST_SHOWN = 5
+_MOST_SHOWN, _MOST_LINES = 5, 12
 _FIGURES = ("gap", "error", "added", "float64_error", "jump")
 
 T = TypeVar("T")
@@ -97,10 +98,10 @@ class Comparison:
             lines += [f"  {describe_place(each)}  {each.source_text}".rstrip() for each in suspects[:_MOST_SHOWN]]
             with_line = {each.source: each for each in feeders if each.source}.values()
             lines += [f"The lines that fed them in {name}:"] * bool(with_line)
-            lines += [f"  {each.source}  {each.source_text}".rstrip() for each in with_line]
+            lines += [f"  {each.source}  {each.source_text}".rstrip() for each in [*with_line][:_MOST_LINES]]
         lines += ["The ops that add the most error:"] * bool(self.error_sources)
         lines += [f"  {each.added:.1e} in {each.side.upper()}, {describe_place(each)}" for each in self.error_sources]
-        return "\n".join(lines)
+        return re.sub(r"/\S*/site-packages/", "", "\n".join(lines))
 
 
 def compare(

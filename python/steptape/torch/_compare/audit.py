@@ -12,10 +12,10 @@ from .._rerun.kernel_check import KernelCheck
 from .._rerun.memory import Memory
 from .._rerun.recipe import GraphTensor, Key, Recipe, key_of
 from .flow import Flow, Node, Origin
-from .inputs import Treatment
 from .measure import MASKED, distance, epsilon_of, is_half, name_of, norm
 from .observer import Called, Observer
 from .own_error import HAS_FREE_SIGNS, TIMES_THE_NOISE, exact_result, tolerance_for
+from .treatment import Treatment
 
 _TIMES_EPSILON = 4
 _LEAST_FAULT = 1e-4

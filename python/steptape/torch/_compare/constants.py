@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .flow import INPUTS, Node
+from .measure import MASKED
 
 _SAY_NOTHING = frozenset({"dtype", "input_dtype", "out_dtype", "layout", "device", "pin_memory", "memory_format"})
 _NEUTRAL = {"alpha": 1, "beta": 1, "dropout_p": 0, "non_blocking": False}
+_REDUCTIONS = dict(enumerate(["none", "mean", "sum"]))
 _FARTHEST = math.log(1.5)  # Constants of different ops are taken for the same one only within this factor.
 _LARGEST_EPSILON = 0.01
 _MOST = 4
@@ -38,7 +40,7 @@ class Differing(NamedTuple):
 def plain_arguments(names: Sequence[str], operands: Sequence[Any]) -> dict[str, Any]:
     """The numbers and words among an op's operands, and short lists of those."""
     return {
-        name: value
+        name: _REDUCTIONS.get(value, value) if name == "reduction" else value
         for name, value in zip(names, operands, strict=False)
         if name not in _SAY_NOTHING and _is_plain(value) and _NEUTRAL.get(name, ()) != value
     }
@@ -89,6 +91,8 @@ def _not_among(constants: list[Constant], others: list[Constant]) -> list[Consta
 
 
 def _is_same_argument(x: Constant, y: Constant) -> bool:
+    if isinstance(x.value, float) != isinstance(y.value, float) and x.node.is_float != y.node.is_float:
+        return False
     return (x.node.name.rstrip("_"), x.name) == (y.node.name.rstrip("_"), y.name) or x.name == y.name == "eps"
 
 
@@ -102,7 +106,9 @@ def _is_near(x: Constant, y: Constant) -> bool:
 
 def _stands_out(constant: Constant) -> bool:
     value = constant.value
-    return isinstance(value, str) or (isinstance(value, float) and (not value.is_integer() or constant.name == "scale"))
+    return isinstance(value, str) or (
+        isinstance(value, float) and abs(value) < MASKED and (not value.is_integer() or constant.name == "scale")
+    )
 
 
 def _is_number(value: Any) -> bool:

@@ -29,7 +29,7 @@ class Decisions(Observer):
     def made(self, node: Node, native: torch.Tensor, wide: torch.Tensor, called: Called | None) -> None:
         if node.origin is Origin.RANDOM:
             self.keys[node.index] = key_of(native.float().contiguous() if not native.is_complex() else native)
-        elif node.index in self._off_tape or (not node.is_float and not torch.equal(native, wide)):
+        elif node.index in self._off_tape or (_is_decision(node) and not torch.equal(native, wide.to(native.dtype))):
             if self._flipped.isdisjoint(node.parents):
                 self.flips.append(node)
             self._flipped.add(node.index)
@@ -53,6 +53,11 @@ class Decisions(Observer):
         for index, scalar in self.scalars.items():
             if index < before and (index not in read or _is_read_out(run, self._flow[index])):
                 yield self._flow[index], scalar
+
+
+def _is_decision(node: Node) -> bool:
+    """A GradScaler keeps in a float whether it has found an Inf."""
+    return not node.is_float or (node.numel == 1 and node.label.startswith("_amp_foreach"))
 
 
 def _is_read_out(run: Run, node: Node) -> bool:

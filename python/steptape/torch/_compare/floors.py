@@ -12,11 +12,12 @@ from .observer import Observer
 from .pair import Pair
 from .side import Side
 
-_TIMES_THE_INPUTS = 8
+_TIMES_THE_INPUTS = 4
 _TIMES_THE_OPS = 16
 _TIMES_FOR_CHAOS = 1000
 _LARGEST_OF_FLOAT64 = 1e-8  # Beyond this, agreement within the rounding of float64 says too little.
 _SATURATED = 0.1  # An error above this no longer grows in step with its cause.
+_LEAST_OF_INPUTS = epsilon_of(torch.float32) / 2  # A result of few numbers may move little by chance.
 _NODES_BEFORE = 16
 
 
@@ -30,7 +31,8 @@ class Floors:
         """From the values that float64 has to take as a run rounded them."""
         rough = [side for side in self._sides if side.unexecuted or side.unpaired()]
         least = max((_error_before(side, node) for side in rough for node in side.unexecuted), default=0.0)
-        return [max(shift, least) for shift in self._shifts([(side, InputJitter()) for side in rough])]
+        least = max(least, _LEAST_OF_INPUTS) if rough else 0.0
+        return [shift and max(shift, least) for shift in self._shifts([(side, InputJitter()) for side in rough])]
 
     @cached_property
     def of_ops(self) -> list[float]:

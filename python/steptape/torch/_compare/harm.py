@@ -52,9 +52,9 @@ def _specific(side: Side, error: float) -> Iterator[Harmed]:
         if node.index in side.cone and error > least and is_overflow not in kinds:
             kinds.add(is_overflow)
             yield Harmed(side, node, f"{named(side, node)} {what}.")
-    lost, updates = (sum(each) for each in zip((0, 0), *side.results.not_updated.values(), strict=True))
+    lost, updates = (sum(each) for each in zip((0, 0), *side.results.updates.not_updated.values(), strict=True))
     if lost > updates / 2:
-        name = max(side.results.not_updated, key=lambda name: side.results.not_updated[name][0])
+        name = max(side.results.updates.not_updated, key=lambda name: side.results.updates.not_updated[name][0])
         node = next(node for node in side.flow.nodes if node.origin is Origin.WEIGHT and node.name == name)
         sentence = f"{side.name}'s updates are too small for {name_of(node.dtype)}, "
         sentence += f"and {lost / updates:.0%} of its weights never move."

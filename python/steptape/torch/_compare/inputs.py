@@ -1,45 +1,25 @@
-"""Gives both runs the same inputs, where they differ only by rounding.
+"""Gives both runs the same inputs, where they differ only by rounding. Names and layouts play no part."""
 
-Names and layouts play no part. A tensor is known by the hashes of its rows and columns, which a transposed, fused,
-split or permuted copy shares.
-"""
-
+import bisect
+import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
 
-import numpy as np
-import numpy.typing as npt
 import torch
 
 from .._rerun.distances import numbers_of
 from .._rerun.float64 import widen
 from .._rerun.recipe import Key
-from .measure import is_short
+from .hashes import Hashes, hashes_of, pool_of, share_in
 from .run import Input
-
-Hashes = npt.NDArray[np.int64]
+from .tables import Tables
+from .treatment import Treatment
 
 _NARROWEST_FIRST = (torch.bfloat16, torch.float16, torch.float32)
 _SHARE_FOR_ROUNDING = 0.1  # Of a tensor's rows. Chance gives far fewer, and a table may be longer on one side.
 _SHARE_FOR_PAIRING = 0.9
 _TWIN_TOLERANCE = 8 * torch.finfo(torch.float32).eps
-_LONGEST_VECTOR = 1 << 20
-_MOST_TABLE_NUMBERS = 1 << 24
-_FEWEST_TABLE_NUMBERS = 2
 _HEAD = 16
-
-
-@dataclass
-class Treatment:
-    rounded_to: torch.dtype | None = None  # The other run has it in this narrower dtype.
-    twin: Input | None = None  # The other run's, which was computed in another way and stands in for it.
-    is_paired: bool = True  # Whether the other run has its numbers.
-
-    def apply(self, native: torch.Tensor) -> torch.Tensor:
-        if self.twin:
-            return widen(self.twin.read().reshape(native.shape).to(native.device))
-        return widen(native.to(self.rounded_to) if self.rounded_to else native)
 
 
 class Inputs:
@@ -47,41 +27,7 @@ class Inputs:
 
     def __init__(self) -> None:
         self.treatments: dict[Key, Treatment] = defaultdict(Treatment)
-        self._table = torch.zeros(0)  # The sorted numbers of the other run's unpaired inputs,
-        self._owners = torch.zeros(0, dtype=torch.int32)  # and for each, its place in the next.
-        self._theirs: list[Treatment] = []
-
-    def pins(self, native: torch.Tensor) -> bool:
-        """Whether this result of an op is, bit for bit, part of a table that the other run computed beforehand.
-
-        It then keeps its rounded values, as that table has.
-        """
-        if not self._theirs or native.dtype not in (torch.float32, torch.complex64):
-            return False
-        numbers = (torch.view_as_real(native.resolve_conj()) if native.is_complex() else native).flatten()
-        if len(numbers) < _FEWEST_TABLE_NUMBERS:
-            return False
-        for some in (numbers[-_HEAD:].cpu(), numbers.cpu()):
-            places = torch.searchsorted(self._table, some.contiguous()).clamp_(max=len(self._table) - 1)
-            if not torch.equal(self._table[places], some):
-                return False
-        owners = self._owners[places[~is_short(some)]].unique().tolist()
-        for owner in owners:
-            self._theirs[owner].is_paired = True
-        return bool(owners)
-
-    def learn_tables(self, tables: Iterable[tuple[Input, Treatment]]) -> None:
-        numbers: list[torch.Tensor] = []
-        room = _MOST_TABLE_NUMBERS
-        for table, treatment in sorted(tables, key=lambda pair: pair[0].key.numbers):
-            room -= table.key.numbers
-            if room >= 0 and table.key.numbers > 1 and (values := table.read()).itemsize >= torch.float32.itemsize:
-                numbers.append(numbers_of(values).float().flatten())
-                self._theirs.append(treatment)
-        if numbers:
-            self._table, order = torch.cat(numbers).nan_to_num(torch.inf).sort()
-            lengths = torch.tensor([*map(len, numbers)])
-            self._owners = torch.arange(len(numbers), dtype=torch.int32).repeat_interleave(lengths)[order]
+        self.tables = Tables([])  # The other run's.
 
 
 def reconcile(a: Iterable[Input], b: Iterable[Input]) -> tuple[Inputs, Inputs]:
@@ -91,16 +37,16 @@ def reconcile(a: Iterable[Input], b: Iterable[Input]) -> tuple[Inputs, Inputs]:
         return result
     rounded_to, hashes, heads = _round(sides[0] | sides[1])
     for ours, theirs, inputs in zip(sides, sides[::-1], result, strict=True):
-        pool = _pool(hashes[key] for key in theirs)
+        pool = pool_of(hashes[key] for key in theirs)
         for key in ours:
-            is_paired = key in theirs or _share(hashes[key], pool) >= _SHARE_FOR_PAIRING
-            inputs.treatments[key] = Treatment(rounded_to.get(key), is_paired=is_paired)
+            is_paired = key in theirs or share_in(hashes[key], pool) >= _SHARE_FOR_PAIRING
+            inputs.treatments[key] = Treatment(rounded_to.get(key), None, key not in theirs, is_paired)
     for key, twin in _twins(sides[0], sides[1], heads).items():
         result[0].treatments[key] = Treatment(result[1].treatments[twin.key].rounded_to, twin)
         result[1].treatments[twin.key].is_paired = True
     for theirs, inputs, other in zip(sides[::-1], result, result[::-1], strict=True):
         pairs = ((each, other.treatments[key]) for key, each in theirs.items() if each.is_from_the_start)
-        inputs.learn_tables(pair for pair in pairs if not pair[1].is_paired)
+        inputs.tables = Tables(pair for pair in pairs if not pair[1].is_paired)
     return result
 
 
@@ -119,13 +65,13 @@ def _round(inputs: dict[Key, Input]) -> tuple[dict[Key, torch.dtype], dict[Key, 
             values = read()
             heads[key] = values.flatten()[-_HEAD:].clone()
             for other in narrower if not dtype.is_complex else ():
-                hashes[key] = _hashes(rounded := values.to(other))
-                if _share(hashes[key], pools[other]) >= _SHARE_FOR_ROUNDING:
+                hashes[key] = hashes_of(rounded := values.to(other))
+                if share_in(hashes[key], pools[other]) >= _SHARE_FOR_ROUNDING:
                     rounded_to |= {} if torch.equal(rounded.to(dtype), values) else {key: other}
                     break
             else:
-                hashes[key] = _hashes(values)
-        pools[dtype] = _pool(hashes[each.key] for each in by_dtype[code])
+                hashes[key] = hashes_of(values)
+        pools[dtype] = pool_of(hashes[each.key] for each in by_dtype[code])
     return rounded_to, hashes, heads
 
 
@@ -137,38 +83,17 @@ def _twins(a: dict[Key, Input], b: dict[Key, Input], heads: dict[Key, torch.Tens
         both_exact = x.dtype == y.dtype == torch.float64
         return is_alike and not both_exact and torch.allclose(widen(x), widen(y), _TWIN_TOLERANCE, 0)
 
-    by_size: dict[int, list[Key]] = defaultdict(list)
-    for key in b.keys() - a.keys():
-        by_size[key.numbers].append(key)
+    def likeness(key: Key) -> tuple[int, float]:
+        return key.numbers, numbers_of(heads[key]).abs().nan_to_num(0.0, 0.0).sum().item()
+
+    theirs = sorted((*likeness(key), key) for key in b.keys() - a.keys())
     twins = {}
     for key in a.keys() - b.keys():
-        for other in sorted(by_size[key.numbers]):
+        numbers, size = likeness(key)
+        first = bisect.bisect_left(theirs, (numbers, size * (1 - 2 * _TWIN_TOLERANCE)))
+        last = bisect.bisect_right(theirs, (numbers, math.nextafter(size * (1 + 2 * _TWIN_TOLERANCE), math.inf)))
+        for *_, other in theirs[first:last]:
             if are_close(heads[key], heads[other]) and are_close(a[key].read().flatten(), b[other].read().flatten()):
                 twins[key] = b[other]
+                break
     return twins
-
-
-def _hashes(values: torch.Tensor) -> list[Hashes]:
-    """For each way to cut the tensor into lines, the hashes of those. A hash ignores the order of its numbers."""
-    numbers = (torch.view_as_real(values) if values.is_complex() else values).squeeze()
-    plain = (numbers.float() + 0.0).view(torch.int32)  # The sum copies, and turns -0 into 0.
-    bits = plain.bitwise_xor_(plain >> 15).square_().numpy()
-    ways = [bits.sum(dtype=np.int64).reshape(1)]
-    if bits.ndim > 1:
-        by_first, by_last = bits.reshape(len(bits), -1), bits.reshape(-1, bits.shape[-1])
-        ways += [by_last.sum(1, dtype=np.int64), by_last.sum(0, dtype=np.int64)]
-        ways += [by_first.sum(1, dtype=np.int64)] if bits.ndim > 2 else []
-    if bits.ndim == 1:
-        vector = bits[:_LONGEST_VECTOR].astype(np.int64)
-        ways.append(vector[:-2] + 3 * vector[1:-1] + 7 * vector[2:])  # A fused vector shares its runs of three.
-    return [np.unique(way[way != 0]) for way in ways]
-
-
-def _pool(hashes: Iterable[Sequence[Hashes]]) -> Hashes:
-    return np.sort(np.concatenate([np.zeros(1, np.int64), *(way for ways in hashes for way in ways)]))
-
-
-def _share(ways: Sequence[Hashes], pool: Hashes) -> float:
-    """A tensor of zeros has no hashes, and counts as found."""
-    found = (pool[np.searchsorted(pool, way).clip(max=len(pool) - 1)] == way for way in ways if len(way))
-    return max((float(each.mean()) for each in found), default=1.0)

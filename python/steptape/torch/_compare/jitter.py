@@ -4,9 +4,9 @@ import torch
 
 from .._rerun.distances import is_inexact
 from .flow import Node, Origin
-from .inputs import Treatment
 from .measure import epsilon_of, is_half, is_short
 from .observer import Called, Observer
+from .treatment import Treatment
 
 _PERIOD = 65521  # A prime, so that the noise lines up with no row.
 
@@ -18,7 +18,7 @@ class _Jitter(Observer):
 
     def _shake(self, values: torch.Tensor, size: float, where: torch.Tensor) -> None:
         """`where` has the shape of `values`, or for complex ones that of their parts."""
-        numbers = torch.view_as_real(values) if values.is_complex() else values
+        numbers = _parts(values)
         count, start = numbers.numel(), self._used % _PERIOD
         self._used += count + 1
         noise = self._noise[start : start + _PERIOD].repeat(count // _PERIOD + 1)[:count].view(numbers.shape)
@@ -59,7 +59,7 @@ class InputJitter(_Jitter):
             numbers = _parts(values)
             is_exact = numbers == numbers.round() if is_half(dtype) else is_short(numbers)
             # Folding a batch norm rounds several times in float32. What is cast to 16 bits is rounded once.
-            self._shake(values, epsilon_of(dtype) / (4 if is_half(dtype) else 1), ~is_exact)
+            self._shake(values, epsilon_of(dtype) / (4 if is_half(dtype) else 2), ~is_exact)
 
 
 def is_rounded_draw(node: Node) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from .._rerun.distances import numbers_of
+from .._rerun.distances import is_inexact, numbers_of
 
 SAME = 1e-11  # Two results in float64 whose relative distance is below this are the same.
 MASKED = 1e30  # A number beyond this stands for an infinity, as `finfo.min` does in an attention mask.
@@ -24,6 +24,8 @@ def without_masks(numbers: torch.Tensor) -> torch.Tensor:
 
 def distance(a: torch.Tensor, b: torch.Tensor, least_norm: float = 0.0) -> float:
     """The norm of the difference over the larger norm. It is infinite if only one has a NaN, an Inf or a mask."""
+    if not (is_inexact(a.dtype) or is_inexact(b.dtype)):  # Integers are equal, or not.
+        return math.sqrt(int((a != b).sum()) / max(a.numel(), 1))
     norms = [_norms(x, y) for x, y in zip(_pieces(a), _pieces(b), strict=True)]
     difference, *sizes = (math.hypot(*each) for each in zip(*norms, strict=True))
     return difference and difference / max(*sizes, least_norm) if difference < math.inf else math.inf

@@ -10,7 +10,7 @@ from .._rerun.memory import Memory
 from .._rerun.ops import Op
 from .._rerun.recipe import Call, Key, Recipe
 from .flow import Node
-from .inputs import Treatment
+from .treatment import Treatment
 
 
 class Called(NamedTuple):

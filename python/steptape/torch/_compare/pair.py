@@ -1,4 +1,4 @@
-"""One result that both runs have."""
+"""One result that both runs have, or the reason why a result decides nothing."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,9 +12,15 @@ from .results import Results
 Take = Callable[[Results, bool], torch.Tensor]
 
 
+class Excuse(NamedTuple):
+    """Why the verdict is undecided."""
+
+    reason: str
+    sentence: str
+
+
 class Pair(NamedTuple):
     name: str
-    step: int  # Of B.
     takes: tuple[Take, Take]  # For A and B. Both give the same shape.
     nodes: tuple[list[int], list[int]]
     least_norm: float  # A distance is relative to the result's norm, or to this if that is larger.

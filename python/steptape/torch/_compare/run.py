@@ -1,9 +1,10 @@
 """One of the two runs: its steps, what enters them, and the places of its ops."""
 
+import glob
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,13 +12,12 @@ from ... import _native
 from ..._read.tensor import Tensor
 from ..._records import Op, Place, place_of, step_of
 from .._rerun.execution import Watcher
-from .._rerun.recipe import Call, Check, Graph, Key, Load, Recipe, State, plan_rerun, read_recipe, values_of
+from .._rerun.recipe import Call, Check, Graph, Key, Load, State, plan_rerun, values_of, views_in
 from .._rerun.session import Progress, Session
 from .carry import carried_by_key, key_of_load, results_from_outside
 from .flow import INPUTS, Node
+from .steps import Steps
 
-_MOST_STEPS = 32
-_MOST_BYTES = 16 << 30  # That the tensors of the steps take, together.
 _NODES_PER_BUFFER = 4  # A guess at how much a compiled kernel fuses.
 
 
@@ -29,34 +29,17 @@ class Input(NamedTuple):
 
 class Run:
     def __init__(
-        self,
-        trace: _native.Trace,
-        steps: Sequence[int],
-        checkpoint: Mapping[Key, torch.Tensor],
-        progress: Progress,
-        *,
-        takes_all: bool,
+        self, trace: _native.Trace, steps: Steps, checkpoint: Mapping[Key, torch.Tensor], progress: Progress
     ) -> None:
         self.trace = trace
-        self.offered = [*steps]
-        self.recipes: list[Recipe] = []
+        self.recipes, self.trains, self.notes = steps
         self._checkpoint = checkpoint
         self._progress = progress
         self.ops_of = cache(self._ops_of)
-        size = 0
-        for step in steps:
-            if not takes_all and self.recipes and (len(self.recipes) == _MOST_STEPS or size > _MOST_BYTES):
-                break
-            self.recipes.append(read_recipe(trace, step))
-            size += sum(self.recipes[-1].storage_sizes)
-        self.trains = any(map(_has_gradients, self.recipes))
 
     @property
     def steps(self) -> list[int]:
         return [recipe.step for recipe in self.recipes]
-
-    def keep_steps(self, count: int) -> None:
-        del self.recipes[count:]
 
     def execute(self, watchers: Sequence[Watcher]) -> None:
         session = self._session()
@@ -77,17 +60,40 @@ class Run:
     def inputs(self) -> Iterator[Input]:
         """The floats that come from outside its steps."""
         names: set[str] = set()
-        carried = carried_by_key(self.recipes)
-        for recipe in self.recipes:
+        carried, read = carried_by_key(self.recipes), self._state_in(lambda call: call.arguments)
+        for before, recipe in zip([None, *self.recipes], self.recipes, strict=False):
+            if before is None or before.step != recipe.step - 1:
+                names.clear()
             new = [each for each in recipe.instructions if isinstance(each, State) and each.name not in names]
             names.update(state.name for state in new)
-            yield from self._states([state for state in new if _is_float(state.view.dtype)], recipe.step)
+            yield from self._states(
+                [state for state in new if _is_float(state.view.dtype) and state.name in read], recipe.step
+            )
             results = results_from_outside(recipe)
             for load in recipe.instructions:
                 if isinstance(load, Load) and _is_float(load.view.dtype) and load not in results:
                     key = key_of_load(load)
                     if key not in carried:
                         yield Input(key, partial(values_of, load.recorded), recipe is self.recipes[0])
+
+    def written_state(self) -> set[str]:
+        """The names of the weights and buffers that it writes to, or replaces."""
+        names = self._state_in(lambda call: call.written)
+        for recipe in self.recipes:
+            states = {each.name: each.view.storage for each in recipe.instructions if isinstance(each, State)}
+            checks = (each for each in recipe.instructions if isinstance(each, Check) and each.name in states)
+            names |= {check.name for check in checks if check.view.storage != states[check.name]}
+        return names
+
+    def weights_with_gradients(self, step: int) -> set[str]:
+        gradients = map(Tensor, self.trace.tensors(step, "gradients"))
+        meanings = (each.meaning for each in gradients if not each.has_summary or each.summary.count)
+        return {meaning.owner for meaning in meanings if meaning.owner}
+
+    def empty_outputs(self) -> set[str]:
+        ops = (op for op in self.ops_of(self.steps[0]) if op.meaning.role == "model_output")
+        tensors = (Tensor(tensor) for op in ops for tensor in self.trace.tensors(self.steps[0], glob.escape(op.name)))
+        return {tensor.name for tensor in tensors if tensor.has_summary and not tensor.summary.count}
 
     def place_of(self, node: Node) -> Place:
         if node.recorded is not None and node.inner is None:
@@ -108,6 +114,16 @@ class Run:
         text = next((each.source_text for each in fused if each.source == source), "")
         return replace(place, scope=scope, source=source, source_text=text, user_source="", user_source_text="")
 
+    def _state_in(self, operands_of: Callable[[Call | Graph], list[Any]]) -> set[str]:
+        names = set()
+        for recipe in self.recipes:
+            calls = (each for each in recipe.instructions if isinstance(each, Call | Graph))
+            used = {view.storage for call in calls for view in views_in(operands_of(call))}
+            names |= {
+                each.name for each in recipe.instructions if isinstance(each, State) and each.view.storage in used
+            }
+        return names
+
     def _ops_of(self, step: int) -> list[Op]:
         return step_of(step, self.trace.step(step)).ops
 
@@ -116,21 +132,16 @@ class Run:
 
     def _states(self, states: list[State], step: int) -> Iterator[Input]:
         kept = plan_rerun(self.trace, step, [*self._checkpoint]).kept if states else {}
-        session = self._session()
+        session, is_first = self._session(), step == self.steps[0]
         for state in states:
             if state.key in kept:
-                yield Input(state.key, partial(values_of, kept[state.key]), True)
+                yield Input(state.key, partial(values_of, kept[state.key]), is_first)
                 continue
             if session.at_hand(state.key) is None:
                 session.run(step, [], save=True)
             if (values := session.at_hand(state.key)) is not None:
-                yield Input(state.key, values.cpu().reshape(state.view.shape).detach, True)
+                yield Input(state.key, values.cpu().reshape(state.view.shape).detach, is_first)
 
 
 def _is_float(dtype: str) -> bool:
     return dtype in ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
-
-
-def _has_gradients(recipe: Recipe) -> bool:
-    tensors = (each.recorded for each in recipe.instructions if isinstance(each, Check | Load))
-    return any(Tensor(recorded).kind == "gradient" for recorded in tensors)

@@ -37,9 +37,9 @@ def _verdict(sides: tuple[Side, Side], verdict: Verdict, faults: list[Faulty], g
         yield f"The runs are different. {faults[0].sentence}"
         yield from (fault.sentence for fault in faults[1:])
         if verdict.verdict == "equivalent":
-            yield f"The ops themselves agree to {gap} in float64. In their own dtypes the runs differ by {error}."
+            yield f"In float64 the runs differ by only {gap}, and in their own dtypes by {error}."
     elif verdict.verdict == "equivalent":
-        figures = f"They agree to {gap} in float64, and differ by {error} in their own dtypes."
+        figures = f"They differ by {gap} in float64, and by {error} in their own dtypes."
         yield f"The runs are equivalent on these inputs. {figures}"
     elif verdict.verdict == "undecided":
         yield f"It is undecided whether the runs differ. {verdict.sentence}"
@@ -55,7 +55,7 @@ def _evidence(sides: tuple[Side, Side], verdict: Verdict) -> Iterator[str]:
     for pair in verdict.constants:
         have = [f"{side.name} has {each}" for side, each in zip(sides, pair, strict=True) if each]
         if len(have) == 1:
-            yield f"Only {have[0]} there."
+            yield f"{have[0]} there, and the other run has no such constant."
         else:
             yield f"{have[0]}, and {have[1]}." + " One is the other, rounded." * (pair.gap < _ROUNDED_CONSTANT)
     own_inputs = [*_own_inputs(sides, verdict)]
@@ -71,7 +71,7 @@ def _evidence(sides: tuple[Side, Side], verdict: Verdict) -> Iterator[str]:
 
 def _weights_near(side: Side, window: Window) -> Iterator[Node]:
     read = (side.flow[index] for node in (*window.suspects[:1], *window.last) for index in sorted(node.parents))
-    return (node for node in read if node.origin is Origin.WEIGHT)
+    return (node for node in read if node.origin is Origin.WEIGHT and side.audit.treatments[node.index].is_rearranged)
 
 
 def _own_inputs(sides: tuple[Side, Side], verdict: Verdict) -> Iterator[str]:
@@ -90,7 +90,7 @@ def _on_inputs(side: Side, verdict: Verdict, pairing: Pairing) -> Iterator[str]:
         buffers = listed(name for name, (node, _) in rounded.items() if node.origin is Origin.BUFFER)
         yield (
             f"For float64, {counted(len(rounded), 'input')} of {side.name} had to be rounded to {dtypes}, to match "
-            f"{'BA'[side.number]}. That and {side.name}'s own rounding move its results by {figure(effect)}."
+            f"{'BA'[side.number]}. That moves its results by about {figure(effect)}."
         ) + f" Among them are buffers, which may need their precision: {buffers}." * bool(buffers)
     treatments = side.audit.treatments.items()
     if twins := listed(side.flow[index].name for index, each in treatments if each.twin and index in side.cone):
@@ -114,6 +114,4 @@ def _on_execution(side: Side, verdict: Verdict) -> Iterator[str]:
     unverified = next((check.first_unverified for check in audit.kernels if check.counts[Outcome.UNVERIFIED]), "")
     if unverified and not any(check.wrong for check in audit.kernels):
         yield f"Not all of {side.name}'s compiled kernels could be checked. {unverified}"
-    if len(run.steps) < len(run.offered):
-        covered = f"the first {len(run.steps)} of {side.name}'s {len(run.offered)} rerunnable steps"
-        yield f"This covers {covered}. --steps picks others."
+    yield from run.notes

@@ -14,6 +14,7 @@ from .pairing import Pairing
 from .report import report_of
 from .run import Run
 from .side import Side
+from .steps import choose_steps
 from .verdict import judge
 
 
@@ -34,28 +35,27 @@ class Service:
         steps_b: str,
         chosen: str,
     ) -> dict[str, Any]:
-        a = self._open(self._path, rank_a, attempt_a, steps_a, takes_all=bool(chosen))
-        b = self._open(path_b, rank_b, attempt_b, steps_b, takes_all=bool(chosen))
+        traces = _open(self._path, rank_a, attempt_a), _open(path_b, rank_b, attempt_b)
+        steps = choose_steps(
+            traces, [[*map(int, each.split(","))] for each in (steps_a, steps_b)], are_named=bool(chosen)
+        )
+        a, b = (Run(*each, self._checkpoint, self._progress) for each in zip(traces, steps, strict=True))
         try:
             return compare(a, b)
         finally:
             self._progress(0, 0)
 
-    def _open(self, path: str, rank: str, attempt: str, steps: str, *, takes_all: bool) -> Run:
-        trace = _native.Trace.open(_native.Source(os.fsencode(path), int(rank), int(attempt) if attempt else None))
-        return Run(trace, [*map(int, steps.split(","))], self._checkpoint, self._progress, takes_all=takes_all)
+
+def _open(path: str, rank: str, attempt: str) -> _native.Trace:
+    return _native.Trace.open(_native.Source(os.fsencode(path), int(rank), int(attempt) if attempt else None))
 
 
 def compare(a: Run, b: Run) -> dict[str, Any]:
-    if a.trains or b.trains:  # After an update, only a run that has had the same updates can be compared.
-        count = min(len(a.steps), len(b.steps)) if a.trains == b.trains else 1
-        for run in (run for run in (a, b) if run.trains):
-            run.keep_steps(count)
     inputs, rate = reconcile(a.inputs(), b.inputs()), rate_for(max(a.count_numbers(), b.count_numbers()))
     profile = Profile(of_ops=False)
     first, second = (
         Side(number, run, inputs[number], rate, profile.observer(number, first_step_only=run.trains))
         for number, run in enumerate((a, b))
     )
-    pairing = Pairing((a, b), (first.results, second.results))
+    pairing = Pairing((first, second))
     return report_of((first, second), pairing, judge((first, second), pairing), profile)

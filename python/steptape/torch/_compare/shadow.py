@@ -20,6 +20,7 @@ from .._rerun.recipe import Call, Check, Key, Load, Recipe, View, views_in
 from .constants import plain_arguments
 from .flow import Flow, Node, Origin
 from .inputs import Inputs
+from .measure import is_short
 from .observer import Called, Observer
 from .shadow_graph import GraphShadow
 from .sources import Sources
@@ -36,12 +37,12 @@ class Shadow(Watcher):
         self._inputs = inputs
         self._flow = flow
         self._observers = observers
+        self._items: dict[float, float] = {}  # For each result of one number, its value in float64.
         self._sources = Sources(recipes, inputs, flow, observers)
 
     def begin(self, step: Recipe, memory: Memory) -> None:
         self._step, self._native, self._wide = step.step, memory, Storages(step, memory)
         self._graphs = GraphShadow(step.step, self._wide, self._flow, self._observers)
-        self._loads = iter([each for each in step.instructions if isinstance(each, Load)])
         self._unplaced: dict[View, Node] = {}
         self._is_changed = False
         self._sources.begin(step, self._wide)
@@ -54,18 +55,26 @@ class Shadow(Watcher):
     def changed(self, name: str) -> None:
         self._is_changed = True
 
+    def before_load(self, load: Load) -> None:
+        self._load, self._brings_news = load, not self._sources.has_already(load)
+
     def loaded(self, view: View) -> None:
-        load = next(self._loads)
-        self._sources.load(load, is_changed=self._is_changed)
+        if self._brings_news:
+            self._sources.load(self._load, is_changed=self._is_changed)
         self._is_changed = False
-        self._show(load.recorded, None, view)
+        self._show(self._load.recorded, None, view)
 
     def before_call(self, call: Call, op: Op, arguments: list[Any]) -> None:
         targets = {id(self._native.tensor(view)) for view in call.written}
         self._arguments = _with_copies(arguments, targets) if targets else arguments
 
     def after_call(self, call: Call, op: Op) -> None:
-        called = Called(call, op, self._arguments, op.bind(call.arguments, lambda view: widen(self._wide.tensor(view))))
+        called = Called(
+            call,
+            op,
+            self._arguments,
+            op.bind(self._traced(call.arguments), lambda view: widen(self._wide.tensor(view))),
+        )
         self._arguments = []
         origin, note, computed = self._draw(called) if op.draws(call.arguments) else self._compute(called)
         views = call.outputs()
@@ -76,17 +85,19 @@ class Shadow(Watcher):
             native = self._native.tensor(view)
             node = self._add(origin, call, view, parents=parents[slot], arguments=arguments, note=note)
             node.siblings = siblings if parents[slot] == parents[0] == parents[-1] else range(0)
-            values = computed.get(view)
+            values, source = computed.get(view), native  # Without values, it takes those of the source.
             if values is not None and values.shape != native.shape:
                 values = None
                 for observer in self._observers:
                     observer.left_the_tape(node)
-            elif origin is Origin.OP and self._inputs.pins(native):
-                node.parents, values = set(), None
+            elif origin is Origin.OP and (pinned := self._inputs.tables.find(native)) is not None:
+                node.parents, source, values = set(), pinned, None
             if values is None:
-                write(self._wide.tensor(view), native)
+                write(self._wide.tensor(view), source)
             elif view not in call.written:
                 self._wide.take(view, values)
+            if node.numel == 1 and node.dtype is torch.float32 and not is_short(native):
+                self._items[native.item()] = self._wide.tensor(view).item()
             for observer in self._observers:
                 observer.made(
                     node, native, self._wide.tensor(view), None if values is None else called._replace(slot=slot)
@@ -121,6 +132,10 @@ class Shadow(Watcher):
         )
         self._wide.note_writers(view, [node.index])
         return node
+
+    def _traced(self, operands: list[Any]) -> list[Any]:
+        """A number that has all the bits of an earlier result has come from its item()."""
+        return [self._items.get(each, each) if type(each) is float else each for each in operands]
 
     def _compute(self, called: Called) -> tuple[Origin, str, _Computed]:
         call = called.call

@@ -22,9 +22,9 @@ class Side:
         self.run = run
         self.flow = Flow()
         self.audit, self.decisions = Audit(self.flow), Decisions(self.flow)
-        self.results, self.sampler = Results(trains=run.trains), Sampler(rate)
+        self.results, self.sampler = Results(run), Sampler(rate)
         self._inputs = inputs
-        observers = [self.audit, self.decisions, self.results, self.sampler, profile]
+        observers = [self.audit, self.decisions, *self.results.observers, self.sampler, profile]
         run.execute([Shadow(run.recipes, inputs, self.flow, observers)])
 
     def execute_again(self, observers: Sequence[Observer]) -> None:
@@ -32,8 +32,8 @@ class Side:
         self.run.execute([Shadow(self.run.recipes, self._inputs, Flow(), observers)])
 
     def results_with(self, jitter: Observer) -> Results:
-        results = Results(trains=self.run.trains)
-        self.execute_again([jitter, results])
+        results = Results(self.run)
+        self.execute_again([jitter, *results.observers])
         return results
 
     @cached_property

@@ -7,12 +7,13 @@ from typing import NamedTuple
 import torch
 
 from ..._read.tensor import Tensor
-from .._rerun.recipe import Check, Graph, Key, Load, Recipe, Skip, View
+from .._rerun.recipe import Check, Graph, Key, Load, Recipe, Skip, View, values_of
 from .carry import Carrier, key_of_load, results_from_outside
 from .flow import Flow, Node, Origin
-from .inputs import Inputs, Treatment
+from .inputs import Inputs
 from .observer import Observer
 from .storages import Storages
+from .treatment import Treatment
 
 _NO_OP = "something that is no op wrote to it"
 
@@ -33,12 +34,15 @@ class Sources:
         self._observers = observers
         self._carrier = Carrier(recipes)
         self._held: dict[str, _Held] = {}
+        self._last_step: int | None = None
         self._first_keys: dict[str, Key] = {}
         checks = (each for recipe in recipes for each in recipe.instructions if isinstance(each, Check))
         self._weights = {check.name for check in checks if check.held and check.recorded.kind() == "parameter"}
 
     def begin(self, step: Recipe, storages: Storages) -> None:
-        self._step, self._storages = step, storages
+        if self._last_step != step.step - 1:  # The steps in between are not executed in float64.
+            self._held, self._first_keys = {}, {}
+        self._step, self._storages, self._last_step = step, storages, step.step
         self._earlier, self._held = self._held, {}
         self._state_in: dict[int, list[tuple[str, View]]] = defaultdict(list)
         self._view_of = {view.storage: view for view in step.views}
@@ -56,10 +60,16 @@ class Sources:
         else:
             self._take(Origin.WEIGHT if name in self._weights else Origin.BUFFER, name, view, key)
 
+    def has_already(self, load: Load) -> bool:
+        """The recorder loads memory again that it has lost track of, as after many small writes."""
+        native = self._storages.native.tensor(load.view)
+        is_computed = self._is_computed(self._storages.writers_of(load.view)) and load not in self._from_outside
+        return is_computed and _are_equal(native, values_of(load.recorded).reshape(native.shape).to(native.device))
+
     def load(self, load: Load, *, is_changed: bool) -> None:
         view, key, recorded, maker = load.view, key_of_load(load), Tensor(load.recorded), self._from_outside.get(load)
         if isinstance(maker, Graph):  # The graph has been executed.
-            return None
+            return
         if isinstance(maker, Skip):
             node = self._take(Origin.UNEXECUTED, maker.op_type, view, key, maker.reason)
         elif carried := self._carrier.take(key):

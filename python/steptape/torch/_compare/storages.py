@@ -8,7 +8,7 @@ import torch
 from .._rerun.float64 import WideMemory
 from .._rerun.memory import Memory, write
 from .._rerun.recipe import Call, Graph, Load, Recipe, View
-from .inputs import Treatment
+from .treatment import Treatment
 
 
 class Storages(WideMemory):
@@ -46,11 +46,16 @@ class Storages(WideMemory):
 
     def note_writers(self, view: View, nodes: Iterable[int]) -> None:
         begin, end = _bytes_of(view)
-        self._writers[view.storage][begin, end, view.shape] = [*nodes]
+        writes = self._writers[view.storage]
+        writes.pop((begin, end, view.shape), None)  # So the latest comes last.
+        writes[begin, end, view.shape] = [*nodes]
 
     def writers_of(self, view: View) -> list[int]:
         begin, end = _bytes_of(view)
         writes = self._writers[view.storage].items()
+        window, latest = next(reversed(writes), (None, []))
+        if window == (begin, end, view.shape):
+            return [*latest]
         return [node for (first, last, _), nodes in writes if first < end and begin < last for node in nodes]
 
     def free(self, storage: int) -> None:

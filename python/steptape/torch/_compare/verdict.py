@@ -1,30 +1,30 @@
 """Judges two executed runs: equivalent, different or undecided."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
 
 from . import suspects
 from .constants import Differing, differing_constants
-from .excuses import Excuse, excuse_for
+from .excuses import excuse_for
 from .floors import Floors
 from .flow import Origin
 from .layers import Profile
 from .measure import SAME, is_half
-from .pair import Pair
+from .pair import Excuse, Pair
 from .pairing import Pairing
 from .side import Side
 from .suspects import Window
 from .words import counted, figure, listed, named
 
 _COARSEST_RESOLUTION = 1e-3  # Beyond it, agreement within the rounding of some inputs is no verdict.
-_TIMES_FOR_A_TABLE = 30  # A cosine of large angles has far more error than its own rounding.
+_TIMES_FOR_A_TABLE = 100  # A cosine of large angles has far more error than its own rounding.
 _SUSPECTS_WITH_CONSTANTS = 8
 
 
-@dataclass
+@dataclass(frozen=True)
 class Verdict:
     verdict: Literal["equivalent", "different", "undecided"]
     reason: str | None = None
@@ -35,22 +35,20 @@ class Verdict:
     constants: list[Differing] = field(default_factory=list)
 
     def excused(self, excuse: Excuse | None) -> "Verdict":
-        if excuse:
-            self.verdict, self.reason, self.sentence = "undecided", *excuse
-        return self
+        return replace(self, verdict="undecided", reason=excuse.reason, sentence=excuse.sentence) if excuse else self
 
 
 def judge(sides: tuple[Side, Side], pairing: Pairing) -> Verdict:
-    pairs = pairing.pairs
-    if excuse := _unexecuted(sides, only_lost=True) or _no_results(sides, pairs):
+    pairs, doubt = pairing.pairs, next(iter(pairing.doubts), None)
+    if excuse := _unexecuted(sides, only_lost=True) or (None if pairs else doubt) or _no_results(sides, pairs):
         return Verdict("undecided").excused(excuse)
     if all(pair.gap <= SAME for pair in pairs):
-        return Verdict("equivalent", resolution=SAME).excused(_unexecuted(sides) or _unseen_weights(sides, pairing))
+        return Verdict("equivalent", resolution=SAME).excused(_unexecuted(sides) or doubt)
     floors = Floors(sides, pairs)
     apart = [number for number, pair in enumerate(pairs) if pair.gap > floors.resolution(number)]
     if not apart:
         resolution = max(floors.resolution(number) for number, pair in enumerate(pairs) if pair.gap > SAME)
-        excuse = _unexecuted(sides) or _rounded_inputs(sides, resolution) or _unseen_weights(sides, pairing)
+        excuse = _unexecuted(sides) or _rounded_inputs(sides, resolution) or doubt
         return Verdict("equivalent", resolution=resolution).excused(excuse)
     first = next((number for number in apart if floors.is_beyond_chaos(number)), None)
     if first is None:
@@ -81,14 +79,15 @@ def _located(sides: tuple[Side, Side], pair: Pair, noise: float, resolution: flo
         and any(node in each for node in tables for each in near)
     ):
         return verdict.excused(_rounded_inputs(sides, math.inf))
-    return verdict.excused(excuse_for(sides, windows, constants))
+    return verdict.excused(excuse_for(sides, windows, constants, pair.gap))
 
 
 def _no_results(sides: tuple[Side, Side], pairs: list[Pair]) -> Excuse | None:
     if not pairs:
         return Excuse("no_results", "The runs have no result in common: no outputs of like shape, and no gradients.")
     values = (pair.takes[side.number](side.results, True) for pair in pairs for side in sides)
-    if all(torch.isnan(each).all() for each in values):
+    floats = [bool(torch.isnan(each).all()) for each in values if each.is_floating_point()]
+    if floats and all(floats):
         return Excuse("no_results", "Every result is NaN in both runs, also in float64. steptape why finds the cause.")
     return None
 
@@ -96,7 +95,7 @@ def _no_results(sides: tuple[Side, Side], pairs: list[Pair]) -> Excuse | None:
 def _unexecuted(sides: tuple[Side, Side], *, only_lost: bool = False) -> Excuse | None:
     for side in sides:
         if nodes := [node for node in side.unexecuted if node.is_lost or not only_lost]:
-            sentence = f"{named(side, nodes[0])} could not be executed in float64, because {nodes[0].note}."
+            sentence = f"{named(side, nodes[0])} could not be executed in float64, because {nodes[0].note.rstrip('.')}."
             if others := {node.name for node in nodes} - {nodes[0].name}:
                 sentence += f" Nor could {listed(sorted(others))}."
             return Excuse("not_executed", sentence + ("" if only_lost else " The results agree within its rounding."))
@@ -113,24 +112,6 @@ def _rounded_inputs(sides: tuple[Side, Side], resolution: float) -> Excuse | Non
     also = f", nor those of {counted(len(others), 'other input')}" if others else ""
     return Excuse(
         "rounded_input",
-        f"The other run does not have the numbers of {named(side, node)}{also}. The rounding in those may explain "
+        f"{'BA'[side.number]} does not have the numbers of {named(side, node)}{also}. The rounding in those may explain "
         "the whole difference. Compute them inside the recorded call, or give both runs the same ones.",
-    )
-
-
-def _unseen_weights(sides: tuple[Side, Side], pairing: Pairing) -> Excuse | None:
-    for side in sides:
-        if side.results.without_start and all(each.run.trains for each in sides):
-            names = listed(sorted(side.results.without_start))
-            return Excuse(
-                "other_weights",
-                f"The trace of {side.name} lacks the first values of {names}, so their gradients are not compared.",
-            )
-    if not pairing.partly:
-        return None
-    own = [f"{side.name}'s {node.name}" for side in sides for node in side.unpaired() if node.origin is Origin.WEIGHT]
-    return Excuse(
-        "other_weights",
-        f"The {pairing.partly[0]} agree as far as both runs start from the same numbers, but one run trains weights "
-        f"that the other lacks{', such as ' + listed(own) if own else ', or has untied'}.",
     )

@@ -26,6 +26,9 @@ class Watcher:
     def began_with(self, name: str, key: Key, view: View) -> None:
         self.loaded(view)
 
+    def before_load(self, load: Load) -> None:
+        pass
+
     def loaded(self, view: View) -> None:
         pass
 
@@ -95,6 +98,8 @@ def _follow(instruction: Instruction, memory: Memory, restore: Restore, watchers
             for watcher in watchers:
                 watcher.began_with(name, key, view)
         case Load(view=view, recorded=recorded):
+            for watcher in watchers:
+                watcher.before_load(instruction)
             write(memory.tensor(view), recipe.values_of(recorded))
             for watcher in watchers:
                 watcher.loaded(view)

@@ -51,8 +51,8 @@ def call_in_float64(op: Op, arguments: list[Any]) -> Sequence[Any]:
     """The tensors among `arguments` are wide already. A result that is only the kernel's scratch space may be None."""
     named = {parameter.name: argument for parameter, argument in zip(op.parameters, arguments, strict=False)}
     if substitute := SUBSTITUTES.get(op.label):
-        results = substitute(named)
-        return [*results, *[None] * (op.result_count - len(results))]
+        leading = substitute(named)
+        return [*leading, *[None] * (op.result_count - len(leading))]
     for name, argument in named.items():
         if name.endswith("dtype") and DTYPES.get(argument) in FLOATS:
             named[name] = torch.float64
@@ -60,9 +60,19 @@ def call_in_float64(op: Op, arguments: list[Any]) -> Sequence[Any]:
             named[name] = torch.complex128
         elif name == "half_to_float":
             named[name] = False
+    scales = {name: named[name] for name in named if _is_a_scale(op, name) and named[name] is not None}
+    named |= {name: scale.float() for name, scale in scales.items()}
     default = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)  # For factories, and the division of integers.
     try:
-        return op([*named.values()])
+        results = op([*named.values()])
     finally:
         torch.set_default_dtype(default)
+    for name, scale in scales.items():
+        scale.copy_(named[name])
+    return results
+
+
+def _is_a_scale(op: Op, name: str) -> bool:
+    """The kernels that serve a GradScaler take its numbers only in float32."""
+    return name in ("found_inf", "inv_scale", "grad_scale") or (op.label, name) == ("_amp_update_scale_", "self")
