@@ -8,7 +8,7 @@ add_library(steptape_reading OBJECT
 add_library(steptape_comparing OBJECT
   analysis/matching/alignment.cc analysis/matching/kinship.cc analysis/matching/layer_pairs.cc analysis/matching/layers.cc
   analysis/measuring/closeness.cc analysis/measuring/distance.cc analysis/measuring/row_sample.cc analysis/measuring/rows.cc
-  analysis/compare/compared_steps.cc analysis/compare/kept_layers.cc analysis/compare/profile.cc)
+  analysis/judging/compared_steps.cc analysis/judging/kept_layers.cc analysis/judging/profile.cc)
 file(GLOB finders CONFIGURE_DEPENDS analysis/findings/*.cc)
 add_library(steptape_findings OBJECT ${finders})
 foreach(part steptape_reading steptape_comparing steptape_findings)

@@ -5,7 +5,7 @@
 
 #include "core/errors.h"
 #include "python/bindings/reader.h"
-#include "replayer/analysis/compare/profile.h"
+#include "replayer/analysis/judging/profile.h"
 
 namespace steptape::python {
 namespace {

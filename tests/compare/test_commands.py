@@ -102,6 +102,34 @@ def test_weights_that_have_drifted_apart_decide_nothing(training):
     assert (report.verdict, report.reason) == ("undecided", "other_weights")
 
 
+RANKS = """
+import os, sys, torch
+import torch.distributed.nn
+torch.distributed.init_process_group("gloo")
+torch.manual_seed(0)
+rank, model, batches = int(os.environ["RANK"]), torch.nn.Linear(4, 4), torch.randn(2, 3, 4)
+if sys.argv[1] == "trains":
+    model = torch.nn.parallel.DistributedDataParallel(model)
+    model(batches[rank]).square().sum().backward()
+else:
+    model.weight.data *= 1.001 if sys.argv[1] == "broken" and rank else 1
+    model(batches[rank])
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_every_rank_counts(tmp_path):
+    (tmp_path / "ranks.py").write_text(RANKS)
+    for way in ("healthy", "broken", "trains"):
+        done = scripts.record(
+            tmp_path, *scripts.TORCHRUN, "--nproc-per-node=2", "ranks.py", way, flags=("-o", way, "--rerunnable")
+        )
+        assert done.returncode == 0, done.stderr
+    assert "All 2 ranks are equivalent" in steptape_command("compare", "healthy", "healthy", cwd=tmp_path).stdout
+    assert steptape_json("compare", "healthy", "broken", cwd=tmp_path, status=1)["suspects"]["b"][0]["rank"] == 1
+    assert "it is a collective" in steptape_json("compare", "trains", "trains", cwd=tmp_path, status=3)["message"]
+
+
 def test_unrelated_runs(decoding, training):
     report = steptape_json("compare", decoding / "reference", training / "reference", status=1)
     assert "Only B computes gradients, so only outputs are compared." in report["details"]

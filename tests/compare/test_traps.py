@@ -98,6 +98,15 @@ def test_a_number_that_comes_back_from_item(tmp_path):
     assert "item()" in report.message
 
 
+def test_a_float32_from_item_is_followed_into_float64(tmp_path):
+    assert_same(compare_calls(tmp_path, lambda: X / X.norm(), lambda: X / X.norm().item()))
+
+
+def test_a_tie_excuses_no_wrong_value(tmp_path):
+    calls = (lambda gain=gain: (X - 2).relu().amax(1).exp() * gain for gain in (1.1, 1.2))
+    assert_blames(compare_calls(tmp_path, *calls), "* gain")
+
+
 def test_a_logged_number_excuses_no_typed_constant(tmp_path):
     def logged(dtype, gain):
         x = X.to(dtype).tanh()
@@ -135,6 +144,22 @@ def test_a_table_that_only_one_run_builds_beforehand_hides_nothing(tmp_path, gai
     table = angles("power").cos()
     report = compare_calls(tmp_path, lambda: (X * angles("power").cos()).tanh(), lambda: (X * table).tanh() * gain)
     assert_same(report) if gain == 1 else assert_blames(report, "* gain")
+
+
+def test_a_complex_table_against_its_cosines_and_sines(tmp_path):
+    table, pairs = torch.polar(torch.ones(()), angles("power")[:30]), torch.randn(30, 12, 2)
+
+    def written_out():
+        (x, y), turned = pairs.unbind(2), angles("power")[:30].clone()
+        return torch.stack([x * turned.cos() - y * turned.sin(), x * turned.sin() + y * turned.cos()], 2)
+
+    assert_same(compare_calls(tmp_path, written_out, lambda: torch.view_as_complex(pairs) * table))
+
+
+def test_a_table_that_is_never_read_changes_nothing(tmp_path):
+    models = nn.Identity(), nn.Identity()
+    models[1].register_buffer("unused", angles("power").cos())
+    assert_same(compare_calls(tmp_path, *(lambda model=model: model(X * angles("power").cos()) for model in models)))
 
 
 def test_tables_whose_rounding_has_grown_are_named(tmp_path):

@@ -155,7 +155,7 @@ Command CompareCommand() {
   command.Add("--attempt-a N", to.attempt_a, "Read this attempt of A alone");
   command.Add("--attempt-b N", to.attempt_b, "Read this attempt of B alone");
   command.Add("--step,--steps STEPS", to.steps, "The steps to compare, like 3 or 0-8")
-      .ByDefault("all, or the first if the runs train");
+      .ByDefault("the first 32 of training, or all of inference");
   command.Add("--steps-a STEPS", to.steps_a, "The steps of A, where the runs number them differently");
   command.Add("--steps-b STEPS", to.steps_b, "The steps of B");
   command.Add("--no-execute", to.no_execute, "Execute nothing, and go by the values that were kept");

@@ -5,7 +5,7 @@
 
 #include "core/errors.h"
 #include "core/text.h"
-#include "replayer/analysis/compare/compared_steps.h"
+#include "replayer/analysis/judging/compared_steps.h"
 
 namespace steptape {
 namespace {
@@ -190,13 +190,36 @@ Result<Json> CompareKeptValues(ComparedRun& a, ComparedRun& b, const ProgressCal
   return report;
 }
 
-}  // namespace
-
-Result<Json> CompareRuns(const CompareOptions& options) {
+Result<Json> CompareOneRank(const CompareOptions& options) {
   STEPTAPE_ASSIGN(ComparedRun a, OpenToCompare(options.path_a, options.a, options.steps_a));
   STEPTAPE_ASSIGN(ComparedRun b, OpenToCompare(options.path_b, options.b, options.steps_b));
   if (options.execute && !a.rerunnable.empty() && !b.rerunnable.empty()) return CompareByExecuting(a, b, options);
   return CompareKeptValues(a, b, options.progress);
+}
+
+}  // namespace
+
+Result<Json> CompareRuns(const CompareOptions& options) {
+  if (options.a.rank || options.b.rank) return CompareOneRank(options);
+  STEPTAPE_ASSIGN(const Trace a, Trace::Open(options.path_a, options.a));
+  STEPTAPE_ASSIGN(const Trace b, Trace::Open(options.path_b, options.b));
+  const std::vector<uint32_t>&ranks_a = a.roster().ranks, &ranks_b = b.roster().ranks;
+  STEPTAPE_ASSIGN(Json report, CompareOneRank(options));
+  if (ranks_a.size() == 1 && ranks_b.size() == 1) return report;
+  // Runs with the same ranks are equivalent only if each rank is.
+  CompareOptions of_rank = options;
+  size_t compared = 1;
+  for (; ranks_a == ranks_b && compared < ranks_a.size() && report["verdict"] == "equivalent"; ++compared) {
+    of_rank.a.rank = of_rank.b.rank = ranks_a[compared];
+    STEPTAPE_ASSIGN(report, CompareOneRank(of_rank));
+  }
+  report["details"].push_back(
+      ranks_a == ranks_b && report["verdict"] == "equivalent"
+          ? fmt::format("All {} ranks are equivalent. The figures are those of rank {}.", compared, ranks_a.back())
+          : fmt::format("This is rank {} of A, which has {}, against rank {} of B, which has {}. --rank picks another.",
+                        of_rank.a.rank.value_or(a.rank()), Counted(ranks_a.size(), "rank"),
+                        of_rank.b.rank.value_or(b.rank()), ranks_b.size()));
+  return report;
 }
 
 }  // namespace steptape

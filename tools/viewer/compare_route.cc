@@ -1,5 +1,5 @@
 // The report of `steptape compare`, with what the page needs beside it.
-#include "replayer/analysis/compare/compared_steps.h"
+#include "replayer/analysis/judging/compared_steps.h"
 #include "tools/present/comparison.h"
 #include "tools/viewer/routes.h"
 

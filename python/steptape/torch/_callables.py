@@ -50,7 +50,7 @@ class Call(nn.Module):
         if np.asarray(value).dtype.kind not in "biu":
             kind = type(value).__name__
             raise InvalidArgument(
-                f"a function returns a {kind}, which cannot be followed into float64. Return the tensor"
+                f"a function returns floats as {kind}, which float64 cannot follow. Return the tensor"
             )
         return torch.from_numpy(np.array(value, np.int64))
 

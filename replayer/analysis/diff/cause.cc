@@ -6,8 +6,8 @@
 
 #include "core/magnitude.h"
 #include "core/text.h"
-#include "replayer/analysis/compare/profile.h"
 #include "replayer/analysis/diff/side.h"
+#include "replayer/analysis/judging/profile.h"
 #include "replayer/analysis/roles.h"
 
 namespace steptape {

@@ -183,7 +183,7 @@ Result<DiffReport> Diff(const std::string& a_path, const std::string& b_path, co
   if (report.tensors == 0 && !report.first) report.Undecided("the runs have no tensor in common");
   if (report.first && options.tolerance && !resharded && report.first->cause != Cause::kInput &&
       report.first->cause != Cause::kRng) {
-    report.Note("A tolerance cannot tell rounding from a bug. steptape compare can, on the same two traces.");
+    report.Note("A tolerance cannot tell rounding from a bug. steptape compare can, if both traces are rerunnable.");
   }
   return report;
 }

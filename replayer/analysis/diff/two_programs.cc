@@ -4,7 +4,7 @@
 
 #include "core/errors.h"
 #include "core/magnitude.h"
-#include "replayer/analysis/compare/compared_steps.h"
+#include "replayer/analysis/judging/compared_steps.h"
 #include "replayer/analysis/matching/kinship.h"
 #include "replayer/analysis/roles.h"
 

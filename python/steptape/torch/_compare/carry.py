@@ -36,10 +36,12 @@ def results_from_outside(recipe: Recipe) -> dict[Load, Skip | Graph]:
     for instruction in recipe.instructions:
         if not isinstance(instruction, Load):
             maker = instruction if isinstance(instruction, Skip | Graph) else None
+        elif "collective" in (recorded := Tensor(instruction.recorded)).meaning.effects:
+            results[instruction] = Skip(recorded.place.op_type, "it is a collective, which needs the other ranks")
         elif isinstance(maker, Graph):
             if instruction.view.storage in {view.storage for view in views_in([maker.results, maker.written])}:
                 results[instruction] = maker
-        elif maker and Tensor(instruction.recorded).kind in ("output", "gradient"):
+        elif maker and recorded.kind in ("output", "gradient"):
             results[instruction] = maker
     return results
 

@@ -50,9 +50,9 @@ def describe(node: Node) -> str:
     return ", ".join(f"{name}={value!r}" for name, value in node.arguments.items())
 
 
-def differing_constants(a: Sequence[Node], b: Sequence[Node]) -> list[Differing]:
-    """`a` and `b` have the likeliest nodes first."""
-    ours, theirs = _constants_of(a), _constants_of(b)
+def differing_constants(near: Sequence[Sequence[Node]], whole: Sequence[Sequence[Node]]) -> list[Differing]:
+    """Each has a list for each run: the nodes around the fault with the likeliest first, and all nodes."""
+    ours, theirs = map(_constants_of, near)
     ours, theirs = _not_among(ours, theirs), _not_among(theirs, ours)
     found = []
     for is_partner in (_is_same_argument, _is_near):
@@ -61,7 +61,8 @@ def differing_constants(a: Sequence[Node], b: Sequence[Node]) -> list[Differing]
                 found.append(Differing(x, y))
                 ours.remove(x)
                 theirs.remove(y)
-    if not found:
+    if not found:  # A constant without a partner says something only if the other run has it nowhere.
+        ours, theirs = _not_among(ours, _constants_of(whole[1])), _not_among(theirs, _constants_of(whole[0]))
         found = [Differing(x, None) for x in ours if _stands_out(x)][: _MOST // 2]
         found += [Differing(None, y) for y in theirs if _stands_out(y)][: _MOST // 2]
     return found[:_MOST]
@@ -100,7 +101,11 @@ def _is_near(x: Constant, y: Constant) -> bool:
     if not (_stands_out(x) and _stands_out(y) and _is_number(x.value) and _is_number(y.value)):
         return False
     if "eps" in (x.name, y.name):  # Written out, it is what an `add` adds.
-        return all(0 < each.value < _LARGEST_EPSILON for each in (x, y))
+        return all(
+            0 < each.value < _LARGEST_EPSILON and (each.name == "eps" or "add" in each.node.label) for each in (x, y)
+        )
+    if "scale" in (x.name, y.name):  # Written out, attention multiplies or divides by it.
+        return all(each.name == "scale" or each.node.label in ("mul", "div") for each in (x, y))
     return x.value * y.value > 0 and abs(math.log(x.value / y.value)) < _FARTHEST
 
 

@@ -9,13 +9,22 @@ from .flow import INPUTS, Node, Origin
 from .side import Side
 from .suspects import Window
 
-_MOST_LINES = 20
+_MOST_SUSPECTS, _MOST_LINES = 16, 20
 
 
 def suspects_of(side: Side, window: Window) -> list[dict[str, Any]]:
-    """An op with several results comes once."""
-    firsts = {(node.siblings or range(node.index, node.index + 1)): node for node in reversed(window.suspects)}
-    return [_fields(side.place_of(node), _arguments(node)) for node in sorted(firsts.values(), key=lambda n: n.index)]
+    """The first op of each line comes first, and then the rest. An op with several results comes once."""
+    firsts: dict[tuple[str, str], dict[str, Any]] = {}
+    rest, seen = [], set()
+    for node in window.suspects:
+        place = side.place_of(node)
+        if (
+            op := (node.siblings.start if node.siblings else place.tensor.rpartition(":")[0] or node.index, node.name)
+        ) not in seen:
+            seen.add(op)
+            fields = _fields(place, _arguments(node))
+            rest += [] if firsts.setdefault((place.source, place.scope), fields) is fields else [fields]
+    return [*firsts.values(), *rest][:_MOST_SUSPECTS]
 
 
 def feeders_of(side: Side, window: Window) -> list[dict[str, Any]]:
@@ -23,6 +32,8 @@ def feeders_of(side: Side, window: Window) -> list[dict[str, Any]]:
     found: dict[tuple[str, str], dict[str, Any]] = {}
     read_weights = (side.flow[index] for node in window.last for index in sorted(node.parents))
     last = [*window.last, *(node for node in read_weights if node.origin is Origin.WEIGHT)]
+    for place, arguments in _views_of(side, window.suspects[0]) if window.has_right_numbers and window.suspects else ():
+        found.setdefault((place.source, ""), _fields(place, arguments))
     for node in (*window.suspects, *window.selectors, *last):
         own = [] if node in window.suspects else [(side.place_of(node), _arguments(node))]
         for place, arguments in (*own, *(_views_read_by(side, node) if node not in last else ())):
@@ -54,6 +65,12 @@ def _views_read_by(side: Side, node: Node) -> Iterator[tuple[Place, str]]:
             return
         if "view" in op.meaning.effects and "detach" not in op.meaning.effects and not wanted.isdisjoint(op.inputs):
             yield _place_of(op, place), op.arguments
+
+
+def _views_of(side: Side, node: Node) -> Iterator[tuple[Place, str]]:
+    place = side.place_of(node)
+    views = (op for op in side.run.ops_of(node.step) if "view" in op.meaning.effects and place.tensor in op.inputs)
+    return ((_place_of(op, place), op.arguments) for op in views)
 
 
 def _place_of(op: Op, near: Place) -> Place:

@@ -37,7 +37,8 @@ class Node:
     near: _native.Tensor | None = None  # Without that, as inside an optimizer: the next recorded tensor that it feeds.
     inner: tuple[str, str] | None = None  # The scope and the line of an op inside a compiled graph.
     note: str = ""  # Why it was not executed, or the value of an input of one number.
-    siblings: range = range(0)  # All results of its op, if that makes them together.
+    siblings: range = range(0)  # All new results of its op, if that makes them together.
+    holds_weight: bool = False  # It is a weight, or has been written to one.
     is_lost: bool = False  # It could not be executed in any dtype, and the trace lacks its values.
 
     @property

@@ -38,7 +38,7 @@ class Group(NamedTuple):
         return not any(tensor.dim() for tensor in self.wide)
 
     def describe(self) -> str:
-        return f"{self.name}, of shape {[*self.wide[0].shape]}"
+        return f"{self.name} with shape {[*self.wide[0].shape]}"
 
     def take(self, arrange: Arrange) -> Take:
         def take(results: Results, in_float64: bool) -> torch.Tensor:

@@ -45,7 +45,7 @@ def reconcile(a: Iterable[Input], b: Iterable[Input]) -> tuple[Inputs, Inputs]:
         result[0].treatments[key] = Treatment(result[1].treatments[twin.key].rounded_to, twin)
         result[1].treatments[twin.key].is_paired = True
     for theirs, inputs, other in zip(sides[::-1], result, result[::-1], strict=True):
-        pairs = ((each, other.treatments[key]) for key, each in theirs.items() if each.is_from_the_start)
+        pairs = ((each, other.treatments[key]) for key, each in theirs.items() if each.may_be_table)
         inputs.tables = Tables(pair for pair in pairs if not pair[1].is_paired)
     return result
 

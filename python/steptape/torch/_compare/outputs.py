@@ -37,10 +37,15 @@ class OutputPairs:
         for width_a, width_b in (*shared, *itertools.product(groups_a, groups_b)):
             if width_a in groups_a and width_b in groups_b and self._pair(groups_a[width_a], groups_b[width_b]):
                 del groups_a[width_a], groups_b[width_b]
+        left = [
+            f"{side} returns {each.describe()}"
+            for side, groups in (("A", groups_a), ("B", groups_b))
+            for each in [*groups.values()][:1]
+        ]
+        is_no_extra = len(left) == 2 or (left and len(ours.places) == len(theirs.places))
         # A cache has another shape in a run that calls its model otherwise.
-        if groups_a and groups_b and not (self.pairs and layouts.have_other_inputs(self._returned)):
-            x, y = (next(iter(groups.values())).describe() for groups in (groups_a, groups_b))
-            self._doubt(f"A returns {x}, and B returns {y}. Those cannot be laid over each other.")
+        if is_no_extra and not (self.pairs and layouts.have_other_inputs(self._returned)):
+            self._doubt(f"The shapes of the outputs do not fit: {', and '.join(left)}.")
         for side, groups in (("A", groups_a), ("B", groups_b)):
             self.notes += [f"Only {side} returns {group.describe()}. It is not compared." for group in groups.values()]
 

@@ -1,6 +1,7 @@
 """One of the two runs: its steps, what enters them, and the places of its ops."""
 
 import glob
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -12,7 +13,7 @@ from ... import _native
 from ..._read.tensor import Tensor
 from ..._records import Op, Place, place_of, step_of
 from .._rerun.execution import Watcher
-from .._rerun.recipe import Call, Check, Graph, Key, Load, State, plan_rerun, values_of, views_in
+from .._rerun.recipe import Call, Changed, Check, Graph, Key, Load, State, plan_rerun, values_of, views_in
 from .._rerun.session import Progress, Session
 from .carry import carried_by_key, key_of_load, results_from_outside
 from .flow import INPUTS, Node
@@ -24,7 +25,7 @@ _NODES_PER_BUFFER = 4  # A guess at how much a compiled kernel fuses.
 class Input(NamedTuple):
     key: Key
     read: Callable[[], torch.Tensor]
-    is_from_the_start: bool  # It cannot be a result of an earlier step that is compared.
+    may_be_table: bool  # It was there before the first step, so none of the compared ops made it.
 
 
 class Run:
@@ -70,11 +71,12 @@ class Run:
                 [state for state in new if _is_float(state.view.dtype) and state.name in read], recipe.step
             )
             results = results_from_outside(recipe)
-            for load in recipe.instructions:
+            for earlier, load in itertools.pairwise([None, *recipe.instructions]):
                 if isinstance(load, Load) and _is_float(load.view.dtype) and load not in results:
                     key = key_of_load(load)
                     if key not in carried:
-                        yield Input(key, partial(values_of, load.recorded), recipe is self.recipes[0])
+                        may_be_table = before is None and not isinstance(earlier, Changed)
+                        yield Input(key, partial(values_of, load.recorded), may_be_table)
 
     def written_state(self) -> set[str]:
         """The names of the weights and buffers that it writes to, or replaces."""

@@ -55,7 +55,7 @@ def _evidence(sides: tuple[Side, Side], verdict: Verdict) -> Iterator[str]:
     for pair in verdict.constants:
         have = [f"{side.name} has {each}" for side, each in zip(sides, pair, strict=True) if each]
         if len(have) == 1:
-            yield f"{have[0]} there, and the other run has no such constant."
+            yield f"{have[0]} there. The other run has that constant nowhere."
         else:
             yield f"{have[0]}, and {have[1]}." + " One is the other, rounded." * (pair.gap < _ROUNDED_CONSTANT)
     own_inputs = [*_own_inputs(sides, verdict)]

@@ -44,6 +44,7 @@ class Shadow(Watcher):
         self._step, self._native, self._wide = step.step, memory, Storages(step, memory)
         self._graphs = GraphShadow(step.step, self._wide, self._flow, self._observers)
         self._unplaced: dict[View, Node] = {}
+        self._latest: list[Node] = []  # The results of the last call.
         self._is_changed = False
         self._sources.begin(step, self._wide)
         for observer in self._observers:
@@ -80,11 +81,11 @@ class Shadow(Watcher):
         views = call.outputs()
         parents = [self._parents(call, op, view) for view in views]
         arguments = plain_arguments([parameter.name for parameter in op.parameters], call.arguments)
-        siblings = range(len(self._flow.nodes), len(self._flow.nodes) + len(views))
+        siblings = range(len(self._flow.nodes), len(self._flow.nodes) + len(views) - len(call.written))
         for slot, view in enumerate(views):
             native = self._native.tensor(view)
             node = self._add(origin, call, view, parents=parents[slot], arguments=arguments, note=note)
-            node.siblings = siblings if parents[slot] == parents[0] == parents[-1] else range(0)
+            node.siblings = siblings if node.index in siblings and parents[0] == parents[-1] else range(0)
             values, source = computed.get(view), native  # Without values, it takes those of the source.
             if values is not None and values.shape != native.shape:
                 values = None
@@ -102,6 +103,7 @@ class Shadow(Watcher):
                 observer.made(
                     node, native, self._wide.tensor(view), None if values is None else called._replace(slot=slot)
                 )
+        self._latest = self._flow.nodes[siblings.start :]
 
     def failed(self, call: Call, reason: str) -> None:
         for view in call.outputs():
@@ -111,6 +113,8 @@ class Shadow(Watcher):
     def check(self, name: str, check: Check, tensor: torch.Tensor) -> None:
         if (node := self._unplaced.pop(check.view, None)) and not check.held:
             node.recorded = check.recorded
+            for other in self._latest if node in self._latest[:1] else ():  # Such as a batch norm's running mean.
+                other.near = check.recorded
         self._flow.lend_place(self._wide.writers_of(check.view), check.recorded)
         self._sources.check(check)
         if not self._wide.is_only_read(check.view.storage):
@@ -127,6 +131,7 @@ class Shadow(Watcher):
         self._graphs.execute(graph)
 
     def _add(self, origin: Origin, call: Call, view: View, **more: Any) -> Node:
+        more["holds_weight"] = any(self._flow[index].holds_weight for index in self._wide.writers_of(view))
         node = self._unplaced[view] = self._flow.add(
             self._step, origin, call.op_type, self._native.tensor(view), **more
         )

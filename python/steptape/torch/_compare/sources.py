@@ -71,7 +71,9 @@ class Sources:
         if isinstance(maker, Graph):  # The graph has been executed.
             return
         if isinstance(maker, Skip):
+            overwritten = set(self._storages.writers_of(view))
             node = self._take(Origin.UNEXECUTED, maker.op_type, view, key, maker.reason)
+            node.parents = overwritten
         elif carried := self._carrier.take(key):
             self._storages.give(view, carried.values)
             self._storages.note_writers(view, carried.writers)
@@ -111,7 +113,7 @@ class Sources:
         native = self._storages.native.tensor(view)
         treatment = Treatment(is_paired=False) if note else self._inputs.treatments[key]
         note = note or (repr(native.item()) if native.numel() == 1 else "")
-        node = self._flow.add(self._step.step, origin, name, native, note=note)
+        node = self._flow.add(self._step.step, origin, name, native, note=note, holds_weight=name in self._weights)
         values = treatment.apply(native)
         values = values.clone() if values is native else values
         for observer in self._observers:

@@ -52,6 +52,7 @@ class Updates(Observer):
     def __init__(self, written: Collection[str], *, trains: bool) -> None:
         """Of a run that does not train, it follows only the state that is `written`."""
         self.not_updated: dict[str, tuple[int, int]] = {}  # For a weight, how many of how many updates rounded away.
+        self.gradient_nodes: set[int] = set()  # Also of the gradients that were added to or replaced later.
         self._sketches: dict[tuple[str, int], dict[str, Sketch]] = defaultdict(dict)
         self._starts: dict[str, _Start] = {}
         self._written = written
@@ -100,6 +101,7 @@ class Updates(Observer):
         if start is None or start.native.numel() != native.numel():
             return
         if is_gradient:
+            self.gradient_nodes.update(nodes)
             self._gradients[native.data_ptr()] = name, weakref.ref(native.untyped_storage())
             self._sketches["gradients", self._step][name] = _sketch(start, native, wide, norm(wide), nodes)
         elif nodes != [start.node.index]:

@@ -11,7 +11,7 @@ from .constants import Differing, differing_constants
 from .excuses import excuse_for
 from .floors import Floors
 from .flow import Origin
-from .layers import Profile
+from .layers import Profile, Row
 from .measure import SAME, is_half
 from .pair import Excuse, Pair
 from .pairing import Pairing
@@ -62,15 +62,16 @@ def judge(sides: tuple[Side, Side], pairing: Pairing) -> Verdict:
 
 
 def _located(sides: tuple[Side, Side], pair: Pair, noise: float, resolution: float) -> Verdict:
-    windows = None
+    close: list[Row] = []
     if noise > SAME / 100:
         profile = Profile(of_ops=True)
         for side in sides:
             side.execute_again([profile.observer(side.number, first_step_only=False)])
-        windows = suspects.by_closeness(sides, pair, profile.rows(), math.sqrt(noise * min(pair.gap, 1.0)))
-    windows = windows or suspects.by_numbers(sides, pair)
+        close = [row for row in profile.rows() if row.float64_error <= math.sqrt(noise * min(pair.gap, 1.0))]
+    of_a, of_b = {node for row in close for node in row.a.nodes}, {node for row in close for node in row.b.nodes}
+    windows = suspects.locate(sides, pair, (of_a, of_b))
     near = [[*window.suspects[:_SUSPECTS_WITH_CONSTANTS], *window.selectors] for window in windows]
-    constants = differing_constants(*near)
+    constants = differing_constants(near, [side.flow.nodes for side in sides])
     verdict = Verdict("different", resolution=resolution, first=pair, windows=windows, constants=constants)
     tables = [node for side in sides for node in side.unpaired() if node.origin in (Origin.BUFFER, Origin.OPERAND)]
     if (

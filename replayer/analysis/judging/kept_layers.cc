@@ -1,4 +1,4 @@
-#include "replayer/analysis/compare/kept_layers.h"
+#include "replayer/analysis/judging/kept_layers.h"
 
 #include <algorithm>
 #include <cmath>

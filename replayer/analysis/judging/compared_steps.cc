@@ -1,4 +1,4 @@
-#include "replayer/analysis/compare/compared_steps.h"
+#include "replayer/analysis/judging/compared_steps.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,4 +1,4 @@
-#include "replayer/analysis/compare/profile.h"
+#include "replayer/analysis/judging/profile.h"
 
 #include <algorithm>
 #include <cmath>

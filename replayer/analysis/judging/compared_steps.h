@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "replayer/analysis/compare/kept_layers.h"
+#include "replayer/analysis/judging/kept_layers.h"
 #include "replayer/trace/trace.h"
 
 // Chooses the steps in which two runs are compared.

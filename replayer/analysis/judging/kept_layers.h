@@ -3,7 +3,7 @@
 #include <memory>
 #include <vector>
 
-#include "replayer/analysis/compare/profile.h"
+#include "replayer/analysis/judging/profile.h"
 #include "replayer/progress.h"
 
 // The profile of two runs from the values that they kept, without executing anything.
