@@ -129,11 +129,14 @@ def test_complex_outputs(tmp_path):
 
 
 def test_what_is_no_tensor(tmp_path):
+    def writing(function):
+        def call(x):
+            function(x)
+
+        return call
+
     assert outcome(compare_calls(tmp_path / "1", lambda: (X.sin(), 3), lambda: (X.sin(), 4))) == "different"
-    assert (
-        outcome(compare_calls(tmp_path / "2", lambda x: [x.sin_()] and None, lambda x: [x.cos_()] and None, X))
-        == "different"
-    )
+    assert outcome(compare_calls(tmp_path / "2", writing(torch.sin_), writing(torch.cos_), X)) == "different"
     with pytest.raises(steptape.InvalidArgument, match="Return the tensor"):
         compare_calls(tmp_path / "3", lambda: (X, X.sum().item()), lambda: (X, X.mean().item()))
 

@@ -162,8 +162,10 @@ def test_a_table_that_is_never_read_changes_nothing(tmp_path):
     assert_same(compare_calls(tmp_path, *(lambda model=model: model(X * angles("power").cos()) for model in models)))
 
 
-def test_tables_whose_rounding_has_grown_are_named(tmp_path):
+@pytest.mark.parametrize("shared_rows", [0, 380])
+def test_tables_whose_rounding_has_grown_are_named(tmp_path, shared_rows):
     a, b = angles("power").cos(), angles("exp").cos()
+    b[:shared_rows] = a[:shared_rows]
     report = compare_calls(tmp_path, lambda: (X * a).tanh(), lambda: (X * b).tanh())
     assert (report.verdict, report.reason) == ("undecided", "rounded_input")
     assert "test_traps.py" in report.message

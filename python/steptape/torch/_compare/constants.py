@@ -8,6 +8,7 @@ from .flow import INPUTS, Node
 from .measure import MASKED
 
 _SAY_NOTHING = frozenset({"dtype", "input_dtype", "out_dtype", "layout", "device", "pin_memory", "memory_format"})
+_FOLLOW_THE_LAYOUT = frozenset({"size", "shape", "dim", "dims"})
 _NEUTRAL = {"alpha": 1, "beta": 1, "dropout_p": 0, "non_blocking": False}
 _REDUCTIONS = dict(enumerate(["none", "mean", "sum"]))
 _FARTHEST = math.log(1.5)  # Constants of different ops are taken for the same one only within this factor.
@@ -65,7 +66,7 @@ def differing_constants(near: Sequence[Sequence[Node]], whole: Sequence[Sequence
         ours, theirs = _not_among(ours, _constants_of(whole[1])), _not_among(theirs, _constants_of(whole[0]))
         found = [Differing(x, None) for x in ours if _stands_out(x)][: _MOST // 2]
         found += [Differing(None, y) for y in theirs if _stands_out(y)][: _MOST // 2]
-    return found[:_MOST]
+    return sorted(found, key=lambda pair: not any(each and _stands_out(each) for each in pair))[:_MOST]
 
 
 def _constants_of(nodes: Sequence[Node]) -> list[Constant]:
@@ -87,13 +88,11 @@ def _not_among(constants: list[Constant], others: list[Constant]) -> list[Consta
             return _is_number(y.value) and math.isclose(x.value, y.value, rel_tol=1e-14)
         return _is_same_argument(x, y) and x.value == y.value
 
-    shapes = ("size", "shape", "stride", "dim", "dims")  # They differ with the layout.
-    return [x for x in constants if x.name not in shapes and not any(is_same(x, y) for y in others)]
+    telling = (x for x in constants if x.name not in _FOLLOW_THE_LAYOUT and x.node.is_float)
+    return [x for x in telling if not any(is_same(x, y) for y in others)]
 
 
 def _is_same_argument(x: Constant, y: Constant) -> bool:
-    if isinstance(x.value, float) != isinstance(y.value, float) and x.node.is_float != y.node.is_float:
-        return False
     return (x.node.name.rstrip("_"), x.name) == (y.node.name.rstrip("_"), y.name) or x.name == y.name == "eps"
 
 

@@ -108,6 +108,6 @@ def _scalars_read_out(sides: tuple[Side, Side], constants: list[Differing], gap:
                     yield Excuse(
                         "scalar",
                         f"The script reads the result of {named(side, node)} with item(), and "
-                        f"{named(side, constant.node)} takes a number that may follow from it, with its rounding error. "
-                        "Keep that number in a tensor.",
+                        f"{named(side, constant.node)} takes a number that may follow from it, with its rounding "
+                        "error. Keep that number in a tensor.",
                     )

@@ -27,6 +27,10 @@ def hashes_of(values: torch.Tensor) -> list[Hashes]:
     return [np.unique(way[way != 0]) for way in ways]
 
 
+def is_of_matrix(ways: Sequence[Hashes]) -> bool:
+    return len(ways) > 2
+
+
 def pool_of(hashes: Iterable[Sequence[Hashes]]) -> Hashes:
     return np.sort(np.concatenate([np.zeros(1, np.int64), *(way for ways in hashes for way in ways)]))
 

@@ -10,7 +10,7 @@ import torch
 from .._rerun.distances import numbers_of
 from .._rerun.float64 import widen
 from .._rerun.recipe import Key
-from .hashes import Hashes, hashes_of, pool_of, share_in
+from .hashes import Hashes, hashes_of, is_of_matrix, pool_of, share_in
 from .run import Input
 from .tables import Tables
 from .treatment import Treatment
@@ -37,9 +37,11 @@ def reconcile(a: Iterable[Input], b: Iterable[Input]) -> tuple[Inputs, Inputs]:
         return result
     rounded_to, hashes, heads = _round(sides[0] | sides[1])
     for ours, theirs, inputs in zip(sides, sides[::-1], result, strict=True):
-        pool = pool_of(hashes[key] for key in theirs)
+        pool, sizes = pool_of(hashes[key] for key in theirs), {key.numbers for key in theirs.keys() - ours.keys()}
         for key in ours:
-            is_paired = key in theirs or share_in(hashes[key], pool) >= _SHARE_FOR_PAIRING
+            # A few rows of its own are padding, unless the other run has a matrix of just this size.
+            needed = 1.0 if key.numbers in sizes and is_of_matrix(hashes[key]) else _SHARE_FOR_PAIRING
+            is_paired = key in theirs or share_in(hashes[key], pool) >= needed
             inputs.treatments[key] = Treatment(rounded_to.get(key), None, key not in theirs, is_paired)
     for key, twin in _twins(sides[0], sides[1], heads).items():
         result[0].treatments[key] = Treatment(result[1].treatments[twin.key].rounded_to, twin)

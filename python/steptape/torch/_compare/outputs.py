@@ -14,7 +14,7 @@ from .pair import Excuse, Pair
 from .returned import Returned
 
 # An output that is this small beside the largest should be zero. It is measured against a share of that one.
-_NOISE, _SHARE_OF_THE_LARGEST = 1e-10, 1e-3
+_NOISE, _SHARE_OF_THE_LARGEST = 1e-10, 0.1
 
 
 class OutputPairs:

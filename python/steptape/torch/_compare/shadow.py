@@ -81,6 +81,8 @@ class Shadow(Watcher):
         views = call.outputs()
         parents = [self._parents(call, op, view) for view in views]
         arguments = plain_arguments([parameter.name for parameter in op.parameters], call.arguments)
+        if "scaled_dot_product" in op.label and "backward" not in op.label:
+            arguments.setdefault("scale", called.native[0].shape[-1] ** -0.5)
         siblings = range(len(self._flow.nodes), len(self._flow.nodes) + len(views) - len(call.written))
         for slot, view in enumerate(views):
             native = self._native.tensor(view)

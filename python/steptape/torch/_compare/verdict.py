@@ -73,14 +73,15 @@ def _located(sides: tuple[Side, Side], pair: Pair, noise: float, resolution: flo
     near = [[*window.suspects[:_SUSPECTS_WITH_CONSTANTS], *window.selectors] for window in windows]
     constants = differing_constants(near, [side.flow.nodes for side in sides])
     verdict = Verdict("different", resolution=resolution, first=pair, windows=windows, constants=constants)
-    tables = [node for side in sides for node in side.unpaired() if node.origin in (Origin.BUFFER, Origin.OPERAND)]
-    if (
-        pair.gap <= _TIMES_FOR_A_TABLE * resolution
-        and not constants
-        and any(node in each for node in tables for each in near)
-    ):
+    if pair.gap <= _TIMES_FOR_A_TABLE * resolution and not constants and _have_own_tables(sides):
         return verdict.excused(_rounded_inputs(sides, math.inf))
     return verdict.excused(excuse_for(sides, windows, constants, pair.gap))
+
+
+def _have_own_tables(sides: tuple[Side, Side]) -> bool:
+    """Buffers that go with unpaired weights have been folded into those, and are no tables."""
+    origins = {node.origin for side in sides for node in side.unpaired()}
+    return Origin.OPERAND in origins or (Origin.BUFFER in origins and Origin.WEIGHT not in origins)
 
 
 def _no_results(sides: tuple[Side, Side], pairs: list[Pair]) -> Excuse | None:
@@ -113,6 +114,6 @@ def _rounded_inputs(sides: tuple[Side, Side], resolution: float) -> Excuse | Non
     also = f", nor those of {counted(len(others), 'other input')}" if others else ""
     return Excuse(
         "rounded_input",
-        f"{'BA'[side.number]} does not have the numbers of {named(side, node)}{also}. The rounding in those may explain "
-        "the whole difference. Compute them inside the recorded call, or give both runs the same ones.",
+        f"{'BA'[side.number]} does not have the numbers of {named(side, node)}{also}. The rounding in those "
+        "may explain the whole difference. Compute them inside the recorded call, or give both runs the same ones.",
     )
