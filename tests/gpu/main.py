@@ -32,6 +32,7 @@ CHECKS = {
     "graph": ("A captured graph", 30, "compiled.captured_graph", []),
     "inductor": ("torch.compile", 90, "compiled.inductor", []),
     "reduce-overhead": ('torch.compile with mode="reduce-overhead"', 90, "compiled.reduce_overhead", []),
+    "compare": ("compare executes fused attention in float64", 60, "comparison.fused_attention", []),
     "gpt2": ("Whole steps of GPT-2 small: equal bits, and overhead", 90, "whole_steps.gpt2", []),
     "llama": ("The same for a Llama of 1.2 billion parameters", 150, "whole_steps.llama", []),
 }

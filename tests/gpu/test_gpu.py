@@ -17,7 +17,7 @@ def run(*arguments):
 
 def test_the_rehearsal_passes_and_says_that_it_is_one():
     done = run("--rehearse")
-    assert (done.returncode, done.stdout.count("  passed\n")) == (0, 11), done.stdout + done.stderr
+    assert (done.returncode, done.stdout.count("  passed\n")) == (0, 12), done.stdout + done.stderr
     assert "Nothing ran on a GPU" in done.stdout
 
 

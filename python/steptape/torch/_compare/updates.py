@@ -71,7 +71,7 @@ class Updates(Observer):
         if what in ("gradients", "weights"):
             starts = self._starts.items()
             names |= {name for name, (node, *_) in starts if node.origin is Origin.WEIGHT and node.index in used}
-        counts = (torch.bincount(self._starts[name].buckets, minlength=BUCKETS).cpu() for name in names)
+        counts = (torch.bincount(self._starts[name].buckets, minlength=BUCKETS) for name in names)
         return sum(counts, torch.zeros(BUCKETS, dtype=torch.int64))
 
     def nodes(self) -> set[int]:
@@ -85,7 +85,7 @@ class Updates(Observer):
         is_cache = node.origin is Origin.BUFFER and native.dim() > 1
         is_wanted = self._trains or (node.name in self._written and not is_cache)
         if is_wanted and node.origin in (Origin.WEIGHT, Origin.BUFFER) and node.is_float:
-            bits = (numbers_of(treatment.apply(native)).float().flatten() + 0.0).view(torch.int32)
+            bits = (numbers_of(treatment.apply(native)).float().flatten().cpu() + 0.0).view(torch.int32)
             self._starts[node.name] = _Start(node, native.clone(), treatment, bits.remainder(BUCKETS).to(torch.int16))
 
     def shown(
@@ -128,8 +128,8 @@ class Updates(Observer):
 
 def _sketch(start: _Start, native: torch.Tensor, wide: torch.Tensor, size: float, nodes: list[int]) -> Sketch:
     def sums(values: torch.Tensor) -> torch.Tensor:
-        numbers = numbers_of(values).flatten()
+        numbers = numbers_of(values).flatten().cpu()  # A GPU's bincount is not deterministic.
         rows = [torch.bincount(start.buckets, each, BUCKETS) for each in (numbers, numbers.abs().mul_(numbers))]
-        return torch.stack(rows).cpu()
+        return torch.stack(rows)
 
     return Sketch(sums(native), sums(wide), size**2, nodes)
