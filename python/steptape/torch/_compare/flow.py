@@ -39,6 +39,7 @@ class Node:
     note: str = ""  # Why it was not executed, or the value of an input of one number.
     siblings: range = range(0)  # All new results of its op, if that makes them together.
     holds_weight: bool = False  # It is a weight, or has been written to one.
+    is_view: bool = False  # Only inside a compiled graph is a view a node.
     is_lost: bool = False  # It could not be executed in any dtype, and the trace lacks its values.
 
     @property

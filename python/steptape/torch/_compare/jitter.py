@@ -38,7 +38,7 @@ class OpJitter(_Jitter):
     """Moves each op's result by about as much as float64 rounds it."""
 
     def made(self, node: Node, native: torch.Tensor, wide: torch.Tensor, called: Called | None) -> None:
-        if _can_be_written(wide) and (node.inner is None or wide._base is None):
+        if _can_be_written(wide) and not node.is_view:
             numbers = _parts(wide)
             self._shake(wide, epsilon_of(torch.float64), numbers != numbers.float())
 

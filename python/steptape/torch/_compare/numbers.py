@@ -35,7 +35,7 @@ class Sampler(Observer):
         self._rate = rate
 
     def made(self, node: Node, native: torch.Tensor, wide: torch.Tensor, called: Called | None) -> None:
-        if not node.is_float or (node.inner and wide._base is not None):
+        if not node.is_float or node.is_view:
             return
         numbers = numbers_of(wide).cpu().numpy().ravel("K")
         if self._rate > 1 and len(numbers) >= _FEWEST_SAMPLES * self._rate:

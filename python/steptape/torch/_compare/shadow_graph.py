@@ -68,6 +68,8 @@ class GraphShadow:
         arguments |= plain_arguments([*maker.keywords], [*maker.keywords.values()])
         node = self._flow.add(self._step, origin, maker.op_type, like, parents=parents, arguments=arguments, note=note)
         node.inner, node.is_lost = (inner.scope, inner.source), is_lost
+        read = (wide.values[other].value for other in inner.inputs)
+        node.is_view = not inner.is_in_place and any(_share_memory(values, each) for each in read)
         return node
 
     def _tell(self, graph: StoredGraph, number: int, node: Node, native: Any, wide: Any) -> None:
@@ -81,3 +83,7 @@ class GraphShadow:
                 observer.made(node, native, wide, None)
                 for recorded in certain:
                     observer.shown(recorded, None, [node.index], native, wide)
+
+
+def _share_memory(a: Any, b: Any) -> bool:
+    return isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor) and a.untyped_storage() is b.untyped_storage()

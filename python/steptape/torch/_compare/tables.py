@@ -38,9 +38,10 @@ class Tables:
         parts = torch.view_as_real(native.resolve_conj()) if native.is_complex() else native
         for numbers in (parts.flatten()[-_TAIL:].cpu(), parts.flatten().cpu()):
             places = self._nearest(numbers)
-            if not torch.allclose(self._numbers[places], numbers, _TOLERANCE, 0):
+            found = self._numbers[places]
+            if not torch.allclose(found, numbers, _TOLERANCE, 0):
                 return None
-        owners, found = self._owners[places[~is_short(numbers)]].unique().tolist(), self._numbers[places]
+        owners = self._owners[places[~is_short(numbers)]].unique().tolist()
         # A number that is only near may have taken its neighbour's place, so its table's rounding still counts.
         for owner in owners if torch.equal(found, numbers) else ():
             self._treatments[owner].is_paired = True
@@ -48,6 +49,7 @@ class Tables:
         return (torch.view_as_complex(found) if native.is_complex() else found) if owners else None
 
     def _nearest(self, numbers: torch.Tensor) -> torch.Tensor:
-        above = torch.searchsorted(self._numbers, numbers.contiguous()).clamp_(max=len(self._numbers) - 1)
+        known = self._numbers
+        above = torch.searchsorted(known, numbers.contiguous()).clamp_(max=len(known) - 1)
         below = (above - 1).clamp_(min=0)
-        return torch.where(numbers - self._numbers[below] < (self._numbers[above] - numbers).abs(), below, above)
+        return torch.where(numbers - known[below] < (known[above] - numbers).abs(), below, above)
