@@ -86,6 +86,11 @@ void AddTrace(Command& command, TraceArguments& to) {
   command.Add("--json", to.json, "Print JSON");
 }
 
+void AddAttempts(Command& command, PairArguments& to) {
+  command.Add("--attempt-a N", to.attempt_a, "Read this attempt of A alone");
+  command.Add("--attempt-b N", to.attempt_b, "Read this attempt of B alone");
+}
+
 void AddRecompute(Command& command, RecomputeArguments& to) {
   AddRecomputeSwitch(command, to.recompute);
   AddState(command, to);

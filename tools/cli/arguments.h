@@ -13,6 +13,15 @@ struct TraceArguments {
   bool json = false;
 };
 
+// For the verbs that read two runs, called A and B.
+struct PairArguments : TraceArguments {
+  std::string other_path;
+  std::optional<uint32_t> attempt_a, attempt_b;
+
+  TraceOptions a() const { return {.rank = rank, .attempt = attempt_a ? attempt_a : attempt}; }
+  TraceOptions b() const { return {.rank = rank, .attempt = attempt_b ? attempt_b : attempt}; }
+};
+
 // For the verbs that can execute steps to get the values that were not kept.
 struct RecomputeArguments {
   bool recompute = false;
@@ -30,12 +39,14 @@ struct RuleArguments {
   std::string steps = "all";
 };
 
-// TRACE, --rank, --attempt and --json.
 // The Python of the environment that this command was installed into, which a link may lead out of.
 std::string FindPython();
 // Takes the latest trace here if none is named, and says so.
 Status FillInTrace(TraceArguments& arguments);
+// TRACE, --rank, --attempt and --json.
 void AddTrace(Command& command, TraceArguments& to);
+// --attempt-a and --attempt-b.
+void AddAttempts(Command& command, PairArguments& to);
 // --recompute and --state, or one of them.
 void AddRecompute(Command& command, RecomputeArguments& to);
 void AddRecomputeSwitch(Command& command, bool& to);

@@ -12,9 +12,7 @@
 namespace steptape::cli {
 namespace {
 
-struct CompareArguments : TraceArguments, RecomputeArguments {
-  std::string other_path;
-  std::optional<uint32_t> attempt_a, attempt_b;
+struct CompareArguments : PairArguments, RecomputeArguments {
   std::optional<std::string> steps, steps_a, steps_b;
   bool no_execute = false;
   bool all = false;
@@ -115,14 +113,13 @@ void PrintComparison(const Json& report, bool all) {
 
 Result<Exit> Compare(const CompareArguments& arguments) {
   Progress progress("tensors");
-  CompareOptions options = {
-      .path_a = arguments.path,
-      .path_b = arguments.other_path,
-      .a = {.rank = arguments.rank, .attempt = arguments.attempt_a ? arguments.attempt_a : arguments.attempt},
-      .b = {.rank = arguments.rank, .attempt = arguments.attempt_b ? arguments.attempt_b : arguments.attempt},
-      .execute = !arguments.no_execute,
-      .worker = WorkerFor(arguments.path, arguments.checkpoints),
-      .progress = progress.callback()};
+  CompareOptions options = {.path_a = arguments.path,
+                            .path_b = arguments.other_path,
+                            .a = arguments.a(),
+                            .b = arguments.b(),
+                            .execute = !arguments.no_execute,
+                            .worker = WorkerFor(arguments.path, arguments.checkpoints),
+                            .progress = progress.callback()};
   if (const std::optional<std::string>& steps = arguments.steps_a ? arguments.steps_a : arguments.steps) {
     STEPTAPE_ASSIGN(options.steps_a, StepSet::Parse(*steps));
   }
@@ -152,10 +149,9 @@ Command CompareCommand() {
   AddTrace(command, to);
   command.parameters.front().Required().ByDefault("");
   command.Add("OTHER", to.other_path, "The trace to compare it with").Required();
-  command.Add("--attempt-a N", to.attempt_a, "Read this attempt of A alone");
-  command.Add("--attempt-b N", to.attempt_b, "Read this attempt of B alone");
+  AddAttempts(command, to);
   command.Add("--step,--steps STEPS", to.steps, "The steps to compare, like 3 or 0-8")
-      .ByDefault("the first 32 of training, or all of inference");
+      .ByDefault("up to 32 of training, or 1,024 of inference");
   command.Add("--steps-a STEPS", to.steps_a, "The steps of A, where the runs number them differently");
   command.Add("--steps-b STEPS", to.steps_b, "The steps of B");
   command.Add("--no-execute", to.no_execute, "Execute nothing, and go by the values that were kept");

@@ -13,11 +13,8 @@
 namespace steptape::cli {
 namespace {
 
-struct DiffArguments : TraceArguments, ClusterArguments {
-  std::string other_path;
+struct DiffArguments : PairArguments, ClusterArguments {
   bool ranks = false;
-  std::optional<uint32_t> attempt_a;
-  std::optional<uint32_t> attempt_b;
   std::string steps = "all";
   std::vector<std::string> include;
   std::vector<std::string> exclude;
@@ -59,10 +56,7 @@ Result<Exit> Diff(const DiffArguments& arguments) {
   if (!arguments.ranks && arguments.other_path.empty())
     return Invalid("give another trace to compare it with, or --ranks to compare its ranks");
   Progress progress(arguments.ray ? "ranks" : "steps");
-  DiffOptions options = {
-      .a = {.rank = arguments.rank, .attempt = arguments.attempt_a ? arguments.attempt_a : arguments.attempt},
-      .b = {.rank = arguments.rank, .attempt = arguments.attempt_b ? arguments.attempt_b : arguments.attempt},
-      .progress = progress.callback()};
+  DiffOptions options = {.a = arguments.a(), .b = arguments.b(), .progress = progress.callback()};
   STEPTAPE_ASSIGN(options.steps, StepSet::Parse(arguments.steps));
   STEPTAPE_ASSIGN(options.include, ParseSelectors(arguments.include));
   STEPTAPE_ASSIGN(options.exclude, ParseSelectors(arguments.exclude));
@@ -93,8 +87,7 @@ Command DiffCommand() {
   auto& to = command.Runs(Diff);
   AddTrace(command, to);
   command.Add("OTHER", to.other_path, "The trace to compare it with");
-  command.Add("--attempt-a N", to.attempt_a, "Read this attempt of A alone");
-  command.Add("--attempt-b N", to.attempt_b, "Read this attempt of B alone");
+  AddAttempts(command, to);
   command.Add("--step,--steps STEPS", to.steps, "The steps to compare, like 0|5-8, 100- or 'every 50'")
       .ByDefault("all");
   command.Add("--include PATTERN", to.include, "Compare only these tensors");

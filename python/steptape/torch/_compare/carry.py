@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 import torch
 
-from ... import _native
 from ..._read.tensor import Tensor
 from .._rerun.distances import is_inexact, numbers_of
-from .._rerun.recipe import Check, Graph, Key, Load, Recipe, Skip, View, values_of, views_in
+from .._rerun.recipe import Check, Graph, Key, Load, Recipe, Skip, View, recorded_key, values_of, views_in
 from .measure import is_short
 
 _FEWEST_VALUES = 4
@@ -22,11 +21,6 @@ _MOST_TRIES = 4096
 class Carried(NamedTuple):
     values: torch.Tensor
     writers: list[int]
-
-
-def key_of_load(load: Load) -> Key:
-    recorded = Tensor(load.recorded)
-    return Key(_native.dtype_code(recorded.dtype), recorded.summary.count, load.recorded.own_fingerprint())
 
 
 def results_from_outside(recipe: Recipe) -> dict[Load, Skip | Graph]:
@@ -54,10 +48,12 @@ def carried_by_key(recipes: Sequence[Recipe]) -> Counter[Key]:
     for recipe in recipes:
         results = results_from_outside(recipe)
         for instruction in recipe.instructions:
-            if isinstance(instruction, Check) and instruction.key and Tensor(instruction.recorded).kind != "input":
-                made.update({instruction.key} - given if not instruction.held else ())
+            if isinstance(instruction, Check):
+                is_result = not instruction.held and Tensor(instruction.recorded).kind != "input"
+                if is_result and instruction.key and instruction.key not in given:
+                    made.add(instruction.key)
             elif isinstance(instruction, Load) and instruction not in results:
-                key = key_of_load(instruction)
+                key = recorded_key(instruction.recorded)
                 if key in carried or (key in made and _is_distinctive(values_of(instruction.recorded))):
                     carried[key] += 1
                 else:
@@ -79,7 +75,6 @@ class _Wanted(NamedTuple):
     values: torch.Tensor
     probe: torch.Tensor  # Its largest number, which is rare,
     probe_offset: int  # and where that lies.
-    extent: int
 
 
 class Carrier:
@@ -102,7 +97,7 @@ class Carrier:
         if following := self._following.get(step):
             results = results_from_outside(following)
             for load in following.instructions:
-                if isinstance(load, Load) and load not in results and key_of_load(load) not in self._uses:
+                if isinstance(load, Load) and load not in results:
                     self._want(load)
 
     def offer_result(self, key: Key, wide: torch.Tensor, writers: list[int]) -> None:
@@ -113,15 +108,17 @@ class Carrier:
 
     def offer_memory(self, native: torch.Tensor, wide: torch.Tensor, writers: list[int]) -> None:
         """Both are a whole storage, as it is when its step is done with it."""
-        fitting = [each for each in self._wanted if each.values.dtype == native.dtype and each.extent <= len(native)]
+        alike = (each for each in self._wanted if each.values.dtype == native.dtype)
+        fitting = [each for each in alike if each.view.extent <= len(native)]
         if not fitting:
             return
         native = native.cpu()
         present = set(native[torch.isin(native, torch.stack([each.probe for each in fitting]))].tolist())
         for each in (each for each in fitting if each.probe.item() in present):
+            last_offset = len(native) - each.view.extent
             for offset in ((native == each.probe).nonzero()[:_MOST_TRIES, 0] - each.probe_offset).tolist():
                 window = each.view.shape, each.view.strides, offset
-                if 0 <= offset <= len(native) - each.extent and torch.equal(native.as_strided(*window), each.values):
+                if 0 <= offset <= last_offset and torch.equal(native.as_strided(*window), each.values):
                     self._parts_for_next[each.key] = Carried(wide.as_strided(*window).clone(), writers)
                     break
 
@@ -132,11 +129,13 @@ class Carrier:
         return self._by_key[key] if self._uses[key] > 0 else self._by_key.pop(key)
 
     def _want(self, load: Load) -> None:
-        view = load.view
-        if "float" not in view.dtype or view.signs or not _is_distinctive(values := values_of(load.recorded)):
+        view, key = load.view, recorded_key(load.recorded)
+        if key in self._uses or "float" not in view.dtype or view.signs:
             return
-        values = values.reshape(view.shape)
+        values = values_of(load.recorded).reshape(view.shape)
+        if not _is_distinctive(values):
+            return
         largest = values.double().nan_to_num(0.0, 0.0, 0.0).abs().argmax()
         index = torch.unravel_index(largest, view.shape) if view.shape else ()
         offset = sum(int(at) * stride for at, stride in zip(index, view.strides, strict=True))
-        self._wanted.append(_Wanted(view, key_of_load(load), values, values.flatten()[largest], offset, view.extent))
+        self._wanted.append(_Wanted(view, key, values, values.flatten()[largest], offset))

@@ -41,7 +41,7 @@ class Decisions(Observer):
 
     def escaped(self, run: Run, results: set[int]) -> Iterator[Node]:
         """The flipped decisions that the script has acted on itself, so that float64 could not follow its own."""
-        read = {parent for node in self._flow.nodes for parent in node.parents} | results
+        read = self._flow.read_nodes() | results
         for node in (self._flow[index] for index in sorted(self._flipped)):
             is_dead_end = node.index not in read and "pool" not in node.name
             if node.index in self._off_tape or is_dead_end or _is_read_out(run, node):
@@ -49,7 +49,7 @@ class Decisions(Observer):
 
     def read_out(self, run: Run, before: int) -> Iterator[tuple[Node, tuple[float, float]]]:
         """The floats of one number that the script may have taken with item(), each with its value and its error."""
-        read = {parent for node in self._flow.nodes for parent in node.parents}
+        read = self._flow.read_nodes()
         for index, scalar in self.scalars.items():
             if index < before and (index not in read or _is_read_out(run, self._flow[index])):
                 yield self._flow[index], scalar

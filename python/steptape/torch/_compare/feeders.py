@@ -14,17 +14,19 @@ _MOST_SUSPECTS, _MOST_LINES = 16, 20
 
 def suspects_of(side: Side, window: Window) -> list[dict[str, Any]]:
     """The first op of each line comes first, and then the rest. An op with several results comes once."""
-    firsts: dict[tuple[str, str], dict[str, Any]] = {}
-    rest, seen = [], set()
+    ops: dict[tuple[int | str, str], tuple[Node, Place]] = {}
     for node in window.suspects:
         place = side.place_of(node)
-        if (
-            op := (node.siblings.start if node.siblings else place.tensor.rpartition(":")[0] or node.index, node.name)
-        ) not in seen:
-            seen.add(op)
-            fields = _fields(place, _arguments(node))
-            rest += [] if firsts.setdefault((place.source, place.scope), fields) is fields else [fields]
-    return [*firsts.values(), *rest][:_MOST_SUSPECTS]
+        op = node.siblings.start if node.siblings else place.tensor.rpartition(":")[0] or node.index
+        ops.setdefault((op, node.name), (node, place))
+    firsts: list[dict[str, Any]] = []
+    rest: list[dict[str, Any]] = []
+    lines = set()
+    for node, place in ops.values():
+        line = place.source, place.scope
+        (rest if line in lines else firsts).append(_fields(place, _arguments(node)))
+        lines.add(line)
+    return [*firsts, *rest][:_MOST_SUSPECTS]
 
 
 def feeders_of(side: Side, window: Window) -> list[dict[str, Any]]:

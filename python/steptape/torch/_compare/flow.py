@@ -63,6 +63,10 @@ class Flow:
         self.nodes.append(Node(len(self.nodes), step, origin, name, like.dtype, like.numel(), **more))
         return self.nodes[-1]
 
+    def read_nodes(self) -> set[int]:
+        """Those that some op reads."""
+        return {parent for node in self.nodes for parent in node.parents}
+
     def ancestors(self, start: Iterable[int]) -> set[int]:
         """With those of `start`."""
         seen = set(start)

@@ -33,10 +33,11 @@ def error_sources(sides: tuple[Side, Side]) -> list[tuple[Side, Node]]:
     return [*sources.values()]
 
 
-def harm_in(sides: tuple[Side, Side], pairs: list[Pair]) -> list[Harmed]:
+def harm_in(sides: tuple[Side, Side], pairs: list[Pair], sources: list[tuple[Side, Node]]) -> list[Harmed]:
+    """`sources` is what `error_sources` gives."""
     errors = [max((pair.error_of(side.number, side.results) for pair in pairs), default=0.0) for side in sides]
     found = [harm for side, error in zip(sides, errors, strict=True) for harm in _specific(side, error)]
-    for side, node in error_sources(sides) if not found else ():
+    for side, node in sources if not found else ():
         if errors[side.number] > _HARMFUL_ERROR and not side.audit.rounded:
             sentence = (
                 f"In its own dtypes, {side.name} is {figure(errors[side.number])} from its own result in float64."

@@ -6,6 +6,8 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from .._rerun.distances import parts_of
+
 Hashes = npt.NDArray[np.int64]
 
 _LONGEST_VECTOR = 1 << 20
@@ -13,7 +15,7 @@ _LONGEST_VECTOR = 1 << 20
 
 def hashes_of(values: torch.Tensor) -> list[Hashes]:
     """For each way to cut the tensor into lines, the hashes of those. A hash ignores the order of its numbers."""
-    numbers = (torch.view_as_real(values) if values.is_complex() else values).squeeze()
+    numbers = parts_of(values).squeeze()
     plain = (numbers.float() + 0.0).view(torch.int32)  # The sum copies, and turns -0 into 0.
     bits = plain.bitwise_xor_(plain >> 15).square_().numpy()
     ways = [bits.sum(dtype=np.int64).reshape(1)]

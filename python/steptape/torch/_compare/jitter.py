@@ -2,7 +2,7 @@
 
 import torch
 
-from .._rerun.distances import is_inexact
+from .._rerun.distances import is_inexact, parts_of
 from .flow import Node, Origin
 from .measure import epsilon_of, is_half, is_short
 from .observer import Called, Observer
@@ -18,15 +18,11 @@ class _Jitter(Observer):
 
     def _shake(self, values: torch.Tensor, size: float, where: torch.Tensor) -> None:
         """`where` has the shape of `values`, or for complex ones that of their parts."""
-        numbers = _parts(values)
+        numbers = parts_of(values)
         count, start = numbers.numel(), self._used % _PERIOD
         self._used += count + 1
         noise = self._noise[start : start + _PERIOD].repeat(count // _PERIOD + 1)[:count].view(numbers.shape)
         numbers.mul_(noise.to(numbers.device).mul_(where).mul_(size).add_(1))
-
-
-def _parts(values: torch.Tensor) -> torch.Tensor:
-    return torch.view_as_real(values) if values.is_complex() else values
 
 
 def _can_be_written(values: torch.Tensor) -> bool:
@@ -39,7 +35,7 @@ class OpJitter(_Jitter):
 
     def made(self, node: Node, native: torch.Tensor, wide: torch.Tensor, called: Called | None) -> None:
         if _can_be_written(wide) and not node.is_view:
-            numbers = _parts(wide)
+            numbers = parts_of(wide)
             self._shake(wide, epsilon_of(torch.float64), numbers != numbers.float())
 
 
@@ -56,7 +52,7 @@ class InputJitter(_Jitter):
 
     def _round_again(self, values: torch.Tensor, dtype: torch.dtype) -> None:
         if _can_be_written(values):
-            numbers = _parts(values)
+            numbers = parts_of(values)
             is_exact = numbers == numbers.round() if is_half(dtype) else is_short(numbers)
             # Folding a batch norm rounds several times in float32. What is cast to 16 bits is rounded once.
             self._shake(values, epsilon_of(dtype) / (4 if is_half(dtype) else 2), ~is_exact)

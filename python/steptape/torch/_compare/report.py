@@ -1,11 +1,11 @@
 """Writes the report of a comparison, whose fields docs/compare.md lists."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from .constants import Differing
 from .faults import faults_of
 from .feeders import feeders_of, suspects_of
+from .flow import Node
 from .harm import error_sources, harm_in
 from .layers import Profile
 from .measure import name_of
@@ -23,7 +23,8 @@ def report_of(sides: tuple[Side, Side], pairing: Pairing, verdict: Verdict, prof
     errors = [pair.error(sides[0].results, sides[1].results) for pair in pairs]
     gap, error = max((pair.gap for pair in pairs), default=None), max(errors, default=None)
     faults = [fault for side in sides for fault in faults_of(side)]
-    harm = [] if faults else harm_in(sides, pairs)
+    sources = [] if faults else error_sources(sides)
+    harm = [] if faults else harm_in(sides, pairs, sources)
     names = [side.name.lower() for side in sides]
     suspects = [suspects_of(side, window) for side, window in zip(sides, verdict.windows, strict=True)]
     for side, places, _ in reversed(faults):
@@ -48,7 +49,7 @@ def report_of(sides: tuple[Side, Side], pairing: Pairing, verdict: Verdict, prof
         "harm": [
             {**vars(side.place_of(node)), "side": names[side.number], "message": text} for side, node, text in harm
         ],
-        "error_sources": [] if verdict.verdict == "different" or faults else [*_error_sources(sides)],
+        "error_sources": [] if verdict.verdict == "different" else [_source_fields(*each) for each in sources],
         **profile_fields(sides[1], verdict, profile.rows()),
     }
 
@@ -58,7 +59,6 @@ def _constant_fields(pair: Differing) -> dict[str, Any]:
     return {"name": name, "a": pair.a and repr(pair.a.value), "b": pair.b and repr(pair.b.value)}
 
 
-def _error_sources(sides: tuple[Side, Side]) -> Iterator[dict[str, Any]]:
-    for side, node in error_sources(sides):
-        figures = {"added": side.audit.added[node.index], "error": side.audit.error[node.index]}
-        yield {**vars(side.place_of(node)), "side": side.name.lower(), "dtype": name_of(node.dtype), **figures}
+def _source_fields(side: Side, node: Node) -> dict[str, Any]:
+    figures = {"added": side.audit.added[node.index], "error": side.audit.error[node.index]}
+    return {**vars(side.place_of(node)), "side": side.name.lower(), "dtype": name_of(node.dtype), **figures}

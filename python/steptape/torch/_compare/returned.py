@@ -7,6 +7,7 @@ import torch
 
 from ... import _native
 from ..._read.tensor import Tensor
+from .._rerun.distances import parts_of
 from .._rerun.recipe import Key, Recipe
 from .flow import Node, Origin
 from .masks import Padding, replace_sentinels
@@ -62,4 +63,4 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
     """A complex number becomes its two parts."""
     copy = tensor.resolve_conj().to("cpu", memory_format=torch.contiguous_format, copy=True)
     copy = copy.float() if copy.is_floating_point() and copy.itemsize == 1 else copy
-    return torch.view_as_real(copy) if copy.is_complex() else copy
+    return parts_of(copy)

@@ -13,9 +13,9 @@ from ... import _native
 from ..._read.tensor import Tensor
 from ..._records import Op, Place, place_of, step_of
 from .._rerun.execution import Watcher
-from .._rerun.recipe import Call, Changed, Check, Graph, Key, Load, State, plan_rerun, values_of, views_in
+from .._rerun.recipe import Call, Changed, Check, Graph, Key, Load, State, plan_rerun, recorded_key, values_of, views_in
 from .._rerun.session import Progress, Session
-from .carry import carried_by_key, key_of_load, results_from_outside
+from .carry import carried_by_key, results_from_outside
 from .flow import INPUTS, Node
 from .steps import Steps
 
@@ -73,7 +73,7 @@ class Run:
             results = results_from_outside(recipe)
             for earlier, load in itertools.pairwise([None, *recipe.instructions]):
                 if isinstance(load, Load) and _is_float(load.view.dtype) and load not in results:
-                    key = key_of_load(load)
+                    key = recorded_key(load.recorded)
                     if key not in carried:
                         may_be_table = before is None and not isinstance(earlier, Changed)
                         yield Input(key, partial(values_of, load.recorded), may_be_table)

@@ -1,11 +1,10 @@
 """Answers a worker's request to compare its trace with another. The fields come as text."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
-from ... import _native
 from .._rerun import checkpoints
+from .._rerun.service import open_trace
 from .._rerun.session import Progress
 from .inputs import reconcile
 from .layers import Profile
@@ -35,7 +34,7 @@ class Service:
         steps_b: str,
         chosen: str,
     ) -> dict[str, Any]:
-        traces = _open(self._path, rank_a, attempt_a), _open(path_b, rank_b, attempt_b)
+        traces = open_trace(self._path, rank_a, attempt_a), open_trace(path_b, rank_b, attempt_b)
         steps = choose_steps(
             traces, [[*map(int, each.split(","))] for each in (steps_a, steps_b)], are_named=bool(chosen)
         )
@@ -44,10 +43,6 @@ class Service:
             return compare(a, b)
         finally:
             self._progress(0, 0)
-
-
-def _open(path: str, rank: str, attempt: str) -> _native.Trace:
-    return _native.Trace.open(_native.Source(os.fsencode(path), int(rank), int(attempt) if attempt else None))
 
 
 def compare(a: Run, b: Run) -> dict[str, Any]:

@@ -70,13 +70,8 @@ class Shadow(Watcher):
         self._arguments = _with_copies(arguments, targets) if targets else arguments
 
     def after_call(self, call: Call, op: Op) -> None:
-        called = Called(
-            call,
-            op,
-            self._arguments,
-            op.bind(self._traced(call.arguments), lambda view: widen(self._wide.tensor(view))),
-        )
-        self._arguments = []
+        wide = op.bind(self._traced(call.arguments), lambda view: widen(self._wide.tensor(view)))
+        called, self._arguments = Called(call, op, self._arguments, wide), []
         origin, note, computed = self._draw(called) if op.draws(call.arguments) else self._compute(called)
         views = call.outputs()
         parents = [self._parents(call, op, view) for view in views]
@@ -85,26 +80,10 @@ class Shadow(Watcher):
             arguments.setdefault("scale", called.native[0].shape[-1] ** -0.5)
         siblings = range(len(self._flow.nodes), len(self._flow.nodes) + len(views) - len(call.written))
         for slot, view in enumerate(views):
-            native = self._native.tensor(view)
             node = self._add(origin, call, view, parents=parents[slot], arguments=arguments, note=note)
             node.siblings = siblings if node.index in siblings and parents[0] == parents[-1] else range(0)
-            values, source = computed.get(view), native  # Without values, it takes those of the source.
-            if values is not None and values.shape != native.shape:
-                values = None
-                for observer in self._observers:
-                    observer.left_the_tape(node)
-            elif origin is Origin.OP and (pinned := self._inputs.tables.find(native)) is not None:
-                node.parents, source, values = set(), pinned, None
-            if values is None:
-                write(self._wide.tensor(view), source)
-            elif view not in call.written:
-                self._wide.take(view, values)
-            if node.numel == 1 and node.dtype is torch.float32 and not is_short(native):
-                self._items[native.item()] = self._wide.tensor(view).item()
-            for observer in self._observers:
-                observer.made(
-                    node, native, self._wide.tensor(view), None if values is None else called._replace(slot=slot)
-                )
+            is_computed = self._store(node, view, computed.get(view), is_in_place=view in call.written)
+            self._tell(node, view, called._replace(slot=slot) if is_computed else None)
         self._latest = self._flow.nodes[siblings.start :]
 
     def failed(self, call: Call, reason: str) -> None:
@@ -139,6 +118,31 @@ class Shadow(Watcher):
         )
         self._wide.note_writers(view, [node.index])
         return node
+
+    def _store(self, node: Node, view: View, values: torch.Tensor | None, *, is_in_place: bool) -> bool:
+        """Gives the view its `values`. False if those cannot serve, and it takes the run's own or a table's."""
+        native = self._native.tensor(view)
+        if values is not None and values.shape != native.shape:
+            for observer in self._observers:
+                observer.left_the_tape(node)
+            stand_in = native
+        elif node.origin is Origin.OP and (table := self._inputs.tables.find(native)) is not None:
+            node.parents, stand_in = set(), table
+        elif values is None:
+            stand_in = native
+        else:
+            if not is_in_place:
+                self._wide.take(view, values)
+            return True
+        write(self._wide.tensor(view), stand_in)
+        return False
+
+    def _tell(self, node: Node, view: View, called: Called | None) -> None:
+        native, wide = self._native.tensor(view), self._wide.tensor(view)
+        if node.numel == 1 and node.dtype is torch.float32 and not is_short(native):
+            self._items[native.item()] = wide.item()
+        for observer in self._observers:
+            observer.made(node, native, wide, called)
 
     def _traced(self, operands: list[Any]) -> list[Any]:
         """A number that has all the bits of an earlier result has come from its item()."""

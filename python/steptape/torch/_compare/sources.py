@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 
 from ..._read.tensor import Tensor
-from .._rerun.recipe import Check, Graph, Key, Load, Recipe, Skip, View, values_of
-from .carry import Carrier, key_of_load, results_from_outside
+from .._rerun.recipe import Check, Graph, Key, Load, Recipe, Skip, View, recorded_key, values_of
+from .carry import Carrier, results_from_outside
 from .flow import Flow, Node, Origin
 from .inputs import Inputs
 from .observer import Observer
@@ -67,7 +67,8 @@ class Sources:
         return is_computed and _are_equal(native, values_of(load.recorded).reshape(native.shape).to(native.device))
 
     def load(self, load: Load, *, is_changed: bool) -> None:
-        view, key, recorded, maker = load.view, key_of_load(load), Tensor(load.recorded), self._from_outside.get(load)
+        view, key, recorded = load.view, recorded_key(load.recorded), Tensor(load.recorded)
+        maker = self._from_outside.get(load)
         if isinstance(maker, Graph):  # The graph has been executed.
             return
         if isinstance(maker, Skip):

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import torch
 
-from .._rerun.distances import numbers_of
+from .._rerun.distances import numbers_of, parts_of
 from .measure import epsilon_of, is_short
 from .run import Input
 from .treatment import Treatment
@@ -35,7 +35,7 @@ class Tables:
         """The tables' numbers for this result, if they have all."""
         if not self._treatments or native.dtype not in (torch.float32, torch.complex64) or native.numel() < 2:
             return None
-        parts = torch.view_as_real(native.resolve_conj()) if native.is_complex() else native
+        parts = parts_of(native)
         for numbers in (parts.flatten()[-_TAIL:].cpu(), parts.flatten().cpu()):
             places = self._nearest(numbers)
             found = self._numbers[places]

@@ -12,9 +12,14 @@ def is_inexact(dtype: torch.dtype | None) -> bool:
     return dtype is not None and (dtype.is_floating_point or dtype.is_complex)
 
 
+def parts_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A complex element is two numbers, as in a summary. The result is a view, unless the tensor is conjugated."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
 def numbers_of(tensor: torch.Tensor) -> torch.Tensor:
-    """In float64. A complex element is two numbers, as in a summary."""
-    return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).double()
+    """Its parts, in float64."""
+    return parts_of(tensor).double()
 
 
 def _finite(tensor: torch.Tensor) -> torch.Tensor:

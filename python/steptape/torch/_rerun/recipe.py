@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ... import _native
+from ..._read.tensor import Tensor
 from ..._records import Place, place_of
 from .._model.tensors import numbers_per_element, torch_memory
 
@@ -174,6 +175,11 @@ def key_of(tensor: torch.Tensor) -> Key | None:
     if why_skipped:
         return None
     return Key(dtype, tensor.numel() * numbers_per_element(tensor), _native.fingerprint(memory))
+
+
+def recorded_key(recorded: _native.Tensor) -> Key:
+    tensor = Tensor(recorded)
+    return Key(_native.dtype_code(tensor.dtype), tensor.summary.count, recorded.own_fingerprint())
 
 
 def values_of(recorded: _native.Tensor) -> torch.Tensor:

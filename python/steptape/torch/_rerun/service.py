@@ -18,7 +18,7 @@ from .inner_op import InnerOpSearch
 from .kernel_check import Outcome
 from .memory import Memory
 from .precision import Precision
-from .recipe import Check, Key, Name, View, bytes_of, key_of, name_of, values_of
+from .recipe import Check, Key, Name, View, bytes_of, key_of, name_of, recorded_key, values_of
 from .session import Progress, Session
 
 _MOST_CACHED_BYTES = 1 << 30
@@ -71,7 +71,7 @@ class _Repeat(Watcher):
 
 class Service:
     def __init__(self, path: str, checkpoint_paths: Sequence[str], progress: Progress) -> None:
-        self._path = os.fsencode(path)
+        self._path = path
         self._checkpoint = checkpoints.load(checkpoint_paths)
         self._progress = progress
         self._session: Session | None = None
@@ -87,9 +87,7 @@ class Service:
             self._session = self._new_session(rank, attempt)  # A live run has new steps.
             self._session_is_of = (rank, attempt)
         session = self._session
-        recorded = Tensor(session.trace.tensor(name, int(step), int(call)))
-        key = Key(_native.dtype_code(recorded.dtype), recorded.summary.count, recorded._native.own_fingerprint())
-        known = session.at_hand(key)
+        known = session.at_hand(recorded_key(session.trace.tensor(name, int(step), int(call))))
         if known is not None:
             return bytes_of(known)
         collector = _Collector(wanted)
@@ -171,5 +169,9 @@ class Service:
         }
 
     def _new_session(self, rank: str, attempt: str) -> Session:
-        trace = _native.Trace.open(_native.Source(self._path, int(rank), int(attempt) if attempt else None))
-        return Session(trace, self._checkpoint, self._progress)
+        return Session(open_trace(self._path, rank, attempt), self._checkpoint, self._progress)
+
+
+def open_trace(path: str, rank: str, attempt: str) -> _native.Trace:
+    """From the fields of a request."""
+    return _native.Trace.open(_native.Source(os.fsencode(path), int(rank), int(attempt) if attempt else None))
