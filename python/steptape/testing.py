@@ -44,6 +44,7 @@ def assert_equivalent(
         report = compare(*traces)
     if report.verdict != "equivalent":
         legend = "A is the first function, and B the second. Call is what they return, and Call:N its Nth tensor."
+        legend += " With path=, the traces stay for steptape view." * (path is None)
         raise AssertionError(f"{report}\n{legend}")
     return report
 

@@ -87,6 +87,12 @@ def test_steps_of_each_run(decoding):
     assert (report.verdict, report.steps) == ("equivalent", steptape.Both([0], [0]))
     with pytest.raises(steptape.NotRecorded, match="lacks step 9"):
         steptape.compare(decoding / "reference", decoding / "broken", steps_b=9)
+    with pytest.raises(steptape.InvalidArgument, match="steps_a is empty"):
+        steptape.compare(decoding / "reference", decoding / "broken", steps_a=range(3, 3))
+
+
+def test_a_trace_against_itself(decoding):
+    assert "A and B are the same trace." in compare_traces(decoding / "fixed", decoding / "fixed").details
 
 
 def test_training_with_a_model_that_turns_up_within_the_first_step(training):
@@ -95,6 +101,15 @@ def test_training_with_a_model_that_turns_up_within_the_first_step(training):
     assert "32 of B's 40 rerunnable steps" in str(report)
     assert_blames(compare_traces(training / "reference", training / "broken"), "loss = ", side="a")
     assert steptape.open(training / "fixed").rerun("0-2").mismatched == 0
+
+
+def test_a_run_that_was_killed_before_its_last_steps(training, tmp_path):
+    (tmp_path / "killed.py").write_text(
+        TWO_MODELS.replace("(40, 6, 5):", "(40, 6, 5)[:4]:") + "import os, time; time.sleep(1); os.kill(os.getpid(), 9)"
+    )
+    scripts.record(tmp_path, "killed.py", "fixed", flags=("-o", "killed", "--rerunnable"))
+    report = steptape_json("compare", training / "reference", tmp_path / "killed", status=3)
+    assert (report["reason"], "B died after step" in report["message"]) == ("ended_early", True)
 
 
 def test_weights_that_have_drifted_apart_decide_nothing(training):

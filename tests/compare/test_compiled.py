@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch._inductor import config
+from torch._inductor.codegen import cpp
 
 from compare.implementations import llama, logits_and_gradients, text, trained_looking
 from support.comparing import assert_blames, assert_same, compare_calls
@@ -78,6 +79,36 @@ def test_a_miscompiled_kernel_is_different_though_its_ops_are_right(tmp_path):
     assert_blames(report, "torch.relu(gate)")
     assert report.gap < 1e-12 < 0.01 < report.error
     assert "does not compute what its ops say" in report.message
+
+
+@pytest.mark.parametrize(("gain", "outcome"), [(1.0, "equivalent"), (1.00004, "unverified"), (1.001, "different")])
+def test_a_kernel_that_is_a_little_off_is_never_equivalent(tmp_path, monkeypatch, gain, outcome):
+    monkeypatch.setattr(cpp.CppVecOverrides, "erf", staticmethod(lambda x: f"({x}.erf() * decltype({x})({gain}))"))
+    with config.patch(fx_graph_cache=False):
+        report = compare_calls(tmp_path, torch.erf, torch.compile(lambda x: x.erf()), torch.randn(32, 64))
+    assert (report.reason or report.verdict) == outcome, report
+
+
+def test_a_default_that_follows_the_dtype_inside_a_graph(tmp_path):
+    low_rank = torch.randn(9, 2) @ torch.randn(2, 6)
+    assert_same(compare_calls(tmp_path, torch.linalg.pinv, torch.compile(lambda x: torch.linalg.pinv(x)), low_rank))
+
+
+@pytest.mark.parametrize("decay", [0.9, 0.8])
+def test_a_compiled_average_of_the_weights(tmp_path, decay):
+    model, x = Gated(), torch.randn(9, 12)
+
+    def averaging(decay, wrap):
+        averages = [each.detach().cos() for each in model.parameters()]
+
+        def update(weights):
+            for average, weight in zip(averages, weights, strict=True):
+                average.lerp_(weight, 1 - decay)
+
+        return lambda: (model(x), wrap(update)([each.detach() for each in model.parameters()]))[0]
+
+    report = compare_calls(tmp_path, averaging(0.9, lambda f: f), averaging(decay, torch.compile))
+    assert report.verdict == ("equivalent" if decay == 0.9 else "different"), report
 
 
 @pytest.mark.parametrize("falls_back", [False, True])

@@ -26,7 +26,7 @@ def outcome(report):
         lambda x: LAYER(x.transpose(0, 1)),
         lambda x: [LAYER(sample) for sample in x],
         lambda x: [LAYER(position) for position in x.split(1, 1)],
-        lambda x: LAYER(x[:, -2:]),
+        lambda x: LAYER(x[:, -1:]),
         lambda x: (LAYER(x), x.tanh()),
         lambda x: (LAYER(x), x.sum(), x > 0),
     ],
@@ -39,7 +39,9 @@ def test_the_same_rows_in_other_portions(tmp_path, g):
     "g",
     [
         lambda x: LAYER(x)[:, :-1],
+        lambda x: LAYER(x)[:, 1:],
         lambda x: LAYER(x)[:, 1:-1],
+        lambda x: LAYER(x.flatten(0, 1)[1:]),
         lambda x: LAYER(x)[:, ::2],
         lambda x: LAYER(x)[:2],
         lambda x: LAYER(x)[..., :7],
@@ -139,6 +141,34 @@ def test_what_is_no_tensor(tmp_path):
     assert outcome(compare_calls(tmp_path / "2", writing(torch.sin_), writing(torch.cos_), X)) == "different"
     with pytest.raises(steptape.InvalidArgument, match="Return the tensor"):
         compare_calls(tmp_path / "3", lambda: (X, X.sum().item()), lambda: (X, X.mean().item()))
+
+
+def test_functions_that_give_nothing_decide_nothing(tmp_path):
+    def forgetting(function):
+        return lambda x: [function(x), None][1]
+
+    assert outcome(compare_calls(tmp_path, forgetting(torch.sin), forgetting(torch.cos), X)) == "no_results"
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+@pytest.mark.parametrize("place", [2, 3])
+def test_an_argument_that_both_write_to_beside_their_result(tmp_path, place, is_nested):
+    def filling(place):
+        def call(x, cache):
+            (cache["keys"][0] if is_nested else cache)[:, place] = x[:, 0].sin()
+            return LAYER(x)
+
+        return call
+
+    cache = torch.zeros(3, 5, 8)
+    report = compare_calls(tmp_path, filling(2), filling(place), X, {"keys": [cache]} if is_nested else cache)
+    assert outcome(report) == ("equivalent" if place == 2 else "different")
+    assert not cache.any()
+
+
+@pytest.mark.parametrize("g", [lambda x: x.tanh_(), lambda x: x.tanh_().clone(), lambda x: x.neg_().tanh().neg()])
+def test_an_argument_that_one_uses_as_scratch_space(tmp_path, g):
+    assert_same(compare_calls(tmp_path, torch.tanh, g, X))
 
 
 def test_a_wrong_choice_among_right_numbers_names_the_view(tmp_path):

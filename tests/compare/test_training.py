@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.optim import swa_utils
 
 import steptape.torch
 from support.comparing import assert_blames, assert_same, compare_calls, compare_traces
@@ -168,8 +169,140 @@ def test_a_step_that_an_exception_cut_short_is_left_out(tmp_path):
     with pytest.raises(AssertionError):
         train(tmp_path / "b", fails_in=2)
     report = compare_traces(train(tmp_path / "a"), tmp_path / "b")
-    assert_same(report)
+    assert (report.verdict, report.reason, report.steps.b) == ("undecided", "ended_early", [0, 1])
     assert "An exception cut step 2 of B short" in str(report)
+    assert "--steps 0-1" in report.message
+    assert steptape.compare(tmp_path / "a", tmp_path / "b", steps="0-1").verdict == "equivalent"
+
+
+def test_a_backward_pass_that_one_function_lacks(tmp_path):
+    layer = network()[0]
+
+    def by_autograd():
+        (loss := layer(X).square().sum()).backward()
+        return loss
+
+    report = compare_calls(tmp_path / "1", by_autograd, lambda: layer(X).square().sum())
+    assert (report.verdict, report.reason) == ("undecided", "other_weights")
+    assert_same(
+        compare_calls(tmp_path / "2", lambda: (by_autograd(), layer.weight.grad)[1], lambda: 2 * layer(X).T @ X)
+    )
+
+
+class Codebook(nn.Module):
+    def __init__(self, decay, start):
+        super().__init__()
+        self.decay = decay
+        self.register_buffer("codes", start.clone())
+
+    def forward(self, x):
+        y = (x @ self.codes.T + x[:, :6]).tanh()
+        if self.decay:
+            self.codes.copy_(self.decay * self.codes + (1 - self.decay) * x.sin())
+        return y
+
+
+@pytest.mark.parametrize("start", [X.cos(), torch.zeros(6, 8)])
+def test_a_matrix_that_the_forward_pass_updates(tmp_path, start):
+    assert_same(compare_calls(tmp_path / "1", Codebook(0.9, start), Codebook(0.9, start), X))
+    assert_blames(compare_calls(tmp_path / "2", Codebook(0.9, start), Codebook(0.8, start), X), "self.decay *")
+    report = compare_calls(tmp_path / "3", Codebook(0.9, start), Codebook(0, start), X)
+    assert report.reason == "other_weights" if start.any() else "Only A fills" in str(report)
+
+
+class Cached(nn.Module):
+    def __init__(self, cache, scale):
+        super().__init__()
+        self.scale = scale
+        self.register_buffer("cache", cache)
+
+    def forward(self, x):
+        self.cache[: len(x)] = x.sin() * self.scale
+        return self.cache[: len(x)].cumsum(0) / self.scale
+
+
+def test_a_cache_is_judged_by_the_outputs_that_read_it(tmp_path):
+    assert_same(compare_calls(tmp_path / "1", Cached(torch.zeros(9, 8), 1), Cached(torch.zeros(9, 8), 3), X))
+    assert_same(compare_calls(tmp_path / "2", lambda x: x.sin().cumsum(0), Cached(torch.randn(9, 8), 3), X))
+
+
+def by_lerp(average, weight, decay):
+    swa_utils.get_ema_multi_avg_fn(decay)([average], [weight], None)
+
+
+def by_difference(average, weight, decay):
+    average.sub_((1 - decay) * (average - weight))
+
+
+def by_scaling(average, weight, decay):
+    average.mul_(decay).add_(weight, alpha=1 - decay)
+
+
+def by_copy(average, weight, decay):
+    average.copy_(decay * average + (1 - decay) * weight)
+
+
+def averaging(how, decay=0.9, width=8):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, width), nn.Tanh(), nn.Linear(width, width))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    averages = [each.detach().clone() for each in model.parameters()]
+
+    @torch.no_grad()
+    def update():
+        optimizer.step()
+        for average, weight in zip(averages, model.parameters(), strict=True):
+            how(average, weight, decay)
+
+    return model, optimizer, steps_of(model, update, 3)
+
+
+def compare_averages(folder, *ways, is_one_call=False):
+    if is_one_call:
+        return compare_calls(folder, *(call for _, _, call in ways))
+    for side, (model, optimizer, call) in zip("ab", ways, strict=True):
+        with steptape.torch.record(folder / side, model, optimizer, rerunnable=True):
+            call()
+    return compare_traces(folder / "a", folder / "b")
+
+
+@pytest.mark.parametrize(
+    ("how", "is_one_call"), [(by_difference, False), (by_difference, True), (by_scaling, True), (by_copy, True)]
+)
+def test_averages_of_the_weights_that_no_call_reads(tmp_path, how, is_one_call):
+    def against_lerp(name, *way):
+        return compare_averages(tmp_path / name, averaging(by_lerp), averaging(*way), is_one_call=is_one_call)
+
+    report = against_lerp("1", how)
+    assert_same(report)
+    assert any("averages" in result.name for result in report.results)
+    report = against_lerp("2", how, 0.8)
+    assert (report.verdict, "averages" in report.message) == ("different", True)
+    if is_one_call:  # An op between steps has no line.
+        assert_blames(report, "decay")
+    assert against_lerp("3", lambda *_: None).reason == "other_weights"
+
+
+@pytest.mark.parametrize("how", [by_scaling, by_copy])
+@pytest.mark.parametrize("decay", [0.9, 0.8])
+def test_an_average_that_the_trace_has_only_in_part_is_undecided(tmp_path, how, decay):
+    report = compare_averages(tmp_path, averaging(by_lerp, width=200), averaging(how, decay, width=200))
+    assert (report.verdict, report.reason) == ("undecided", "other_weights")
+    assert "no step records" in report.message
+
+
+def test_momentum_and_counters_outside_an_optimizer_are_no_averages(tmp_path):
+    first, second = network(), network()
+    velocities, totals = [torch.zeros_like(each) for each in second.parameters()], torch.ones(3)
+
+    @torch.no_grad()
+    def by_hand():
+        totals.add_(second(X).sum(0).detach())
+        for weight, velocity in zip(second.parameters(), velocities, strict=True):
+            weight -= 0.1 * velocity.mul_(0.9).add_(weight.grad + 0.01 * weight)
+
+    optimizer = torch.optim.SGD(first.parameters(), lr=0.1, momentum=0.9, weight_decay=0.01)
+    assert_same(compare_calls(tmp_path, steps_of(first, optimizer.step, 2), steps_of(second, by_hand, 2)))
 
 
 def test_a_merged_adapter_with_the_wrong_scale(tmp_path):

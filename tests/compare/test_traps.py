@@ -191,6 +191,69 @@ def test_an_epsilon_that_follows_the_dtype_is_another_program(tmp_path):
     assert [float(report.constants[0].a), float(report.constants[0].b)] == [2.0**-23, 2.0**-7]
 
 
+LOW_RANK = X[:9, :2] @ ROUTER[:2]
+
+
+@pytest.mark.parametrize(
+    ("by_default", "spelled_out"),
+    [
+        (lambda: torch.rms_norm(X / 1e3, [12]), lambda: torch.rms_norm(X / 1e3, [12], eps=2.0**-23)),
+        (lambda: X.half().relu().log().nan_to_num(), lambda: X.half().relu().log().clamp(min=-65504)),
+        (lambda: torch.linalg.pinv(LOW_RANK), lambda: torch.linalg.pinv(LOW_RANK, rtol=1e-4)),
+        (
+            lambda: torch.linalg.lstsq(LOW_RANK, X[:9], driver="gelsd").solution,
+            lambda: torch.linalg.pinv(LOW_RANK, rtol=1e-4) @ X[:9],
+        ),
+    ],
+)
+def test_a_default_that_follows_the_dtype_stays_what_the_run_had(tmp_path, by_default, spelled_out):
+    assert_same(compare_calls(tmp_path, by_default, spelled_out))
+
+
+def test_such_a_default_is_named_where_it_differs(tmp_path):
+    report = compare_calls(tmp_path, nn.RMSNorm(12), nn.RMSNorm(12, 1e-6), X)
+    assert [float(report.constants[0].a), float(report.constants[0].b)] == [2.0**-23, 1e-6]
+
+
+def by_products(x):
+    squares = x.square().sum(1)
+    return (squares + squares[:, None] - 2 * x @ x.T).clamp(min=0).sqrt()
+
+
+@pytest.mark.parametrize("gain", [1, 1 + 1e-5])
+@pytest.mark.parametrize("prepare", [lambda x: x, torch.tanh])
+@pytest.mark.parametrize("distances", [lambda x: torch.cdist(x, x), by_products])
+def test_the_root_of_a_difference_that_cancels(tmp_path, distances, prepare, gain):
+    def by_differences(x):
+        return (x[:, None] - x).norm(dim=2) * gain
+
+    report = compare_calls(tmp_path, lambda x: distances(prepare(x)), lambda x: by_differences(prepare(x)), X[:60])
+    assert report.verdict == ("equivalent" if gain == 1 else "different"), report
+
+
+def test_a_tiny_bug_beside_the_gradient_of_a_maximum(tmp_path):
+    def gradient(gain):
+        x = X.clone().requires_grad_()
+        return torch.autograd.grad((x.sin().amax(1) * gain).exp().sum() + x.amax(1).sin().sum(), x)
+
+    assert_blames(compare_calls(tmp_path, lambda: gradient(0.3), lambda: gradient(0.3 + 2e-11)), "* gain")
+
+
+@pytest.mark.parametrize("gain", [1, 1.001])
+def test_biases_that_are_fused_head_by_head_in_16_bits(tmp_path, gain):
+    biases = [torch.randn(12) for _ in range(3)]
+    fused = torch.stack([bias.view(3, 4) for bias in biases], 1).flatten().bfloat16()
+
+    def from_fused():
+        query, key, value = (X.bfloat16() + bias.flatten() for bias in fused.view(3, 3, 4).unbind(1))
+        return (query * key * gain).sigmoid() * value
+
+    report = compare_calls(
+        tmp_path, lambda: ((X + biases[0]) * (X + biases[1])).sigmoid() * (X + biases[2]), from_fused
+    )
+    assert_same(report) if gain == 1 else assert_blames(report, "* gain")
+
+
 def test_an_overflow_is_said_first(tmp_path):
     def normed(dtype):
         x = X.to(dtype) * 200

@@ -120,7 +120,10 @@ def compare(
     if len(ranks) > 1:
         raise InvalidArgument(f"the traces were opened as ranks {first._rank} and {second._rank}. Open the same rank")
     chosen = {"steps": steps, "steps-a": steps_a, "steps-b": steps_b}
-    flags = [f"--{flag}={_arguments.steps_text(value)}" for flag, value in chosen.items() if value is not None]
+    texts = {flag: _arguments.steps_text(value) for flag, value in chosen.items() if value is not None}
+    if empty := [flag for flag, text in texts.items() if not text]:
+        raise InvalidArgument(f"{empty[0].replace('-', '_')} is empty, so there is nothing to compare")
+    flags = [f"--{flag}={text}" for flag, text in texts.items()]
     numbers = {"attempt-a": first._attempt, "attempt-b": second._attempt, "rank": next(iter(ranks), None)}
     flags += [f"--{flag}={value}" for flag, value in numbers.items() if value is not None]
     flags += [f"--state={path}" for path in (*first._state, *second._state, *checkpoint_paths(state))]

@@ -29,16 +29,25 @@ _OPTIONS: TorchOptions = {"rerunnable": True, "strict": True, "budget": "1024GiB
 class Call(nn.Module):
     """Makes what a function returns the output of a model."""
 
-    def __init__(self, function: Callable[..., Any], key_orders: dict[frozenset[Any], list[Any]]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], key_orders: dict[frozenset[Any], list[Any]], arguments: Any
+    ) -> None:
+        """`arguments` are the originals of the copies with which it is called."""
         super().__init__()
         self._function = [function]  # A module among its attributes would become a child.
         self._key_orders = key_orders
+        self._originals = [*_tensors_in(arguments)]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        copies = [*_tensors_in([args, kwargs])]
         result = self._function[0](*args, **kwargs)
-        if result is None:  # It may have written its result to an argument.
-            return [value for value in (*args, *kwargs.values()) if type(value) is torch.Tensor]
-        return self._as_tensors(result)
+        with hidden():
+            written = [copy for copy, was in zip(copies, self._originals, strict=True) if not _are_equal(copy, was)]
+        if result is None:  # Then it also counts which arguments it leaves alone.
+            return copies if written else []
+        returned = {id(tensor) for tensor in _tensors_in(result)}
+        written = [tensor for tensor in written if id(tensor) not in returned]
+        return self._as_tensors([result, *written] if written else result)
 
     def _as_tensors(self, value: Any) -> Any:
         if isinstance(value, Mapping):  # Both functions' dicts get the order of the first.
@@ -137,9 +146,29 @@ def _leaves_of(tensors: Sequence[Any]) -> Iterator[torch.Tensor]:
                 yield node.variable
 
 
-def _own_copy(value: Any) -> Any:
-    """A function may write to a tensor that it is given, and a backward pass to its gradient."""
-    return value.detach().clone().requires_grad_(value.requires_grad) if type(value) is torch.Tensor else value
+def _are_equal(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if a.layout is not torch.strided or a.is_nested:
+        return True
+    return a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all())
+
+
+def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if type(value) is torch.Tensor:
+        yield value
+    elif type(value) in (list, tuple, dict):
+        for item in value.values() if type(value) is dict else value:
+            yield from _tensors_in(item)
+
+
+def _own_copy(value: Any, copies: dict[int, torch.Tensor]) -> Any:
+    """A function may write to a tensor or a list that it is given, and a backward pass to a tensor's gradient."""
+    if type(value) is dict:
+        return {key: _own_copy(item, copies) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_own_copy(item, copies) for item in value)
+    if type(value) is torch.Tensor and id(value) not in copies:
+        copies[id(value)] = value.detach().clone().requires_grad_(value.requires_grad)
+    return copies.get(id(value), value)
 
 
 def record_calls(
@@ -147,23 +176,18 @@ def record_calls(
 ) -> None:
     """Each function has its trace's path. STEPTAPE_* variables and steptape.toml do not apply."""
     finder, key_orders = _Finder(), dict[frozenset[Any], list[Any]]()
+    arguments = [*args], dict(kwargs)
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     with contextlib.ExitStack() as undo:
         _hooks.add(finder)  # Before the recording's own listener, which then knows a model when its call begins.
         undo.callback(_hooks.remove, finder)
         undo.callback(_hooks.wrap(torch.autograd, "backward", finder.backward))
         for path, function in calls.items():
-            copies, call = (
-                {id(value): _own_copy(value) for value in (*args, *kwargs.values())},
-                Call(function, key_orders),
-            )
+            call, (own_args, own_kwargs) = Call(function, key_orders, arguments), _own_copy(arguments, {})
             with (
                 torch.random.fork_rng(devices),
                 Recording(path, call, OptimizerList(None), _OPTIONS.copy()) as recording,
             ):
                 finder.follower = recording._follower
-                call(
-                    *(copies[id(value)] for value in args),
-                    **{name: copies[id(value)] for name, value in kwargs.items()},
-                )
+                call(*own_args, **own_kwargs)
             finder.follower = None

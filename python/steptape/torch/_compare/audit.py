@@ -8,7 +8,7 @@ import torch
 from ... import _native
 from .._rerun.distances import error_of, numbers_of
 from .._rerun.graph import StoredGraph
-from .._rerun.kernel_check import KernelCheck
+from .._rerun.kernel_check import KernelCheck, Outcome
 from .._rerun.memory import Memory
 from .._rerun.recipe import GraphTensor, Key, Recipe, key_of
 from .flow import Flow, Node, Origin
@@ -121,6 +121,18 @@ class Audit(Observer):
 
     def graph(self, graph: StoredGraph, memory: Memory) -> None:
         self.kernels[-1].check(graph, memory)
+
+    def cancelling(self) -> set[int]:
+        """The nodes whose own error is far above the rounding of their result, as when terms cancel in the kernel."""
+        return {
+            index for index, own in self._own.items() if own > TIMES_THE_NOISE * epsilon_of(self._flow[index].dtype)
+        }
+
+    def why_unverified(self) -> str:
+        """For the first compiled kernel that is neither right nor wrong for certain. It is empty if one is wrong."""
+        if any(check.wrong for check in self.kernels):
+            return ""
+        return next((check.first_unverified for check in self.kernels if check.counts[Outcome.UNVERIFIED]), "")
 
     def _inherited(self, node: Node) -> float:
         return max((self.error.get(parent, 0.0) for parent in node.parents), default=0.0)

@@ -15,6 +15,8 @@ from .side import Side
 _TIMES_THE_INPUTS = 4
 _TIMES_THE_OPS = 16
 _TIMES_FOR_CHAOS = 1000
+# The root of a difference that cancels, as in a distance, has an error that shrinks only with the root of the epsilon.
+_TIMES_THE_GUESS = _TIMES_THE_OPS * math.sqrt(epsilon_of(torch.float32) / epsilon_of(torch.float64))
 _LARGEST_OF_FLOAT64 = 1e-8  # Beyond this, agreement within the rounding of float64 says too little.
 _SATURATED = 0.1  # An error above this no longer grows in step with its cause.
 _LEAST_OF_INPUTS = epsilon_of(torch.float32) / 2  # A result of few numbers may move little by chance.
@@ -37,11 +39,11 @@ class Floors:
     @cached_property
     def of_ops(self) -> list[float]:
         """From the rounding of float64 itself. A run whose own rounding does little needs no further execution."""
-        first = next(n for n, pair in enumerate(self._pairs) if pair.gap > SAME)
-        guesses = [max(self._guess(side, pair) for side in self._sides) for pair in self._pairs]
-        if self._pairs[first].gap > _TIMES_FOR_CHAOS * guesses[first]:
-            return guesses
-        return self._shifts([(min(self._sides, key=lambda side: len(side.flow.nodes)), OpJitter())])
+        first = next(pair for pair in self._pairs if pair.gap > SAME)
+        in_doubt = [side for side in self._sides if first.gap <= _TIMES_THE_GUESS * self._guess(side, first)]
+        if not in_doubt:
+            return [max(self._guess(side, pair) for side in self._sides) for pair in self._pairs]
+        return self._shifts([(side, OpJitter(side.audit.cancelling())) for side in in_doubt])
 
     def resolution(self, number: int) -> float:
         """A result whose gap is below this agrees, as far as can be told."""
@@ -63,7 +65,7 @@ class Floors:
 
     @staticmethod
     def _guess(side: Side, pair: Pair) -> float:
-        """It errs on the large side."""
+        """Its error in float64, if that shrinks in step with the epsilon."""
         error = pair.error_of(side.number, side.results)
         if error > _SATURATED or any(side.flow[index].dtype is torch.float64 for index in pair.nodes[side.number]):
             return math.inf

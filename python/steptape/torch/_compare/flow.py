@@ -39,6 +39,7 @@ class Node:
     note: str = ""  # Why it was not executed, or the value of an input of one number.
     siblings: range = range(0)  # All new results of its op, if that makes them together.
     holds_weight: bool = False  # It is a weight, or has been written to one.
+    operand: int | None = None  # The operand that it is, or has been written to.
     is_view: bool = False  # Only inside a compiled graph is a view a node.
     is_lost: bool = False  # It could not be executed in any dtype, and the trace lacks its values.
 
@@ -62,6 +63,9 @@ class Flow:
     def add(self, step: int, origin: Origin, name: str, like: torch.Tensor, **more: Any) -> Node:
         self.nodes.append(Node(len(self.nodes), step, origin, name, like.dtype, like.numel(), **more))
         return self.nodes[-1]
+
+    def operand_of(self, nodes: Iterable[int]) -> int | None:
+        return next((operand for index in nodes if (operand := self.nodes[index].operand) is not None), None)
 
     def read_nodes(self) -> set[int]:
         """Those that some op reads."""

@@ -23,10 +23,13 @@ def hashes_of(values: torch.Tensor) -> list[Hashes]:
         by_first, by_last = bits.reshape(len(bits), -1), bits.reshape(-1, bits.shape[-1])
         ways += [by_last.sum(1, dtype=np.int64), by_last.sum(0, dtype=np.int64)]
         ways += [by_first.sum(1, dtype=np.int64)] if bits.ndim > 2 else []
-    if bits.ndim == 1:
+    found = [np.unique(way[way != 0]) for way in ways]
+    if bits.ndim == 1:  # A fused vector shares its runs of three. Their hashes stay in order.
         vector = bits[:_LONGEST_VECTOR].astype(np.int64)
-        ways.append(vector[:-2] + 3 * vector[1:-1] + 7 * vector[2:])  # A fused vector shares its runs of three.
-    return [np.unique(way[way != 0]) for way in ways]
+        runs = vector[:-2] + 3 * vector[1:-1] + 7 * vector[2:]
+        runs = runs[np.sort(np.unique(runs, return_index=True)[1])]
+        found.append(runs[runs != 0])
+    return found
 
 
 def is_of_matrix(ways: Sequence[Hashes]) -> bool:
@@ -39,5 +42,9 @@ def pool_of(hashes: Iterable[Sequence[Hashes]]) -> Hashes:
 
 def share_in(ways: Sequence[Hashes], pool: Hashes) -> float:
     """A tensor of zeros has no hashes, and counts as found."""
-    found = (pool[np.searchsorted(pool, way).clip(max=len(pool) - 1)] == way for way in ways if len(way))
+    found = [pool[np.searchsorted(pool, way).clip(max=len(pool) - 1)] == way for way in ways if len(way)]
+    if (
+        len(found) == len(ways) == 2
+    ):  # Of a vector, each number counts that is in some run. The runs over a seam are new.
+        found[1] = np.convolve(found[1], np.ones(3)) > 0
     return max((float(each.mean()) for each in found), default=1.0)

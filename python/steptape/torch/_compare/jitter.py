@@ -1,28 +1,19 @@
 """Disturbs the execution in float64, to see how far that alone moves the results."""
 
+from collections.abc import Collection
+
 import torch
 
 from .._rerun.distances import is_inexact, parts_of
+from .._rerun.memory import write
 from .flow import Node, Origin
 from .measure import epsilon_of, is_half, is_short
 from .observer import Called, Observer
+from .own_error import exact_result
 from .treatment import Treatment
 
 _PERIOD = 65521  # A prime, so that the noise lines up with no row.
-
-
-class _Jitter(Observer):
-    def __init__(self) -> None:
-        self._noise = torch.randn(2 * _PERIOD, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
-        self._used = 0
-
-    def _shake(self, values: torch.Tensor, size: float, where: torch.Tensor) -> None:
-        """`where` has the shape of `values`, or for complex ones that of their parts."""
-        numbers = parts_of(values)
-        count, start = numbers.numel(), self._used % _PERIOD
-        self._used += count + 1
-        noise = self._noise[start : start + _PERIOD].repeat(count // _PERIOD + 1)[:count].view(numbers.shape)
-        numbers.mul_(noise.to(numbers.device).mul_(where).mul_(size).add_(1))
+_FRACTION_BITS, _OF_FLOAT32, _OF_SIMPLE_NUMBERS = 52, 23, 16
 
 
 def _can_be_written(values: torch.Tensor) -> bool:
@@ -30,17 +21,42 @@ def _can_be_written(values: torch.Tensor) -> bool:
     return is_inexact(values.dtype) and not overlaps and not values.is_conj()
 
 
-class OpJitter(_Jitter):
-    """Moves each op's result by about as much as float64 rounds it."""
+class OpJitter(Observer):
+    """Moves each number by about as much as float64 rounds it.
+
+    It sets the last two bits, so a copy stays equal to its original, and a maximum to the number that it came from.
+    """
+
+    def __init__(self, cancelling: Collection[int]) -> None:
+        """`cancelling` has the nodes whose kernels lose many digits. Those are called again on disturbed inputs."""
+        self._cancelling = cancelling
 
     def made(self, node: Node, native: torch.Tensor, wide: torch.Tensor, called: Called | None) -> None:
-        if _can_be_written(wide) and not node.is_view:
-            numbers = parts_of(wide)
-            self._shake(wide, epsilon_of(torch.float64), numbers != numbers.float())
+        if node.is_view or not _can_be_written(wide):
+            return
+        if called and node.index in self._cancelling and not called.call.written:
+            again = exact_result(
+                called._replace(native=called.wide), lambda x: _set_last_bits(x.clone(), _OF_SIMPLE_NUMBERS)
+            )
+            write(wide, wide if again is None else again)
+        _set_last_bits(wide, _OF_FLOAT32)
 
 
-class InputJitter(_Jitter):
+def _set_last_bits(values: torch.Tensor, exact_bits: int) -> torch.Tensor:
+    """A number with at most `exact_bits` in its fraction has not been rounded, and stays."""
+    if (numbers := parts_of(values)).dtype is torch.float64:
+        bits = numbers.view(torch.int64)
+        is_rounded = bits & ((1 << _FRACTION_BITS - exact_bits) - 1) != 0
+        bits.copy_(torch.where(is_rounded, bits & ~3 | 2, bits))
+    return values
+
+
+class InputJitter(Observer):
     """Moves each value that float64 has to take as the run rounded it, by about as much as that rounding."""
+
+    def __init__(self) -> None:
+        self._noise = torch.randn(2 * _PERIOD, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+        self._used = 0
 
     def given(self, node: Node, treatment: Treatment, native: torch.Tensor, wide: torch.Tensor) -> None:
         if not treatment.is_paired and (node.numel > 1 or node.origin is Origin.UNEXECUTED):
@@ -51,11 +67,16 @@ class InputJitter(_Jitter):
             self._round_again(wide, node.dtype)
 
     def _round_again(self, values: torch.Tensor, dtype: torch.dtype) -> None:
-        if _can_be_written(values):
-            numbers = parts_of(values)
-            is_exact = numbers == numbers.round() if is_half(dtype) else is_short(numbers)
-            # Folding a batch norm rounds several times in float32. What is cast to 16 bits is rounded once.
-            self._shake(values, epsilon_of(dtype) / (4 if is_half(dtype) else 2), ~is_exact)
+        if not _can_be_written(values):
+            return
+        numbers = parts_of(values)
+        is_exact = numbers == numbers.round() if is_half(dtype) else is_short(numbers)
+        # Folding a batch norm rounds several times in float32. What is cast to 16 bits is rounded once.
+        size = epsilon_of(dtype) / (4 if is_half(dtype) else 2)
+        count, start = numbers.numel(), self._used % _PERIOD
+        self._used += count + 1
+        noise = self._noise[start : start + _PERIOD].repeat(count // _PERIOD + 1)[:count].view(numbers.shape)
+        numbers.mul_(noise.to(numbers.device).mul_(~is_exact).mul_(size).add_(1))
 
 
 def is_rounded_draw(node: Node) -> bool:

@@ -33,6 +33,9 @@ class Observer:
     def made(self, node: Node, native: torch.Tensor, wide: torch.Tensor, called: Called | None) -> None:
         """An op's result, whose `wide` it may change. `called` is None inside a compiled graph, or if it was copied."""
 
+    def overwritten(self, operand: int, nodes: list[int], native: torch.Tensor, wide: torch.Tensor) -> None:
+        """These nodes have been written to the memory of an operand."""
+
     def left_the_tape(self, node: Node) -> None:
         """In float64 the result has another shape than the run's later ops expect, so it takes the run's values."""
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .._rerun.defaults import with_defaults
 from .._rerun.distances import largest, size_of
 from .._rerun.execution import pair_results
 from .._rerun.float64 import call_in_float64, widen
@@ -26,7 +27,7 @@ def exact_result(called: Called, change: Change | None = None) -> torch.Tensor |
     call = called.call
     arguments = [_widened(each, change, copies=bool(call.written)) for each in called.native]
     try:
-        results = dict(pair_results(call, call_in_float64(called.op, arguments)))
+        results = dict(pair_results(call, call_in_float64(called.op, with_defaults(called.op, call, arguments))))
     except (RuntimeError, IndexError, TypeError):
         return None
     pairs = zip(_flat(call.arguments), _flat(arguments), strict=True)

@@ -79,7 +79,10 @@ class _Rows:
         return f"{own} of the {len(self.real)} rows of {self.group.name} are in {self.side} alone" if own else ""
 
     def has_only_rows_to_spare(self, other: "_Rows", *, has_other_inputs: bool) -> bool:
-        """The other run may lack whole outputs, the start of each sequence, or with other inputs the padding."""
+        """The other run may lack whole outputs, or all but the last row of each sequence.
+
+        With other inputs it may also lack the start of each sequence, or the padding.
+        """
         outputs, theirs = self.group.outputs, other.group.outputs
         may_lack_outputs = len({each.name for each in outputs}) > len({each.name for each in theirs}) or (
             has_other_inputs and outputs[0].step != outputs[-1].step
@@ -93,7 +96,10 @@ class _Rows:
         if (torch.bincount(sequences[begins], minlength=int(sequences[-1]) + 1) != 1).any():
             return False
         has_every_end = found[:-1][~goes_on].all() and found[-1]
-        return bool(has_every_end or (has_other_inputs and len(torch.bincount(sequences[found]).unique()) > 1))
+        lengths = torch.bincount(sequences[found])
+        if has_other_inputs:
+            return bool(has_every_end or len(lengths.unique()) > 1)
+        return bool(has_every_end and (lengths == 1).all())
 
     def repeats_more_than(self, other: "_Rows") -> bool:
         """Within one output. A run without a cache computes the same rows again in each call."""

@@ -33,7 +33,7 @@ class Run:
         self, trace: _native.Trace, steps: Steps, checkpoint: Mapping[Key, torch.Tensor], progress: Progress
     ) -> None:
         self.trace = trace
-        self.recipes, self.trains, self.notes = steps
+        self.recipes, self.trains, self.notes, self.failure = steps
         self._checkpoint = checkpoint
         self._progress = progress
         self.ops_of = cache(self._ops_of)

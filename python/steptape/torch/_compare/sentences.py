@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from .._rerun.kernel_check import Outcome
 from .excuses import own_draws
 from .faults import Faulty
 from .flow import Node, Origin
@@ -111,7 +110,6 @@ def _on_execution(side: Side, verdict: Verdict) -> Iterator[str]:
             f"This machine gives other bits than the run did, first in {named(side, side.flow[other[0]])}. The "
             "recorded results were checked by their summaries. The errors in the runs' own dtypes are this machine's."
         )
-    unverified = next((check.first_unverified for check in audit.kernels if check.counts[Outcome.UNVERIFIED]), "")
-    if unverified and not any(check.wrong for check in audit.kernels):
-        yield f"Not all of {side.name}'s compiled kernels could be checked. {unverified}"
+    if verdict.reason != "unverified" and (why := audit.why_unverified()):
+        yield f"Not all of {side.name}'s compiled kernels could be checked. {why}"
     yield from run.notes

@@ -1,5 +1,6 @@
 """Answers a worker's request to compare its trace with another. The fields come as text."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,6 +39,8 @@ class Service:
         steps = choose_steps(
             traces, [[*map(int, each.split(","))] for each in (steps_a, steps_b)], are_named=bool(chosen)
         )
+        if os.path.samefile(self._path, path_b) and (rank_a, attempt_a, steps_a) == (rank_b, attempt_b, steps_b):
+            steps[0].notes.append("A and B are the same trace.")
         a, b = (Run(*each, self._checkpoint, self._progress) for each in zip(traces, steps, strict=True))
         try:
             return compare(a, b)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ... import _native
+from .._rerun.defaults import with_defaults
 from .._rerun.distances import is_inexact
 from .._rerun.execution import Watcher, pair_results
 from .._rerun.float64 import call_in_float64, widen
@@ -71,11 +72,13 @@ class Shadow(Watcher):
 
     def after_call(self, call: Call, op: Op) -> None:
         wide = op.bind(self._traced(call.arguments), lambda view: widen(self._wide.tensor(view)))
-        called, self._arguments = Called(call, op, self._arguments, wide), []
+        called, self._arguments = Called(call, op, self._arguments, with_defaults(op, call, wide)), []
         origin, note, computed = self._draw(called) if op.draws(call.arguments) else self._compute(called)
         views = call.outputs()
         parents = [self._parents(call, op, view) for view in views]
-        arguments = plain_arguments([parameter.name for parameter in op.parameters], call.arguments)
+        arguments = plain_arguments(
+            [parameter.name for parameter in op.parameters], with_defaults(op, call, call.arguments)
+        )
         if "scaled_dot_product" in op.label and "backward" not in op.label:
             arguments.setdefault("scale", called.native[0].shape[-1] ** -0.5)
         siblings = range(len(self._flow.nodes), len(self._flow.nodes) + len(views) - len(call.written))
@@ -112,7 +115,9 @@ class Shadow(Watcher):
         self._graphs.execute(graph)
 
     def _add(self, origin: Origin, call: Call, view: View, **more: Any) -> Node:
-        more["holds_weight"] = any(self._flow[index].holds_weight for index in self._wide.writers_of(view))
+        earlier = self._wide.writers_of(view)
+        more["holds_weight"] = any(self._flow[index].holds_weight for index in earlier)
+        more["operand"] = self._flow.operand_of(earlier)
         node = self._unplaced[view] = self._flow.add(
             self._step, origin, call.op_type, self._native.tensor(view), **more
         )
@@ -143,6 +148,8 @@ class Shadow(Watcher):
             self._items[native.item()] = wide.item()
         for observer in self._observers:
             observer.made(node, native, wide, called)
+            if node.operand is not None:
+                observer.overwritten(node.operand, [node.index], native, wide)
 
     def _traced(self, operands: list[Any]) -> list[Any]:
         """A number that has all the bits of an earlier result has come from its item()."""

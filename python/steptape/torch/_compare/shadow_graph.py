@@ -50,9 +50,18 @@ class GraphShadow:
                 values, target = results[number], storages.tensor(view)
                 fits = isinstance(values, torch.Tensor) and values.numel() == target.numel()
                 write(target, values if fits else torch.zeros_like(target))
-                storages.note_writers(view, nodes[number])
+                self._note_writers(view, sorted(nodes[number]))
         for observer in self._observers:
             observer.graph(graph, storages.native)
+
+    def _note_writers(self, view: View, nodes: list[int]) -> None:
+        storages = self._storages
+        if (operand := self._flow.operand_of(storages.writers_of(view))) is not None:
+            for index in nodes:
+                self._flow[index].operand = operand
+            for observer in self._observers:
+                observer.overwritten(operand, nodes, storages.native.tensor(view), storages.tensor(view))
+        storages.note_writers(view, nodes)
 
     def _add(self, graph: StoredGraph, number: int, wide: Evaluation, parents: set[int]) -> Node:
         inner, (values, is_random) = graph.nodes[number], wide.values[number]

@@ -26,6 +26,7 @@ class Side:
         self._inputs = inputs
         observers = [self.audit, self.decisions, *self.results.observers, self.sampler, profile]
         run.execute([Shadow(run.recipes, inputs, self.flow, observers)])
+        self.results.finish(self.flow)
 
     def execute_again(self, observers: Sequence[Observer]) -> None:
         """Its nodes get the same numbers."""
@@ -34,12 +35,17 @@ class Side:
     def results_with(self, jitter: Observer) -> Results:
         results = Results(self.run)
         self.execute_again([jitter, *results.observers])
+        results.finish(self.flow)
         return results
 
     @cached_property
     def cone(self) -> set[int]:
         """The nodes that its results depend on."""
         return self.flow.ancestors(self.results.nodes())
+
+    @cached_property
+    def cone_of_outputs(self) -> set[int]:
+        return self.flow.ancestors(node for output in self.results.returned.outputs for node in output.nodes)
 
     @cached_property
     def unexecuted(self) -> list[Node]:

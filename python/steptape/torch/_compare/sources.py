@@ -115,6 +115,7 @@ class Sources:
         treatment = Treatment(is_paired=False) if note else self._inputs.treatments[key]
         note = note or (repr(native.item()) if native.numel() == 1 else "")
         node = self._flow.add(self._step.step, origin, name, native, note=note, holds_weight=name in self._weights)
+        node.operand = node.index if origin is Origin.OPERAND else None
         values = treatment.apply(native)
         values = values.clone() if values is native else values
         for observer in self._observers:

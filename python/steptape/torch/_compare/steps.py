@@ -4,17 +4,20 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ... import _native
+from ..._records import attempt_of
 from ...errors import NotRecorded
 from .._rerun.recipe import Recipe, read_recipe
 
 _MOST_TRAINING_STEPS, _MOST_CALLS = 32, 1024
 _MOST_BYTES = 16 << 30  # That the tensors of the steps take, together.
+_FAILURES = {"exception": "raised an exception", "died": "died", "stalled": "stalled", "exited": "exited with an error"}
 
 
 class Steps(NamedTuple):
     recipes: list[Recipe]
     trains: bool
     notes: list[str]  # On the steps that are left out.
+    failure: str = ""  # A sentence, if the run failed before it had all the steps that would be compared.
 
 
 def choose_steps(traces: Sequence[_native.Trace], offered: Sequence[list[int]], *, are_named: bool) -> list[Steps]:
@@ -39,7 +42,23 @@ def choose_steps(traces: Sequence[_native.Trace], offered: Sequence[list[int]], 
         if len(taken) + len(own) < len(steps):
             covered = f"{len(taken)} of {side}'s {len(steps)} rerunnable steps, from step {taken[0].step} on"
             own.append(f"This covers {covered}. --steps picks others.")
-    return [*map(Steps, recipes, trains, notes)]
+    if are_named:
+        return [*map(Steps, recipes, trains, notes)]
+    return [*map(Steps, recipes, trains, notes, map(_failure, "AB", traces, recipes))]
+
+
+def _failure(side: str, trace: _native.Trace, taken: list[Recipe]) -> str:
+    first, last = taken[0], taken[-1]
+    if any(step > last.step and not trace.step(step)["interrupted"] for step in trace.steps()[-2:]):
+        return ""
+    outcome = next(each.outcome for each in map(attempt_of, trace.attempts()) if each.number == last.attempt)
+    if outcome not in _FAILURES:
+        return ""
+    steps = f"{first.step}-{last.step}" if first.step < last.step else last.step
+    return (
+        f"{side} {_FAILURES[outcome]} after step {last.step}, and steptape check says more. The runs agree until then. "
+        f"--steps {steps} asks about those steps alone."
+    )
 
 
 def _uninterrupted(side: str, trace: _native.Trace, steps: list[int], notes: list[str]) -> list[int]:

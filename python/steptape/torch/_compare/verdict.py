@@ -43,12 +43,12 @@ def judge(sides: tuple[Side, Side], pairing: Pairing) -> Verdict:
     if excuse := _unexecuted(sides, only_lost=True) or (None if pairs else doubt) or _no_results(sides, pairs):
         return Verdict("undecided").excused(excuse)
     if all(pair.gap <= SAME for pair in pairs):
-        return Verdict("equivalent", resolution=SAME).excused(_unexecuted(sides) or doubt)
+        return Verdict("equivalent", resolution=SAME).excused(_unexecuted(sides) or _unverified(sides) or doubt)
     floors = Floors(sides, pairs)
     apart = [number for number, pair in enumerate(pairs) if pair.gap > floors.resolution(number)]
     if not apart:
         resolution = max(floors.resolution(number) for number, pair in enumerate(pairs) if pair.gap > SAME)
-        excuse = _unexecuted(sides) or _rounded_inputs(sides, resolution) or doubt
+        excuse = _unexecuted(sides) or _unverified(sides) or _rounded_inputs(sides, resolution) or doubt
         return Verdict("equivalent", resolution=resolution).excused(excuse)
     first = next((number for number in apart if floors.is_beyond_chaos(number)), None)
     if first is None:
@@ -101,6 +101,14 @@ def _unexecuted(sides: tuple[Side, Side], *, only_lost: bool = False) -> Excuse 
             if others := {node.name for node in nodes} - {nodes[0].name}:
                 sentence += f" Nor could {listed(sorted(others))}."
             return Excuse("not_executed", sentence + ("" if only_lost else " The results agree within its rounding."))
+    return None
+
+
+def _unverified(sides: tuple[Side, Side]) -> Excuse | None:
+    for side in sides:
+        if why := side.audit.why_unverified():
+            sentence = f"The ops of both runs agree, but {side.name}'s compiled kernels may compute something else."
+            return Excuse("unverified", f"{sentence} {why}")
     return None
 
 

@@ -15,6 +15,7 @@ from ...errors import DamagedTrace
 from .. import _compat
 from .._compiled.aten_graph import nodes_in
 from . import graph_ops, ops
+from .defaults import defaults_of
 from .memory import Memory, device_for
 from .recipe import Graph, GraphTensor, View, values_of, views_in
 
@@ -203,6 +204,11 @@ class Evaluation:
     def _call_with(self, node: Node, *, as_declared: bool) -> tuple[Any, bool]:
         arguments = self._bind(node.arguments, as_declared)
         keywords = {name: self._bind(value, as_declared) for name, value in node.keywords.items()}
+        if node.inputs and arguments and isinstance(arguments[0], torch.Tensor):
+            given = dict(zip(graph_ops.parameter_names(node.op), arguments, strict=False)) | keywords
+            dtype = self._graph.nodes[node.inputs[0]].dtype or arguments[0].dtype
+            if defaults := defaults_of(node.name, given, dtype, arguments[0].shape):
+                arguments, keywords = arguments[:1], dict([*given.items()][1:]) | defaults
         return graph_ops.call(node.op, arguments, keywords), graph_ops.draws(node.op, arguments)
 
     def _refuse(self, node: Node, reason: str) -> None:

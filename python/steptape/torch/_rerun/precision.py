@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from . import ops
+from .defaults import with_defaults
 from .distances import numbers_of
 from .execution import Watcher, pair_results
 from .float64 import WideMemory, call_in_float64, widen
@@ -55,7 +56,7 @@ class Precision(Watcher):
             return
         widened = op.bind(call.arguments, lambda view: self._argument(view, call))
         try:
-            for view, result in pair_results(call, call_in_float64(op, widened)):
+            for view, result in pair_results(call, call_in_float64(op, with_defaults(op, call, widened))):
                 if self._wide.is_wide(view):
                     write(self._wide.tensor(view), result)
                     self._computed.add(view)
