@@ -445,3 +445,31 @@ def test_sums_that_cancel_are_no_faulty_kernel(tmp_path):
 def test_results_that_are_all_nan_decide_nothing(tmp_path):
     report = compare_calls(tmp_path, lambda: (-X.exp()).sqrt(), lambda: (-X.exp()).log())
     assert (report.verdict, report.reason) == ("undecided", "no_results")
+
+
+@pytest.mark.parametrize("how", ["index_copy_", "scatter_", "beta"])
+def test_stale_numbers_in_uninitialised_memory_are_no_table(tmp_path, how):
+    x, weight = torch.randn(2, 8, 8, generator=torch.Generator().manual_seed(0))
+    stale, rows = (x @ weight).flip(0).numpy(), torch.arange(8)
+
+    def with_scratch_memory():
+        scratch = torch.empty(8, 8)
+        scratch.numpy()[:] = stale  # The allocator may give the memory of such a result again.
+        if how == "beta":
+            return torch.addmm(scratch, x, weight, beta=0).tanh()
+        return getattr(scratch, how)(0, rows[:, None].expand(8, 8) if how == "scatter_" else rows, x @ weight).tanh()
+
+    assert_same(compare_calls(tmp_path, lambda: (x @ weight).tanh(), with_scratch_memory))
+
+
+def test_a_cache_that_was_filled_beforehand_is_a_rounded_input(tmp_path):
+    x, scale = torch.randn(2, 8, 8, generator=torch.Generator().manual_seed(0))
+    cache = torch.cat([(x * scale)[:7], torch.zeros(1, 8)])
+
+    def whole():
+        return torch.cat([x[:7] * scale[:7], x[7:] * scale[7:]]).cumsum(0)
+
+    def cached():
+        return cache.index_copy_(0, torch.tensor([7]), x[7:] * scale[7:]).cumsum(0)
+
+    assert compare_calls(tmp_path, whole, cached).reason == "rounded_input"

@@ -13,13 +13,27 @@ from ... import _native
 from ..._read.tensor import Tensor
 from ..._records import Op, Place, place_of, step_of
 from .._rerun.execution import Watcher
-from .._rerun.recipe import Call, Changed, Check, Graph, Key, Load, State, plan_rerun, recorded_key, values_of, views_in
+from .._rerun.recipe import (
+    Call,
+    Changed,
+    Check,
+    Graph,
+    Key,
+    Load,
+    Recipe,
+    State,
+    plan_rerun,
+    recorded_key,
+    values_of,
+    views_in,
+)
 from .._rerun.session import Progress, Session
 from .carry import carried_by_key, results_from_outside
 from .flow import INPUTS, Node
 from .steps import Steps
 
 _NODES_PER_BUFFER = 4  # A guess at how much a compiled kernel fuses.
+_HAVE_BETA = frozenset({"aten::addmm", "aten::addmv", "aten::addr", "aten::addbmm", "aten::baddbmm"})
 
 
 class Input(NamedTuple):
@@ -70,12 +84,12 @@ class Run:
             yield from self._states(
                 [state for state in new if _is_float(state.view.dtype) and state.name in read], recipe.step
             )
-            results = results_from_outside(recipe)
+            results, scratch = results_from_outside(recipe), set(_scratch_loads(recipe))
             for earlier, load in itertools.pairwise([None, *recipe.instructions]):
                 if isinstance(load, Load) and _is_float(load.view.dtype) and load not in results:
                     key = recorded_key(load.recorded)
                     if key not in carried:
-                        may_be_table = before is None and not isinstance(earlier, Changed)
+                        may_be_table = before is None and not isinstance(earlier, Changed) and load not in scratch
                         yield Input(key, partial(values_of, load.recorded), may_be_table)
 
     def written_state(self) -> set[str]:
@@ -143,6 +157,18 @@ class Run:
                 session.run(step, [], save=True)
             if (values := session.at_hand(state.key)) is not None:
                 yield Input(state.key, values.cpu().reshape(state.view.shape).detach, is_first)
+
+
+def _scratch_loads(recipe: Recipe) -> Iterator[Load]:
+    """Those that an op writes to or ignores. Such memory may be from `empty`, and still hold a freed result."""
+    waiting: list[Load] = []
+    for each in recipe.instructions:
+        if isinstance(each, Load):
+            waiting.append(each)
+        elif isinstance(each, Call):
+            ignored = each.arguments[:1] if each.op_type in _HAVE_BETA and each.arguments[3] == 0 else []
+            yield from (load for load in waiting if load.view in [*each.written, *ignored])
+            waiting.clear()
 
 
 def _is_float(dtype: str) -> bool:
