@@ -94,6 +94,18 @@ def test_a_default_that_follows_the_dtype_inside_a_graph(tmp_path):
     assert_same(compare_calls(tmp_path, torch.linalg.pinv, torch.compile(lambda x: torch.linalg.pinv(x)), low_rank))
 
 
+def test_a_constant_that_the_compiler_folds(tmp_path):
+    def scaled(factor):
+        return lambda x: (x * (torch.ones(12, dtype=x.dtype) / factor)).sum(0)
+
+    x = torch.randn(9, 12)
+    report = compare_calls(tmp_path / "1", scaled(3), torch.compile(scaled(3)), x)
+    assert (report.verdict, report.resolution < 1e-6) == ("equivalent", True), report
+    assert "Only B has constants that the compiler folded" in str(report)
+    assert compare_calls(tmp_path / "2", scaled(3.0001), torch.compile(scaled(3)), x).verdict == "different"
+    assert compare_calls(tmp_path / "3", scaled(3), torch.compile(scaled(3)), x.bfloat16()).reason == "rounded_input"
+
+
 @pytest.mark.parametrize("decay", [0.9, 0.8])
 def test_a_compiled_average_of_the_weights(tmp_path, decay):
     model, x = Gated(), torch.randn(9, 12)

@@ -1,5 +1,6 @@
 """Disturbs the execution in float64, to see how far that alone moves the results."""
 
+import math
 from collections.abc import Collection
 
 import torch
@@ -7,13 +8,14 @@ import torch
 from .._rerun.distances import is_inexact, parts_of
 from .._rerun.memory import write
 from .flow import Node, Origin
-from .measure import epsilon_of, is_half, is_short
+from .measure import MASKED, epsilon_of, is_half, is_short
 from .observer import Called, Observer
 from .own_error import exact_result
 from .treatment import Treatment
 
 _PERIOD = 65521  # A prime, so that the noise lines up with no row.
 _FRACTION_BITS, _OF_FLOAT32, _OF_SIMPLE_NUMBERS = 52, 23, 16
+_BITS_OF_AN_EXACT_CONSTANT = {torch.float32: 8, torch.float16: 4, torch.bfloat16: 4}  # Such as 0.5 and 0.375.
 
 
 def _can_be_written(values: torch.Tensor) -> bool:
@@ -65,6 +67,8 @@ class InputJitter(Observer):
     def made(self, node: Node, native: torch.Tensor, wide: torch.Tensor, called: Called | None) -> None:
         if node.origin is Origin.UNEXECUTED or (node.origin is Origin.RANDOM and is_rounded_draw(node)):
             self._round_again(wide, node.dtype)
+        elif is_folded_constant(node) and _can_be_written(wide):
+            wide.mul_(1 + epsilon_of(node.dtype) / 2)
 
     def _round_again(self, values: torch.Tensor, dtype: torch.dtype) -> None:
         if not _can_be_written(values):
@@ -81,3 +85,12 @@ class InputJitter(Observer):
 
 def is_rounded_draw(node: Node) -> bool:
     return is_half(node.dtype) and "bernoulli" not in node.name and "dropout" not in node.name
+
+
+def is_folded_constant(node: Node) -> bool:
+    """The compiler turns `ones(n) * 0.1` into `full(n, 0.10000000149)`, which keeps the rounding of its dtype."""
+    value, bits = node.arguments.get("fill_value"), _BITS_OF_AN_EXACT_CONSTANT.get(node.dtype)
+    if node.inner is None or bits is None or type(value) is not float or not abs(value) < MASKED:
+        return False
+    is_exact = value.is_integer() or math.ldexp(math.frexp(value)[0], bits).is_integer()
+    return not is_exact and torch.tensor(value, dtype=node.dtype).item() == value

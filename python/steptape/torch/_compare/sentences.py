@@ -95,8 +95,9 @@ def _on_inputs(side: Side, verdict: Verdict, pairing: Pairing) -> Iterator[str]:
     if twins := listed(side.flow[index].name for index, each in treatments if each.twin and index in side.cone):
         yield f"{side.name}'s {twins} differs from B's in only the last bits, so both runs use B's."
     if verdict.verdict == "equivalent" and (verdict.resolution or 0) > SAME and (own := side.unpaired()):
+        names = ("constants that the compiler folded" if node.origin is Origin.OP else node.name for node in own)
         yield (
-            f"Only {side.name} has {listed(node.name for node in own)}. The rounding in those hides a difference "
+            f"Only {side.name} has {listed(names)}. The rounding in those hides a difference "
             f"below {figure(verdict.resolution or 0)}."
         )
 

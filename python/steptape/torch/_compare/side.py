@@ -8,7 +8,7 @@ from .audit import Audit
 from .decisions import Decisions
 from .flow import INPUTS, Flow, Node, Origin
 from .inputs import Inputs
-from .jitter import is_rounded_draw
+from .jitter import is_folded_constant, is_rounded_draw
 from .numbers import Sampler
 from .observer import Observer
 from .results import Results
@@ -52,12 +52,13 @@ class Side:
         return [node for node in self.flow.nodes if node.origin is Origin.UNEXECUTED and node.index in self.cone]
 
     def unpaired(self) -> list[Node]:
-        """What its results depend on, and the other run lacks in these bits: inputs, and draws in 16 bits."""
+        """What its results depend on, and the other run lacks in these bits: inputs, constants and 16-bit draws."""
         return [
             node
             for node in map(self.flow.__getitem__, sorted(self.cone))
             if (node.origin in INPUTS and node.numel > 1 and not self.audit.treatments[node.index].is_paired)
             or (node.origin is Origin.RANDOM and is_rounded_draw(node))
+            or is_folded_constant(node)
         ]
 
     def place_of(self, node: Node) -> Place:
