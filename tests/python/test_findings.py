@@ -279,8 +279,8 @@ def test_a_long_run_is_read_through_its_rollups_and_still_shows_single_steps(pat
     hits = steptape.open(path).check().hits
     assert [(hit.condition, hit.step) for hit in hits] == [
         ("nan", 5003),
-        ("exploding_gradients", 4321),
         ("loss_spike", 3210),
+        ("exploding_gradients", 4321),
     ]
 
 

@@ -121,6 +121,17 @@ def test_a_slow_divergence_is_not_blamed_on_a_batch(path, level, kind, rate):
     assert (found.symptom, found.outside, "learning rate" in found.message) == ("loss_spike", None, True), found
 
 
+@pytest.mark.parametrize(("spike", "explosion"), [(60, 120), (120, 60)])
+def test_of_a_spike_and_an_explosion_the_earlier_comes_first(path, spike, explosion):
+    with steptape.Recorder(path) as rec:
+        for step, loss in enumerate(curve("flat")):
+            with rec.step():
+                rec.log("loss", float(loss) * (10 if step == spike else 1))
+                rec.gradient("w", batch_of(step) * (1e4 if step == explosion else 1))
+    found = [(hit.step, hit.condition) for hit in steptape.open(path).check().hits]
+    assert found == sorted([(spike, "loss_spike"), (explosion, "exploding_gradients")])
+
+
 @pytest.mark.parametrize(("rows", "found"), [(1, []), (32, [40])])
 def test_a_last_batch_of_one_hard_row_is_no_spike(path, rows, found):
     with steptape.Recorder(path) as rec:

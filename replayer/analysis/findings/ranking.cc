@@ -109,9 +109,11 @@ void Prioritize(std::vector<Diagnosis>& diagnoses) {
 
   std::ranges::stable_sort(diagnoses, {}, [](const Diagnosis& found) {
     const bool non_finite = IsNonFinite(found.symptom);
+    // Spikes and exploding gradients cause each other, so their steps decide between them.
+    const Symptom symptom = ComesInEpisodes(found.symptom) ? Symptom::kLossSpike : found.symptom;
     const int gravity = non_finite && found.harmful ? 0
                         : non_finite                ? 2 * static_cast<int>(Symptom::kException) + 1
-                                                    : 2 * static_cast<int>(found.symptom);
+                                                    : 2 * static_cast<int>(symptom);
     // Between ranks, the phase is all that tells which NaN came first.
     const bool by_phase = non_finite && found.place.step != kInitialStep;
     const bool of_one_process = found.round % 2 == 0;
