@@ -82,7 +82,7 @@ def inductor(machine, mode=None):
 
 class Root(nn.Module):
     def forward(self, x):
-        return (x + 50).sqrt().tanh()
+        return (x + 50).sqrt().log()
 
 
 def a_nan_inside_a_kernel(machine):
