@@ -29,9 +29,13 @@ def placed(memory: Memory, placement: str, whole_shape: Sequence[int]) -> Memory
     return (*memory[:6], placement, whole_shape, memory[8])
 
 
+def failed(error: BaseException) -> Memory:
+    return skipped(f"reading it raised {type(error).__name__}: {error}".encode(errors="replace").decode())
+
+
 def unreadable(error: Exception) -> Memory:
     raise_if_from_handler(error)
-    return skipped(f"reading it raised {type(error).__name__}: {error}".encode(errors="replace").decode())
+    return failed(error)
 
 
 def memory_of(value: object) -> Memory:

@@ -305,6 +305,8 @@ def test_the_exception_of_a_signal_handler_reaches_the_loop(path, monkeypatch, r
         with pytest.raises(raised):
             model(torch.ones(1))
     signal.signal(signal.SIGUSR1, before)
+    with pytest.raises(steptape.NotRecorded, match=f"reading it raised {raised.__name__}"):
+        steptape.open(path).tensor("input.0", 0).values()
 
 
 def test_a_lazy_parameter_is_not_recorded_until_it_is_initialised(path, level):

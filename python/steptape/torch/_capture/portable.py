@@ -15,8 +15,9 @@ import numpy.typing as npt
 import torch
 
 from ... import _native
-from ..._arrays import unreadable
+from ..._arrays import failed
 from ..._messages import warn_once
+from ..._signals import raise_if_from_handler
 from ...errors import RecordingError
 from .._hidden import hidden
 from .._model.tensors import stream_of, torch_memory
@@ -60,8 +61,11 @@ class PortableSummarizer:
                     raise RuntimeError("a graph is being captured")
                 stream = stream_id(tensor.device)
                 transfer = self._launch(tensor.detach(), receipt, stream)
-        except Exception as error:  # Such as a device that is out of memory.
-            self._native.supply_values(receipt, memory := unreadable(error))
+        except BaseException as error:  # Such as a device that is out of memory, or a signal handler's exit.
+            self._native.supply_values(receipt, memory := failed(error))  # Closing would wait for it.
+            if not isinstance(error, Exception):
+                raise
+            raise_if_from_handler(error)
             self._native.report_fault(f"a tensor on {tensor.device} is not recorded: {memory[4].splitlines()[0]}")
             return
         with self._changed:
