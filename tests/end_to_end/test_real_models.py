@@ -1,6 +1,7 @@
 """Pretrained models compute the same bits when recorded, and a healthy fine-tune has no findings."""
 
 import hashlib
+import os
 
 import pytest
 import timm
@@ -38,8 +39,12 @@ def digest(tensors):
     return [hashlib.blake2b(tensor.detach().contiguous().numpy()).hexdigest() for tensor in tensors]
 
 
-@pytest.mark.parametrize("autocast", [False, True])
-@pytest.mark.parametrize("make", [distilgpt2, resnet18, t5_small])
+CASES = [(distilgpt2, False), (resnet18, False), (t5_small, False), (resnet18, True)]
+if os.environ.get("STEPTAPE_THOROUGH"):  # Each takes a minute on a CPU without bfloat16 instructions.
+    CASES += [(distilgpt2, True), (t5_small, True)]
+
+
+@pytest.mark.parametrize(("make", "autocast"), CASES)
 def test_the_same_bits_and_no_findings(path, make, autocast):
     def fine_tune(enabled):
         model, loss_of = make()
