@@ -301,7 +301,7 @@ def test_mistakes_are_refused_before_the_script_runs(words, message):
 @pytest.mark.parametrize("given", ["steptape.toml", "STEPTAPE_OUTPUT", "--output=~/traces/run", "--config=~/my.toml"])
 def test_a_tilde_is_the_home_directory(tmp_path, monkeypatch, given):
     (home := tmp_path / "home").mkdir()
-    monkeypatch.setenv("STEPTAPE_CACHE", str(cache_directory()))  # It has the compiled probe.
+    monkeypatch.setenv("STEPTAPE_CACHE", str(cache_directory()))  # A new HOME would compile the probe again.
     monkeypatch.setenv("HOME", str(home))
     monkeypatch.setenv("STEPTAPE_LEVEL", "modules")
     (tmp_path / given if given == "steptape.toml" else home / "my.toml").write_text('output = "~/traces/run"')

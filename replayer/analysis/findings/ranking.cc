@@ -109,7 +109,7 @@ void Prioritize(std::vector<Diagnosis>& diagnoses) {
 
   std::ranges::stable_sort(diagnoses, {}, [](const Diagnosis& found) {
     const bool non_finite = IsNonFinite(found.symptom);
-    // Spikes and exploding gradients cause each other, so their steps decide between them.
+    // A loss spike can cause exploding gradients, and the other way round, so the earlier one comes first.
     const Symptom symptom = ComesInEpisodes(found.symptom) ? Symptom::kLossSpike : found.symptom;
     const int gravity = non_finite && found.harmful ? 0
                         : non_finite                ? 2 * static_cast<int>(Symptom::kException) + 1

@@ -62,7 +62,8 @@ class PortableSummarizer:
                 stream = stream_id(tensor.device)
                 transfer = self._launch(tensor.detach(), receipt, stream)
         except BaseException as error:  # Such as a device that is out of memory, or a signal handler's exit.
-            self._native.supply_values(receipt, memory := failed(error))  # Closing would wait for it.
+            # The recorder waits for every receipt when it closes, so answer this one before any exception goes on.
+            self._native.supply_values(receipt, memory := failed(error))
             if not isinstance(error, Exception):
                 raise
             raise_if_from_handler(error)
